@@ -1,0 +1,82 @@
+"""Small helpers that every layer of the package shares."""
+
+import contextlib
+import difflib
+import inspect
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a mistyped one."""
+    by_lower = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0)
+    return f"Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def lookup(argument: str, name: Any, table: Mapping[str, T]) -> T:
+    """`table[name]`, or an error that names the argument and lists the choices."""
+    if isinstance(name, str) and name in table:
+        return table[name]
+    choices = ", ".join(map(repr, table))
+    raise ValueError(f"{argument}={name!r} is not one of {choices}. {suggest(name, table)}")
+
+
+def first_line(error: BaseException) -> str:
+    """The part of another library's error that is worth repeating."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = str(Path(__file__).parent) + os.sep
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def existing_file(path: PathLike, what: str) -> Path:
+    """`path`, once it is known to be a file."""
+    file = Path(path)
+    if file.is_dir():
+        raise IsADirectoryError(f"{what} {str(file)!r} is a folder, not a file")
+    if not file.exists():
+        raise FileNotFoundError(f"{what} {str(file)!r} does not exist")
+    return file
+
+
+def writable_file(path: PathLike) -> Path:
+    """`path` with links followed, once it is known that a file can be made there."""
+    file = Path(path).resolve()
+    if file.is_dir():
+        raise IsADirectoryError(f"cannot write {str(path)!r}: it is a folder")
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {str(path)!r}: its folder does not exist")
+    return file
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Any]:
+    """A binary stream whose content takes the place of `path` only once it is complete."""
+    file = writable_file(path)
+    partial = file.with_name(f".jqnn-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if file.exists():
+            shutil.copymode(file, partial)
+        os.replace(partial, file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Quantization parameters, quantized tensors, and the conversions between them and floats."""

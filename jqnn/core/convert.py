@@ -1,0 +1,125 @@
+"""Conversions between real values and codes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+from jqnn.core import checks
+from jqnn.core.qparams import QParams, fitted, grid, spread
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.numerics import runtime
+from jqnn.numerics.base import Grid, Numerics
+from jqnn.numerics.exact import as_float, narrow, pin
+
+
+def quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
+    """Round `x` to codes. Values past the range saturate, and NaN becomes the lowest code.
+
+    >>> quantize([0.5, 1.5, 1e9], QParams(1.0, 1)).values.tolist()
+    [1, 3, 127]
+    """
+    x = checks.real_array("x", x)
+    return _quantize(x, fitted(qparams, x.shape), runtime(numerics))
+
+
+def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
+    """The real values of `q`, computed in float32 and clamped to what `dtype` can hold.
+
+    >>> dequantize(QTensor([1, 3], QParams(0.5, 1))).tolist()
+    [0.0, 1.0]
+    """
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
+    return _dequantize(require_qtensor("q", q), jnp.dtype(dtype))
+
+
+def fake_quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> Array:
+    """`dequantize(quantize(x))` in the type of `x`, with gradients.
+
+    The gradient for `x` passes straight through wherever `x` is not clamped. The scale and a
+    float zero point get the gradients of learned step size quantization (LSQ).
+
+    >>> fake_quantize([0.3, 0.8], QParams(0.5)).tolist()
+    [0.5, 1.0]
+    """
+    x = checks.real_array("x", x)
+    return _fake_quantize(runtime(numerics), x, fitted(qparams, x.shape))
+
+
+def as_real(reals: Array, dtype: DTypeLike) -> Array:
+    """Float32 results in the caller's float type, saturating where that type is narrower."""
+    if jnp.dtype(dtype).itemsize >= 4:
+        return reals.astype(dtype)
+    largest = float(jnp.finfo(dtype).max)
+    return narrow(jnp.clip(reals, -largest, largest), dtype)
+
+
+def wrap(codes: Array, qparams: QParams) -> QTensor:
+    """A `QTensor` of int32 codes that are known to be in range."""
+    return QTensor(codes.astype(qparams.dtype), qparams)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _quantize(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
+    target = grid(qparams, x.shape)
+    steps = jnp.where(jnp.isnan(x), -jnp.inf, numerics.steps(x, target))
+    is_wide = qparams.dtype.itemsize > 2
+    return wrap(_wide_codes(steps, target) if is_wide else target.codes(steps), qparams)
+
+
+def _wide_codes(steps: Array, target: Grid) -> Array:
+    """Saturating int32 arithmetic, for bounds that float32 cannot hold."""
+    info, z = jnp.iinfo(jnp.int32), target.zero_point
+    whole = jnp.round(steps).astype(jnp.int32)
+    shifted = jnp.clip(whole, info.min - jnp.minimum(z, 0), info.max - jnp.maximum(z, 0)) + z
+    shifted = jnp.where(steps >= 2.0**32, info.max, shifted)
+    return jnp.clip(jnp.where(steps <= -(2.0**32), info.min, shifted), target.low, target.high)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(q: QTensor, dtype: DTypeLike) -> Array:
+    source = grid(q.qparams, q.shape)
+    if q.dtype.itemsize <= 2:
+        return as_real(source.reals(q.values), dtype)
+    # q - z can pass int32. Each half of it is exact in float32, so their sum rounds once.
+    codes, z = q.values, source.zero_point
+    steps = as_float((codes >> 16) - (z >> 16)) * 65536 + as_float((codes & 0xFFFF) - (z & 0xFFFF))
+    return as_real(pin(steps * as_float(source.scale)), dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fake_quantize(numerics: Numerics, x: Array, qparams: QParams) -> Array:
+    return _dequantize(_quantize(x, qparams, numerics), x.dtype)
+
+
+def _fake_quantize_jvp(
+    numerics: Numerics, primals: tuple[Array, QParams], tangents: tuple[Any, Any]
+) -> tuple[Array, Array]:
+    (x, qparams), (dx, dqparams) = primals, tangents
+    y = _fake_quantize(numerics, x, qparams)
+    target = grid(qparams, x.shape)
+    scale, z = as_float(target.scale), as_float(target.zero_point)
+    steps = numerics.steps(x, target)
+    code = jnp.round(steps) + z
+    inside = (code >= as_float(target.low)) & (code <= as_float(target.high))
+    kept = jnp.round(as_float(y) / scale)
+
+    dy = jnp.zeros(x.shape, jnp.float32)
+    if not isinstance(dx, SymbolicZero):
+        dy += jnp.where(inside, as_float(dx), 0)
+    slopes = (
+        (dqparams.scale, jnp.where(inside, kept - steps, kept)),
+        (dqparams.zero_point, jnp.where(inside, 0, -scale)),
+    )
+    for tangent, slope in slopes:
+        if not isinstance(tangent, SymbolicZero) and checks.is_float(tangent):
+            dy += slope * spread(qparams, as_float(tangent), x.shape)
+    return y, dy.astype(y.dtype)
+
+
+_fake_quantize.defjvp(_fake_quantize_jvp, symbolic_zeros=True)

@@ -1,0 +1,251 @@
+"""`QParams`: how integer codes stand for real numbers."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.core import checks
+from jqnn.core.formats import MIN_BITS, code_range, storage_bits, storage_dtype
+from jqnn.numerics.base import Grid
+
+_LEAVES = ("scale", "zero_point", "bits")
+_STATIC = ("dtype", "axis", "block_size", "narrow", "_rank")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class QParams:
+    """The parameters of `real = (code - zero_point) * scale`.
+
+    `scale`, `zero_point` and `bits` are pytree leaves of one shape; the rest is static. Leading
+    dimensions that `vmap` or stacking adds to the leaves are stack dimensions: they line up with
+    the leading dimensions of the tensor.
+
+    Args:
+        scale: A scalar; a vector, with `axis`; or an array of the tensor's rank, with `block_size`.
+        zero_point: The code for 0. A float is trainable, and is rounded on use.
+        dtype: The storage type of the codes.
+        axis: The axis along which the parameters vary. Ignored for scalar parameters.
+        block_size: How many neighbours along `axis` share parameters. The last block may be short.
+        bits: Clamps codes to this width without changing their storage.
+        narrow: Drops the lowest code, so that int8 spans ±127.
+
+    >>> QParams([0.5, 0.25], axis=0)
+    QParams(scale=float32[2], zero_point=int8[2], dtype=int8, axis=0)
+    """
+
+    scale: Array
+    zero_point: Array
+    bits: Array
+    dtype: np.dtype
+    axis: int | None
+    block_size: int | None
+    narrow: bool
+    _rank: int  # of the leaves, without stack dimensions
+
+    def __init__(
+        self,
+        scale: Any,
+        zero_point: Any = 0,
+        dtype: Any = jnp.int8,
+        *,
+        axis: int | None = None,
+        block_size: int | None = None,
+        bits: Any = None,
+        narrow: bool = False,
+    ) -> None:
+        dtype = storage_dtype(dtype)
+        bits = checked_bits(bits, dtype)
+        leaves = [_checked_scale(scale), checks.numbers("zero_point", zero_point), bits]
+        shape = _common_shape(leaves)
+        leaves = [_broadcast(leaf, shape) for leaf in leaves]
+        leaves[1] = _checked_zero_point(leaves[1], leaves[2], dtype)
+        if shape == () or (shape == (1,) and axis is None and block_size is None):
+            shape, axis, block_size = (), None, None
+        else:
+            axis, block_size = _checked_granularity(shape, axis, block_size)
+        # Concrete parameters stay concrete inside `jit`, so that later checks can read them.
+        with jax.ensure_compile_time_eval():
+            arrays = [jnp.asarray(leaf.reshape(shape)) for leaf in leaves]
+        self._fill(arrays, (dtype, axis, block_size, bool(narrow), len(shape)))
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading dimensions that stacking has added to the leaves."""
+        return self.scale.shape[: self.scale.ndim - self._rank]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the scales and zero points."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in (self.scale, self.zero_point))
+
+    def _fill(self, leaves: Iterable[Any], static: Iterable[Any]) -> None:
+        for name, value in zip(_LEAVES + _STATIC, (*leaves, *static), strict=True):
+            object.__setattr__(self, name, value)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        static = (self.dtype, self.axis, self.block_size, self.narrow, self._rank)
+        return (self.scale, self.zero_point, self.bits), static
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves, static = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), leaves, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:
+        qparams = object.__new__(cls)
+        qparams._fill(leaves, static)
+        return qparams
+
+    def __repr__(self) -> str:
+        parts = [f"scale={_show(self.scale)}", f"zero_point={_show(self.zero_point)}"]
+        parts.append(f"dtype={self.dtype}")
+        parts += [f"{n}={getattr(self, n)}" for n in _STATIC[1:3] if getattr(self, n) is not None]
+        if not _is_concrete(self.bits) or np.any(np.asarray(self.bits) != storage_bits(self.dtype)):
+            parts.append(f"bits={_show(self.bits)}")
+        if self.narrow:
+            parts.append("narrow=True")
+        return f"QParams({', '.join(parts)})"
+
+
+def require_qparams(name: str, value: Any) -> QParams:
+    if not isinstance(value, QParams):
+        raise TypeError(f"{name} must be a QParams, got {checks.brief(value)}")
+    return value
+
+
+def with_axis(qparams: QParams, axis: int) -> QParams:
+    """The same parameters along another axis."""
+    leaves, (dtype, _, *rest) = qparams.tree_flatten()
+    return QParams.tree_unflatten((dtype, axis, *rest), leaves)
+
+
+def fitted(qparams: QParams, shape: tuple[int, ...], name: str = "qparams") -> QParams:
+    """`qparams` with its axis counted from the end, once it is known to fit `shape`."""
+    stack = require_qparams(name, qparams).stack_shape
+    if shape[: len(stack)] != stack:
+        raise ValueError(f"{name} is a stack of {stack}, which does not lead the shape {shape}")
+    if qparams.axis is None:
+        return qparams
+    inner, given = shape[len(stack) :], qparams.scale.shape[len(stack) :]
+    axis = checks.axis_index(f"{name}.axis", qparams.axis, len(inner))
+    if qparams.block_size is None:
+        needed: tuple[int, ...] = (inner[axis],)
+    else:
+        needed = (*inner[:axis], -(-inner[axis] // qparams.block_size), *inner[axis + 1 :])
+    if given not in (needed, (1,) * len(needed)):
+        blocks = f" and block_size={qparams.block_size}" if qparams.block_size else ""
+        raise ValueError(
+            f"{name}.scale has shape {given}, but axis={qparams.axis}{blocks} "
+            f"of a tensor of shape {inner} needs {needed}"
+        )
+    return with_axis(qparams, axis - len(inner))
+
+
+def spread(qparams: QParams, leaf: Array, shape: tuple[int, ...]) -> Array:
+    """A leaf of `fitted` parameters, arranged to broadcast against `shape`."""
+    stack = qparams.stack_shape
+    if leaf.ndim == 0:
+        return leaf
+    if qparams.axis is not None and qparams.block_size is not None:
+        if leaf.shape[qparams.axis] == 1:
+            return leaf
+        repeated = jnp.repeat(leaf, qparams.block_size, axis=qparams.axis)
+        return jax.lax.slice_in_dim(repeated, 0, shape[qparams.axis], axis=qparams.axis)
+    inner = [1] * (len(shape) - len(stack))
+    if qparams.axis is not None:
+        inner[qparams.axis] = leaf.shape[-1]
+    return leaf.reshape((*stack, *inner))
+
+
+def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
+    """What the arithmetic needs of `fitted` parameters, for a tensor of `shape`."""
+    low, high = code_range(qparams.dtype, qparams.bits, qparams.narrow)
+    zero_point = qparams.zero_point
+    if checks.is_float(zero_point):
+        zero_point = jnp.clip(jnp.round(zero_point).astype(jnp.int32), low, high)
+    leaves = (qparams.scale, zero_point.astype(jnp.int32), low, high)
+    return Grid(*(spread(qparams, leaf, shape) for leaf in leaves))
+
+
+def checked_bits(bits: Any, dtype: np.dtype) -> Any:
+    """A `bits=` argument as int32."""
+    most = storage_bits(dtype)
+    array = checks.numbers("bits", most if bits is None else bits)
+    if checks.is_traced(array):
+        return jnp.clip(array.astype(jnp.int32), MIN_BITS, most)
+    valid = (array >= MIN_BITS) & (array <= most) & (array == np.round(array))
+    checks.require_all("bits", array, valid, f"a whole number from {MIN_BITS} to {most} ({dtype})")
+    return array.astype(np.int32)
+
+
+def _checked_scale(scale: Any) -> Any:
+    array = checks.numbers("scale", scale)
+    is_half = checks.is_float(array) and array.dtype.itemsize == 2
+    dtype = array.dtype if is_half else np.dtype(np.float32)
+    if not checks.is_traced(array):
+        # XLA computes in float32 and flushes its subnormals to zero.
+        least, wide = np.finfo(np.float32), array.astype(np.float64)
+        valid = (wide >= least.tiny) & (wide <= least.max)
+        checks.require_all("scale", array, valid, "positive, finite and not subnormal in float32")
+    return array.astype(dtype)
+
+
+def _checked_zero_point(zero_point: Any, bits: Any, dtype: np.dtype) -> Any:
+    if not checks.is_traced(zero_point):
+        width = storage_bits(dtype) if checks.is_traced(bits) else bits
+        low, high = code_range(dtype, width, narrow=False)
+        rounded = np.round(zero_point.astype(np.float64))
+        span = f"from {np.max(low)} to {np.min(high)} ({dtype})" if rounded.size else ""
+        checks.require_all("zero_point", zero_point, (rounded >= low) & (rounded <= high), span)
+    elif checks.is_integer(zero_point):
+        # A traced value cannot be refused, but it must not wrap.
+        given, stored = jnp.iinfo(zero_point.dtype), jnp.iinfo(dtype)
+        zero_point = jnp.clip(zero_point, max(given.min, stored.min), min(given.max, stored.max))
+    return zero_point.astype(np.float32 if checks.is_float(zero_point) else dtype)
+
+
+def _common_shape(leaves: list[Any]) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(*(leaf.shape for leaf in leaves))
+    except (ValueError, TypeError):
+        shapes = ", ".join(f"{n} {leaf.shape}" for n, leaf in zip(_LEAVES, leaves, strict=True))
+        raise ValueError(f"the shapes of {shapes} do not broadcast together") from None
+
+
+def _broadcast(leaf: Any, shape: tuple[int, ...]) -> Any:
+    is_concrete = isinstance(leaf, np.ndarray | np.generic)
+    if is_concrete and all(isinstance(size, int) for size in shape):
+        return np.broadcast_to(leaf, shape)
+    return jnp.broadcast_to(leaf, shape)
+
+
+def _checked_granularity(
+    shape: tuple[int, ...], axis: Any, block_size: Any
+) -> tuple[int, int | None]:
+    if axis is None:
+        raise ValueError(
+            f"axis=None needs scalar parameters, got shape {shape}. Name the axis that they "
+            "vary along or, for a stack of parameters, build them under jax.vmap"
+        )
+    if block_size is not None:
+        checks.axis_index("axis", axis, len(shape))
+        return int(axis), checks.integer("block_size", block_size, minimum=1)
+    if len(shape) != 1:
+        raise ValueError(f"axis={axis} without block_size needs 1-D parameters, got shape {shape}")
+    return checks.integer("axis", axis), None
+
+
+def _is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, Array | np.ndarray | np.generic) and not checks.is_traced(leaf)
+
+
+def _show(leaf: Any) -> str:
+    if _is_concrete(leaf) and leaf.ndim == 0:
+        return str(np.asarray(leaf))
+    return checks.brief(leaf).removeprefix("array ")

@@ -1,0 +1,1 @@
+"""Batches from iterables, arrays and folders of pictures."""

@@ -1,0 +1,108 @@
+"""Pictures as a model takes them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from jqnn._util import PathLike, existing_file, first_line, lookup
+
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+_FILTERS = {name.lower(): member for name, member in Image.Resampling.__members__.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the centre, scale to [0, 1] and normalize. Call it on a path or a PIL image.
+
+    Attributes:
+        size: The side of the square crop. None keeps each picture as it is.
+        crop_fraction: The share of the picture's shorter side that the crop keeps. A picture
+            that already has the crop's size is neither resized nor cropped.
+        mean, std: One number per channel: three for RGB, or one for grey.
+        interpolation: The name of a Pillow filter.
+    """
+
+    size: int | None = None
+    crop_fraction: float = 1.0
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        lookup("interpolation", self.interpolation, _FILTERS)
+        if self.size is not None and self.size < 1:
+            raise ValueError(f"size must be positive, got {self.size}")
+        if not 0 < self.crop_fraction <= 1:
+            raise ValueError(
+                f"crop_fraction must be above 0 and at most 1, got {self.crop_fraction}"
+            )
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean) or 0 in self.std:
+            raise ValueError(
+                "mean and std need 1 or 3 numbers each, and std no zero, "
+                f"got mean={self.mean} and std={self.std}"
+            )
+
+    def __call__(self, picture: PathLike | Image.Image) -> np.ndarray:
+        """A float32 array of shape `(height, width, channels)`."""
+        image = picture if isinstance(picture, Image.Image) else read_picture(picture)
+        image = _eight_bit(image).convert("RGB" if len(self.mean) == 3 else "L")
+        if self.size is not None and image.size != (self.size, self.size):
+            image = self._cropped(image, self.size)
+        pixels = np.atleast_3d(np.asarray(image, np.float32)) / 255
+        return (pixels - np.float32(self.mean)) / np.float32(self.std)
+
+    def _cropped(self, image: Image.Image, size: int) -> Image.Image:
+        shorter = int(size / self.crop_fraction)
+        width, height = (side * shorter // min(image.size) for side in image.size)
+        left, top = round((width - size) / 2), round((height - size) / 2)
+        resized = image.resize((width, height), _FILTERS[self.interpolation])
+        return resized.crop((left, top, left + size, top + size))
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+def find_pictures(folder: Path) -> list[Path]:
+    """The pictures in a folder and its subfolders, by name. Hidden files are passed over."""
+    names = (path.relative_to(folder) for path in folder.rglob("*") if is_picture(path))
+    shown = (name for name in names if not any(part.startswith(".") for part in name.parts))
+    pictures = sorted(folder / name for name in shown if not (folder / name).is_dir())
+    if not pictures:
+        raise ValueError(f"the folder {str(folder)!r} holds no pictures ({' '.join(_SUFFIXES)})")
+    return pictures
+
+
+def read_picture(path: PathLike) -> Image.Image:
+    """A picture, turned upright if its EXIF data says so."""
+    file = existing_file(path, "the picture")
+    try:
+        with Image.open(file) as image:
+            return ImageOps.exif_transpose(image)
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise ValueError(f"cannot read the picture {str(path)!r}: {first_line(error)}") from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit grey to white rather than scale it."""
+    if image.mode == "F":
+        raise ValueError("a floating-point picture has no known range: save it as a .npy file")
+    if image.mode.startswith("I"):
+        pixels: Any = np.asarray(image)
+        return Image.fromarray(np.round(pixels.clip(0, 65535) / 257).astype(np.uint8))
+    return image.convert("RGBA") if image.mode == "P" else image

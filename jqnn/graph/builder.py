@@ -1,0 +1,124 @@
+"""Building graphs. Every pass reads one graph and builds the next."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn.graph.dims import Shape, resolve
+from jqnn.graph.ir import Graph, Node, Type
+
+
+class Values:
+    """What is known about each numbered value while a model is being rewritten."""
+
+    def __init__(self) -> None:
+        self.types: list[Type] = []
+        self.constants: dict[int, Any] = {}
+        self.paths: dict[int, str] = {}  # where in the model a constant came from
+
+    def new(self, shape: Iterable[Any], dtype: Any) -> int:
+        self.types.append(Type(tuple(shape), dtype))
+        return len(self.types) - 1
+
+    def constant(self, content: Any, path: str = "") -> int:
+        value = self.new(getattr(content, "shape", ()), content.dtype)
+        self.constants[value] = content
+        if path:
+            self.paths[value] = path
+        return value
+
+    def shape(self, value: int) -> Shape:
+        return self.types[value].shape
+
+    def dtype(self, value: int) -> Any:
+        return self.types[value].dtype
+
+    def is_float(self, value: int) -> bool:
+        return bool(jnp.issubdtype(self.dtype(value), jnp.floating))
+
+    def scalar(self, value: int) -> float | None:
+        """The number that a constant holds, if it holds just one."""
+        content = self.constants.get(value)
+        if isinstance(content, np.ndarray) and content.size == 1 and not np.iscomplexobj(content):
+            return float(content.reshape(()))
+        return None
+
+
+class Builder:
+    """Collects the nodes of a new graph, in which some old values may stand for others."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.scope = ""
+        self._nodes: list[Node] = []
+        self._aliases: dict[int, int] = {}
+        self._moved: dict[tuple[Any, ...], int] = {}
+        self._reshaped_from: dict[int, int] = {}
+
+    def __getitem__(self, value: int) -> int:
+        """The value that now stands for `value`."""
+        return self._aliases.get(value, value)
+
+    def alias(self, old: int, new: int) -> None:
+        self._aliases[old] = self[new]
+
+    def add(self, node: Node) -> None:
+        inputs = tuple(None if value is None else self[value] for value in node.inputs)
+        self._nodes.append(node.replace(inputs=inputs))
+
+    def emit(self, op: str, inputs: Sequence[int | None], result: Type, /, **options: Any) -> int:
+        output = self.values.new(*result)
+        self.add(Node(op, tuple(inputs), (output,), options, self.scope))
+        return output
+
+    def reshape(self, value: int, shape: Iterable[Any]) -> int:
+        value, shape = self._reshaped_from.get(self[value], self[value]), tuple(shape)
+        if shape == self.values.shape(value):
+            return value
+        result = self._move("reshape", value, shape, shape=shape)
+        self._reshaped_from[result] = value
+        return result
+
+    def transpose(self, value: int, order: Iterable[int]) -> int:
+        value, order = self[value], tuple(map(int, order))
+        if list(order) == sorted(order):
+            return value
+        shape = tuple(self.values.shape(value)[axis] for axis in order)
+        return self._move("transpose", value, shape, order=order)
+
+    def _move(self, op: str, value: int, result: Shape, /, **options: Any) -> int:
+        """Each rearrangement of a value is made once; that of a constant, right away."""
+        key, values = (op, value, *options.values()), self.values
+        if key not in self._moved:
+            content = values.constants.get(value)
+            if isinstance(content, np.ndarray):
+                moved = getattr(content, op)(*resolve(tuple(options.values()), {}))
+                self._moved[key] = values.constant(moved, values.paths.get(value, ""))
+            else:
+                self._moved[key] = self.emit(
+                    op, [value], Type(result, values.dtype(value)), **options
+                )
+        return self._moved[key]
+
+    def finish(self, inputs: Iterable[int], outputs: Iterable[int]) -> Graph:
+        """The graph, without the nodes that nothing needs."""
+        results = tuple(self[value] for value in outputs)
+        needed, kept = set(results), []
+        for node in reversed(self._nodes):
+            if needed.intersection(node.outputs) or has_effects(node):
+                needed.update(node.operands)
+                kept.append(node)
+        return Graph(tuple(inputs), tuple(reversed(kept)), results)
+
+
+def has_effects(node: Node) -> bool:
+    nested = (inner for graph in node.subgraphs for inner in graph.nodes)
+    return node.options.get("has_effects", False) or any(map(has_effects, nested))
+
+
+def on_host(array: Any) -> Any:
+    """A constant as passes hold it. Random keys have no NumPy form, and stay as they are."""
+    return array if jnp.issubdtype(array.dtype, jax.dtypes.extended) else np.asarray(array)

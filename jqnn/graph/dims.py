@@ -1,0 +1,106 @@
+"""Sizes that are only known when a model is called, such as the batch size."""
+
+import ast
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jax import export
+from jax.core import max_dim, min_dim
+
+Sizes = Mapping[str, Any]
+
+_OPERATORS: Mapping[Any, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.LtE: operator.le,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max_dim,
+    "min": min_dim,
+}
+_HIGHEST_POWER = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Dim:
+    """An expression of named sizes, written as `jax.export` writes them: `floordiv(h, 2) + 1`."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    @functools.cached_property
+    def _tree(self) -> ast.expr:
+        return ast.parse(self.text.strip().replace("^", "**"), mode="eval").body
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        found = (node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name))
+        return frozenset(name for name in found if name not in _OPERATORS)
+
+    def evaluate(self, sizes: Sizes) -> Any:
+        """The value for these sizes, which may themselves be JAX's symbolic dimensions."""
+        return _evaluate(self._tree, sizes)
+
+
+Size = int | Dim
+Shape = tuple[Size, ...]
+
+
+def resolve(value: Any, sizes: Sizes) -> Any:
+    """`value` with every `Dim` in it, or in its nested tuples, evaluated."""
+    if isinstance(value, Dim):
+        return value.evaluate(sizes)
+    if type(value) is tuple:
+        return tuple(resolve(item, sizes) for item in value)
+    return value
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether `value` holds no `Dim`."""
+    return all(map(is_fixed, value)) if type(value) is tuple else not isinstance(value, Dim)
+
+
+def product(shape: Shape) -> Size:
+    """The number of elements, spelled as JAX would spell it, so that it can be compared."""
+    names = sorted({name for size in shape if isinstance(size, Dim) for name in size.names})
+    symbols = (
+        dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True)) if names else {}
+    )
+    total = functools.reduce(operator.mul, resolve(shape, symbols), 1)
+    return Dim(str(total)) if export.is_symbolic_dim(total) else total
+
+
+def _evaluate(node: ast.expr, sizes: Sizes) -> Any:
+    """Interprets arithmetic only, so a saved file cannot run code."""
+    key: Any
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.Name(id=name) if name in sizes:
+            return sizes[name]
+        case ast.BinOp(ast.Name() | ast.Call() as base, ast.Pow(), ast.Constant(value=int(power))):
+            if 0 <= power <= _HIGHEST_POWER:
+                return _evaluate(base, sizes) ** power
+            key, operands = None, []
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            key, operands = type(op), [left, right]
+        case ast.UnaryOp(op, operand):
+            key, operands = type(op), [operand]
+        case ast.Call(ast.Name(id=name), operands, []):
+            key = name
+        case _:
+            key, operands = None, []
+    if key not in _OPERATORS:
+        raise ValueError(f"{ast.unparse(node)!r} is not an expression of the sizes {list(sizes)}")
+    return _OPERATORS[key](*(_evaluate(operand, sizes) for operand in operands))

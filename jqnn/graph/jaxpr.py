@@ -1,0 +1,327 @@
+"""Reading a jaxpr into a graph. No other module knows JAX's primitives or their parameters."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export, lax
+from jax.extend import core
+
+from jqnn.graph.array_ops import REDUCTIONS, SCANS, SCATTERS, SIMPLE_ELEMENTWISE
+from jqnn.graph.builder import Builder, Values, on_host
+from jqnn.graph.dims import Dim
+from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.run import FOREIGN
+
+Params = Mapping[str, Any]
+Call = tuple[str, dict[str, Any]]
+
+# Primitives that only wrap a jaxpr, with the parameter that holds it.
+_WRAPPERS = {
+    **dict.fromkeys(("jit", "pjit", "remat", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "call"), "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+# Primitives that return their inputs, and matter only to gradients or to the compiler.
+_IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put")
+_RENAMED = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}}
+
+
+class NeedsFixedShapes(Exception):
+    """A primitive holds symbolic sizes where jqnn cannot replace them."""
+
+
+def read(closed: Any, weights: Sequence[int], values: Values) -> Graph:
+    """The graph of a closed jaxpr whose first arguments are the constants `weights`."""
+    reader = _Reader(values, {})
+    inputs = [reader.new(var) for var in closed.jaxpr.invars[len(weights) :]]
+    return reader.builder.finish(inputs, reader.inline(closed, [*weights, *inputs], ""))
+
+
+def plain(value: Any) -> Any:
+    """A shape or parameter as an option holds it."""
+    if export.is_symbolic_dim(value):
+        return Dim(str(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+class _Reader:
+    def __init__(self, values: Values, captured: dict[int, tuple[Any, int]]) -> None:
+        self.values, self.builder = values, Builder(values)
+        self._captured = captured  # by identity, so that a weight used twice is one constant
+
+    def new(self, var: Any) -> int:
+        return self.values.new(*_type(var))
+
+    def inline(self, jaxpr: Any, inputs: Sequence[int], scope: str) -> list[int]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        known.update(
+            (v, self._constant(c, v)) for v, c in zip(jaxpr.constvars, consts, strict=True)
+        )
+
+        def value(var: Any) -> int:
+            return self._constant(var.val, var) if isinstance(var, core.Literal) else known[var]
+
+        for eqn in jaxpr.eqns:
+            # Transformations wrap the names, as in "vmap(encoder)/dense".
+            stack = re.sub(r"\w+\(|\)", "", str(eqn.source_info.name_stack))
+            self.builder.scope = "/".join(filter(None, (scope, *stack.split("/"))))
+            results = self._equation(eqn, [value(var) for var in eqn.invars])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [value(var) for var in jaxpr.outvars]
+
+    def subgraph(self, jaxpr: Any) -> Graph:
+        reader = _Reader(self.values, self._captured)
+        inputs = [reader.new(var) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        return reader.builder.finish(inputs, reader.inline(jaxpr, inputs, self.builder.scope))
+
+    def _constant(self, content: Any, var: Any) -> int:
+        if isinstance(content, jax.core.Tracer):
+            raise TypeError("the model holds traced values: call this outside jit, vmap and grad")
+        key = id(content)
+        if key not in self._captured or self.values.types[self._captured[key][1]] != _type(var):
+            is_key = jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+            array = content if is_key else np.asarray(content, var.aval.dtype)
+            self._captured[key] = content, self.values.constant(on_host(array))
+        return self._captured[key][1]
+
+    def _equation(self, eqn: Any, inputs: list[int]) -> list[int]:
+        name = eqn.primitive.name.replace("-", "_")
+        if name in _WRAPPERS:
+            return self.inline(eqn.params[_WRAPPERS[name]], inputs, self.builder.scope)
+        if name in _IDENTITIES:
+            return inputs
+        if name in _COMPOUND and (results := _COMPOUND[name](self.builder, eqn, inputs)):
+            return results
+        op, options = self._control_flow(name, eqn) or _single(name, eqn) or _foreign(eqn)
+        outputs = [self.new(var) for var in eqn.outvars]
+        options = {key: plain(option) for key, option in options.items()}
+        self.builder.add(Node(op, tuple(inputs), tuple(outputs), options, self.builder.scope))
+        return outputs
+
+    def _control_flow(self, name: str, eqn: Any) -> Call | None:
+        p = eqn.params
+        if name == "cond" and not p.get("branches_platforms"):
+            return "switch", {"branches": tuple(map(self.subgraph, p["branches"]))}
+        if name == "while":
+            graphs = {
+                "test": self.subgraph(p["cond_jaxpr"]),
+                "body": self.subgraph(p["body_jaxpr"]),
+            }
+            return name, {
+                **graphs,
+                "test_fixed": p["cond_nconsts"],
+                "body_fixed": p["body_nconsts"],
+            }
+        if name == "scan":
+            # JAX releases count the operands differently. Ranks tell which ones are stacked.
+            body = self.subgraph(p["jaxpr"])
+            stacked_in, stacked_out = (
+                sum(var.aval.ndim > len(self.values.shape(v)) for var, v in zip(*both, strict=True))
+                for both in ((eqn.invars, body.inputs), (eqn.outvars, body.outputs))
+            )
+            carried = len(body.outputs) - stacked_out
+            counts = {"carried": carried, "fixed": len(body.inputs) - stacked_in - carried}
+            return name, {"body": body, **counts, "length": p["length"], "reverse": p["reverse"]}
+        return None
+
+
+def _type(var: Any) -> Type:
+    return Type(plain(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", None))
+
+
+def _dtype(eqn: Any) -> str:
+    return str(eqn.outvars[0].aval.dtype)
+
+
+def _contraction(eqn: Any) -> dict[str, Any] | None:
+    precision = eqn.params["precision"]
+    if precision is not None:
+        if not isinstance(precision, tuple):
+            return None
+        precision = tuple(side.name.lower() for side in precision)
+    return {"dtype": _dtype(eqn), "precision": precision}
+
+
+def _dot(eqn: Any, p: Params) -> Call | None:
+    options = _contraction(eqn)
+    return options and ("dot", {**options, "axes": p["dimension_numbers"]}) or None
+
+
+def _pool(op: str) -> Callable[[Any, Params], Call | None]:
+    def rule(eqn: Any, p: Params) -> Call | None:
+        keys = ("window_dimensions", "window_strides", "padding", "window_dilation")
+        is_dense = all(gap == 1 for gap in p["base_dilation"])
+        return (op, {"pooling": [p[key] for key in keys]}) if is_dense else None
+
+    return rule
+
+
+def _gather(eqn: Any, p: Params) -> Call | None:
+    options = {"axes": p["dimension_numbers"], "sizes": p["slice_sizes"]}
+    if p["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        return "gather_or_fill", {**options, "fill": np.asarray(p["fill_value"]).item()}
+    return "gather", {**options, "mode": p["mode"].name.lower()}
+
+
+def _scatter(name: str) -> Callable[[Any, Params], Call | None]:
+    def rule(eqn: Any, p: Params) -> Call | None:
+        if name == "scatter" and p["update_jaxpr"] is not None:
+            return None
+        mode = p["mode"].name.lower().replace("fill_or_drop", "drop")
+        return name, {"axes": p["dimension_numbers"], "mode": mode}
+
+    return rule
+
+
+def _slice(eqn: Any, p: Params) -> Call:
+    strides = p["strides"] or (1,) * len(p["start_indices"])
+    return "slice", {
+        "ranges": list(zip(p["start_indices"], p["limit_indices"], strides, strict=True))
+    }
+
+
+def _renaming(op: str, **sources: str) -> Callable[[Any, Params], Call]:
+    """A rule whose options are the primitive's parameters under other names."""
+    return lambda eqn, p: (op, {option: p[source] for option, source in sources.items()})
+
+
+def _index_of(op: str) -> Callable[[Any, Params], Call]:
+    return lambda eqn, p: (op, {"axis": p["axes"][0], "dtype": _dtype(eqn)})
+
+
+_SINGLE: dict[str, Callable[[Any, Params], Call | None]] = {
+    **{name: _renaming(name, axes="axes") for name in REDUCTIONS},
+    **{name: _renaming(name, axis="axis", reverse="reverse") for name in SCANS},
+    **{name: _scatter(name) for name in SCATTERS},
+    **{name: _index_of(name) for name in ("argmax", "argmin")},
+    **{f"reduce_window_{name}": _pool(f"{name}_pool") for name in ("max", "min", "sum")},
+    "dot_general": _dot,
+    "gather": _gather,
+    "slice": _slice,
+    "select_n": _renaming("select"),
+    "integer_pow": _renaming("integer_pow", power="y"),
+    "transpose": _renaming("transpose", order="permutation"),
+    "rev": _renaming("reverse", axes="dimensions"),
+    "tile": _renaming("tile", repeats="reps"),
+    "split": _renaming("split", sizes="sizes", axis="axis"),
+    "concatenate": _renaming("concatenate", axis="dimension"),
+    "pad": _renaming("pad", widths="padding_config"),
+    "dynamic_slice": _renaming("dynamic_slice", sizes="slice_sizes"),
+    "dynamic_update_slice": _renaming("dynamic_update_slice"),
+    "sort": _renaming("sort", axis="dimension", keys="num_keys"),
+    "top_k": _renaming("top_k", k="k", axis="axis"),
+    "round": lambda eqn, p: ("round", {"to_even": bool(p["rounding_method"])}),
+    "reduce_precision": lambda eqn, p: (
+        "reduce_precision",
+        {"bits": (p["exponent_bits"], p["mantissa_bits"])},
+    ),
+    "convert_element_type": lambda eqn, p: ("convert", {"dtype": _dtype(eqn)}),
+    "bitcast_convert_type": lambda eqn, p: ("bitcast", {"dtype": _dtype(eqn)}),
+    "dim_as_value": lambda eqn, p: ("size", {"size": p["dim"], "dtype": _dtype(eqn)}),
+    "iota": lambda eqn, p: (
+        "iota",
+        {"shape": p["shape"], "axis": p["dimension"], "dtype": _dtype(eqn)},
+    ),
+}
+
+
+def _single(name: str, eqn: Any) -> Call | None:
+    """The one op that does what the equation does, if there is one."""
+    name = _RENAMED.get(name, name)
+    if name in SIMPLE_ELEMENTWISE:
+        return (name, {}) if all(value is None for value in eqn.params.values()) else None
+    return _SINGLE[name](eqn, eqn.params) if name in _SINGLE else None
+
+
+def _reshape(builder: Builder, eqn: Any, inputs: list[int]) -> list[int]:
+    order = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
+    return [builder.reshape(builder.transpose(inputs[0], order or ()), _type(eqn.outvars[0]).shape)]
+
+
+def _broadcast(builder: Builder, eqn: Any, inputs: list[int]) -> list[int]:
+    result, axes = _type(eqn.outvars[0]), plain(eqn.params["broadcast_dimensions"])
+    sizes = dict(zip(axes, builder.values.shape(inputs[0]), strict=True))
+    shape = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
+    expanded = builder.reshape(builder.transpose(inputs[0], np.argsort(axes)), shape)
+    if shape == result.shape:
+        return [expanded]
+    return [builder.emit("broadcast", [expanded], result, shape=result.shape)]
+
+
+def _clamp(builder: Builder, eqn: Any, inputs: list[int]) -> list[int]:
+    (low, x, high), result = inputs, _type(eqn.outvars[0])
+    return [builder.emit("min", [builder.emit("max", [x, low], result), high], result)]
+
+
+def _stack(builder: Builder, eqn: Any, inputs: list[int]) -> list[int]:
+    result, axis = _type(eqn.outvars[0]), int(eqn.params["axis"])
+    shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
+    parts = [builder.reshape(part, shape) for part in inputs]
+    return [builder.emit("concatenate", parts, result, axis=axis)]
+
+
+def _unstack(builder: Builder, eqn: Any, inputs: list[int]) -> list[int]:
+    (shape, dtype), axis = _type(eqn.invars[0]), int(eqn.params["axis"])
+    parts = [builder.values.new((*shape[:axis], 1, *shape[axis + 1 :]), dtype) for _ in eqn.outvars]
+    options = {"sizes": (1,) * len(parts), "axis": axis}
+    builder.add(Node("split", tuple(inputs), tuple(parts), options, builder.scope))
+    return [builder.reshape(part, _type(eqn.outvars[0]).shape) for part in parts]
+
+
+def _conv(builder: Builder, eqn: Any, inputs: list[int]) -> list[int] | None:
+    """A channels-last convolution between transposes, which the layout pass then cancels."""
+    p, options, result = eqn.params, _contraction(eqn), _type(eqn.outvars[0])
+    if options is None or p["batch_group_count"] != 1:
+        return None
+    lhs, rhs, out = p["dimension_numbers"]
+    x = builder.transpose(inputs[0], (lhs[0], *lhs[2:], lhs[1]))
+    w = builder.transpose(inputs[1], (*rhs[2:], rhs[1], rhs[0]))
+    order = (out[0], *out[2:], out[1])
+    keys = ("window_strides", "padding", "rhs_dilation", "lhs_dilation", "feature_group_count")
+    result = result._replace(shape=tuple(result.shape[axis] for axis in order))
+    y = builder.emit("conv", [x, w, None], result, geometry=plain([p[k] for k in keys]), **options)
+    return [builder.transpose(y, np.argsort(order))]
+
+
+_COMPOUND: dict[str, Callable[[Builder, Any, list[int]], list[int] | None]] = {
+    **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _reshape),
+    "broadcast_in_dim": _broadcast,
+    "clamp": _clamp,
+    "stack": _stack,
+    "unstack": _unstack,
+    "conv_general_dilated": _conv,
+}
+
+
+def _foreign(eqn: Any) -> Call:
+    """Keep the primitive itself. Parameters that are shapes become options, to be resolved."""
+    primitive, params = eqn.primitive, dict(eqn.params)
+    if any(map(_has_symbolic_shapes, core.jaxprs_in_params(params))):
+        raise NeedsFixedShapes(f"the primitive {primitive.name!r} holds a function of those shapes")
+    sized = [key for key, value in params.items() if _holds_symbolic_size(value)]
+
+    def call(inputs: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
+        results = primitive.bind(*inputs, **{**params, **dict(zip(sized, sizes, strict=True))})
+        return list(results) if primitive.multiple_results else [results]
+
+    options = {"primitive": primitive.name, "call": call, "has_effects": bool(eqn.effects)}
+    return FOREIGN, {**options, "params": [params[key] for key in sized]}
+
+
+def _holds_symbolic_size(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_symbolic_size, value))
+    if any(map(export.is_symbolic_dim, getattr(value, "shape", None) or ())):
+        raise NeedsFixedShapes(f"a primitive's parameter holds the type {value}")
+    return export.is_symbolic_dim(value)
+
+
+def _has_symbolic_shapes(jaxpr: Any) -> bool:
+    variables = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    return any(isinstance(size, Dim) for var in variables for size in _type(var).shape)

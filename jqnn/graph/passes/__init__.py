@@ -1,0 +1,25 @@
+"""Rewrites of a graph. Each takes a graph and its `Values`, and returns the next graph."""
+
+from jqnn.graph.builder import Values
+from jqnn.graph.ir import Graph
+from jqnn.graph.passes.activations import group_activations
+from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
+from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
+from jqnn.graph.passes.layout import cancel_transposes
+from jqnn.graph.passes.means import find_means
+
+
+def simplify(graph: Graph, values: Values) -> Graph:
+    """A traced float graph as named channels-last layers, activations and pools."""
+    for rewrite in (
+        postpone_broadcasts,
+        fold_constants,
+        find_linears,
+        cancel_transposes,
+        name_layers,
+        fold_affine,
+        find_means,
+        group_activations,
+    ):
+        graph = rewrite(graph, values)
+    return graph

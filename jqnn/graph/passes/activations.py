@@ -1,0 +1,114 @@
+"""Recognizing activations: any elementwise function of one tensor, however it is written."""
+
+import math
+
+from jqnn.graph.builder import Builder, Values
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.op import Kind
+from jqnn.graph.passes.rules import ACTIVATIONS
+from jqnn.graph.run import kind
+
+
+def group_activations(graph: Graph, values: Values) -> Graph:
+    """Turn each such function into a `clamp`, a `map` of a subgraph, or one after the other."""
+    roots = _roots(graph, values)
+    ends = {
+        value
+        for value in roots
+        if values.is_float(value)
+        and any(
+            reader is None or not roots.keys() & reader.outputs for reader in graph.readers[value]
+        )
+    }
+    builder = Builder(values)
+    for node in graph.nodes:
+        if ends.intersection(node.outputs):
+            body = _region(graph, node.output, roots, ends, values)
+            _add_activation(builder, body, node)
+        else:
+            builder.add(node)
+    return _before_reshapes(builder.finish(graph.inputs, graph.outputs), values)
+
+
+def _roots(graph: Graph, values: Values) -> dict[int, int]:
+    """For each value that is an elementwise function of one float tensor, that tensor."""
+    roots: dict[int, int] = {}
+    for node in graph.nodes:
+        sources = {roots.get(v, v) for v in node.operands if v not in values.constants}
+        if kind(node) is Kind.ELEMENTWISE and len(sources) == 1:
+            root = sources.pop()
+            if values.is_float(root) and values.shape(root) == values.shape(node.output):
+                roots[node.output] = root
+    return roots
+
+
+def _region(
+    graph: Graph, end: int, roots: dict[int, int], stops: set[int], values: Values
+) -> Graph:
+    """The nodes that compute `end`: from another activation's result if one suffices."""
+    nodes, inputs, pending = {}, set(), [end]
+    while pending:
+        value = pending.pop()
+        if value not in roots or (value in stops and value != end):
+            inputs.add(value)
+        elif value not in nodes:
+            nodes[value] = graph.producers[value]
+            pending += [v for v in nodes[value].operands if v not in values.constants]
+    if len(inputs) > 1:
+        return _region(graph, end, roots, set(), values)
+    ordered = sorted(nodes.values(), key=lambda node: graph.positions[node.output])
+    return Graph(tuple(inputs), tuple(ordered), (end,))
+
+
+def _add_activation(builder: Builder, body: Graph, last: Node) -> None:
+    """A leading clamp is split off, because it fuses into the op before it at no cost."""
+    values, start = builder.values, body.inputs[0]
+    bounds, value, used = (-math.inf, math.inf), start, 0
+    while (step := _clamp_step(body, value, values)) is not None:
+        used += len(body.readers[value])
+        (low, high), value = step
+        bounds = (min(max(bounds[0], low), high), min(max(bounds[1], low), high))
+    if used:
+        clamped = value if value == last.output else values.new(*values.types[value])
+        builder.add(Node("clamp", (start,), (clamped,), {"bounds": bounds}, last.scope))
+        start = clamped
+    if value != last.output:
+        rest = Graph((value,), body.nodes[used:], body.outputs)
+        builder.add(Node("map", (start,), last.outputs, {"body": rest}, last.scope))
+
+
+def _clamp_step(body: Graph, value: int, values: Values) -> tuple[tuple[float, float], int] | None:
+    """The bounds and the result, if all that `body` does with `value` is to limit it."""
+    match body.readers[value]:
+        case [Node(op="max" | "min") as node]:
+            bound = values.scalar(node.operands[node.input == value])
+            if bound is not None and not math.isnan(bound):
+                return ((bound, math.inf) if node.op == "max" else (-math.inf, bound)), node.output
+        case [Node(op="gt" | "ge") as test, Node(op="select") as node]:
+            # where(x > c, x, c)
+            bound, (which, otherwise, chosen) = values.scalar(test.operands[1]), node.operands[:3]
+            is_its_test = which == test.output and body.sole_reader(which) is node
+            if is_its_test and chosen == value and bound is not None:
+                return (
+                    ((bound, math.inf), node.output) if values.scalar(otherwise) == bound else None
+                )
+    return None
+
+
+def _before_reshapes(graph: Graph, values: Values) -> Graph:
+    """Move activations ahead of reshapes, where they can fuse into the op before."""
+    builder = Builder(values)
+    for node in graph.nodes:
+        reshape = graph.producers.get(node.input) if node.op in ACTIVATIONS else None
+        constants = [value for body in node.subgraphs for value in body.constants]
+        if (
+            reshape is not None
+            and reshape.op == "reshape"
+            and graph.sole_reader(reshape.output) is node
+            and not any(map(values.shape, constants))
+        ):
+            early = values.new(values.shape(reshape.input), values.dtype(node.output))
+            builder.add(node.replace(inputs=reshape.inputs, outputs=(early,)))
+            node = reshape.replace(inputs=(early,), outputs=node.outputs)
+        builder.add(node)
+    return builder.finish(graph.inputs, graph.outputs)

@@ -1,0 +1,149 @@
+"""Finding the layers: contractions with a constant weight, and the affine steps after them."""
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from jqnn.graph.builder import Builder, Values
+from jqnn.graph.dims import is_fixed
+from jqnn.graph.ir import Graph, Node, Type
+
+_UNNAMED_PARTS = ("params", "kernel", "value")
+
+
+def find_linears(graph: Graph, values: Values) -> Graph:
+    """Write each product with a constant as `x[..., in] @ w[in, out]`, between rearrangements."""
+    builder = Builder(values)
+    for node in graph.nodes:
+        if node.op == "dot" and _has_matrix_weight(node, values):
+            builder.scope = node.scope
+            builder.alias(node.output, _linear(builder, node))
+        else:
+            builder.add(node)
+    return builder.finish(graph.inputs, graph.outputs)
+
+
+def _has_matrix_weight(node: Node, values: Values) -> bool:
+    (contracted, _), (batch, _) = node.options["axes"]
+    has_weight = any(value in values.constants for value in node.operands)
+    return (
+        has_weight and all(map(values.is_float, node.operands)) and bool(contracted) and not batch
+    )
+
+
+def _linear(builder: Builder, node: Node) -> int:
+    values = builder.values
+    weight_first = node.input in values.constants
+    sides = list(zip(node.operands, node.options["axes"][0], strict=True))
+    (x, x_inner), (w, w_inner) = sides[::-1] if weight_first else sides
+    x_shape, w_shape = values.shape(x), values.constants[w].shape
+    x_outer = [axis for axis in range(len(x_shape)) if axis not in x_inner]
+    w_outer = [axis for axis in range(len(w_shape)) if axis not in w_inner]
+    rows, features = [x_shape[a] for a in x_outer], [w_shape[a] for a in w_outer]
+    depth, width = math.prod(w_shape[a] for a in w_inner), math.prod(features)
+
+    x = builder.reshape(builder.transpose(x, (*x_outer, *x_inner)), (*rows, depth))
+    w = builder.reshape(builder.transpose(w, (*w_inner, *w_outer)), (depth, width))
+    options = {key: node.options[key] for key in ("dtype", "precision")}
+    y = builder.emit(
+        "linear", [x, w, None], Type((*rows, width), values.dtype(node.output)), **options
+    )
+    y = builder.reshape(y, (*rows, *features))
+    axes = list(range(len(rows) + len(features)))
+    return builder.transpose(y, axes[len(rows) :] + axes[: len(rows)]) if weight_first else y
+
+
+def name_layers(graph: Graph, values: Values) -> Graph:
+    """Name each layer by its weight's path, else by its name stack, else by its position."""
+    unnamed = {op: itertools.count() for op in ("conv", "linear")}
+    uses, nodes = Counter[str](), []
+    for node in graph.nodes:
+        if node.op in unnamed and _is_layer(node, values):
+            parts = values.paths.get(node.operands[1], "").split("/")
+            path = "/".join(part for part in parts if part not in _UNNAMED_PARTS)
+            name = path or node.scope or f"{node.op}_{next(unnamed[node.op])}"
+            node = node.replace(layer=f"{name}:{uses[name]}" if uses[name] else name)
+            uses[name] += 1
+        nodes.append(node)
+    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _is_layer(node: Node, values: Values) -> bool:
+    return node.operands[1] in values.constants and all(map(values.is_float, node.operands))
+
+
+def fold_affine(graph: Graph, values: Values) -> Graph:
+    """Fold constant per-channel steps after a layer, such as BatchNorm, into its weight and bias."""
+    builder, folded = Builder(values), set[int]()
+    for node in graph.nodes:
+        if node.layer:
+            builder.add(_absorb(node, graph, values, folded))
+        elif folded.intersection(node.outputs):
+            builder.alias(node.output, next(v for v in node.operands if v not in values.constants))
+        else:
+            builder.add(node)
+    return builder.finish(graph.inputs, graph.outputs)
+
+
+def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int]) -> Node:
+    x, w = layer.operands
+    weight = values.constants[w]
+    features, value = weight.shape[-1], layer.output
+    gain, shift = np.ones(features), np.zeros(features)
+    has_bias = False
+    while (node := graph.sole_reader(value)) is not None:
+        if node.op not in ("reshape", "convert") or not values.is_float(node.output):
+            step = _affine_step(node, value, features, values)
+            if step is None or not np.isfinite(step).all():
+                break
+            gain, shift = gain * step[0], shift * step[0] + step[1]
+            has_bias |= node.op in ("add", "sub")
+            folded.add(node.output)
+        value = node.output
+    dtype = np.float64 if weight.dtype == np.float64 else np.float32
+    if np.any(gain != 1):
+        w = values.constant((weight.astype(np.float64) * gain).astype(dtype))
+    return layer.replace(inputs=(x, w, values.constant(shift.astype(dtype)) if has_bias else None))
+
+
+def _affine_step(
+    node: Node, value: int, features: int, values: Values
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The gain and shift of each channel, if that is all that `node` applies to `value`."""
+    ones, zeros = np.ones(features), np.zeros(features)
+    if node.op == "neg":
+        return -ones, zeros
+    if (
+        node.op not in ("add", "sub", "mul", "div")
+        or values.types[node.output] != values.types[value]
+    ):
+        return None
+    comes_first = node.input == value
+    constant = _per_channel(node.operands[comes_first], value, features, values)
+    if constant is None:
+        return None
+    if node.op == "div":
+        return (1 / constant, zeros) if comes_first and constant.all() else None
+    if node.op == "sub":
+        return (ones, -constant) if comes_first else (-ones, constant)
+    return (constant, zeros) if node.op == "mul" else (ones, constant)
+
+
+def _per_channel(operand: int, value: int, features: int, values: Values) -> np.ndarray | None:
+    """A constant as one number per channel. A reshape may have split the channels into axes."""
+    if operand not in values.constants:
+        return None
+    constant, shape = values.constants[operand].astype(np.float64), values.shape(value)
+    if constant.size == 1:
+        return np.full(features, constant.item())
+    for first in reversed(range(len(shape))):
+        tail: tuple = shape[first:]
+        if (
+            is_fixed(tail)
+            and math.prod(tail) == features
+            and math.prod(constant.shape[:first]) == 1
+        ):
+            return np.broadcast_to(constant.reshape(constant.shape[first:]), tail).reshape(features)
+    return None

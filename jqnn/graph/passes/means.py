@@ -1,0 +1,60 @@
+"""Recognizing means and average pools, which JAX traces as a sum and a division."""
+
+import math
+
+import numpy as np
+
+from jqnn.graph.builder import Builder, Values
+from jqnn.graph.dims import Size, is_fixed, product
+from jqnn.graph.ir import Graph, Node
+from jqnn.kernels.pool import Pooling
+from jqnn.ops.pooling import window_sizes
+
+
+def find_means(graph: Graph, values: Values) -> Graph:
+    builder = Builder(values)
+    for node in graph.nodes:
+        builder.add((node.op == "div" and _as_mean(node, graph, values)) or node)
+    return builder.finish(graph.inputs, graph.outputs)
+
+
+def _as_mean(division: Node, graph: Graph, values: Values) -> Node | None:
+    total, divisor = division.operands
+    summing = graph.producers.get(total)
+    if summing is None or not values.is_float(total):
+        return None
+    if values.shape(total) != values.shape(division.output):
+        return None
+    mean = summing.replace(outputs=division.outputs)
+    if summing.op == "reduce_sum":
+        shape = values.shape(summing.input)
+        count = product(tuple(shape[axis] for axis in summing.options["axes"]))
+        return (
+            mean.replace(op="mean") if count and _number(divisor, graph, values) == count else None
+        )
+    if summing.op == "sum_pool" and is_fixed(summing.options["pooling"][0]):
+        for counts_padding in (True, False):
+            if _is_window_size(divisor, summing, counts_padding, values):
+                options = {**summing.options, "counts_padding": counts_padding}
+                return mean.replace(op="avg_pool", options=options)
+    return None
+
+
+def _number(value: int, graph: Graph, values: Values) -> Size | float | None:
+    """The constant or symbolic size that a scalar holds."""
+    while (node := graph.producers.get(value)) is not None and node.op in ("convert", "reshape"):
+        value = node.input
+    return node.options["size"] if node is not None and node.op == "size" else values.scalar(value)
+
+
+def _is_window_size(divisor: int, summing: Node, counts_padding: bool, values: Values) -> bool:
+    pooling, shape = Pooling(*summing.options["pooling"]), values.shape(summing.input)
+    if divisor not in values.constants:
+        return False
+    if counts_padding:
+        return bool(np.all(values.constants[divisor] == math.prod(pooling.window)))
+    pooled: tuple = tuple(s if w != 1 else 1 for s, w in zip(shape, pooling.window, strict=True))
+    if not is_fixed((pooled, *pooling)):
+        return False
+    sizes = np.asarray(window_sizes(pooled, pooling, counts_padding))
+    return bool(np.all(values.constants[divisor] == sizes))

@@ -1,0 +1,42 @@
+"""Which float nodes have an integer form. Placement and `integerize` share these rules."""
+
+import math
+
+from jqnn.graph.builder import Values
+from jqnn.graph.dims import is_fixed
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.op import Kind
+from jqnn.graph.run import kind
+from jqnn.ops.pooling import sum_fits_int32
+
+CONTRACTIONS = ("conv", "linear", "dot")
+ACTIVATIONS = ("clamp", "map")
+_TAKES_ACTIVATION = ("conv", "linear", "add")
+
+
+def moves_values(node: Node, values: Values) -> bool:
+    """Whether `node` does to codes exactly what it does to real values."""
+    if node.op == "pad":
+        return values.scalar(node.operands[1]) == 0
+    return kind(node) is Kind.MOVE
+
+
+def coded_inputs(node: Node, values: Values) -> tuple[int, ...]:
+    """The tensors that the integer form of `node` reads as codes; none if it has no such form."""
+    tensors: tuple[int, ...] = ()
+    if node.op in ("add", "concatenate"):
+        tensors = node.operands
+    elif node.op == "mean":
+        sizes: tuple = tuple(values.shape(node.input)[axis] for axis in node.options["axes"])
+        tensors = (
+            () if is_fixed(sizes) and not sum_fits_int32(math.prod(sizes), 8) else node.operands
+        )
+    elif node.layer or node.op in ("avg_pool", *ACTIVATIONS) or moves_values(node, values):
+        tensors = node.operands[:1]
+    return tensors if all(map(values.is_float, (*tensors, *node.outputs))) else ()
+
+
+def activation_after(node: Node, graph: Graph) -> Node | None:
+    """The activation that `node` could apply before it rounds."""
+    reader = graph.sole_reader(node.output) if node.op in _TAKES_ACTIVATION else None
+    return reader if reader is not None and reader.op in ACTIVATIONS else None

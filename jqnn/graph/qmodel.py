@@ -1,0 +1,141 @@
+"""`QModel`: a quantized model as a callable pytree."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn._util import suggest
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.run import Runner, Watcher, prepare_all
+from jqnn.graph.signature import Signature
+from jqnn.graph.summary import Summary, summarize
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The static half of a model."""
+
+    graph: Graph
+    signature: Signature
+    metadata: tuple[tuple[str, str], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    """A convolution or linear layer, with any BatchNorm after it folded in.
+
+    `weight` is in Flax's layout, however the model held it. It and `bias` are `QTensor`s, or
+    arrays if the layer stayed float.
+    """
+
+    name: str
+    op: str
+    weight: QTensor | Array
+    bias: QTensor | Array | None
+
+
+class _Layers(dict[str, Layer]):
+    def __missing__(self, name: str) -> Layer:
+        raise KeyError(f"the model has no layer {name!r}. {suggest(name, self)}")
+
+
+@jax.tree_util.register_pytree_node_class
+class QModel:
+    """A quantized model, made by `quantize_model` or `load`.
+
+    Call it as the original was called. It compiles on the first call with each shape, works under
+    `jit` and `vmap`, and is a pytree of its weights and parameters.
+    """
+
+    def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
+        self._program = program
+        held = {value: constants[value] for value in program.graph.constants}
+        self._constants = jax.tree.map(jnp.asarray, held)
+        sizes = dict(program.signature.example)
+        self._prepared = prepare_all(program.graph, self._constants, sizes)
+
+    def __call__(self, *args: Any) -> Any:
+        signature = self._program.signature
+        return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
+
+    def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
+        """Each layer's output by name: channels last, and after any activation fused into it."""
+        outputs = _layer_outputs(self, *self._program.signature.leaves(args))
+        return dict(zip(self.layers, outputs, strict=True))
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """The layers by name, in the order in which they run."""
+        layers = _Layers()
+        for node in self._program.graph.nodes:
+            if node.layer:
+                weight, bias = (self._constants.get(value) for value in node.inputs[1:3])
+                layers[node.layer] = Layer(node.layer, node.op.removeprefix("q."), weight, bias)
+        return MappingProxyType(layers)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights, biases and quantization parameters."""
+        return sum(constant.nbytes for constant in self._constants.values())
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The text that was passed to `save`."""
+        return MappingProxyType(dict(self._program.metadata))
+
+    def summary(self) -> Summary:
+        """Each layer's types and size, the share of integer work, and what stayed float and why."""
+        calls: list[tuple[Node, list[Any], list[Any]]] = []
+
+        def run(*inputs: Array) -> None:
+            self._run(inputs, lambda node, *arrays: calls.append((node, *_abstract(arrays))))
+
+        jax.eval_shape(run, *self._program.signature.example_inputs())
+        return summarize(self._program.graph, self._program.signature, calls, self.nbytes)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(map(str, self._program.signature.types))
+        return f"QModel({inputs}; {sum(bool(n.layer) for n in self._program.graph.nodes)} layers)"
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], Program]:
+        return (self._constants, self._prepared), self._program
+
+    @classmethod
+    def tree_unflatten(cls, program: Program, children: Iterable[Any]) -> Self:
+        model = object.__new__(cls)
+        model._program, (model._constants, model._prepared) = program, children
+        return model
+
+    def _run(self, inputs: tuple[Array, ...], watch: Watcher | None = None) -> list[Array]:
+        sizes = self._program.signature.sizes([x.shape for x in inputs])
+        # Under `jax.jit(qmodel)` the weights are constants, which XLA would fold for minutes.
+        constants, prepared = lax.optimization_barrier((self._constants, self._prepared))
+        return Runner(constants, sizes, prepared, watch).run(self._program.graph, *inputs)
+
+
+def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
+    """All that defines a model."""
+    (constants, _), program = model.tree_flatten()
+    return program, constants
+
+
+@jax.jit
+def _outputs(model: QModel, *inputs: Array) -> list[Array]:
+    return model._run(inputs)
+
+
+@jax.jit
+def _layer_outputs(model: QModel, *inputs: Array) -> list[Any]:
+    outputs: list[Any] = []
+    model._run(inputs, lambda node, _, results: outputs.extend(results if node.layer else ()))
+    return outputs
+
+
+_abstract = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -1,0 +1,104 @@
+"""What a model takes and returns, and the check of each call against that."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.tree_util import PyTreeDef
+
+from jqnn.core import checks
+from jqnn.graph import trees
+from jqnn.graph.dims import Dim, Shape, resolve
+from jqnn.graph.ir import Type
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    arguments: PyTreeDef  # of the tuple of positional arguments
+    types: tuple[Type, ...]  # of its leaves
+    constraints: tuple[Dim, ...]
+    example: tuple[tuple[str, int], ...]  # sizes at which the model is known to run
+    results: PyTreeDef
+
+    @property
+    def names(self) -> list[str]:
+        return argument_names(trees.skeleton(self.arguments))
+
+    def example_inputs(self) -> list[jax.ShapeDtypeStruct]:
+        sizes = dict(self.example)
+        return [jax.ShapeDtypeStruct(resolve(t.shape, sizes), t.dtype) for t in self.types]
+
+    def leaves(self, args: tuple[Any, ...]) -> list[Any]:
+        """The arrays of a call, in the graph's order and types."""
+        leaves, structure = jax.tree.flatten(args)
+        if structure != self.arguments:
+            leaves = self._matched_by_name(args)
+        return [self._cast(index, leaf) for index, leaf in enumerate(leaves)]
+
+    def sizes(self, shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
+        """The value of each named size in a call with these shapes."""
+        sizes = solve([t.shape for t in self.types], shapes)
+        for index, (shape, expected) in enumerate(zip(shapes, self.types, strict=True)):
+            is_solved = all(d.names <= sizes.keys() for d in expected.shape if isinstance(d, Dim))
+            if not is_solved or resolve(expected.shape, sizes) != tuple(shape):
+                known = "".join(f", {n}={size}" for n, size in sizes.items() if len(shapes) > 1)
+                raise ValueError(
+                    f"{self.names[index]} has shape {tuple(shape)}, but the model takes "
+                    f"{expected.shape}{known}. Other sizes need shapes= when quantizing"
+                )
+        for constraint in self.constraints:
+            is_symbolic = any(export.is_symbolic_dim(sizes[name]) for name in constraint.names)
+            if not is_symbolic and not constraint.evaluate(sizes):
+                raise ValueError(f"the model needs {constraint}, but the inputs have {sizes}")
+        return sizes
+
+    def _matched_by_name(self, args: tuple[Any, ...]) -> list[Any]:
+        """A list serves for a tuple, and a class for the dict that saving made of it."""
+        given = dict(zip(argument_names(args), jax.tree.leaves(args), strict=True))
+        if sorted(given) != sorted(self.names):
+            raise TypeError(f"the model takes the arrays {self.names}, got {list(given)[:8]}")
+        if trees.custom_types(self.arguments):
+            raise TypeError(f"the model takes {self.arguments}, got {jax.tree.structure(args)}")
+        return [given[name] for name in self.names]
+
+    def _cast(self, index: int, leaf: Any) -> Any:
+        dtype = self.types[index].dtype
+        array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
+        if array.dtype == dtype:
+            return array
+        if checks.is_float(array) and jnp.issubdtype(dtype, jnp.floating):
+            return array.astype(dtype)
+        if checks.is_integer(array) and jnp.issubdtype(dtype, jnp.integer):
+            if np.can_cast(array.dtype, dtype):
+                return array.astype(dtype)
+            if not checks.is_traced(array):
+                host = np.asarray(array)
+                checks.require_all(self.names[index], host, host == host.astype(dtype), str(dtype))
+                return host.astype(dtype)
+        raise TypeError(f"{self.names[index]} is {array.dtype}, but the model takes {dtype}")
+
+
+def argument_names(args: tuple[Any, ...]) -> list[str]:
+    """How messages call each array of a call: "input 0", "input 1/mask"."""
+    return [f"input {name}" for name in trees.leaf_names(args)]
+
+
+def solve(expected: Sequence[Shape], shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
+    """The sizes that the shapes imply. As in `jax.export`, each comes from a linear expression."""
+    equations = [
+        (dim, size)
+        for symbolic, shape in zip(expected, shapes, strict=True)
+        for dim, size in zip(symbolic, shape, strict=False)
+        if isinstance(dim, Dim)
+    ]
+    sizes: dict[str, Any] = {}
+    while solvable := [e for e in equations if len(e[0].names - sizes.keys()) == 1]:
+        dim, size = solvable[0]
+        (name,) = dim.names - sizes.keys()
+        at_zero, at_one = (dim.evaluate({**sizes, name: trial}) for trial in (0, 1))
+        sizes[name] = (size - at_zero) // (at_one - at_zero) if at_one != at_zero else size
+    return sizes

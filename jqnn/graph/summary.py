@@ -1,0 +1,126 @@
+"""What a quantized model holds and computes, as data and as text."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jqnn._text import byte_size, table
+from jqnn.graph.dims import Sizes, resolve
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.signature import Signature
+
+Call = tuple[Node, list[Any], list[Any]]  # with the shapes and types of its inputs and results
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    op: str
+    weight_shape: tuple[int, ...]
+    input_dtype: str
+    weight_dtype: str
+    output_dtype: str
+    nbytes: int
+    multiply_adds: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FloatOp:
+    """Work that stayed in floating point."""
+
+    name: str  # of the layer, or else of the place in the model
+    op: str
+    reason: str
+    multiply_adds: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table. Multiply-adds are counted for one call with the `inputs` shown."""
+
+    inputs: tuple[str, ...]
+    layers: tuple[LayerSummary, ...]
+    float_ops: tuple[FloatOp, ...]
+    nbytes: int
+    multiply_adds: int
+    integer_share: float  # of the multiply-adds, from 0 to 1
+
+    def __repr__(self) -> str:
+        header = (
+            "layer",
+            "op",
+            "weight shape",
+            "input",
+            "weight",
+            "output",
+            "bytes",
+            "multiply-adds",
+        )
+        rows = [
+            (
+                *(layer.name, layer.op, "x".join(map(str, layer.weight_shape))),
+                *(layer.input_dtype, layer.weight_dtype, layer.output_dtype),
+                *(layer.nbytes, layer.multiply_adds),
+            )
+            for layer in self.layers
+        ]
+        # Rounded down, so that 100% means all of them.
+        share = math.floor(self.integer_share * 1000) / 1000
+        lines = [
+            table(header, rows),
+            "",
+            f"{len(self.layers)} layers, {byte_size(self.nbytes)}. {share:.1%} of "
+            f"{self.multiply_adds:,} multiply-adds are in integers, for {', '.join(self.inputs)}.",
+        ]
+        if not self.float_ops:
+            return "\n".join([*lines, "Nothing stayed float."])
+        counts = Counter((op.name, op.op, op.reason) for op in self.float_ops)
+        floats = [(name, op, count, reason) for (name, op, reason), count in counts.items()]
+        return "\n".join(
+            [*lines, "", "Stayed float:", table(("where", "op", "count", "reason"), floats)]
+        )
+
+
+def summarize(graph: Graph, signature: Signature, calls: Sequence[Call], nbytes: int) -> Summary:
+    by_node = {id(call[0]): call for call in calls}
+    layers, float_ops, total, integer, place = [], [], 0, 0, "at the start"
+    for node in graph.nodes:
+        work = _multiply_adds(node, by_node, dict(signature.example))
+        total += work
+        integer += 0 if node.why_float else work
+        if node.layer:
+            layers.append(_layer(*by_node[id(node)], work))
+            place = f"after {node.layer}"
+        if node.why_float:
+            op = "elementwise" if node.op == "map" else node.options.get("primitive", node.op)
+            float_ops.append(FloatOp(node.layer or node.scope or place, op, node.why_float, work))
+    inputs = tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs())
+    share = integer / total if total else 0.0
+    return Summary(inputs, tuple(layers), tuple(float_ops), nbytes, total, share)
+
+
+def _layer(node: Node, inputs: list[Any], results: list[Any], work: int) -> LayerSummary:
+    x, w, bias = inputs[:3]
+    dtypes = str(x.dtype), str(w.dtype), str(results[0].dtype)
+    nbytes = sum(
+        getattr(t, "nbytes", t.size * t.dtype.itemsize) for t in (w, bias) if t is not None
+    )
+    op = node.op.removeprefix("q.")
+    return LayerSummary(node.layer, op, w.shape, *dtypes, nbytes, work)
+
+
+def _multiply_adds(node: Node, calls: Mapping[int, Call], sizes: Sizes) -> int:
+    """A scan counts every step, a while loop one step, and a branch its dearest side."""
+    if id(node) not in calls:
+        return 0
+    _, inputs, results = calls[id(node)]
+    if node.op.removeprefix("q.") in ("conv", "linear"):
+        return results[0].size * math.prod(inputs[1].shape[:-1])
+    if node.op == "dot":
+        return results[0].size * math.prod(inputs[0].shape[a] for a in node.options["axes"][0][0])
+    inner = [
+        sum(_multiply_adds(each, calls, sizes) for each in graph.nodes) for graph in node.subgraphs
+    ]
+    return resolve(node.options.get("length", 1), sizes) * max(inner, default=0)

@@ -1,0 +1,88 @@
+"""Tracing a function into a graph whose sizes stay open wherever its code allows."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import export
+
+from jqnn.graph import jaxpr
+from jqnn.graph.builder import Values, on_host
+from jqnn.graph.dims import Dim
+from jqnn.graph.ir import Graph, Type
+from jqnn.graph.passes import simplify
+from jqnn.graph.signature import Signature, solve
+
+BATCH = "batch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Traceable:
+    """A model as a pure function, `apply(weights, *args)`, and its weights with their paths."""
+
+    apply: Callable[..., Any]
+    weights: Sequence[Any] = ()
+    paths: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    values: Values
+    signature: Signature
+
+
+def trace(
+    model: Traceable, args: tuple[Any, ...], shapes: Any = None, constraints: Sequence[str] = ()
+) -> Traced:
+    """The simplified float graph. `shapes` and `constraints` are `jax.export`'s; None fixes all."""
+    specs = export.symbolic_args_specs(args, shapes, constraints=tuple(constraints))
+    weight_specs = [jax.ShapeDtypeStruct(w.shape, jax.typeof(w).dtype) for w in model.weights]
+    # A new function each time: JAX would otherwise answer from a trace with other weights.
+    closed, results = jax.make_jaxpr(lambda *a: model.apply(*a), return_shape=True)(
+        weight_specs, *specs
+    )
+
+    values = Values()
+    weights: dict[int, int] = {}  # by identity, so that tied weights are one constant
+    for w, spec, path in zip(model.weights, weight_specs, model.paths, strict=True):
+        if id(w) not in weights:
+            weights[id(w)] = values.constant(
+                on_host(w if w.dtype == spec.dtype else w.astype(spec.dtype)), path
+            )
+    graph = simplify(jaxpr.read(closed, [weights[id(w)] for w in model.weights], values), values)
+    values.constants = {value: values.constants[value] for value in graph.constants}
+
+    leaves, arguments = jax.tree.flatten(args)
+    types = tuple(Type(jaxpr.plain(spec.shape), spec.dtype) for spec in jax.tree.leaves(specs))
+    sizes = solve([t.shape for t in types], [leaf.shape for leaf in leaves])
+    if BATCH in sizes and not constraints:
+        sizes[BATCH] = 1
+    bounds = tuple(map(Dim, constraints))
+    signature = Signature(
+        arguments, types, bounds, tuple(sizes.items()), jax.tree.structure(results)
+    )
+    return Traced(graph, values, signature)
+
+
+def open_shapes(seen: Sequence[Sequence[tuple[int, ...]]]) -> Iterator[list[str]]:
+    """Symbolic shapes that fit the leaves of all these calls, from the most open to the least.
+
+    Leading dimensions are open, as is any that varies. Those that have always been equal share a
+    name, since the model may well need them to be.
+    """
+    histories = [list(zip(*shapes, strict=True)) for shapes in zip(*seen, strict=True)]
+    arrays = [index for index, history in enumerate(histories) if history]
+    like_first = [index for index in arrays if histories[index][0] == histories[arrays[0]][0]]
+    for batched in dict.fromkeys(map(tuple, (arrays, like_first, *([index] for index in arrays)))):
+        names = {histories[index][0]: BATCH for index in batched[:1]}
+        yield [
+            ", ".join(
+                names.setdefault(sizes, f"size{len(names)}")
+                if len(set(sizes)) > 1 or (axis == 0 and index in batched)
+                else str(sizes[0])
+                for axis, sizes in enumerate(history)
+            )
+            for index, history in enumerate(histories)
+        ]

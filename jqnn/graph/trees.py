@@ -1,0 +1,67 @@
+"""Pytree structures as JSON, so that a saved model takes and returns what the original did."""
+
+import collections
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
+
+
+def leaf_names(tree: Any) -> list[str]:
+    """The slash path of each leaf, the same for a dict as for a class with those fields."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
+def skeleton(structure: PyTreeDef) -> Any:
+    """A tree of that structure, whose leaves are their own positions."""
+    return structure.unflatten(range(structure.num_leaves))
+
+
+def custom_types(structure: PyTreeDef) -> list[type]:
+    """The containers in a structure that only the model's own code defines."""
+    data = structure.node_data()
+    found = [] if data is None or _is_builtin(data[0]) else [data[0]]
+    return found + [cls for child in structure.children() for cls in custom_types(child)]
+
+
+def encode(tree: Any) -> Any:
+    """A `skeleton` as JSON. A custom container becomes a dict of its children."""
+    if tree is None or type(tree) is int:
+        return tree
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    items = [encode(child) for _, child in children]
+    if type(tree) in (list, tuple):
+        return {type(tree).__name__: items}
+    keys = [getattr(key, "key", None) for (key,), _ in children]
+    if not all(type(key) is int for key in keys):
+        keys = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
+    if isinstance(tree, tuple):
+        return {"namedtuple": items, "fields": keys, "name": type(tree).__name__}
+    return {"ordered" if isinstance(tree, collections.OrderedDict) else "dict": items, "keys": keys}
+
+
+def decode(description: Any) -> Any:
+    """The `skeleton` that `encode` described."""
+    match description:
+        case None | int():
+            return description
+        case {"list": items}:
+            return list(map(decode, items))
+        case {"tuple": items}:
+            return tuple(map(decode, items))
+        case {"namedtuple": items, "fields": fields, "name": name}:
+            return _namedtuple(name, fields)(*map(decode, items))
+        case {"dict": items, "keys": keys}:
+            return dict(zip(keys, map(decode, items), strict=True))
+        case {"ordered": items, "keys": keys}:
+            return collections.OrderedDict(zip(keys, map(decode, items), strict=True))
+    raise ValueError(f"{description!r} does not describe a pytree")
+
+
+_namedtuple = collections.namedtuple  # checks that the names are plain identifiers
+
+
+def _is_builtin(cls: type) -> bool:
+    is_namedtuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
+    return is_namedtuple or cls in (dict, collections.OrderedDict, list, tuple, type(None))

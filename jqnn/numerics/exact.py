@@ -1,0 +1,94 @@
+"""Float32 steps that round exactly as written, whatever XLA would rather do.
+
+XLA turns a division into a product with the reciprocal, fuses a product into the sum that
+follows it, and regroups constants. Each changes the last bit, and so some codes. All defences
+against that live here, and each has a canary test.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+# Adding 1.5 * 2**23 leaves a float32 no fraction bits, so its low bits are the rounded integer.
+_ROUNDER = np.float32(1.5 * 2**23)
+
+
+def as_float(x: ArrayLike) -> Array:
+    return jnp.asarray(x).astype(jnp.float32)
+
+
+def pin(x: Array) -> Array:
+    """`x`, rounded now: the select hides it from fusion and regrouping."""
+    return jnp.where(x == 0, jnp.zeros_like(x), x)
+
+
+def divide(x: Array, divisor: Array) -> Array:
+    """A true division. A divisor that depends on `x` cannot be inverted ahead of time."""
+    return pin(x / jnp.where(x == x, divisor, jnp.ones_like(divisor)))
+
+
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """`x` really rounded to `dtype`. XLA otherwise skips a rounding that a widening follows."""
+    rounded = x.astype(dtype)
+    return rounded if rounded.dtype.itemsize >= 4 else lax.optimization_barrier(rounded)
+
+
+def round_between(x: Array, low: Array, high: Array) -> Array:
+    """`x` clamped to integer bounds below 2**22 and rounded half to even, as int32.
+
+    This vectorizes better than `round` and a saturating cast. `x` must not be NaN.
+    """
+    clamped = jnp.minimum(jnp.maximum(x, as_float(low)), as_float(high))
+    return _bits(clamped + _ROUNDER) - _ROUNDER.view(np.int32)
+
+
+@jax.jit
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` with a single rounding, for finite float32 values.
+
+    The product and the sum are each split into a result and its error. Rounding the sum of the
+    errors to odd makes the last addition round as one operation would (Boldo and Melquiond).
+    """
+    product, product_error = _two_product(a, b)
+    total, total_error = _two_sum(product, c)
+    return pin(total + _sum_rounded_to_odd(total_error, product_error))
+
+
+def power_of_two_below(x: Array) -> Array:
+    """The largest power of two that is at most the positive `x`."""
+    return _from_bits(_bits(x) & 0x7F800000)
+
+
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two parts of 12 bits, so that the product of any two is exact."""
+    high = _from_bits((_bits(x) + 0x800) & ~0xFFF)
+    return high, x - high
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    product = pin(a * b)
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    total = pin(a + b)
+    b_part = pin(total - a)
+    return total, (a - pin(total - b_part)) + (b - b_part)
+
+
+def _sum_rounded_to_odd(a: Array, b: Array) -> Array:
+    total, error = _two_sum(a, b)
+    bits = _bits(total)
+    toward_zero = bits + ((bits ^ _bits(error)) >> 31)
+    return jnp.where(error == 0, total, _from_bits(toward_zero | 1))

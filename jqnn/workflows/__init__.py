@@ -1,0 +1,1 @@
+"""Whole-model jobs: recipes, calibration and `quantize_model`."""

@@ -1,0 +1,61 @@
+"""Warnings about a model or its calibration that would otherwise cost accuracy in silence."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jqnn._util import warn
+from jqnn.calibration.observers import Range
+from jqnn.graph.builder import Values
+from jqnn.graph.dims import Dim
+from jqnn.graph.ir import Graph
+from jqnn.graph.passes.explain import has_float_weights
+from jqnn.graph.trace import BATCH
+from jqnn.workflows.models import TRAINING_REMEDY
+
+
+def warn_of_training(graph: Graph, values: Values) -> None:
+    """A function can hide its mode, but not what training does. A model may also mean to do it."""
+    from_inputs = set(graph.inputs)
+    for node in graph.nodes:
+        is_fed = bool(from_inputs.intersection(node.operands))
+        from_inputs.update(node.outputs if is_fed else ())
+        if node.options.get("primitive") == "random_bits" and not is_fed:
+            return warn(f"the model draws random numbers, as in training mode. {TRAINING_REMEDY}")
+    feeds_layer: set[int] = set()
+    for node in reversed(graph.nodes):
+        if node.layer or feeds_layer.intersection(node.outputs):
+            feeds_layer.update(node.operands)
+            if node.op == "mean" and _loses_batch(node.input, node.output, values):
+                return warn(
+                    f"the model averages over its batch, as in training mode. {TRAINING_REMEDY}"
+                )
+
+
+def _loses_batch(before: int, after: int, values: Values) -> bool:
+    return Dim(BATCH) in values.shape(before) and Dim(BATCH) not in values.shape(after)
+
+
+def warn_of_constant_tensors(ranges: Range, labels: Sequence[str]) -> None:
+    low, high = map(np.asarray, ranges)
+    constant = [(label, a) for label, a, b in zip(labels, low, high, strict=True) if a == b]
+    if constant:
+        label, value = constant[0]
+        warn(
+            f"{label} is constant ({value:g}) over all the calibration data, so its range says "
+            "nothing about real inputs. Calibrate on typical data"
+        )
+
+
+def warn_of_float_weights(graph: Graph, values: Values, unasked: Sequence[str]) -> None:
+    """Weights stay float without a word only where the recipe says so."""
+    nodes = [n for n in graph.nodes if n.layer in unasked or has_float_weights(n, values)]
+    if nodes:
+        first = nodes[0]
+        more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        warn(
+            f"weights stay float in {first.layer or first.scope or first.op!r}{more}: "
+            f"{first.why_float}. See qmodel.summary()"
+        )
+    elif not any(node.layer for node in graph.nodes):
+        warn("nothing was quantized: the model has no convolution or matmul with constant weights")

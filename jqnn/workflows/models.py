@@ -1,0 +1,97 @@
+"""Any JAX callable as a pure function of named weights."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqnn._util import first_line
+from jqnn.core import checks
+from jqnn.graph import trees
+from jqnn.graph.trace import Traceable
+
+TRAINING_REMEDY = (
+    "Switch it to evaluation first: model.eval() in Flax NNX, use_running_average=True and "
+    "deterministic=True in Linen, eqx.nn.inference_mode(model) in Equinox"
+)
+# What Flax and Equinox say when a layer updates its statistics or asks for a dropout key.
+_TRAINING_SIGNS = (
+    *("Cannot mutate BatchStat", "Cannot mutate RngCount", "Cannot mutate RngStream"),
+    *("Cannot update variable", 'needs PRNG for "dropout"'),
+    *("Dropout requires a key", "`deterministic` is False"),
+)
+
+
+class TrainingModeError(ValueError):
+    def __init__(self, evidence: str) -> None:
+        super().__init__(f"the model is in training mode: {evidence}. {TRAINING_REMEDY}")
+
+
+def traceable(model: Any, variables: Any = None) -> Traceable:
+    """The model with its weights taken out, so that tracing can tell which is which."""
+    if isinstance(model, type):
+        raise TypeError(f"model must be an instance, got the class {model.__name__}")
+    if not callable(model):
+        raise TypeError(f"model must be a function or a callable module, got {checks.brief(model)}")
+    owner = getattr(model, "__self__", model)
+    if _is_module(owner, "flax.nnx"):
+        if variables is not None:
+            raise ValueError("variables= is for Linen modules: an NNX module holds its own weights")
+        return _from_nnx(owner, None if owner is model else model.__func__)
+    if _is_module(model, "flax.linen"):
+        if variables is None and model.scope is None:
+            raise ValueError("a Linen module needs its weights: pass variables=")
+        module, variables = model.unbind() if variables is None else (model, variables)
+        return _from_tree(variables, module.apply)
+    if variables is not None:
+        return _from_tree(variables, model)
+    return _from_tree(model, lambda rebuilt, *args: rebuilt(*args))
+
+
+def _is_module(model: Any, library: str) -> bool:
+    """A library that nobody has imported has no instances, so it need not be imported here."""
+    return library in sys.modules and isinstance(model, sys.modules[library].Module)
+
+
+def _from_tree(tree: Any, call: Callable[..., Any]) -> Traceable:
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
+    if checks.is_traced(leaves):
+        raise TypeError("the model holds traced values: call this outside jit, vmap and grad")
+
+    def apply(weights: Sequence[Any], *args: Any) -> Any:
+        filled = dict(enumerate(leaves)) | dict(zip(places, weights, strict=True))
+        try:
+            return call(structure.unflatten(filled.values()), *args)
+        except Exception as error:
+            if any(sign in str(error) for sign in _TRAINING_SIGNS):
+                raise TrainingModeError(
+                    f"it raised {first_line(error).split(' (http')[0]}"
+                ) from error
+            raise
+
+    names = trees.leaf_names(tree)
+    return Traceable(apply, [leaves[i] for i in places], [names[i] for i in places])
+
+
+def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
+    from flax import nnx
+
+    # Unlike flattening, `split` keeps a shared weight as one.
+    graphdef, state = nnx.split(module)
+
+    def call(traced_state: Any, *args: Any) -> Any:
+        copy = nnx.merge(graphdef, traced_state, copy=True)
+        mutable = nnx.Any(nnx.BatchStat, nnx.RngCount)
+        before = jax.tree.leaves(nnx.state(copy, mutable))
+        results = copy(*args) if method is None else method(copy, *args)
+        after = nnx.state(copy, mutable)
+        pairs = zip(trees.leaf_names(after), before, jax.tree.leaves(after), strict=True)
+        for name, old, new in pairs:
+            if old is not new:
+                raise TrainingModeError(f"a call changes {name.removesuffix('/value')!r}")
+        return results
+
+    return _from_tree(state, call)

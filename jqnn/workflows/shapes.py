@@ -1,0 +1,113 @@
+"""Tracing a model for batches whose shapes are learned one batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jqnn._util import first_line
+from jqnn.graph.signature import argument_names
+from jqnn.graph.trace import Traceable, Traced, open_shapes, trace
+from jqnn.workflows.models import TrainingModeError
+
+Shapes = list[tuple[int, ...]]
+
+
+class Tracer:
+    """Keeps `traced` general enough for every batch so far, as far as the model's code allows."""
+
+    def __init__(self, model: Traceable, shapes: Any, constraints: Sequence[str]) -> None:
+        if constraints and shapes is None:
+            raise ValueError(f"constraints={constraints!r} needs shapes=, to name the sizes")
+        self._model, self._shapes = model, shapes
+        self._constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
+        self._seen: list[Shapes] = []
+        self._last: Traced | None = None
+        self.traced: Traced | None = None
+        self.why_fixed = ""  # set if some size had to stay fixed
+
+    def for_batch(self, index: int, args: tuple[Any, ...]) -> Traced:
+        """A trace that takes this batch: `traced`, unless its sizes are fixed."""
+        if self.traced is None:
+            self.traced = self._first(args)
+        try:
+            shapes = [leaf.shape for leaf in self.traced.signature.leaves(args)]
+            if self._shapes is not None:
+                self.traced.signature.sizes(shapes)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"batch {index}: {error}") from None
+        for known in (self.traced, self._last):
+            if known is not None and _fits(known, shapes):
+                self._remember(shapes)
+                return known
+
+        structure, first = self.traced.signature.arguments, self._seen[0]
+        args = structure.unflatten(self.traced.signature.leaves(args))
+        if list(map(len, shapes)) != list(map(len, first)):
+            raise ValueError(
+                f"batch {index} has shape {_show(shapes)}, but batch 0 has {_show(first)}"
+            )
+        self._remember(shapes)
+        if (wider := self._open(args)) is not None:
+            self.traced = wider
+            return wider
+        self._last = self._fixed(args, f"batch {index}", f", unlike batch 0 with {_show(first)}")
+        return self._last
+
+    def _remember(self, shapes: Shapes) -> None:
+        # Only which sizes vary together matters, and a few batches show that.
+        if shapes not in self._seen:
+            self._seen = [*self._seen[:64], shapes]
+
+    def _first(self, args: tuple[Any, ...]) -> Traced:
+        self._remember([leaf.shape for leaf in jax.tree.leaves(args)])
+        if self._shapes is None:
+            return self._open(args) or self._fixed(args, "batch 0")
+        try:
+            return trace(self._model, args, self._shapes, self._constraints)
+        except TrainingModeError:
+            raise
+        except Exception as error:
+            self._fixed(args, "batch 0")
+            raise ValueError(
+                f"the model cannot be traced with shapes={self._shapes!r} and "
+                f"constraints={self._constraints!r}: {first_line(error)}"
+            ) from error
+
+    def _open(self, args: tuple[Any, ...]) -> Traced | None:
+        for shapes in open_shapes(self._seen):
+            try:
+                return trace(self._model, args, jax.tree.structure(args).unflatten(shapes))
+            except TrainingModeError:
+                raise
+            except Exception as error:  # the model's own code can raise anything
+                cause = first_line(error)
+        self.why_fixed = self.why_fixed or cause
+        return None
+
+    def _fixed(self, args: tuple[Any, ...], batch: str, contrast: str = "") -> Traced:
+        try:
+            return trace(self._model, args)
+        except TrainingModeError:
+            raise
+        except Exception as error:
+            named = zip(argument_names(args), jax.tree.leaves(args), strict=True)
+            given = ", ".join(f"{name} of shape {x.shape}" for name, x in named)
+            hint = ". To drop labels, pass inputs=lambda batch: batch[0]" * (
+                "argument" in str(error) and len(args) > 1
+            )
+            raise ValueError(
+                f"the model fails on {batch}, which has {given}{contrast}: {first_line(error)}{hint}"
+            ) from error
+
+
+def _fits(traced: Traced, shapes: Shapes) -> bool:
+    try:
+        traced.signature.sizes(shapes)
+    except ValueError:
+        return False
+    return True
+
+
+def _show(shapes: Shapes) -> str:
+    return ", ".join(map(str, shapes))
