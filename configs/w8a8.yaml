@@ -5,6 +5,7 @@ fuse_activations: runtime
 default:
   weights: {dtype: int8, symmetric: true, granularity: channel}
   activations: {dtype: int8, symmetric: false}
+  correct_bias: true
 
 # Each rule changes the layers that it matches, in order. For example:
 #   - {match: fc, skip: true}

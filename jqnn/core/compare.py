@@ -44,11 +44,13 @@ def compare(a: Any, b: Any) -> Comparison:
     equal = reference == result
     with np.errstate(all="ignore"):
         difference = np.where(equal, 0, np.abs(reference - result))
-        noise = np.square(difference).sum()
-        sqnr = 10 * np.log10(np.square(reference).sum() / noise) if noise else math.inf
-    return Comparison(
-        float(difference.max()), float(difference.mean()), float(equal.mean()), float(sqnr)
-    )
+        sqnr = sqnr_db(np.square(reference).sum(), np.square(difference).sum())
+    return Comparison(float(difference.max()), float(difference.mean()), float(equal.mean()), sqnr)
+
+
+def sqnr_db(signal_power: float, noise_power: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(10 * np.log10(signal_power / noise_power)) if noise_power else math.inf
 
 
 def _is_array(node: Any) -> bool:

@@ -33,7 +33,7 @@ def _arguments(index: int, batch: Any) -> tuple[Any, ...]:
     if not leaves:
         raise ValueError(f"batch {index} holds no arrays: got {checks.brief(batch)}")
     names = (f"batch {index}, {name}" for name in argument_names(args))
-    return structure.unflatten(map(_array, names, leaves))
+    return jax.tree.unflatten(structure, map(_array, names, leaves))
 
 
 def _array(name: str, leaf: Any) -> Any:

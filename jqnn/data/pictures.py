@@ -64,7 +64,7 @@ class Preprocessing:
         if self.size is not None and image.size != (self.size, self.size):
             image = self._cropped(image, self.size)
         pixels = np.atleast_3d(np.asarray(image, np.float32)) / 255
-        return (pixels - np.float32(self.mean)) / np.float32(self.std)
+        return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
     def _cropped(self, image: Image.Image, size: int) -> Image.Image:
         shorter = int(size / self.crop_fraction)

@@ -183,6 +183,8 @@ def _encode_constant(value: int, content: Any, tensors: Tensors) -> _Constant:
 def _decode_constant(value: int, entry: _Constant, tensors: Tensors) -> Any:
     if entry.qparams is None:
         return tensors[f"{value}/values"]
-    leaves = {name: tensors[f"{value}/{name}"] for name in ("scale", "zero_point", "bits")}
+    leaves: dict[str, Any] = {
+        name: tensors[f"{value}/{name}"] for name in ("scale", "zero_point", "bits")
+    }
     qparams = QParams(**leaves, **msgspec.structs.asdict(entry.qparams))
     return QTensor(tensors[f"{value}/values"], qparams) if entry.has_values else qparams

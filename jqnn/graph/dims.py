@@ -66,14 +66,20 @@ def resolve(value: Any, sizes: Sizes) -> Any:
     return value
 
 
+def names_in(value: Any) -> frozenset[str]:
+    """The named sizes in `value`, or in its nested tuples."""
+    if type(value) is tuple:
+        return frozenset().union(*map(names_in, value))
+    return value.names if isinstance(value, Dim) else frozenset()
+
+
 def is_fixed(value: Any) -> bool:
-    """Whether `value` holds no `Dim`."""
-    return all(map(is_fixed, value)) if type(value) is tuple else not isinstance(value, Dim)
+    return not names_in(value)
 
 
 def product(shape: Shape) -> Size:
     """The number of elements, spelled as JAX would spell it, so that it can be compared."""
-    names = sorted({name for size in shape if isinstance(size, Dim) for name in size.names})
+    names = sorted(names_in(shape))
     symbols = (
         dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True)) if names else {}
     )

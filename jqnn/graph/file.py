@@ -102,6 +102,6 @@ def _require_portable(program: Program) -> None:
 
 
 def _require_types(program: Program, tensors: Tensors) -> None:
-    dtypes = [t.dtype for t in (*program.signature.types, *tensors.values())]
+    dtypes = [t.dtype for t in program.signature.types] + [x.dtype for x in tensors.values()]
     if np.float64 in dtypes and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         raise ValueError("the model computes in float64, which needs JAX_ENABLE_X64=1")

@@ -150,7 +150,7 @@ def _contraction(eqn: Any) -> dict[str, Any] | None:
 
 def _dot(eqn: Any, p: Params) -> Call | None:
     options = _contraction(eqn)
-    return options and ("dot", {**options, "axes": p["dimension_numbers"]}) or None
+    return (options and ("dot", {**options, "axes": p["dimension_numbers"]})) or None
 
 
 def _pool(op: str) -> Callable[[Any, Params], Call | None]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from jqnn._util import suggest
 from jqnn.core.qtensor import QTensor
+from jqnn.graph import chunks
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
-from jqnn.graph.summary import Summary, summarize
+from jqnn.graph.summary import Call, Summary, summarize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +93,7 @@ class QModel:
 
     def summary(self) -> Summary:
         """Each layer's types and size, the share of integer work, and what stayed float and why."""
-        calls: list[tuple[Node, list[Any], list[Any]]] = []
-
-        def run(*inputs: Array) -> None:
-            self._run(inputs, lambda node, *arrays: calls.append((node, *_abstract(arrays))))
-
-        jax.eval_shape(run, *self._program.signature.example_inputs())
+        calls = self._calls(self._program.signature.example_inputs())
         return summarize(self._program.graph, self._program.signature, calls, self.nbytes)
 
     def __repr__(self) -> str:
@@ -119,6 +115,16 @@ class QModel:
         constants, prepared = lax.optimization_barrier((self._constants, self._prepared))
         return Runner(constants, sizes, prepared, watch).run(self._program.graph, *inputs)
 
+    def _calls(self, inputs: Sequence[Any]) -> list[Call]:
+        """Each node with the shapes and types that it takes and gives."""
+        calls: list[Call] = []
+
+        def watch(node: Node, arguments: list[Any], results: list[Any]) -> None:
+            calls.append((node, _abstract(arguments), _abstract(results)))
+
+        jax.eval_shape(lambda *inputs: self._run(inputs, watch), *inputs)
+        return calls
+
 
 def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     """All that defines a model."""
@@ -128,6 +134,15 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
 
 @jax.jit
 def _outputs(model: QModel, *inputs: Array) -> list[Array]:
+    program = model._program
+    sizes = program.signature.sizes([x.shape for x in inputs]).values()
+    is_concrete = all(isinstance(size, int) for size in sizes)
+    if is_concrete and chunks.can_split(program.graph, program.signature) and len(inputs[0]) > 1:
+        batch = len(inputs[0])
+        sums = (results[0] for node, _, results in model._calls(inputs) if node.layer)
+        size = chunks.chunk_size(batch, 4 * max((y.size for y in sums), default=0), model.nbytes)
+        if size < batch:
+            return chunks.in_chunks(lambda *part: model._run(part), inputs, size)
     return model._run(inputs)
 
 

@@ -12,7 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from jqnn.core import checks
 from jqnn.graph import trees
-from jqnn.graph.dims import Dim, Shape, resolve
+from jqnn.graph.dims import Dim, Shape, names_in, resolve
 from jqnn.graph.ir import Type
 
 
@@ -43,7 +43,7 @@ class Signature:
         """The value of each named size in a call with these shapes."""
         sizes = solve([t.shape for t in self.types], shapes)
         for index, (shape, expected) in enumerate(zip(shapes, self.types, strict=True)):
-            is_solved = all(d.names <= sizes.keys() for d in expected.shape if isinstance(d, Dim))
+            is_solved = names_in(expected.shape) <= sizes.keys()
             if not is_solved or resolve(expected.shape, sizes) != tuple(shape):
                 known = "".join(f", {n}={size}" for n, size in sizes.items() if len(shapes) > 1)
                 raise ValueError(

@@ -38,20 +38,8 @@ def trace(
 ) -> Traced:
     """The simplified float graph. `shapes` and `constraints` are `jax.export`'s; None fixes all."""
     specs = export.symbolic_args_specs(args, shapes, constraints=tuple(constraints))
-    weight_specs = [jax.ShapeDtypeStruct(w.shape, jax.typeof(w).dtype) for w in model.weights]
-    # A new function each time: JAX would otherwise answer from a trace with other weights.
-    closed, results = jax.make_jaxpr(lambda *a: model.apply(*a), return_shape=True)(
-        weight_specs, *specs
-    )
-
-    values = Values()
-    weights: dict[int, int] = {}  # by identity, so that tied weights are one constant
-    for w, spec, path in zip(model.weights, weight_specs, model.paths, strict=True):
-        if id(w) not in weights:
-            weights[id(w)] = values.constant(
-                on_host(w if w.dtype == spec.dtype else w.astype(spec.dtype)), path
-            )
-    graph = simplify(jaxpr.read(closed, [weights[id(w)] for w in model.weights], values), values)
+    graph, values, results = _read(model, specs)
+    graph = simplify(graph, values)
     values.constants = {value: values.constants[value] for value in graph.constants}
 
     leaves, arguments = jax.tree.flatten(args)
@@ -64,6 +52,25 @@ def trace(
         arguments, types, bounds, tuple(sizes.items()), jax.tree.structure(results)
     )
     return Traced(graph, values, signature)
+
+
+def weight_bytes(model: Traceable, args: tuple[Any, ...]) -> int:
+    """The size of the arrays that the model reads, whether it holds them or closes over them."""
+    graph, values, _ = _read(model, args)
+    return sum(values.constants[value].nbytes for value in graph.constants if values.shape(value))
+
+
+def _read(model: Traceable, specs: Any) -> tuple[Graph, Values, Any]:
+    types = [jax.ShapeDtypeStruct(w.shape, jax.typeof(w).dtype) for w in model.weights]
+    # A new function each time: JAX would otherwise answer from a trace with other weights.
+    closed, results = jax.make_jaxpr(lambda *a: model.apply(*a), return_shape=True)(types, *specs)
+    values = Values()
+    held: dict[int, int] = {}  # by identity, so that tied weights are one constant
+    for w, like, path in zip(model.weights, types, model.paths, strict=True):
+        if id(w) not in held:
+            array = w if w.dtype == like.dtype else w.astype(like.dtype)
+            held[id(w)] = values.constant(on_host(array), path)
+    return jaxpr.read(closed, [held[id(w)] for w in model.weights], values), values, results
 
 
 def open_shapes(seen: Sequence[Sequence[tuple[int, ...]]]) -> Iterator[list[str]]:

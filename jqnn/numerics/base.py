@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jqnn.numerics.exact import as_float, pin, round_between
 
@@ -58,8 +59,8 @@ class Numerics(abc.ABC):
         """Plan to add codes on two grids."""
 
     @abc.abstractmethod
-    def add(self, a: Array, b: Array, plan: Any, out: Grid) -> Array:
-        """Codes for the sum of two tensors."""
+    def add(self, a: Array, b: Array, plan: Any, out: Grid, dtype: DTypeLike) -> Array:
+        """Codes for the sum of two tensors, in `dtype`."""
 
     @abc.abstractmethod
     def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:

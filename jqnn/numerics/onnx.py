@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jqnn.numerics.base import Grid, Numerics, WindowSum
 from jqnn.numerics.exact import (
@@ -54,9 +55,9 @@ class Onnx(Numerics):
         finest = jnp.minimum(ratio_a, ratio_b) >= unit * (jnp.maximum(reach_a, reach_b) + 1)
         return AddPlan(ratio_a, ratio_b, offset, unit, jnp.all(finest & (unit <= 1)))
 
-    def add(self, a: Array, b: Array, plan: AddPlan, out: Grid) -> Array:
+    def add(self, a: Array, b: Array, plan: AddPlan, out: Grid, dtype: DTypeLike) -> Array:
         def codes(total: Array) -> Array:
-            return round_between(total, out.low, out.high)
+            return round_between(total, out.low, out.high).astype(dtype)
 
         return lax.cond(
             plan.splits,

@@ -63,7 +63,7 @@ def prepared_add(
     if prepared is None or out_qparams is None:
         left, right = _same_rank(dequantize(a), dequantize(b))
         return finish_reals(left + right, function, out_qparams, numerics)
-    return wrap(_codes(a.values, b.values, prepared, numerics), out_qparams)
+    return wrap(_codes(a.values, b.values, prepared, numerics, out_qparams.dtype), out_qparams)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -71,10 +71,10 @@ def _plan(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> Any:
     return numerics.prepare_add(*_same_rank(a, b, target))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _codes(a: Array, b: Array, prepared: PreparedAdd, numerics: Numerics) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _codes(a: Array, b: Array, prepared: PreparedAdd, numerics: Numerics, dtype: Any) -> Array:
     a, b, prepared = _same_rank(a, b, prepared)
-    return numerics.add(a, b, prepared.plan, prepared.target)
+    return numerics.add(a, b, prepared.plan, prepared.target, dtype)
 
 
 def _same_rank(*trees: Any) -> Any:

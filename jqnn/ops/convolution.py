@@ -104,11 +104,18 @@ def prepared_conv(
 def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
     # Padding stands for the real value 0, so it holds the zero point.
     zero = epilogue.signed_grid(x.qparams, x.shape).zero_point.astype(jnp.int8).reshape(())
-    spatial = zip(geometry.padding, geometry.input_dilation, strict=True)
-    config = [(0, 0, 0), *((*pair, gap - 1) for pair, gap in spatial), (0, 0, 0)]
-    padded = lax.pad(epilogue.signed(x.values), zero, config)
+    codes = epilogue.signed(x.values)
+    if x.shape[-1] < 16:
+        # Fused with the padding, the op before would loop over these few channels, unvectorized.
+        codes = lax.optimization_barrier(codes)
+    padded = pad_input(codes, zero, geometry)
     sliding = kernels.Sliding(geometry.strides, geometry.dilation, geometry.groups)
     return kernels.conv(padded, epilogue.signed(w), sliding)
+
+
+def pad_input(x: Array, fill: Array, geometry: Geometry) -> Array:
+    spatial = zip(geometry.padding, geometry.input_dilation, strict=True)
+    return lax.pad(x, fill, [(0, 0, 0), *((*pair, gap - 1) for pair, gap in spatial), (0, 0, 0)])
 
 
 def _spatial_rank(x: QTensor, w: QTensor, groups: int) -> int:

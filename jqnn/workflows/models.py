@@ -64,7 +64,7 @@ def _from_tree(tree: Any, call: Callable[..., Any]) -> Traceable:
     def apply(weights: Sequence[Any], *args: Any) -> Any:
         filled = dict(enumerate(leaves)) | dict(zip(places, weights, strict=True))
         try:
-            return call(structure.unflatten(filled.values()), *args)
+            return call(jax.tree.unflatten(structure, filled.values()), *args)
         except Exception as error:
             if any(sign in str(error) for sign in _TRAINING_SIGNS):
                 raise TrainingModeError(

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jqnn._util import PathLike, warn
-from jqnn.calibration.observers import MinMax, Range
+from jqnn.calibration.bias import mean_error
 from jqnn.core.choose import qparams_for_range
-from jqnn.core.convert import quantize
+from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.data.batches import arguments
@@ -22,7 +22,7 @@ from jqnn.graph.qmodel import Program, QModel
 from jqnn.graph.trace import Traced
 from jqnn.ops.epilogue import SAFE_DEPTH, can_overflow
 from jqnn.workflows import diagnose
-from jqnn.workflows.calibrate import Probe
+from jqnn.workflows.calibrate import Probe, Statistics
 from jqnn.workflows.models import traceable
 from jqnn.workflows.recipe import Recipe, as_recipe, layer_settings
 from jqnn.workflows.shapes import Tracer
@@ -56,7 +56,7 @@ def quantize_model(
     """
     recipe = as_recipe(recipe)
     tracer = Tracer(traceable(model, variables), shapes, constraints)
-    plan, ranges = _calibrate(tracer, arguments(batches, inputs), recipe)
+    plan, statistics = _calibrate(tracer, arguments(batches, inputs), recipe)
     if tracer.why_fixed:
         warn(
             f"the model takes only {', '.join(map(str, plan.traced.signature.types))}, since its "
@@ -64,12 +64,14 @@ def quantize_model(
             "quantize jax.vmap(model); else see shapes= and constraints="
         )
     diagnose.warn_of_training(plan.traced.graph, plan.traced.values)
-    diagnose.warn_of_constant_tensors(ranges, plan.probe.labels)
-    return plan.build(ranges)
+    diagnose.warn_of_constant_tensors(statistics.ranges, plan.probe.labels)
+    return plan.build(statistics)
 
 
-def _calibrate(tracer: Tracer, batches: Iterable[Any], recipe: Recipe) -> tuple["_Plan", Range]:
-    observer, plan, current, ranges = MinMax(), None, None, None
+def _calibrate(
+    tracer: Tracer, batches: Iterable[Any], recipe: Recipe
+) -> tuple["_Plan", Statistics]:
+    plan = current = statistics = None
     for index, args in enumerate(batches):
         if any(leaf.shape[:1] == (0,) for leaf in jax.tree.leaves(args)[:1]):
             continue  # no examples
@@ -80,10 +82,10 @@ def _calibrate(tracer: Tracer, batches: Iterable[Any], recipe: Recipe) -> tuple[
             raise ValueError(f"the model runs other layers on batch {index} than on those before")
         plan = current if traced is tracer.traced else plan
         found = current.probe(index, args)
-        ranges = found if ranges is None else observer.merge(ranges, found)
-    if plan is None or ranges is None:
+        statistics = found if statistics is None else statistics.merge(found)
+    if plan is None or statistics is None:
         raise ValueError("batches is empty: calibration needs at least one batch of typical inputs")
-    return plan, observer.finish(ranges)
+    return plan, statistics
 
 
 class _Plan:
@@ -103,11 +105,14 @@ class _Plan:
         }
         fuse_all = recipe.fuse_activations == "all"
         self._placement = place(traced.graph, traced.values, codings, fuse_all)
-        self.probe = Probe(traced, list(self._placement.observed))
+        corrected = [
+            n for n in layers if n.layer in codings and self._settings[n.layer].correct_bias
+        ]
+        self.probe = Probe(traced, list(self._placement.observed), corrected)
 
-    def build(self, ranges: Range) -> QModel:
+    def build(self, statistics: Statistics) -> QModel:
         graph, values = self.traced.graph, self.traced.values
-        spans = dict(zip(self._placement.observed, np.transpose(ranges), strict=True))
+        spans = dict(zip(self._placement.observed, np.transpose(statistics.ranges), strict=True))
 
         @functools.cache
         def qparams_for(value: int, coding: Coding) -> QParams:
@@ -115,7 +120,8 @@ class _Plan:
             symmetric = not coding.asymmetric
             return qparams_for_range(low, high, coding.dtype, symmetric=symmetric, bits=coding.bits)
 
-        graph = insert_quantizers(graph, values, self._placement, qparams_for, self._quantized)
+        weights_for = functools.partial(self._quantized, statistics)
+        graph = insert_quantizers(graph, values, self._placement, qparams_for, weights_for)
         graph = explain_floats(integerize(graph, values, self._numerics), values, self._skipped)
         unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
         diagnose.warn_of_float_weights(graph, values, unasked)
@@ -135,9 +141,17 @@ class _Plan:
             return "its sums could overflow int32"
         return ""
 
-    def _quantized(self, layer: Node, input_qparams: QParams) -> tuple[QTensor, QTensor | None]:
+    def _quantized(
+        self, statistics: Statistics, layer: Node, input_qparams: QParams
+    ) -> tuple[QTensor, QTensor | None]:
         bias = None if layer.inputs[2] is None else self._constants[layer.inputs[2]]
         weight = self._weight(layer, bias, float(input_qparams.scale))
+        if layer.layer in statistics.input_sums:
+            exact = self._constants[layer.operands[1]].astype(np.float32, copy=False)
+            shift = mean_error(
+                np.asarray(dequantize(weight)) - exact, statistics.input_sums[layer.layer]
+            )
+            bias = -shift if bias is None else bias - shift
         return weight, None if bias is None else quantize_bias(bias, input_qparams, weight)
 
     def _weight(self, layer: Node, bias: Any, input_scale: float) -> QTensor:

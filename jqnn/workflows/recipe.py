@@ -40,6 +40,7 @@ class Weights(Activations, frozen=True):
 
 class Settings(_Section, frozen=True):
     skip: bool | UnsetType = UNSET
+    correct_bias: bool | UnsetType = UNSET
     weights: Weights | UnsetType = UNSET
     activations: Activations | UnsetType = UNSET
 
@@ -56,6 +57,7 @@ class Rule(Settings, frozen=True, kw_only=True):
 
 _BASE = Settings(
     skip=False,
+    correct_bias=True,
     weights=Weights(dtype="int8", bits=8, symmetric=True, granularity="channel"),
     activations=Activations(dtype="int8", bits=8, symmetric=False),
 )

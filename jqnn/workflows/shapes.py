@@ -42,7 +42,7 @@ class Tracer:
                 return known
 
         structure, first = self.traced.signature.arguments, self._seen[0]
-        args = structure.unflatten(self.traced.signature.leaves(args))
+        args = jax.tree.unflatten(structure, self.traced.signature.leaves(args))
         if list(map(len, shapes)) != list(map(len, first)):
             raise ValueError(
                 f"batch {index} has shape {_show(shapes)}, but batch 0 has {_show(first)}"
@@ -77,7 +77,9 @@ class Tracer:
     def _open(self, args: tuple[Any, ...]) -> Traced | None:
         for shapes in open_shapes(self._seen):
             try:
-                return trace(self._model, args, jax.tree.structure(args).unflatten(shapes))
+                return trace(
+                    self._model, args, jax.tree.unflatten(jax.tree.structure(args), shapes)
+                )
             except TrainingModeError:
                 raise
             except Exception as error:  # the model's own code can raise anything
@@ -93,11 +95,11 @@ class Tracer:
         except Exception as error:
             named = zip(argument_names(args), jax.tree.leaves(args), strict=True)
             given = ", ".join(f"{name} of shape {x.shape}" for name, x in named)
-            hint = ". To drop labels, pass inputs=lambda batch: batch[0]" * (
-                "argument" in str(error) and len(args) > 1
-            )
+            has_extra = len(args) > 1 and "positional argument" in str(error)
+            hint = ". To drop labels, pass inputs=lambda batch: batch[0]" if has_extra else ""
             raise ValueError(
-                f"the model fails on {batch}, which has {given}{contrast}: {first_line(error)}{hint}"
+                f"the model fails on {batch}, which has {given}{contrast}: "
+                f"{first_line(error)}{hint}"
             ) from error
 
 

@@ -28,7 +28,7 @@ def weight_qparams(
     high = np.where(is_tiny, least_span, high).astype(np.float32)
     axis = -1 if settings.granularity == "channel" else None
     if axis is None:
-        low, high = low.min(initial=0), high.max(initial=0)
+        low, high = np.array(low.min(initial=0)), np.array(high.max(initial=0))
     return qparams_for_range(
         low, high, settings.dtype, symmetric=settings.symmetric, axis=axis, bits=settings.bits
     )

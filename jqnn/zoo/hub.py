@@ -26,7 +26,7 @@ def names() -> tuple[str, ...]:
 
 
 def load(name: str) -> ResNet:
-    """A pretrained model in evaluation mode. `model.preprocessing` turns a picture into its input."""
+    """A pretrained model in evaluation mode. Its `preprocessing` prepares a picture for it."""
     depths, bottleneck = lookup("model", name, _RESNETS)
     config = json.loads(_download(name, "config.json").read_text("utf-8"))
     pictures = config["pretrained_cfg"]
@@ -55,7 +55,7 @@ def _fill(model: nnx.Module, tensors: dict[str, np.ndarray]) -> None:
     """Set every variable from a PyTorch checkpoint, whose kernels are `(out, in, *window)`."""
     state = nnx.state(model)
     for (*owner, leaf), variable in nnx.to_flat_state(state):
-        key = ".".join(map(str, (*owner, _TORCH_NAMES.get(leaf, leaf))))
+        key = ".".join(map(str, (*owner, _TORCH_NAMES.get(str(leaf), leaf))))
         tensor = tensors[key]
         if leaf == "kernel":
             tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)

@@ -75,7 +75,7 @@ def _is_layer(node: Node, values: Values) -> bool:
 
 
 def fold_affine(graph: Graph, values: Values) -> Graph:
-    """Fold constant per-channel steps after a layer, such as BatchNorm, into its weight and bias."""
+    """Fold the constant per-channel steps after a layer, such as BatchNorm, into the layer."""
     builder, folded = Builder(values), set[int]()
     for node in graph.nodes:
         if node.layer:

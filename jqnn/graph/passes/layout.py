@@ -129,6 +129,7 @@ class _Layout:
             return False
         shape = self.values.shape(leader)
         result_order = order
+        changed: dict[str, Any]
         if node.op in REDUCTIONS:
             axes = options["axes"]
             kept = [axis for axis in range(len(shape)) if axis not in axes]

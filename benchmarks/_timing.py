@@ -1,0 +1,33 @@
+"""Timing that is fair between peers: the same cores, and alternating rounds."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def pin(cores: int) -> None:
+    """Keep this process on `cores` cores. Call it before any library starts its threads."""
+    if not hasattr(os, "sched_setaffinity"):
+        raise SystemExit("this benchmark pins cores, which needs Linux")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def median_ms(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each call's median time. An untimed call comes first in each turn, to warm the caches."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}

@@ -1,0 +1,3 @@
+from jqnn.cli import main
+
+main()

@@ -1,0 +1,179 @@
+"""The commands and their options."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import typer
+from typer import Argument, Option
+
+import jqnn
+from jqnn._text import printable
+from jqnn._util import replacing, writable_file
+from jqnn.cli import output, sources
+from jqnn.data.examples import Arrays, Examples, from_arrays
+from jqnn.graph import trees
+from jqnn.graph.qmodel import parts
+from jqnn.workflows.evaluate import evaluate, predict
+from jqnn.workflows.models import traceable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, Argument(metavar="FILE", help="A model that jqnn saved.")]
+Data = Annotated[Path, Option(help="A folder of pictures, or a .npy or .npz file of examples.")]
+Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
+RecipeName = Annotated[str, Option(help="A preset's name, or a YAML file.")]
+Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
+BatchSize = Annotated[int, Option(min=1, help="Examples in each batch.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+_CALIBRATE_EVERY = 8
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Quantize JAX models to int8, and run them."""
+    if version:
+        print(jqnn.__version__)
+        raise typer.Exit
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, Argument(metavar="MODEL", help="A zoo model's name, or module:factory.")],
+    data: Data,
+    recipe: RecipeName = "w8a8",
+    out: Out = None,
+    key: Keys = None,
+    image_size: Annotated[
+        int | None, Option(min=1, help="Resize and crop pictures to this.")
+    ] = None,
+    calibrate_every: Annotated[
+        int, Option(min=2, help="Calibrate on every nth example, and compare on the others.")
+    ] = _CALIBRATE_EVERY,
+    batch_size: BatchSize = 16,
+    as_json: Json = False,
+) -> None:
+    """Quantize a model, and report its size, speed and agreement with float."""
+    job = _Job(model, recipe, out, calibrate_every, batch_size)
+    module, variables = sources.load_model(model)
+    examples, metadata = sources.examples_for_model(module, data, key or (), image_size)
+    output.show(job.run(module, variables, examples, metadata), as_json)
+
+
+@app.command()
+def demo(recipe: RecipeName = "w8a8", out: Out = None, as_json: Json = False) -> None:
+    """Train a small CNN on handwritten digits and quantize it. Needs no network and no files."""
+    from jqnn.zoo import digits
+
+    job = _Job("a CNN for handwritten digits", recipe, out, _CALIBRATE_EVERY, 100)
+    model, pictures = digits.train(lambda epochs: output.tracked(epochs, "Training"))
+    output.show(job.run(model, None, from_arrays([pictures], "the digits"), {}), as_json)
+
+
+@app.command()
+def run(
+    file: File,
+    data: Data,
+    out: Annotated[Path | None, Option(help="Write the outputs to a .npy or .npz file.")] = None,
+    key: Keys = None,
+    batch_size: BatchSize = 16,
+    as_json: Json = False,
+) -> None:
+    """Run a saved model on pictures or arrays."""
+    qmodel = jqnn.load(file)
+    signature = parts(qmodel)[0].signature
+    names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
+    if out is not None and writable_file(out).suffix != ".npz" and len(names) > 1:
+        raise ValueError(f"--out {str(out)!r} must be a .npz file, to hold the outputs {names}")
+    examples = sources.examples_for_saved(qmodel, data, key or ())
+    leading = signature.types[0].shape[:1]
+    size = leading[0] if leading and isinstance(leading[0], int) else min(batch_size, len(examples))
+
+    def call(*arrays: np.ndarray) -> Any:
+        is_complete = len(arrays) == len(signature.types)
+        return qmodel(*(signature.arguments.unflatten(arrays) if is_complete else arrays))
+
+    results = predict(call, _batches(examples, size, "Running"), size)
+    outputs = dict(zip(names, jax.tree.leaves(results), strict=True))
+    if out is not None:
+        _write(out, outputs)
+    labels = list(map(examples.name, examples.indices))
+    if as_json:
+        output.show(
+            {"examples": labels, "outputs": {n: y.tolist() for n, y in outputs.items()}}, True
+        )
+    else:
+        print(output.predictions(labels, outputs) if out is None else f"wrote {printable(out)}")
+
+
+@app.command()
+def inspect(file: File, as_json: Json = False) -> None:
+    """Show the layers of a saved model, and what stayed float."""
+    output.show(jqnn.load(file).summary(), as_json)
+
+
+class _Job:
+    """One run of quantizing and measuring. Its options are checked before any slow work."""
+
+    def __init__(
+        self, name: str, recipe: str, out: Path | None, every: int, batch_size: int
+    ) -> None:
+        self._name, self._recipe_name, self._out = name, recipe, out
+        self._every, self._batch_size, self._recipe = every, batch_size, jqnn.Recipe.load(recipe)
+        if out is not None:
+            writable_file(out)
+
+    def run(
+        self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
+    ) -> output.Report:
+        if len(examples) < 2:
+            raise ValueError(
+                "the data holds 1 example, but calibrating and comparing need one each"
+            )
+        calibration = examples.only(examples.indices[:: self._every])
+        others = examples.only([index for index in examples.indices if index % self._every])
+        size = min(self._batch_size, len(calibration))
+
+        batches = _batches(calibration, size, "Calibrating")
+        qmodel = jqnn.quantize_model(model, batches, self._recipe, variables=variables)
+        original, summary = traceable(model, variables), qmodel.summary()
+        measured = evaluate(original, qmodel, _batches(others, size, "Comparing"), size)
+        if self._out is not None:
+            jqnn.save(qmodel, self._out, metadata=metadata)
+        return output.Report(
+            model=self._name,
+            recipe=self._recipe_name,
+            calibration_examples=len(calibration),
+            evaluation_examples=len(others),
+            quantized_bytes=qmodel.nbytes,
+            file=None if self._out is None else str(self._out),
+            file_bytes=None if self._out is None else self._out.stat().st_size,
+            integer_share=summary.integer_share,
+            float_ops=len(summary.float_ops),
+            speedup=measured.float_ms / measured.quantized_ms,
+            **dataclasses.asdict(measured),
+        )
+
+
+def _batches(examples: Examples, size: int, verb: str) -> Iterator[Arrays]:
+    description = f"{verb} on {len(examples)} examples"
+    return output.tracked(examples.batches(size), description, -(-len(examples) // size))
+
+
+def _write(path: Path, outputs: dict[str, Any]) -> None:
+    with replacing(path) as stream:
+        if path.suffix == ".npz":
+            np.savez(stream, **outputs)
+        else:
+            np.save(stream, *outputs.values())
