@@ -14,6 +14,8 @@ from jax import Array, lax
 from jqnn.kernels.matmul import matmul
 from jqnn.kernels.windows import all_taps, is_at_most, taps_along, window_count
 
+_CACHE_BYTES = 1_000_000
+
 
 class Sliding(NamedTuple):
     strides: tuple[int, ...]
@@ -46,15 +48,17 @@ def on_cpu(x: Array, w: Array, sliding: Sliding) -> Array:
 
 def _cpu_form(x: Array, w: Array, sliding: Sliding) -> Form:
     """XLA's fast CPU kernel takes only 2-D, ungrouped convolutions of 4n input channels."""
-    *window, channels, _ = w.shape
+    *window, channels, features = w.shape
     if sliding.groups > 1 or math.prod(window) == 1:
         return as_matmul
     if len(window) == 1:
         return _as_one_row
     if len(window) > 2:
         return _with_depth_in_channels
-    if is_at_most(_output_space(x, w, sliding)[-1], 8):
-        return as_matmul  # that kernel works row by row, and short rows starve it
+    if max(channels, features) <= 16:
+        return as_matmul  # XLA declines that kernel for so few channels
+    if w.size > _CACHE_BYTES and is_at_most(_output_space(x, w, sliding)[-1], 8):
+        return as_matmul  # that kernel reads all the weights again for each short row
     return _with_whole_words if channels % 4 else plain_conv
 
 

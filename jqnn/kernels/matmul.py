@@ -15,9 +15,11 @@ def plain_matmul(x: Array, w: Array) -> Array:
 
 def matmul(x: Array, w: Array) -> Array:
     """`(..., k) × (k, n)` on the fast kernel."""
-    rows = math.prod(x.shape[:-1])
+    rows, columns = math.prod(x.shape[:-1]), w.shape[1]
     matrix = x.reshape(rows, x.shape[-1])
+    # Given a single row or column, XLA widens both operands to int32 and leaves the int8 kernel.
     if is_at_most(rows, 1):
-        # With one row, JAX 0.10 widens both operands to int32 and leaves the int8 kernel.
         matrix = jnp.pad(matrix, ((0, 1), (0, 0)))
-    return plain_matmul(matrix, w)[:rows].reshape(*x.shape[:-1], w.shape[1])
+    if is_at_most(columns, 1):
+        w = jnp.pad(w, ((0, 0), (0, 1)))
+    return plain_matmul(matrix, w)[:rows, :columns].reshape(*x.shape[:-1], columns)

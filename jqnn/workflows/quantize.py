@@ -79,7 +79,10 @@ def _calibrate(
         if current is None or traced is not current.traced:
             current = plan if plan and plan.traced is traced else _Plan(traced, recipe)
         if plan is not None and current.probe.labels != plan.probe.labels:
-            raise ValueError(f"the model runs other layers on batch {index} than on those before")
+            raise ValueError(
+                f"batch {index} has new sizes, with which the model runs other ops than before. "
+                "Name the sizes that vary in shapes=, or give batches of one shape"
+            )
         plan = current if traced is tracer.traced else plan
         found = current.probe(index, args)
         statistics = found if statistics is None else statistics.merge(found)

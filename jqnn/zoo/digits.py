@@ -6,6 +6,7 @@ The digits are the UCI optical recognition set, by E. Alpaydin and C. Kaynak.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from flax import nnx
@@ -53,5 +54,6 @@ def _step(model: DigitsNet, optimizer: Any, pictures: Array, labels: Array) -> A
         return optax.softmax_cross_entropy_with_integer_labels(model(pictures), labels).mean()
 
     value, gradients = nnx.value_and_grad(loss)(model)
-    optimizer.update(model, gradients)
+    with jax.numpy_dtype_promotion("standard"):  # Adam raises a float to an integer power
+        optimizer.update(model, gradients)
     return value

@@ -10,6 +10,8 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.kernels.pool import Pooling
 from jqnn.ops.pooling import window_sizes
 
+_SPREADING = ("convert", "reshape", "broadcast")
+
 
 def find_means(graph: Graph, values: Values) -> Graph:
     builder = Builder(values)
@@ -34,23 +36,29 @@ def _as_mean(division: Node, graph: Graph, values: Values) -> Node | None:
         )
     if summing.op == "sum_pool" and is_fixed(summing.options["pooling"][0]):
         for counts_padding in (True, False):
-            if _is_window_size(divisor, summing, counts_padding, values):
+            if _is_window_size(divisor, summing, counts_padding, graph, values):
                 options = {**summing.options, "counts_padding": counts_padding}
                 return mean.replace(op="avg_pool", options=options)
     return None
 
 
 def _number(value: int, graph: Graph, values: Values) -> Size | float | None:
-    """The constant or symbolic size that a scalar holds."""
-    while (node := graph.producers.get(value)) is not None and node.op in ("convert", "reshape"):
+    """The constant or symbolic size that every element of `value` holds."""
+    while (node := graph.producers.get(value)) is not None and node.op in _SPREADING:
         value = node.input
     return node.options["size"] if node is not None and node.op == "size" else values.scalar(value)
 
 
-def _is_window_size(divisor: int, summing: Node, counts_padding: bool, values: Values) -> bool:
+def _is_window_size(
+    divisor: int, summing: Node, counts_padding: bool, graph: Graph, values: Values
+) -> bool:
     pooling, shape = Pooling(*summing.options["pooling"]), values.shape(summing.input)
     if divisor not in values.constants:
-        return False
+        # With open sizes, the count of each window is a pooling of ones that has yet to run.
+        counting = graph.producers.get(divisor)
+        if counting is None or (counting.op, counting.options) != (summing.op, summing.options):
+            return False
+        return not counts_padding and _number(counting.input, graph, values) == 1
     if counts_padding:
         return bool(np.all(values.constants[divisor] == math.prod(pooling.window)))
     pooled: tuple = tuple(s if w != 1 else 1 for s, w in zip(shape, pooling.window, strict=True))

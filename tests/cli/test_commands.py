@@ -1,0 +1,133 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jqnn
+from jqnn.cli import main
+from tests.models import normal
+
+PICTURES = normal(0, 40, 8, 8, 3)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    np.save("x.npy", PICTURES)
+    (tmp_path / "pictures").mkdir()
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(0, 256, (18, 8, 8, 3), np.uint8)
+    ):
+        Image.fromarray(pixels).save(f"pictures/{index:02}.png")
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_quantize_inspect_and_run(command):
+    np.savez("xy.npz", y=np.arange(40), x=PICTURES)
+    status, out, err = command("quantize tests.models:linen_net --data xy.npz --out m.jqnn --json")
+    report = json.loads(out)
+    assert (status, report["calibration_examples"], report["evaluation_examples"]) == (0, 5, 35)
+    assert report["sqnr_db"] > 25
+    assert report["agreement"] > 0.8
+    assert "Calibrating on 5 examples" in err
+
+    assert "100.0% of" in command("inspect m.jqnn")[1]
+    assert json.loads(command("inspect m.jqnn --json")[1])["layers"][1]["name"] == "depthwise"
+    assert command("run m.jqnn --data x.npy --out y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), jqnn.load("m.jqnn")(PICTURES))
+    assert "does not say how pictures" in command("run m.jqnn --data pictures")[2]
+
+
+def test_pictures_are_prepared_alike_for_quantizing_and_running(command, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from jqnn.zoo import Preprocessing\n"
+        "from tests.models import nnx_net\n"
+        "def make():\n"
+        "    model = nnx_net()\n"
+        "    model.preprocessing = Preprocessing(8, mean=(0.5,) * 3)\n"
+        "    return model\n"
+    )
+    status, out, _ = command("quantize mine:make --data pictures --out m.jqnn")
+    assert (status, out.count("\n")) == (0, 8)
+    found = json.loads(command("run m.jqnn --data pictures/03.png --json")[1])["outputs"]["output"]
+    pixels = np.asarray(Image.open("pictures/03.png"), np.float32)[None] / 255 - 0.5
+    np.testing.assert_array_equal(np.float32(found), jqnn.load("m.jqnn")(pixels))
+    assert command("run m.jqnn --data pictures")[1].count(".png") == 18
+
+
+def with_value(value):
+    pictures = PICTURES.copy()
+    pictures[9, 0, 0, 0] = value
+    return pictures
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (PICTURES[:0], "", "holds no examples"),
+        (PICTURES[:1], "", "holds 1 example"),
+        (with_value(np.nan), "", "example 9 of 'x.npy' has NaN or infinity"),
+        (with_value(np.inf), "", "example 9 of 'x.npy' has NaN or infinity"),
+        (PICTURES[..., :2], "", "input 0 of shape (5, 8, 8, 2)"),
+        (np.array([{}, {}]), "", "cannot read 'x.npy'"),
+        (PICTURES, "--data gone", "the data 'gone' does not exist"),
+        (PICTURES, "--data pictures", "cannot read the picture 'pictures/08.png'"),
+        (PICTURES, "--recipe gone.yaml", "the recipe 'gone.yaml' does not exist"),
+        (PICTURES, "--out gone/m.jqnn", "its folder does not exist"),
+    ],
+)
+def test_bad_data_gives_one_message(command, tmp_path, data, options, message):
+    np.save("x.npy", data)
+    (tmp_path / "pictures/08.png").write_bytes(b"not a picture")
+    status, out, err = command(f"quantize tests.models:nnx_net --data x.npy --out m.jqnn {options}")
+    assert (status, out, err.count("error: ")) == (1, "", 1)
+    assert message in err.splitlines()[-1]
+    assert not (tmp_path / "m.jqnn").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("tests.models:NnxNet", "the model is in training mode"),
+        ("tests.models:nnx_nett", "Did you mean 'nnx_net'"),
+        ("tests.models:mlp", "must be a function that takes nothing"),
+        ("no_such_module:make", "importing 'no_such_module' failed"),
+        ("resnet18", "Did you mean 'timm/resnet18.a1_in1k'"),
+    ],
+)
+def test_bad_models_give_one_message(command, model, message):
+    status, _, err = command(f"quantize {model} --data x.npy")
+    assert status == 1
+    assert message in err.splitlines()[-1]
+
+
+def test_constant_data_warns(command):
+    np.save("x.npy", np.zeros_like(PICTURES))
+    status, _, err = command("quantize tests.models:nnx_net --data x.npy")
+    assert status == 0
+    assert "warning: input 0 is constant (0)" in err
+
+
+def test_a_real_process_shows_no_traceback():
+    done = subprocess.run(
+        [sys.executable, "-m", "jqnn", "inspect", "gone"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "error: the model file 'gone' does not exist\n")
+
+
+def test_demo(command):
+    status, out, _ = command("demo --json")
+    report = json.loads(out)
+    assert (status, report["integer_share"], report["float_ops"]) == (0, 1.0, 0)
+    assert report["agreement"] > 0.99
+    assert report["float_bytes"] > 3.5 * report["quantized_bytes"]

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def both_widths(request):
+    """Runs a test twice: with JAX's 64-bit mode off, and with it on."""
+    with jax.enable_x64(request.param):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the evaluation data is not in ../shared/data")
+    return folder

@@ -1,0 +1,56 @@
+"""Saves models in one process and checks them in another, which may run another JAX.
+
+python -m tests.graph.exchange save|check FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jqnn
+
+
+def save(folder):
+    from tests import models
+
+    pictures, (linen, variables) = models.normal(0, 8, 8, 8, 3), models.linen_net()
+    for name, model, args, options in (
+        ("nnx", models.nnx_net(), (pictures,), {}),
+        ("first", models.residual_cnn(True), (pictures.transpose(0, 3, 1, 2),), {}),
+        ("float-linen", linen, (pictures,), {"variables": variables, "shapes": "b, h, w, 3"}),
+        ("float-everything", models.everything, models.everything_batch(8), {}),
+    ):
+        qmodel = jqnn.quantize_model(model, [args], **options)
+        jqnn.save(qmodel, folder / f"{name}.jqnn", metadata={"jax": jax.__version__})
+        inputs = [x[:3] for x in jax.tree.leaves(args)]
+        outputs = jax.tree.leaves(qmodel(*arguments(inputs)))
+        np.savez(folder / f"{name}.in.npz", *inputs)
+        np.savez(folder / f"{name}.out.npz", *outputs)
+
+
+def arguments(inputs):
+    return (inputs[0], *({"token": x} for x in inputs[1:]))
+
+
+def check(folder):
+    files = sorted(folder.glob("*.jqnn"))
+    assert files, f"{folder} holds no models"
+    for file in files:
+        qmodel = jqnn.load(file)
+        with (
+            np.load(file.with_suffix(".in.npz")) as inputs,
+            np.load(file.with_suffix(".out.npz")) as outputs,
+        ):
+            found = jax.tree.leaves(qmodel(*arguments(list(inputs.values()))))
+            # Float ops such as exp may round differently in another release of XLA.
+            is_exact = qmodel.metadata["jax"] == jax.__version__ or "float" not in file.name
+            for a, b in zip(found, outputs.values(), strict=True):
+                np.testing.assert_allclose(a, b, *((0, 0) if is_exact else (1e-5, 1e-5)))
+    assert not {"flax", "equinox", "tests.models"} & sys.modules.keys()
+    print(f"{len(files)} models from JAX {qmodel.metadata['jax']} run on JAX {jax.__version__}")
+
+
+if __name__ == "__main__":
+    {"save": save, "check": check}[sys.argv[1]](Path(sys.argv[2]))

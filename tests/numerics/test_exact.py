@@ -1,0 +1,101 @@
+"""Canaries: each fails if XLA learns to see through a defence."""
+
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jqnn.numerics import exact, runtime
+from jqnn.numerics.base import Grid
+
+f32 = np.float32
+CONTEXTS = {
+    "jit": jax.jit,
+    "vmap": lambda f: jax.jit(jax.vmap(f)),
+    "scan": lambda f: lambda x: jax.lax.map(f, x),
+}
+
+
+@pytest.fixture(params=CONTEXTS)
+def compile_(request):
+    return CONTEXTS[request.param]
+
+
+@pytest.fixture
+def x(rng):
+    return rng.normal(size=(8, 512)).astype(f32)
+
+
+def test_divide_is_not_a_product_with_the_reciprocal(compile_, x):
+    assert np.any(x / f32(0.3) != x * (1 / f32(0.3)))
+    found = compile_(lambda x: exact.divide(x, jnp.float32(0.3)))(x)
+    np.testing.assert_array_equal(found, x / f32(0.3))
+
+
+def test_pin_keeps_a_product_out_of_an_fma(compile_, x):
+    assert np.any(x * f32(0.3) + f32(0.7) != (x * np.float64(f32(0.3)) + f32(0.7)).astype(f32))
+    found = compile_(lambda x: exact.pin(x * f32(0.3)) + f32(0.7))(x)
+    np.testing.assert_array_equal(found, x * f32(0.3) + f32(0.7))
+
+
+def test_pin_keeps_constants_apart(compile_, x):
+    found = compile_(lambda x: exact.pin(x * f32(0.3)) * f32(0.7))(x)
+    np.testing.assert_array_equal(found, x * f32(0.3) * f32(0.7))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_really_rounds(x, dtype):
+    found = jax.jit(lambda x: exact.narrow(x, dtype).astype(f32))(x)
+    np.testing.assert_array_equal(found, x.astype(dtype).astype(f32))
+
+
+def test_round_between_rounds_half_to_even_and_clamps(compile_):
+    x = np.concatenate([np.arange(-600, 600) / 4, [np.inf, -np.inf]]).astype(f32)[None]
+    found = compile_(lambda x: exact.round_between(x, jnp.int32(-128), jnp.int32(127)))(x)
+    np.testing.assert_array_equal(found, np.clip(np.round(x), -128, 127))
+
+
+def rational_fma(a, b, c):
+    value = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    near = f32(float(value))
+    options = (near, np.nextafter(near, f32(np.inf)), np.nextafter(near, f32(-np.inf)))
+    return min(options, key=lambda y: (abs(Fraction(float(y)) - value), y.view(np.int32) & 1))
+
+
+def test_fma_rounds_once(rng):
+    a, b, c = rng.normal(size=(3, 3000)).astype(f32)
+    c[:1000] = -a[:1000] * b[:1000]  # cancellation
+    # Products a hair from half a step of c, where rounding twice goes wrong even in float64.
+    hair = rng.integers(1, 200, 1000) * 2.0**-23
+    a[2000:], b[2000:], c[2000:] = 1 + hair, 1 - hair, 2**24 + 2 * rng.integers(0, 99, 1000)
+    expected = list(map(rational_fma, a, b, c))
+    assert np.any((a.astype(np.float64) * b + c).astype(f32) != expected)
+    np.testing.assert_array_equal(exact.fma(a, b, c), expected)
+
+
+def test_fma_survives_constant_operands(x):
+    found = jax.jit(lambda x: exact.fma(x, jnp.float32(0.3), jnp.float32(0.7)))(x[0])
+    np.testing.assert_array_equal(found, [rational_fma(v, f32(0.3), f32(0.7)) for v in x[0]])
+
+
+def test_the_quick_add_equals_the_general_one_on_every_pair_of_codes(rng):
+    onnx = runtime("onnx")
+    a, b = (x.astype(np.int8) for x in np.mgrid[-128:128, -128:128])
+
+    @jax.jit
+    def both(scales, zero_points):
+        bounds = jnp.int32(-128), jnp.int32(127)
+        grids = [Grid(s, z, *bounds) for s, z in zip(scales, zero_points, strict=True)]
+        plan = onnx.prepare_add(*grids)
+        plans = (plan, plan._replace(splits=False))
+        return plan.splits, *(onnx.add(a, b, p, grids[2], jnp.int8) for p in plans)
+
+    quick_runs = 0
+    for _ in range(300):
+        scales = (rng.integers(1, 40, 3) * 10.0 ** rng.integers(-2, 0, 3)).astype(f32)
+        splits, chosen, general = both(scales, rng.integers(-128, 128, 3, dtype=np.int32))
+        np.testing.assert_array_equal(chosen, general)
+        quick_runs += bool(splits)
+    assert 100 < quick_runs < 300

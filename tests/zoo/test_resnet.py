@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jqnn
+from jqnn import zoo
+from tests.compiled import contraction_operands
+
+
+def assert_only_int8_contractions(qmodel, layers):
+    for batch in (1, 16):
+        x = jax.ShapeDtypeStruct((batch, 224, 224, 3), np.float32)
+        operands = contraction_operands(lambda model, x: model(x), qmodel, x)
+        assert operands == [("s8", "s8")] * layers
+
+
+def test_every_contraction_of_resnet18_takes_int8(rng):
+    model = zoo.ResNet(rngs=nnx.Rngs(0))
+    model.eval()
+    qmodel = jqnn.quantize_model(model, [rng.normal(size=(1, 224, 224, 3))])
+    assert qmodel.summary().float_ops == ()
+    assert_only_int8_contractions(qmodel, 21)
+
+
+def test_pretrained_resnet18_on_the_standard_split(shared_data, tmp_path):
+    model = zoo.load("timm/resnet18.a1_in1k")
+    files, labels = sorted((shared_data / "imagenet").glob("*.jpg")), np.arange(1000)
+
+    def batches(indices):
+        for batch in indices.reshape(-1, 25):
+            yield np.stack([model.preprocessing(files[index]) for index in batch])
+
+    jqnn.save(jqnn.quantize_model(model, batches(labels[::8])), tmp_path / "r18.jqnn")
+    assert (tmp_path / "r18.jqnn").stat().st_size <= 12.2e6
+    qmodel, apply = jqnn.load(tmp_path / "r18.jqnn"), nnx.jit(lambda model, x: model(x))
+    assert_only_int8_contractions(qmodel, 21)
+
+    held_out = labels[labels % 8 != 0]
+    pairs = [(apply(model, x), qmodel(x)) for x in batches(held_out)]
+    expected, found = map(np.concatenate, zip(*pairs, strict=True))
+    assert np.mean(expected.argmax(1) == held_out) == pytest.approx(0.792, abs=0.002)
+    assert np.mean(expected.argmax(1) == found.argmax(1)) >= 0.95
+    assert jqnn.compare(expected, found).sqnr_db >= 31
+
+
+def test_an_unknown_name_suggests_the_nearest():
+    with pytest.raises(ValueError, match=r"Did you mean 'timm/resnet18\.a1_in1k'"):
+        zoo.load("timm/resnet18")
