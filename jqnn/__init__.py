@@ -1,9 +1,9 @@
 """Functional quantization for JAX."""
 
-from jqnn import ops
+from jqnn import ops, testing
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
-from jqnn.core.convert import dequantize, fake_quantize, quantize
+from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.file import load, save
@@ -11,6 +11,7 @@ from jqnn.graph.qmodel import Layer, QModel
 from jqnn.graph.summary import Summary
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
+from jqnn.workflows.rewrite import integerize
 
 __version__ = "0.1.0"
 
@@ -26,9 +27,12 @@ __all__ = [
     "compare",
     "dequantize",
     "fake_quantize",
+    "integerize",
     "load",
     "ops",
     "quantize",
     "quantize_model",
+    "requantize",
     "save",
+    "testing",
 ]

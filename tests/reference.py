@@ -20,10 +20,13 @@ def random_qtensor(rng, shape, dtype=np.int8, axis=None, scale=0.05):
 
 
 def along(q, leaf):
+    axis, block, leaf = q.qparams.axis, q.qparams.block_size, np.asarray(leaf)
+    if block is not None:
+        return leaf.take(np.arange(q.shape[axis]) // block, axis, mode="clip")
     shape = [1] * q.ndim
-    if q.qparams.axis is not None:
-        shape[q.qparams.axis] = q.shape[q.qparams.axis]
-    return np.asarray(leaf).reshape(shape)
+    if axis is not None:
+        shape[axis] = leaf.size
+    return leaf.reshape(shape)
 
 
 def steps(q):

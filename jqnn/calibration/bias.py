@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import taps_along
 from jqnn.numerics.exact import as_float
-from jqnn.ops.convolution import Geometry, pad_input
+from jqnn.ops.convolution import Geometry
 
 
 class InputSums(NamedTuple):
@@ -36,7 +37,7 @@ def sums_per_example(
     x = as_float(jnp.atleast_2d(x))
     if geometry is None:
         return x.sum(tuple(range(1, x.ndim - 1))), math.prod(x.shape[:-1])
-    x, uses = pad_input(x, jnp.float32(0), geometry), x.shape[0]
+    x, uses = spaced(x, jnp.float32(0), geometry.padding, geometry.input_dilation), x.shape[0]
     for axis, sliding in enumerate(
         zip(window, geometry.strides, geometry.dilation, strict=True), 1
     ):

@@ -1,8 +1,10 @@
 """Checks of arguments. Shapes and types are always checked; values whenever they are concrete."""
 
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,15 @@ def real_array(name: str, value: Any) -> Array:
     return jnp.asarray(array)
 
 
+def exact_array(name: str, value: Any) -> Array:
+    """`value` as a JAX array. Integers that its type cannot hold are refused, not wrapped."""
+    array = value if isinstance(value, Array) else numbers(name, value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if is_integer(array) and dtype != array.dtype:
+        require_all(name, np.asarray(array), array == array.astype(dtype), f"within {dtype}")
+    return jnp.asarray(array.astype(dtype))
+
+
 def require_all(name: str, values: np.ndarray, valid: Any, requirement: str) -> None:
     """Raise, quoting the first of `values` that is not `valid`."""
     valid = np.asarray(valid)
@@ -50,6 +61,29 @@ def require_all(name: str, values: np.ndarray, valid: Any, requirement: str) -> 
         where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
         value = np.broadcast_to(values, valid.shape)[index]
         raise ValueError(f"{name} must be {requirement}, got {value}{where}")
+
+
+def shape(name: str, x: Any, expected: Sequence[Any], meaning: str = "") -> None:
+    """Raise unless `x` has the shape. In it, None is any size and `...` any number of axes."""
+    message = f"{name} must have shape {meaning or tuple(expected)}, got {x.shape}"
+    _expect(chex.assert_shape, x, expected, ValueError(message))
+
+
+def rank(name: str, x: Any, expected: int, meaning: str) -> None:
+    _expect(chex.assert_rank, x, expected, ValueError(f"{name} must be {meaning}, got {x.shape}"))
+
+
+def integers(name: str, x: Any) -> None:
+    """Raise unless the array `x` is of an integer type."""
+    _expect(chex.assert_type, x, int, TypeError(f"{name} must hold integers, got {brief(x)}"))
+
+
+def _expect(assertion: Callable[..., None], x: Any, expected: Any, error: Exception) -> None:
+    """chex's own message would not name the argument."""
+    try:
+        assertion(jax.ShapeDtypeStruct(x.shape, x.dtype), expected)
+    except AssertionError:
+        raise error from None
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -63,11 +97,25 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def size(name: str, value: Any, minimum: int = 0) -> Any:
+    """`value` as a Python int, or as the symbolic size that it is."""
+    return value if jax.export.is_symbolic_dim(value) else integer(name, value, minimum)
+
+
 def axis_index(name: str, axis: Any, rank: int) -> int:
     """`axis` counted from the front."""
     if not -rank <= integer(name, axis) < rank:
         raise ValueError(f"{name}={axis} is out of range for a tensor of rank {rank}")
     return int(axis) % rank
+
+
+def axis_indices(name: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or all of them for None, each counted from the front."""
+    given = range(rank) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    indices = tuple(axis_index(name, axis, rank) for axis in given)
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"{name}={axes} names an axis twice")
+    return indices
 
 
 def brief(value: Any) -> str:

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jqnn.core import checks
+from jqnn.core.marks import marked
 from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.numerics import runtime
@@ -18,13 +19,17 @@ from jqnn.numerics.exact import as_float, narrow, pin
 
 
 def quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
-    """Round `x` to codes. Values past the range saturate, and NaN becomes the lowest code.
+    """Round `x` to codes. Values past the range saturate; NaN goes where the runtime puts it.
 
     >>> quantize([0.5, 1.5, 1e9], QParams(1.0, 1)).values.tolist()
     [1, 3, 127]
     """
     x = checks.real_array("x", x)
-    return _quantize(x, fitted(qparams, x.shape), runtime(numerics))
+    qparams, name = fitted(qparams, x.shape), runtime(numerics).name
+    (codes,) = marked(
+        "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
+    )
+    return QTensor(codes, qparams)
 
 
 def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
@@ -35,7 +40,17 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
-    return _dequantize(require_qtensor("q", q), jnp.dtype(dtype))
+    broadcasts = _broadcasts(require_qtensor("q", q).qparams)
+    return marked("dequantize", _reals, q, broadcasts=broadcasts, dtype=jnp.dtype(dtype).name)[0]
+
+
+def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
+    """The values of `q`, rounded to other parameters.
+
+    >>> requantize(QTensor([10, 15], QParams(0.5)), QParams(1.0, 100, "uint8")).values.tolist()
+    [105, 108]
+    """
+    return _requantize(q, fitted(qparams, require_qtensor("q", q).shape), runtime(numerics))
 
 
 def fake_quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> Array:
@@ -59,17 +74,38 @@ def as_real(reals: Array, dtype: DTypeLike) -> Array:
     return narrow(jnp.clip(reals, -largest, largest), dtype)
 
 
-def wrap(codes: Array, qparams: QParams) -> QTensor:
-    """A `QTensor` of int32 codes that are known to be in range."""
-    return QTensor(codes.astype(qparams.dtype), qparams)
+def is_wide(qparams: QParams) -> bool:
+    """Whether float32 cannot hold every code, so that no runtime's kernels apply."""
+    return qparams.dtype.itemsize > 2
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _quantize(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
+def to_codes(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
+    """`quantize` inside an op: unmarked, and for parameters that are already `fitted`."""
     target = grid(qparams, x.shape)
-    steps = jnp.where(jnp.isnan(x), -jnp.inf, numerics.steps(x, target))
-    is_wide = qparams.dtype.itemsize > 2
-    return wrap(_wide_codes(steps, target) if is_wide else target.codes(steps), qparams)
+    steps = numerics.steps(x, target)
+    return QTensor(_wide_codes(steps, target) if is_wide(qparams) else target.codes(steps), qparams)
+
+
+def _codes(x: Array, qparams: QParams, *, numerics: str) -> list[Array]:
+    return [to_codes(x, qparams, runtime(numerics)).values]
+
+
+def _reals(q: QTensor, *, dtype: str) -> list[Array]:
+    return [to_reals(q, dtype)]
+
+
+def _broadcasts(qparams: QParams) -> bool:
+    """Whether the parameters also fit a batch of their tensors."""
+    return qparams.block_size is None and not qparams.stack_shape
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _requantize(q: QTensor, qparams: QParams, numerics: Numerics) -> QTensor:
+    if is_wide(q.qparams) or is_wide(qparams):
+        return to_codes(to_reals(q), qparams, numerics)
+    grids = grid(q.qparams, q.shape), grid(qparams, q.shape)
+    return QTensor(numerics.requantize(q.values, *grids), qparams)
 
 
 def _wide_codes(steps: Array, target: Grid) -> Array:
@@ -82,9 +118,10 @@ def _wide_codes(steps: Array, target: Grid) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _dequantize(q: QTensor, dtype: DTypeLike) -> Array:
+def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
+    """`dequantize` inside an op: unmarked."""
     source = grid(q.qparams, q.shape)
-    if q.dtype.itemsize <= 2:
+    if not is_wide(q.qparams):
         return as_real(source.reals(q.values), dtype)
     # q - z can pass int32. Each half of it is exact in float32, so their sum rounds once.
     codes, z = q.values, source.zero_point
@@ -94,7 +131,7 @@ def _dequantize(q: QTensor, dtype: DTypeLike) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fake_quantize(numerics: Numerics, x: Array, qparams: QParams) -> Array:
-    return _dequantize(_quantize(x, qparams, numerics), x.dtype)
+    return dequantize(quantize(x, qparams, numerics=numerics.name), x.dtype)
 
 
 def _fake_quantize_jvp(
@@ -104,8 +141,7 @@ def _fake_quantize_jvp(
     y = _fake_quantize(numerics, x, qparams)
     target = grid(qparams, x.shape)
     scale, z = as_float(target.scale), as_float(target.zero_point)
-    steps = numerics.steps(x, target)
-    code = jnp.round(steps) + z
+    steps, code = as_float(x) / scale, jnp.round(numerics.steps(x, target)) + z
     inside = (code >= as_float(target.low)) & (code <= as_float(target.high))
     kept = jnp.round(as_float(y) / scale)
 

@@ -125,6 +125,11 @@ def with_axis(qparams: QParams, axis: int) -> QParams:
     return QParams.tree_unflatten((dtype, axis, *rest), leaves)
 
 
+def is_uniform(qparams: QParams) -> bool:
+    """Whether one scale and zero point serve a tensor of any shape."""
+    return qparams.scale.ndim == 0
+
+
 def fitted(qparams: QParams, shape: tuple[int, ...], name: str = "qparams") -> QParams:
     """`qparams` with its axis counted from the end, once it is known to fit `shape`."""
     stack = require_qparams(name, qparams).stack_shape
@@ -138,6 +143,8 @@ def fitted(qparams: QParams, shape: tuple[int, ...], name: str = "qparams") -> Q
         needed: tuple[int, ...] = (inner[axis],)
     else:
         needed = (*inner[:axis], -(-inner[axis] // qparams.block_size), *inner[axis + 1 :])
+    if qparams.block_size == 1 and len(given) == len(needed):  # the other axes may broadcast
+        needed = tuple(1 if given[a] == 1 and a != axis else n for a, n in enumerate(needed))
     if given not in (needed, (1,) * len(needed)):
         blocks = f" and block_size={qparams.block_size}" if qparams.block_size else ""
         raise ValueError(
@@ -170,7 +177,8 @@ def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
     if checks.is_float(zero_point):
         zero_point = jnp.clip(jnp.round(zero_point).astype(jnp.int32), low, high)
     leaves = (qparams.scale, zero_point.astype(jnp.int32), low, high)
-    return Grid(*(spread(qparams, leaf, shape) for leaf in leaves))
+    scale, zero_point, low, high = (spread(qparams, leaf, shape) for leaf in leaves)
+    return Grid(scale, zero_point, low, high, qparams.dtype, qparams.axis is not None)
 
 
 def checked_bits(bits: Any, dtype: np.dtype) -> Any:

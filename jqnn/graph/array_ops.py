@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.core.qtensor import QTensor, stacked
 from jqnn.graph.op import Kind, Op
 from jqnn.kernels.conv import channels_last
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
-from jqnn.ops.functions import Clamp
+from jqnn.ops.functions import Clamp, leaky_relu
+from jqnn.ops.ordering import ranked
 from jqnn.ops.pooling import window_sizes
 
 Body = Callable[..., list[Array]]
@@ -97,12 +99,12 @@ def _scatter(name: str, x: Array, indices: Array, updates: Array, *, axes: Any, 
 
 
 def _scan(*inputs: Array, body: Body, fixed: int, carried: int, length: Any, reverse: bool) -> Any:
-    def step(carry: list[Array], slices: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def step(carry: list[Array], slices: Sequence[Any]) -> tuple[list[Array], list[Array]]:
         results = body(*inputs[:fixed], *carry, *slices)
         return results[:carried], results[carried:]
 
-    start, stacked = list(inputs[fixed : fixed + carried]), inputs[fixed + carried :]
-    final, outputs = lax.scan(step, start, stacked, length, reverse)
+    rows = [stacked(x) if isinstance(x, QTensor) else x for x in inputs[fixed + carried :]]
+    final, outputs = lax.scan(step, list(inputs[fixed : fixed + carried]), rows, length, reverse)
     return [*final, *outputs]
 
 
@@ -168,6 +170,10 @@ ARRAY_OPS: dict[str, Op] = {
     "linear": Op(_linear),
     "dot": Op(_dot),
     "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x)),
+    "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x)),
+    "softmax": Op(lambda x, *, axis: jax.nn.softmax(x, axis)),
+    "barrier": Op(lambda *xs: list(lax.optimization_barrier(xs))),
+    "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest))),
     "map": Op(lambda x, *, body: body(x)),
     "mean": Op(lambda x, *, axes: jnp.mean(x, axes)),
     "avg_pool": Op(_avg_pool),

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.dims import Shape, resolve
 from jqnn.graph.ir import Graph, Node, Type
 
@@ -120,5 +122,7 @@ def has_effects(node: Node) -> bool:
 
 
 def on_host(array: Any) -> Any:
-    """A constant as passes hold it. Random keys have no NumPy form, and stay as they are."""
-    return array if jnp.issubdtype(array.dtype, jax.dtypes.extended) else np.asarray(array)
+    """A constant as passes hold it. What has no NumPy form stays as it is."""
+    if isinstance(array, QParams | QTensor) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
+        return array
+    return np.asarray(array)

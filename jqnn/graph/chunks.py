@@ -9,11 +9,20 @@ from jqnn.graph.array_ops import REDUCTIONS
 from jqnn.graph.dims import Dim, names_in
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
-from jqnn.graph.run import kind
+from jqnn.graph.run import OPS
 from jqnn.graph.signature import Signature
 
 _CACHE_BYTES = 14_000_000
-_PER_ELEMENT = ("add", "map", "clamp", "quantize", "dequantize")
+_PER_ELEMENT = (
+    "map",
+    "clamp",
+    "leaky_relu",
+    "relu",
+    "quantize",
+    "dequantize",
+    "requantize",
+    "clip",
+)
 
 
 def can_split(graph: Graph, signature: Signature) -> bool:
@@ -81,4 +90,4 @@ def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
         return options["widths"][0] == (0, 0, 0)
     if op == "transpose":
         return options["order"][0] == 0
-    return op in _PER_ELEMENT or kind(node) is Kind.ELEMENTWISE
+    return op in _PER_ELEMENT or (op in OPS and OPS[op].kind is Kind.ELEMENTWISE)

@@ -1,99 +1,125 @@
-"""The graph's ops on `QTensor`s. Each calls the op of the same name in `jqnn.ops`."""
+"""The graph's ops that compute on `QTensor`s. Each calls its namesake in `jqnn.ops`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jqnn import ops
-from jqnn.core.convert import as_real, dequantize, quantize
-from jqnn.core.qparams import QParams, grid
+from jqnn.core.convert import as_real, dequantize, quantize, requantize, to_codes, to_reals
+from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.array_ops import usable
+from jqnn.graph.array_ops import ARRAY_OPS, usable
+from jqnn.graph.moves import move
 from jqnn.graph.op import Kind, Op
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
-from jqnn.ops import arithmetic, epilogue
+from jqnn.numerics.base import Named
+from jqnn.ops import arithmetic, convolution, epilogue, functions, matmul, means
 from jqnn.ops.arguments import output_grid
-from jqnn.ops.convolution import Geometry, prepared_conv
-from jqnn.ops.functions import Clamp, Function
-from jqnn.ops.matmul import prepared_linear
+from jqnn.ops.convolution import Geometry
+from jqnn.ops.functions import Clamp, Ending, Function
 from jqnn.ops.pooling import window_mean
 
 Output = QParams | None
 
 
 def _function(activation: Any, dtype: str) -> Function | None:
-    """An `activation` option: None, the bounds of a clamp, or a subgraph on `dtype`."""
+    """An `activation` option: None, a clamp's bounds, a leaky slope, or a subgraph on `dtype`."""
     if isinstance(activation, tuple):
         return Clamp(*activation)
-    return activation and (lambda x: activation(x.astype(usable(dtype)))[0])
+    if isinstance(activation, float):
+        return functions.leaky_relu(activation)
+    return activation and Named("subgraph", lambda x: activation(as_real(x, usable(dtype)))[0])
+
+
+def _ending(
+    out: Output, *, activation: Any, dtype: str, numerics: str, within_step: bool = False
+) -> Ending:
+    return Ending(_function(activation, dtype), out, runtime(numerics), within_step)
+
+
+def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
+    """Real values in the type that they had in the model. A subgraph sees to that itself."""
+    if isinstance(y, QTensor) or callable(options["activation"]):
+        return y
+    return as_real(y, usable(options["dtype"]))
 
 
 def _prepare_layer(
-    x: QTensor, w: QTensor, bias: Any, out: Output, *, activation: Any, dtype: str, **options: Any
+    x: QTensor, w: QTensor, bias: Any, out: Output, *, geometry: Any = None, **options: Any
 ) -> epilogue.Epilogue:
-    return epilogue.prepare(
-        epilogue.signed_grid(x.qparams, ()),
-        epilogue.checked_weights(w),
-        epilogue.checked_bias(bias, w.shape[-1]),
-        output_grid(out, ()),
-        _function(activation, dtype),
-        runtime(options["numerics"]),
-    )
+    arguments = (grid(x.qparams, ()), w, bias, output_grid(out, ()), _ending(out, **options))
+    if geometry is None:
+        return epilogue.prepare(*arguments)
+    return convolution.prepare(*arguments, Geometry(*geometry))
 
 
-def _layer(contract: Callable[..., Any]) -> Op:
-    def run(
-        prepared: epilogue.Epilogue,
-        x: QTensor,
-        w: QTensor,
-        bias: Any,
-        out: Output,
-        *,
-        activation: Any,
-        dtype: str,
-        numerics: str,
-        geometry: Sequence[Any] | None = None,
-    ) -> QTensor | Array:
-        extra = () if geometry is None else (Geometry(*geometry),)
-        y = contract(x, w, *extra, prepared, _function(activation, dtype), out, runtime(numerics))
-        # A subgraph gives its result in the type that it had in the model.
-        return y if out is not None or callable(activation) else as_real(y, usable(dtype))
-
-    return Op(run, Kind.INTEGER, _prepare_layer)
+def _conv(
+    prepared: Any, x: QTensor, w: QTensor, bias: Any, out: Output, *, geometry: Any, **options: Any
+) -> QTensor | Array:
+    ending = _ending(out, **options)
+    return _typed(convolution.convolve(x, w, bias, Geometry(*geometry), ending, prepared), options)
 
 
-def _prepare_add(
-    a: QTensor, b: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str
-) -> Any:
-    left, right = (arithmetic.storage_grid(q.qparams, ()) for q in (a, b))
-    function = _function(activation, dtype)
-    return arithmetic.prepare_add(left, right, output_grid(out, ()), function, runtime(numerics))
+def _linear(
+    prepared: Any, x: QTensor, w: QTensor, bias: Any, out: Output, **options: Any
+) -> QTensor | Array:
+    return _typed(matmul.project(x, w, bias, _ending(out, **options), prepared), options)
 
 
-def _add(
-    prepared: Any,
-    a: QTensor,
-    b: QTensor,
-    out: QParams,
-    *,
-    activation: Any,
-    dtype: str,
-    numerics: str,
-) -> Any:
-    function = _function(activation, dtype)
-    return arithmetic.prepared_add(a, b, prepared, function, out, runtime(numerics))
+def _dot(a: QTensor, b: QTensor, out: Output, *, axes: Any, **options: Any) -> QTensor | Array:
+    return _typed(matmul.contract(a, b, axes, _ending(out, **options)), options)
+
+
+def _prepare_add(a: QTensor, b: QTensor, out: QParams, **options: Any) -> Any:
+    ending = _ending(out, **options)
+    target = functions.integer_target(output_grid(out, ()), ending.function, ending.numerics)
+    grids = grid(a.qparams, ()), grid(b.qparams, ())
+    return target and arithmetic.prepare_add(*grids, target, ending.numerics)
+
+
+def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **options: Any) -> Any:
+    return arithmetic.combine(op, a, b, _ending(out, **options), prepared)
 
 
 def _map(q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str) -> Any:
-    function = _function(activation, dtype) or (lambda x: x)
-    return ops.elementwise(q, function, out_qparams=out, numerics=numerics)
+    function = _function(activation, dtype) or Clamp()
+    return functions.map_codes(q, function, out, runtime(numerics))
+
+
+def _fused(*inputs: Any, body: Callable[..., Any], dtypes: Sequence[str], numerics: str) -> QTensor:
+    """An elementwise function of several tensors: one loop from codes to codes."""
+    *tensors, out = inputs
+    pairs = zip(tensors, map(usable, dtypes), strict=True)
+    (y,) = body(*(to_reals(x, dtype) if isinstance(x, QTensor) else x for x, dtype in pairs))
+    return to_codes(y, fitted(out, y.shape), runtime(numerics))
+
+
+def _clip(q: QTensor, out: QParams) -> QTensor:
+    """Requantizing, where the scale and zero point stay. Only the range of codes can differ."""
+    target = grid(out, q.shape)
+    return QTensor(jnp.clip(q.values, target.low.astype(q.dtype), target.high.astype(q.dtype)), out)
+
+
+def _gather_or_fill(
+    q: QTensor, indices: Array, out: QParams, *, fill: float, numerics: str, **options: Any
+) -> QTensor:
+    (picked,) = move("gather", q, [indices], {**options, "mode": "clip"})
+    is_inside = ARRAY_OPS["gather_or_fill"].run(jnp.ones(q.shape, bool), indices, fill=0, **options)
+    reals = jnp.where(is_inside, to_reals(picked), np.float32(fill))
+    return to_codes(reals, fitted(out, reals.shape), runtime(numerics))
 
 
 def _mean(q: QTensor, out: QParams, *, axes: Sequence[int], numerics: str) -> Any:
     return ops.mean(q, axes, out_qparams=out, numerics=numerics)
+
+
+def _sum(q: QTensor, out: QParams, *, axes: tuple[int, ...], numerics: str) -> Any:
+    return means.sum_over(q, axes, out, runtime(numerics))
 
 
 def _avg_pool(
@@ -102,24 +128,40 @@ def _avg_pool(
     return window_mean(q, Pooling(*pooling), counts_padding, out, runtime(numerics))
 
 
+def _softmax(q: QTensor, out: QParams, *, axis: int, numerics: str) -> Any:
+    return ops.softmax(q, axis, out_qparams=out, numerics=numerics)
+
+
 def _concatenate(*inputs: Any, axis: int, numerics: str) -> Any:
     return ops.concatenate(inputs[:-1], axis, out_qparams=inputs[-1], numerics=numerics)
 
 
-def _pad_with_zero(q: QTensor, *, widths: Sequence[Any]) -> QTensor:
-    zero = grid(q.qparams, q.shape).zero_point.astype(q.dtype)
-    return QTensor(lax.pad(q.values, jnp.reshape(zero, ()), widths), q.qparams)
+def _qparams(
+    *leaves: Array, dtype: str, axis: Any, block_size: Any, narrow: bool, rank: int
+) -> Any:
+    return QParams.tree_unflatten((np.dtype(dtype), axis, block_size, narrow, rank), leaves)
 
 
 INTEGER_OPS: dict[str, Op] = {
+    "qparams": Op(_qparams),
+    "qtensor": Op(QTensor, Kind.INTEGER),
+    "codes": Op(lambda q: q.values),
     "quantize": Op(quantize, Kind.INTEGER),
     "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
-    "q.conv": _layer(prepared_conv),
-    "q.linear": _layer(prepared_linear),
-    "q.add": Op(_add, Kind.INTEGER, _prepare_add),
+    "q.requantize": Op(requantize, Kind.INTEGER),
+    "q.clip": Op(_clip, Kind.INTEGER),
+    "q.conv": Op(_conv, Kind.INTEGER, _prepare_layer),
+    "q.linear": Op(_linear, Kind.INTEGER, _prepare_layer),
+    "q.dot": Op(_dot, Kind.INTEGER),
+    "q.add": Op(functools.partial(_combine, "add"), Kind.INTEGER, _prepare_add),
+    "q.sub": Op(functools.partial(_combine, "sub", None), Kind.INTEGER),
+    "q.mul": Op(functools.partial(_combine, "mul", None), Kind.INTEGER),
     "q.map": Op(_map, Kind.INTEGER),
+    "q.fused": Op(_fused, Kind.INTEGER),
+    "q.gather_or_fill": Op(_gather_or_fill, Kind.INTEGER),
     "q.mean": Op(_mean, Kind.INTEGER),
+    "q.reduce_sum": Op(_sum, Kind.INTEGER),
     "q.avg_pool": Op(_avg_pool, Kind.INTEGER),
+    "q.softmax": Op(_softmax, Kind.INTEGER),
     "q.concatenate": Op(_concatenate, Kind.INTEGER),
-    "q.pad": Op(_pad_with_zero),
 }

@@ -1,7 +1,8 @@
 """Reading a jaxpr into a graph. No other module knows JAX's primitives or their parameters."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 from jax import export, lax
 from jax.extend import core
 
+from jqnn.core import checks
+from jqnn.core.marks import Mark, mark_p
 from jqnn.graph.array_ops import REDUCTIONS, SCANS, SCATTERS, SIMPLE_ELEMENTWISE
 from jqnn.graph.builder import Builder, Values, on_host
 from jqnn.graph.dims import Dim
@@ -25,7 +28,8 @@ _WRAPPERS = {
     "custom_vmap_call": "call",
 }
 # Primitives that return their inputs, and matter only to gradients or to the compiler.
-_IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put")
+_IDENTITIES = ("copy", "stop_gradient", "name", "device_put")
+_CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
 _RENAMED = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}}
 
 
@@ -40,6 +44,36 @@ def read(closed: Any, weights: Sequence[int], values: Values) -> Graph:
     return reader.builder.finish(inputs, reader.inline(closed, [*weights, *inputs], ""))
 
 
+def read_in_place(closed: Any, values: Values) -> tuple[Graph, list[Any], Callable[..., Any]]:
+    """A graph to run within the trace that made the jaxpr, and the tracers that it closes over.
+
+    Those are the first inputs of the graph, and of the function that runs the jaxpr as it is.
+    """
+    consts, is_traced = list(closed.consts), list(map(checks.is_traced, closed.consts))
+    reader = _Reader(values, {}, keeps_sizes=True)
+    variables = itertools.compress(closed.jaxpr.constvars, is_traced)
+    captured = {var: reader.new(var) for var in variables}
+    inputs = [reader.new(var) for var in closed.jaxpr.invars]
+    outputs = reader.inline(closed, inputs, "", captured)
+
+    def original(*arrays: Any) -> Any:
+        given = iter(arrays)
+        filled = [next(given) if traced else c for c, traced in zip(consts, is_traced, strict=True)]
+        return jax.core.eval_jaxpr(closed.jaxpr, filled, *given)
+
+    graph = reader.builder.finish([*captured.values(), *inputs], outputs)
+    return graph, list(itertools.compress(consts, is_traced)), original
+
+
+def operations(jaxpr: Any) -> Iterator[tuple[str, list[Type]]]:
+    """The name and operand types of every step, however deeply it is nested."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        name = eqn.primitive.name
+        yield _CONTRACTIONS.get(name, name), list(map(_type, eqn.invars))
+        for nested in core.jaxprs_in_params(eqn.params):
+            yield from operations(nested)
+
+
 def plain(value: Any) -> Any:
     """A shape or parameter as an option holds it."""
     if export.is_symbolic_dim(value):
@@ -50,19 +84,27 @@ def plain(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, values: Values, captured: dict[int, tuple[Any, int]]) -> None:
+    def __init__(
+        self, values: Values, captured: dict[int, tuple[Any, int]], keeps_sizes: bool = False
+    ) -> None:
         self.values, self.builder = values, Builder(values)
         self._captured = captured  # by identity, so that a weight used twice is one constant
+        self._keeps_sizes = (
+            keeps_sizes  # whether the graph runs at the sizes that it was traced with
+        )
+        self._qparams: dict[Any, int] = {}
 
     def new(self, var: Any) -> int:
         return self.values.new(*_type(var))
 
-    def inline(self, jaxpr: Any, inputs: Sequence[int], scope: str) -> list[int]:
+    def inline(
+        self, jaxpr: Any, inputs: Sequence[int], scope: str, given: Mapping[Any, int] | None = None
+    ) -> list[int]:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        known.update(
-            (v, self._constant(c, v)) for v, c in zip(jaxpr.constvars, consts, strict=True)
-        )
+        known = {**dict(zip(jaxpr.invars, inputs, strict=True)), **(given or {})}
+        for var, content in zip(jaxpr.constvars, consts, strict=True):
+            if var not in known:
+                known[var] = self._constant(content, var)
 
         def value(var: Any) -> int:
             return self._constant(var.val, var) if isinstance(var, core.Literal) else known[var]
@@ -76,7 +118,7 @@ class _Reader:
         return [value(var) for var in jaxpr.outvars]
 
     def subgraph(self, jaxpr: Any) -> Graph:
-        reader = _Reader(self.values, self._captured)
+        reader = _Reader(self.values, self._captured, self._keeps_sizes)
         inputs = [reader.new(var) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
         return reader.builder.finish(inputs, reader.inline(jaxpr, inputs, self.builder.scope))
 
@@ -94,15 +136,34 @@ class _Reader:
         name = eqn.primitive.name.replace("-", "_")
         if name in _WRAPPERS:
             return self.inline(eqn.params[_WRAPPERS[name]], inputs, self.builder.scope)
-        if name in _IDENTITIES:
+        if name in _IDENTITIES or (name == "optimization_barrier" and not _has_half_floats(eqn)):
             return inputs
+        if eqn.primitive is mark_p and eqn.params["op"].name != "rank":
+            return [self._conversion(eqn.params["op"], _type(eqn.outvars[0]), *inputs)]
         if name in _COMPOUND and (results := _COMPOUND[name](self.builder, eqn, inputs)):
             return results
-        op, options = self._control_flow(name, eqn) or _single(name, eqn) or _foreign(eqn)
+        op, options = (
+            self._control_flow(name, eqn) or _single(name, eqn) or _foreign(eqn, self._keeps_sizes)
+        )
         outputs = [self.new(var) for var in eqn.outvars]
         options = {key: plain(option) for key, option in options.items()}
         self.builder.add(Node(op, tuple(inputs), tuple(outputs), options, self.builder.scope))
         return outputs
+
+    def _conversion(self, mark: Mark, result: Type, x: int, *leaves: int) -> int:
+        """A quantize or dequantize, whose operands a jaxpr holds as separate arrays."""
+        emit, last = self.builder.emit, mark.operands.unflatten([x, *leaves])[-1]
+        _, (dtype, *static) = getattr(last, "qparams", last).tree_flatten()
+        if (key := (*leaves, dtype, *static)) not in self._qparams:
+            options = dict(zip(("axis", "block_size", "narrow", "rank"), static, strict=True))
+            self._qparams[key] = emit(
+                "qparams", leaves, Type((), dtype), dtype=dtype.name, **options
+            )
+        inputs = [x, self._qparams[key]]
+        if mark.name == "quantize":
+            return emit("codes", [emit("quantize", inputs, result, **dict(mark.options))], result)
+        tensor = emit("qtensor", inputs, self.values.types[x])
+        return emit("dequantize", [tensor], result, **dict(mark.options))
 
     def _control_flow(self, name: str, eqn: Any) -> Call | None:
         p = eqn.params
@@ -133,6 +194,11 @@ class _Reader:
 
 def _type(var: Any) -> Type:
     return Type(plain(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", None))
+
+
+def _has_half_floats(eqn: Any) -> bool:
+    """A barrier on these makes them round, so it changes results."""
+    return any(checks.is_float(var.aval) and var.aval.dtype.itemsize < 4 for var in eqn.invars)
 
 
 def _dtype(eqn: Any) -> str:
@@ -201,6 +267,8 @@ _SINGLE: dict[str, Callable[[Any, Params], Call | None]] = {
     **{name: _scatter(name) for name in SCATTERS},
     **{name: _index_of(name) for name in ("argmax", "argmin")},
     **{f"reduce_window_{name}": _pool(f"{name}_pool") for name in ("max", "min", "sum")},
+    mark_p.name: lambda eqn, p: (p["op"].name, dict(p["op"].options)),
+    "optimization_barrier": _renaming("barrier"),
     "dot_general": _dot,
     "gather": _gather,
     "slice": _slice,
@@ -299,12 +367,14 @@ _COMPOUND: dict[str, Callable[[Builder, Any, list[int]], list[int] | None]] = {
 }
 
 
-def _foreign(eqn: Any) -> Call:
+def _foreign(eqn: Any, keeps_sizes: bool) -> Call:
     """Keep the primitive itself. Parameters that are shapes become options, to be resolved."""
     primitive, params = eqn.primitive, dict(eqn.params)
-    if any(map(_has_symbolic_shapes, core.jaxprs_in_params(params))):
+    if not keeps_sizes and any(map(_has_symbolic_shapes, core.jaxprs_in_params(params))):
         raise NeedsFixedShapes(f"the primitive {primitive.name!r} holds a function of those shapes")
-    sized = [key for key, value in params.items() if _holds_symbolic_size(value)]
+    sized = [
+        key for key, value in params.items() if not keeps_sizes and _holds_symbolic_size(value)
+    ]
 
     def call(inputs: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
         results = primitive.bind(*inputs, **{**params, **dict(zip(sized, sizes, strict=True))})

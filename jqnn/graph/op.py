@@ -19,7 +19,7 @@ class Op:
 
     Options arrive with their sizes resolved and their subgraphs as functions. If the op has
     `prepare`, that takes the same arguments but reads only constants and parameters, and `run`
-    gets its result first.
+    gets its result first, or None if it has not been called.
     """
 
     run: Callable[..., Any]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from jqnn.core.qparams import QParams, is_uniform
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.integer_ops import INTEGER_OPS
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.moves import MOVE_OPS, move
 from jqnn.graph.op import Kind, Op
 
 # A primitive that jqnn has no op for. It runs through its `call`, but cannot be saved.
@@ -19,6 +21,7 @@ OPS = MappingProxyType(
     {
         **ARRAY_OPS,
         **INTEGER_OPS,
+        **MOVE_OPS,
         FOREIGN: Op(lambda *inputs, call, params, **_: call(inputs, params)),
     }
 )
@@ -61,12 +64,9 @@ class Runner:
     def call(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
         op, options = OPS[node.op], self.options(node)
         if op.kind is Kind.MOVE and isinstance(arguments[0], QTensor):
-            q, *rest = arguments
-            return [QTensor(codes, q.qparams) for codes in self.call(node, [q.values, *rest])]
+            return move(node.op, arguments[0], arguments[1:], options)
         if op.prepare is not None:
-            is_ready = node.output in self._prepared
-            plan = self._prepared[node.output] if is_ready else op.prepare(*arguments, **options)
-            arguments = [plan, *arguments]
+            arguments = [self._prepared.get(node.output), *arguments]
         results = op.run(*arguments, **options)
         return results if isinstance(results, list) else [results]
 
@@ -81,17 +81,22 @@ class Runner:
         return resolve(option, self._sizes)
 
 
-def prepare_all(graph: Graph, constants: Mapping[int, Any], sizes: Sizes) -> dict[int, Any]:
+def prepare_all(graph: Graph, constants: Mapping[Any, Any], sizes: Sizes) -> dict[int, Any]:
     """Each node's multipliers and folded biases, so that calls need not compute them."""
     runner, prepared = Runner(constants, sizes), {}
-    # A tensor's parameters are constants even though its codes are not.
-    known: dict[int | None, Any] = dict(constants.items())
+    # Tensors whose uniform parameters are constants, even though their codes are not.
+    coded: dict[Any, QTensor] = {}
     for node in graph.nodes:
-        op, arguments = OPS[node.op], [known.get(value) for value in node.inputs]
-        if op.prepare is not None:
-            prepared[node.output] = op.prepare(*arguments, **runner.options(node))
-        if op.kind is Kind.INTEGER and arguments[-1] is not None:
-            known[node.output] = QTensor.tree_unflatten(None, (None, arguments[-1]))
-        elif op.kind is Kind.MOVE or node.op == "q.pad":
-            known.update(dict.fromkeys(node.outputs, arguments[0]))
+        op, out = OPS[node.op], constants.get(node.inputs[-1] if node.inputs else None)
+        is_known = isinstance(out, QParams) and is_uniform(out)
+        if op.prepare is not None and (is_known or node.inputs[-1] is None):
+            tensors = node.operands[: 2 if node.op == "q.add" else 1]
+            others = node.operands[len(tensors) :]
+            if coded.keys() >= set(tensors) and constants.keys() >= set(others):
+                arguments = (coded.get(v, constants.get(v)) for v in node.inputs)
+                prepared[node.output] = op.prepare(*arguments, **runner.options(node))
+        if op.kind is Kind.INTEGER and is_known:
+            coded[node.output] = QTensor.tree_unflatten(None, (None, out))
+        elif (op.kind is Kind.MOVE or node.op in ("q.pad", "q.relu")) and node.input in coded:
+            coded.update(dict.fromkeys(node.outputs, coded[node.input]))
     return prepared

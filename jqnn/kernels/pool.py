@@ -20,6 +20,12 @@ class Pooling(NamedTuple):
     padding: Pairs
     dilation: tuple[int, ...]
 
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Those along which it does anything."""
+        moves = enumerate(zip(self.window, self.strides, self.padding, strict=True))
+        return tuple(axis for axis, move in moves if move != (1, 1, (0, 0)))
+
 
 def plain_window_max(x: Array, pooling: Pooling) -> Array:
     window, strides, padding, dilation = pooling

@@ -1,12 +1,17 @@
-"""Each runtime's rounding and rescaling, as one object per runtime."""
+"""Each runtime's rounding and rescaling, as one object per runtime.
+
+The formulas are in docs/arithmetic.md.
+"""
 
 from types import MappingProxyType
 
 from jqnn._util import lookup
 from jqnn.numerics.base import Numerics
+from jqnn.numerics.litert import LiteRT
 from jqnn.numerics.onnx import Onnx
+from jqnn.numerics.pytorch import X86, Fbgemm, Qnnpack
 
-RUNTIMES = MappingProxyType({runtime.name: runtime for runtime in (Onnx(),)})
+RUNTIMES = MappingProxyType({r.name: r for r in (Onnx(), X86(), Fbgemm(), Qnnpack(), LiteRT())})
 
 
 def runtime(numerics: str) -> Numerics:

@@ -1,73 +1,180 @@
-"""What a runtime's arithmetic has to provide."""
+"""What a runtime's arithmetic has to provide, and what it does unless it says otherwise."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from jqnn.numerics.exact import as_float, pin, round_between
+from jqnn.numerics.exact import as_float, pin, ratio, round_between
 
 
-class Grid(NamedTuple):
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a pytree dataclass that is not a leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Grid:
     """The values that codes stand for. Each array broadcasts against the tensor."""
 
     scale: Array
     zero_point: Array  # int32, as are the bounds
     low: Array
     high: Array
+    dtype: np.dtype = static()
+    per_axis: bool = static(False)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
     def codes(self, steps: Array) -> Array:
         """R(steps) + z, clamped, for codes of at most 16 bits."""
         z = self.zero_point
-        return round_between(steps, self.low - z, self.high - z) + z
+        return (round_between(steps, self.low - z, self.high - z) + z).astype(self.dtype)
+
+    def rounded(self, position: Array) -> Array:
+        """R(position), clamped, for a position that already includes z."""
+        return round_between(position, self.low, self.high).astype(self.dtype)
+
+    def shifted(self, steps: Array) -> Array:
+        """Whole steps + z, clamped."""
+        z = self.zero_point
+        return (jnp.clip(steps, self.low - z, self.high - z) + z).astype(self.dtype)
+
+    def steps(self, codes: Array) -> Array:
+        """q - z in int32."""
+        return codes.astype(jnp.int32) - self.zero_point
 
     def reals(self, codes: Array) -> Array:
         """(q - z) * s in float32."""
-        return pin(as_float(codes.astype(jnp.int32) - self.zero_point) * as_float(self.scale))
+        return pin(as_float(self.steps(codes)) * as_float(self.scale))
 
 
-# Sums a function of the codes over each pooling window, in row-major order, padding with 0.
-WindowSum = Callable[[Array], Array]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """An elementwise function for which a runtime may have a kernel of its own."""
+
+    name: str = static()
+    function: Callable[..., Array] = static()
+    parameters: tuple[Any, ...] = ()
+
+    def __call__(self, x: Array) -> Array:
+        return self.function(x, *self.parameters)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """A convolution or a matmul, as far as the rounding of its sums depends on it."""
+
+    x_scale: Array
+    w_scale: Array
+    sum_scale: Array  # their product
+    bias: Array | None  # the part that is not in the sums, as real values
+    w_zero_point: Array | None  # None if it is known to be 0
+    window: tuple[int, ...] = static()  # empty for a matmul
+    groups: int = static()
+    is_depthwise: bool = static()
+    is_transposed: bool = static()
+    per_channel: bool = static()
+    w_dtype: np.dtype = static()
+
+
+class Rescale(Protocol):
+    def codes(self, sums: Array, out: Grid) -> Array: ...
+
+
+class Add(Protocol):
+    def codes(self, a: Array, b: Array, out: Grid) -> Array: ...
+
+
+class Multiply(NamedTuple):
+    """R(sums * multiplier) + z."""
+
+    multiplier: Array
+    excess: Array | None  # in steps: a bias that int32 cannot hold
+
+    def codes(self, sums: Array, out: Grid) -> Array:
+        steps = as_float(sums) * self.multiplier
+        return out.codes(steps if self.excess is None else pin(steps) + self.excess)
+
+
+class Windows(NamedTuple):
+    """The windows of an average pool."""
+
+    sum: Callable[[Array], Array]  # in row-major order of each window, padding with 0
+    divisor: Array
+    rank: int
 
 
 class Numerics(abc.ABC):
-    """One runtime's rounding. Methods take and return int32 codes.
+    """One runtime's rounding, for codes of at most 16 bits.
 
     A `prepare_*` method depends only on parameters, so a model calls it once. It returns a
-    pytree, which its partner takes as `plan`.
+    pytree with a `codes` method. Where a runtime has no integer kernel for an op, it dequantizes,
+    computes and quantizes; so do the methods here.
     """
 
     name: str
 
     @abc.abstractmethod
     def steps(self, x: Array, grid: Grid) -> Array:
-        """Real values in steps of the grid, as float32 that rounds half to even to q - z."""
+        """Real values in steps of the grid, as float32 that rounds half to even to q - z.
+
+        NaN becomes the infinity on the side where the runtime puts it.
+        """
 
     @abc.abstractmethod
-    def prepare_rescale(self, sum_scale: Array, out: Grid) -> Any:
-        """Plan to turn sums of products, in steps of `sum_scale`, into codes."""
+    def bias_steps(self, bias: Array, sum_scale: Array) -> Array | None:
+        """A bias in whole units of the sums, or None if the runtime adds it as a float."""
 
     @abc.abstractmethod
-    def rescale(self, sums: Array, plan: Any, out: Grid, excess: Array | None) -> Array:
-        """Codes for sums that include their bias, but for a real `excess` too large for int32."""
+    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale: ...
 
     @abc.abstractmethod
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Any:
-        """Plan to add codes on two grids."""
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add: ...
 
     @abc.abstractmethod
-    def add(self, a: Array, b: Array, plan: Any, out: Grid, dtype: DTypeLike) -> Array:
-        """Codes for the sum of two tensors, in `dtype`."""
+    def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
+        """Codes from (qa - za)(qb - zb)."""
 
     @abc.abstractmethod
     def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
         """Codes for the means of whole axes, from the sums of q - z."""
 
     @abc.abstractmethod
-    def average_pool(
-        self, codes: Array, window_sum: WindowSum, count: Array, grid: Grid, out: Grid
-    ) -> Array:
-        """Codes for the means of windows that hold `count` values."""
+    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array: ...
+
+    def global_average_pool(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
+        return self.mean(sums, count, grid, out)
+
+    def quantize(self, x: Array, out: Grid) -> Array:
+        return out.codes(self.steps(x, out))
+
+    def requantize(self, codes: Array, grid: Grid, out: Grid) -> Array:
+        return self.quantize(grid.reals(codes), out)
+
+    def clamp(self, codes: Array, grid: Grid, out: Grid) -> Array:
+        """ReLU and its kind. `out` holds only the codes that the clamp lets through."""
+        return self.requantize(codes, grid, out)
+
+    def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
+        return self.quantize(pin(function(grid.reals(codes))), out)
+
+    def subtract(self, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
+        return self.quantize(grids[0].reals(a) - grids[1].reals(b), out)
+
+    def softmax(self, codes: Array, axis: int, grid: Grid, out: Grid) -> Array:
+        return self.quantize(jax.nn.softmax(grid.reals(codes), axis), out)
+
+
+def excess_steps(layer: Contraction, out: Grid) -> Array | None:
+    """In a runtime with an int32 bias, what that could not hold, in steps of the output."""
+    return None if layer.bias is None else ratio(layer.bias, out.scale)

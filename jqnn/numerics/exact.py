@@ -29,6 +29,20 @@ def divide(x: Array, divisor: Array) -> Array:
     return pin(x / jnp.where(x == x, divisor, jnp.ones_like(divisor)))
 
 
+def ratio(a: ArrayLike, b: ArrayLike) -> Array:
+    """`divide` for parameters, which may be of any type and shape."""
+    return divide(*jnp.broadcast_arrays(as_float(a), as_float(b)))
+
+
+def product(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a * b` in float32, rounded before anything else uses it."""
+    return pin(as_float(a) * as_float(b))
+
+
+def round_away(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+
+
 def narrow(x: Array, dtype: DTypeLike) -> Array:
     """`x` really rounded to `dtype`. XLA otherwise skips a rounding that a widening follows."""
     rounded = x.astype(dtype)
@@ -41,27 +55,28 @@ def round_between(x: Array, low: Array, high: Array) -> Array:
     This vectorizes better than `round` and a saturating cast. `x` must not be NaN.
     """
     clamped = jnp.minimum(jnp.maximum(x, as_float(low)), as_float(high))
-    return _bits(clamped + _ROUNDER) - _ROUNDER.view(np.int32)
+    return bits_of(clamped + _ROUNDER) - _ROUNDER.view(np.int32)
 
 
 @jax.jit
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """`a * b + c` with a single rounding, for finite float32 values.
+    """`a * b + c` with a single rounding, in float32.
 
     The product and the sum are each split into a result and its error. Rounding the sum of the
     errors to odd makes the last addition round as one operation would (Boldo and Melquiond).
     """
-    product, product_error = _two_product(a, b)
-    total, total_error = _two_sum(product, c)
-    return pin(total + _sum_rounded_to_odd(total_error, product_error))
+    rounded, product_error = _two_product(a, b)
+    total, total_error = _two_sum(rounded, c)
+    exact = total + _sum_rounded_to_odd(total_error, product_error)
+    return jnp.where(jnp.isfinite(exact), exact, total)
 
 
 def power_of_two_below(x: Array) -> Array:
     """The largest power of two that is at most the positive `x`."""
-    return _from_bits(_bits(x) & 0x7F800000)
+    return _from_bits(bits_of(x) & 0x7F800000)
 
 
-def _bits(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
@@ -71,14 +86,14 @@ def _from_bits(bits: Array) -> Array:
 
 def _halves(x: Array) -> tuple[Array, Array]:
     """Two parts of 12 bits, so that the product of any two is exact."""
-    high = _from_bits((_bits(x) + 0x800) & ~0xFFF)
+    high = _from_bits((bits_of(x) + 0x800) & ~0xFFF)
     return high, x - high
 
 
 def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    product = pin(a * b)
+    rounded = product(a, b)
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
-    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    return rounded, a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -89,6 +104,6 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _sum_rounded_to_odd(a: Array, b: Array) -> Array:
     total, error = _two_sum(a, b)
-    bits = _bits(total)
-    toward_zero = bits + ((bits ^ _bits(error)) >> 31)
+    bits = bits_of(total)
+    toward_zero = bits + ((bits ^ bits_of(error)) >> 31)
     return jnp.where(error == 0, total, _from_bits(toward_zero | 1))

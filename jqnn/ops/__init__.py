@@ -11,37 +11,91 @@ from jqnn.ops.activations import (
     gelu,
     hardswish,
     leaky_relu,
+    prelu,
     relu,
     relu6,
     sigmoid,
     silu,
     tanh,
 )
-from jqnn.ops.arithmetic import add
-from jqnn.ops.convolution import conv
-from jqnn.ops.matmul import linear
-from jqnn.ops.pooling import avg_pool, max_pool, mean
-from jqnn.ops.shape import concatenate, reshape, transpose
+from jqnn.ops.arithmetic import add, multiply, subtract
+from jqnn.ops.convolution import conv, conv_transpose
+from jqnn.ops.matmul import dot_general, linear
+from jqnn.ops.means import mean
+from jqnn.ops.normalization import layer_norm, rms_norm, softmax
+from jqnn.ops.ordering import argmax, argmin, argsort, sort, top_k
+from jqnn.ops.pooling import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    global_avg_pool,
+    global_max_pool,
+    max_pool,
+)
+from jqnn.ops.resizing import resize
+from jqnn.ops.shape import (
+    broadcast_to,
+    concatenate,
+    embedding,
+    expand_dims,
+    flip,
+    pad,
+    reshape,
+    split,
+    squeeze,
+    take,
+    take_along_axis,
+    transpose,
+)
+from jqnn.ops.subscripts import einsum
 
 __all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
+    "argmax",
+    "argmin",
+    "argsort",
     "avg_pool",
+    "broadcast_to",
     "clip",
     "concatenate",
     "conv",
+    "conv_transpose",
+    "dot_general",
+    "einsum",
     "elementwise",
     "elu",
+    "embedding",
+    "expand_dims",
+    "flip",
     "gelu",
+    "global_avg_pool",
+    "global_max_pool",
     "hardswish",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "max_pool",
     "mean",
+    "multiply",
+    "pad",
+    "prelu",
     "relu",
     "relu6",
     "reshape",
+    "resize",
+    "rms_norm",
     "sigmoid",
     "silu",
+    "softmax",
+    "sort",
+    "split",
+    "squeeze",
+    "subtract",
+    "take",
+    "take_along_axis",
     "tanh",
+    "top_k",
     "transpose",
 ]

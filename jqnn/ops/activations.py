@@ -1,18 +1,21 @@
-"""Activations. Each one is dequantize, apply, quantize, which XLA fuses into a single loop."""
+"""Activations. Each is dequantize, apply, quantize in one loop, rounded as the runtime does."""
 
+import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jqnn.core import checks
 from jqnn.core.convert import dequantize
-from jqnn.core.qparams import QParams
+from jqnn.core.qparams import QParams, require_qparams
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.numerics import runtime
-from jqnn.numerics.exact import as_float
-from jqnn.ops.functions import Function, finish_reals, resolve
+from jqnn.numerics.base import Named
+from jqnn.ops import functions
+from jqnn.ops.arguments import parameter
+from jqnn.ops.functions import Clamp, Function, map_codes, resolve
+
+_compiled = jax.jit(map_codes, static_argnums=3)
 
 
 def elementwise(
@@ -23,7 +26,13 @@ def elementwise(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """Apply an elementwise function of float32 values, or an activation given by name."""
-    return finish_reals(dequantize(q), resolve(function), out_qparams, runtime(numerics))
+    q, found = require_qtensor("q", q), resolve(function)
+    if found is None:
+        raise TypeError("function must be a function or a name, got None")
+    if out_qparams is not None:
+        require_qparams("out_qparams", out_qparams)
+    run = _compiled if isinstance(found, Clamp | Named) else map_codes
+    return run(q, found, out_qparams, runtime(numerics))
 
 
 def relu(
@@ -49,11 +58,9 @@ def clip(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """Limit the real values to `[min, max]`. Either bound may be None."""
-    low = None if min is None else _parameter("min", min, q)
-    high = None if max is None else _parameter("max", max, q)
-    return elementwise(
-        q, lambda x: jnp.clip(x, low, high), out_qparams=out_qparams, numerics=numerics
-    )
+    low = _parameter("min", -math.inf if min is None else min, q)
+    high = _parameter("max", math.inf if max is None else max, q)
+    return elementwise(q, Clamp(low, high), out_qparams=out_qparams, numerics=numerics)
 
 
 def leaky_relu(
@@ -64,20 +71,24 @@ def leaky_relu(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """x where it is positive, else `negative_slope * x`, for any slope."""
-    slope = _parameter("negative_slope", negative_slope, q)
-    return elementwise(
-        q, lambda x: jnp.where(x >= 0, x, x * slope), out_qparams=out_qparams, numerics=numerics
-    )
+    function = functions.leaky_relu(_parameter("negative_slope", negative_slope, q))
+    return elementwise(q, function, out_qparams=out_qparams, numerics=numerics)
+
+
+def prelu(
+    q: QTensor, slope: Any, *, out_qparams: QParams | None = None, numerics: str = "onnx"
+) -> QTensor | Array:
+    """`leaky_relu` with learned slopes: floats or a `QTensor`, broadcast against the last axes."""
+    slopes = _parameter("slope", dequantize(slope) if isinstance(slope, QTensor) else slope, q)
+    return leaky_relu(q, slopes, out_qparams=out_qparams, numerics=numerics)
 
 
 def elu(
     q: QTensor, alpha: Any = 1.0, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
     """x where it is positive, else `alpha * (exp(x) - 1)`."""
-    factor = _parameter("alpha", alpha, q)
-    return elementwise(
-        q, lambda x: jax.nn.elu(x, factor), out_qparams=out_qparams, numerics=numerics
-    )
+    function = functions.elu(_parameter("alpha", alpha, q))
+    return elementwise(q, function, out_qparams=out_qparams, numerics=numerics)
 
 
 def gelu(
@@ -121,9 +132,4 @@ def hardswish(
 
 
 def _parameter(name: str, value: Any, q: QTensor) -> Array:
-    """A number, or an array that broadcasts against the last axes of `q`."""
-    array, shape = as_float(checks.real_array(name, value)), require_qtensor("q", q).shape
-    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
-    if array.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
-        raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to {shape}")
-    return jax.lax.broadcast_to_rank(array, len(shape))
+    return parameter(name, value, require_qtensor("q", q).shape)

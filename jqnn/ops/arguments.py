@@ -1,16 +1,20 @@
 """Arguments that several ops share, normalized once at the door."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.qparams import QParams, fitted, grid
+from jqnn.core.convert import is_wide
+from jqnn.core.layout import Layout
+from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams, with_axis
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.kernels.windows import Pairs
 from jqnn.numerics.base import Grid
+from jqnn.numerics.exact import as_float
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -18,10 +22,10 @@ Padding = str | int | Sequence[int | Sequence[int]]
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     """One positive integer for each spatial axis."""
-    sizes = tuple(value) if isinstance(value, Sequence) else (value,) * rank
+    sizes = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value,) * rank
     if len(sizes) != rank:
         raise ValueError(f"{name}={value!r} needs one entry for each of {rank} spatial axes")
-    return tuple(checks.integer(name, size, minimum=1) for size in sizes)
+    return tuple(checks.size(name, size, minimum=1) for size in sizes)
 
 
 def padding_pairs(
@@ -49,26 +53,19 @@ def narrow_codes(name: str, q: Any, most_bits: int) -> QTensor:
     return q
 
 
+def varies(q: QTensor, axis: int) -> bool:
+    """Whether the values along `axis` may have different parameters."""
+    return not is_uniform(q.qparams) and Layout.of(q.qparams, q.shape).varies(axis)
+
+
 def require_uniform(name: str, q: QTensor, axes: Sequence[int]) -> None:
     """Raise unless all values along `axes` share their parameters."""
-    shape = grid_shape(q)
     for axis in axes:
-        if shape[axis] != 1:
+        if varies(q, axis):
             raise ValueError(
                 f"{name} must have the same parameters all along axis {axis}, got {q.qparams}. "
                 "Quantize it per tensor or, for a stack of tensors, use jax.vmap"
             )
-
-
-def grid_shape(q: QTensor) -> tuple[int, ...]:
-    """The shape of the parameters of `q`, as they broadcast against it."""
-    qparams = q.qparams
-    if qparams.block_size is not None:
-        return qparams.scale.shape
-    shape = [*qparams.stack_shape] + [1] * (q.ndim - len(qparams.stack_shape))
-    if qparams.axis is not None:
-        shape[qparams.axis] = qparams.scale.shape[-1]
-    return tuple(shape)
 
 
 def output_grid(out_qparams: QParams | None, shape: tuple[int, ...]) -> Grid | None:
@@ -76,6 +73,39 @@ def output_grid(out_qparams: QParams | None, shape: tuple[int, ...]) -> Grid | N
     if out_qparams is None:
         return None
     fitting = fitted(out_qparams, shape, "out_qparams")
-    if fitting.dtype.itemsize > 2:
+    if is_wide(fitting):
         raise TypeError(f"out_qparams must have codes of at most 16 bits, got {fitting.dtype}")
     return grid(fitting, shape)
+
+
+def parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """A number, or an array that broadcasts against the last axes of `shape`, as float32."""
+    array = as_float(checks.real_array(name, value))
+    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(given not in (1, size) for given, size in sizes):
+        raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to {shape}")
+    return lax.broadcast_to_rank(array, len(shape)) if array.ndim else array
+
+
+def spatial_rank(name: str, q: QTensor) -> int:
+    checks.shape(
+        name, require_qtensor(name, q), (None, None, ..., None), "(batch, *space, channels)"
+    )
+    return q.ndim - 2
+
+
+def in_channels_last(
+    op: Callable[[QTensor, Any], Any], x: QTensor, out_qparams: QParams | None, channels_first: bool
+) -> Any:
+    """`op(x, out_qparams)` for an op that takes and gives `(batch, *space, channels)`."""
+    if not channels_first:
+        return op(x, out_qparams)
+    order = [0, *range(2, spatial_rank("x", x) + 2), 1]
+    if out_qparams is not None and not is_uniform(require_qparams("out_qparams", out_qparams)):
+        if out_qparams.axis is None or out_qparams.block_size is not None:
+            raise ValueError(
+                f"channels_first needs out_qparams per tensor or per axis, got {out_qparams}"
+            )
+        axis = checks.axis_index("out_qparams.axis", out_qparams.axis, x.ndim)
+        out_qparams = with_axis(out_qparams, order.index(axis))
+    return op(x.transpose(order), out_qparams).transpose([order.index(a) for a in range(x.ndim)])

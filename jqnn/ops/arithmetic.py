@@ -1,24 +1,24 @@
-"""Elementwise arithmetic between tensors with different parameters."""
+"""Elementwise arithmetic between tensors with different parameters. Shapes broadcast."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.core.convert import dequantize, wrap
+from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.numerics import runtime
-from jqnn.numerics.base import Grid, Numerics
+from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import narrow_codes, output_grid
-from jqnn.ops.functions import Activation, Function, finish_reals, integer_target, resolve
+from jqnn.ops.functions import Activation, Ending, integer_target
 
 
 class PreparedAdd(NamedTuple):
+    plan: Add
     target: Grid
-    plan: Any
 
 
 def add(
@@ -29,52 +29,81 @@ def add(
     activation: Activation = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(a + b)`, broadcasting as NumPy does."""
-    a, b = narrow_codes("a", a, 16), narrow_codes("b", b, 16)
-    out = output_grid(out_qparams, _common_shape(a, b))
-    function, arithmetic = resolve(activation), runtime(numerics)
-    grids = storage_grid(a.qparams, a.shape), storage_grid(b.qparams, b.shape)
-    prepared = prepare_add(*grids, out, function, arithmetic)
-    return prepared_add(a, b, prepared, function, out_qparams, arithmetic)
+    """`activation(a + b)`."""
+    return combine("add", a, b, Ending.of(activation, out_qparams, numerics))
 
 
-def storage_grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
-    """An input's grid, bounded by what its storage can hold rather than by `bits`."""
-    info = jnp.iinfo(qparams.dtype)
-    return grid(qparams, shape)._replace(low=jnp.int32(info.min), high=jnp.int32(info.max))
-
-
-def prepare_add(
-    a: Grid, b: Grid, out: Grid | None, function: Function | None, numerics: Numerics
-) -> PreparedAdd | None:
-    """The multipliers of a sum, or None if it has to pass through real values."""
-    target = integer_target(out, function, numerics)
-    return None if target is None else PreparedAdd(target, _plan(a, b, target, numerics))
-
-
-def prepared_add(
+def subtract(
     a: QTensor,
     b: QTensor,
-    prepared: PreparedAdd | None,
-    function: Function | None,
-    out_qparams: QParams | None,
-    numerics: Numerics,
+    *,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
 ) -> QTensor | Array:
-    if prepared is None or out_qparams is None:
-        left, right = _same_rank(dequantize(a), dequantize(b))
-        return finish_reals(left + right, function, out_qparams, numerics)
-    return wrap(_codes(a.values, b.values, prepared, numerics, out_qparams.dtype), out_qparams)
+    """`activation(a - b)`."""
+    return combine("sub", a, b, Ending.of(activation, out_qparams, numerics))
+
+
+def multiply(
+    a: QTensor,
+    b: QTensor,
+    *,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """`activation(a * b)`."""
+    return combine("mul", a, b, Ending.of(activation, out_qparams, numerics))
+
+
+def combine(
+    op: str, a: QTensor, b: QTensor, ending: Ending, prepared: PreparedAdd | None = None
+) -> QTensor | Array:
+    a, b = narrow_codes("a", a, 16), narrow_codes("b", b, 16)
+    if prepared is not None and ending.out_qparams is not None:
+        return QTensor(_add(a.values, b.values, prepared), ending.out_qparams)
+    on_reals, on_codes = _OPS[op]
+    out = output_grid(ending.out_qparams, _common_shape(a, b))
+    target = integer_target(out, ending.function, ending.numerics)
+    overflows = op == "mul" and a.dtype.itemsize == b.dtype.itemsize == 2
+    if ending.out_qparams is None or target is None or overflows:
+        return ending.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
+    return QTensor(_codes(on_codes, a, b, target, ending.numerics), ending.out_qparams)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _plan(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> Any:
-    return numerics.prepare_add(*_same_rank(a, b, target))
+def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:
+    return PreparedAdd(numerics.prepare_add(a, b, target), target)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _codes(a: Array, b: Array, prepared: PreparedAdd, numerics: Numerics, dtype: Any) -> Array:
-    a, b, prepared = _same_rank(a, b, prepared)
-    return numerics.add(a, b, prepared.plan, prepared.target, dtype)
+@jax.jit
+def _add(a: Array, b: Array, prepared: PreparedAdd) -> Array:
+    a, b = _same_rank(a, b)
+    return prepared.plan.codes(a, b, prepared.target)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _codes(
+    op: Callable[..., Array], a: QTensor, b: QTensor, out: Grid, numerics: Numerics
+) -> Array:
+    grids = grid(a.qparams, a.shape), grid(b.qparams, b.shape)
+    return op(numerics, *_same_rank(a.values, b.values, grids, out))
+
+
+def _sum(numerics: Numerics, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
+    return numerics.prepare_add(*grids, out).codes(a, b, out)
+
+
+def _product(numerics: Numerics, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
+    return numerics.multiply(grids[0].steps(a) * grids[1].steps(b), *grids, out)
+
+
+_OPS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "add": (jnp.add, _sum),
+    "sub": (jnp.subtract, lambda numerics, *arguments: numerics.subtract(*arguments)),
+    "mul": (jnp.multiply, _product),
+}
 
 
 def _same_rank(*trees: Any) -> Any:

@@ -7,24 +7,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.qparams import QParams
+from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels import conv as kernels
+from jqnn.kernels.conv import Sliding
+from jqnn.kernels.transposed import transposed
 from jqnn.kernels.windows import Pairs, extent, window_count
-from jqnn.numerics import runtime
-from jqnn.numerics.base import Numerics
-from jqnn.ops import epilogue
+from jqnn.numerics.base import Grid
+from jqnn.ops import epilogue, shape
 from jqnn.ops.arguments import (
     Padding,
     PerAxis,
+    in_channels_last,
     narrow_codes,
     output_grid,
     padding_pairs,
     per_axis,
     require_uniform,
+    spatial_rank,
 )
-from jqnn.ops.functions import Activation, Function, resolve
+from jqnn.ops.functions import Activation, Ending
+
+_MODES = {"zeros": "constant", "reflect": "reflect", "edge": "edge", "circular": "circular"}
 
 
 class Geometry(NamedTuple):
@@ -44,6 +49,9 @@ def conv(
     padding: Padding = "VALID",
     dilation: PerAxis = 1,
     groups: int = 1,
+    padding_mode: str = "zeros",
+    input_dilation: PerAxis = 1,
+    channels_first: bool = False,
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
@@ -58,72 +66,144 @@ def conv(
         padding: "VALID", "SAME", a number, or a number or `(before, after)` pair per axis.
         dilation: The step between the taps of a window.
         groups: How many independent sets the channels form.
+        padding_mode: What the padding holds: "zeros", "reflect", "edge" or "circular".
+        input_dilation: The step between the values of `x`, with zeros in the gaps.
+        channels_first: `x` is `(batch, in, *space)` and `w` is `(out, in // groups, *window)`.
         out_qparams: The parameters of the result. Without them the result is float32.
         activation: A name, or an elementwise function. It comes before the only rounding.
         numerics: The runtime whose rounding to reproduce.
     """
-    x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
-    rank = _spatial_rank(x, w, groups)
+    w, rank = _kernel(x, w, channels_first)
     strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
-    extents = list(map(extent, w.shape, dilation))
-    pairs = padding_pairs(padding, x.shape[1:-1], extents, strides)
-    geometry = Geometry(strides, pairs, dilation, (1,) * rank, groups)
-
-    require_uniform("x", x, range(x.ndim))
-    function, arithmetic = resolve(activation), runtime(numerics)
-    prepared = epilogue.prepare(
-        epilogue.signed_grid(x.qparams, x.shape),
-        epilogue.checked_weights(w),
-        epilogue.checked_bias(bias, w.shape[-1]),
-        output_grid(out_qparams, _output_shape(x, w, geometry)),
-        function,
-        arithmetic,
+    gaps, mode = (
+        per_axis("input_dilation", input_dilation, rank),
+        lookup("padding_mode", padding_mode, _MODES),
     )
-    return prepared_conv(x, w, geometry, prepared, function, out_qparams, arithmetic)
+    if mode != "constant" and max(gaps) > 1:
+        raise ValueError(f"padding_mode={padding_mode!r} needs input_dilation=1, got {gaps}")
+
+    def run(x: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+        space = list(map(extent, x.shape[1:-1], gaps))
+        pairs = padding_pairs(padding, space, list(map(extent, w.shape, dilation)), strides)
+        if mode != "constant":
+            x, pairs = shape.pad(x, ((0, 0), *pairs, (0, 0)), mode=mode), ((0, 0),) * rank
+        geometry = Geometry(strides, pairs, dilation, gaps, groups)
+        return convolve(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+
+    return in_channels_last(run, x, out_qparams, channels_first)
 
 
-def prepared_conv(
+def conv_transpose(
     x: QTensor,
     w: QTensor,
-    geometry: Geometry,
-    prepared: epilogue.Epilogue,
-    function: Function | None,
-    out_qparams: QParams | None,
-    numerics: Numerics,
+    bias: Any = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    transpose_kernel: bool = False,
+    channels_first: bool = False,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
 ) -> QTensor | Array:
+    """A transposed convolution, as `jax.lax.conv_transpose` defines it. See `conv`.
+
+    `strides` spreads the input out. "SAME" makes each axis `strides` times as long, and explicit
+    `padding` goes around the spread input. With `transpose_kernel`, `w` is the kernel of the
+    convolution whose gradient this is, `(*window, out // groups, in)`, as in PyTorch.
+    """
+    w, rank = _kernel(x, w, channels_first)
+    strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
+    if isinstance(padding, str):
+        is_same = lookup("padding", padding.upper(), {"SAME": True, "VALID": False})
+        spans = zip(map(extent, w.shape, dilation), strides, strict=True)
+        padding = [_transposed_padding(span, stride, is_same) for span, stride in spans]
+    if transpose_kernel:
+        w = _transposed_kernel(w, checks.integer("groups", groups, minimum=1))
+
+    def run(x: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+        ones = (1,) * rank
+        geometry = Geometry(
+            ones, padding_pairs(padding, ones, ones, ones), dilation, strides, groups
+        )
+        return convolve(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+
+    return in_channels_last(run, x, out_qparams, channels_first)
+
+
+def convolve(
+    x: QTensor,
+    w: QTensor,
+    bias: Any,
+    geometry: Geometry,
+    ending: Ending,
+    prepared: epilogue.Epilogue | None = None,
+) -> QTensor | Array:
+    """`conv` with its arguments normalized."""
+    x, w, groups = narrow_codes("x", x, 8), narrow_codes("w", w, 8), geometry.groups
+    _check_channels(x, w, groups)
+    require_uniform("x", x, range(x.ndim))
+    if prepared is None:
+        out = output_grid(ending.out_qparams, _output_shape(x, w, geometry))
+        prepared = prepare(grid(x.qparams, x.shape), w, bias, out, ending, geometry)
+
     def input_sums() -> Array:
-        groups = geometry.groups
         sums = _accumulate(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), geometry)
         return sums if groups == 1 else jnp.repeat(sums, w.shape[-1] // groups, axis=-1)
 
-    sums = _accumulate(x, w.values, geometry)
-    return epilogue.finish(sums, input_sums, prepared, function, out_qparams, numerics)
+    return epilogue.finish(_accumulate(x, w.values, geometry), input_sums, prepared, ending)
+
+
+def prepare(
+    source: Grid, w: QTensor, bias: Any, out: Grid | None, ending: Ending, geometry: Geometry
+) -> epilogue.Epilogue:
+    is_transposed = max(geometry.input_dilation) > 1
+    return epilogue.prepare(
+        source, w, bias, out, ending, groups=geometry.groups, is_transposed=is_transposed
+    )
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
     # Padding stands for the real value 0, so it holds the zero point.
-    zero = epilogue.signed_grid(x.qparams, x.shape).zero_point.astype(jnp.int8).reshape(())
+    zero = epilogue.signed_zero(grid(x.qparams, x.shape)).astype(jnp.int8).reshape(())
     codes = epilogue.signed(x.values)
     if x.shape[-1] < 16:
         # Fused with the padding, the op before would loop over these few channels, unvectorized.
         codes = lax.optimization_barrier(codes)
-    padded = pad_input(codes, zero, geometry)
-    sliding = kernels.Sliding(geometry.strides, geometry.dilation, geometry.groups)
-    return kernels.conv(padded, epilogue.signed(w), sliding)
+    strides, padding, dilation, gaps, groups = geometry
+    return transposed(
+        codes, zero, epilogue.signed(w), padding, gaps, Sliding(strides, dilation, groups)
+    )
 
 
-def pad_input(x: Array, fill: Array, geometry: Geometry) -> Array:
-    spatial = zip(geometry.padding, geometry.input_dilation, strict=True)
-    return lax.pad(x, fill, [(0, 0, 0), *((*pair, gap - 1) for pair, gap in spatial), (0, 0, 0)])
+def _kernel(x: QTensor, w: QTensor, channels_first: bool) -> tuple[QTensor, int]:
+    """`w` in Flax's layout, and the number of spatial axes."""
+    rank = spatial_rank("x", x)
+    layout = "(out, in // groups, *window)" if channels_first else "(*window, in // groups, out)"
+    checks.rank("w", narrow_codes("w", w, 8), x.ndim, f"{layout} for x of shape {x.shape}")
+    return w.transpose(*range(2, w.ndim), 1, 0) if channels_first else w, rank
 
 
-def _spatial_rank(x: QTensor, w: QTensor, groups: int) -> int:
-    if x.ndim < 3 or x.ndim != w.ndim:
-        raise ValueError(
-            "x and w must be (batch, *space, in) and (*window, in // groups, out), "
-            f"got {x.shape} and {w.shape}"
-        )
+def _transposed_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
+    total = span + stride - 2 + (0 if is_same else max(span - stride, 0))
+    before = -(-total // 2) if is_same and stride < span else span - 1
+    return before, total - before
+
+
+def _transposed_kernel(w: QTensor, groups: int) -> QTensor:
+    *window, width, inputs = w.shape
+    if inputs % groups:
+        raise ValueError(f"groups={groups} must divide the {inputs} input channels of w")
+    rank = len(window)
+    split = shape.flip(w, range(rank)).reshape(*window, width, groups, inputs // groups)
+    swapped = split.transpose(*range(rank), rank + 2, rank + 1, rank)
+    return swapped.reshape(*window, inputs // groups, groups * width)
+
+
+def _check_channels(x: QTensor, w: QTensor, groups: int) -> None:
     inputs, outputs = x.shape[-1], w.shape[-1]
     if inputs % checks.integer("groups", groups, minimum=1) or outputs % groups:
         raise ValueError(
@@ -131,10 +211,8 @@ def _spatial_rank(x: QTensor, w: QTensor, groups: int) -> int:
         )
     if w.shape[-2] * groups != inputs:
         raise ValueError(
-            f"w has shape {w.shape}, so with groups={groups} it reads {w.shape[-2] * groups} "
-            f"channels, but x has shape {x.shape}"
+            f"with groups={groups}, w reads {w.shape[-2] * groups} channels, but x has {inputs}"
         )
-    return x.ndim - 2
 
 
 def _output_shape(x: QTensor, w: QTensor, geometry: Geometry) -> tuple[int, ...]:

@@ -18,13 +18,13 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, wrap
-from jqnn.core.qparams import QParams, grid
+from jqnn.core.convert import to_reals
+from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.numerics.base import Grid, Numerics
-from jqnn.numerics.exact import as_float, divide, pin
+from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
+from jqnn.numerics.exact import as_float, pin, product
 from jqnn.ops.arguments import narrow_codes, require_uniform
-from jqnn.ops.functions import Function, finish_reals, integer_target
+from jqnn.ops.functions import Ending, integer_target
 
 _INT32_MAX = 2**31 - 1
 _WIDEST_STEP = 255  # the most that an 8-bit code can differ from its zero point
@@ -47,10 +47,9 @@ def signed(codes: Array) -> Array:
     return lax.bitcast_convert_type(codes ^ np.uint8(128), jnp.int8)
 
 
-def signed_grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
-    """The grid of `signed` codes."""
-    source = grid(qparams, shape)
-    return source._replace(zero_point=source.zero_point - 128 * (qparams.dtype == jnp.uint8))
+def signed_zero(source: Grid) -> Array:
+    """The zero point of `signed` codes."""
+    return source.zero_point - 128 * (source.dtype == jnp.uint8)
 
 
 def checked_weights(w: Any) -> QTensor:
@@ -65,7 +64,10 @@ def checked_weights(w: Any) -> QTensor:
 
 def can_overflow(w: QTensor) -> bool:
     """Whether some input makes a sum pass int32. Traced weights are taken at their worst."""
-    if math.prod(w.shape[:-1]) <= SAFE_DEPTH:
+    depth = math.prod(w.shape[:-1])
+    if not isinstance(depth, int) and w.ndim == 2:
+        return False  # `linear` splits a symbolic depth when it runs
+    if depth <= SAFE_DEPTH:
         return False
     if checks.is_traced(w):
         return True
@@ -83,28 +85,44 @@ def checked_bias(bias: Any, features: int) -> QTensor | Array | None:
         raise TypeError(f"bias must be floats or a QTensor, got {checks.brief(bias)}")
     else:
         checked = as_float(checks.real_array("bias", bias))
-    if checked.shape != (features,):
-        raise ValueError(f"bias must have shape ({features},), got {checked.shape}")
+    checks.shape("bias", checked, (features,))
     return checked
 
 
 def prepare(
     source: Grid,
     w: QTensor,
-    bias: QTensor | Array | None,
+    bias: Any,
     out: Grid | None,
-    function: Function | None,
-    numerics: Numerics,
+    ending: Ending,
+    *,
+    groups: int = 1,
+    is_transposed: bool = False,
 ) -> Epilogue:
-    """Everything that `finish` needs. `source` is the `signed_grid` of the input."""
-    target = integer_target(out, function, numerics)
-    epilogue = _prepare(source, w, bias, target, out is not None, numerics)
-    middle = 128 * (w.dtype == jnp.uint8)
-    if _is_known_to_be(w.qparams.zero_point, middle):
-        epilogue = epilogue._replace(weight_zero=None)
-    if _is_known_to_be(epilogue.real_bias, 0):
-        epilogue = epilogue._replace(real_bias=None)
-    return epilogue
+    """Everything that `finish` needs. `source` is the grid of the input."""
+    w, bias = checked_weights(w), checked_bias(bias, w.shape[-1])
+    target = integer_target(out, ending.function, ending.numerics)
+    coarsest: Any = None if out is None else np.float32(np.inf)
+    if ending.within_step:
+        coarsest = target and as_float(target.scale)
+    offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = _terms(
+        source, w, bias, coarsest, 0 if out is None else out.scale.ndim, ending.numerics
+    )
+    if _is_known_to_be(w.qparams.zero_point, 128 * (w.dtype == jnp.uint8)):
+        weight_zero = None
+    if _is_known_to_be(real_bias, 0):
+        real_bias = None
+    layer = Contraction(
+        *(x_scale, w_scale, sum_scale, real_bias, weight_zero),
+        window=w.shape[:-2],
+        groups=groups,
+        is_depthwise=groups > 1 and w.shape[-2:] == (1, groups),
+        is_transposed=is_transposed,
+        per_channel=w.qparams.axis is not None,
+        w_dtype=w.dtype,
+    )
+    rescale = target and _rescale(layer, target, ending.numerics)
+    return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
 
 
 def _is_known_to_be(array: Any, value: int) -> bool:
@@ -112,51 +130,55 @@ def _is_known_to_be(array: Any, value: int) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _prepare(
+def _terms(
     source: Grid,
     w: QTensor,
     bias: QTensor | Array | None,
-    target: Grid | None,
-    rounds_bias: bool,
+    coarsest: Array | None,
+    out_rank: int,
     numerics: Numerics,
-) -> Epilogue:
-    features, rank = w.shape[-1], max(1, source.scale.ndim, target.scale.ndim if target else 0)
+) -> tuple[Any, ...]:
+    """A float bias joins the sums where their unit is at most `coarsest`, if the runtime's does."""
+    features, rank = w.shape[-1], max(1, source.scale.ndim, out_rank)
 
     def per_feature(array: Array) -> Array:
         return lax.broadcast_to_rank(jnp.broadcast_to(array.reshape(-1), (features,)), rank)
 
-    weights = signed_grid(w.qparams, w.shape)
-    steps = signed(w.values).astype(jnp.int32) - weights.zero_point
-    contracted = tuple(range(w.ndim - 1))
-    sum_scale = pin(as_float(source.scale) * per_feature(as_float(weights.scale)))
-    offset = -source.zero_point * per_feature(steps.sum(contracted, dtype=jnp.int32))
+    def total(array: Array) -> Array:
+        return per_feature(array.sum(tuple(range(w.ndim - 1)), dtype=jnp.int32))
 
-    real_bias = None
-    if bias is not None:
-        real_bias = per_feature(dequantize(bias) if isinstance(bias, QTensor) else bias)
-    if real_bias is not None and (rounds_bias or isinstance(bias, QTensor)):
-        rounded = jnp.round(divide(*jnp.broadcast_arrays(real_bias, sum_scale)))
-        codes = rounded.astype(jnp.int32)
+    weights = grid(w.qparams, w.shape)
+    steps, x_scale, w_scale = (
+        weights.steps(w.values),
+        as_float(source.scale),
+        per_feature(weights.scale),
+    )
+    sum_scale, offset = product(x_scale, w_scale), -signed_zero(source) * total(steps)
+
+    real_bias = (
+        None if bias is None else per_feature(to_reals(bias) if isinstance(bias, QTensor) else bias)
+    )
+    rounded = None if real_bias is None else numerics.bias_steps(real_bias, sum_scale)
+    if real_bias is not None and rounded is not None:
+        codes, joins = rounded.astype(jnp.int32), coarsest is not None and sum_scale <= coarsest
         if isinstance(bias, QTensor):
             own = grid(bias.qparams, bias.shape)
-            given = per_feature(bias.values.astype(jnp.int32) - own.zero_point)
             is_on_grid = jnp.isclose(per_feature(as_float(own.scale)), sum_scale, 1e-6, 0)
-            codes = jnp.where(is_on_grid, given, codes)
-        room = _INT32_MAX - _WIDEST_STEP * per_feature(abs(steps).sum(contracted, dtype=jnp.int32))
-        fits = (abs(rounded) < 2.0**31) & (abs(codes) <= room)
-        offset, real_bias = offset + jnp.where(fits, codes, 0), jnp.where(fits, 0, real_bias)
+            codes = jnp.where(is_on_grid, per_feature(own.steps(bias.values)), codes)
+            joins |= is_on_grid
+        room = _INT32_MAX - _WIDEST_STEP * total(abs(steps))
+        joins &= (abs(rounded) < 2.0**31) & (abs(codes) <= room)
+        offset, real_bias = offset + jnp.where(joins, codes, 0), jnp.where(joins, 0, real_bias)
+    return offset, x_scale, w_scale, sum_scale, real_bias, per_feature(signed_zero(weights))
 
-    rescale = None if target is None else numerics.prepare_rescale(sum_scale, target)
-    return Epilogue(offset, per_feature(weights.zero_point), sum_scale, real_bias, target, rescale)
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rescale(layer: Contraction, target: Grid, numerics: Numerics) -> Rescale:
+    return numerics.prepare_rescale(layer, target)
 
 
 def finish(
-    sums: Array,
-    input_sums: Callable[[], Array],
-    epilogue: Epilogue,
-    function: Function | None,
-    out_qparams: QParams | None,
-    numerics: Numerics,
+    sums: Array, input_sums: Callable[[], Array], epilogue: Epilogue, ending: Ending
 ) -> QTensor | Array:
     """Add the bias, apply the activation and rescale. `input_sums` gives each output's Σ x."""
     epilogue = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, sums.ndim), epilogue)
@@ -166,19 +188,17 @@ def finish(
         is_needed = jnp.any(epilogue.weight_zero != 0)
         totals = lax.cond(is_needed, input_sums, lambda: jnp.zeros(shape, jnp.int32))
         sums -= epilogue.weight_zero * totals
-    if out_qparams is None or epilogue.target is None:
-        return finish_reals(_reals(sums, epilogue), function, out_qparams, numerics)
-    return wrap(_codes(sums, epilogue, numerics), out_qparams)
+    if ending.out_qparams is None or epilogue.target is None:
+        return ending.of_reals(_reals(sums, epilogue))
+    return QTensor(_codes(sums, epilogue), ending.out_qparams)
 
 
 @jax.jit
 def _reals(sums: Array, epilogue: Epilogue) -> Array:
-    reals = pin(as_float(sums + epilogue.offset) * epilogue.sum_scale)
+    reals = product(sums + epilogue.offset, epilogue.sum_scale)
     return reals if epilogue.real_bias is None else pin(reals + epilogue.real_bias)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _codes(sums: Array, epilogue: Epilogue, numerics: Numerics) -> Array:
-    assert epilogue.target is not None
-    total = sums + epilogue.offset
-    return numerics.rescale(total, epilogue.rescale, epilogue.target, epilogue.real_bias)
+@jax.jit
+def _codes(sums: Array, epilogue: Epilogue) -> Array:
+    return epilogue.rescale.codes(sums + epilogue.offset, epilogue.target)

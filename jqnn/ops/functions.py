@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +13,24 @@ from jax import Array
 
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.convert import quantize
-from jqnn.core.qparams import QParams, fitted
+from jqnn.core.convert import dequantize, is_wide, to_codes, to_reals
+from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.numerics.base import Grid, Numerics
+from jqnn.numerics import runtime
+from jqnn.numerics.base import Grid, Named, Numerics
+from jqnn.numerics.exact import as_float
 
 Function = Callable[[Array], Array]
 Activation = str | Function | None
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Clamp:
     """An activation that only limits values. It commutes with rounding, so it costs nothing."""
 
-    low: float = -math.inf
-    high: float = math.inf
+    low: Any = -math.inf
+    high: Any = math.inf
 
     def __call__(self, x: Array) -> Array:
         return jnp.clip(x, self.low, self.high)
@@ -34,24 +38,35 @@ class Clamp:
     def narrowed(self, out: Grid, numerics: Numerics) -> Grid:
         """`out`, with only the codes that the clamp lets through."""
         low, high = (
-            out.codes(numerics.steps(jnp.full(out.scale.shape, bound, jnp.float32), out))
-            for bound in (self.low, self.high)
+            numerics.quantize(as_float(x), out).astype(jnp.int32) for x in (self.low, self.high)
         )
-        return out._replace(low=low, high=high)
+        return out.replace(low=low, high=high)
+
+
+def _leaky_relu(x: Array, slope: Any) -> Array:
+    return jnp.where(x >= 0, x, x * slope)
+
+
+def leaky_relu(slope: Any) -> Named:
+    return Named("leaky_relu", _leaky_relu, (slope,))
+
+
+def elu(alpha: Any) -> Named:
+    return Named("elu", jax.nn.elu, (alpha,))
 
 
 FUNCTIONS: MappingProxyType[str, Function] = MappingProxyType(
     {
         "relu": Clamp(0.0),
         "relu6": Clamp(0.0, 6.0),
-        "leaky_relu": jax.nn.leaky_relu,
-        "elu": jax.nn.elu,
-        "gelu": functools.partial(jax.nn.gelu, approximate=False),
-        "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-        "silu": jax.nn.silu,
-        "sigmoid": jax.nn.sigmoid,
-        "tanh": jnp.tanh,
-        "hardswish": jax.nn.hard_swish,
+        "leaky_relu": leaky_relu(0.01),
+        "elu": elu(1.0),
+        "gelu": Named("gelu", functools.partial(jax.nn.gelu, approximate=False)),
+        "gelu_tanh": Named("gelu_tanh", functools.partial(jax.nn.gelu, approximate=True)),
+        "silu": Named("silu", jax.nn.silu),
+        "sigmoid": Named("sigmoid", jax.nn.sigmoid),
+        "tanh": Named("tanh", jnp.tanh),
+        "hardswish": Named("hardswish", jax.nn.hard_swish),
     }
 )
 
@@ -69,7 +84,10 @@ def integer_target(out: Grid | None, function: Function | None, numerics: Numeri
     """The grid to round to directly, or None if the result has to pass through real values."""
     if out is None or function is None:
         return out
-    return function.narrowed(out, numerics) if isinstance(function, Clamp) else None
+    return _narrowed(function, out, numerics) if isinstance(function, Clamp) else None
+
+
+_narrowed = jax.jit(Clamp.narrowed, static_argnums=2)
 
 
 def finish_reals(
@@ -85,4 +103,42 @@ def finish_reals(
     if out_qparams is None:
         return result
     target = fitted(out_qparams, result.shape, "out_qparams")
-    return quantize(result, target, numerics=numerics.name)
+    return to_codes(checks.real_array("the function's result", result), target, numerics)
+
+
+class Ending(NamedTuple):
+    """What an op does with its exact result."""
+
+    function: Function | None
+    out_qparams: QParams | None
+    numerics: Numerics
+    within_step: bool = False  # keep a float bias exact wherever rounding it could cost a step
+
+    @classmethod
+    def of(cls, activation: Activation, out_qparams: QParams | None, numerics: str) -> "Ending":
+        return cls(resolve(activation), out_qparams, runtime(numerics))
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether sums become codes without passing through real values."""
+        return self.out_qparams is not None and isinstance(self.function, Clamp | None)
+
+    def of_reals(self, reals: Array) -> QTensor | Array:
+        return finish_reals(reals, self.function, self.out_qparams, self.numerics)
+
+
+def map_codes(
+    q: QTensor, function: Function, out_qparams: QParams | None, numerics: Numerics
+) -> QTensor | Array:
+    """An activation by itself, with the runtime's own kernel where it has one."""
+    if out_qparams is None:
+        return finish_reals(dequantize(q), function, None, numerics)
+    out_qparams = fitted(out_qparams, q.shape, "out_qparams")
+    if is_wide(q.qparams) or is_wide(out_qparams) or not isinstance(function, Clamp | Named):
+        return finish_reals(to_reals(q), function, out_qparams, numerics)
+    source, out = grid(q.qparams, q.shape), grid(out_qparams, q.shape)
+    if isinstance(function, Clamp):
+        codes = numerics.clamp(q.values, source, function.narrowed(out, numerics))
+    else:
+        codes = numerics.activate(function, q.values, source, out)
+    return QTensor(codes, out_qparams)

@@ -1,18 +1,24 @@
 """Matrix products."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jqnn.core.qparams import QParams
+from jqnn.core import checks
+from jqnn.core.convert import to_reals
+from jqnn.core.layout import Layout
+from jqnn.core.qparams import QParams, grid, is_uniform, require_qparams
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.matmul import matmul
-from jqnn.numerics import runtime
-from jqnn.numerics.base import Numerics
 from jqnn.ops import epilogue
 from jqnn.ops.arguments import narrow_codes, output_grid, require_uniform
-from jqnn.ops.functions import Activation, Function, resolve
+from jqnn.ops.functions import Activation, Ending
+
+Axes = Sequence[int]
 
 
 def linear(
@@ -34,36 +40,130 @@ def linear(
         activation: A name, or an elementwise function. It comes before the only rounding.
         numerics: The runtime whose rounding to reproduce.
     """
-    x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
-    if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
-        raise ValueError(f"x and w must be (..., in) and (in, out), got {x.shape} and {w.shape}")
-    require_uniform("x", x, [-1])
-    function, arithmetic = resolve(activation), runtime(numerics)
-    prepared = epilogue.prepare(
-        epilogue.signed_grid(x.qparams, x.shape),
-        epilogue.checked_weights(w),
-        epilogue.checked_bias(bias, w.shape[1]),
-        output_grid(out_qparams, (*x.shape[:-1], w.shape[1])),
-        function,
-        arithmetic,
-    )
-    return prepared_linear(x, w, prepared, function, out_qparams, arithmetic)
+    return project(x, w, bias, Ending.of(activation, out_qparams, numerics))
 
 
-def prepared_linear(
-    x: QTensor,
-    w: QTensor,
-    prepared: epilogue.Epilogue,
-    function: Function | None,
-    out_qparams: QParams | None,
-    numerics: Numerics,
+def dot_general(
+    a: QTensor,
+    b: QTensor,
+    dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]],
+    *,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
 ) -> QTensor | Array:
-    codes = epilogue.signed(x.values)
-    return epilogue.finish(
-        matmul(codes, epilogue.signed(w.values)),
-        lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True),
-        prepared,
-        function,
-        out_qparams,
-        numerics,
+    """`jax.lax.dot_general` of 8-bit codes. Parameters may vary along any axis not contracted."""
+    return contract(a, b, dimension_numbers, Ending.of(activation, out_qparams, numerics))
+
+
+def project(
+    x: QTensor, w: QTensor, bias: Any, ending: Ending, prepared: epilogue.Epilogue | None = None
+) -> QTensor | Array:
+    """`linear` with its arguments normalized."""
+    x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
+    checks.rank("w", w, 2, "(in, out)")
+    checks.shape("x", x, (..., w.shape[0]), f"(..., {w.shape[0]}) for w of shape {w.shape}")
+    require_uniform("x", x, [-1])
+    if prepared is None:
+        out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
+        prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, ending)
+    if isinstance(w.shape[0], int):
+        return _at_once(x, w, prepared, ending)
+    return lax.cond(
+        jnp.asarray(w.shape[0]) <= epilogue.SAFE_DEPTH,
+        lambda: _at_once(x, w, prepared, ending),
+        lambda: _in_parts(x, w, bias, ending),
     )
+
+
+def contract(
+    a: QTensor, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+) -> QTensor | Array:
+    """`dot_general` as a stack of `linear`s. The axes of its result come in `order`, if given."""
+    a, b = narrow_codes("a", a, 8), narrow_codes("b", b, 8)
+    (a_batch, a_free, a_inner), (b_batch, b_free, b_inner) = _split_axes(a, b, dimension_numbers)
+    require_uniform("a", a, a_inner)
+    require_uniform("b", b, b_inner)
+    batch, rows, columns = _sizes(a, a_batch), _sizes(a, a_free), _sizes(b, b_free)
+    natural = (*batch, *rows, *columns)
+    order = list(range(len(natural)) if order is None else order)
+    shape = tuple(natural[axis] for axis in order)
+    stack, depth = (math.prod(batch),) * bool(batch), math.prod(_sizes(a, a_inner))
+    m, n = math.prod(rows), math.prod(columns)
+
+    def arranged(qparams: QParams, own: Any, axes: Axes, sizes: tuple[int, int]) -> QParams:
+        if is_uniform(qparams) and not stack:
+            return qparams
+        layout = Layout.of(qparams, own, "out_qparams").transpose(axes)
+        return layout.reshape((*stack, *sizes)).qparams(len(stack))
+
+    def matrix(q: QTensor, axes: Axes, sizes: tuple[int, int]) -> QTensor:
+        codes = q.values.transpose(axes).reshape(*stack, *sizes)
+        return QTensor(codes, arranged(q.qparams, q.shape, axes, sizes))
+
+    def run(x: QTensor, w: QTensor, out: QParams | None) -> Any:
+        y = project(x, w, None, ending._replace(function=fused, out_qparams=out))
+        return y.values if isinstance(y, QTensor) else y
+
+    # A function may hold arrays of the result's shape, so it runs in that shape.
+    fused = ending.function if ending.is_integer else None
+    out = require_qparams("out_qparams", ending.out_qparams) if ending.is_integer else None
+    y = (jax.vmap(run) if stack else run)(
+        matrix(a, (*a_batch, *a_free, *a_inner), (m, depth)),
+        matrix(b, (*b_batch, *b_inner, *b_free), (depth, n)),
+        out and arranged(out, shape, [order.index(axis) for axis in range(len(order))], (m, n)),
+    )
+    y = y.reshape(natural).transpose(order)
+    return ending.of_reals(y) if out is None else QTensor(y, out)
+
+
+def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, ending: Ending) -> Any:
+    codes = epilogue.signed(x.values)
+    sums = matmul(codes, epilogue.signed(w.values))
+    return epilogue.finish(
+        sums, lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True), prepared, ending
+    )
+
+
+def _in_parts(x: QTensor, w: QTensor, bias: Any, ending: Ending) -> Any:
+    """For a symbolic depth that turns out too long for int32: exact parts, added as floats."""
+    source, plain = grid(x.qparams, x.shape), Ending(None, None, ending.numerics)
+    prepared = epilogue.prepare(source, w, None, None, plain)
+    parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // epilogue.SAFE_DEPTH
+
+    def add_part(part: Array, total: Array) -> Array:
+        codes = jnp.where(parts == part, x.values, source.zero_point.astype(x.dtype))
+        return total + _at_once(QTensor(codes, x.qparams), w, prepared, plain)
+
+    bias = epilogue.checked_bias(bias, w.shape[1])
+    start = (
+        jnp.float32(0) if bias is None else to_reals(bias) if isinstance(bias, QTensor) else bias
+    )
+    start = jnp.broadcast_to(start, (*x.shape[:-1], w.shape[1]))
+    return ending.of_reals(lax.fori_loop(jnp.int32(0), parts.max(initial=0) + 1, add_part, start))
+
+
+def _sizes(q: QTensor, axes: Axes) -> tuple[int, ...]:
+    return tuple(q.shape[axis] for axis in axes)
+
+
+def _split_axes(a: QTensor, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
+    """The batch, free and contracted axes of each operand."""
+    try:
+        (a_inner, b_inner), (a_batch, b_batch) = numbers
+        given = [(a, list(a_batch), list(a_inner)), (b, list(b_batch), list(b_inner))]
+    except (TypeError, ValueError):
+        raise TypeError(
+            "dimension_numbers must be ((a's contracted axes, b's), (a's batch axes, b's)), "
+            f"got {numbers!r}"
+        ) from None
+    split: list[tuple[Axes, Axes, Axes]] = []
+    for q, batch, inner in given:
+        used = checks.axis_indices("dimension_numbers", batch + inner, q.ndim)
+        free = [axis for axis in range(q.ndim) if axis not in used]
+        split.append((used[: len(batch)], free, used[len(batch) :]))
+    if any(_sizes(a, split[0][part]) != _sizes(b, split[1][part]) for part in (0, 2)):
+        raise ValueError(
+            f"dimension_numbers={numbers} pairs axes of unequal lengths in {a.shape} and {b.shape}"
+        )
+    return split

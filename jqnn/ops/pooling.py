@@ -1,41 +1,57 @@
-"""Pooling over windows, and means over axes."""
+"""Pooling over the spatial axes of `(batch, *space, channels)`."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import wrap
 from jqnn.core.qparams import QParams, grid
-from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.qtensor import QTensor, moved
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max, window_sum
+from jqnn.kernels.windows import extent
 from jqnn.numerics import runtime
-from jqnn.numerics.base import Numerics
-from jqnn.numerics.exact import as_float, divide, pin
+from jqnn.numerics.base import Numerics, Windows
+from jqnn.numerics.exact import ratio
 from jqnn.ops.arguments import (
     Padding,
     PerAxis,
+    in_channels_last,
     narrow_codes,
     output_grid,
     padding_pairs,
     per_axis,
     require_uniform,
+    spatial_rank,
 )
+from jqnn.ops.means import from_sums, mean_over, require_summable
 
 
 def max_pool(
-    q: QTensor, window: PerAxis, *, strides: PerAxis | None = None, padding: Padding = "VALID"
+    q: QTensor,
+    window: PerAxis,
+    *,
+    strides: PerAxis | None = None,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    channels_first: bool = False,
 ) -> QTensor:
-    """The largest value in each window of `(batch, *space, channels)`. Padding never wins.
+    """The largest value in each window. Padding never wins.
 
-    `strides` defaults to `window`, and `padding` is as for `conv`.
+    `strides` defaults to `window`, and `padding` is as for `conv`. `ceil_mode` keeps a last
+    window that hangs over the end, if it starts before the padding there.
     """
-    pooling = _pooling(require_qtensor("q", q), window, strides, padding)
-    return QTensor(_window_max(q.values, pooling), q.qparams)
+
+    def run(q: QTensor, _: None) -> QTensor:
+        pooling, _overhang = _pooling(q, window, strides, padding, dilation, ceil_mode)
+        return pooled(q, _window_max(q.values, pooling))
+
+    return in_channels_last(run, q, None, channels_first)
 
 
 def avg_pool(
@@ -45,102 +61,188 @@ def avg_pool(
     strides: PerAxis | None = None,
     padding: Padding = "VALID",
     count_include_pad: bool = True,
+    ceil_mode: bool = False,
+    channels_first: bool = False,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean of each window of `(batch, *space, channels)`.
+    """The mean of each window. See `max_pool`.
 
-    Padding holds the real value 0, and counts in the divisor if `count_include_pad`.
+    Padding holds the real value 0, and counts in the divisor if `count_include_pad`. What
+    `ceil_mode` adds never counts.
     """
-    pooling = _pooling(narrow_codes("q", q, 16), window, strides, padding)
-    return window_mean(q, pooling, bool(count_include_pad), out_qparams, runtime(numerics))
+
+    def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+        pooling, overhang = _pooling(q, window, strides, padding, 1, ceil_mode)
+        counted = bool(count_include_pad)
+        return window_mean(q, pooling, counted, out_qparams, runtime(numerics), overhang)
+
+    return in_channels_last(run, q, out_qparams, channels_first)
 
 
-def mean(
+def adaptive_max_pool(q: QTensor, size: PerAxis, *, channels_first: bool = False) -> QTensor:
+    """Pool to the spatial `size`. Window i of m spans floor(i·n/m) to ceil((i + 1)·n/m)."""
+
+    def run(q: QTensor, _: None) -> QTensor:
+        lowest = jnp.iinfo(q.dtype).min
+        return pooled(q, _adaptive(q.values, _adaptive_sizes(q, size), jnp.max, lowest))
+
+    return in_channels_last(run, q, None, channels_first)
+
+
+def adaptive_avg_pool(
     q: QTensor,
-    axis: int | Sequence[int] | None = None,
+    size: PerAxis,
+    *,
+    channels_first: bool = False,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """The mean of each window of `adaptive_max_pool`."""
+
+    def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+        sizes = _adaptive_sizes(narrow_codes("q", q, 16), size)
+        spans = [n if m == 1 else n // m + 2 for n, m in zip(q.shape[1:], sizes, strict=False)]
+        require_summable(math.prod(spans), q)
+        total = functools.partial(_adaptive, sizes=sizes, reduce=_sum, neutral=0)
+        count = total(jnp.ones((1, *q.shape[1:-1], 1), jnp.int32))
+        source = grid(q.qparams, q.shape)
+        return from_sums(q, source, total, count, True, out_qparams, runtime(numerics))
+
+    return in_channels_last(run, q, out_qparams, channels_first)
+
+
+def global_max_pool(q: QTensor, *, keepdims: bool = False, channels_first: bool = False) -> QTensor:
+    """The largest value of each channel: `(batch, channels)`, unless `keepdims`."""
+    y = adaptive_max_pool(q, 1, channels_first=channels_first)
+    return y if keepdims else y.reshape(q.shape[0], q.shape[1 if channels_first else -1])
+
+
+def global_avg_pool(
+    q: QTensor,
     *,
     keepdims: bool = False,
+    channels_first: bool = False,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean over `axis`, or over all axes, from exact integer sums."""
-    q = narrow_codes("q", q, 16)
-    given = range(q.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = tuple(checks.axis_index("axis", one, q.ndim) for one in given)
-    require_uniform("q", q, axes)
-    count = math.prod(q.shape[one] for one in axes)
-    if count == 0:
-        raise ValueError(f"axis={axis} of shape {q.shape} has no values to average")
-    if not sum_fits_int32(count, 8 * q.dtype.itemsize):
-        raise ValueError(
-            f"axis={axis} of shape {q.shape} holds {count} values, whose sum could overflow "
-            "int32. Take the mean one axis at a time"
-        )
-    return _mean(q, axes, bool(keepdims), out_qparams, runtime(numerics))
+    """The mean of each channel: `(batch, channels)`, unless `keepdims`."""
+    first = 2 if channels_first else 1
+    axes = tuple(range(first, first + spatial_rank("q", narrow_codes("q", q, 16))))
+    return mean_over(q, axes, bool(keepdims), True, out_qparams, runtime(numerics))
 
 
-def sum_fits_int32(count: int, bits: int) -> bool:
-    """Whether `count` codes sum safely. A symbolic count cannot be checked, and passes."""
-    return not isinstance(count, int) or count << bits <= 2**31
+def pooled(q: QTensor, codes: Array) -> QTensor:
+    """`codes`, which were selected along axes where the parameters of `q` do not vary."""
+    return moved(q, codes, lambda layout: layout.resized(codes.shape))
 
 
-_window_max = jax.jit(window_max, static_argnums=1)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 4))
-def _mean(
-    q: QTensor,
-    axes: tuple[int, ...],
-    keepdims: bool,
-    out_qparams: QParams | None,
-    numerics: Numerics,
-) -> QTensor | Array:
-    source = grid(q.qparams, q.shape)
-    steps = q.values.astype(jnp.int32) - source.zero_point
-    sums = steps.sum(axes, dtype=jnp.int32, keepdims=keepdims)
-    source = jax.tree.map(lambda x: x.max(axes, keepdims=keepdims) if x.ndim else x, source)
-    count = jnp.asarray(math.prod(q.shape[axis] for axis in axes))
-    target = output_grid(out_qparams, sums.shape)
-    if target is None or out_qparams is None:
-        return divide(pin(as_float(sums) * as_float(source.scale)), as_float(count))
-    return wrap(numerics.mean(sums, count, source, target), out_qparams)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 4))
 def window_mean(
     q: QTensor,
     pooling: Pooling,
     counts_padding: bool,
     out_qparams: QParams | None,
     numerics: Numerics,
+    overhang: tuple[int, ...] | None = None,
 ) -> QTensor | Array:
-    pooled = tuple(axis for axis, size in enumerate(pooling.window) if size != 1)
+    axes = pooling.axes
+    require_uniform("q", narrow_codes("q", q, 16), axes)
     is_global = pooling.window[1:-1] == q.shape[1:-1] and pooling.window[0] == 1
     if is_global and pooling.window[-1] == 1 and not any(map(any, pooling.padding)):
-        return _mean(q, pooled, True, out_qparams, numerics)
-    source, sum_windows = grid(q.qparams, q.shape), functools.partial(window_sum, pooling=pooling)
-    count = window_sizes(q.shape, pooling, counts_padding)
-    target = output_grid(out_qparams, jax.eval_shape(sum_windows, q.values).shape)
-    if target is None or out_qparams is None:
-        return divide(sum_windows(source.reals(q.values)), as_float(count))
-    return wrap(numerics.average_pool(q.values, sum_windows, count, source, target), out_qparams)
+        return mean_over(q, axes, True, True, out_qparams, numerics)
+    require_summable(math.prod(pooling.window), q)
+    return _window_mean(q, pooling, counts_padding, overhang, out_qparams, numerics)
 
 
-def window_sizes(shape: tuple[int, ...], pooling: Pooling, counts_padding: bool) -> Array:
-    """The divisor of each window's sum."""
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 5))
+def _window_mean(
+    q: QTensor,
+    pooling: Pooling,
+    counts_padding: bool,
+    overhang: tuple[int, ...] | None,
+    out_qparams: QParams | None,
+    numerics: Numerics,
+) -> QTensor | Array:
+    source, total = grid(q.qparams, q.shape), functools.partial(window_sum, pooling=pooling)
+    count = window_sizes(q.shape, pooling, counts_padding, overhang)
+    out = output_grid(out_qparams, jax.eval_shape(total, q.values).shape)
+    if out is None or out_qparams is None:
+        return ratio(total(source.reals(q.values)), count)
+    windows = Windows(total, count, q.ndim - 2)
+    return QTensor(numerics.average_pool(q.values, windows, source, out), out_qparams)
+
+
+def window_sizes(
+    shape: tuple[int, ...], pooling: Pooling, counts_padding: bool, overhang: Any = None
+) -> Array:
+    """The divisor of each window's sum. The last `overhang` of each axis' padding never counts."""
+    if counts_padding and not any(overhang or ()):
+        return jnp.asarray(math.prod(pooling.window), jnp.int32)
+    sizes = [size if axis in pooling.axes else 1 for axis, size in enumerate(shape)]
     if counts_padding:
-        return jnp.asarray(math.prod(pooling.window))
-    moves = zip(pooling.window, pooling.strides, pooling.padding, strict=True)
-    sizes = [1 if m == (1, 1, (0, 0)) else size for m, size in zip(moves, shape, strict=True)]
+        sizes = [
+            n + sum(pair) - e for n, pair, e in zip(sizes, pooling.padding, overhang, strict=True)
+        ]
+        pooling = pooling._replace(padding=tuple((0, extra) for extra in overhang))
     return lax.max(plain_window_sum(jnp.ones(sizes, jnp.int32), pooling), jnp.int32(1))
 
 
-def _pooling(q: QTensor, window: PerAxis, strides: PerAxis | None, padding: Padding) -> Pooling:
-    if q.ndim < 3:
-        raise ValueError(f"q must be (batch, *space, channels), got shape {q.shape}")
-    require_uniform("q", q, range(1, q.ndim - 1))
-    window = per_axis("window", window, q.ndim - 2)
-    strides = window if strides is None else per_axis("strides", strides, q.ndim - 2)
-    pairs = padding_pairs(padding, q.shape[1:-1], window, strides)
-    return Pooling((1, *window, 1), (1, *strides, 1), ((0, 0), *pairs, (0, 0)), (1,) * q.ndim)
+_window_max = jax.jit(window_max, static_argnums=1)
+
+
+def _pooling(
+    q: QTensor, window: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> tuple[Pooling, tuple[int, ...]]:
+    rank = spatial_rank("q", q)
+    require_uniform("q", q, range(1, rank + 1))
+    window, dilation = per_axis("window", window, rank), per_axis("dilation", dilation, rank)
+    strides = window if strides is None else per_axis("strides", strides, rank)
+    extents = list(map(extent, window, dilation))
+    pairs = padding_pairs(padding, q.shape[1:-1], extents, strides)
+    overhang = [0] * rank
+    sides = [(side, span) for pair, span in zip(pairs, extents, strict=True) for side in pair]
+    if not isinstance(padding, str) and any(not 0 <= side < span for side, span in sides):
+        raise ValueError(f"padding={padding} must be from 0 to less than the window {window}")
+    if ceil_mode and str(padding).upper() not in ("SAME", "SAME_LOWER"):
+        overhang = [
+            min(s - 1, n - 1 - p[1]) for s, n, p in zip(strides, extents, pairs, strict=True)
+        ]
+    grown = [
+        (before, after + extra) for (before, after), extra in zip(pairs, overhang, strict=True)
+    ]
+    pooling = Pooling(
+        (1, *window, 1), (1, *strides, 1), ((0, 0), *grown, (0, 0)), (1, *dilation, 1)
+    )
+    return pooling, (0, *overhang, 0)
+
+
+def _adaptive_sizes(q: QTensor, size: Any) -> tuple[int, ...]:
+    rank = spatial_rank("q", q)
+    require_uniform("q", q, range(1, rank + 1))
+    if 0 in q.shape[1:-1]:
+        raise ValueError(f"q has no values to pool: got {checks.brief(q)}")
+    return per_axis("size", size, rank)
+
+
+def _sum(x: Array, axis: int) -> Array:
+    return x.sum(axis, dtype=x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("sizes", "reduce", "neutral"))
+def _adaptive(
+    x: Array, sizes: tuple[int, ...], reduce: Callable[..., Array], neutral: int
+) -> Array:
+    for axis, m in enumerate(sizes, 1):
+        before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if n % m == 0:
+            x = reduce(x.reshape(*before, m, n // m, *after), axis + 1)
+            continue
+        # Gather the widest window at each start, and blank what lies past its end.
+        i, length = jnp.arange(m, dtype=jnp.int32)[:, None], jnp.asarray(n, jnp.int32)
+        indices = i * length // m + jnp.arange(n // m + 2, dtype=jnp.int32)[None]
+        windows = jnp.take(x, indices, axis, mode="clip")
+        inside = lax.broadcast_in_dim(
+            indices * m < (i + 1) * length, windows.shape, (axis, axis + 1)
+        )
+        x = reduce(jnp.where(inside, windows, x.dtype.type(neutral)), axis + 1)
+    return x

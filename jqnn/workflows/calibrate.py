@@ -14,6 +14,7 @@ from jqnn.calibration.observers import MinMax, Range
 from jqnn.graph.chunks import can_split
 from jqnn.graph.dims import resolve
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import ACTIVATIONS
 from jqnn.graph.run import Runner
 from jqnn.graph.trace import Traced
 from jqnn.ops.convolution import Geometry
@@ -89,7 +90,7 @@ def _label(graph: Graph, input_names: list[str], value: int) -> str:
             return f"the output of {node.op}"
         value = sources[0]
         relation = (
-            relation if node.op in ("clamp", "map", "reshape", "transpose") else "a tensor after"
+            relation if node.op in (*ACTIVATIONS, "reshape", "transpose") else "a tensor after"
         )
     name = input_names[graph.inputs.index(value)]
     return name if relation == "the output of" else f"{relation} {name}"

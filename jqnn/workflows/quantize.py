@@ -18,6 +18,7 @@ from jqnn.graph.ir import Node
 from jqnn.graph.passes.explain import explain_floats
 from jqnn.graph.passes.integerize import integerize
 from jqnn.graph.passes.placement import Coding, insert_quantizers, place
+from jqnn.graph.passes.trial import Trial
 from jqnn.graph.qmodel import Program, QModel
 from jqnn.graph.trace import Traced
 from jqnn.ops.epilogue import SAFE_DEPTH, can_overflow
@@ -111,21 +112,26 @@ class _Plan:
         corrected = [
             n for n in layers if n.layer in codings and self._settings[n.layer].correct_bias
         ]
-        self.probe = Probe(traced, list(self._placement.observed), corrected)
+        self.probe = Probe(traced, list(self._placement.measured), corrected)
 
     def build(self, statistics: Statistics) -> QModel:
         graph, values = self.traced.graph, self.traced.values
-        spans = dict(zip(self._placement.observed, np.transpose(statistics.ranges), strict=True))
+        origins = np.array(list(self._placement.measured.values()))
+        lows, highs = map(np.asarray, statistics.ranges)
 
         @functools.cache
         def qparams_for(value: int, coding: Coding) -> QParams:
-            low, high = spans[value]
+            low, high = lows[origins == value].min(), highs[origins == value].max()
             symmetric = not coding.asymmetric
             return qparams_for_range(low, high, coding.dtype, symmetric=symmetric, bits=coding.bits)
 
         weights_for = functools.partial(self._quantized, statistics)
-        graph = insert_quantizers(graph, values, self._placement, qparams_for, weights_for)
-        graph = explain_floats(integerize(graph, values, self._numerics), values, self._skipped)
+        graph = insert_quantizers(
+            graph, values, self._placement, qparams_for, weights_for, self._numerics
+        )
+        trial = Trial(values, dict(self.traced.signature.example))
+        graph = integerize(graph, values, trial, self._numerics)
+        graph = explain_floats(graph, values, self._skipped)
         unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
         diagnose.warn_of_float_weights(graph, values, unasked)
         return QModel(Program(graph, self.traced.signature), values.constants)

@@ -87,10 +87,12 @@ def test_the_quick_add_equals_the_general_one_on_every_pair_of_codes(rng):
     @jax.jit
     def both(scales, zero_points):
         bounds = jnp.int32(-128), jnp.int32(127)
-        grids = [Grid(s, z, *bounds) for s, z in zip(scales, zero_points, strict=True)]
+        grids = [
+            Grid(s, z, *bounds, np.dtype(np.int8)) for s, z in zip(scales, zero_points, strict=True)
+        ]
         plan = onnx.prepare_add(*grids)
         plans = (plan, plan._replace(splits=False))
-        return plan.splits, *(onnx.add(a, b, p, grids[2], jnp.int8) for p in plans)
+        return plan.splits, *(p.codes(a, b, grids[2]) for p in plans)
 
     quick_runs = 0
     for _ in range(300):

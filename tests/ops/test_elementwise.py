@@ -61,5 +61,4 @@ def test_parameters_follow_their_axis(rng):
     q = random_qtensor(rng, (2, 3, 4), axis=1)
     np.testing.assert_array_equal(reals(ops.transpose(q, (1, 2, 0))), reals(q).transpose(1, 2, 0))
     np.testing.assert_array_equal(reals(ops.reshape(q, (2, 3, 2, 2))), reals(q).reshape(2, 3, 2, 2))
-    with pytest.raises(ValueError, match=r"shape=\(4, 3, 2\) mixes values"):
-        ops.reshape(q, (4, 3, 2))
+    np.testing.assert_array_equal(reals(ops.reshape(q, (4, 3, 2))), reals(q).reshape(4, 3, 2))

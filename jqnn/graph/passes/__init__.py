@@ -4,9 +4,11 @@ from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph
 from jqnn.graph.passes.activations import group_activations
 from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
+from jqnn.graph.passes.control import within_subgraphs
 from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
+from jqnn.graph.passes.regions import attach_biases, find_softmaxes
 
 
 def simplify(graph: Graph, values: Values) -> Graph:
@@ -18,6 +20,21 @@ def simplify(graph: Graph, values: Values) -> Graph:
         cancel_transposes,
         name_layers,
         fold_affine,
+        find_means,
+        group_activations,
+    ):
+        graph = rewrite(graph, values)
+    return graph
+
+
+def simplify_regions(graph: Graph, values: Values) -> Graph:
+    """The same for a graph that quantizes by itself, whose weights have to stay codes."""
+    graph = fold_constants(postpone_broadcasts(graph, values), values, keep=("dequantize",))
+    graph = within_subgraphs(graph, values, simplify_regions)
+    for rewrite in (
+        find_softmaxes,
+        cancel_transposes,
+        attach_biases,
         find_means,
         group_activations,
     ):

@@ -10,7 +10,7 @@ from jqnn.graph.run import kind
 
 
 def group_activations(graph: Graph, values: Values) -> Graph:
-    """Turn each such function into a `clamp`, a `map` of a subgraph, or one after the other."""
+    """Turn each such function into a `clamp`, then a `leaky_relu` or a `map` of a subgraph."""
     roots = _roots(graph, values)
     ends = {
         value
@@ -74,7 +74,21 @@ def _add_activation(builder: Builder, body: Graph, last: Node) -> None:
         start = clamped
     if value != last.output:
         rest = Graph((value,), body.nodes[used:], body.outputs)
-        builder.add(Node("map", (start,), last.outputs, {"body": rest}, last.scope))
+        slope = _leaky_slope(rest, values)
+        op, options = ("map", {"body": rest}) if slope is None else ("leaky_relu", {"slope": slope})
+        builder.add(Node(op, (start,), last.outputs, options, last.scope))
+
+
+def _leaky_slope(body: Graph, values: Values) -> float | None:
+    """The slope, if `body` is where(x > 0, x, slope * x). Runtimes have kernels for that."""
+    x, steps = body.inputs[0], {node.op.replace("ge", "gt"): node for node in body.nodes}
+    if len(body.nodes) != 3 or steps.keys() != {"gt", "mul", "select"}:
+        return None
+    test, scaled = steps["gt"], steps["mul"]
+    is_sign_test = test.input == x and values.scalar(test.operands[1]) == 0
+    if not is_sign_test or steps["select"].operands != (test.output, scaled.output, x):
+        return None
+    return values.scalar(scaled.operands[scaled.input == x]) if x in scaled.operands else None
 
 
 def _clamp_step(body: Graph, value: int, values: Values) -> tuple[tuple[float, float], int] | None:

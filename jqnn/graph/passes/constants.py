@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+import jax
 
 from jqnn.graph.builder import Builder, Values, has_effects, on_host
 from jqnn.graph.dims import is_fixed
@@ -38,7 +38,7 @@ def postpone_broadcasts(graph: Graph, values: Values) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
-def fold_constants(graph: Graph, values: Values) -> Graph:
+def fold_constants(graph: Graph, values: Values, keep: tuple[str, ...] = ()) -> Graph:
     """Replace nodes that read only constants with their results, and drop those that do nothing."""
     builder, runner = Builder(values), Runner(values.constants, {})
     folded: dict[Any, tuple[int, ...]] = {}
@@ -46,7 +46,7 @@ def fold_constants(graph: Graph, values: Values) -> Graph:
         operands = [builder[value] for value in node.operands]
         if _is_identity(node, operands, values):
             builder.alias(node.output, operands[0])
-        elif not _is_constant(node, operands, values):
+        elif node.op in keep or not _is_constant(node, operands, values):
             builder.add(node)
         else:
             # Equal calls share one result, so that a weight that is used twice stays one weight.
@@ -56,7 +56,8 @@ def fold_constants(graph: Graph, values: Values) -> Graph:
                     None if v is None else values.constants[builder[v]] for v in node.inputs
                 ]
                 path = _main_path(operands, values)
-                results = runner.call(node, contents)
+                with jax.ensure_compile_time_eval():
+                    results = runner.call(node, contents)
                 folded[key] = tuple(values.constant(on_host(x), path) for x in results)
             for old, new in zip(node.outputs, folded[key], strict=True):
                 builder.alias(old, new)
@@ -64,6 +65,8 @@ def fold_constants(graph: Graph, values: Values) -> Graph:
 
 
 def _is_constant(node: Node, operands: list[int], values: Values) -> bool:
+    if node.op == "qparams" and len(values.shape(node.input)) > node.options["rank"]:
+        return False  # a file cannot hold a stack of parameters as one constant
     nested = [inner for graph in node.subgraphs for inner in graph.walk()]
     options = tuple(option for each in (node, *nested) for option in each.options.values())
     return (
@@ -84,4 +87,8 @@ def _is_identity(node: Node, operands: list[int], values: Values) -> bool:
 def _main_path(operands: list[int], values: Values) -> str:
     """A value computed from weights is named after the largest of them."""
     named = [value for value in operands if value in values.paths]
-    return values.paths[max(named, key=lambda v: np.size(values.constants[v]))] if named else ""
+    return (
+        values.paths[max(named, key=lambda v: getattr(values.constants[v], "size", 0))]
+        if named
+        else ""
+    )

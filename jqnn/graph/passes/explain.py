@@ -13,7 +13,7 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
     nodes, from_codes = [], set[int]()
     for node in graph.nodes:
         inputs = coded_inputs(node, values)
-        if node.op in ("dequantize", "q.conv", "q.linear") or (
+        if node.op in ("dequantize", "q.conv", "q.linear", "q.dot") or (
             inputs and from_codes >= set(inputs)
         ):
             from_codes.update(() if node.layer in skipped else node.outputs)
@@ -36,7 +36,7 @@ def has_float_weights(node: Node, values: Values) -> bool:
 
 
 def _computes_floats(node: Node, values: Values) -> bool:
-    if node.op.startswith("q.") or node.op in ("quantize", "dequantize", "convert"):
+    if node.op.startswith("q.") or node.op in ("quantize", "dequantize", "qparams", "convert"):
         return False
     if moves_values(node, values) and node.op not in ("max_pool", "reduce_max", "reduce_min"):
         return False
@@ -52,6 +52,8 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
         return "neither operand is a constant weight"
     if node.op in ("scan", "while", "switch"):
         return "loops and branches are not quantized"
+    if node.op == "map" and not coded_inputs(node, values) and values.is_float(node.input):
+        return "it can be too steep for a rounded input"
     if not coded_inputs(node, values):
         return "it has no integer form"
     return (

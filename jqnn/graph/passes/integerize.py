@@ -1,76 +1,206 @@
-"""Turning dequantize → op → quantize into integer ops."""
+"""Turning dequantize → op → quantize into integer ops.
 
+Going forward, each dequantize sinks below the ops that only move or order values. Each quantize
+then looks back for an integer op that gives its codes. What fits no rule stays as it is.
+"""
+
+import math
 from typing import Any
 
+from jqnn.core.qparams import is_uniform
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.rules import ACTIVATIONS, activation_after, coded_inputs, moves_values
+from jqnn.graph.op import Kind
+from jqnn.graph.passes import control
+from jqnn.graph.passes.forms import elementwise_region, integer_form
+from jqnn.graph.passes.rules import ACTIVATIONS, moves_values
+from jqnn.graph.passes.trial import Trial
+from jqnn.graph.run import kind
+
+_INTEGER_CONTRACTIONS = ("q.conv", "q.linear", "q.dot")
+_ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
+# Ops whose result is picked from these operands, so that rounding them first changes nothing.
+_PICKING = {
+    "concatenate": slice(None),
+    "pad": slice(2),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, None, 2),
+}
 
 
-def integerize(graph: Graph, values: Values, numerics: str) -> Graph:
-    """Every op between codes as an integer op. What does not fit a rule stays as it is."""
-    rewrite = _Rewrite(graph, values, numerics)
-    for node in graph.nodes:
-        if not rewrite.replaced.intersection(node.outputs):
-            rewrite.visit(node)
+def integerize(
+    graph: Graph, values: Values, trial: Trial, numerics: str, faithful: bool = False
+) -> Graph:
+    """Every op between codes as an integer op.
+
+    `faithful` is for a graph whose own results are the reference, not a runtime's: moves give
+    identical codes, the rest stay within a step, and loops and branches are rewritten too.
+    """
+    rewrite = Rewrite(graph, values, trial, numerics, faithful)
+    rewrite.visit_all()
     return rewrite.builder.finish(graph.inputs, graph.outputs)
 
 
-class _Rewrite:
-    def __init__(self, graph: Graph, values: Values, numerics: str) -> None:
-        self.graph, self.values, self.numerics = graph, values, numerics
+class Rewrite:
+    def __init__(
+        self, graph: Graph, values: Values, trial: Trial, numerics: str, faithful: bool
+    ) -> None:
+        self.graph, self.values, self.trial = graph, values, trial
+        self.numerics, self.faithful = numerics, faithful
         self.builder = Builder(values)
         self.codes: dict[int, int] = {}  # for each dequantized tensor, its codes
-        self.replaced: set[int] = set()  # the results of nodes that an integer op has absorbed
+        self._contracted: set[int] = set()  # the real results of integer contractions
 
-    def visit(self, node: Node) -> None:
-        inputs = node.operands if node.layer else coded_inputs(node, self.values)
-        if node.op == "dequantize":
-            self.codes[node.output] = node.input
-        elif node.op == "quantize":
-            node = node.replace(options={"numerics": self.numerics})
-        elif inputs and self.codes.keys() >= set(inputs):
-            if moves_values(node, self.values):
-                return self._move(node)
-            node = self._integer_form(node) or node
-        self.builder.add(node)
+    def inside(self, graph: Graph) -> "Rewrite":
+        return Rewrite(graph, self.values, self.trial, self.numerics, self.faithful)
 
-    def _move(self, node: Node) -> None:
-        """Move the codes, and dequantize afterwards."""
-        source = self.codes[node.input]
-        dtype = self.values.dtype(source)
-        moved = tuple(self.values.new(self.values.shape(value), dtype) for value in node.outputs)
-        op, rest = ("q.pad", ()) if node.op == "pad" else (node.op, node.inputs[1:])
-        self.builder.add(node.replace(op=op, inputs=(source, *rest), outputs=moved))
-        for codes, value in zip(moved, node.outputs, strict=True):
-            options = {"dtype": str(self.values.dtype(value))}
-            self.visit(Node("dequantize", (codes,), (value,), options, node.scope))
+    def visit_all(self) -> None:
+        for node in self.graph.nodes:
+            self.builder.scope = node.scope
+            if node.op == "dequantize":
+                self.dequantize(node.input, node.output)
+            elif node.op == "quantize":
+                self._quantize(node)
+            elif node.op in control.OPS and self.faithful:
+                control.rewrite(self, node)
+            elif not (self._sink(node) or self._contract(node)):
+                if node.op in ("qparams", "qtensor"):
+                    self.trial.run(node)
+                self.builder.add(node)
 
-    def _integer_form(self, node: Node) -> Node | None:
-        activation = node if node.op in ACTIVATIONS else activation_after(node, self.graph)
-        last = activation or node
-        if rounding := self._rounding(last):
-            out, outputs = rounding.inputs[1], rounding.outputs
-        elif node.layer:
-            out, outputs = None, last.outputs
+    def dequantize(self, codes: int, value: int) -> None:
+        self.codes[value] = self.builder[codes]
+        options = {"dtype": str(self.values.dtype(value))}
+        self.builder.add(Node("dequantize", (codes,), (value,), options, self.builder.scope))
+
+    def _sink(self, node: Node) -> bool:
+        """Move or order the codes, and dequantize afterwards."""
+        if not node.operands or node.input not in self.codes:
+            return False
+        source, rest, options = self.codes[node.input], node.inputs[1:], node.options
+        if node.op == "clamp" and options["bounds"] == (0, math.inf):
+            op, options = "q.relu", {}
+        elif node.op == "map" and [step.op for step in options["body"].nodes] == ["neg"]:
+            op, options = "q.neg", {}
+        elif moves_values(node, self.values):
+            op, rest = ("q.pad", ()) if node.op == "pad" else (node.op, rest)
+        elif node.op in _ORDERING:
+            op = f"q.{node.op}"
         else:
+            return False
+        moved = node.outputs if kind(node) is Kind.MOVE else node.outputs[:1]
+        moved = tuple(filter(self.values.is_float, moved))
+        gives_indices = any(self.graph.readers.get(v) for v in node.outputs[len(moved) :])
+        if gives_indices and not self._is_lossless(node.input):
+            self.trial.refusals[node.output] = "its float type cannot tell all the codes apart"
+            return False
+        results = [self.values.new(self.values.shape(v), self.values.dtype(source)) for v in moved]
+        outputs = (*results, *node.outputs[len(moved) :])
+        on_codes = node.replace(op=op, inputs=(source, *rest), outputs=outputs, options=options)
+        if not self._add(on_codes, node.output):
+            return False
+        for codes, value in zip(results, moved, strict=True):
+            self.dequantize(codes, value)
+        return True
+
+    def _is_lossless(self, value: int) -> bool:
+        """Whether a dequantized tensor holds every code exactly."""
+        q = self.trial.form(self.codes[value])
+        floats = (self.values.dtype(value), q.qparams.scale.dtype)
+        return q.dtype.itemsize <= 2 and all(dtype.itemsize >= 4 for dtype in floats)
+
+    def _contract(self, node: Node) -> bool:
+        """A contraction of codes that gives real values. A quantize may yet replace it."""
+        reader = self.graph.sole_reader(node.output) if node.outputs else None
+        if not node.outputs or (reader is not None and reader.op in ACTIVATIONS):
+            return False
+        form = integer_form(node.output, self.graph, self.values, self.codes)
+        if form is None or form.op not in _INTEGER_CONTRACTIONS:
+            return False
+        is_added = self._add(self._completed(form, None, node.output), node.output)
+        self._contracted.update(node.outputs if is_added else ())
+        return is_added
+
+    def _quantize(self, node: Node) -> None:
+        codes = self._rounded(node.input, node)
+        if codes is None:
+            self.trial.run(node)
+            self.builder.add(node)
+        else:
+            self.builder.alias(node.output, codes)
+
+    def _rounded(self, value: int, quantizer: Node) -> int | None:
+        """The codes that `quantizer` would give for `value`, from integer ops alone."""
+        out = quantizer.operands[1]
+        result = self.values.new(self.values.shape(value), self.values.dtype(quantizer.output))
+        if (picked := self._picked(value, quantizer)) is not None:
+            return picked
+        form = integer_form(value, self.graph, self.values, self.codes)
+        # A contraction that something else reads as floats is not worth running twice.
+        is_shared = value in self._contracted and self.graph.sole_reader(value) is None
+        is_exact = self.faithful and value in self.codes
+        form = None if is_shared or is_exact else form
+        if form is not None and self._add(self._completed(form, out, result), value):
+            return result
+        if value in self.codes and self._is_lossless(value):
+            inputs = (self.codes[value], out)
+            if self.trial.has_grid(*inputs):
+                self._add(Node("q.clip", inputs, (result,)), value)
+                return result
+            if not self.faithful:
+                self._add(Node("q.requantize", inputs, (result,), quantizer.options), value)
+                return result
+        return result if self.faithful and self._fuse(value, quantizer, result) else None
+
+    def _picked(self, value: int, quantizer: Node) -> int | None:
+        """Round the operands of an op that only picks among their values."""
+        node, out = self.graph.producers.get(value), quantizer.operands[1]
+        if node is None or value in self.codes or not is_uniform(self.trial.form(out)):
             return None
-        self.replaced.update(last.outputs, outputs)
+        is_move = kind(node) is Kind.MOVE and len(node.outputs) == 1
+        if not (self.faithful and (is_move or node.op in _PICKING)):
+            return None
+        places = range(len(node.inputs))[_PICKING.get(node.op, slice(1))]
+        found = {place: self._rounded(node.operands[place], quantizer) for place in places}
+        if all(codes is None for codes in found.values()):
+            return None
 
-        inputs = tuple(None if value is None else self.codes[value] for value in node.inputs)
-        options: dict[str, Any] = {"numerics": self.numerics}
-        if node.op in ("mean", "avg_pool", "concatenate"):
-            options |= node.options
-        else:
-            options |= {key: node.options[key] for key in node.options.keys() & {"geometry"}}
-            options["dtype"] = str(
-                self.values.dtype(activation.input if activation else node.output)
-            )
-            options["activation"] = activation and next(iter(activation.options.values()))
-        op = "q.map" if node.op in ACTIVATIONS else f"q.{node.op}"
-        return node.replace(op=op, inputs=(*inputs, out), outputs=outputs, options=options)
+        def typed(like: int) -> Any:
+            return self.values.types[like]._replace(dtype=self.values.dtype(quantizer.output))
 
-    def _rounding(self, node: Node) -> Node | None:
-        """The quantize node that alone reads the result of `node`."""
-        reader = self.graph.sole_reader(node.output)
-        return reader if reader is not None and reader.op == "quantize" else None
+        inputs, emit = list(node.operands), self.builder.emit
+        for place, codes in found.items():
+            like = typed(inputs[place])
+            if codes is None:
+                codes = emit("quantize", [inputs[place], out], like, **quantizer.options)
+            inputs[place] = emit("codes", [codes], like)
+        picked, result = (
+            emit(node.op, inputs, typed(value), **node.options),
+            self.values.new(*typed(value)),
+        )
+        self._add(Node("qtensor", (picked, out), (result,)), value)
+        return result
+
+    def _fuse(self, value: int, quantizer: Node, result: int) -> bool:
+        """Any elementwise function of codes, integer contractions and smaller parameters."""
+        values, sources = self.values, self.codes.keys() | self._contracted
+        body = elementwise_region(value, self.graph, values, sources)
+        others = [v for v in body.inputs if v not in sources and values.is_float(v)]
+        if sources.isdisjoint(body.inputs) or values.shape(value) in map(values.shape, others):
+            return False
+        inputs = (*(self.codes.get(v, v) for v in body.inputs), quantizer.operands[1])
+        dtypes = tuple(str(values.dtype(v)) for v in body.inputs)
+        options = {"body": body, "dtypes": dtypes, **quantizer.options}
+        return self._add(Node("q.fused", inputs, (result,), options, self.builder.scope), value)
+
+    def _completed(self, form: Node, out: int | None, result: int) -> Node:
+        options = {**form.options, "numerics": self.numerics}
+        if self.faithful and form.op in _INTEGER_CONTRACTIONS:
+            options["within_step"] = True
+        return form.replace(inputs=(*form.inputs, out), outputs=(result,), options=options)
+
+    def _add(self, node: Node, subject: int) -> bool:
+        is_accepted = self.trial.accepts(node, subject)
+        if is_accepted:
+            self.builder.add(node)
+        return is_accepted

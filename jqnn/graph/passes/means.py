@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 
 from jqnn.graph.builder import Builder, Values
@@ -64,5 +65,6 @@ def _is_window_size(
     pooled: tuple = tuple(s if w != 1 else 1 for s, w in zip(shape, pooling.window, strict=True))
     if not is_fixed((pooled, *pooling)):
         return False
-    sizes = np.asarray(window_sizes(pooled, pooling, counts_padding))
+    with jax.ensure_compile_time_eval():
+        sizes = np.asarray(window_sizes(pooled, pooling, counts_padding))
     return bool(np.all(values.constants[divisor] == sizes))

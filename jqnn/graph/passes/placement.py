@@ -30,6 +30,7 @@ class Placement:
     integer: frozenset[int]  # the results of the nodes that run on integers
     observed: Mapping[int, Coding]  # the tensors that get parameters of their own, in order
     origins: Mapping[int, int]  # for a tensor of moved codes, the observed one that they come from
+    measured: Mapping[int, int]  # the tensors whose values an observed one has to cover, in order
 
 
 def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: bool) -> Placement:
@@ -65,7 +66,16 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: 
             origins.update(dict.fromkeys(node.outputs, origins.get(node.input, node.input)))
     order = (*graph.inputs, *graph.producers)
     observed = {value: wanted[value] for value in order if value in wanted and value not in origins}
-    return Placement(layers, results, observed, origins)
+    # What a slice or a maximum drops may saturate, so only what the moves pass on is measured.
+    measured = {
+        value: origins.get(value, value)
+        for value in order
+        if origins.get(value, value) in observed
+        and any(
+            reader is None or not origins.keys() & reader.outputs for reader in graph.readers[value]
+        )
+    }
+    return Placement(layers, results, observed, origins, measured)
 
 
 def insert_quantizers(
@@ -74,6 +84,7 @@ def insert_quantizers(
     placement: Placement,
     qparams_for: Callable[[int, Coding], QParams],
     weights_for: Callable[[Node, QParams], tuple[QTensor, QTensor | None]],
+    numerics: str,
 ) -> Graph:
     """The float graph with each chosen tensor and weight passing through its codes."""
     builder, rounded = Builder(values), dict[int, int]()
@@ -90,7 +101,10 @@ def insert_quantizers(
     def through_codes(value: int, qparams: QParams) -> int:
         like = values.types[value]
         codes = builder.emit(
-            "quantize", [value, constant(qparams)], like._replace(dtype=qparams.dtype)
+            "quantize",
+            [value, constant(qparams)],
+            like._replace(dtype=qparams.dtype),
+            numerics=numerics,
         )
         return dequantized(codes, like)
 

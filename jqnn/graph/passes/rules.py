@@ -7,10 +7,10 @@ from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.run import kind
-from jqnn.ops.pooling import sum_fits_int32
+from jqnn.ops.means import sum_fits_int32
 
 CONTRACTIONS = ("conv", "linear", "dot")
-ACTIVATIONS = ("clamp", "map")
+ACTIVATIONS = ("clamp", "leaky_relu", "map")
 _TAKES_ACTIVATION = ("conv", "linear", "add")
 
 
@@ -31,9 +31,21 @@ def coded_inputs(node: Node, values: Values) -> tuple[int, ...]:
         tensors = (
             () if is_fixed(sizes) and not sum_fits_int32(math.prod(sizes), 8) else node.operands
         )
+    elif node.op == "map" and _can_be_steep(node.options["body"], values):
+        tensors = ()
     elif node.layer or node.op in ("avg_pool", *ACTIVATIONS) or moves_values(node, values):
         tensors = node.operands[:1]
     return tensors if all(map(values.is_float, (*tensors, *node.outputs))) else ()
+
+
+def _can_be_steep(body: Graph, values: Values) -> bool:
+    """Whether a function may have a pole, beside which one step of its input is far too coarse."""
+    return any(
+        node.op in ("log", "sqrt", "rsqrt", "cbrt", "pow", "tan")
+        or (node.op == "div" and node.operands[1] not in values.constants)
+        or (node.op == "integer_pow" and node.options["power"] < 0)
+        for node in body.nodes
+    )
 
 
 def activation_after(node: Node, graph: Graph) -> Node | None:

@@ -1,0 +1,86 @@
+"""Fixed-point arithmetic in int32, as a microcontroller does it.
+
+Qn means n integer bits: the int32 stands for itself over 2**(31 - n).
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jqnn.numerics import wide
+
+_LARGEST = 2**31 - 1
+
+
+class Multiplier(NamedTuple):
+    """mantissa / 2**31 * 2**shift."""
+
+    mantissa: Array
+    shift: Array
+
+    @classmethod
+    def of(cls, a: Any, b: Any = 1, over: Any = 1) -> Self:
+        """The multiplier nearest to `a * b / over`, as float64 computes that."""
+        high, low, exponent = wide.quotient(jnp.abs(a), b, over)
+        mantissa = high + (low >> 31)
+        carry = mantissa >> 31
+        mantissa, shift = wide.signed(mantissa >> carry), exponent + wide.signed(carry)
+        is_tiny = shift < -31
+        mantissa = jnp.where(is_tiny, 0, jnp.where(jnp.less(a, 0), -mantissa, mantissa))
+        return cls(mantissa, jnp.where(is_tiny, 0, shift))
+
+    def __call__(self, x: Array) -> Array:
+        """`x` times the multiplier, rounded twice: after the product, and after the shift."""
+        scaled = multiply(shift_left(x, jnp.clip(self.shift, 0, 30)), self.mantissa)
+        return shift_right(scaled, jnp.maximum(-self.shift, 0))
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """floor((a * b + 2**30) / 2**31)."""
+    high, low = wide.multiply(wide.unsigned(a), wide.unsigned(b))
+    top = wide.signed(high) - (a >> 31 & b) - (b >> 31 & a)
+    return (top << 1) + wide.signed((low >> 30) + 1 >> 1)
+
+
+def shift_right(x: Array, shift: Any) -> Array:
+    """x / 2**shift, rounded half away from zero."""
+    mask = (jnp.int32(1) << shift) - 1
+    return (x >> shift) + ((x & mask) > (mask >> 1) - (x >> 31)).astype(jnp.int32)
+
+
+def shift_left(x: Array, shift: Any) -> Array:
+    """x * 2**shift, saturating."""
+    limit = jnp.int32(_LARGEST) >> shift
+    return jnp.where(x > limit, _LARGEST, jnp.maximum(x, -limit - 1) << shift)
+
+
+def exp_of_negative(x: Array) -> Array:
+    """exp(x) in Q0, for x <= 0 in Q5: a polynomial, then one factor for each high bit."""
+    quarter = 1 << 24
+    part = (x & quarter - 1) - quarter
+    t = (part << 5) + (1 << 28)  # Q0, from the middle of that quarter
+    square = multiply(t, t)
+    cubic = shift_right(multiply(square, square), 2) + multiply(square, t)
+    higher = shift_right(multiply(cubic, _fixed(1 / 3)) + square, 1)
+    middle = _fixed(math.exp(-1 / 8))
+    result = middle + multiply(middle, t + higher)
+    for power in range(-2, 5):
+        is_set = (part - x) & 1 << 26 + power != 0
+        result = jnp.where(is_set, multiply(result, _fixed(math.exp(-(2.0**power)))), result)
+    return jnp.where(x == 0, _LARGEST, result)
+
+
+def one_over_one_plus(x: Array) -> Array:
+    """1 / (1 + x) in Q0, for x from 0 to 1 in Q0, by three of Newton's steps in Q2."""
+    half = (x >> 1) + (1 << 30)
+    estimate = _fixed(48 / 17, 2) + multiply(half, _fixed(-32 / 17, 2))
+    for _ in range(3):
+        error = _fixed(1, 2) - multiply(half, estimate)
+        estimate += shift_left(multiply(estimate, error), 2)
+    return shift_left(estimate, 1)
+
+
+def _fixed(value: float, integer_bits: int = 0) -> Array:
+    return jnp.int32(round(value * 2 ** (31 - integer_bits)))

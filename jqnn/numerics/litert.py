@@ -1,0 +1,135 @@
+"""The arithmetic of LiteRT's reference kernels, which TFLite Micro shares."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.numerics import fixed_point, wide
+from jqnn.numerics.base import Contraction, Grid, Named, Numerics, Rescale, Windows, excess_steps
+from jqnn.numerics.exact import as_float, divide, pin, product, ratio, round_away
+from jqnn.numerics.fixed_point import Multiplier
+
+
+class FixedRescale(NamedTuple):
+    """Double rounding with a `Multiplier`, or one rounding of a float64 product."""
+
+    factor: Multiplier | wide.Float64
+    excess: Array | None
+
+    def codes(self, sums: Array, out: Grid) -> Array:
+        factor = self.factor
+        steps = factor(sums) if isinstance(factor, Multiplier) else wide.times(sums, factor)
+        return (
+            out.shifted(steps) if self.excess is None else out.codes(as_float(steps) + self.excess)
+        )
+
+
+class FixedAdd(NamedTuple):
+    a: Grid
+    b: Grid
+    a_factor: Multiplier
+    b_factor: Multiplier
+    out_factor: Multiplier
+
+    def codes(self, a: Array, b: Array, out: Grid, sign: int = 1) -> Array:
+        headroom = _headroom(self.a, self.b)
+        left = self.a_factor(self.a.steps(a) << headroom)
+        right = self.b_factor(self.b.steps(b) << headroom)
+        return out.shifted(self.out_factor(left + sign * right))
+
+
+def _headroom(a: Grid, b: Grid) -> int:
+    return 20 if a.dtype.itemsize == b.dtype.itemsize == 1 else 15
+
+
+class LiteRT(Numerics):
+    name = "litert"
+
+    def steps(self, x: Array, grid: Grid) -> Array:
+        return jnp.where(
+            jnp.isnan(x), -jnp.inf, round_away(divide(as_float(x), as_float(grid.scale)))
+        )
+
+    def bias_steps(self, bias: Array, sum_scale: Array) -> Array:
+        return round_away(ratio(bias, sum_scale))
+
+    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+        # The older kernels round the product of the scales to float32 first.
+        is_older = not layer.per_channel and (layer.w_dtype == jnp.uint8 or not layer.window)
+        a, b = (layer.sum_scale, 1) if is_older else (layer.x_scale, layer.w_scale)
+        form = Multiplier.of if layer.window else wide.quotient
+        return FixedRescale(form(a, b, out.scale), excess_steps(layer, out))
+
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FixedAdd:
+        common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))
+        a_factor, b_factor = (Multiplier.of(grid.scale, over=common) for grid in (a, b))
+        out_factor = Multiplier.of(common, 2.0 ** -_headroom(a, b), out.scale)
+        return FixedAdd(a, b, a_factor, b_factor, out_factor)
+
+    def subtract(self, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
+        return self.prepare_add(*grids, out).codes(a, b, out, sign=-1)
+
+    def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
+        return out.shifted(Multiplier.of(ratio(product(a.scale, b.scale), out.scale))(products))
+
+    def requantize(self, codes: Array, grid: Grid, out: Grid) -> Array:
+        return out.shifted(Multiplier.of(grid.scale, over=out.scale)(grid.steps(codes)))
+
+    def clamp(self, codes: Array, grid: Grid, out: Grid) -> Array:
+        return out.shifted(Multiplier.of(ratio(grid.scale, out.scale))(grid.steps(codes)))
+
+    def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
+        if function.name != "leaky_relu":  # the runtime fills a table in this way
+            reals = pin(function(grid.reals(codes)))
+            return out.codes(round_away(reals * ratio(1, out.scale)))
+        steps = grid.steps(codes)
+        positive, negative = (
+            Multiplier.of(ratio(scale, out.scale))(steps)
+            for scale in (grid.scale, product(grid.scale, *function.parameters))
+        )
+        return out.shifted(jnp.where(steps >= 0, positive, negative))
+
+    def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
+        """The division by `count` goes into the multiplier."""
+        mantissa, shift = Multiplier.of(grid.scale, over=out.scale)
+        divisor = count.astype(jnp.uint32)
+        room = jnp.minimum(31 - wide.signed(lax.clz(divisor)), 31 + shift)
+        widened = wide.multiply(wide.unsigned(mantissa), wide.unsigned(jnp.int32(1) << room))
+        (_, divided), _ = wide.long_divide(widened, divisor, 0)
+        return out.shifted(Multiplier(wide.signed(divided), shift - room)(sums))
+
+    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array:
+        return self.global_average_pool(windows.sum(grid.steps(codes)), windows.divisor, grid, out)
+
+    def global_average_pool(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
+        count = count.astype(jnp.int32)
+        # Whole and remaining parts, since the sum of the codes themselves may not fit int32.
+        whole, twice_rest = sums // count + grid.zero_point, 2 * (sums % count)
+        averages = whole + (twice_rest + (whole >= 0).astype(jnp.int32) > count).astype(jnp.int32)
+        # The runtime's pool cannot change the parameters. Its mean can.
+        is_kept = (as_float(grid.scale) == as_float(out.scale)) & (
+            grid.zero_point == out.zero_point
+        )
+        kept = out.shifted(averages - out.zero_point)
+        return jnp.where(is_kept, kept, self.mean(sums, count, grid, out))
+
+    def softmax(self, codes: Array, axis: int, grid: Grid, out: Grid) -> Array:
+        floats = super().softmax(codes, axis, grid, out)
+        if grid.dtype.itemsize > 1 or out.dtype.itemsize > 1 or grid.per_axis:
+            return floats
+        factor = Multiplier.of(jnp.minimum(as_float(grid.scale), 31), 2.0**26)
+        gaps = codes.astype(jnp.int32) - codes.max(axis, keepdims=True).astype(jnp.int32)
+        is_near = -gaps <= jnp.int32(31 << 26) >> jnp.maximum(factor.shift, 0)
+        powers = jnp.where(is_near, fixed_point.exp_of_negative(factor(gaps)), 0)
+        total = fixed_point.shift_right(powers, 12).sum(axis, dtype=jnp.int32, keepdims=True)
+        zeros = lax.clz(total)
+        share = fixed_point.multiply(
+            powers, fixed_point.one_over_one_plus(total << zeros & 2**31 - 1)
+        )
+        fixed = out.shifted(fixed_point.shift_right(share, 35 - zeros))
+        # The runtime has only this output scale, and its shift overflows past this total.
+        is_defined = (out.scale == 1 / 256) & (
+            as_float(powers).sum(axis, keepdims=True) < 511 * 2.0**31
+        )
+        return jnp.where(is_defined, fixed, floats)

@@ -1,0 +1,92 @@
+"""The few 64-bit operations that LiteRT's multipliers need, in 32-bit words.
+
+They give the same bits whether or not JAX's 64-bit mode is on, and on any platform.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jqnn.numerics.exact import as_float, bits_of
+
+Words = tuple[Array, Array]  # the high and low uint32 of a number
+
+
+class Float64(NamedTuple):
+    """A float64 that is not negative: (high * 2**32 + low) / 2**63 * 2**exponent.
+
+    The fraction is from 1/2 to 1, or 0.
+    """
+
+    high: Array
+    low: Array
+    exponent: Array
+
+
+def unsigned(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def signed(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def multiply(a: Array, b: Array) -> Words:
+    """The whole product of two uint32, from their 16-bit halves."""
+    (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16), a * b
+
+
+def long_divide(number: Words, divisor: Array, zero_bytes: int) -> tuple[Words, Array]:
+    """Quotient and remainder of `number * 256**zero_bytes` by a divisor of at most 2**24."""
+    digits = [word >> shift & 0xFF for word in number for shift in (24, 16, 8, 0)]
+    *digits, _ = jnp.broadcast_arrays(*digits, *[jnp.uint32(0)] * zero_bytes, divisor)
+
+    def step(state: tuple[Words, Array], digit: Array) -> tuple[tuple[Words, Array], None]:
+        (high, low), remainder = state
+        partial = remainder << 8 | digit
+        return ((high << 8 | low >> 24, low << 8 | partial // divisor), partial % divisor), None
+
+    zero = jnp.zeros_like(digits[0])
+    return lax.scan(step, ((zero, zero), zero), jnp.stack(digits))[0]
+
+
+def quotient(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
+    """`a * b / c` in float64, of three float32 that are not negative."""
+    (a_digits, a_power), (b_digits, b_power), (c_digits, c_power) = map(_frexp, (a, b, c))
+    words, remainder = long_divide(multiply(a_digits << 3, b_digits << 3), c_digits, 4)
+    return _rounded(words, remainder != 0, a_power + b_power - c_power + 1)
+
+
+def times(integers: Array, factor: Float64) -> Array:
+    """`integers * factor` in float64, then rounded half away from zero. Saturates near 2**24."""
+    magnitude = unsigned(jnp.abs(integers))
+    zeros = lax.clz(magnitude)
+    top, middle = multiply(magnitude << zeros, factor.high)
+    carried, bottom = multiply(magnitude << zeros, factor.low)
+    middle += carried
+    top += (middle < carried).astype(jnp.uint32)
+    high, _, exponent = _rounded((top, middle), bottom != 0, factor.exponent + 32 - signed(zeros))
+    doubled = signed(high >> unsigned(jnp.clip(30 - exponent, 6, 32)))
+    return jnp.sign(integers) * ((doubled + 1) >> 1)
+
+
+def _frexp(x: ArrayLike) -> tuple[Array, Array]:
+    """The 24 digits of a float32, and the exponent that goes with a fraction below 1."""
+    bits = bits_of(as_float(x))
+    return unsigned(jnp.where(bits >> 23 > 0, bits & 0x7FFFFF | 0x800000, 0)), (bits >> 23) - 126
+
+
+def _rounded(words: Words, has_more: Array, exponent: Array) -> Float64:
+    """Normalize a number of 61 to 63 bits, and round it to 53, half to even."""
+    high, low = words
+    shift = lax.clz(high) - 1
+    high, low = high << shift | low >> 1 >> (31 - shift), low << shift | has_more.astype(jnp.uint32)
+    raised = low + 0x1FF + (low >> 10 & 1)
+    high += (raised < low).astype(jnp.uint32)
+    return Float64(high, raised & np.uint32(0xFFFFFC00), exponent - signed(shift))

@@ -1,0 +1,112 @@
+"""Means over whole axes, from exact integer sums."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jqnn.core import checks
+from jqnn.core.qparams import QParams, grid
+from jqnn.core.qtensor import QTensor
+from jqnn.numerics import runtime
+from jqnn.numerics.base import Grid, Numerics
+from jqnn.numerics.exact import as_float, product, ratio
+from jqnn.ops.arguments import narrow_codes, output_grid, require_uniform
+
+
+def mean(
+    q: QTensor,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """The mean over `axis`, or over all axes."""
+    axes = checks.axis_indices("axis", axis, narrow_codes("q", q, 16).ndim)
+    return mean_over(q, axes, bool(keepdims), False, out_qparams, runtime(numerics))
+
+
+def mean_over(
+    q: QTensor,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    is_pool: bool,
+    out_qparams: QParams | None,
+    numerics: Numerics,
+) -> QTensor | Array:
+    require_uniform("q", q, axes)
+    count = math.prod(q.shape[axis] for axis in axes)
+    if count == 0:
+        raise ValueError(f"axis={axes} of shape {q.shape} has no values to average")
+    require_summable(count, q)
+    return _mean(q, axes, keepdims, is_pool, out_qparams, numerics)
+
+
+def sum_over(
+    q: QTensor, axes: tuple[int, ...], out_qparams: QParams | None, numerics: Numerics
+) -> QTensor | Array:
+    require_uniform("q", narrow_codes("q", q, 16), axes)
+    require_summable(math.prod(q.shape[axis] for axis in axes), q)
+    return _mean(q, axes, False, False, out_qparams, numerics, divides=False)
+
+
+def sum_fits_int32(count: int, bits: int) -> bool:
+    return count << bits <= 2**31
+
+
+def require_summable(count: int, q: QTensor) -> None:
+    """A symbolic count passes: `from_sums` deals with it when it runs."""
+    if isinstance(count, int) and not sum_fits_int32(count, 8 * q.dtype.itemsize):
+        raise ValueError(
+            f"a sum of {count} values of q, which has shape {q.shape}, could overflow int32. "
+            "Take the mean one axis at a time"
+        )
+
+
+def from_sums(
+    q: QTensor,
+    source: Grid,
+    total: Callable[[Array], Array],
+    count: Array,
+    is_pool: bool,
+    out_qparams: QParams | None,
+    numerics: Numerics,
+) -> QTensor | Array:
+    """`total(values) / count`, where `source` is the grid of each sum's terms."""
+    steps = grid(q.qparams, q.shape).steps(q.values)
+    sums = total(steps)
+    is_symbolic = not isinstance(q.size, int)
+    # A float sum is near enough to tell how often int32 has wrapped.
+    wraps = jnp.round((total(as_float(steps)) - as_float(sums)) / 2**32) if is_symbolic else 0.0
+    reals = ratio(product(as_float(sums) + wraps * 2.0**32, source.scale), count)
+    out = output_grid(out_qparams, sums.shape)
+    if out is None or out_qparams is None:
+        return reals
+    codes = (numerics.global_average_pool if is_pool else numerics.mean)(sums, count, source, out)
+    if is_symbolic:
+        codes = jnp.where(wraps == 0, codes, numerics.quantize(reals, out))
+    return QTensor(codes, out_qparams)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 5, 6))
+def _mean(
+    q: QTensor,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    is_pool: bool,
+    out_qparams: QParams | None,
+    numerics: Numerics,
+    divides: bool = True,
+) -> QTensor | Array:
+    source = grid(q.qparams, q.shape)
+    source = jax.tree.map(lambda x: x.max(axes, keepdims=keepdims) if x.ndim else x, source)
+    count = jnp.asarray(math.prod(q.shape[axis] for axis in axes) if divides else 1, jnp.int32)
+
+    def total(x: Array) -> Array:
+        return x.sum(axes, dtype=x.dtype, keepdims=keepdims)
+
+    return from_sums(q, source, total, count, is_pool, out_qparams, numerics)

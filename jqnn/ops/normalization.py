@@ -1,0 +1,104 @@
+"""Softmax, layer norm and RMS norm."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.core import checks
+from jqnn.core.convert import is_wide, to_reals
+from jqnn.core.qparams import QParams, grid
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.numerics import runtime
+from jqnn.numerics.base import Numerics
+from jqnn.numerics.exact import as_float
+from jqnn.ops.arguments import output_grid, parameter, varies
+from jqnn.ops.functions import finish_reals
+
+
+def softmax(
+    q: QTensor, axis: int = -1, *, out_qparams: QParams | None = None, numerics: str = "onnx"
+) -> QTensor | Array:
+    """exp(x) over its sum along `axis`."""
+    axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
+    output_grid(out_qparams, q.shape)
+    return _softmax(q, axis, out_qparams, runtime(numerics))
+
+
+def layer_norm(
+    q: QTensor,
+    scale: Any = None,
+    bias: Any = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: Any = 1e-6,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over `axis`.
+
+    `scale` and `bias` are floats or `QTensor`s that broadcast against the last axes.
+    """
+    y = _normalize(q, scale, bias, axis, epsilon, centres=True)
+    return finish_reals(y, None, out_qparams, runtime(numerics))
+
+
+def rms_norm(
+    q: QTensor,
+    scale: Any = None,
+    *,
+    axis: int | Sequence[int] = -1,
+    epsilon: Any = 1e-6,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """`x / sqrt(mean(x * x) + epsilon) * scale`, with the mean over `axis`."""
+    y = _normalize(q, scale, None, axis, epsilon, centres=False)
+    return finish_reals(y, None, out_qparams, runtime(numerics))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def _softmax(q: QTensor, axis: int, out_qparams: QParams | None, numerics: Numerics) -> Any:
+    out = output_grid(out_qparams, q.shape)
+    if out is None or out_qparams is None or is_wide(q.qparams) or varies(q, axis) or q.size == 0:
+        return finish_reals(jax.nn.softmax(to_reals(q), axis), None, out_qparams, numerics)
+    return QTensor(numerics.softmax(q.values, axis, grid(q.qparams, q.shape), out), out_qparams)
+
+
+def _normalize(q: QTensor, scale: Any, bias: Any, axis: Any, epsilon: Any, centres: bool) -> Array:
+    axes = checks.axis_indices("axis", axis, require_qtensor("q", q).ndim)
+    gain, shift = (
+        parameter(name, to_reals(x) if isinstance(x, QTensor) else x, q.shape)
+        for name, x in (
+            ("scale", 1 if scale is None else scale),
+            ("bias", 0 if bias is None else bias),
+        )
+    )
+    small = checks.numbers("epsilon", epsilon)
+    if not checks.is_traced(small):
+        checks.require_all("epsilon", small, small >= 0, "at least 0")
+    return _normalized(q, gain, shift, as_float(small), axes, centres)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _normalized(
+    q: QTensor, gain: Array, shift: Array, epsilon: Array, axes: tuple[int, ...], centres: bool
+) -> Array:
+    if any(varies(q, axis) for axis in axes) or is_wide(q.qparams):
+        x, unit = to_reals(q), jnp.float32(1)
+    else:  # whole steps, so that equal codes have exactly no variance
+        source = grid(q.qparams, q.shape)
+        x, unit = as_float(source.steps(q.values)), as_float(source.scale)
+    if centres:
+        x -= lax.slice(
+            x,
+            [0] * x.ndim,
+            [jax.core.min_dim(n, 1) if a in axes else n for a, n in enumerate(x.shape)],
+        )
+        x -= x.mean(axes, keepdims=True)
+    x *= unit
+    power = jnp.square(x).mean(axes, keepdims=True) + epsilon
+    return x * lax.rsqrt(jnp.where(power == 0, 1, power)) * gain + shift

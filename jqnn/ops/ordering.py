@@ -1,0 +1,184 @@
+"""Sorting and top-k, on `QTensor`s and on plain arrays.
+
+The order is that of the real values. Ties go to the lowest index, and NaN is the largest value.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+from jax.errors import InconclusiveDimensionOperation
+from jax.typing import DTypeLike
+
+from jqnn._util import lookup
+from jqnn.core import checks
+from jqnn.core.convert import to_reals
+from jqnn.core.marks import marked
+from jqnn.core.qparams import grid
+from jqnn.core.qtensor import QTensor
+from jqnn.kernels.order import order
+from jqnn.ops.arguments import varies
+from jqnn.ops.shape import take_along_axis
+
+_RETURNS: dict[str, Any] = {"both": slice(None), "values": 0, "indices": 1}
+
+
+def top_k(
+    q: Any,
+    k: Any,
+    *,
+    axis: int = -1,
+    largest: bool = True,
+    returns: str = "both",
+    index_dtype: DTypeLike = jnp.int32,
+    max_k: int | None = None,
+) -> Any:
+    """The `k` largest or smallest values along `axis`, best first, and their indices.
+
+    Args:
+        q: A `QTensor`, whose codes are compared without dequantizing, or an array.
+        k: An int, or an array of one whole number. Below 1 it means the whole axis.
+        returns: "values", "indices", or "both" as a pair.
+        index_dtype: Any integer or float type that holds every index exactly.
+        max_k: The length of the result if `k` is traced, by default that of the axis. Past `k`,
+            indices are -1 and values are 0. A traced `k` above `max_k` gives `max_k` entries.
+
+    >>> top_k(jnp.array([3, 0, 255, 0], jnp.uint8), 2, largest=False, returns="indices").tolist()
+    [1, 3]
+    """
+    q, axis = _operand(q, axis)
+    part, k, size = lookup("returns", returns, _RETURNS), _count(k), q.shape[axis]
+    is_traced = checks.is_traced(k)
+    dtype = _index_dtype(index_dtype, size, is_traced)
+    if max_k is not None:
+        max_k = checks.size("max_k", max_k, minimum=1)
+        _require_within("max_k", max_k, size, f"axis={axis} has")
+    if is_traced:
+        length = max_k
+    else:
+        length = None if isinstance(k, int) and k < 1 else k
+        _require_within("k", 0 if length is None else k, size, f"axis={axis} has")
+        if max_k is not None:
+            _require_within("k", size if length is None else k, max_k, "max_k allows")
+    values, indices = ranked(q, length, axis, bool(largest))
+    if is_traced:
+        is_kept = (lax.broadcasted_iota(jnp.int32, indices.shape, axis) < k) | (k < 1)
+        values, indices = _zeroed(values, is_kept), jnp.where(is_kept, indices, -1)
+    return (values, indices.astype(dtype))[part]
+
+
+def sort(q: Any, *, axis: int = -1, descending: bool = False) -> Any:
+    """The values in order along `axis`."""
+    return top_k(q, 0, axis=axis, largest=descending, returns="values")
+
+
+def argsort(
+    q: Any, *, axis: int = -1, descending: bool = False, index_dtype: DTypeLike = jnp.int32
+) -> Array:
+    """The indices that sort `axis`. The sort is stable in both directions."""
+    return top_k(q, 0, axis=axis, largest=descending, returns="indices", index_dtype=index_dtype)
+
+
+def argmax(
+    q: Any, *, axis: int | None = -1, keepdims: bool = False, index_dtype: DTypeLike = jnp.int32
+) -> Array:
+    """The index of the largest value along `axis`, or in the flattened tensor for None."""
+    return _extreme(jnp.argmax, q, axis, keepdims, index_dtype)
+
+
+def argmin(
+    q: Any, *, axis: int | None = -1, keepdims: bool = False, index_dtype: DTypeLike = jnp.int32
+) -> Array:
+    """The index of the smallest value along `axis`, or in the flattened tensor for None."""
+    return _extreme(jnp.argmin, q, axis, keepdims, index_dtype)
+
+
+def ranked(q: QTensor | Array, k: int | None, axis: int, largest: bool) -> tuple[Any, Array]:
+    """`top_k` with its arguments normalized: the whole axis for None, and int32 indices."""
+    if isinstance(q, QTensor):
+        indices = _indices(_keys(q, [axis]), k, axis, largest)
+        return take_along_axis(q, indices, axis), indices
+    options: dict[str, Any] = {"k": k, "axis": axis % q.ndim - q.ndim, "largest": largest}
+    values, indices = marked("rank", _ranked_array, q, broadcasts=True, **options)
+    return values, indices
+
+
+def _ranked_array(x: Array, *, k: int | None, axis: int, largest: bool) -> list[Array]:
+    indices = _indices(x, k, axis, largest)
+    return [jnp.take_along_axis(x, indices, axis, mode="clip"), indices]
+
+
+def _indices(keys: Array, k: int | None, axis: int, largest: bool) -> Array:
+    return jnp.moveaxis(order(jnp.moveaxis(keys, axis, -1), k, largest), -1, axis)
+
+
+def _keys(q: QTensor | Array, axes: Any) -> Array:
+    """An array in the order of the real values. Codes are one only if they share a scale."""
+    if not isinstance(q, QTensor):
+        return q
+    return to_reals(q) if any(varies(q, axis) for axis in axes) else q.values
+
+
+def _extreme(find: Any, q: Any, axis: int | None, keepdims: bool, index_dtype: DTypeLike) -> Array:
+    q, index = _operand(q, -1 if axis is None else axis)
+    size = q.size if axis is None else q.shape[index]
+    if size == 0:
+        raise ValueError(f"axis={axis} of shape {q.shape} has no values to choose from")
+    keys = _keys(q, range(q.ndim) if axis is None else [index])
+    return find(keys, axis, keepdims=keepdims).astype(_index_dtype(index_dtype, size, False))
+
+
+def _operand(q: Any, axis: int) -> tuple[Any, int]:
+    if not isinstance(q, QTensor):
+        q = checks.exact_array("q", q)
+    return q, checks.axis_index("axis", axis, q.ndim)
+
+
+def _count(k: Any) -> Any:
+    """A Python int, a symbolic size, or a traced int32 scalar."""
+    if export.is_symbolic_dim(k):
+        return k
+    array = checks.numbers("k", k)
+    if array.size != 1:
+        raise ValueError(f"k must be a single number, got {checks.brief(k)}")
+    if checks.is_traced(array):
+        return array.reshape(()).astype(jnp.int32)
+    checks.require_all(
+        "k", array, np.isfinite(array) & (array == np.round(array)), "a whole number"
+    )
+    return int(array.reshape(()))
+
+
+def _require_within(name: str, count: Any, most: Any, limit: str) -> None:
+    try:
+        is_within = count <= most
+    except InconclusiveDimensionOperation:
+        raise ValueError(
+            f"{name}={count} may be more than the {most} values that {limit}: "
+            f"add the constraint '{most} >= {count}' to the symbolic shape"
+        ) from None
+    if not is_within:
+        raise ValueError(f"{name}={count} is more than the {most} values that {limit}")
+
+
+def _index_dtype(given: DTypeLike, size: int, needs_negative: bool) -> Any:
+    dtype = jnp.dtype(given)
+    if jnp.issubdtype(dtype, jnp.floating):
+        least, most = -1, 2 ** (jnp.finfo(dtype).nmant + 1)
+    elif jnp.issubdtype(dtype, jnp.integer):
+        least, most = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    else:
+        raise TypeError(f"index_dtype must be an integer or float type, got {dtype}")
+    if needs_negative and least == 0:
+        raise ValueError(f"index_dtype={dtype} cannot hold the -1 that pads for a traced k")
+    if isinstance(size, int) or most < 2**24:
+        _require_within("the axis length", size, most + 1, f"index_dtype={dtype} can index")
+    return dtype
+
+
+def _zeroed(values: Any, is_kept: Array) -> Any:
+    if not isinstance(values, QTensor):
+        return jnp.where(is_kept, values, jnp.zeros_like(values))
+    zero = grid(values.qparams, values.shape).zero_point.astype(values.dtype)
+    return QTensor(jnp.where(is_kept, values.values, zero), values.qparams)

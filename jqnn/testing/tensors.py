@@ -1,0 +1,137 @@
+"""Assertions on `QTensor`s."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from jqnn.core import checks
+from jqnn.core.formats import MIN_BITS, code_range, storage_bits
+from jqnn.core.qparams import QParams, fitted, grid
+from jqnn.core.qtensor import QTensor
+from jqnn.numerics.exact import as_float
+
+
+def assert_valid(q: Any) -> None:
+    """Every `QTensor` in a pytree has usable parameters that fit it, and codes within range.
+
+    Traced values are checked too, if the function runs under `checkify` or `chex.chexify`.
+
+    >>> assert_valid(QTensor([7, -8], QParams(0.5, bits=4)))
+    """
+    for name, tensor in _tensors("q", q):
+        qparams, leaves = tensor.qparams, jax.tree.leaves(tensor.qparams)
+        chex.assert_type(tensor.values, qparams.dtype, custom_message=f"{name}.values")
+        chex.assert_type([qparams.scale, qparams.bits], [float, int], custom_message=name)
+        chex.assert_equal_shape(leaves, custom_message=f"the parameters of {name}")
+        try:
+            qparams = fitted(qparams, tensor.shape, f"{name}.qparams")
+        except ValueError as error:
+            raise AssertionError(str(error)) from None
+        for part, values, valid, requirement in _conditions(tensor, qparams):
+            if checks.is_traced(valid):
+                message = f"{name}.{part} must be {requirement}"
+                checkify.check(valid.all(), message.replace("{", "{{").replace("}", "}}"))
+                continue
+            try:
+                checks.require_all(f"{name}.{part}", np.asarray(values), valid, requirement)
+            except ValueError as error:
+                raise AssertionError(str(error)) from None
+
+
+def assert_equal(a: Any, b: Any) -> None:
+    """Two `QTensor`s, or pytrees of them, have the same codes, scales and zero points."""
+    for name, x, y in _pairs(a, b):
+        chex.assert_type(y.values, x.dtype, custom_message=name)
+        grids = [grid(q.qparams, q.shape) for q in (x, y)]
+        for part in ("scale", "zero_point"):
+            both = (np.broadcast_to(np.asarray(getattr(g, part), float), x.shape) for g in grids)
+            chex.assert_trees_all_equal(*both, custom_message=f"the {part} of {name}")
+        chex.assert_trees_all_equal(x.values, y.values, custom_message=f"the codes of {name}")
+
+
+def assert_within_steps(a: Any, b: Any, steps: float = 1) -> None:
+    """The real values of `b` are within `steps` steps of `a`'s scale from those of `a`.
+
+    `a` is a `QTensor` or a pytree of them. `b` may have other parameters, or hold real values.
+
+    >>> assert_within_steps(QTensor([4], QParams(0.5)), [2.4])
+    """
+    if not steps >= 0:
+        raise ValueError(f"steps must be at least 0, got {steps}")
+    for name, x, y in _pairs(a, b, takes_reals=True):
+        scale = np.asarray(grid(x.qparams, x.shape).scale, np.float64)
+        given, own = _reals(y), _reals(x)
+        distance = np.abs(given - own) / scale
+        # Real values that come as floats have been rounded once.
+        slack = 1e-9 if isinstance(y, QTensor) else 2.0**-23 * np.abs(own) / scale
+        is_far = ~(distance <= steps + slack)
+        if is_far.any():
+            worst = tuple(map(int, np.unravel_index(distance.argmax(), distance.shape)))
+            raise AssertionError(
+                f"{is_far.sum()} of {is_far.size} values of {name} are more than {steps} steps "
+                f"apart: {own[worst]:g} and {given[worst]:g} at index {worst} "
+                f"are {distance[worst]:g} steps apart"
+            )
+
+
+def _reals(q: Any) -> np.ndarray:
+    if not isinstance(q, QTensor):
+        return np.asarray(q, np.float64)
+    own = grid(q.qparams, q.shape)
+    codes, zero_point, scale = (
+        np.asarray(x, np.float64) for x in (q.values, own.zero_point, own.scale)
+    )
+    return (codes - zero_point) * scale
+
+
+def _conditions(q: QTensor, qparams: QParams) -> Iterator[tuple[str, Any, Any, str]]:
+    scale, bits, most = as_float(qparams.scale), qparams.bits, storage_bits(qparams.dtype)
+    is_usable = jnp.isfinite(scale) & (scale >= np.finfo(np.float32).tiny)
+    yield "qparams.scale", qparams.scale, is_usable, "positive, finite and not subnormal"
+    yield "qparams.bits", bits, (bits >= MIN_BITS) & (bits <= most), f"from {MIN_BITS} to {most}"
+    low, high = map(as_float, code_range(qparams.dtype, bits, narrow=False))
+    zero_point = jnp.round(as_float(qparams.zero_point))
+    is_code = (zero_point >= low) & (zero_point <= high)
+    yield "qparams.zero_point", qparams.zero_point, is_code, "within the range of the codes"
+    own, codes = grid(qparams, q.shape), q.values.astype(jnp.int32)
+    yield "values", q.values, (codes >= own.low) & (codes <= own.high), "within bits and narrow"
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, QTensor)
+
+
+def _tensors(argument: str, tree: Any) -> list[tuple[str, QTensor]]:
+    leaves = jax.tree.leaves_with_path(tree, _is_tensor)
+    found = [(argument + jax.tree_util.keystr(path), q) for path, q in leaves if _is_tensor(q)]
+    if not found:
+        raise AssertionError(f"{argument} holds no QTensor: got {checks.brief(tree)}")
+    return found
+
+
+def _pairs(a: Any, b: Any, takes_reals: bool = False) -> Iterator[tuple[str, QTensor, Any]]:
+    """The `QTensor`s of `a` with their partners in `b`. Any other leaves must be equal."""
+    if checks.is_traced((a, b)):
+        raise TypeError("a and b are traced, but comparing needs values: call it outside jit")
+    _tensors("a", a)
+    structure: Any
+    leaves, structure = jax.tree.flatten_with_path(a, _is_tensor)
+    try:
+        others = structure.flatten_up_to(b)
+    except (TypeError, ValueError) as error:
+        raise AssertionError(f"a and b differ in structure: {error}") from None
+    for (path, x), y in zip(leaves, others, strict=True):
+        name = "b" + jax.tree_util.keystr(path)
+        if not _is_tensor(x):
+            chex.assert_trees_all_equal(x, y, custom_message=name)
+            continue
+        if not _is_tensor(y) and not takes_reals:
+            raise AssertionError(f"{name} is not a QTensor: got {checks.brief(y)}")
+        y = y if _is_tensor(y) else np.asarray(y)
+        chex.assert_equal_shape([x.values, getattr(y, "values", y)], custom_message=name)
+        yield name, x, y
