@@ -65,6 +65,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float."""
+    _require_other_file(out, data, Path(recipe), Path(model.rpartition(":")[0]))
     job = _Job(model, recipe, out, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
     examples, metadata = sources.examples_for_model(module, data, key or (), image_size)
@@ -91,6 +92,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a saved model on pictures or arrays."""
+    _require_other_file(out, data, file)
     qmodel = jqnn.load(file)
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
@@ -164,6 +166,12 @@ class _Job:
             speedup=measured.float_ms / measured.quantized_ms,
             **dataclasses.asdict(measured),
         )
+
+
+def _require_other_file(out: Path | None, *inputs: Path) -> None:
+    for given in inputs:
+        if out is not None and out.is_file() and given.is_file() and out.samefile(given):
+            raise ValueError(f"--out {str(out)!r} would overwrite the input {str(given)!r}")
 
 
 def _batches(examples: Examples, size: int, verb: str) -> Iterator[Arrays]:

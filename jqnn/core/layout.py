@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.core.formats import storage_bits
 from jqnn.core.qparams import QParams, fitted, spread
 
 Shape = tuple[int, ...]
@@ -81,8 +82,10 @@ class Layout:
         return self.moved(lambda leaf: leaf.transpose(order), shape, block_axis)
 
     def reshape(self, shape: Shape) -> Self:
-        if 0 in shape:
-            return self.unblocked().moved(lambda x: jnp.zeros(shape, x.dtype), shape)
+        if 0 in shape:  # with no values, any parameters will do
+            plain = zip((1, 0, storage_bits(self.like.dtype)), self.leaves, strict=True)
+            leaves = tuple(jnp.full((1,) * len(shape), value, x.dtype) for value, x in plain)
+            return type(self)(leaves, shape, self.like)
         sizes, before, after, block_axis = self.leaves[0].shape, list[int](), list[int](), 0
         for old, new in _groups(self.shape, shape):
             if self.block and self.block[0] in old:

@@ -1,6 +1,7 @@
 """`QParams`: how integer codes stand for real numbers."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -111,6 +112,19 @@ class QParams:
         if self.narrow:
             parts.append("narrow=True")
         return f"QParams({', '.join(parts)})"
+
+
+def _static_from_json(text: bytes) -> tuple[Any, ...]:
+    dtype, *rest = json.loads(text)
+    return storage_dtype(dtype), *rest
+
+
+jax.export.register_pytree_node_serialization(
+    QParams,
+    serialized_name="jqnn.QParams",
+    serialize_auxdata=lambda static: json.dumps(static, default=str).encode(),
+    deserialize_auxdata=_static_from_json,
+)
 
 
 def require_qparams(name: str, value: Any) -> QParams:

@@ -125,6 +125,14 @@ class QTensor:
         return q
 
 
+jax.export.register_pytree_node_serialization(
+    QTensor,
+    serialized_name="jqnn.QTensor",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
+
+
 def require_qtensor(name: str, value: Any) -> QTensor:
     if not isinstance(value, QTensor):
         raise TypeError(f"{name} must be a QTensor, got {checks.brief(value)}; see jqnn.quantize")

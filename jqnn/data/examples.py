@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jqnn._util import PathLike, first_line, lookup
@@ -71,9 +72,12 @@ def from_arrays(arrays: Sequence[np.ndarray], source: str) -> Examples:
     def read(indices: Sequence[int]) -> Arrays:
         batch = tuple(np.asarray(x[list(indices)], x.dtype.newbyteorder("=")) for x in arrays)
         for x in batch:
-            if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
+            with np.errstate(over="ignore"):
+                used = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+            if not (finite := np.isfinite(used).reshape(len(x), -1).all(1)).all():
                 raise ValueError(
-                    f"example {indices[int(finite.argmin())]} of {source} has NaN or infinity"
+                    f"example {indices[int(finite.argmin())]} of {source} "
+                    f"has NaN or infinity as {used.dtype}"
                 )
         return batch
 

@@ -20,6 +20,7 @@ class Values:
         self.types: list[Type] = []
         self.constants: dict[int, Any] = {}
         self.paths: dict[int, str] = {}  # where in the model a constant came from
+        self.formulas: set[int] = set()  # constants that were computed from indices: not weights
 
     def new(self, shape: Iterable[Any], dtype: Any) -> int:
         self.types.append(Type(tuple(shape), dtype))
@@ -40,6 +41,9 @@ class Values:
 
     def is_float(self, value: int) -> bool:
         return bool(jnp.issubdtype(self.dtype(value), jnp.floating))
+
+    def is_weight(self, value: int) -> bool:
+        return value in self.constants and value not in self.formulas and self.is_float(value)
 
     def scalar(self, value: int) -> float | None:
         """The number that a constant holds, if it holds just one."""

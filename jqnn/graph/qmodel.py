@@ -62,7 +62,11 @@ class QModel:
         sizes = dict(program.signature.example)
         self._prepared = prepare_all(program.graph, self._constants, sizes)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise TypeError(
+                f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
+            )
         signature = self._program.signature
         return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
 

@@ -22,4 +22,11 @@ def matmul(x: Array, w: Array) -> Array:
         matrix = jnp.pad(matrix, ((0, 1), (0, 0)))
     if is_at_most(columns, 1):
         w = jnp.pad(w, ((0, 0), (0, 1)))
-    return plain_matmul(matrix, w)[:rows, :columns].reshape(*x.shape[:-1], columns)
+    return plain_matmul(_in_rows(matrix), _in_rows(w))[:rows, :columns].reshape(
+        *x.shape[:-1], columns
+    )
+
+
+def _in_rows(matrix: Array) -> Array:
+    """Keeps XLA from folding a transpose into the product, which has no int8 kernel."""
+    return lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from jqnn.numerics.exact import as_float, pin, ratio, round_between
+
+Total = Callable[[Array], Array]
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -106,12 +108,13 @@ class Multiply(NamedTuple):
         return out.codes(steps if self.excess is None else pin(steps) + self.excess)
 
 
-class Windows(NamedTuple):
-    """The windows of an average pool."""
+class Average(NamedTuple):
+    """Which op takes a mean. Runtimes have a kernel for each, and they round differently."""
 
-    sum: Callable[[Array], Array]  # in row-major order of each window, padding with 0
-    divisor: Array
-    rank: int
+    op: Literal["mean", "pool", "adaptive"]
+    rank: int  # how many axes it averages over
+    is_even: bool = True  # whether the windows of an adaptive pool tile the input
+    channels_first: bool = False
 
 
 class Numerics(abc.ABC):
@@ -123,6 +126,7 @@ class Numerics(abc.ABC):
     """
 
     name: str
+    cheap_functions: tuple[str, ...] = ()  # quicker to compute than to look up in a table
 
     @abc.abstractmethod
     def steps(self, x: Array, grid: Grid) -> Array:
@@ -146,14 +150,14 @@ class Numerics(abc.ABC):
         """Codes from (qa - za)(qb - zb)."""
 
     @abc.abstractmethod
-    def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
-        """Codes for the means of whole axes, from the sums of q - z."""
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
+        """Codes from the sums of q - z, and the divisor of each."""
 
-    @abc.abstractmethod
-    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array: ...
-
-    def global_average_pool(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
-        return self.mean(sums, count, grid, out)
+    def average_pool(
+        self, codes: Array, total: Total, count: Array, how: Average, grid: Grid, out: Grid
+    ) -> Array:
+        """A pool whose windows slide. `total` sums each in row-major order, padding with 0."""
+        return self.mean(total(grid.steps(codes)), count, how, grid, out)
 
     def quantize(self, x: Array, out: Grid) -> Array:
         return out.codes(self.steps(x, out))

@@ -26,7 +26,11 @@ def pin(x: Array) -> Array:
 
 def divide(x: Array, divisor: Array) -> Array:
     """A true division. A divisor that depends on `x` cannot be inverted ahead of time."""
-    return pin(x / jnp.where(x == x, divisor, jnp.ones_like(divisor)))
+    is_number = x == x
+    # Nor may it be a broadcast, as it would be if `x` were one.
+    for axis in [axis for axis, size in enumerate(x.shape) if size != 1][-1:]:
+        is_number &= lax.broadcasted_iota(jnp.int32, x.shape, axis) != 2**31 - 1
+    return pin(x / jnp.where(is_number, divisor, jnp.ones_like(divisor)))
 
 
 def ratio(a: ArrayLike, b: ArrayLike) -> Array:

@@ -1,12 +1,12 @@
 """The arithmetic of LiteRT's reference kernels, which TFLite Micro shares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.numerics import fixed_point, wide
-from jqnn.numerics.base import Contraction, Grid, Named, Numerics, Rescale, Windows, excess_steps
+from jqnn.numerics.base import Average, Contraction, Grid, Named, Numerics, Rescale, excess_steps
 from jqnn.numerics.exact import as_float, divide, pin, product, ratio, round_away
 from jqnn.numerics.fixed_point import Multiplier
 
@@ -43,6 +43,26 @@ def _headroom(a: Grid, b: Grid) -> int:
     return 20 if a.dtype.itemsize == b.dtype.itemsize == 1 else 15
 
 
+def _hardswish(steps: Array, grid: Grid, out: Grid) -> Array:
+    """x * clip(x / 3 + 1, 0, 2) / 2, in 16-bit fractions."""
+
+    def factor(unit: Any) -> tuple[Array, Array]:
+        mantissa, shift = Multiplier.of(ratio(product(grid.scale, 2.0**-7), unit))
+        return jnp.minimum((mantissa >> 15) + 1 >> 1, 2**15 - 1), shift
+
+    def times(a: Array, b: Array) -> Array:
+        return a * b + 2**14 >> 15
+
+    def doubled(x: Array, shift: Array) -> Array:
+        return jnp.clip(x << jnp.clip(shift, 0, 15), -(2**15), 2**15 - 1)
+
+    (to_out, out_shift), (to_third, shift), fine = factor(out.scale), factor(3 / 2**15), steps << 7
+    third = doubled(times(doubled(fine, shift - 1), to_third), jnp.minimum(shift, 1))
+    gate = fixed_point.shift_right(third, jnp.maximum(-shift, 0)) + 2**15 >> 1
+    gated = lax.div(gate * times(fine, to_out), jnp.int32(2**15))
+    return fixed_point.shift_right(gated, jnp.maximum(-out_shift, 0))
+
+
 class LiteRT(Numerics):
     name = "litert"
 
@@ -56,7 +76,7 @@ class LiteRT(Numerics):
 
     def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
         # The older kernels round the product of the scales to float32 first.
-        is_older = not layer.per_channel and (layer.w_dtype == jnp.uint8 or not layer.window)
+        is_older = bool(layer.window) and not layer.per_channel and layer.w_dtype == jnp.uint8
         a, b = (layer.sum_scale, 1) if is_older else (layer.x_scale, layer.w_scale)
         form = Multiplier.of if layer.window else wide.quotient
         return FixedRescale(form(a, b, out.scale), excess_steps(layer, out))
@@ -82,28 +102,31 @@ class LiteRT(Numerics):
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name != "leaky_relu":  # the runtime fills a table in this way
             reals = pin(function(grid.reals(codes)))
-            return out.codes(round_away(reals * ratio(1, out.scale)))
+            table = out.codes(round_away(reals * ratio(1, out.scale)))
+            if function.name != "hardswish" or max(grid.dtype.itemsize, out.dtype.itemsize) > 1:
+                return table
+            # The runtime refuses an output that is finer than its own intermediate values.
+            is_defined = as_float(grid.scale) < 128 * as_float(out.scale)
+            return jnp.where(
+                is_defined, out.shifted(_hardswish(grid.steps(codes), grid, out)), table
+            )
         steps = grid.steps(codes)
         positive, negative = (
-            Multiplier.of(ratio(scale, out.scale))(steps)
-            for scale in (grid.scale, product(grid.scale, *function.parameters))
+            Multiplier.of(as_float(slope), grid.scale, out.scale)(steps)
+            for slope in (1, *function.parameters)
         )
         return out.shifted(jnp.where(steps >= 0, positive, negative))
 
-    def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
-        """The division by `count` goes into the multiplier."""
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
+        # The division by `count` goes into the multiplier.
         mantissa, shift = Multiplier.of(grid.scale, over=out.scale)
         divisor = count.astype(jnp.uint32)
         room = jnp.minimum(31 - wide.signed(lax.clz(divisor)), 31 + shift)
         widened = wide.multiply(wide.unsigned(mantissa), wide.unsigned(jnp.int32(1) << room))
         (_, divided), _ = wide.long_divide(widened, divisor, 0)
-        return out.shifted(Multiplier(wide.signed(divided), shift - room)(sums))
-
-    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array:
-        return self.global_average_pool(windows.sum(grid.steps(codes)), windows.divisor, grid, out)
-
-    def global_average_pool(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
-        count = count.astype(jnp.int32)
+        rescaled = out.shifted(Multiplier(wide.signed(divided), shift - room)(sums))
+        if how.op == "mean":
+            return rescaled
         # Whole and remaining parts, since the sum of the codes themselves may not fit int32.
         whole, twice_rest = sums // count + grid.zero_point, 2 * (sums % count)
         averages = whole + (twice_rest + (whole >= 0).astype(jnp.int32) > count).astype(jnp.int32)
@@ -111,8 +134,7 @@ class LiteRT(Numerics):
         is_kept = (as_float(grid.scale) == as_float(out.scale)) & (
             grid.zero_point == out.zero_point
         )
-        kept = out.shifted(averages - out.zero_point)
-        return jnp.where(is_kept, kept, self.mean(sums, count, grid, out))
+        return jnp.where(is_kept, out.shifted(averages - out.zero_point), rescaled)
 
     def softmax(self, codes: Array, axis: int, grid: Grid, out: Grid) -> Array:
         floats = super().softmax(codes, axis, grid, out)

@@ -5,7 +5,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.numerics.base import Contraction, Grid, Multiply, Numerics, Windows, excess_steps
+from jqnn.numerics.base import (
+    Average,
+    Contraction,
+    Grid,
+    Multiply,
+    Named,
+    Numerics,
+    Total,
+    excess_steps,
+)
 from jqnn.numerics.exact import (
     as_float,
     divide,
@@ -52,6 +61,7 @@ class FusedAdd(NamedTuple):
 
 class Onnx(Numerics):
     name = "onnx"
+    cheap_functions = ("leaky_relu",)
 
     def steps(self, x: Array, grid: Grid) -> Array:
         dtype = grid.scale.dtype
@@ -74,13 +84,21 @@ class Onnx(Numerics):
         finest = jnp.minimum(ratio_a, ratio_b) >= unit * (max(reach_a, reach_b) + 1)
         return FusedAdd(ratio_a, ratio_b, offset, unit, jnp.all(finest & (unit <= 1)))
 
+    def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
+        if function.name != "hardswish":
+            return super().activate(function, codes, grid, out)
+        x = grid.reals(codes)
+        return self.quantize(product(x, jnp.clip(product(x, 1 / 6) + 0.5, 0, 1)), out)
+
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
         multiplier = ratio(product(a.scale, b.scale), out.scale)
         return out.rounded(product(products, multiplier) + as_float(out.zero_point))
 
-    def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
         return out.codes(as_float(sums) * ratio(grid.scale, product(out.scale, count)))
 
-    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array:
-        means = divide(windows.sum(grid.reals(codes)), as_float(windows.divisor))
+    def average_pool(
+        self, codes: Array, total: Total, count: Array, how: Average, grid: Grid, out: Grid
+    ) -> Array:
+        means = divide(total(grid.reals(codes)), as_float(count))
         return out.rounded(divide(means, as_float(out.scale)) + as_float(out.zero_point))

@@ -7,19 +7,19 @@ from jax import Array
 
 from jqnn.numerics.base import (
     Add,
+    Average,
     Contraction,
     Grid,
     Multiply,
     Named,
     Numerics,
     Rescale,
-    Windows,
     excess_steps,
 )
 from jqnn.numerics.exact import as_float, bits_of, fma, pin, power_of_two_below, product, ratio
 from jqnn.numerics.fixed_point import shift_right
 
-_POOL_LANES = 64  # channels past the last whole vector go through a scalar loop
+_POOL_LANES = 8  # channels past the last whole vector go through a scalar loop
 _MOST_ONEDNN_GROUPS = 100
 
 
@@ -83,21 +83,18 @@ class Fbgemm(Numerics):
         multiplier = product(product(a.scale, b.scale), ratio(1, out.scale))
         return out.codes(as_float(products) * multiplier)
 
-    def mean(self, sums: Array, count: Array, grid: Grid, out: Grid) -> Array:
-        return self._average(sums, count, grid, out, rank=2)
-
-    def average_pool(self, codes: Array, windows: Windows, grid: Grid, out: Grid) -> Array:
-        sums = windows.sum(grid.steps(codes))
-        return self._average(sums, windows.divisor, grid, out, windows.rank)
-
-    def _average(self, sums: Array, count: Array, grid: Grid, out: Grid, rank: int) -> Array:
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
         multiplier = ratio(ratio(grid.scale, out.scale), count)
-        vector = out.codes(as_float(sums) * multiplier)
-        if rank > 2 or sums.ndim == 0:
-            return vector
-        scalar = self.quantize(as_float(sums), out.replace(scale=ratio(1, multiplier)))
+        factor, z = ratio(1, ratio(1, multiplier)), as_float(out.zero_point)
+        scalar = out.rounded(product(sums, factor) + z)
+        if sums.ndim == 0 or (how.channels_first and how.rank < 3):
+            return scalar
         channels = sums.shape[-1]
         in_vector = jnp.arange(channels) < channels - channels % _POOL_LANES
+        if how.op == "pool":
+            vector = out.codes(as_float(sums) * multiplier)
+        else:
+            vector = out.rounded(fma(as_float(sums), factor, z))
         return jnp.where(jnp.broadcast_to(in_vector, sums.shape), vector, scalar)
 
 
@@ -181,7 +178,7 @@ class Qnnpack(Fbgemm):
         return form(product(layer.sum_scale, ratio(1, out.scale)), excess_steps(layer, out))
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
-        if a.dtype.itemsize > 1 or b.dtype.itemsize > 1:
+        if not a.dtype == b.dtype == jnp.uint8:  # the engine leaves other types to PyTorch
             return super().prepare_add(a, b, out)
         ratios = ratio(a.scale, out.scale), ratio(b.scale, out.scale)
         # Outside these limits, which are far wider than the engine's, every sum saturates or is 0.
@@ -189,3 +186,14 @@ class Qnnpack(Fbgemm):
         gain = 2.0**21 / largest
         factors = (jnp.round(jnp.minimum(r * gain, 2.0**22)).astype(jnp.int32) for r in ratios)
         return ShiftAdd(a, b, next(factors), next(factors), (bits_of(gain) >> 23) - 127)
+
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
+        if grid.dtype != jnp.uint8 or how.rank > 2 or not how.is_even:
+            return super().mean(sums, count, how, grid, out)
+        return out.codes(as_float(sums) * ratio(grid.scale, product(out.scale, count)))
+
+    def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
+        if grid.dtype != jnp.uint8 or function.name not in ("hardswish", "sigmoid", "tanh"):
+            return super().activate(function, codes, grid, out)
+        reals = pin(function(grid.reals(codes)))  # the engine fills a table in this way
+        return out.rounded(product(reals, ratio(1, out.scale)) + as_float(out.zero_point))

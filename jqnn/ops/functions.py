@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, is_wide, to_codes, to_reals
-from jqnn.core.qparams import QParams, fitted, grid
+from jqnn.core.qparams import QParams, fitted, grid, is_uniform
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.windows import is_at_most
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Named, Numerics
-from jqnn.numerics.exact import as_float
+from jqnn.numerics.exact import as_float, divide, pin, product
 
 Function = Callable[[Array], Array]
 Activation = str | Function | None
@@ -47,6 +49,10 @@ def _leaky_relu(x: Array, slope: Any) -> Array:
     return jnp.where(x >= 0, x, x * slope)
 
 
+def _hardswish(x: Array) -> Array:
+    return divide(product(x, jnp.clip(pin(x) + 3, 0, 6)), jnp.float32(6))
+
+
 def leaky_relu(slope: Any) -> Named:
     return Named("leaky_relu", _leaky_relu, (slope,))
 
@@ -66,7 +72,7 @@ FUNCTIONS: MappingProxyType[str, Function] = MappingProxyType(
         "silu": Named("silu", jax.nn.silu),
         "sigmoid": Named("sigmoid", jax.nn.sigmoid),
         "tanh": Named("tanh", jnp.tanh),
-        "hardswish": Named("hardswish", jax.nn.hard_swish),
+        "hardswish": Named("hardswish", _hardswish),
     }
 )
 
@@ -139,6 +145,23 @@ def map_codes(
     source, out = grid(q.qparams, q.shape), grid(out_qparams, q.shape)
     if isinstance(function, Clamp):
         codes = numerics.clamp(q.values, source, function.narrowed(out, numerics))
+    elif _suits_table(q, function, out_qparams, numerics):
+        every_code = np.arange(256, dtype=np.uint8).view(q.dtype)
+        table = numerics.activate(function, jnp.asarray(every_code), source, out)
+        indices = lax.bitcast_convert_type(q.values, jnp.uint8).astype(jnp.int32)
+        codes = lax.optimization_barrier(table).at[indices].get(mode="promise_in_bounds")
     else:
         codes = numerics.activate(function, q.values, source, out)
     return QTensor(codes, out_qparams)
+
+
+def _suits_table(q: QTensor, function: Named, out_qparams: QParams, numerics: Numerics) -> bool:
+    """Whether one table of 256 codes serves the whole tensor, and saves time."""
+    if (
+        q.dtype.itemsize > 1
+        or is_at_most(q.size, 1024)
+        or function.name in numerics.cheap_functions
+    ):
+        return False
+    is_scalar = jax.eval_shape(lambda: function(jnp.float32(0))).shape == ()
+    return is_scalar and is_uniform(q.qparams) and is_uniform(out_qparams)

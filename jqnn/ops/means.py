@@ -12,7 +12,7 @@ from jqnn.core import checks
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics import runtime
-from jqnn.numerics.base import Grid, Numerics
+from jqnn.numerics.base import Average, Grid, Numerics
 from jqnn.numerics.exact import as_float, product, ratio
 from jqnn.ops.arguments import narrow_codes, output_grid, require_uniform
 
@@ -27,14 +27,16 @@ def mean(
 ) -> QTensor | Array:
     """The mean over `axis`, or over all axes."""
     axes = checks.axis_indices("axis", axis, narrow_codes("q", q, 16).ndim)
-    return mean_over(q, axes, bool(keepdims), False, out_qparams, runtime(numerics))
+    return mean_over(
+        q, axes, bool(keepdims), Average("mean", len(axes)), out_qparams, runtime(numerics)
+    )
 
 
 def mean_over(
     q: QTensor,
     axes: tuple[int, ...],
     keepdims: bool,
-    is_pool: bool,
+    how: Average,
     out_qparams: QParams | None,
     numerics: Numerics,
 ) -> QTensor | Array:
@@ -43,7 +45,7 @@ def mean_over(
     if count == 0:
         raise ValueError(f"axis={axes} of shape {q.shape} has no values to average")
     require_summable(count, q)
-    return _mean(q, axes, keepdims, is_pool, out_qparams, numerics)
+    return _mean(q, axes, keepdims, how, out_qparams, numerics)
 
 
 def sum_over(
@@ -51,7 +53,7 @@ def sum_over(
 ) -> QTensor | Array:
     require_uniform("q", narrow_codes("q", q, 16), axes)
     require_summable(math.prod(q.shape[axis] for axis in axes), q)
-    return _mean(q, axes, False, False, out_qparams, numerics, divides=False)
+    return _mean(q, axes, False, Average("mean", len(axes)), out_qparams, numerics, divides=False)
 
 
 def sum_fits_int32(count: int, bits: int) -> bool:
@@ -72,7 +74,7 @@ def from_sums(
     source: Grid,
     total: Callable[[Array], Array],
     count: Array,
-    is_pool: bool,
+    how: Average,
     out_qparams: QParams | None,
     numerics: Numerics,
 ) -> QTensor | Array:
@@ -81,12 +83,12 @@ def from_sums(
     sums = total(steps)
     is_symbolic = not isinstance(q.size, int)
     # A float sum is near enough to tell how often int32 has wrapped.
-    wraps = jnp.round((total(as_float(steps)) - as_float(sums)) / 2**32) if is_symbolic else 0.0
+    wraps = jnp.round((total(as_float(steps)) - as_float(sums)) / 2.0**32) if is_symbolic else 0.0
     reals = ratio(product(as_float(sums) + wraps * 2.0**32, source.scale), count)
     out = output_grid(out_qparams, sums.shape)
     if out is None or out_qparams is None:
         return reals
-    codes = (numerics.global_average_pool if is_pool else numerics.mean)(sums, count, source, out)
+    codes = numerics.mean(sums, count, how, source, out)
     if is_symbolic:
         codes = jnp.where(wraps == 0, codes, numerics.quantize(reals, out))
     return QTensor(codes, out_qparams)
@@ -97,7 +99,7 @@ def _mean(
     q: QTensor,
     axes: tuple[int, ...],
     keepdims: bool,
-    is_pool: bool,
+    how: Average,
     out_qparams: QParams | None,
     numerics: Numerics,
     divides: bool = True,
@@ -109,4 +111,4 @@ def _mean(
     def total(x: Array) -> Array:
         return x.sum(axes, dtype=x.dtype, keepdims=keepdims)
 
-    return from_sums(q, source, total, count, is_pool, out_qparams, numerics)
+    return from_sums(q, source, total, count, how, out_qparams, numerics)

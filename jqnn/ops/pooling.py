@@ -15,7 +15,7 @@ from jqnn.core.qtensor import QTensor, moved
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max, window_sum
 from jqnn.kernels.windows import extent
 from jqnn.numerics import runtime
-from jqnn.numerics.base import Numerics, Windows
+from jqnn.numerics.base import Average, Numerics
 from jqnn.numerics.exact import ratio
 from jqnn.ops.arguments import (
     Padding,
@@ -75,7 +75,9 @@ def avg_pool(
     def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
         pooling, overhang = _pooling(q, window, strides, padding, 1, ceil_mode)
         counted = bool(count_include_pad)
-        return window_mean(q, pooling, counted, out_qparams, runtime(numerics), overhang)
+        return window_mean(
+            q, pooling, counted, out_qparams, runtime(numerics), overhang, bool(channels_first)
+        )
 
     return in_channels_last(run, q, out_qparams, channels_first)
 
@@ -107,7 +109,9 @@ def adaptive_avg_pool(
         total = functools.partial(_adaptive, sizes=sizes, reduce=_sum, neutral=0)
         count = total(jnp.ones((1, *q.shape[1:-1], 1), jnp.int32))
         source = grid(q.qparams, q.shape)
-        return from_sums(q, source, total, count, True, out_qparams, runtime(numerics))
+        is_even = all(n % m == 0 for n, m in zip(q.shape[1:], sizes, strict=False))
+        how = Average("adaptive", len(sizes), is_even)
+        return from_sums(q, source, total, count, how, out_qparams, runtime(numerics))
 
     return in_channels_last(run, q, out_qparams, channels_first)
 
@@ -129,7 +133,9 @@ def global_avg_pool(
     """The mean of each channel: `(batch, channels)`, unless `keepdims`."""
     first = 2 if channels_first else 1
     axes = tuple(range(first, first + spatial_rank("q", narrow_codes("q", q, 16))))
-    return mean_over(q, axes, bool(keepdims), True, out_qparams, runtime(numerics))
+    return mean_over(
+        q, axes, bool(keepdims), Average("adaptive", len(axes)), out_qparams, runtime(numerics)
+    )
 
 
 def pooled(q: QTensor, codes: Array) -> QTensor:
@@ -144,22 +150,24 @@ def window_mean(
     out_qparams: QParams | None,
     numerics: Numerics,
     overhang: tuple[int, ...] | None = None,
+    channels_first: bool = False,
 ) -> QTensor | Array:
-    axes = pooling.axes
+    axes, how = pooling.axes, Average("pool", q.ndim - 2, channels_first=channels_first)
     require_uniform("q", narrow_codes("q", q, 16), axes)
     is_global = pooling.window[1:-1] == q.shape[1:-1] and pooling.window[0] == 1
     if is_global and pooling.window[-1] == 1 and not any(map(any, pooling.padding)):
-        return mean_over(q, axes, True, True, out_qparams, numerics)
+        return mean_over(q, axes, True, how, out_qparams, numerics)
     require_summable(math.prod(pooling.window), q)
-    return _window_mean(q, pooling, counts_padding, overhang, out_qparams, numerics)
+    return _window_mean(q, pooling, counts_padding, overhang, how, out_qparams, numerics)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 5))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 6))
 def _window_mean(
     q: QTensor,
     pooling: Pooling,
     counts_padding: bool,
     overhang: tuple[int, ...] | None,
+    how: Average,
     out_qparams: QParams | None,
     numerics: Numerics,
 ) -> QTensor | Array:
@@ -168,8 +176,7 @@ def _window_mean(
     out = output_grid(out_qparams, jax.eval_shape(total, q.values).shape)
     if out is None or out_qparams is None:
         return ratio(total(source.reals(q.values)), count)
-    windows = Windows(total, count, q.ndim - 2)
-    return QTensor(numerics.average_pool(q.values, windows, source, out), out_qparams)
+    return QTensor(numerics.average_pool(q.values, total, count, how, source, out), out_qparams)
 
 
 def window_sizes(

@@ -14,8 +14,8 @@ from jqnn.graph.passes.regions import float_steps
 def assert_runs_on_integers(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """`fn(*args, **kwargs)` works on codes, and does not merely simulate that in floats.
 
-    Every convolution and matmul must take integers, and no result of `dequantize` may be
-    quantized again. Floats may enter and leave, and ops may rescale in float32 as runtimes do.
+    Every convolution and matmul must take integers, and no op may stand between a `dequantize` and
+    a `quantize`. Floats may enter and leave, and ops may rescale in float32 as runtimes do.
     """
     closed, values = jax.make_jaxpr(lambda: fn(*args, **kwargs))(), Values()
     steps = list(jaxpr.operations(closed))
@@ -24,7 +24,7 @@ def assert_runs_on_integers(fn: Callable[..., Any], *args: Any, **kwargs: Any) -
             raise AssertionError(f"fn runs a {name} on {' and '.join(map(str, operands))}")
     if found := float_steps(jaxpr.read_in_place(closed, values)[0], values):
         path = ", ".join(dict.fromkeys(node.options.get("primitive", node.op) for node in found))
-        raise AssertionError(f"fn goes through floats between codes: {path}, quantize")
+        raise AssertionError(f"fn goes through floats between codes: {path}")
     types = (each for _, operands in steps for each in operands if each.dtype is not None)
     if not any(checks.is_integer(each) and each.dtype.itemsize <= 2 for each in types):
         raise AssertionError("fn never works on codes of 8 or 16 bits")

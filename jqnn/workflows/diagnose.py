@@ -1,7 +1,9 @@
 """Warnings about a model or its calibration that would otherwise cost accuracy in silence."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from jqnn._util import warn
@@ -36,14 +38,32 @@ def _loses_batch(before: int, after: int, values: Values) -> bool:
     return Dim(BATCH) in values.shape(before) and Dim(BATCH) not in values.shape(after)
 
 
-def warn_of_constant_tensors(ranges: Range, labels: Sequence[str]) -> None:
+class Variety:
+    """Whether any input has held two different values."""
+
+    def __init__(self) -> None:
+        self.constants: dict[int, Any] | None = {}  # by input, until one varies
+
+    def see(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        for index, x in enumerate(jax.tree.leaves(args)):
+            if self.constants is not None and isinstance(x, np.ndarray) and x.size:
+                self.constants = (
+                    self.constants
+                    if np.all(x == self.constants.setdefault(index, x.flat[0]))
+                    else None
+                )
+        return args
+
+
+def warn_of_constant_tensors(ranges: Range, labels: Sequence[str], inputs: Variety) -> None:
     low, high = map(np.asarray, ranges)
     constant = [(label, a) for label, a, b in zip(labels, low, high, strict=True) if a == b]
+    constant += [("every input", value) for value in (inputs.constants or {}).values()]
     if constant:
         label, value = constant[0]
         warn(
-            f"{label} is constant ({value:g}) over all the calibration data, so its range says "
-            "nothing about real inputs. Calibrate on typical data"
+            f"{label} is constant ({float(value):g}) over all the calibration data, so its range "
+            "says nothing about real inputs. Calibrate on typical data"
         )
 
 

@@ -16,6 +16,7 @@ from jqnn.graph.qmodel import QModel
 from jqnn.graph.trace import Traceable, weight_bytes
 
 Arrays = tuple[np.ndarray, ...]
+Axes = list[int | None]
 _TIMING_SECONDS = 2.0
 
 
@@ -36,9 +37,9 @@ def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: 
     signal = noise = 0.0
     equal = choices = 0
     first: Arrays = ()
-    for args, count in _filled(batches, size):
+    for args, count, axes in _filled(qmodel, batches, size):
         first = first or args
-        expected, found = (_leading(jax.tree.leaves(call(*args)), count, size) for call in calls)
+        expected, found = (_trimmed(jax.tree.leaves(call(*args)), count, axes) for call in calls)
         for a, b in zip(expected, found, strict=True):
             if checks.is_float(a):
                 signal += np.square(a, dtype=np.float64).sum()
@@ -56,22 +57,52 @@ def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: 
 
 def predict(model: Callable[..., Any], batches: Iterable[Arrays], size: int) -> Any:
     """The model's outputs for all the batches, joined."""
-    parts = []
-    for args, count in _filled(batches, size):
+    parts: list[list[np.ndarray]] = []
+    for args, count, axes in _filled(model, batches, size):
+        if parts and None in axes:
+            raise ValueError(
+                f"output {axes.index(None)} of the model has no axis of examples, so "
+                f"batches of {size} cannot be joined. Give a --batch-size that holds all examples"
+            )
         leaves, structure = jax.tree.flatten(model(*args))
-        parts.append([np.atleast_1d(y) for y in _leading(leaves, count, size)])
-    return jax.tree.unflatten(structure, map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(_trimmed(leaves, count, axes))
+    columns = zip(zip(*parts, strict=True), axes, strict=True)
+    joined = (ys[0] if axis is None else np.concatenate(ys, axis) for ys, axis in columns)
+    return jax.tree.unflatten(structure, joined)
 
 
-def _filled(batches: Iterable[Arrays], size: int) -> Iterator[tuple[Arrays, int]]:
+def _filled(
+    model: Callable[..., Any], batches: Iterable[Arrays], size: int
+) -> Iterator[tuple[Arrays, int, Axes]]:
     """A short batch repeats its last example, so that nothing has to compile again."""
+    axes: Axes | None = None
     for args in batches:
-        count = len(args[0])
-        yield tuple(x[np.minimum(np.arange(size), count - 1)] for x in args), count
+        count, axes = len(args[0]), axes or _batch_axes(model, args, size)
+        yield tuple(x[np.minimum(np.arange(size), count - 1)] for x in args), count, axes
 
 
-def _leading(outputs: list[Any], count: int, size: int) -> list[np.ndarray]:
-    return [np.asarray(y)[:count] if y.shape[:1] == (size,) else np.asarray(y) for y in outputs]
+def _batch_axes(model: Callable[..., Any], args: Arrays, size: int) -> Axes:
+    """For each output, the one axis that grows with the batch."""
+
+    def shapes(size: int) -> list[tuple[int, ...]]:
+        specs = (jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in args)
+        return [y.shape for y in jax.tree.leaves(jax.eval_shape(model, *specs))]
+
+    own = shapes(size)
+    try:
+        pairs = zip(own, shapes(size + 1), strict=True)
+    except ValueError:  # the model takes only one size
+        return [shape.index(size) if size in shape else None for shape in own]
+    grown = [np.flatnonzero(np.subtract(b, a)) for a, b in pairs]
+    return [
+        int(g[0]) if len(g) == 1 and shape[g[0]] == size else None
+        for g, shape in zip(grown, own, strict=True)
+    ]
+
+
+def _trimmed(outputs: list[Any], count: int, axes: Axes) -> list[np.ndarray]:
+    pairs = zip(map(np.asarray, outputs), axes, strict=True)
+    return [y if axis is None else y.take(range(count), axis) for y, axis in pairs]
 
 
 def _median_ms(calls: Iterable[Callable[..., Any]], args: Any) -> list[float]:

@@ -84,7 +84,17 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
 
     def call(traced_state: Any, *args: Any) -> Any:
         copy = nnx.merge(graphdef, traced_state, copy=True)
-        mutable = nnx.Any(nnx.BatchStat, nnx.RngCount)
+        # Other layers than dropout may draw a key without using it, as `nnx.RNN` does.
+        dropouts = [
+            path
+            for path, node in nnx.iter_graph(copy)
+            if isinstance(node, nnx.Dropout | nnx.MultiHeadAttention)
+        ]
+
+        def mutable(path: tuple[Any, ...], x: Any) -> bool:
+            is_dropout = any(path[: len(prefix)] == prefix for prefix in dropouts)
+            return isinstance(x, nnx.BatchStat) or (is_dropout and isinstance(x, nnx.RngCount))
+
         before = jax.tree.leaves(nnx.state(copy, mutable))
         results = copy(*args) if method is None else method(copy, *args)
         after = nnx.state(copy, mutable)

@@ -57,7 +57,8 @@ def quantize_model(
     """
     recipe = as_recipe(recipe)
     tracer = Tracer(traceable(model, variables), shapes, constraints)
-    plan, statistics = _calibrate(tracer, arguments(batches, inputs), recipe)
+    variety = diagnose.Variety()
+    plan, statistics = _calibrate(tracer, map(variety.see, arguments(batches, inputs)), recipe)
     if tracer.why_fixed:
         warn(
             f"the model takes only {', '.join(map(str, plan.traced.signature.types))}, since its "
@@ -65,7 +66,7 @@ def quantize_model(
             "quantize jax.vmap(model); else see shapes= and constraints="
         )
     diagnose.warn_of_training(plan.traced.graph, plan.traced.values)
-    diagnose.warn_of_constant_tensors(statistics.ranges, plan.probe.labels)
+    diagnose.warn_of_constant_tensors(statistics.ranges, plan.probe.labels, variety)
     return plan.build(statistics)
 
 

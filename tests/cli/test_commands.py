@@ -8,7 +8,7 @@ from PIL import Image
 
 import jqnn
 from jqnn.cli import main
-from tests.models import normal
+from tests.models import mlp, normal
 
 PICTURES = normal(0, 40, 8, 8, 3)
 
@@ -65,6 +65,17 @@ def test_pictures_are_prepared_alike_for_quantizing_and_running(command, tmp_pat
     assert command("run m.jqnn --data pictures")[1].count(".png") == 18
 
 
+def test_run_finds_the_axis_of_examples(command):
+    rows = normal(0, 7, 16)
+    np.save("x.npy", rows)
+    qmodel = jqnn.quantize_model(lambda x: mlp(x).T, [rows])
+    jqnn.save(qmodel, "m.jqnn")
+    assert command("run m.jqnn --data x.npy --batch-size 4 --out y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), qmodel(rows))
+    jqnn.save(jqnn.quantize_model(lambda x: mlp(x).sum(0), [rows]), "m.jqnn")
+    assert "has no axis of examples" in command("run m.jqnn --data x.npy --batch-size 4")[2]
+
+
 def with_value(value):
     pictures = PICTURES.copy()
     pictures[9, 0, 0, 0] = value
@@ -83,6 +94,8 @@ def with_value(value):
         (PICTURES, "--data gone", "the data 'gone' does not exist"),
         (PICTURES, "--data pictures", "cannot read the picture 'pictures/08.png'"),
         (PICTURES, "--recipe gone.yaml", "the recipe 'gone.yaml' does not exist"),
+        (PICTURES, "--out ./x.npy", "would overwrite the input 'x.npy'"),
+        (PICTURES.astype(float) * 1e300, "", "has NaN or infinity as float32"),
         (PICTURES, "--out gone/m.jqnn", "its folder does not exist"),
     ],
 )

@@ -106,3 +106,26 @@ def test_compare():
     assert jqnn.compare([np.inf, 0.0], [np.inf, 0.0]) == jqnn.Comparison(0, 0, 1, np.inf)
     with pytest.raises(ValueError, match=r"same shapes, got \(2,\) and \(2, 1\)"):
         jqnn.compare(np.zeros(2), np.zeros((2, 1)))
+
+
+def test_a_float16_scale_divides_in_float16(rng):
+    x, scale = np.float16(rng.normal(size=4096) * 9), np.float16(0.1)
+    expected = np.clip(np.round(x / scale), -128, 127)
+    assert np.any(expected != np.clip(np.round(np.float32(x) / np.float32(scale)), -128, 127))
+    np.testing.assert_array_equal(jax.jit(jqnn.quantize)(x, QParams(scale)).values, expected)
+
+
+def test_a_zero_point_of_another_integer_type():
+    assert codes(jnp.bfloat16([1.0]), 0.5, np.int8(100), "uint8") == [102]
+
+
+@pytest.mark.parametrize(("numerics", "code"), [("onnx", 0), ("torch-x86", 255)])
+def test_nan_goes_where_the_runtime_puts_it(numerics, code):
+    assert jqnn.quantize(np.nan, QParams(1.0, 3, "uint8"), numerics=numerics).values == code
+
+
+def test_requantizing_between_granularities_and_widths():
+    q = QTensor([[100, -50], [8, 6]], QParams([0.5, 4.0], axis=0))
+    blocks = QParams([[0.25], [0.125]], 0, "int16", axis=1, block_size=2)
+    assert jqnn.requantize(q, blocks).values.tolist() == [[200, -100], [256, 192]]
+    assert jqnn.requantize(q, QParams(2.0**-20, 0, "int32")).values[0, 0] == 50 * 2**20

@@ -34,6 +34,12 @@ def test_divide_is_not_a_product_with_the_reciprocal(compile_, x):
     np.testing.assert_array_equal(found, x / f32(0.3))
 
 
+def test_divide_holds_when_both_sides_are_broadcast(x):
+    spread = jax.jit(lambda a, b: exact.ratio(jnp.full((4, 8), a), b))
+    pairs = list(zip(*x[:2, :50], strict=True))
+    assert [spread(a, b)[0, 0] for a, b in pairs] == [a / b for a, b in pairs]
+
+
 def test_pin_keeps_a_product_out_of_an_fma(compile_, x):
     assert np.any(x * f32(0.3) + f32(0.7) != (x * np.float64(f32(0.3)) + f32(0.7)).astype(f32))
     found = compile_(lambda x: exact.pin(x * f32(0.3)) + f32(0.7))(x)

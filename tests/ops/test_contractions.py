@@ -138,3 +138,64 @@ def test_parameters_may_not_vary_along_the_contraction(rng):
         ops.linear(random_qtensor(rng, (2, 4)), random_qtensor(rng, (4, 4), axis=0))
     with pytest.raises(TypeError, match=r"x must be a QTensor, got array float64\[2, 4\]"):
         ops.linear(np.zeros((2, 4)), random_qtensor(rng, (4, 4)))
+
+
+@pytest.mark.parametrize(("mode", "name"), [("reflect",) * 2, ("edge",) * 2, ("circular", "wrap")])
+def test_padding_modes_channels_first(rng, mode, name):
+    x, w = random_qtensor(rng, (1, 4, 5, 2), np.uint8), random_qtensor(rng, (3, 2, 2, 3), axis=-1)
+    settings = {"padding": [(2, 1), (0, 3)], "padding_mode": mode, "channels_first": True}
+    found = ops.conv(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), **settings)
+    expected = reference.conv(np.pad(reals(x), [(0, 0), (2, 1), (0, 3), (0, 0)], name), reals(w))
+    np.testing.assert_allclose(found.transpose(0, 2, 3, 1), expected, rtol=1e-5)
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from(["SAME", "VALID", None]), st.booleans())
+def test_conv_transpose_matches_jax(seed, padding, flips):
+    rng = np.random.default_rng(seed)
+    rank = rng.choice([1, 1, 2, 3])
+    window, strides, dilation = (rng.integers(1, n, rank).tolist() for n in (5, 6 - rank, 3))
+    padding = padding or rng.integers(3, 5, (rank, 2)).tolist()
+    x = random_qtensor(rng, (2, *rng.integers(1, 4, rank), 3), rng.choice(["int8", "uint8"]))
+    w = random_qtensor(rng, (*window, *((2, 3) if flips else (3, 2))), axis=-2 if flips else -1)
+    settings = {"strides": strides, "padding": padding, "transpose_kernel": flips}
+    found = jax.jit(lambda x, w: ops.conv_transpose(x, w, dilation=dilation, **settings))(x, w)
+    floats = (np.float32(reals(q)) for q in (x, w))
+    expected = jax.lax.conv_transpose(*floats, rhs_dilation=dilation, **settings)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "a", "b"),
+    [
+        ("bhqd,bhkd->bhqk", (2, 3, 4, 5), (2, 3, 6, 5)),
+        ("...ij,...jk", (3, 2, 4, 5), (1, 5, 6)),
+        ("aij,bji->ba", (2, 3, 4), (5, 4, 3)),
+        ("aii,bj->ba", (2, 3, 3), (4, 5)),
+        ("ai,bi", (3, 0), (2, 0)),
+    ],
+)
+def test_einsum_of_two_activations(rng, subscripts, a, b):
+    a, b = random_qtensor(rng, a, np.uint8, axis=0), random_qtensor(rng, b, axis=0)
+    expected = np.einsum(subscripts, reals(a), reals(b))
+    np.testing.assert_allclose(ops.einsum(subscripts, a, b), expected, rtol=1e-5)
+    assert_rounds(ops.einsum(subscripts, a, b, out_qparams=QParams(1.3)), expected)
+
+
+def test_dot_general_with_a_batch_runs_on_int8(rng):
+    a, b = random_qtensor(rng, (4, 2, 8), axis=0), random_qtensor(rng, (8, 5, 2), np.uint8)
+    numbers = (((2,), (0,)), ((1,), (2,)))
+    expected = np.einsum("ibk,kjb->bij", reals(a), reals(b))
+    np.testing.assert_allclose(ops.dot_general(a, b, numbers), expected, rtol=1e-5)
+    assert set(contraction_operands(lambda a, b: ops.dot_general(a, b, numbers), a, b)) == {
+        ("s8", "s8")
+    }
+
+
+def test_a_symbolic_contraction_that_turns_out_long_does_not_wrap():
+    def square(codes):
+        q = QTensor(codes, QParams(1.0, -128))
+        return ops.einsum("i,i", q, q), ops.mean(q)
+
+    codes = np.full(70_000, 127, np.int8)
+    exported = jax.export.export(jax.jit(square))(*jax.export.symbolic_args_specs((codes,), "n"))
+    np.testing.assert_allclose(exported.call(codes), [255**2 * 70_000, 255], rtol=1e-6)

@@ -6,6 +6,7 @@ import pytest
 
 import jqnn
 from jqnn import QParams, QTensor, ops
+from tests.oracles.cases import RUNTIMES
 from tests.reference import assert_rounds, random_qtensor, reals
 
 ACTIVATIONS = {
@@ -62,3 +63,30 @@ def test_parameters_follow_their_axis(rng):
     np.testing.assert_array_equal(reals(ops.transpose(q, (1, 2, 0))), reals(q).transpose(1, 2, 0))
     np.testing.assert_array_equal(reals(ops.reshape(q, (2, 3, 2, 2))), reals(q).reshape(2, 3, 2, 2))
     np.testing.assert_array_equal(reals(ops.reshape(q, (4, 3, 2))), reals(q).reshape(4, 3, 2))
+
+
+@pytest.mark.parametrize("numerics", RUNTIMES)
+def test_subtract_multiply_and_prelu_with_parameters_per_axis(rng, numerics):
+    a, b = random_qtensor(rng, (6, 5), np.uint8, axis=0), random_qtensor(rng, (5,), axis=0)
+    settings = {"out_qparams": QParams(0.4, 5), "numerics": numerics}
+    found = jax.jit(
+        lambda a, b: [op(a, b, **settings) for op in (ops.subtract, ops.multiply, ops.prelu)]
+    )(a, b)
+    x, y = reals(a), reals(b)
+    for q, expected in zip(found, (x - y, x * y, np.where(x > 0, x, x * y)), strict=True):
+        # Rounding twice, as LiteRT does, can add up to a quarter of a step.
+        limit = 0.75 if numerics == "litert" else 0.501
+        jqnn.testing.assert_within_steps(q, np.clip(expected, -133 * 0.4, 122 * 0.4), limit)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_table_gives_the_same_codes_as_computing_each(dtype):
+    few = QTensor(np.arange(256).astype(dtype), QParams(0.06, 9, dtype))
+
+    @jax.jit
+    def run(q):
+        settings = {"out_qparams": QParams(0.04, -20), "numerics": "torch-x86"}
+        return ops.gelu(q, **settings), ops.prelu(q, np.linspace(-1, 1, 256), **settings)
+
+    for small, large in zip(run(few), run(ops.broadcast_to(few, (5, 256))), strict=True):
+        np.testing.assert_array_equal(large.values, np.tile(small.values, (5, 1)))

@@ -54,3 +54,37 @@ def test_mean(rng, both_widths, axis, keepdims):
 def test_a_mean_that_could_overflow_is_refused():
     with pytest.raises(ValueError, match="could overflow int32"):
         ops.mean(jqnn.quantize(np.ones(40_000), QParams(1e-4, 0, "int16")))
+
+
+def test_what_ceil_mode_adds_is_not_padding():
+    q = QTensor([[[6]] * 4], QParams(1.0))
+    assert ops.avg_pool(q, 3, strides=2, padding=1, ceil_mode=True).ravel().tolist() == [4, 6, 3]
+
+
+def test_max_pooling_never_meets_a_negative_scale():
+    with pytest.raises(ValueError, match=r"scale must be positive.*got -1"):
+        ops.max_pool(QTensor([[[1], [5]]], QParams(-1.0)), 2)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 9)])
+def test_adaptive_pools(rng, size):
+    q = random_qtensor(rng, (2, 6, 7, 3), axis=-1)
+    rows, columns = (
+        [slice(i * n // m, -(-(i + 1) * n // m)) for i in range(m)]
+        for n, m in zip((6, 7), size, strict=True)
+    )
+
+    def expected(reduce):
+        cells = [[reduce(reals(q)[:, r, c], (1, 2)) for c in columns] for r in rows]
+        return np.transpose(cells, (2, 0, 1, 3))
+
+    np.testing.assert_array_equal(reals(ops.adaptive_max_pool(q, size)), expected(np.max))
+    assert_rounds(ops.adaptive_avg_pool(q, size, out_qparams=QParams(0.1)), expected(np.mean))
+
+
+def test_global_pools_channels_first(rng):
+    q = random_qtensor(rng, (2, 3, 4, 5, 2), axis=1)
+    largest = ops.global_max_pool(q, channels_first=True)
+    np.testing.assert_array_equal(reals(largest), reals(q).max((2, 3, 4)))
+    means = ops.global_avg_pool(q, channels_first=True)
+    np.testing.assert_allclose(means, reals(q).mean((2, 3, 4)), rtol=1e-5)

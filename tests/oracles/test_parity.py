@@ -1,14 +1,57 @@
+"""jqnn against the stored results of the runtimes. CI also runs `record` and `measure` live."""
+
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
-from tests.oracles import onnx_runtime
-from tests.oracles.cases import all_cases
+import jqnn
+from tests import reference
+from tests.oracles.cases import Case, Maker, all_cases, conv3d_cases
+
+f32 = np.float32
+
+
+@pytest.fixture(scope="module")
+def golden():
+    with np.load(Path(__file__).with_name("golden.npz")) as stored:
+        return {name.removeprefix("0/"): codes for name, codes in stored.items()}
 
 
 @pytest.mark.parametrize("case", list(all_cases()), ids=str)
-def test_the_runtime_gives_the_same_integers(case):
-    expected, arguments = onnx_runtime.run(case), case.arguments()
-    np.testing.assert_array_equal(case.run(*arguments), expected, "eagerly")
-    np.testing.assert_array_equal(jax.jit(case.run)(*arguments), expected, "traced")
-    np.testing.assert_array_equal(jax.jit(lambda: case.run(*arguments))(), expected, "as constants")
+def test_the_runtime_gives_the_same_integers(golden, case):
+    arguments = case.arguments()
+    # XLA takes other liberties with constants than with arguments, so one program has both.
+    for found in jax.jit(lambda *traced: (case.run(*traced), case.run(*arguments)))(*arguments):
+        assert found.dtype == golden[str(case)].dtype
+        assert jqnn.compare(golden[str(case)], found).max_abs_diff <= (0 if case.is_exact else 1)
+
+
+def test_a_float_simulation_fails_on_the_tie_rich_3d_case(golden):
+    for case in conv3d_cases():
+        x, w, bias, out = case.arguments()
+        if "rich" in case.name and case.options["activation"] is None:
+            reals = [reference.reals(q).astype(f32) for q in (x, w)]
+            y = reference.conv(*reals, (2, 2, 2), [(1, 1)] * 3, None, 3) + (
+                0 if bias is None else bias
+            )
+            assert np.any(reference.rounded(y, out) != golden[str(case)])
+
+
+def test_x86_convolutions_scale_by_input_then_weight():
+    """oneDNN's order with VNNI. The live cases leave it open, to run on any CPU."""
+    maker = Maker("torch-fbgemm", "uint8", 0)
+    maker.random, differences = np.random.RandomState(1), 0
+    for _ in range(4):
+        (x, w, bias), out = maker.layer((2, 11, 11, 3), (3, 3, 3, 24), per_channel=True)
+        sums = f32(reference.conv(x.codes.astype(int) - int(x.p.zero_point), w.codes.astype(int)))
+        scale = 1 / (1 / x.p.scale)
+        expected, regrouped = (
+            np.clip(np.round((y + bias) * (1 / out.scale) + f32(out.zero_point)), 0, 255)
+            for y in (sums * scale * w.p.scale, sums * (scale * w.p.scale))
+        )
+        case = Case("", "torch-x86", "conv", (x, w, bias), out)
+        np.testing.assert_array_equal(case.run(*case.arguments()), expected)
+        differences += np.sum(expected != regrouped)
+    assert differences

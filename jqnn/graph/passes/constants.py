@@ -59,6 +59,9 @@ def fold_constants(graph: Graph, values: Values, keep: tuple[str, ...] = ()) -> 
                 with jax.ensure_compile_time_eval():
                     results = runner.call(node, contents)
                 folded[key] = tuple(values.constant(on_host(x), path) for x in results)
+                arrays = {value for value in operands if set(values.shape(value)) - {1}}
+                if node.op == "iota" or (arrays and arrays <= values.formulas):
+                    values.formulas.update(folded[key])
             for old, new in zip(node.outputs, folded[key], strict=True):
                 builder.alias(old, new)
     return builder.finish(graph.inputs, graph.outputs)

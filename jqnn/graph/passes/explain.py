@@ -7,6 +7,8 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import CONTRACTIONS, coded_inputs, moves_values
 from jqnn.graph.run import FOREIGN
 
+_SMALL_TABLE = 4096  # values: too few to be worth a warning
+
 
 def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> Graph:
     """Set `why_float` on the nodes that compute in floats. `skipped` has the layers' reasons."""
@@ -26,16 +28,25 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
 
 
 def has_float_weights(node: Node, values: Values) -> bool:
-    """Whether `node` is, or holds, a float contraction that is not a layer but may have weights."""
+    """Whether `node` is not a layer, but reads float weights or holds a step that may."""
     if node.layer:
         return False
+    if _is_embedding(node, values):
+        return values.constants[node.input].size > _SMALL_TABLE
     if node.op in CONTRACTIONS:
-        return any(value in values.constants and values.is_float(value) for value in node.operands)
+        return any(map(values.is_weight, node.operands))
     nested = (inner for graph in node.subgraphs for inner in graph.walk())
     return any(inner.op in CONTRACTIONS and values.is_float(inner.output) for inner in nested)
 
 
+def _is_embedding(node: Node, values: Values) -> bool:
+    is_gather = node.op in ("gather", "gather_or_fill")
+    return is_gather and values.is_weight(node.input) and len(values.shape(node.input)) > 1
+
+
 def _computes_floats(node: Node, values: Values) -> bool:
+    if _is_embedding(node, values):
+        return True
     if node.op.startswith("q.") or node.op in ("quantize", "dequantize", "qparams", "convert"):
         return False
     if moves_values(node, values) and node.op not in ("max_pool", "reduce_max", "reduce_min"):
@@ -44,10 +55,14 @@ def _computes_floats(node: Node, values: Values) -> bool:
 
 
 def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
+    if _is_embedding(node, values):
+        return "embedding tables are not quantized"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
     if node.op in CONTRACTIONS:
         if has_float_weights(node, values):
+            if not all(map(values.is_float, node.operands)):
+                return "its other operand holds integers"
             return "its constant operand is not one weight matrix or kernel"
         return "neither operand is a constant weight"
     if node.op in ("scan", "while", "switch"):

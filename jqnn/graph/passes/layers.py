@@ -10,8 +10,6 @@ from jqnn.graph.builder import Builder, Values
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node, Type
 
-_UNNAMED_PARTS = ("params", "kernel", "value")
-
 
 def find_linears(graph: Graph, values: Values) -> Graph:
     """Write each product with a constant as `x[..., in] @ w[in, out]`, between rearrangements."""
@@ -27,7 +25,7 @@ def find_linears(graph: Graph, values: Values) -> Graph:
 
 def _has_matrix_weight(node: Node, values: Values) -> bool:
     (contracted, _), (batch, _) = node.options["axes"]
-    has_weight = any(value in values.constants for value in node.operands)
+    has_weight = any(map(values.is_weight, node.operands))
     return (
         has_weight and all(map(values.is_float, node.operands)) and bool(contracted) and not batch
     )
@@ -61,13 +59,19 @@ def name_layers(graph: Graph, values: Values) -> Graph:
     uses, nodes = Counter[str](), []
     for node in graph.nodes:
         if node.op in unnamed and _is_layer(node, values):
-            parts = values.paths.get(node.operands[1], "").split("/")
-            path = "/".join(part for part in parts if part not in _UNNAMED_PARTS)
+            path = _layer_path(values.paths.get(node.operands[1], ""))
             name = path or node.scope or f"{node.op}_{next(unnamed[node.op])}"
             node = node.replace(layer=f"{name}:{uses[name]}" if uses[name] else name)
             uses[name] += 1
         nodes.append(node)
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _layer_path(weight: str) -> str:
+    """Only the last "value" is Flax's box. One before it is a layer, as in attention."""
+    parts = weight.split("/")
+    parts = parts[:-1] if parts[-1] == "value" else parts
+    return "/".join(part for part in parts if part not in ("params", "kernel"))
 
 
 def _is_layer(node: Node, values: Values) -> bool:

@@ -77,7 +77,7 @@ def _as_softmax(division: Node, graph: Graph, values: Values) -> Node | None:
 
 
 def float_steps(graph: Graph, values: Values) -> list[Node]:
-    """The nodes that make or read floats on a path from codes to codes."""
+    """The nodes that read floats on a path from codes to codes."""
     nodes = list(_nodes(graph))
     after, before = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
     sources, sinks = list[int](), list[int]()
@@ -96,10 +96,7 @@ def float_steps(graph: Graph, values: Values) -> list[Node]:
         for node in nodes
         if kind(node) is not Kind.INTEGER
         and node.op not in control.OPS
-        and (
-            node.op == "dequantize"
-            or any(v in from_codes and values.is_float(v) for v in node.operands)
-        )
+        and any(v in from_codes and values.is_float(v) for v in node.operands)
         and to_codes.intersection(node.outputs)
     ]
 
