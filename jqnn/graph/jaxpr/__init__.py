@@ -1,0 +1,6 @@
+"""Reading a jaxpr into a graph. No other package knows JAX's primitives or their parameters."""
+
+from jqnn.graph.jaxpr.primitives import plain
+from jqnn.graph.jaxpr.reader import operations, read, read_in_place
+
+__all__ = ["operations", "plain", "read", "read_in_place"]

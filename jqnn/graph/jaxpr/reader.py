@@ -1,0 +1,182 @@
+"""Walking a jaxpr: wrappers, constants, control flow and jqnn's own marks."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jqnn.core import checks
+from jqnn.core.marks import Mark, mark_p
+from jqnn.graph.builder import Builder, Values, on_host
+from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.jaxpr.primitives import (
+    COMPOUND,
+    Call,
+    foreign_op,
+    has_half_floats,
+    plain,
+    single_op,
+    type_of,
+)
+
+# Primitives that only wrap a jaxpr, with the parameter that holds it.
+_WRAPPERS = {
+    **dict.fromkeys(("jit", "pjit", "remat", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "call"), "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+# Primitives that return their inputs, and matter only to gradients or to the compiler.
+_IDENTITIES = ("copy", "stop_gradient", "name", "device_put")
+_CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
+
+
+def read(closed: Any, weights: Sequence[int], values: Values) -> Graph:
+    """The graph of a closed jaxpr whose first arguments are the constants `weights`."""
+    reader = _Reader(values, {})
+    inputs = [reader.new(var) for var in closed.jaxpr.invars[len(weights) :]]
+    return reader.builder.finish(inputs, reader.inline(closed, [*weights, *inputs], ""))
+
+
+def read_in_place(closed: Any, values: Values) -> tuple[Graph, list[Any], Callable[..., Any]]:
+    """A graph to run within the trace that made the jaxpr, and the tracers that it closes over.
+
+    Those are the first inputs of the graph, and of the function that runs the jaxpr as it is.
+    """
+    consts, is_traced = list(closed.consts), list(map(checks.is_traced, closed.consts))
+    reader = _Reader(values, {}, keeps_sizes=True)
+    variables = itertools.compress(closed.jaxpr.constvars, is_traced)
+    captured = {var: reader.new(var) for var in variables}
+    inputs = [reader.new(var) for var in closed.jaxpr.invars]
+    outputs = reader.inline(closed, inputs, "", captured)
+
+    def original(*arrays: Any) -> Any:
+        given = iter(arrays)
+        filled = [next(given) if traced else c for c, traced in zip(consts, is_traced, strict=True)]
+        return jax.core.eval_jaxpr(closed.jaxpr, filled, *given)
+
+    graph = reader.builder.finish([*captured.values(), *inputs], outputs)
+    return graph, list(itertools.compress(consts, is_traced)), original
+
+
+def operations(jaxpr: Any) -> Iterator[tuple[str, list[Type]]]:
+    """The name and operand types of every step, however deeply it is nested."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        name = eqn.primitive.name
+        yield _CONTRACTIONS.get(name, name), list(map(type_of, eqn.invars))
+        for nested in core.jaxprs_in_params(eqn.params):
+            yield from operations(nested)
+
+
+class _Reader:
+    def __init__(
+        self, values: Values, captured: dict[int, tuple[Any, int]], keeps_sizes: bool = False
+    ) -> None:
+        self.values, self.builder = values, Builder(values)
+        self._captured = captured  # by identity, so that a weight used twice is one constant
+        self._keeps_sizes = (
+            keeps_sizes  # whether the graph runs at the sizes that it was traced with
+        )
+        self._qparams: dict[Any, int] = {}
+
+    def new(self, var: Any) -> int:
+        return self.values.new(*type_of(var))
+
+    def inline(
+        self, jaxpr: Any, inputs: Sequence[int], scope: str, given: Mapping[Any, int] | None = None
+    ) -> list[int]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        known = {**dict(zip(jaxpr.invars, inputs, strict=True)), **(given or {})}
+        for var, content in zip(jaxpr.constvars, consts, strict=True):
+            if var not in known:
+                known[var] = self._constant(content, var)
+
+        def value(var: Any) -> int:
+            return self._constant(var.val, var) if isinstance(var, core.Literal) else known[var]
+
+        for eqn in jaxpr.eqns:
+            # Transformations wrap the names, as in "vmap(encoder)/dense".
+            stack = re.sub(r"\w+\(|\)", "", str(eqn.source_info.name_stack))
+            self.builder.scope = "/".join(filter(None, (scope, *stack.split("/"))))
+            results = self._equation(eqn, [value(var) for var in eqn.invars])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [value(var) for var in jaxpr.outvars]
+
+    def subgraph(self, jaxpr: Any) -> Graph:
+        reader = _Reader(self.values, self._captured, self._keeps_sizes)
+        inputs = [reader.new(var) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        return reader.builder.finish(inputs, reader.inline(jaxpr, inputs, self.builder.scope))
+
+    def _constant(self, content: Any, var: Any) -> int:
+        if isinstance(content, jax.core.Tracer):
+            raise TypeError("the model holds traced values: call this outside jit, vmap and grad")
+        key = id(content)
+        if key not in self._captured or self.values.types[self._captured[key][1]] != type_of(var):
+            is_key = jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+            array = content if is_key else np.asarray(content, var.aval.dtype)
+            self._captured[key] = content, self.values.constant(on_host(array))
+        return self._captured[key][1]
+
+    def _equation(self, eqn: Any, inputs: list[int]) -> list[int]:
+        name = eqn.primitive.name.replace("-", "_")
+        if name in _WRAPPERS:
+            return self.inline(eqn.params[_WRAPPERS[name]], inputs, self.builder.scope)
+        if name in _IDENTITIES or (name == "optimization_barrier" and not has_half_floats(eqn)):
+            return inputs
+        if eqn.primitive is mark_p and eqn.params["op"].name != "rank":
+            return [self._conversion(eqn.params["op"], type_of(eqn.outvars[0]), *inputs)]
+        if name in COMPOUND and (results := COMPOUND[name](self.builder, eqn, inputs)):
+            return results
+        op, options = (
+            self._control_flow(name, eqn)
+            or single_op(name, eqn)
+            or foreign_op(eqn, self._keeps_sizes)
+        )
+        outputs = [self.new(var) for var in eqn.outvars]
+        options = {key: plain(option) for key, option in options.items()}
+        self.builder.add(Node(op, tuple(inputs), tuple(outputs), options, self.builder.scope))
+        return outputs
+
+    def _conversion(self, mark: Mark, result: Type, x: int, *leaves: int) -> int:
+        """A quantize or dequantize, whose operands a jaxpr holds as separate arrays."""
+        emit, last = self.builder.emit, mark.operands.unflatten([x, *leaves])[-1]
+        _, (dtype, *static) = getattr(last, "qparams", last).tree_flatten()
+        if (key := (*leaves, dtype, *static)) not in self._qparams:
+            options = dict(zip(("axis", "block_size", "narrow", "rank"), static, strict=True))
+            self._qparams[key] = emit(
+                "qparams", leaves, Type((), dtype), dtype=dtype.name, **options
+            )
+        inputs = [x, self._qparams[key]]
+        if mark.name == "quantize":
+            return emit("codes", [emit("quantize", inputs, result, **dict(mark.options))], result)
+        tensor = emit("qtensor", inputs, self.values.types[x])
+        return emit("dequantize", [tensor], result, **dict(mark.options))
+
+    def _control_flow(self, name: str, eqn: Any) -> Call | None:
+        p = eqn.params
+        if name == "cond" and not p.get("branches_platforms"):
+            return "switch", {"branches": tuple(map(self.subgraph, p["branches"]))}
+        if name == "while":
+            graphs = {
+                "test": self.subgraph(p["cond_jaxpr"]),
+                "body": self.subgraph(p["body_jaxpr"]),
+            }
+            return name, {
+                **graphs,
+                "test_fixed": p["cond_nconsts"],
+                "body_fixed": p["body_nconsts"],
+            }
+        if name == "scan":
+            # JAX releases count the operands differently. Ranks tell which ones are stacked.
+            body = self.subgraph(p["jaxpr"])
+            stacked_in, stacked_out = (
+                sum(var.aval.ndim > len(self.values.shape(v)) for var, v in zip(*both, strict=True))
+                for both in ((eqn.invars, body.inputs), (eqn.outvars, body.outputs))
+            )
+            carried = len(body.outputs) - stacked_out
+            counts = {"carried": carried, "fixed": len(body.inputs) - stacked_in - carried}
+            return name, {"body": body, **counts, "length": p["length"], "reverse": p["reverse"]}
+        return None
