@@ -30,5 +30,7 @@ def test_links_lead_to_files():
 
 
 def test_every_public_name_is_in_the_docs():
-    words = {word for page in PAGES.values() for word in re.findall(r"\w+", page.read_text("utf-8"))}
+    words = {
+        word for page in PAGES.values() for word in re.findall(r"\w+", page.read_text("utf-8"))
+    }
     assert {*jqnn.__all__, *jqnn.ops.__all__, *jqnn.testing.__all__} <= words

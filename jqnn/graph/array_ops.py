@@ -104,7 +104,9 @@ def _scan(*inputs: Array, body: Body, fixed: int, carried: int, length: Any, rev
         return results[:carried], results[carried:]
 
     rows = [stacked(x) if isinstance(x, QTensor) else x for x in inputs[fixed + carried :]]
-    final, outputs = lax.scan(step, list(inputs[fixed : fixed + carried]), rows, length, reverse)
+    final, outputs = lax.scan(
+        step, list(inputs[fixed : fixed + carried]), rows, None if rows else length, reverse
+    )
     return [*final, *outputs]
 
 

@@ -106,24 +106,24 @@ def _clip(q: QTensor, out: QParams) -> QTensor:
 
 
 def _gather_or_fill(
-    q: QTensor, indices: Array, out: QParams, *, fill: float, numerics: str, **options: Any
-) -> QTensor:
+    q: QTensor, indices: Array, out: Output, *, fill: float, numerics: str, **options: Any
+) -> QTensor | Array:
     (picked,) = move("gather", q, [indices], {**options, "mode": "clip"})
     is_inside = ARRAY_OPS["gather_or_fill"].run(jnp.ones(q.shape, bool), indices, fill=0, **options)
     reals = jnp.where(is_inside, to_reals(picked), np.float32(fill))
-    return to_codes(reals, fitted(out, reals.shape), runtime(numerics))
+    return functions.finish_reals(reals, None, out, runtime(numerics))
 
 
-def _mean(q: QTensor, out: QParams, *, axes: Sequence[int], numerics: str) -> Any:
+def _mean(q: QTensor, out: Output, *, axes: Sequence[int], numerics: str) -> Any:
     return ops.mean(q, axes, out_qparams=out, numerics=numerics)
 
 
-def _sum(q: QTensor, out: QParams, *, axes: tuple[int, ...], numerics: str) -> Any:
+def _sum(q: QTensor, out: Output, *, axes: tuple[int, ...], numerics: str) -> Any:
     return means.sum_over(q, axes, out, runtime(numerics))
 
 
 def _avg_pool(
-    q: QTensor, out: QParams, *, pooling: Sequence[Any], counts_padding: bool, numerics: str
+    q: QTensor, out: Output, *, pooling: Sequence[Any], counts_padding: bool, numerics: str
 ) -> Any:
     return window_mean(q, Pooling(*pooling), counts_padding, out, runtime(numerics))
 

@@ -41,9 +41,17 @@ def move(op: str, q: QTensor, rest: Sequence[Any], options: Mapping[str, Any]) -
         require_uniform("q", q, options["axes"])
         kept = pooled(q, jnp.expand_dims(run(q.values)[0], options["axes"]))
         return [ops.squeeze(kept, options["axes"])]
-    # Give each value parameters of its own, and move those alike.
+    # Spread the parameters over the tensor, and move them alike.
     layout, (codes,) = Layout.of(q.qparams, q.shape).unblocked(), run(q.values)
-    followed = layout.moved(lambda leaf: run(jnp.broadcast_to(leaf, q.shape))[0], codes.shape)
+    shape, own = list(q.shape), dict(options)
+    if "sizes" in options:  # a slice: along an axis that shares parameters, one entry will do
+        indexed = {*options["axes"][2], *options["axes"][3]} if op == "gather" else ()
+        shared = [a for a in range(q.ndim) if not layout.varies(a) and a not in indexed]
+        shape = [1 if axis in shared else size for axis, size in enumerate(shape)]
+        own["sizes"] = [1 if a in shared else size for a, size in enumerate(options["sizes"])]
+    followed = layout.moved(
+        lambda leaf: ARRAY_OPS[op].run(jnp.broadcast_to(leaf, shape), *rest, **own), codes.shape
+    )
     return [QTensor(codes, followed.qparams())]
 
 
@@ -90,6 +98,9 @@ def _index_of(find: Callable[..., Array], q: QTensor, *, axis: int, dtype: str) 
 
 MOVE_OPS: dict[str, Op] = {
     "q.pad": Op(_pad_with_zero),
+    "q.join": Op(
+        lambda *qs, axis: QTensor(jnp.concatenate([q.values for q in qs], axis), qs[0].qparams)
+    ),
     "q.neg": Op(_negative),
     "q.relu": Op(lambda q: QTensor(jnp.maximum(q.values, _zeros(q)), q.qparams)),
     "q.rank": Op(lambda q, *, k, axis, largest: list(ranked(q, k, axis % q.ndim, largest))),

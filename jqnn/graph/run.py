@@ -97,6 +97,8 @@ def prepare_all(graph: Graph, constants: Mapping[Any, Any], sizes: Sizes) -> dic
                 prepared[node.output] = op.prepare(*arguments, **runner.options(node))
         if op.kind is Kind.INTEGER and is_known:
             coded[node.output] = QTensor.tree_unflatten(None, (None, out))
-        elif (op.kind is Kind.MOVE or node.op in ("q.pad", "q.relu")) and node.input in coded:
+        elif (
+            op.kind is Kind.MOVE or node.op in ("q.pad", "q.relu", "q.join")
+        ) and node.input in coded:
             coded.update(dict.fromkeys(node.outputs, coded[node.input]))
     return prepared

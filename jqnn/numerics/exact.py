@@ -43,6 +43,10 @@ def product(a: ArrayLike, b: ArrayLike) -> Array:
     return pin(as_float(a) * as_float(b))
 
 
+def nan_to_lowest(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), -jnp.inf, x)
+
+
 def round_away(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
 

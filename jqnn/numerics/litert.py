@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jqnn.numerics import fixed_point, wide
 from jqnn.numerics.base import Average, Contraction, Grid, Named, Numerics, Rescale, excess_steps
-from jqnn.numerics.exact import as_float, divide, pin, product, ratio, round_away
+from jqnn.numerics.exact import as_float, divide, nan_to_lowest, pin, product, ratio, round_away
 from jqnn.numerics.fixed_point import Multiplier
 
 
@@ -101,7 +101,7 @@ class LiteRT(Numerics):
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name != "leaky_relu":  # the runtime fills a table in this way
-            reals = pin(function(grid.reals(codes)))
+            reals = pin(nan_to_lowest(function(grid.reals(codes))))
             table = out.codes(round_away(reals * ratio(1, out.scale)))
             if function.name != "hardswish" or max(grid.dtype.itemsize, out.dtype.itemsize) > 1:
                 return table

@@ -16,7 +16,16 @@ from jqnn.numerics.base import (
     Rescale,
     excess_steps,
 )
-from jqnn.numerics.exact import as_float, bits_of, fma, pin, power_of_two_below, product, ratio
+from jqnn.numerics.exact import (
+    as_float,
+    bits_of,
+    fma,
+    nan_to_lowest,
+    pin,
+    power_of_two_below,
+    product,
+    ratio,
+)
 from jqnn.numerics.fixed_point import shift_right
 
 _POOL_LANES = 8  # channels past the last whole vector go through a scalar loop
@@ -77,7 +86,7 @@ class Fbgemm(Numerics):
         return FloatAdd(a, b)
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
-        return _vector_codes(function(_vector_reals(codes, grid)), out)
+        return _vector_codes(nan_to_lowest(function(_vector_reals(codes, grid))), out)
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
         multiplier = product(product(a.scale, b.scale), ratio(1, out.scale))

@@ -1,6 +1,7 @@
 """Sorting and top-k, on `QTensor`s and on plain arrays.
 
-The order is that of the real values. Ties go to the lowest index, and NaN is the largest value.
+The order is that of the real values. Ties go to the lowest index. NaN sorts as the largest value,
+and `argmax` and `argmin` both find it, as NumPy's do.
 """
 
 from typing import Any
@@ -60,7 +61,8 @@ def top_k(
         length = None if isinstance(k, int) and k < 1 else k
         _require_within("k", 0 if length is None else k, size, f"axis={axis} has")
         if max_k is not None:
-            _require_within("k", size if length is None else k, max_k, "max_k allows")
+            name = f"k={k} means the whole axis, and its length" if length is None else "k"
+            _require_within(name, size if length is None else k, max_k, "max_k allows")
     values, indices = ranked(q, length, axis, bool(largest))
     if is_traced:
         is_kept = (lax.broadcasted_iota(jnp.int32, indices.shape, axis) < k) | (k < 1)
@@ -121,6 +123,8 @@ def _keys(q: QTensor | Array, axes: Any) -> Array:
 
 
 def _extreme(find: Any, q: Any, axis: int | None, keepdims: bool, index_dtype: DTypeLike) -> Array:
+    if axis is None and not np.shape(getattr(q, "values", q)):
+        return jnp.zeros((), _index_dtype(index_dtype, 1, False))
     q, index = _operand(q, -1 if axis is None else axis)
     size = q.size if axis is None else q.shape[index]
     if size == 0:
@@ -163,7 +167,7 @@ def _require_within(name: str, count: Any, most: Any, limit: str) -> None:
 
 
 def _index_dtype(given: DTypeLike, size: int, needs_negative: bool) -> Any:
-    dtype = jnp.dtype(given)
+    dtype = jnp.dtype(jnp.int32 if given is None else given)
     if jnp.issubdtype(dtype, jnp.floating):
         least, most = -1, 2 ** (jnp.finfo(dtype).nmant + 1)
     elif jnp.issubdtype(dtype, jnp.integer):

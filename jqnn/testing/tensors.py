@@ -32,7 +32,9 @@ def assert_valid(q: Any) -> None:
             qparams = fitted(qparams, tensor.shape, f"{name}.qparams")
         except ValueError as error:
             raise AssertionError(str(error)) from None
-        for part, values, valid, requirement in _conditions(tensor, qparams):
+        with jax.ensure_compile_time_eval():  # a concrete tensor needs no checkify
+            conditions = list(_conditions(tensor, qparams))
+        for part, values, valid, requirement in conditions:
             if checks.is_traced(valid):
                 message = f"{name}.{part} must be {requirement}"
                 checkify.check(valid.all(), message.replace("{", "{{").replace("}", "}}"))

@@ -22,6 +22,11 @@ from jqnn.graph.passes.trial import Trial
 from jqnn.graph.run import Runner
 from jqnn.numerics import runtime
 
+_NO_FORM = (
+    "it has no integer form, or one of its operands does not come straight from codes. "
+    "Quantize each operand, and the first carry of a loop"
+)
+
 
 def integerize(
     fn: Callable[..., Any], *, strict: bool = False, numerics: str = "onnx"
@@ -48,12 +53,14 @@ def integerize(
     @functools.wraps(fn, updated=())
     def on_integers(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs), _is_fixed_qparams)
-        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+        arrays = {i: x for i, x in enumerate(leaves) if _is_data(x)}
 
         def flat(*given: Any) -> Any:
             filled = dict(enumerate(leaves)) | dict(zip(arrays, given, strict=True))
             args, kwargs = jax.tree.unflatten(structure, filled.values())
-            return fn(*args, **kwargs)
+            results = fn(*args, **kwargs)
+            _require_unchanged(list(filled.values()), (args, kwargs))
+            return results
 
         closed, results = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
         outputs = _run(closed, list(arrays.values()), bool(strict), numerics)
@@ -65,6 +72,24 @@ def integerize(
 def _is_fixed_qparams(node: Any) -> bool:
     """Concrete parameters stay constants, so that equal ones are known to be equal."""
     return isinstance(node, QParams) and not checks.is_traced(node)
+
+
+def _is_data(leaf: Any) -> bool:
+    """A concrete number or mask may decide a shape, as `k` does, so it is not traced."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray)
+    return checks.is_traced(leaf) or (is_array and leaf.size != 1 and leaf.dtype != bool)
+
+
+def _require_unchanged(before: list[Any], arguments: Any) -> None:
+    """`fn` gets copies of any modules, so what it changes in them would be lost."""
+    after = jax.tree.leaves_with_path(arguments, _is_fixed_qparams)
+    for old, (path, new) in zip(before, after, strict=False):
+        if old is not new:
+            name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
+            raise ValueError(
+                f"fn changes its argument {name}. "
+                "Switch the module to evaluation mode, or return the new state"
+            )
 
 
 def _run(closed: Any, arguments: list[Any], strict: bool, numerics: str) -> Sequence[Any]:
@@ -109,7 +134,7 @@ def _require_integers(graph: Graph, values: Values, trial: Trial) -> None:
             for inner in (node.options["body"].nodes if node.op == "map" else [node])
         )
         reasons = (trial.refusals.get(value) for node in steps for value in node.outputs)
-        reason = next(filter(None, reasons), "there is no integer form for that on these operands")
+        reason = next(filter(None, reasons), _NO_FORM)
         raise ValueError(
             f"strict=True, but {', '.join(names)} would stay float between dequantize and "
             f"quantize: {reason}"

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import export, lax
 
 import jqnn
@@ -93,6 +94,11 @@ COMPUTING = {
     "mean": lambda x: x.mean(1, keepdims=True),
     "sum": lambda x: x.sum(0),
     "pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 1), (1, 2, 1), "VALID") / 2,
+    "circular": lambda x: conv(jnp.pad(x, ((0, 0), (0, 0), (1, 1)), "wrap"), weight(0, 5, 4, 3)),
+    "embeddings": lambda x: jnp.take(x, IDS[:2], 1) + x[:, :2],
+    "relu of a mean": lambda x: jax.nn.relu(x.mean(1)),
+    "picked weight": lambda x: x @ fake_weight(weight(0, 3, 6, 2))[x.argmax() % 3],
+    "scanned": lambda x: lax.map(lambda row: fake_quantize(row, HIDDEN), x).mean(0),
     "softmax": lambda x: jax.nn.softmax(x, 1),
 }
 
@@ -193,6 +199,42 @@ def test_what_cannot_be_converted_stays_right_or_raises(rng, middle, message):
     assert_equal(fn(q), integerize(fn)(q))
     with pytest.raises(ValueError, match=message):
         integerize(fn, strict=True)(q)
+
+
+def test_a_window_of_padding_alone_is_still_the_lowest_code():
+    def fn(q):
+        return quantize(
+            lax.reduce_window(dequantize(q), -jnp.inf, lax.max, (2,), (2,), [(2, 0)]), OUT
+        )
+
+    assert integerize(fn)(QTensor([1, 2], HIDDEN)).values[0] == -128
+
+
+@pytest.mark.parametrize("numerics", ["torch-x86", "litert"])
+def test_nan_keeps_its_code(numerics):
+    fn = integerize(lambda q: quantize(jnp.sqrt(dequantize(q)), OUT), numerics=numerics)
+    assert fn(QTensor([-9, -9], HIDDEN)).values.tolist() == [-128, -128]
+
+
+def test_a_concrete_k_stays_concrete(rng):
+    fn = integerize(lambda q, k: quantize(ops.top_k(dequantize(q), k)[0], OUT), strict=True)
+    assert fn(random_qtensor(rng, (4, 6)), np.float32([2])).shape == (4, 2)
+
+
+def test_a_change_to_a_module_is_not_lost_in_silence():
+    fn, dropout = integerize(lambda module, x: module(x)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="fn changes its argument 0/rngs/count"):
+        fn(dropout, STACK)
+
+
+def test_a_scan_and_noise_of_symbolic_length():
+    def fn(x):
+        rows = lax.map(lambda row: layer(fake_quantize(row, HIDDEN), fake_weight(STACK[0])), x)
+        return rows + jax.random.normal(jax.random.key(0), x.shape)
+
+    x = normal(0, 5, 8)
+    exported = export.export(jax.jit(integerize(fn)))(*export.symbolic_args_specs((x,), "b, _"))
+    np.testing.assert_allclose(exported.call(x), fn(x), atol=0.0401)
 
 
 def test_ties_that_a_narrow_float_makes_are_kept():

@@ -113,6 +113,8 @@ class _Reader:
     def _constant(self, content: Any, var: Any) -> int:
         if isinstance(content, jax.core.Tracer):
             raise TypeError("the model holds traced values: call this outside jit, vmap and grad")
+        if isinstance(content, jax.Ref):
+            raise TypeError("the function closes over a jax.Ref: pass its value as an argument")
         key = id(content)
         if key not in self._captured or self.values.types[self._captured[key][1]] != type_of(var):
             is_key = jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)

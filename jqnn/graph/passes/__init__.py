@@ -2,9 +2,9 @@
 
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph
+from jqnn.graph.passes import control
 from jqnn.graph.passes.activations import group_activations
 from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
-from jqnn.graph.passes.control import within_subgraphs
 from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
@@ -29,8 +29,10 @@ def simplify(graph: Graph, values: Values) -> Graph:
 
 def simplify_regions(graph: Graph, values: Values) -> Graph:
     """The same for a graph that quantizes by itself, whose weights have to stay codes."""
-    graph = fold_constants(postpone_broadcasts(graph, values), values, keep=("dequantize",))
-    graph = within_subgraphs(graph, values, simplify_regions)
+    graph = fold_constants(
+        postpone_broadcasts(graph, values), values, keep=("dequantize", *control.OPS)
+    )
+    graph = control.within_subgraphs(graph, values, simplify_regions)
     for rewrite in (
         find_softmaxes,
         cancel_transposes,

@@ -72,6 +72,7 @@ def _is_constant(node: Node, operands: list[int], values: Values) -> bool:
         return False  # a file cannot hold a stack of parameters as one constant
     nested = [inner for graph in node.subgraphs for inner in graph.walk()]
     options = tuple(option for each in (node, *nested) for option in each.options.values())
+    options += tuple(map(values.shape, node.outputs))
     return (
         all(v in values.constants for v in operands) and is_fixed(options) and not has_effects(node)
     )

@@ -115,8 +115,26 @@ def _attempt(outer: "Rewrite", node: Node, coded: set[int]) -> set[int] | None:
         return coded.difference(loop) if coded.intersection(loop) else set()
     outer.builder.add(changed)
     for index in leaving:
-        outer.dequantize(results[index], node.outputs[index])
+        codes, end = results[index], graphs[-1].outputs[index]
+        qparams, is_negated = trial.origins.get(end, (None, True))
+        if (
+            node.op == "scan"
+            and index >= len(loop)
+            and qparams in values.constants
+            and not is_negated
+        ):
+            codes = _with_qparams(outer, codes, qparams)  # not a copy of them for each step
+        outer.dequantize(codes, node.outputs[index])
     return None
+
+
+def _with_qparams(outer: "Rewrite", tensor: int, qparams: int) -> int:
+    like = outer.values.types[tensor]
+    codes = outer.builder.emit("codes", [tensor], like)
+    node = Node("qtensor", (codes, qparams), (outer.values.new(*like),))
+    outer.trial.run(node)
+    outer.builder.add(node)
+    return node.output
 
 
 def _entered(

@@ -18,6 +18,7 @@ from jqnn.graph.passes.trial import Trial
 from jqnn.graph.run import kind
 
 _INTEGER_CONTRACTIONS = ("q.conv", "q.linear", "q.dot")
+_GIVING_FLOAT32 = ("q.mean", "q.reduce_sum", "q.avg_pool", "q.gather_or_fill")
 _ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
 # Ops whose result is picked from these operands, so that rounding them first changes nothing.
 _PICKING = {
@@ -49,7 +50,7 @@ class Rewrite:
         self.numerics, self.faithful = numerics, faithful
         self.builder = Builder(values)
         self.codes: dict[int, int] = {}  # for each dequantized tensor, its codes
-        self._contracted: set[int] = set()  # the real results of integer contractions
+        self._reals: set[int] = set()  # the real results of integer ops
 
     def inside(self, graph: Graph) -> "Rewrite":
         return Rewrite(graph, self.values, self.trial, self.numerics, self.faithful)
@@ -63,7 +64,7 @@ class Rewrite:
                 self._quantize(node)
             elif node.op in control.OPS and self.faithful:
                 control.rewrite(self, node)
-            elif not (self._sink(node) or self._contract(node)):
+            elif not (self._sink(node) or self._with_real_result(node)):
                 if node.op in ("qparams", "qtensor"):
                     self.trial.run(node)
                 self.builder.add(node)
@@ -82,6 +83,10 @@ class Rewrite:
             op, options = "q.relu", {}
         elif node.op == "map" and [step.op for step in options["body"].nodes] == ["neg"]:
             op, options = "q.neg", {}
+        elif node.op == "concatenate" and self.codes.keys() >= set(node.operands):
+            op, rest = "q.join", tuple(self.codes[value] for value in node.operands[1:])
+            if not self.trial.share_grid([self.codes[value] for value in node.operands]):
+                return False
         elif moves_values(node, self.values):
             op, rest = ("q.pad", ()) if node.op == "pad" else (node.op, rest)
         elif node.op in _ORDERING:
@@ -109,16 +114,23 @@ class Rewrite:
         floats = (self.values.dtype(value), q.qparams.scale.dtype)
         return q.dtype.itemsize <= 2 and all(dtype.itemsize >= 4 for dtype in floats)
 
-    def _contract(self, node: Node) -> bool:
-        """A contraction of codes that gives real values. A quantize may yet replace it."""
+    def _with_real_result(self, node: Node) -> bool:
+        """An integer op that gives real values. A quantize may yet replace it."""
         reader = self.graph.sole_reader(node.output) if node.outputs else None
-        if not node.outputs or (reader is not None and reader.op in ACTIVATIONS):
+        form = node.outputs and integer_form(node.output, self.graph, self.values, self.codes)
+        if not form:
             return False
-        form = integer_form(node.output, self.graph, self.values, self.codes)
-        if form is None or form.op not in _INTEGER_CONTRACTIONS:
+        if form.op in _INTEGER_CONTRACTIONS:
+            if reader is not None and reader.op in ACTIVATIONS:
+                return False  # it is added with that
+        elif not (
+            self.faithful
+            and form.op in _GIVING_FLOAT32
+            and self.values.dtype(node.output) == "float32"
+        ):
             return False
         is_added = self._add(self._completed(form, None, node.output), node.output)
-        self._contracted.update(node.outputs if is_added else ())
+        self._reals.update(node.outputs if is_added else ())
         return is_added
 
     def _quantize(self, node: Node) -> None:
@@ -136,8 +148,8 @@ class Rewrite:
         if (picked := self._picked(value, quantizer)) is not None:
             return picked
         form = integer_form(value, self.graph, self.values, self.codes)
-        # A contraction that something else reads as floats is not worth running twice.
-        is_shared = value in self._contracted and self.graph.sole_reader(value) is None
+        # An op that something else reads as floats is not worth running twice.
+        is_shared = value in self._reals and self.graph.sole_reader(value) is None
         is_exact = self.faithful and value in self.codes
         form = None if is_shared or is_exact else form
         if form is not None and self._add(self._completed(form, out, result), value):
@@ -182,8 +194,8 @@ class Rewrite:
         return result
 
     def _fuse(self, value: int, quantizer: Node, result: int) -> bool:
-        """Any elementwise function of codes, integer contractions and smaller parameters."""
-        values, sources = self.values, self.codes.keys() | self._contracted
+        """Any elementwise function of codes, integer ops' results and smaller parameters."""
+        values, sources = self.values, self.codes.keys() | self._reals
         body = elementwise_region(value, self.graph, values, sources)
         others = [v for v in body.inputs if v not in sources and values.is_float(v)]
         if sources.isdisjoint(body.inputs) or values.shape(value) in map(values.shape, others):

@@ -18,6 +18,14 @@ def moves_values(node: Node, values: Values) -> bool:
     """Whether `node` does to codes exactly what it does to real values."""
     if node.op == "pad":
         return values.scalar(node.operands[1]) == 0
+    # Where there is nothing to choose from, the result is an infinity, which has no code.
+    if node.op == "max_pool":
+        window, _, padding, _ = node.options["pooling"]
+        return not is_fixed((window, padding)) or all(
+            max(p) < w for w, p in zip(window, padding, strict=True)
+        )
+    if node.op in ("reduce_max", "reduce_min") and 0 in values.shape(node.input):
+        return False
     return kind(node) is Kind.MOVE
 
 

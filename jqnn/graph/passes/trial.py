@@ -54,6 +54,10 @@ class Trial:
             origin = qparams, is_negated != (node.op == "q.neg")
             self.origins.update(dict.fromkeys(node.outputs, origin))
 
+    def share_grid(self, tensors: list[int]) -> bool:
+        qparams, _ = self.origins.get(tensors[0], (None, True))
+        return qparams is not None and all(self.has_grid(codes, qparams) for codes in tensors)
+
     def has_grid(self, codes: int, qparams: int) -> bool:
         """Whether `codes` are known to have the scale and zero point of `qparams`."""
         own, is_negated = self.origins.get(codes, (None, True))
