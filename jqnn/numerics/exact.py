@@ -26,10 +26,9 @@ def pin(x: Array) -> Array:
 
 def divide(x: Array, divisor: Array) -> Array:
     """A true division. A divisor that depends on `x` cannot be inverted ahead of time."""
-    is_number = x == x
-    # Nor may it be a broadcast, as it would be if `x` were one.
-    for axis in [axis for axis, size in enumerate(x.shape) if size != 1][-1:]:
-        is_number &= lax.broadcasted_iota(jnp.int32, x.shape, axis) != 2**31 - 1
+    # Nor may it be a broadcast along any axis, as it would be if `x` were one.
+    position = sum(lax.broadcasted_iota(jnp.int32, x.shape, axis) for axis in range(x.ndim))
+    is_number = (x == x) & (position != -1)
     return pin(x / jnp.where(is_number, divisor, jnp.ones_like(divisor)))
 
 

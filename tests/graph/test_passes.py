@@ -50,6 +50,7 @@ def random_step(x, rng):
     return steps[rng.integers(len(steps))]() if x.ndim < 7 else x.sum(axis)
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32 - 1))
 @settings(max_examples=60)
 def test_random_programs_keep_their_meaning(seed):

@@ -38,6 +38,9 @@ def test_divide_holds_when_both_sides_are_broadcast(x):
     spread = jax.jit(lambda a, b: exact.ratio(jnp.full((4, 8), a), b))
     pairs = list(zip(*x[:2, :50], strict=True))
     assert [spread(a, b)[0, 0] for a, b in pairs] == [a / b for a, b in pairs]
+    for row in (x[:1], x[:, :1]):
+        found = jax.jit(lambda row: exact.ratio(jnp.broadcast_to(row, x.shape), f32(0.3)))(row)
+        np.testing.assert_array_equal(found, np.broadcast_to(row / f32(0.3), x.shape))
 
 
 def test_pin_keeps_a_product_out_of_an_fma(compile_, x):
