@@ -12,7 +12,7 @@ from jax import Array
 
 from jqnn.core import checks
 from jqnn.core.layout import Layout
-from jqnn.core.qparams import QParams, fitted, is_uniform, require_qparams
+from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -144,6 +144,11 @@ def moved(q: QTensor, values: Array, follow: Callable[[Layout], Layout]) -> QTen
     if is_uniform(q.qparams):
         return QTensor(values, q.qparams)
     return QTensor(values, follow(Layout.of(q.qparams, q.shape)).qparams())
+
+
+def zero_codes(q: QTensor) -> Array:
+    """The codes that stand for 0, arranged to broadcast against `q`."""
+    return grid(q.qparams, q.shape).zero_point.astype(q.dtype)
 
 
 def stacked(q: QTensor) -> QTensor:

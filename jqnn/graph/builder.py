@@ -1,6 +1,6 @@
 """Building graphs. Every pass reads one graph and builds the next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -118,6 +118,16 @@ class Builder:
                 needed.update(node.operands)
                 kept.append(node)
         return Graph(tuple(inputs), tuple(reversed(kept)), results)
+
+
+def rewrite_each(
+    graph: Graph, values: Values, op: str, rule: Callable[[Node, Graph, Values], Node | None]
+) -> Graph:
+    """Replace each node of `op` with what `rule` gives for it, if anything."""
+    builder = Builder(values)
+    for node in graph.nodes:
+        builder.add((node.op == op and rule(node, graph, values)) or node)
+    return builder.finish(graph.inputs, graph.outputs)
 
 
 def has_effects(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """The graph's ops that move or order the values of a `QTensor`, and so never round."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from jax import Array, lax
 from jqnn import ops
 from jqnn.core import checks
 from jqnn.core.layout import Layout
-from jqnn.core.qparams import QParams, grid, is_uniform
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qparams import QParams, is_uniform
+from jqnn.core.qtensor import QTensor, zero_codes
 from jqnn.graph.array_ops import ARRAY_OPS, usable
 from jqnn.graph.op import Op
 from jqnn.kernels.pool import Pooling
@@ -32,7 +33,7 @@ def move(op: str, q: QTensor, rest: Sequence[Any], options: Mapping[str, Any]) -
     if op in _FOLLOWING:
         return [_FOLLOWING[op](q, **options)]
     if op == "split":
-        ends = [sum(options["sizes"][: i + 1]) for i in range(len(options["sizes"]) - 1)]
+        ends = list(itertools.accumulate(options["sizes"][:-1]))
         return ops.split(q, ends, options["axis"])
     if op == "max_pool":
         require_uniform("q", q, Pooling(*options["pooling"]).axes)
@@ -64,16 +65,12 @@ _FOLLOWING: dict[str, Callable[..., QTensor]] = {
 }
 
 
-def _zeros(q: QTensor) -> Array:
-    return grid(q.qparams, q.shape).zero_point.astype(q.dtype)
-
-
 def _pad_with_zero(q: QTensor, *, widths: Sequence[Any]) -> QTensor:
     if is_uniform(q.qparams):
-        return QTensor(lax.pad(q.values, _zeros(q), widths), q.qparams)
+        return QTensor(lax.pad(q.values, zero_codes(q), widths), q.qparams)
     require_uniform("q", q, [axis for axis, width in enumerate(widths) if width != (0, 0, 0)])
     # Padding with 0 between two exclusive ors pads with each channel's own zero point.
-    zeros = _zeros(q)
+    zeros = zero_codes(q)
     return pooled(q, lax.pad(q.values ^ zeros, q.dtype.type(0), widths) ^ zeros)
 
 
@@ -102,7 +99,7 @@ MOVE_OPS: dict[str, Op] = {
         lambda *qs, axis: QTensor(jnp.concatenate([q.values for q in qs], axis), qs[0].qparams)
     ),
     "q.neg": Op(_negative),
-    "q.relu": Op(lambda q: QTensor(jnp.maximum(q.values, _zeros(q)), q.qparams)),
+    "q.relu": Op(lambda q: QTensor(jnp.maximum(q.values, zero_codes(q)), q.qparams)),
     "q.rank": Op(lambda q, *, k, axis, largest: list(ranked(q, k, axis % q.ndim, largest))),
     "q.top_k": Op(lambda q, *, k, axis: list(ranked(q, k, axis % q.ndim, largest=True))),
     "q.sort": Op(_sort),

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 # Adding 1.5 * 2**23 leaves a float32 no fraction bits, so its low bits are the rounded integer.
-_ROUNDER = np.float32(1.5 * 2**23)
+ROUNDER = np.float32(1.5 * 2**23)
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -62,7 +62,7 @@ def round_between(x: Array, low: Array, high: Array) -> Array:
     This vectorizes better than `round` and a saturating cast. `x` must not be NaN.
     """
     clamped = jnp.minimum(jnp.maximum(x, as_float(low)), as_float(high))
-    return bits_of(clamped + _ROUNDER) - _ROUNDER.view(np.int32)
+    return bits_of(clamped + ROUNDER) - ROUNDER.view(np.int32)
 
 
 @jax.jit

@@ -17,6 +17,7 @@ from jqnn.numerics.base import (
     excess_steps,
 )
 from jqnn.numerics.exact import (
+    ROUNDER,
     as_float,
     bits_of,
     fma,
@@ -157,7 +158,7 @@ class ExactMultiply(NamedTuple):
     excess: Array | None
 
     def codes(self, sums: Array, out: Grid) -> Array:
-        rounder = jnp.float32(1.5 * 2**23)  # leaves no fraction bits
+        rounder = as_float(ROUNDER)
         steps = fma(as_float(sums), self.multiplier, rounder) - rounder
         return out.codes(steps if self.excess is None else pin(steps) + self.excess)
 

@@ -16,8 +16,7 @@ from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.marks import marked
-from jqnn.core.qparams import grid
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, zero_codes
 from jqnn.kernels.order import order
 from jqnn.ops.arguments import varies
 from jqnn.ops.shape import take_along_axis
@@ -184,5 +183,4 @@ def _index_dtype(given: DTypeLike, size: int, needs_negative: bool) -> Any:
 def _zeroed(values: Any, is_kept: Array) -> Any:
     if not isinstance(values, QTensor):
         return jnp.where(is_kept, values, jnp.zeros_like(values))
-    zero = grid(values.qparams, values.shape).zero_point.astype(values.dtype)
-    return QTensor(jnp.where(is_kept, values.values, zero), values.qparams)
+    return QTensor(jnp.where(is_kept, values.values, zero_codes(values)), values.qparams)

@@ -46,12 +46,10 @@ class Variety:
 
     def see(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         for index, x in enumerate(jax.tree.leaves(args)):
-            if self.constants is not None and isinstance(x, np.ndarray) and x.size:
-                self.constants = (
-                    self.constants
-                    if np.all(x == self.constants.setdefault(index, x.flat[0]))
-                    else None
-                )
+            if self.constants is None or not isinstance(x, np.ndarray) or not x.size:
+                continue
+            if np.any(x != self.constants.setdefault(index, x.flat[0])):
+                self.constants = None
         return args
 
 

@@ -115,14 +115,9 @@ def _attempt(outer: "Rewrite", node: Node, coded: set[int]) -> set[int] | None:
         return coded.difference(loop) if coded.intersection(loop) else set()
     outer.builder.add(changed)
     for index in leaving:
-        codes, end = results[index], graphs[-1].outputs[index]
-        qparams, is_negated = trial.origins.get(end, (None, True))
-        if (
-            node.op == "scan"
-            and index >= len(loop)
-            and qparams in values.constants
-            and not is_negated
-        ):
+        codes, qparams = results[index], trial.qparams_of(graphs[-1].outputs[index])
+        is_stacked = node.op == "scan" and index >= len(loop)
+        if is_stacked and qparams is not None and qparams in values.constants:
             codes = _with_qparams(outer, codes, qparams)  # not a copy of them for each step
         outer.dequantize(codes, node.outputs[index])
     return None

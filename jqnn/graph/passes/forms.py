@@ -10,7 +10,8 @@ from jqnn.graph.passes.rules import ACTIVATIONS, CONTRACTIONS
 from jqnn.graph.run import kind
 
 _TAKING_ACTIVATIONS = (*CONTRACTIONS, "add", "sub", "mul")
-_OTHERS = ("mean", "reduce_sum", "avg_pool", "softmax", "concatenate")
+_OTHERS = ("mean", "reduce_sum", "avg_pool", "softmax", "concatenate", "gather_or_fill")
+_SPREADING = (*ACTIVATIONS, "broadcast")
 
 
 def integer_form(value: int, graph: Graph, values: Values, codes: Mapping[int, int]) -> Node | None:
@@ -34,7 +35,7 @@ def integer_form(value: int, graph: Graph, values: Values, codes: Mapping[int, i
     if node.op in _TAKING_ACTIVATIONS:
         options = {key: node.options[key] for key in ("geometry", "axes") if key in node.options}
         options |= _activation(activations, node.output, values)
-    elif not activations and (node.op in _OTHERS or node.op == "gather_or_fill"):
+    elif not activations and node.op in _OTHERS:
         options = dict(node.options)
     else:
         return None
@@ -65,6 +66,3 @@ def elementwise_region(value: int, graph: Graph, values: Values, stops: set[int]
             inputs[value] = None
     ordered = sorted(nodes.values(), key=lambda node: graph.positions[node.output])
     return Graph(tuple(inputs), tuple(ordered), ordered[-1].outputs if ordered else tuple(inputs))
-
-
-_SPREADING = (*ACTIVATIONS, "broadcast")

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from jqnn.graph.builder import Builder, Values
+from jqnn.graph.builder import Values, rewrite_each
 from jqnn.graph.dims import Size, is_fixed, product
 from jqnn.graph.ir import Graph, Node
 from jqnn.kernels.pool import Pooling
@@ -15,10 +15,7 @@ _SPREADING = ("convert", "reshape", "broadcast")
 
 
 def find_means(graph: Graph, values: Values) -> Graph:
-    builder = Builder(values)
-    for node in graph.nodes:
-        builder.add((node.op == "div" and _as_mean(node, graph, values)) or node)
-    return builder.finish(graph.inputs, graph.outputs)
+    return rewrite_each(graph, values, "div", _as_mean)
 
 
 def _as_mean(division: Node, graph: Graph, values: Values) -> Node | None:

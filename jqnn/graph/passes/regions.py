@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from jqnn.graph.builder import Builder, Values
+from jqnn.graph.builder import Builder, Values, rewrite_each
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.passes import control
@@ -43,10 +43,7 @@ def _with_bias(add: Node, y: int, bias: int, graph: Graph, builder: Builder) -> 
 
 
 def find_softmaxes(graph: Graph, values: Values) -> Graph:
-    builder = Builder(values)
-    for node in graph.nodes:
-        builder.add((node.op == "div" and _as_softmax(node, graph, values)) or node)
-    return builder.finish(graph.inputs, graph.outputs)
+    return rewrite_each(graph, values, "div", _as_softmax)
 
 
 def _as_softmax(division: Node, graph: Graph, values: Values) -> Node | None:

@@ -1,4 +1,4 @@
-"""Which float nodes have an integer form. Placement and `integerize` share these rules."""
+"""Which float nodes move values, and which of them `quantize_model` runs on integers."""
 
 import math
 

@@ -17,7 +17,7 @@ class Trial:
     def __init__(self, values: Values, sizes: Sizes) -> None:
         self._values, self._sizes = values, sizes
         self.forms: dict[int, Any] = {}  # `QTensor`s and `QParams` whose leaves are only shapes
-        self.origins: dict[int, tuple[int, bool]] = {}  # uniform parameters, and if negated
+        self._origins: dict[int, tuple[int, bool]] = {}  # uniform parameters, and if negated
         self.refusals: dict[int, str] = {}  # for a float value, why its integer op cannot be used
 
     def form(self, value: int) -> Any:
@@ -48,20 +48,24 @@ class Trial:
         self.forms.update(zip(node.outputs, jax.eval_shape(call, given), strict=True))
         if kind(node) is Kind.INTEGER:
             if (out := node.inputs[-1]) is not None and is_uniform(self.form(out)):
-                self.origins[node.output] = out, False
-        elif node.input in self.origins and not node.subgraphs:
-            qparams, is_negated = self.origins[node.input]
+                self._origins[node.output] = out, False
+        elif node.input in self._origins and not node.subgraphs:
+            qparams, is_negated = self._origins[node.input]
             origin = qparams, is_negated != (node.op == "q.neg")
-            self.origins.update(dict.fromkeys(node.outputs, origin))
+            self._origins.update(dict.fromkeys(node.outputs, origin))
+
+    def qparams_of(self, codes: int) -> int | None:
+        """The uniform parameters that `codes` are known to have."""
+        qparams, is_negated = self._origins.get(codes, (None, False))
+        return None if is_negated else qparams
 
     def share_grid(self, tensors: list[int]) -> bool:
-        qparams, _ = self.origins.get(tensors[0], (None, True))
+        qparams = self.qparams_of(tensors[0])
         return qparams is not None and all(self.has_grid(codes, qparams) for codes in tensors)
 
     def has_grid(self, codes: int, qparams: int) -> bool:
         """Whether `codes` are known to have the scale and zero point of `qparams`."""
-        own, is_negated = self.origins.get(codes, (None, True))
-        if own is None or is_negated:
+        if (own := self.qparams_of(codes)) is None:
             return False
         a, b = (self._values.constants.get(value) for value in (own, qparams))
         if not (isinstance(a, QParams) and isinstance(b, QParams)):
