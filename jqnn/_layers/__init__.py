@@ -1,0 +1,1 @@
+"""What the NNX and Linen layers share: everything but the holding of arrays."""
