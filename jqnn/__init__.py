@@ -1,6 +1,6 @@
 """Functional quantization for JAX."""
 
-from jqnn import ops, testing
+from jqnn import calibration, ops, testing
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
 from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
@@ -23,6 +23,7 @@ __all__ = [
     "QTensor",
     "Recipe",
     "Summary",
+    "calibration",
     "choose_qparams",
     "compare",
     "dequantize",

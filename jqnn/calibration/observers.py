@@ -1,30 +1,210 @@
-"""Observers as pure functions of an explicit state, whose size does not grow with the data."""
+"""Observers: pure functions of an explicit state, whose size does not grow with the data.
 
-from typing import NamedTuple
+`init()` gives the state, `update(state, x)` adds a batch, `merge(a, b)` joins two streams, and
+`finish(state)` gives the `Range` to cover. NaN or infinity in the data is never hidden: the range
+is then not finite, and neither is that of no data.
+"""
 
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
+from jqnn.calibration import histogram
+from jqnn.core import checks
+from jqnn.core.choose import qparams_for_range
+from jqnn.core.qparams import QParams, checked_bits, grid
 from jqnn.numerics.exact import as_float
+
+# The shares of each extreme that `MSE` tries: 1 down to 1/256, in steps of 2%.
+_SHARES = (2.0 ** np.linspace(0, -8, 257)).astype(np.float32)
+_OCTAVES = 18  # smaller values round to 0 with every share
 
 
 class Range(NamedTuple):
+    """The values that quantization should cover."""
+
     low: Array
     high: Array
 
+    def qparams(
+        self, dtype: Any = jnp.int8, *, symmetric: bool = False, bits: Any = None
+    ) -> QParams:
+        """Parameters that cover the range and 0. Ranges of one axis are those of the channels."""
+        ends = [checks.real_array(name, end) for name, end in self._asdict().items()]
+        for end in () if checks.is_traced(ends) else map(np.asarray, ends):
+            requirement = "finite (the observer saw NaN, infinity or no data)"
+            checks.require_all("the range", end, np.isfinite(end), requirement)
+        axis = -1 if ends[0].ndim else None
+        return qparams_for_range(*ends, dtype, symmetric=symmetric, axis=axis, bits=bits)
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class MinMax:
-    """The smallest and the largest value seen."""
+    """The smallest and the largest value seen.
+
+    >>> observer = MinMax()
+    >>> observer.finish(observer.update(observer.init(), [-1.0, 254.0])).qparams("uint8")
+    QParams(scale=1.0, zero_point=1, dtype=uint8)
+    """
 
     def init(self) -> Range:
         return Range(jnp.float32(jnp.inf), jnp.float32(-jnp.inf))
 
-    def update(self, state: Range, x: Array) -> Range:
-        x = as_float(x)
-        return self.merge(state, Range(x.min(initial=jnp.inf), x.max(initial=-jnp.inf)))
+    def update(self, state: Range, x: Any) -> Range:
+        x = _values(x)
+        # The minimum and maximum of some XLA back ends pass over NaN.
+        spoiled = jnp.where(jnp.isnan(x).any(), jnp.float32(jnp.nan), 0)
+        ends = x.min(initial=jnp.inf), x.max(initial=-jnp.inf)
+        return self.merge(state, Range(*(end + spoiled for end in ends)))
 
     def merge(self, a: Range, b: Range) -> Range:
         return Range(jnp.minimum(a.low, b.low), jnp.maximum(a.high, b.high))
 
     def finish(self, state: Range) -> Range:
         return state
+
+
+class Averages(NamedTuple):
+    batches: Array
+    first: Range  # lets `merge` undo the start of the later stream
+    current: Range
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MovingAverage:
+    """The exponential moving average of each batch's minimum and maximum, from the first on.
+
+    `merge(a, b)` is the state after the batches of `a` and then those of `b`.
+    """
+
+    momentum: Any = 0.9
+
+    def __post_init__(self) -> None:
+        _require_between("momentum", self.momentum, 0, 1)
+
+    def init(self) -> Averages:
+        return Averages(jnp.float32(0), MinMax().init(), MinMax().init())
+
+    def update(self, state: Averages, x: Any) -> Averages:
+        x = _values(x)
+        seen = MinMax().update(MinMax().init(), x)
+        return self.merge(state, Averages(jnp.float32(x.size > 0), seen, seen))
+
+    def merge(self, a: Averages, b: Averages) -> Averages:
+        kept = as_float(self.momentum) ** b.batches
+
+        def joined(earlier: Array, first: Array, later: Array) -> Array:
+            both = jnp.where(b.batches == 0, earlier, later + kept * (earlier - first))
+            return jnp.where(a.batches == 0, later, both)
+
+        first = jax.tree.map(lambda x, y: jnp.where(a.batches == 0, y, x), a.first, b.first)
+        current = jax.tree.map(joined, a.current, b.first, b.current)
+        return Averages(a.batches + b.batches, first, current)
+
+    def finish(self, state: Averages) -> Range:
+        return state.current
+
+
+class Distribution(NamedTuple):
+    extremes: Range
+    counts: Array
+
+
+class _FromDistribution:
+    def init(self) -> Distribution:
+        return Distribution(MinMax().init(), jnp.zeros(histogram.BINS, jnp.float32))
+
+    def update(self, state: Distribution, x: Any) -> Distribution:
+        x = _values(x)
+        return Distribution(MinMax().update(state.extremes, x), state.counts + histogram.counts(x))
+
+    def merge(self, a: Distribution, b: Distribution) -> Distribution:
+        return Distribution(MinMax().merge(a.extremes, b.extremes), a.counts + b.counts)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Percentile(_FromDistribution):
+    """From the `100 - percentile`th to the `percentile`th percentile, each to within 1%."""
+
+    percentile: Any = 99.99
+
+    def __post_init__(self) -> None:
+        _require_between("percentile", self.percentile, 50, 100)
+
+    def finish(self, state: Distribution) -> Range:
+        return _trimmed(state, as_float((100 - self.percentile) / 100))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MSE(_FromDistribution):
+    """The range whose codes of `bits` bits have the least mean squared error."""
+
+    bits: Any = 8
+    symmetric: bool = False
+
+    def __post_init__(self) -> None:
+        checked_bits(self.bits, np.dtype(np.int16))
+
+    def finish(self, state: Distribution) -> Range:
+        return _least_error(state, jnp.asarray(self.bits, jnp.int32), bool(self.symmetric))
+
+
+@jax.jit
+def _trimmed(state: Distribution, tail: Array) -> Range:
+    # Counting each tail from its own end keeps it exact in float32.
+    low, high = (
+        histogram.quantile(state.counts, tail),
+        -histogram.quantile(state.counts[::-1], tail),
+    )
+    ends = Range(*(jnp.clip(end, *state.extremes) for end in (low, high)))
+    return _unless_spoiled(jax.tree.map(lambda *e: jnp.where(tail > 0, *e), ends, state[0]), state)
+
+
+@jax.jit(static_argnums=2)
+def _least_error(state: Distribution, bits: Array, symmetric: bool) -> Range:
+    low, high = jnp.minimum(state.extremes.low, 0), jnp.maximum(state.extremes.high, 0)
+    reach = jnp.maximum(jnp.maximum(-low, high), np.finfo(np.float32).tiny)
+    counts, *bounds = histogram.outer_bins(state.counts, reach, _OCTAVES)
+    # In units of the reach, squares cannot overflow.
+    start, end = (jnp.clip(bound, *state.extremes) / reach for bound in bounds)
+    centre = (start + end) / 2
+
+    def error(shares: Array) -> Array:
+        ends = Range(low / reach * shares[0], high / reach * shares[1])
+        codes = grid(ends.qparams("int16", symmetric=symmetric, bits=bits), ())
+        first, last = (
+            as_float(c - codes.zero_point) * codes.scale for c in (codes.low, codes.high)
+        )
+        nearest = jnp.clip(jnp.round(centre / codes.scale) * codes.scale, first, last)
+        # A bin that is wide beside a step holds every rounding error, not just its centre's.
+        is_wide = (end - start > codes.scale / 4) & (centre > first) & (centre < last)
+        return counts @ jnp.where(is_wide, codes.scale**2 / 12, (centre - nearest) ** 2)
+
+    def best(low_shares: Any, high_shares: Any) -> Array:
+        tried = jnp.stack(jnp.broadcast_arrays(low_shares, high_shares), 1)
+        return tried[lax.map(error, tried, batch_size=len(_SHARES)).argmin()]
+
+    shares = best(_SHARES, _SHARES)
+    for _ in range(0 if symmetric else 2):
+        shares = best(best(_SHARES, shares[1])[0], _SHARES)
+    return _unless_spoiled(Range(low * shares[0], high * shares[1]), state)
+
+
+def _unless_spoiled(found: Range, state: Distribution) -> Range:
+    is_sound = jnp.isfinite(state.extremes.low) & jnp.isfinite(state.extremes.high)
+    return jax.tree.map(lambda *ends: jnp.where(is_sound, *ends), found, state.extremes)
+
+
+def _values(x: Any) -> Array:
+    return lax.stop_gradient(as_float(checks.real_array("x", x)))
+
+
+def _require_between(name: str, value: Any, least: int, most: int) -> None:
+    array = checks.numbers(name, value)
+    if not checks.is_traced(array):
+        valid = (array >= least) & (array <= most)
+        checks.require_all(name, array, valid, f"from {least} to {most}")

@@ -22,6 +22,12 @@ class Values:
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
 
+    def copy(self) -> "Values":
+        """For rewriting a graph in more than one way."""
+        twin = Values()
+        vars(twin).update({name: held.copy() for name, held in vars(self).items()})
+        return twin
+
     def new(self, shape: Iterable[Any], dtype: Any) -> int:
         self.types.append(Type(tuple(shape), dtype))
         return len(self.types) - 1

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from jqnn.core.packing import pack, packed_width, unpack
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import trees
@@ -53,11 +54,17 @@ class _QParams(_Strict):
     narrow: bool = False
 
 
+class _Packing(_Strict):
+    bits: int
+    shape: tuple[int, ...]
+
+
 class _Constant(_Strict):
     """An array has only values, a `QParams` only qparams, and a `QTensor` both."""
 
     has_values: bool
     qparams: _QParams | None = None
+    packing: _Packing | None = None
 
 
 class Description(_Strict):
@@ -69,6 +76,7 @@ class Description(_Strict):
     example: dict[str, int]
     results: Any
     metadata: dict[str, str]
+    gains: dict[str, int] = {}
 
 
 def describe(program: Program, constants: Mapping[int, Any]) -> tuple[Description, Tensors]:
@@ -83,6 +91,7 @@ def describe(program: Program, constants: Mapping[int, Any]) -> tuple[Descriptio
         example=dict(signature.example),
         results=trees.encode(trees.skeleton(signature.results)),
         metadata=dict(program.metadata),
+        gains=dict(program.gains),
     )
     return description, tensors
 
@@ -111,7 +120,8 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
     constants = {
         v: _decode_constant(v, entry, tensors) for v, entry in description.constants.items()
     }
-    return Program(graph, signature, tuple(description.metadata.items())), constants
+    metadata, gains = tuple(description.metadata.items()), tuple(description.gains.items())
+    return Program(graph, signature, metadata, gains), constants
 
 
 def _encode_graph(graph: Graph) -> _Graph:
@@ -166,9 +176,10 @@ def _decode_option(option: Any) -> Any:
 
 def _encode_constant(value: int, content: Any, tensors: Tensors) -> _Constant:
     qparams = content if isinstance(content, QParams) else getattr(content, "qparams", None)
+    width = packed_width(content)
     if qparams is not content:
-        array = content.values if isinstance(content, QTensor) else content
-        tensors[f"{value}/values"] = np.asarray(array, order="C")
+        array = np.asarray(content.values if isinstance(content, QTensor) else content, order="C")
+        tensors[f"{value}/values"] = array if width is None else pack(array, width)
     if qparams is None:
         return _Constant(has_values=True)
     tensors[f"{value}/scale"] = np.asarray(qparams.scale, order="C")
@@ -177,7 +188,8 @@ def _encode_constant(value: int, content: Any, tensors: Tensors) -> _Constant:
         is_uniform = array.size > 0 and np.all(array == array.flat[0])
         tensors[f"{value}/{name}"] = np.asarray(array.flat[0]) if is_uniform else array
     static = _QParams(str(qparams.dtype), qparams.axis, qparams.block_size, qparams.narrow)
-    return _Constant(qparams is not content, static)
+    packing = None if width is None else _Packing(width, content.shape)
+    return _Constant(qparams is not content, static, packing)
 
 
 def _decode_constant(value: int, entry: _Constant, tensors: Tensors) -> Any:
@@ -187,4 +199,9 @@ def _decode_constant(value: int, entry: _Constant, tensors: Tensors) -> Any:
         name: tensors[f"{value}/{name}"] for name in ("scale", "zero_point", "bits")
     }
     qparams = QParams(**leaves, **msgspec.structs.asdict(entry.qparams))
-    return QTensor(tensors[f"{value}/values"], qparams) if entry.has_values else qparams
+    if not entry.has_values:
+        return qparams
+    codes = tensors[f"{value}/values"]
+    if entry.packing is not None:
+        codes = unpack(codes, entry.packing.bits, entry.packing.shape, qparams.dtype)
+    return QTensor(codes, qparams)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn._util import suggest
+from jqnn.core.packing import packed_nbytes
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import chunks
 from jqnn.graph.ir import Graph, Node
@@ -26,6 +27,11 @@ class Program:
     graph: Graph
     signature: Signature
     metadata: tuple[tuple[str, str], ...] = ()
+    gains: tuple[tuple[str, int], ...] = ()  # the constant of each layer's `Layer.gain`
+
+    @property
+    def constants(self) -> frozenset[int]:
+        return self.graph.constants.union(value for _, value in self.gains)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,13 +39,15 @@ class Layer:
     """A convolution or linear layer, with any BatchNorm after it folded in.
 
     `weight` is in Flax's layout, however the model held it. It and `bias` are `QTensor`s, or
-    arrays if the layer stayed float.
+    arrays if the layer stayed float. `gain` is what equalization multiplied each output channel
+    by, and the next layers divide by.
     """
 
     name: str
     op: str
     weight: QTensor | Array
     bias: QTensor | Array | None
+    gain: Array | None
 
 
 class _Layers(dict[str, Layer]):
@@ -57,7 +65,7 @@ class QModel:
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
-        held = {value: constants[value] for value in program.graph.constants}
+        held = {value: constants[value] for value in program.constants}
         self._constants = jax.tree.map(jnp.asarray, held)
         sizes = dict(program.signature.example)
         self._prepared = prepare_all(program.graph, self._constants, sizes)
@@ -78,17 +86,23 @@ class QModel:
     @property
     def layers(self) -> Mapping[str, Layer]:
         """The layers by name, in the order in which they run."""
-        layers = _Layers()
+        layers, gains = _Layers(), {name: self._constants[v] for name, v in self._program.gains}
         for node in self._program.graph.nodes:
             if node.layer:
                 weight, bias = (self._constants.get(value) for value in node.inputs[1:3])
-                layers[node.layer] = Layer(node.layer, node.op.removeprefix("q."), weight, bias)
+                name, op = node.layer, node.op.removeprefix("q.")
+                layers[name] = Layer(name, op, weight, bias, gains.get(name))
         return MappingProxyType(layers)
 
     @property
     def nbytes(self) -> int:
         """The size of the weights, biases and quantization parameters."""
         return sum(constant.nbytes for constant in self._constants.values())
+
+    @property
+    def packed_nbytes(self) -> int:
+        """The same as `save` writes them, where a code of 4 `bits` takes half a byte."""
+        return sum(map(packed_nbytes, self._constants.values()))
 
     @property
     def metadata(self) -> Mapping[str, str]:

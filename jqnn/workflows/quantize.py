@@ -9,6 +9,7 @@ import numpy as np
 
 from jqnn._util import PathLike, warn
 from jqnn.calibration.bias import mean_error
+from jqnn.calibration.weights import quantize_bias, weight_qparams
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
@@ -27,7 +28,6 @@ from jqnn.workflows.calibrate import Probe, Statistics
 from jqnn.workflows.models import traceable
 from jqnn.workflows.recipe import Recipe, as_recipe, layer_settings
 from jqnn.workflows.shapes import Tracer
-from jqnn.workflows.weights import quantize_bias, weight_qparams
 
 _SKIPPED = "the recipe skips it"
 
@@ -167,7 +167,15 @@ class _Plan:
     def _weight(self, layer: Node, bias: Any, input_scale: float) -> QTensor:
         """The same object for all the layers that share a weight and its settings."""
         value, settings = layer.operands[1], self._settings[layer.layer].weights
-        qparams = weight_qparams(self._constants[value], bias, input_scale, settings)
+        qparams = weight_qparams(
+            self._constants[value],
+            bias,
+            input_scale,
+            dtype=settings.dtype,
+            bits=settings.bits,
+            symmetric=settings.symmetric,
+            per_channel=settings.granularity == "channel",
+        )
         key = (value, settings, np.asarray(qparams.scale).tobytes())
         if key not in self._weights:
             self._weights[key] = quantize(self._constants[value], qparams, numerics=self._numerics)
