@@ -11,6 +11,7 @@ from jqnn.graph.qmodel import Layer, QModel
 from jqnn.graph.summary import Summary
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
+from jqnn.workflows.report import Report, report
 from jqnn.workflows.rewrite import integerize
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "QParams",
     "QTensor",
     "Recipe",
+    "Report",
     "Summary",
     "calibration",
     "choose_qparams",
@@ -33,6 +35,7 @@ __all__ = [
     "ops",
     "quantize",
     "quantize_model",
+    "report",
     "requantize",
     "save",
     "testing",

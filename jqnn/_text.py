@@ -1,6 +1,6 @@
 """Plain text for people to read."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
 def printable(text: object) -> str:
@@ -15,11 +15,27 @@ def byte_size(nbytes: float) -> str:
     return f"{nbytes:.0f} bytes"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns: integers to the right, the rest to the left."""
+def shortened(text: str, most: int) -> str:
+    """At most `most` characters. Both ends stay, since either may tell two names apart."""
+    head = (most - 3) // 3
+    return text if len(text) <= most else f"{text[:head]}...{text[head + 3 - most :]}"
+
+
+def percent(share: float) -> str:
+    """A share that reads as 0% or 100% only if it is."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.01%" if share < 1e-4 else ">99.99%" if share > 1 - 1e-4 else f"{share:.2%}"
+
+
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], right: Container[str] = ()
+) -> str:
+    """Aligned columns: integers and those named in `right` to the right, the rest to the left."""
     cells = [
         [f"{c:,}" if isinstance(c, int) else printable(c) for c in row] for row in (header, *rows)
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = [">" if isinstance(cell, int) else "<" for cell in (rows or [header])[0]]
+    first = zip(header, (rows or [header])[0], strict=True)
+    sides = [">" if isinstance(cell, int) or name in right else "<" for name, cell in first]
     return "\n".join("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in cells)

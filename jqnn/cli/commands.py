@@ -16,7 +16,7 @@ from jqnn._util import replacing, writable_file
 from jqnn.cli import output, sources
 from jqnn.data.examples import Arrays, Examples, from_arrays
 from jqnn.graph import trees
-from jqnn.graph.qmodel import parts
+from jqnn.graph.qmodel import QModel, parts
 from jqnn.workflows.evaluate import evaluate, predict
 from jqnn.workflows.models import traceable
 
@@ -27,11 +27,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Model = Annotated[str, Argument(metavar="MODEL", help="A zoo model's name, or module:factory.")]
 File = Annotated[Path, Argument(metavar="FILE", help="A model that jqnn saved.")]
 Data = Annotated[Path, Option(help="A folder of pictures, or a .npy or .npz file of examples.")]
 Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
 RecipeName = Annotated[str, Option(help="A preset's name, or a YAML file.")]
 Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
+ImageSize = Annotated[int | None, Option(min=1, help="Resize and crop pictures to this.")]
 BatchSize = Annotated[int, Option(min=1, help="Examples in each batch.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -50,14 +52,12 @@ def _options(
 
 @app.command()
 def quantize(
-    model: Annotated[str, Argument(metavar="MODEL", help="A zoo model's name, or module:factory.")],
+    model: Model,
     data: Data,
     recipe: RecipeName = "w8a8",
     out: Out = None,
     key: Keys = None,
-    image_size: Annotated[
-        int | None, Option(min=1, help="Resize and crop pictures to this.")
-    ] = None,
+    image_size: ImageSize = None,
     calibrate_every: Annotated[
         int, Option(min=2, help="Calibrate on every nth example, and compare on the others.")
     ] = _CALIBRATE_EVERY,
@@ -65,11 +65,62 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float."""
-    _require_other_file(out, data, Path(recipe), Path(model.rpartition(":")[0]))
+    _require_other_file("--out", out, data, Path(recipe), Path(model.rpartition(":")[0]))
     job = _Job(model, recipe, out, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
     examples, metadata = sources.examples_for_model(module, data, key or (), image_size)
     output.show(job.run(module, variables, examples, metadata), as_json)
+
+
+@app.command()
+def report(
+    model: Model,
+    data: Data,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="MODEL as jqnn saved it after quantizing.")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option(help="Without FILE: the preset or YAML file to quantize with (w8a8).")
+    ] = None,
+    html: Annotated[Path | None, Option(help="Write a page with plots to this file.")] = None,
+    key: Keys = None,
+    image_size: ImageSize = None,
+    calibrate_every: Annotated[
+        int | None,
+        Option(min=2, help="Without FILE: calibrate on every nth example (8), and leave it out."),
+    ] = None,
+    batch_size: BatchSize = 16,
+    as_json: Json = False,
+) -> None:
+    """Show which layers lose the most accuracy to quantization."""
+    for option, value in (("--recipe", recipe), ("--calibrate-every", calibrate_every)):
+        if file is not None and value is not None:
+            raise ValueError(
+                f"{option} {value} cannot change {str(file)!r}, which is already quantized: "
+                "leave out one of the two"
+            )
+    if html is not None:
+        writable_file(html)
+    source = file or Path(recipe or "w8a8")
+    _require_other_file("--html", html, data, source, Path(model.rpartition(":")[0]))
+    saved = None if file is None else jqnn.load(file)
+    job = _Job(model, recipe or "w8a8", None, calibrate_every or _CALIBRATE_EVERY, batch_size)
+    module, variables = sources.load_model(model)
+    examples, _ = sources.examples_for_model(module, data, key or (), image_size, saved)
+    if saved is None:
+        qmodel, _, examples = job.quantize(module, variables, examples)
+    else:
+        qmodel = saved
+
+    if size := _fixed_batch_size(qmodel):
+        if len(examples) < size:
+            raise ValueError(f"the model takes batches of {size}, but has {len(examples)} examples")
+        examples = examples.only(examples.indices[: len(examples) // size * size])
+    batches = _batches(examples, size or batch_size, "Comparing")
+    result = jqnn.report(module, qmodel, batches, variables=variables)
+    if html is not None:
+        result.save_html(html)
+    output.show(result, as_json)
 
 
 @app.command()
@@ -92,15 +143,14 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a saved model on pictures or arrays."""
-    _require_other_file(out, data, file)
+    _require_other_file("--out", out, data, file)
     qmodel = jqnn.load(file)
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
     if out is not None and writable_file(out).suffix != ".npz" and len(names) > 1:
         raise ValueError(f"--out {str(out)!r} must be a .npz file, to hold the outputs {names}")
     examples = sources.examples_for_saved(qmodel, data, key or ())
-    leading = signature.types[0].shape[:1]
-    size = leading[0] if leading and isinstance(leading[0], int) else min(batch_size, len(examples))
+    size = _fixed_batch_size(qmodel) or min(batch_size, len(examples))
 
     def call(*arrays: np.ndarray) -> Any:
         is_complete = len(arrays) == len(signature.types)
@@ -136,29 +186,36 @@ class _Job:
         if out is not None:
             writable_file(out)
 
-    def run(
-        self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
-    ) -> output.Report:
+    def quantize(
+        self, model: Any, variables: Any, examples: Examples
+    ) -> tuple[QModel, Examples, Examples]:
+        """The quantized model, the examples that calibrated it, and the others."""
         if len(examples) < 2:
             raise ValueError(
                 "the data holds 1 example, but calibrating and comparing need one each"
             )
         calibration = examples.only(examples.indices[:: self._every])
         others = examples.only([index for index in examples.indices if index % self._every])
-        size = min(self._batch_size, len(calibration))
-
-        batches = _batches(calibration, size, "Calibrating")
+        batches = _batches(calibration, self._batch_size, "Calibrating")
         qmodel = jqnn.quantize_model(model, batches, self._recipe, variables=variables)
+        return qmodel, calibration, others
+
+    def run(
+        self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
+    ) -> output.Outcome:
+        qmodel, calibration, others = self.quantize(model, variables, examples)
+        size = min(self._batch_size, len(calibration))
         original, summary = traceable(model, variables), qmodel.summary()
         measured = evaluate(original, qmodel, _batches(others, size, "Comparing"), size)
         if self._out is not None:
             jqnn.save(qmodel, self._out, metadata=metadata)
-        return output.Report(
+        return output.Outcome(
             model=self._name,
             recipe=self._recipe_name,
             calibration_examples=len(calibration),
             evaluation_examples=len(others),
             quantized_bytes=qmodel.nbytes,
+            packed_bytes=qmodel.packed_nbytes,
             file=None if self._out is None else str(self._out),
             file_bytes=None if self._out is None else self._out.stat().st_size,
             integer_share=summary.integer_share,
@@ -168,10 +225,15 @@ class _Job:
         )
 
 
-def _require_other_file(out: Path | None, *inputs: Path) -> None:
+def _require_other_file(option: str, out: Path | None, *inputs: Path) -> None:
     for given in inputs:
         if out is not None and out.is_file() and given.is_file() and out.samefile(given):
-            raise ValueError(f"--out {str(out)!r} would overwrite the input {str(given)!r}")
+            raise ValueError(f"{option} {str(out)!r} would overwrite the input {str(given)!r}")
+
+
+def _fixed_batch_size(qmodel: QModel) -> int | None:
+    leading = parts(qmodel)[0].signature.types[0].shape[:1]
+    return leading[0] if leading and isinstance(leading[0], int) else None
 
 
 def _batches(examples: Examples, size: int, verb: str) -> Iterator[Arrays]:

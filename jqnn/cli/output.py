@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class Outcome:
     """The result of `jqnn quantize`. Its fields are the keys of `--json`."""
 
     model: str
@@ -23,7 +23,8 @@ class Report:
     calibration_examples: int
     evaluation_examples: int
     float_bytes: int
-    quantized_bytes: int
+    quantized_bytes: int  # in memory
+    packed_bytes: int  # as saved, where codes of fewer than 8 bits are packed
     file: str | None
     file_bytes: int | None
     integer_share: float
@@ -36,7 +37,10 @@ class Report:
     sqnr_db: float
 
     def __str__(self) -> str:
-        sizes = f"{byte_size(self.float_bytes)} -> {byte_size(self.quantized_bytes)}"
+        sizes = f"{byte_size(self.float_bytes)} -> {byte_size(self.packed_bytes)}"
+        sizes += f" ({self.float_bytes / max(1, self.packed_bytes):.1f}x smaller)"
+        if self.packed_bytes != self.quantized_bytes:
+            sizes += f"; {byte_size(self.quantized_bytes)} in memory"
         times = (
             f"{self.float_ms:.2f} ms -> {self.quantized_ms:.2f} ms for {self.batch_size} examples"
         )
@@ -45,7 +49,7 @@ class Report:
             "model": f"{self.model}, recipe {self.recipe}",
             "data": f"calibrated on {self.calibration_examples} examples, "
             f"compared with float on {self.evaluation_examples} others",
-            "size": f"{sizes} ({self.float_bytes / max(1, self.quantized_bytes):.1f}x smaller)",
+            "size": sizes,
             "speed": f"{times} ({self.speedup:.1f}x as fast)",
             "integer": f"{self.integer_share:.1%} of multiply-adds{floats}",
             "agreement": None if self.agreement is None else f"{self.agreement:.1%} same top-1",

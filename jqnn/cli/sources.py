@@ -63,11 +63,14 @@ def _users_code(what: str, run: Callable[[], Any]) -> Any:
 
 
 def examples_for_model(
-    model: Any, data: Path, keys: Sequence[str], image_size: int | None
+    model: Any, data: Path, keys: Sequence[str], image_size: int | None, saved: QModel | None = None
 ) -> tuple[Examples, dict[str, str]]:
-    """The examples, and the metadata with which `jqnn run` prepares pictures the same way."""
+    """The examples, and the metadata with which `jqnn run` prepares pictures the same way.
+
+    If the model has been quantized and `saved`, pictures are prepared as they were then.
+    """
     own = getattr(model, _PREPROCESSING, None)
-    preprocess = own or Preprocessing()
+    preprocess = (saved and _saved_preprocessing(saved)) or own or Preprocessing()
     if not isinstance(preprocess, Preprocessing):
         if image_size is not None:
             raise ValueError("--image-size cannot change the model's own preprocessing function")
@@ -81,11 +84,16 @@ def examples_for_model(
 
 def examples_for_saved(qmodel: QModel, data: Path, keys: Sequence[str]) -> Examples:
     def preprocess(picture: Path) -> Any:
-        if _PREPROCESSING not in qmodel.metadata:
+        if (remembered := _saved_preprocessing(qmodel)) is None:
             raise ValueError(
                 "the saved model does not say how pictures become its input: "
                 "give --data as a .npy or .npz file"
             )
-        return msgspec.json.decode(qmodel.metadata[_PREPROCESSING], type=Preprocessing)(picture)
+        return remembered(picture)
 
     return open_examples(data, preprocess, keys)
+
+
+def _saved_preprocessing(qmodel: QModel) -> Preprocessing | None:
+    text = qmodel.metadata.get(_PREPROCESSING)
+    return None if text is None else msgspec.json.decode(text, type=Preprocessing)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,29 +30,55 @@ class Evaluation:
     quantized_ms: float
 
 
+class Fidelity:
+    """How near a model's outputs are to the float model's, over any number of batches."""
+
+    def __init__(self) -> None:
+        self._signal = self._noise = 0.0
+        self._equal = self._choices = 0
+
+    def add(self, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> None:
+        pairs = [(a, b) for a, b in zip(expected, found, strict=True) if _holds_numbers(a)]
+        # Indices and labels count only if there is nothing else to go by.
+        reals = [(a, b) for a, b in pairs if checks.is_float(a)]
+        for a, b in reals or pairs:
+            a, b = a.astype(np.float64), b.astype(np.float64)
+            counts = np.isfinite(a) | (a != b)  # a masked logit is neither signal nor noise
+            self._signal += np.square(a[np.isfinite(a)]).sum()
+            self._noise += np.square(a[counts] - b[counts]).sum()
+        for a, b in reals[:1]:
+            if a.ndim > 1 and a.shape[-1] > 1:
+                self._equal += int((a.argmax(-1) == b.argmax(-1)).sum())
+                self._choices += math.prod(a.shape[:-1])
+
+    @property
+    def sqnr_db(self) -> float:
+        return sqnr_db(self._signal, self._noise)
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of equal top-1 choices along the last axis of the first float output."""
+        return self._equal / self._choices if self._choices else None
+
+
+def _holds_numbers(x: np.ndarray) -> bool:
+    return checks.is_float(x) or checks.is_integer(x) or x.dtype == bool
+
+
 def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: int) -> Evaluation:
     """Agreement and SQNR over all the batches, and the time of each model on the first."""
     weights, apply = jax.device_put(list(model.weights)), jax.jit(model.apply)
     calls: tuple[Callable[..., Any], ...] = (lambda *args: apply(weights, *args), qmodel)
-    signal = noise = 0.0
-    equal = choices = 0
+    fidelity = Fidelity()
     first: Arrays = ()
     for args, count, axes in _filled(qmodel, batches, size):
         first = first or args
         expected, found = (_trimmed(jax.tree.leaves(call(*args)), count, axes) for call in calls)
-        for a, b in zip(expected, found, strict=True):
-            if checks.is_float(a):
-                signal += np.square(a, dtype=np.float64).sum()
-                noise += np.square(a.astype(np.float64) - b.astype(np.float64)).sum()
-        a, b = expected[0], found[0]
-        if checks.is_float(a) and a.ndim > 1 and a.shape[-1] > 1:
-            equal += int((a.argmax(-1) == b.argmax(-1)).sum())
-            choices += math.prod(a.shape[:-1])
+        fidelity.add(expected, found)
     float_ms, quantized_ms = _median_ms(calls, jax.device_put(first))
-    agreement = equal / choices if choices else None
     # A function may close over weights, which only tracing finds.
     held = weight_bytes(model, first)
-    return Evaluation(agreement, sqnr_db(signal, noise), held, size, float_ms, quantized_ms)
+    return Evaluation(fidelity.agreement, fidelity.sqnr_db, held, size, float_ms, quantized_ms)
 
 
 def predict(model: Callable[..., Any], batches: Iterable[Arrays], size: int) -> Any:

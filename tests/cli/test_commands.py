@@ -76,6 +76,61 @@ def test_run_finds_the_axis_of_examples(command):
     assert "has no axis of examples" in command("run m.jqnn --data x.npy --batch-size 4")[2]
 
 
+def test_report_of_a_recipe_and_of_its_file(command, tmp_path):
+    np.save("x.npy", normal(0, 40, 16))
+    (tmp_path / "mine.py").write_text("from tests.models import mlp\nmake = lambda: mlp\n")
+    (tmp_path / "r.yaml").write_text("rules: [{match: linear_1, weights: {bits: 3}}]")
+    made = "mine.py:make --data x.npy --recipe r.yaml"
+    sizes = json.loads(command(f"quantize {made} --out m.jqnn --json")[1])
+    assert sizes["quantized_bytes"] - sizes["packed_bytes"] == 32 * 4 * 5 // 8
+
+    found = json.loads(command(f"report {made} --json")[1])
+    assert [layer["weight_bits"] for layer in found["layers"]] == [3, 8]
+    assert (found["examples"], found["nbytes"]) == (35, sizes["packed_bytes"])
+    assert found["sqnr_db"] == pytest.approx(sizes["sqnr_db"], abs=1e-3)
+
+    status, out, _ = command("report mine.py:make m.jqnn --data x.npy --html r.html")
+    assert (status, out.splitlines()[1].split()[0]) == (0, "linear_1")
+    assert "on 40 examples" in out
+    assert "linear_1" in (tmp_path / "r.html").read_text("utf-8")
+
+
+@pytest.mark.thorough
+def test_report_prepares_pictures_as_the_file_remembers(command):
+    command("quantize tests.models:linen_net --data pictures --image-size 6 --out m.jqnn")
+    status, out, _ = command("report tests.models:linen_net m.jqnn --data pictures")
+    assert (status, "on 18 examples" in out) == (0, True)
+    assert (
+        "do not belong together" in command("report tests.models:nnx_net m.jqnn --data pictures")[2]
+    )
+
+
+@pytest.mark.thorough
+def test_report_gives_whole_batches_to_a_model_of_fixed_size(command, tmp_path):
+    np.save("x.npy", normal(0, 40, 16))
+    (tmp_path / "mine.py").write_text(
+        "from tests.models import mlp\nmake = lambda: lambda x: mlp(x[: len(x)])\n"
+    )
+    status, out, _ = command("report mine.py:make --data x.npy --calibrate-every 10 --batch-size 9")
+    assert (status, "on 36 examples" in out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("m.jqnn --recipe w8a8", "--recipe w8a8 cannot change 'm.jqnn'"),
+        ("m.jqnn --calibrate-every 2", "--calibrate-every 2 cannot change 'm.jqnn'"),
+        ("m.jqnn", "the model file 'm.jqnn' does not exist"),
+        ("--html x.npy", "--html 'x.npy' would overwrite the input"),
+        ("--html gone/r.html", "its folder does not exist"),
+    ],
+)
+def test_report_checks_its_options_before_it_loads_the_model(command, options, message):
+    status, out, err = command(f"report no_such_module:make {options} --data x.npy")
+    assert (status, out) == (1, "")
+    assert message in err
+
+
 def with_value(value):
     pictures = PICTURES.copy()
     pictures[9, 0, 0, 0] = value

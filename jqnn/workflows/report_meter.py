@@ -1,0 +1,192 @@
+"""Running a quantized model beside its float original, and adding up each layer's errors."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.core.convert import to_reals
+from jqnn.core.qparams import QParams, fitted, grid
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.chunks import can_split
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.qmodel import QModel, parts
+from jqnn.graph.run import Runner, prepare_all
+from jqnn.numerics.exact import as_float
+from jqnn.workflows.evaluate import Fidelity
+from jqnn.workflows.report_pairs import MismatchError, Pair, Paired
+
+# A larger batch runs in pieces, since the layers' tensors take many times the memory of the input.
+_MOST_INPUT_BYTES = 4_000_000
+# Values of a layer's own little graph. A model's are never negative.
+_INPUT, _QPARAMS, _CODES = -1, -2, -3
+
+
+class Tally(NamedTuple):
+    """One layer's sums of squares, and counts of elements."""
+
+    signal: Any
+    noise_alone: Any
+    noise_accumulated: Any
+    inputs_clipped: Any
+    inputs: Any
+    outputs_clipped: Any
+    outputs: Any
+
+
+class Meter:
+    """Keeps only sums, so its memory does not depend on the number of batches."""
+
+    def __init__(self, paired: Paired, qmodel: QModel) -> None:
+        program, constants = parts(qmodel)
+        self._paired, self._graph, self._signature = paired, program.graph, program.signature
+        self._alone = [_by_itself(pair, program.graph) for pair in paired.layers]
+        # Preparing checks that sums cannot overflow, which takes concrete weights.
+        sizes = dict(self._signature.example)
+        prepared = [
+            prepare_all(graph, {**constants, _QPARAMS: pair.input_qparams}, sizes)
+            for pair, graph in zip(paired.layers, self._alone, strict=True)
+        ]
+        self._held = (
+            jax.tree.map(jnp.asarray, dict(paired.constants)),
+            (dict(constants), prepare_all(program.graph, constants, sizes)),
+            [(pair.input_qparams, own) for pair, own in zip(paired.layers, prepared, strict=True)],
+        )
+        self._can_split = all(can_split(g, self._signature) for g in (paired.graph, program.graph))
+        self._piece_sizes: dict[Any, int] = {}
+        self._compiled = jax.jit(self._measure)
+        self._sums = np.zeros((len(paired.layers), len(Tally._fields)))
+        self.fidelity, self.examples = Fidelity(), 0
+
+    def add(self, index: int, leaves: Sequence[Any]) -> None:
+        self.examples += math.prod(leaves[0].shape[:1])
+        for piece, rows in self._pieces(leaves):
+            tallies, *outputs = jax.device_get(self._compiled(*self._held, *piece))
+            for pair, sums, tally in zip(self._paired.layers, self._sums, tallies, strict=True):
+                sums += [np.sum(field[rows], dtype=np.float64) for field in tally]
+                if not np.isfinite(sums).all():
+                    raise ValueError(
+                        f"batch {index} makes the model compute NaN, infinity or values "
+                        f"too large to square, first in layer {pair.exact.layer!r}"
+                    )
+            expected, found = ([ys[i][rows] for i in self._paired.output_order] for ys in outputs)
+            if any(np.isnan(y).any() for y in expected):
+                raise ValueError(f"batch {index} makes the float model return NaN")
+            self.fidelity.add(expected, found)
+
+    def tallies(self) -> Iterator[tuple[Pair, Tally]]:
+        return zip(self._paired.layers, map(Tally._make, self._sums), strict=True)
+
+    def _pieces(self, leaves: Sequence[Any]) -> Iterator[tuple[Sequence[Any], Any]]:
+        """Inputs, and which rows of the results count. A short piece is filled, not compiled."""
+        if not self._can_split:
+            yield leaves, ...
+            return
+        batch, shapes = len(leaves[0]), tuple(x.shape[1:] for x in leaves)
+        most = max(1, _MOST_INPUT_BYTES * batch // max(1, sum(x.nbytes for x in leaves)))
+        size = max(-(-batch // -(-batch // most)), self._piece_sizes.get(shapes, 0))
+        self._piece_sizes[shapes] = size
+        for start in range(0, batch, size):
+            rows = np.minimum(np.arange(start, start + size), batch - 1)
+            yield [x[rows] for x in leaves], slice(batch - start)
+
+    def _measure(self, floats: Any, integers: Any, own: Any, *inputs: Array) -> tuple[Any, ...]:
+        sizes, (constants, prepared) = self._signature.sizes([x.shape for x in inputs]), integers
+        runner = Runner(constants, sizes, prepared)
+        exact, expected = _run(Runner(floats, sizes), self._paired.graph, inputs)
+        quantized, found = _run(runner, self._graph, inputs)
+        tallies = []
+        for pair, graph, (qparams, ready) in zip(
+            self._paired.layers, self._alone, own, strict=True
+        ):
+            name = pair.exact.layer
+            (x, y), (codes, accumulated) = exact[name], quantized[name]
+            _require_same_shapes(
+                f"the input and output of layer {name!r}", (x, y), (codes, accumulated)
+            )
+            y = _activated(y, pair.quantized, runner)
+            (alone,) = Runner({**constants, _QPARAMS: qparams}, sizes, ready).run(graph, x)
+            counts = (*_clipped(x, qparams), *_clipped(y, getattr(accumulated, "qparams", None)))
+            tallies.append(Tally._make((*_powers(as_float(y), alone, accumulated), *counts)))
+        _require_same_shapes("the outputs", expected, found)
+        return tallies, *([_plain(y) for y in ys] for ys in (expected, found))
+
+
+def _by_itself(pair: Pair, model: Graph) -> Graph:
+    """A layer from float inputs to real results. The layers after it answer for rounding those."""
+    node = pair.quantized
+    if pair.input_qparams is None:
+        before = tuple(model.producers[v] for v in node.operands[1:] if v in model.producers)
+        inputs = (_INPUT, *node.inputs[1:])
+    else:
+        before = (
+            Node("quantize", (_INPUT, _QPARAMS), (_CODES,), {"numerics": node.options["numerics"]}),
+        )
+        inputs = (_CODES, *node.inputs[1:3], None)
+    return Graph((_INPUT,), (*before, node.replace(inputs=inputs)), node.outputs)
+
+
+def _run(runner: Runner, graph: Graph, inputs: Sequence[Array]) -> tuple[Mapping[str, Any], Any]:
+    """Each layer's input and output by name, and the graph's outputs."""
+    layers, count = [node for node in graph.nodes if node.layer], len(graph.outputs)
+    wanted = (*graph.outputs, *(value for n in layers for value in (n.input, n.output)))
+    results = runner.run(Graph(graph.inputs, graph.nodes, wanted), *inputs)
+    tensors = zip(results[count::2], results[count + 1 :: 2], strict=True)
+    return dict(zip((node.layer for node in layers), tensors, strict=True)), results[:count]
+
+
+def _activated(y: Array, layer: Node, runner: Runner) -> Array:
+    """A float layer's output after the activation that is fused into its integer form."""
+    match layer.options.get("activation"):
+        case None:
+            return y
+        case tuple() as bounds:
+            op, options = "clamp", dict[str, Any](bounds=bounds)
+        case float() as slope:
+            op, options = "leaky_relu", {"slope": slope}
+        case body:
+            op, options = "map", {"body": body}
+    return runner.call(Node(op, (_INPUT,), layer.outputs, options), [y])[0]
+
+
+def _require_same_shapes(what: str, expected: Sequence[Any], found: Sequence[Any]) -> None:
+    shapes = [[x.shape for x in side] for side in (expected, found)]
+    if shapes[0] != shapes[1]:
+        raise MismatchError(f"{what} have shapes {shapes[0]} in model, but {shapes[1]} in qmodel")
+
+
+def _reals(x: QTensor | Array) -> Array:
+    return to_reals(x) if isinstance(x, QTensor) else as_float(x)
+
+
+def _plain(y: Array) -> Array:
+    """An output that NumPy can hold. A random key is nothing to compare."""
+    return jnp.zeros(y.shape, bool) if jnp.issubdtype(y.dtype, jax.dtypes.extended) else y
+
+
+def _by_row(x: Array) -> Array:
+    """Sums for each example, which the host adds up in float64."""
+    return jnp.atleast_1d(x.sum(tuple(range(1, x.ndim))))
+
+
+def _powers(exact: Array, *results: QTensor | Array) -> list[Array]:
+    """Of the signal, and of each result's error. A masked logit is neither."""
+    errors = (jnp.where(z == exact, 0, z - exact) for z in map(_reals, results))
+    return [_by_row(jnp.square(x)) for x in (jnp.where(jnp.isinf(exact), 0, exact), *errors)]
+
+
+def _clipped(x: Array, qparams: QParams | None) -> tuple[Array, Array]:
+    """How many values would round to a code past the range, and how many values there are."""
+    outside = jnp.zeros(x.shape, bool)
+    if qparams is not None:
+        target = grid(fitted(qparams, x.shape), x.shape)
+        steps, z = as_float(x) / as_float(target.scale), target.zero_point
+        outside = (steps < as_float(target.low - z) - 0.5) | (
+            steps > as_float(target.high - z) + 0.5
+        )
+    counts = _by_row(outside)
+    return counts, jnp.full(counts.shape, math.prod(x.shape[1:]))
