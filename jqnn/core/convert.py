@@ -9,23 +9,32 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
+from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.marks import marked
 from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Numerics
-from jqnn.numerics.exact import as_float, narrow, pin
+from jqnn.numerics.exact import as_float, divide, narrow, pin
 
 
-def quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
+def quantize(
+    x: Any, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
+) -> QTensor:
     """Round `x` to codes. Values past the range saturate; NaN goes where the runtime puts it.
+
+    With a PRNG `key`, rounding is stochastic: each value goes to one of its two neighbouring codes,
+    with the odds that make it right on average. Codes have no gradient; see `fake_quantize`.
 
     >>> quantize([0.5, 1.5, 1e9], QParams(1.0, 1)).values.tolist()
     [1, 3, 127]
     """
     x = checks.real_array("x", x)
     qparams, name = fitted(qparams, x.shape), runtime(numerics).name
+    if key is not None:
+        # Unmarked, or `integerize` would round to nearest in its place.
+        return _at_random(x, qparams, _noise(key, x.shape), runtime(numerics))
     (codes,) = marked(
         "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
     )
@@ -53,17 +62,21 @@ def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTens
     return _requantize(q, fitted(qparams, require_qtensor("q", q).shape), runtime(numerics))
 
 
-def fake_quantize(x: Any, qparams: QParams, *, numerics: str = "onnx") -> Array:
+def fake_quantize(
+    x: Any, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
+) -> Array:
     """`dequantize(quantize(x))` in the type of `x`, with gradients.
 
     The gradient for `x` passes straight through wherever `x` is not clamped. The scale and a
-    float zero point get the gradients of learned step size quantization (LSQ).
+    float zero point get the gradients of learned step size quantization (LSQ). With a PRNG
+    `key`, rounding is stochastic, and gives the codes that `quantize` gives for that key.
 
     >>> fake_quantize([0.3, 0.8], QParams(0.5)).tolist()
     [0.5, 1.0]
     """
     x = checks.real_array("x", x)
-    return _fake_quantize(runtime(numerics), x, fitted(qparams, x.shape))
+    noise = None if key is None else _noise(key, x.shape)
+    return _fake_quantize(runtime(numerics), x, fitted(qparams, x.shape), noise)
 
 
 def as_real(reals: Array, dtype: DTypeLike) -> Array:
@@ -82,8 +95,48 @@ def is_wide(qparams: QParams) -> bool:
 @functools.partial(jax.jit, static_argnums=2)
 def to_codes(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
     """`quantize` inside an op: unmarked, and for parameters that are already `fitted`."""
-    target = grid(qparams, x.shape)
-    steps = numerics.steps(x, target)
+    return _rounded(numerics.steps(_end_of_gradient(x), grid(qparams, x.shape)), qparams)
+
+
+@jax.jit(static_argnums=3)
+def _at_random(x: Array, qparams: QParams, noise: Array, numerics: Numerics) -> QTensor:
+    steps = _random_steps(_end_of_gradient(x), grid(qparams, x.shape), noise, numerics)
+    return _rounded(steps, qparams)
+
+
+def _noise(key: Any, shape: tuple[int, ...]) -> Array:
+    try:
+        return jax.random.uniform(key, shape, jnp.float32)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be one PRNG key, got {checks.brief(key)}") from error
+
+
+def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> Array:
+    exact = divide(as_float(x), as_float(target.scale))
+    below = jnp.floor(exact)
+    # floor(exact + noise) would round the sum, and so favour the upper code.
+    whole = below + as_float(noise < exact - below)
+    return jnp.where(jnp.isnan(x), numerics.steps(x, target), whole)
+
+
+@jax.custom_jvp
+def _end_of_gradient(x: Array) -> Array:
+    return x
+
+
+@functools.partial(_end_of_gradient.defjvp, symbolic_zeros=True)
+def _warn_of_gradient(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Array, Any]:
+    if not isinstance(tangents[0], SymbolicZero):
+        warn(
+            f"{checks.brief(primals[0])} is rounded to integer codes, so its gradient is zero. "
+            "To train, use jqnn.fake_quantize or the trainable layers. If no gradient is meant "
+            "to pass here, apply jax.lax.stop_gradient to the values first"
+        )
+    return primals[0], tangents[0]
+
+
+def _rounded(steps: Array, qparams: QParams) -> QTensor:
+    target = grid(qparams, steps.shape)
     return QTensor(_wide_codes(steps, target) if is_wide(qparams) else target.codes(steps), qparams)
 
 
@@ -130,32 +183,40 @@ def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fake_quantize(numerics: Numerics, x: Array, qparams: QParams) -> Array:
-    return dequantize(quantize(x, qparams, numerics=numerics.name), x.dtype)
+def _fake_quantize(numerics: Numerics, x: Array, qparams: QParams, noise: Array | None) -> Array:
+    if noise is None:
+        return dequantize(quantize(x, qparams, numerics=numerics.name), x.dtype)
+    return dequantize(_at_random(x, qparams, noise, numerics), x.dtype)
 
 
 def _fake_quantize_jvp(
-    numerics: Numerics, primals: tuple[Array, QParams], tangents: tuple[Any, Any]
+    numerics: Numerics, primals: tuple[Array, QParams, Array | None], tangents: tuple[Any, ...]
 ) -> tuple[Array, Array]:
-    (x, qparams), (dx, dqparams) = primals, tangents
-    y = _fake_quantize(numerics, x, qparams)
-    target = grid(qparams, x.shape)
-    scale, z = as_float(target.scale), as_float(target.zero_point)
-    steps, code = as_float(x) / scale, jnp.round(numerics.steps(x, target)) + z
-    inside = (code >= as_float(target.low)) & (code <= as_float(target.high))
-    kept = jnp.round(as_float(y) / scale)
-
+    (x, qparams, noise), (dx, dqparams, _) = primals, tangents
+    y = _fake_quantize(numerics, x, qparams, noise)
+    inside, by_scale, by_zero_point = _slopes(x, qparams, noise, numerics)
     dy = jnp.zeros(x.shape, jnp.float32)
     if not isinstance(dx, SymbolicZero):
         dy += jnp.where(inside, as_float(dx), 0)
-    slopes = (
-        (dqparams.scale, jnp.where(inside, kept - steps, kept)),
-        (dqparams.zero_point, jnp.where(inside, 0, -scale)),
-    )
-    for tangent, slope in slopes:
+    for tangent, slope in ((dqparams.scale, by_scale), (dqparams.zero_point, by_zero_point)):
         if not isinstance(tangent, SymbolicZero) and checks.is_float(tangent):
             dy += slope * spread(qparams, as_float(tangent), x.shape)
     return y, dy.astype(y.dtype)
 
 
 _fake_quantize.defjvp(_fake_quantize_jvp, symbolic_zeros=True)
+
+
+@jax.jit(static_argnums=3)
+def _slopes(
+    x: Array, qparams: QParams, noise: Array | None, numerics: Numerics
+) -> tuple[Array, Array, Array]:
+    """Where `x` is not clamped, and the derivatives for the scale and the zero point."""
+    target = grid(qparams, x.shape)
+    scale, z = as_float(target.scale), as_float(target.zero_point)
+    low, high = as_float(target.low) - z, as_float(target.high) - z
+    nearest = jnp.round(numerics.steps(x, target))
+    inside = (nearest >= low) & (nearest <= high)
+    taken = nearest if noise is None else _random_steps(x, target, noise, numerics)
+    kept = jnp.clip(taken, low, high)
+    return inside, jnp.where(inside, kept - as_float(x) / scale, kept), jnp.where(inside, 0, -scale)
