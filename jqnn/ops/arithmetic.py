@@ -64,7 +64,7 @@ def combine(
     if prepared is not None and ending.out_qparams is not None:
         return QTensor(_add(a.values, b.values, prepared), ending.out_qparams)
     on_reals, on_codes = _OPS[op]
-    out = output_grid(ending.out_qparams, _common_shape(a, b))
+    out = output_grid(ending.out_qparams, common_shape(a, b))
     target = integer_target(out, ending.function, ending.numerics)
     overflows = op == "mul" and a.dtype.itemsize == b.dtype.itemsize == 2
     if ending.out_qparams is None or target is None or overflows:
@@ -112,7 +112,7 @@ def _same_rank(*trees: Any) -> Any:
     return jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank) if x.ndim else x, trees)
 
 
-def _common_shape(a: QTensor, b: QTensor) -> tuple[int, ...]:
+def common_shape(a: QTensor, b: QTensor) -> tuple[int, ...]:
     try:
         return lax.broadcast_shapes(a.shape, b.shape)
     except (TypeError, ValueError):

@@ -119,7 +119,7 @@ def conv_transpose(
     if isinstance(padding, str):
         is_same = lookup("padding", padding.upper(), {"SAME": True, "VALID": False})
         spans = zip(map(extent, w.shape, dilation), strides, strict=True)
-        padding = [_transposed_padding(span, stride, is_same) for span, stride in spans]
+        padding = [transposed_padding(span, stride, is_same) for span, stride in spans]
     if transpose_kernel:
         w = _transposed_kernel(w, checks.integer("groups", groups, minimum=1))
 
@@ -187,7 +187,8 @@ def _kernel(x: QTensor, w: QTensor, channels_first: bool) -> tuple[QTensor, int]
     return w.transpose(*range(2, w.ndim), 1, 0) if channels_first else w, rank
 
 
-def _transposed_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
+def transposed_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
+    """What "SAME" or "VALID" puts around the spread input."""
     total = span + stride - 2 + (0 if is_same else max(span - stride, 0))
     before = -(-total // 2) if is_same and stride < span else span - 1
     return before, total - before

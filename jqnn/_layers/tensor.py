@@ -1,0 +1,110 @@
+"""What trainable layers pass to each other."""
+
+import dataclasses
+from typing import Any, NoReturn, Self
+
+import jax
+from jax import Array, lax
+
+from jqnn.core import checks
+from jqnn.core.convert import dequantize, fake_quantize, quantize
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FakeQTensor:
+    """A `QTensor` together with its real values, which carry the gradient that codes cannot.
+
+    It indexes, reshapes and transposes as a `QTensor` does, so one model serves both forms. It is
+    not a `QTensor`, since an integer op would take that and lose the gradient.
+    """
+
+    codes: QTensor
+    reals: Array
+
+    @classmethod
+    def rounding(cls, x: Array, qparams: QParams, numerics: str) -> Self:
+        codes = quantize(*lax.stop_gradient((x, qparams)), numerics=numerics)
+        return cls(codes, fake_quantize(x, qparams, numerics=numerics))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.reals.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.reals.ndim
+
+    @property
+    def size(self) -> int:
+        return self.reals.size
+
+    @property
+    def qparams(self) -> QParams:
+        return self.codes.qparams
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Self:
+        return type(self)(self.codes.reshape(*shape), self.reals.reshape(*shape))
+
+    def transpose(self, *axes: Any) -> Self:
+        return type(self)(self.codes.transpose(*axes), self.reals.transpose(*axes))
+
+    def __getitem__(self, key: Any) -> Self:
+        return type(self)(self.codes[key], self.reals[key])
+
+    def __len__(self) -> int:
+        return len(self.reals)
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a FakeQTensor does not convert to an array: use a Dequantize layer")
+
+    __bool__ = __array__
+
+    def __repr__(self) -> str:
+        return f"FakeQTensor({checks.brief(self.reals)})"
+
+
+def codes_of(x: Any) -> Any:
+    """What the integer form gets in place of `x`."""
+    return x.codes if isinstance(x, FakeQTensor) else lax.stop_gradient(x)
+
+
+def reals_of(x: Any) -> Any:
+    """What the float form gets in place of `x`."""
+    if isinstance(x, FakeQTensor):
+        return x.reals
+    return dequantize(x) if isinstance(x, QTensor) else x
+
+
+def require_quantized(name: str, x: Any) -> Any:
+    if not isinstance(x, QTensor | FakeQTensor):
+        raise TypeError(
+            f"{name} must be quantized, got {checks.brief(x)}. Put a Quantize layer before this one"
+        )
+    return x
+
+
+def steered(exact: QTensor | Array, simulated: Any) -> FakeQTensor | Array:
+    """The result of an integer op, with the gradient of its simulation in floats."""
+    reals = with_gradient(reals_of(exact), reals_of(simulated))
+    return FakeQTensor(exact, reals) if isinstance(exact, QTensor) else reals
+
+
+@jax.custom_jvp
+def with_gradient(value: Array, guide: Array) -> Array:
+    """`value`, with the derivative of `guide`. Unlike `guide + (value - guide)`, it is exact."""
+    return value
+
+
+@with_gradient.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return with_gradient(*primals), tangents[1]

@@ -1,0 +1,150 @@
+"""How Linen holds a layer's arrays. One module serves both forms: its variables say which."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import traverse_util
+from flax.core import meta
+
+from jqnn._layers.layer import Layer, Trainable, require_sound
+from jqnn._layers.norm import Norm, require_foldable
+from jqnn._layers.settings import OUTPUTS, Arrays, OutputsLike
+from jqnn.core import checks
+
+RANGES, INTEGER = "ranges", "integer"
+_FOLDED = "folded"  # marks a BatchNorm for `to_integer` to drop
+
+Variables = dict[str, Any]
+
+
+class Holder(nn.Module, kw_only=True):
+    """A layer that has the integer form if it has variables in the "integer" collection.
+
+    The trainable form updates its ranges when the "ranges" collection is mutable.
+    """
+
+    outputs: OutputsLike = OUTPUTS
+    numerics: str = "onnx"
+
+    @nn.compact
+    def _apply(
+        self,
+        layer: Layer,
+        *inputs: Any,
+        params: Mapping[str, tuple[Any, ...]] | None = None,
+        channels: int = 0,
+        mask: Any = None,
+        batch_norm: nn.BatchNorm | None = None,
+        use_running_average: bool | None = None,
+        acting: Layer | None = None,
+    ) -> Any:
+        """Hold the arrays of `layer`, and run it or `acting` on them.
+
+        `params` has the arguments of `self.param` for each name.
+        """
+        acting = acting or layer
+        require_foldable(batch_norm, nn.BatchNorm)
+        if isinstance(layer.activation, nn.Module):
+            kind = type(layer.activation).__name__
+            raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
+        if integer := self.variables.get(INTEGER):
+            return acting.run(dict(integer), inputs)
+
+        factors = layer.factor_shapes(channels).items()
+        makers = {name: (nn.initializers.zeros, shape, jnp.float32) for name, shape in factors}
+        arrays = {
+            name: self.param(name, *how) for name, how in {**(params or {}), **makers}.items()
+        }
+        held = {
+            name: self.variable(RANGES, name, lambda first=first: first)
+            for name, first in layer.no_ranges().items()
+        }
+        norm = None if batch_norm is None else self._norm(batch_norm, channels, use_running_average)
+        mask = None if mask is None else jnp.asarray(mask)
+        state = Trainable(arrays, {name: x.value for name, x in held.items()}, mask, norm)
+
+        observes = self.is_initializing() or self.is_mutable_collection(RANGES)
+        if self.is_mutable_collection(INTEGER) and not observes:
+            return acting.run(self._convert(layer, state, batch_norm), inputs)
+        normalize = None
+        if batch_norm is not None and not nn.merge_param(
+            "use_running_average", batch_norm.use_running_average, use_running_average
+        ):
+            normalize = functools.partial(batch_norm, use_running_average=use_running_average)
+        y, ranges = acting.train(state, inputs, observes, normalize)
+        if observes and acting.observes and not self.is_initializing():
+            for name, array in ranges.items():
+                held[name].value = array
+        return y
+
+    @nn.nowrap
+    def _norm(self, batch_norm: nn.BatchNorm, channels: int, mode: bool | None) -> Norm:
+        if self.is_initializing():
+            batch_norm(jnp.zeros((1, channels), jnp.float32), mode)
+        variables = meta.unbox(batch_norm.variables)
+        found = {**variables.get("params", {}), **variables.get("batch_stats", {})}
+        used = {
+            "mean": True,
+            "var": True,
+            "scale": batch_norm.use_scale,
+            "bias": batch_norm.use_bias,
+        }
+        if missing := [name for name in used if used[name] and name not in found]:
+            raise ValueError(
+                f"batch_norm at {'/'.join(batch_norm.path)!r} lacks {missing}: "
+                "pass its 'params' and 'batch_stats'"
+            )
+        return Norm._make(found[name] if used[name] else None for name in Norm._fields)
+
+    @nn.nowrap
+    def _convert(self, layer: Layer, state: Trainable, batch_norm: nn.BatchNorm | None) -> Arrays:
+        integer = layer.convert(state)
+        for name, array in integer.items():
+            self.put_variable(INTEGER, name, array)
+        if batch_norm is not None:
+            batch_norm.put_variable(INTEGER, _FOLDED, jnp.ones((), bool))
+        return integer
+
+
+def to_integer(
+    model: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Variables:
+    """The variables with which `model` runs each jqnn layer in its integer form.
+
+    A layer's codes, scales and bias go to the "integer" collection, with any mask and BatchNorm
+    folded in, and its float variables are dropped. It then gives what the trainable form gives in
+    evaluation mode. `args` and `kwargs` go to `model.apply`, which is traced to find the layers.
+    """
+    convert = jax.jit(lambda given: model.apply(given, *args, **kwargs, mutable=INTEGER)[1])
+    integer = _by_module(convert(variables).get(INTEGER, {}))
+    if not integer:
+        raise ValueError(
+            f"model has no jqnn.linen layer to convert, got {checks.brief(type(model))}. "
+            "For a float model, see jqnn.quantize_model"
+        )
+    kept: dict[tuple[str, ...], Any] = {}
+    for collection in variables.keys() - {INTEGER}:
+        for path, arrays in _by_module(variables[collection]).items():
+            if path in integer:
+                continue
+            if collection == RANGES:
+                raise ValueError(
+                    f"layer {'/'.join(path)!r} was not converted. The call must reach it, and "
+                    f"any nn.scan or nn.vmap around it must list {INTEGER!r} in variable_axes"
+                )
+            kept |= {(collection, *path, name): x for name, x in arrays.items()}
+    for path, arrays in integer.items():
+        require_sound(f"layer {'/'.join(path) or type(model).__name__!r}", arrays)
+        kept |= {(INTEGER, *path, name): x for name, x in arrays.items() if name != _FOLDED}
+    return traverse_util.unflatten_dict(dict(sorted(kept.items())))
+
+
+def _by_module(collection: Mapping[str, Any]) -> dict[tuple[str, ...], Arrays]:
+    modules: dict[tuple[str, ...], Arrays] = {}
+    for (*path, name), array in traverse_util.flatten_dict(dict(collection)).items():
+        modules.setdefault(tuple(path), {})[name] = array
+    return modules

@@ -1,0 +1,213 @@
+"""The layers with weights."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.typing import Initializer
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jqnn._layers.activations import ActivationLike
+from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolution, Sizes
+from jqnn._layers.layer import Layer
+from jqnn._layers.norm import require_foldable, require_plain
+from jqnn._layers.operations import Lookup, Product
+from jqnn._layers.settings import WEIGHTS, Weights
+from jqnn.core import checks
+from jqnn.linen.base import RANGES, Holder, Variables
+
+
+class _Kernel(Holder, kw_only=True):
+    use_bias: bool = True
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+    bias_init: Initializer = nn.initializers.zeros
+    batch_norm: nn.BatchNorm | None = None
+    activation: ActivationLike = None
+    weights: Weights = WEIGHTS
+
+    @nn.nowrap
+    def _layer(self, op: Product | Convolution) -> Layer:
+        return Layer.of(
+            op, self.outputs, self.numerics, self.activation, self.weights, self.batch_norm
+        )
+
+    @nn.nowrap
+    def _contract(
+        self, op: Product | Convolution, inputs: Any, features: int, mask: Any, mode: bool | None
+    ) -> Any:
+        features, (inputs,) = checks.integer("features", features, minimum=1), op.accept(inputs)
+        shape = op.weight_shape(inputs.shape[-1], features)
+        params = {"kernel": (self.kernel_init, shape, self.param_dtype)}
+        if self.use_bias:
+            params["bias"] = (self.bias_init, (features,), self.param_dtype)
+        return self._apply(
+            *(self._layer(op), inputs),
+            params=params,
+            channels=features,
+            mask=mask,
+            batch_norm=self.batch_norm,
+            use_running_average=mode,
+        )
+
+    @classmethod
+    def _like(
+        cls, layer: Any, fields: tuple[str, ...], batch_norm: Any, options: Any
+    ) -> tuple[Self, Variables]:
+        require_foldable(batch_norm, nn.BatchNorm)
+        names = ("features", "use_bias", "param_dtype", *fields)
+        made = cls(
+            **{name: getattr(layer, name) for name in names},
+            **options,
+            batch_norm=batch_norm and batch_norm.copy(parent=None),
+            parent=None,
+        )
+        # The first variables are the same for any operation with a kernel.
+        variables = _first_variables(made._layer(Product()), layer, layer.features)
+        if batch_norm is not None:
+            for collection, arrays in _bound_variables("batch_norm", batch_norm).items():
+                variables.setdefault(collection, {})["batch_norm"] = arrays
+        return made, variables
+
+
+class Dense(_Kernel):
+    """`activation(batch_norm(inputs @ kernel + bias))`, on quantized inputs.
+
+    It takes `use_bias`, `param_dtype`, `kernel_init` and `bias_init` as in Flax, and these
+    keywords, which `Conv` and `ConvTranspose` also take.
+
+    Attributes:
+        batch_norm: An `nn.BatchNorm` that follows the product, and is folded into the weights.
+        activation: A name, a pair such as `("leaky_relu", 0.1)`, or an elementwise function. It
+            comes before the only rounding.
+        weights: How the kernel is quantized.
+        outputs: How the result is quantized: an `Outputs`, a fixed `QParams`, or None for floats.
+        numerics: The runtime whose rounding to reproduce.
+    """
+
+    features: int
+
+    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
+        """`use_running_average` goes to the BatchNorm."""
+        return self._contract(Product(), inputs, self.features, None, use_running_average)
+
+    @classmethod
+    def from_float(
+        cls, layer: nn.Dense, batch_norm: nn.BatchNorm | None = None, **options: Any
+    ) -> tuple[Self, Variables]:
+        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
+        require_plain("layer", layer, nn.Dense, dot_general=lax.dot_general, dot_general_cls=None)
+        return cls._like(layer, (), batch_norm, options)
+
+
+class Conv(_Kernel):
+    """`nn.Conv` on quantized inputs, with any number of spatial axes. `Dense` has the options."""
+
+    features: int
+    kernel_size: Sizes
+    strides: Sizes = 1
+    padding: Any = "SAME"
+    input_dilation: Sizes = 1
+    kernel_dilation: Sizes = 1
+    feature_group_count: int = 1
+    mask: Array | None = dataclasses.field(default=None, kw_only=True)
+
+    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
+        """`use_running_average` goes to the BatchNorm."""
+        op = Convolution.forward(*(getattr(self, name) for name in FORWARD_FIELDS))
+        return self._contract(op, inputs, self.features, self.mask, use_running_average)
+
+    @classmethod
+    def from_float(
+        cls, layer: nn.Conv, batch_norm: nn.BatchNorm | None = None, **options: Any
+    ) -> tuple[Self, Variables]:
+        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
+        hooks = {"conv_general_dilated": lax.conv_general_dilated, "conv_general_dilated_cls": None}
+        require_plain("layer", layer, nn.Conv, **hooks)
+        return cls._like(layer, (*FORWARD_FIELDS, "mask"), batch_norm, options)
+
+
+class ConvTranspose(_Kernel):
+    """`nn.ConvTranspose` on quantized inputs. `Dense` has the options."""
+
+    features: int
+    kernel_size: Sizes
+    strides: Sizes = None
+    padding: Any = "SAME"
+    kernel_dilation: Sizes = None
+    transpose_kernel: bool = dataclasses.field(default=False, kw_only=True)
+    mask: Array | None = dataclasses.field(default=None, kw_only=True)
+
+    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
+        """`use_running_average` goes to the BatchNorm."""
+        op = Convolution.transposed(*(getattr(self, name) for name in TRANSPOSED_FIELDS))
+        return self._contract(op, inputs, self.features, self.mask, use_running_average)
+
+    @classmethod
+    def from_float(
+        cls, layer: nn.ConvTranspose, batch_norm: nn.BatchNorm | None = None, **options: Any
+    ) -> tuple[Self, Variables]:
+        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
+        require_plain("layer", layer, nn.ConvTranspose)
+        return cls._like(layer, (*TRANSPOSED_FIELDS, "mask"), batch_norm, options)
+
+
+class Embed(Holder):
+    """`nn.Embed` with a quantized table. See `Dense` for `weights`, `outputs` and `numerics`."""
+
+    num_embeddings: int
+    features: int
+    _: dataclasses.KW_ONLY
+    param_dtype: DTypeLike = jnp.float32
+    embedding_init: Initializer = nn.initializers.variance_scaling(
+        1, "fan_in", "normal", out_axis=0
+    )
+    weights: Weights = WEIGHTS
+
+    def __call__(self, inputs: Any) -> Any:
+        """The rows at the integers `inputs`. A traced one is clamped."""
+        return self._with_table(inputs, attends=False)
+
+    def attend(self, query: Any) -> Array:
+        """The float product of a quantized `query` with each row of the same table."""
+        return self._with_table(query, attends=True)
+
+    @classmethod
+    def from_float(cls, layer: nn.Embed, **options: Any) -> tuple[Self, Variables]:
+        """The module and variables for Flax's layer, which is bound."""
+        require_plain("layer", layer, nn.Embed)
+        shape = layer.num_embeddings, layer.features
+        made = cls(*shape, param_dtype=layer.param_dtype, **options, parent=None)
+        return made, _first_variables(made._layer(), layer, layer.num_embeddings)
+
+    @nn.nowrap
+    def _layer(self) -> Layer:
+        op = Lookup(checks.integer("num_embeddings", self.num_embeddings, minimum=1))
+        return Layer.of(op, self.outputs, self.numerics, weights=self.weights)
+
+    @nn.nowrap
+    def _with_table(self, inputs: Any, attends: bool) -> Any:
+        layer, shape = self._layer(), (self.num_embeddings, self.features)
+        return self._apply(
+            *(layer, inputs),
+            params={"embedding": (self.embedding_init, shape, self.param_dtype)},
+            channels=self.num_embeddings,
+            acting=layer.attending() if attends else layer,
+        )
+
+
+def _bound_variables(name: str, module: nn.Module) -> Variables:
+    if module.scope is None or not module.variables:
+        raise ValueError(
+            f"{name} has no variables: pass {name}.bind(variables), or a submodule of a bound model"
+        )
+    return {collection: dict(arrays) for collection, arrays in module.variables.items()}
+
+
+def _first_variables(layer: Layer, source: nn.Module, channels: int) -> Variables:
+    factors = layer.factor_shapes(channels).items()
+    zeros = {name: jnp.zeros(shape, jnp.float32) for name, shape in factors}
+    variables = {"params": _bound_variables("layer", source)["params"] | zeros}
+    return variables | ({} if layer.outputs is None else {RANGES: layer.no_ranges()})

@@ -1,0 +1,122 @@
+"""How NNX holds a layer's arrays, and swaps them for those of the integer form."""
+
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jqnn._layers.layer import Layer, Trainable, require_sound
+from jqnn._layers.norm import Norm, require_foldable
+from jqnn._layers.settings import Arrays
+from jqnn.core import checks
+
+Model = TypeVar("Model")
+
+
+class Holder(nnx.Module):
+    """A layer in either form. It starts in the trainable one, in training mode.
+
+    Attributes:
+        is_integer: Whether `to_integer` has converted it.
+        use_running_average: Whether it is in evaluation mode. `eval` and `train` set this.
+        update_ranges: Whether a call updates its ranges. None means only in training mode.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        params: dict[str, nnx.Param] | None = None,
+        channels: int = 0,
+        mask: Any = None,
+        batch_norm: nnx.BatchNorm | None = None,
+    ) -> None:
+        require_foldable(batch_norm, nnx.BatchNorm)
+        if isinstance(layer.activation, nnx.Module):
+            kind = type(layer.activation).__name__
+            raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
+        self._layer = layer
+        self.is_integer = False
+        self.use_running_average = False
+        self.update_ranges: bool | None = None
+        factors = layer.factor_shapes(channels).items()
+        zeros = {name: nnx.Param(jnp.zeros(shape, jnp.float32)) for name, shape in factors}
+        self._hold((params or {}) | zeros)
+        self.ranges = nnx.Dict({name: nnx.BatchStat(x) for name, x in layer.no_ranges().items()})
+        self.mask = nnx.data(None if mask is None else nnx.Variable(jnp.asarray(mask)))
+        self.batch_norm = nnx.data(batch_norm)
+
+    def set_view(
+        self, use_running_average: bool | None = None, update_ranges: bool | None = None
+    ) -> None:
+        """What `nnx.view` calls.
+
+        Args:
+            use_running_average: Evaluation mode, in which ranges are frozen.
+            update_ranges: Updates or freezes the ranges, whatever the mode.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+        if update_ranges is not None:
+            self.update_ranges = update_ranges
+
+    def _apply(self, *inputs: Any, layer: Layer | None = None) -> Any:
+        layer = layer or self._layer
+        if self.is_integer:
+            return layer.run(self._arrays(), inputs)
+        observes = self.update_ranges
+        observes = not self.use_running_average if observes is None else bool(observes)
+        is_frozen = self.batch_norm is None or self.batch_norm.use_running_average
+        y, ranges = layer.train(
+            self._trainable(), inputs, observes, None if is_frozen else self.batch_norm
+        )
+        if observes and layer.observes:
+            for name, array in ranges.items():
+                self.ranges[name][...] = array
+        return y
+
+    def _hold(self, variables: dict[str, Any]) -> None:
+        self._names = tuple(variables)
+        for name, variable in variables.items():
+            setattr(self, name, variable)
+
+    def _arrays(self) -> Arrays:
+        return {name: getattr(self, name)[...] for name in self._names}
+
+    def _trainable(self) -> Trainable:
+        norm = None
+        if self.batch_norm is not None:
+            norm = Norm(*(_value(getattr(self.batch_norm, name)) for name in Norm._fields))
+        ranges = {name: variable[...] for name, variable in self.ranges.items()}
+        return Trainable(self._arrays(), ranges, _value(self.mask), norm)
+
+    def _convert(self, where: str) -> None:
+        integer = self._layer.convert(self._trainable())
+        require_sound(where, integer)
+        for name in (*self._names, "ranges", "mask", "batch_norm"):
+            delattr(self, name)
+        self._hold({name: nnx.Variable(integer[name]) for name in sorted(integer)})
+        self.is_integer, self.use_running_average, self.update_ranges = True, True, None
+
+
+def to_integer(model: Model) -> Model:
+    """A copy of `model`, in which each jqnn layer has its integer form.
+
+    That form holds codes, scales and a bias as plain `nnx.Variable`s, with any mask and BatchNorm
+    folded in. It gives what the trainable form gives in evaluation mode. Layers that `nnx.vmap`
+    has stacked along leading axes stay stacked.
+    """
+    model = nnx.clone(model)
+    layers = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, Holder)]
+    if not layers:
+        raise ValueError(
+            f"model has no jqnn.nnx layer to convert, got {checks.brief(type(model))}. "
+            "For a float model, see jqnn.quantize_model"
+        )
+    for path, layer in layers:
+        if not layer.is_integer:
+            layer._convert(f"layer {'/'.join(map(str, path)) or type(layer).__name__!r}")
+    return model
+
+
+def _value(variable: Any) -> Any:
+    return None if variable is None else variable[...]
