@@ -1,6 +1,7 @@
 """Flax's convolutions, with their arguments brought to those of `ops.conv`."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn import ops
-from jqnn._layers.operations import Weighted, batched, plus
+from jqnn._layers.operations import Weighted, batched, plus, summable
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
@@ -104,7 +105,8 @@ class Convolution(Weighted):
                 f"and {out_features} output features"
             )
         channels = (in_features // self.groups, out_features)
-        return (*self.window, *(channels[::-1] if self.transpose_kernel else channels))
+        shape = (*self.window, *(channels[::-1] if self.transpose_kernel else channels))
+        return summable(shape, math.prod(self.window) * channels[0])
 
     def arranged(self, weight: Array) -> Array:
         if not self.transpose_kernel:

@@ -17,6 +17,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import narrow_codes, require_uniform
 from jqnn.ops.arithmetic import common_shape
+from jqnn.ops.epilogue import SAFE_DEPTH
 
 
 class Operation(abc.ABC):
@@ -98,7 +99,7 @@ class Sum(Operation):
 @dataclasses.dataclass(frozen=True)
 class Product(Weighted):
     def weight_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
-        return in_features, out_features
+        return summable((in_features, out_features), in_features)
 
     def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
         return ops.linear(*operands, **ending)
@@ -148,6 +149,16 @@ class Attention(Weighted):
 
     def on_reals(self, *operands: Any) -> Array:
         return Product().on_reals(operands[0], operands[1].T, None)
+
+
+def summable(shape: tuple[int, ...], depth: int) -> tuple[int, ...]:
+    """A kernel's shape, refused now if the integer op would refuse it after training."""
+    if depth > SAFE_DEPTH:
+        raise ValueError(
+            f"a kernel of shape {shape} sums {depth} products, and more than {SAFE_DEPTH} could "
+            "overflow int32. Split the layer and add the parts"
+        )
+    return shape
 
 
 def plus(y: Array, bias: Array | None) -> Array:

@@ -68,7 +68,7 @@ class Holder(nn.Module, kw_only=True):
         state = Trainable(arrays, {name: x.value for name, x in held.items()}, mask, norm)
 
         observes = self.is_initializing() or self.is_mutable_collection(RANGES)
-        if self.is_mutable_collection(INTEGER) and not observes:
+        if self._is_converting():
             return acting.run(self._convert(layer, state, batch_norm), inputs)
         normalize = None
         if batch_norm is not None and not nn.merge_param(
@@ -99,6 +99,14 @@ class Holder(nn.Module, kw_only=True):
                 "pass its 'params' and 'batch_stats'"
             )
         return Norm._make(found[name] if used[name] else None for name in Norm._fields)
+
+    @nn.nowrap
+    def _is_converting(self) -> bool:
+        """`to_integer` makes one collection mutable. `True` or a `DenyList` makes others so too."""
+        others = (RANGES, "params", "batch_stats", "intermediates")
+        return self.is_mutable_collection(INTEGER) and not any(
+            map(self.is_mutable_collection, others)
+        )
 
     @nn.nowrap
     def _convert(self, layer: Layer, state: Trainable, batch_norm: nn.BatchNorm | None) -> Arrays:

@@ -40,6 +40,7 @@ BAD = {
     "padding='REFLECT' is not": lambda: conv(3, kind=qnn.ConvTranspose, padding="REFLECT"),
     r"input_dilation=\(2,\) needs padding in numbers": lambda: conv(3, input_dilation=2),
     r"strides=\(1, 2\) needs one entry": lambda: conv(3, (1, 2)),
+    "sums 36000 products": lambda: conv(9000),
     "kernel_size needs at least one": lambda: conv(()),
     "feature_group_count=4 must divide 4 input and 6": lambda: conv(3, feature_group_count=4),
     r"mask must have shape \(3, 4, 6\)": lambda: conv(3, mask=np.ones((3, 1, 1))),

@@ -179,6 +179,11 @@ def test_vmap_equals_each_member():
         qnn.to_integer(Ensemble(("params", "ranges")), variables, ROWS)
 
 
+def test_only_to_integer_converts(calibrated):
+    run = functools.partial(Net().apply, mutable=nn.DenyList(["params", "ranges"]))
+    assert set(jax.eval_shape(run, calibrated, X)[1]) == {"batch_stats"}
+
+
 def test_missing_variables_are_named(calibrated):
     partial = {name: calibrated[name] for name in ("params", "ranges")}
     with pytest.raises(ValueError, match=r"'BatchNorm_0' lacks \['mean', 'var'\]"):
