@@ -15,6 +15,10 @@ def byte_size(nbytes: float) -> str:
     return f"{nbytes:.0f} bytes"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def shortened(text: str, most: int) -> str:
     """At most `most` characters. Both ends stay, since either may tell two names apart."""
     head = (most - 3) // 3

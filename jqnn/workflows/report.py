@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jqnn._text import byte_size, percent, printable, shortened, table
+from jqnn._text import byte_size, counted, percent, printable, shortened, table
 from jqnn._util import PathLike, replacing
 from jqnn.core import checks
 from jqnn.core.compare import sqnr_db
@@ -64,8 +64,8 @@ class Report:
         same = "" if self.agreement is None else f", {percent(self.agreement)} same top-1"
         return (
             f"{table(header, rows, right=header[1:])}\n\n"
-            f"{len(rows)} layers, worst first; {byte_size(self.nbytes)}. "
-            f"Output on {self.examples:,} examples: SQNR {self.sqnr_db:.1f} dB{same}."
+            f"{counted(len(rows), 'layer')}, worst first; {byte_size(self.nbytes)}. "
+            f"Output on {counted(self.examples, 'example')}: SQNR {self.sqnr_db:.1f} dB{same}."
         )
 
 

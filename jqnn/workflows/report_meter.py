@@ -63,7 +63,7 @@ class Meter:
         self.fidelity, self.examples = Fidelity(), 0
 
     def add(self, index: int, leaves: Sequence[Any]) -> None:
-        self.examples += math.prod(leaves[0].shape[:1])
+        self.examples += next((len(x) for x in leaves if x.ndim), 1)
         for piece, rows in self._pieces(leaves):
             tallies, *outputs = jax.device_get(self._compiled(*self._held, *piece))
             for pair, sums, tally in zip(self._paired.layers, self._sums, tallies, strict=True):

@@ -180,7 +180,8 @@ def _sqnr_plot(layers: Sequence["LayerReport"], left: int) -> Iterator[str]:
 
 
 def _bar_plot(title: str, series: dict[str, tuple[str, list[float]]], left: int) -> Iterator[str]:
-    ticks = _ticks(0, max(value for _, own in series.values() for value in own) or 1, 3)
+    # The axis reaches at least 0.1, so that nothing negligible gets a long bar.
+    ticks = _ticks(0, max(0.1, *(value for _, own in series.values() for value in own)), 3)
     place, thickness = _scale(ticks, left, _BAR_WIDTH), 12 // len(series)
     yield from _frame(title, series, ticks, place)
     for offset, (colour, own) in enumerate(series.values()):

@@ -237,6 +237,33 @@ def test_classes_that_saving_reorders_and_sizes_that_vary(tmp_path):
     assert found.agreement > 0.9
 
 
+@thorough
+def test_a_scalar_argument_tied_weights_and_a_bounded_size():
+    w, positions = weight(0, 16, 16), normal(1, 1, 32, 16)
+
+    def model(gain, x):
+        return gain * (jax.nn.relu((x + jnp.asarray(positions)[:, : x.shape[1]]) @ w) @ w)
+
+    batches = [(2.0, normal(0, 2, 9, 16)), (3.0, normal(1, 3, 4, 16))]
+    qmodel = jqnn.quantize_model(model, batches, shapes=("", "b, t, 16"), constraints=["t <= 32"])
+    found = jqnn.report(model, qmodel, batches)
+    exact, own = (np.concatenate([f(*b).ravel() for b in batches]) for f in (model, qmodel))
+    assert found.sqnr_db == pytest.approx(db(exact, own), abs=0.01)
+    assert (found.examples, len(found.layers)) == (5, 2)
+
+
+@thorough
+def test_a_layer_whose_sums_fit_only_by_its_weights():
+    w, x = weight(0, 40_000, 3), normal(0, 2, 40_000)
+
+    def model(x):
+        return x @ w
+
+    qmodel = jqnn.quantize_model(model, [x])
+    (layer,) = jqnn.report(model, qmodel, [x]).layers
+    assert layer.sqnr_alone_db == pytest.approx(db(x.astype(float) @ w, qmodel(x)), abs=0.01)
+
+
 def _with(name, **changes):
     return {**PARAMS, name: {**PARAMS[name], **changes}}
 
