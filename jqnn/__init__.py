@@ -1,5 +1,8 @@
 """Functional quantization for JAX."""
 
+import importlib
+from types import ModuleType
+
 from jqnn import calibration, ops, testing
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
@@ -8,15 +11,28 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.file import load, save
 from jqnn.graph.qmodel import Layer, QModel
+from jqnn.graph.stacking import stack
 from jqnn.graph.summary import Summary
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
 from jqnn.workflows.report import Report, report
 from jqnn.workflows.rewrite import integerize
+from jqnn.workflows.search import search_recipe, sensitivity
+from jqnn.workflows.sweeps import Sweep, sweep
+from jqnn.workflows.training.qat import QAT, prepare_qat
 
 __version__ = "0.1.0"
 
+
+def __getattr__(name: str) -> ModuleType:
+    """The layers load on first use, since importing Flax is slow."""
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"jqnn.{name}")
+    raise AttributeError(f"module 'jqnn' has no attribute {name!r}")
+
+
 __all__ = [
+    "QAT",
     "Comparison",
     "Layer",
     "QModel",
@@ -25,6 +41,7 @@ __all__ = [
     "Recipe",
     "Report",
     "Summary",
+    "Sweep",
     "calibration",
     "choose_qparams",
     "compare",
@@ -33,10 +50,15 @@ __all__ = [
     "integerize",
     "load",
     "ops",
+    "prepare_qat",
     "quantize",
     "quantize_model",
     "report",
     "requantize",
     "save",
+    "search_recipe",
+    "sensitivity",
+    "stack",
+    "sweep",
     "testing",
 ]

@@ -45,6 +45,18 @@ def nnx_net():
     return model
 
 
+class TiedNet(nnx.Module):
+    """The embedding table is also the output head."""
+
+    def __init__(self):
+        self.embed = nnx.Embed(500, 16, rngs=nnx.Rngs(0))
+        self.mix = nnx.Linear(16, 16, rngs=nnx.Rngs(1))
+
+    def __call__(self, ids):
+        x = self.embed(ids)
+        return self.embed.attend(x + nnx.relu(self.mix(x)))
+
+
 class LinenNet(nn.Module):
     train: bool = False
 

@@ -39,7 +39,7 @@ class Range(NamedTuple):
             requirement = "finite (the observer saw NaN, infinity or no data)"
             checks.require_all("the range", end, np.isfinite(end), requirement)
         axis = -1 if ends[0].ndim else None
-        return qparams_for_range(*ends, dtype, symmetric=symmetric, axis=axis, bits=bits)
+        return qparams_for_range(ends[0], ends[1], dtype, symmetric=symmetric, axis=axis, bits=bits)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

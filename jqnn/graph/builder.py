@@ -21,6 +21,7 @@ class Values:
         self.constants: dict[int, Any] = {}
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
+        self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
 
     def copy(self) -> "Values":
         """For rewriting a graph in more than one way."""
@@ -31,6 +32,15 @@ class Values:
     def new(self, shape: Iterable[Any], dtype: Any) -> int:
         self.types.append(Type(tuple(shape), dtype))
         return len(self.types) - 1
+
+    def like(self, value: int, shape: Iterable[Any]) -> int:
+        """A new value for the same numbers in another arrangement."""
+        twin = self.new(shape, self.dtype(value))
+        self.stands_for(twin, value)
+        return twin
+
+    def stands_for(self, new: int, old: int) -> None:
+        self.sources[new] = self.sources.get(old, old)
 
     def constant(self, content: Any, path: str = "") -> int:
         value = self.new(getattr(content, "shape", ()), content.dtype)

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jqnn._util import suggest
 from jqnn.core.packing import packed_nbytes
+from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import chunks
 from jqnn.graph.ir import Graph, Node
@@ -75,7 +76,7 @@ class QModel:
             raise TypeError(
                 f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
             )
-        signature = self._program.signature
+        signature = parts(self)[0].signature
         return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
 
     def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
@@ -145,8 +146,16 @@ class QModel:
 
 
 def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
-    """All that defines a model."""
+    """All that defines a model, which must be one and not a stack."""
     (constants, _), program = model.tree_flatten()
+    for content in constants.values():
+        if isinstance(content, QParams):
+            if content.stack_shape:
+                raise TypeError(
+                    f"this is a stack of {content.stack_shape[0]} models. Run it as "
+                    "jax.vmap(lambda qmodel: qmodel(x))(stack)"
+                )
+            break
     return program, constants
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import export
 
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values, on_host
-from jqnn.graph.dims import Dim
+from jqnn.graph.dims import Dim, is_fixed
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
 from jqnn.graph.signature import Signature, solve
@@ -24,6 +24,15 @@ class Traceable:
     apply: Callable[..., Any]
     weights: Sequence[Any] = ()
     paths: Sequence[str] = ()
+    is_trained: bool = False  # whether its traces keep their `Original`
+
+
+class Original(NamedTuple):
+    """A graph as it was read, with its gradients."""
+
+    graph: Graph
+    values: Values
+    weights: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Traced:
     graph: Graph
     values: Values
     signature: Signature
+    original: Original | None = None
 
 
 def trace(
@@ -38,8 +48,10 @@ def trace(
 ) -> Traced:
     """The simplified float graph. `shapes` and `constraints` are `jax.export`'s; None fixes all."""
     specs = export.symbolic_args_specs(args, shapes, constraints=tuple(constraints))
-    graph, values, results = _read(model, specs)
-    graph = simplify(graph, values)
+    read, results = _read(model, specs)
+    values = read.values.copy()
+    _require_open_reshapes(read.graph, values)
+    graph = simplify(read.graph, values)
     values.constants = {value: values.constants[value] for value in graph.constants}
 
     leaves, arguments = jax.tree.flatten(args)
@@ -51,26 +63,48 @@ def trace(
     signature = Signature(
         arguments, types, bounds, tuple(sizes.items()), jax.tree.structure(results)
     )
-    return Traced(graph, values, signature)
+    return Traced(graph, values, signature, read if model.is_trained else None)
+
+
+def retrace(model: Traceable, signature: Signature) -> Traced:
+    """`trace`, for the same sizes as before."""
+    arguments = signature.arguments.unflatten
+    shapes = [", ".join(map(str, each.shape)) for each in signature.types]
+    bounds = [constraint.text for constraint in signature.constraints]
+    return trace(model, arguments(signature.example_inputs()), arguments(shapes), bounds)
 
 
 def weight_bytes(model: Traceable, args: tuple[Any, ...]) -> int:
     """The size of the arrays that the model reads, whether it holds them or closes over them."""
-    graph, values, _ = _read(model, args)
+    (graph, values, _), _ = _read(model, args)
     return sum(values.constants[value].nbytes for value in graph.constants if values.shape(value))
 
 
-def _read(model: Traceable, specs: Any) -> tuple[Graph, Values, Any]:
+def _read(model: Traceable, specs: Any) -> tuple[Original, Any]:
     types = [jax.ShapeDtypeStruct(w.shape, jax.typeof(w).dtype) for w in model.weights]
     # A new function each time: JAX would otherwise answer from a trace with other weights.
     closed, results = jax.make_jaxpr(lambda *a: model.apply(*a), return_shape=True)(types, *specs)
     values = Values()
-    held: dict[int, int] = {}  # by identity, so that tied weights are one constant
-    for w, like, path in zip(model.weights, types, model.paths, strict=True):
-        if id(w) not in held:
-            array = w if w.dtype == like.dtype else w.astype(like.dtype)
-            held[id(w)] = values.constant(on_host(array), path)
-    return jaxpr.read(closed, [held[id(w)] for w in model.weights], values), values, results
+    # By identity, so that tied weights are one constant.
+    held = {id(w): values.new(t.shape, t.dtype) for w, t in zip(model.weights, types, strict=True)}
+    weights = [held[id(w)] for w in model.weights]
+    # Their contents come afterwards, or reading would already compute with them.
+    graph = jaxpr.read(closed, weights, values, model.is_trained)
+    for value, w, path in zip(weights, model.weights, model.paths, strict=True):
+        dtype = values.dtype(value)
+        values.constants[value] = on_host(w if w.dtype == dtype else w.astype(dtype))
+        if path:
+            values.paths.setdefault(value, path)
+    return Original(graph, values, weights), results
+
+
+def _require_open_reshapes(graph: Graph, values: Values) -> None:
+    """JAX lets `x.reshape(4, 16)` pass with an open size, which then can only be one number."""
+    for node in graph.walk():
+        if node.op == "reshape":
+            old, new = values.shape(node.input), values.shape(node.output)
+            if is_fixed(old) != is_fixed(new) and 0 not in old:
+                raise ValueError(f"it reshapes {old} to {new}")
 
 
 def open_shapes(seen: Sequence[Sequence[tuple[int, ...]]]) -> Iterator[list[str]]:

@@ -1,96 +1,161 @@
-"""Running the float graph over batches, to learn what quantization needs to know."""
+"""Calibration: one pass over the batches, for any number of recipes."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jqnn.calibration.bias import InputSums, sums_per_example
+from jqnn._util import warn
 from jqnn.calibration.observers import MinMax, Range
-from jqnn.graph.chunks import can_split
-from jqnn.graph.dims import resolve
-from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.rules import ACTIVATIONS
-from jqnn.graph.run import Runner
+from jqnn.data.batches import arguments
+from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
-from jqnn.ops.convolution import Geometry
-
-# A larger batch runs in pieces, since a model's tensors take many times the memory of its input.
-_MOST_INPUT_BYTES = 16_000_000
-
-
-class Statistics(NamedTuple):
-    """What some batches have shown. Its size does not depend on how many there were."""
-
-    ranges: Range  # with one entry for each tensor
-    input_sums: dict[str, InputSums]  # by layer
-
-    def merge(self, other: "Statistics") -> "Statistics":
-        sums = {name: own.merge(other.input_sums[name]) for name, own in self.input_sums.items()}
-        return Statistics(MinMax().merge(self.ranges, other.ranges), sums)
+from jqnn.workflows import diagnose
+from jqnn.workflows.plan import Plan, Planner
+from jqnn.workflows.probe import Needs, Probe, Statistics
+from jqnn.workflows.recipe import Recipe
+from jqnn.workflows.shapes import Tracer
 
 
-class Probe:
-    """A compiled function from one batch to the ranges of `tensors` and the inputs of `layers`."""
+class Calibration(NamedTuple):
+    """All that building a model needs."""
 
-    def __init__(self, traced: Traced, tensors: Sequence[int], layers: Sequence[Node]) -> None:
-        graph, self._signature, self._layers = traced.graph, traced.signature, layers
-        self.labels = [_label(graph, self._signature.names, value) for value in tensors]
-        self._graph = Graph(graph.inputs, graph.nodes, (*tensors, *(n.input for n in layers)))
-        self._constants = jax.tree.map(jnp.asarray, traced.values.constants)
-        self._can_split = can_split(self._graph, self._signature)
-        self._compiled = jax.jit(self._measure)
+    plan: Plan
+    statistics: Statistics
+    samples: list[list[Any]]  # some of the graph's inputs, if the recipe's rounding needs them
 
-    def __call__(self, index: int, args: tuple[Any, ...]) -> Statistics:
-        leaves = self._signature.leaves(args)
-        pieces = -(-sum(x.nbytes for x in leaves) // _MOST_INPUT_BYTES) if self._can_split else 1
-        if pieces <= 1:
-            return self._statistics(index, leaves)
-        batch, size = len(leaves[0]), -(-len(leaves[0]) // pieces)
-        parts = ([x[start : start + size] for x in leaves] for start in range(0, batch, size))
-        return functools.reduce(Statistics.merge, (self._statistics(index, p) for p in parts))
+    def range(self, value: int, coding: Coding) -> Range:
+        """What an observed tensor has to cover."""
+        origins = enumerate(self.plan.placement.measured.values())
+        found = (self.statistics.range(at, coding) for at, origin in origins if origin == value)
+        low, high = functools.reduce(MinMax().merge, found)
+        return Range(low * np.float32(coding.ranging.clip), high * np.float32(coding.ranging.clip))
 
-    def _statistics(self, index: int, inputs: list[Any]) -> Statistics:
-        ranges, finite, sums = jax.device_get(self._compiled(self._constants, *inputs))
-        if not finite.all():
+
+class Calibrator:
+    """Calibrates one model for several recipes, on as many sets of batches as it is given."""
+
+    def __init__(self, tracer: Tracer, recipes: Sequence[Recipe], tracks: bool = False) -> None:
+        """`tracks` gathers moving averages for every tensor, as training starts from."""
+        self._tracer, self._recipes, self._tracks = tracer, recipes, tracks
+        self._main: _Stage | None = None
+
+    def __call__(
+        self, batches: Iterable[Any], inputs: Callable[[Any], Any] | None
+    ) -> list[Calibration]:
+        variety, current = diagnose.Variety(), self._main
+        found: dict[int, Statistics] = {}
+        samples = {recipe.samples: _Reservoir(recipe.samples) for recipe in self._recipes}
+        for index, args in enumerate(map(variety.see, arguments(batches, inputs))):
+            if any(leaf.shape[:1] == (0,) for leaf in jax.tree.leaves(args)[:1]):
+                continue  # no examples
+            current = self._stage(index, args, current)
+            for place, probe in enumerate(current.probes):
+                new = probe(index, args)
+                found[place] = found[place].merge(new) if place in found else new
+            if current is self._main and any(map(compensated_layers, current.plans)):
+                for reservoir in samples.values():
+                    reservoir.add(current.probes[0].pieces(args))
+        if self._main is None or not found:
             raise ValueError(
-                f"batch {index} makes the model compute NaN or infinity, "
-                f"first in {self.labels[finite.argmin()]}"
+                "batches is empty: calibration needs at least one batch of typical inputs"
             )
-        totals = {n: InputSums(x.sum(0, np.float64), int(uses)) for n, (x, uses) in sums.items()}
-        return Statistics(ranges, totals)
+        self._diagnose(self._main, found[0], variety)
+        pairs = zip(self._main.plans, self._main.places, strict=True)
+        return [Calibration(p, found[at], samples[p.recipe.samples].pieces) for p, at in pairs]
 
-    def _measure(self, constants: Any, *inputs: Array) -> tuple[Range, Array, dict[str, Any]]:
-        sizes = self._signature.sizes([x.shape for x in inputs])
-        results, observer = Runner(constants, sizes).run(self._graph, *inputs), MinMax()
-        tensors, sums = results[: len(self.labels)], {}
-        ranges = [observer.finish(observer.update(observer.init(), x)) for x in tensors]
-        # The minimum and maximum of some XLA back ends pass over NaN.
-        finite = jnp.array([jnp.isfinite(x).all() for x in tensors], bool)
-        for layer, x in zip(self._layers, results[len(tensors) :], strict=True):
-            geometry = resolve(layer.options.get("geometry"), sizes)
-            window = constants[layer.inputs[1]].shape[:-2]
-            sums[layer.layer] = sums_per_example(x, window, geometry and Geometry(*geometry))
-        low, high = jnp.array([r.low for r in ranges]), jnp.array([r.high for r in ranges])
-        return Range(low, high), finite, sums
+    def _stage(self, index: int, args: tuple[Any, ...], last: "_Stage | None") -> "_Stage":
+        traced = self._tracer.for_batch(index, args)
+        known = (stage for stage in (self._main, last) if stage and stage.traced is traced)
+        stage = next(known, None) or _Stage(traced, self._recipes, self._tracks)
+        if self._main is not None and stage.labels != self._main.labels:
+            raise ValueError(
+                f"batch {index} has new sizes, with which the model runs other ops than before. "
+                "Name the sizes that vary in shapes=, or give batches of one shape"
+            )
+        if traced is self._tracer.traced:
+            self._main = stage
+        return stage
+
+    def _diagnose(self, stage: "_Stage", found: Statistics, variety: diagnose.Variety) -> None:
+        if self._tracer.why_fixed:
+            warn(
+                f"the model takes only {', '.join(map(str, stage.traced.signature.types))}, since "
+                f"its code needs fixed sizes ({self._tracer.why_fixed}). If it takes one example "
+                "at a time, quantize jax.vmap(model); else see shapes= and constraints="
+            )
+        diagnose.warn_of_training(stage.traced.graph, stage.traced.values)
+        diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
 
 
-def _label(graph: Graph, input_names: list[str], value: int) -> str:
-    """A tensor as a message names it: by the nearest layer or input before it."""
-    relation = "the output of"
-    while (node := graph.producers.get(value)) is not None:
-        if node.layer:
-            return f"{relation} layer {node.layer!r}"
-        sources = [v for v in node.operands if v not in graph.constants]
-        if not sources:
-            return f"the output of {node.op}"
-        value = sources[0]
-        relation = (
-            relation if node.op in (*ACTIVATIONS, "reshape", "transpose") else "a tensor after"
-        )
-    name = input_names[graph.inputs.index(value)]
-    return name if relation == "the output of" else f"{relation} {name}"
+def compensated_layers(plan: Plan) -> list[str]:
+    """The layers with `rounding: gptq`. A weight that several share has no one input to suit."""
+    return [
+        name
+        for name, layer in plan.layers.items()
+        if plan.settings[name].weights.rounding == "gptq"
+        and len(plan.traced.graph.readers[layer.operands[1]]) == 1
+        and layer not in plan.placement.tables.values()
+    ]
+
+
+class _Stage:
+    """The plans for one trace, and a probe for each set of tensors that some of them measure."""
+
+    def __init__(self, traced: Traced, recipes: Sequence[Recipe], tracks: bool) -> None:
+        self.traced, planner = traced, Planner(traced)
+        self.plans = [Plan(planner, recipe) for recipe in recipes]
+        # Rounding codes to their own grid changes nothing, and lets the plans share a program.
+        requantized = frozenset().union(*(plan.placement.requantized for plan in self.plans))
+        groups: dict[Any, list[Plan]] = {}
+        for plan in self.plans:
+            plan.placement = dataclasses.replace(plan.placement, requantized=requantized)
+            groups.setdefault(_measures(plan), []).append(plan)
+        self.places = [list(groups).index(_measures(plan)) for plan in self.plans]
+        self.probes = [
+            Probe(plans[0].traced, tensors, _needs(plans, tracks))
+            for (_, tensors), plans in groups.items()
+        ]
+        self.labels = [probe.labels for probe in self.probes]
+
+
+def _measures(plan: Plan) -> tuple[int, tuple[int, ...]]:
+    return id(plan.traced), tuple(plan.placement.measured)
+
+
+def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
+    histograms, momentums, input_sums = set[int](), set[float](), set[str]()
+    for plan in plans:
+        placement = plan.placement
+        asked = map(placement.input_of, plan.layers.values())
+        for origin, coding in (*placement.observed.items(), *asked):
+            ranging = coding.ranging
+            if ranging.observer in ("mse", "percentile"):
+                histograms.update(v for v, own in placement.measured.items() if own == origin)
+            if ranging.observer == "moving_average" or tracks:
+                momentums.add(ranging.momentum)
+        input_sums.update(name for name in plan.layers if plan.settings[name].correct_bias)
+    return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
+
+
+class _Reservoir:
+    """A seeded choice among all the pieces of batches: the fewest that hold `size` examples."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._random = size, np.random.default_rng(0)
+        self._held: list[tuple[float, list[Any]]] = []
+
+    @property
+    def pieces(self) -> list[list[Any]]:
+        return [piece for _, piece in self._held]
+
+    def add(self, pieces: Iterable[list[Any]]) -> None:
+        for piece in pieces:
+            # A copy, since a loader may fill the same array again.
+            own = [x.copy() for x in piece]
+            self._held = sorted([*self._held, (self._random.random(), own)], key=lambda e: e[0])
+            counts = np.cumsum([(*inputs[0].shape, 1)[0] for _, inputs in self._held])
+            del self._held[int(np.searchsorted(counts, self._size)) + 1 :]

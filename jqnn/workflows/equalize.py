@@ -13,6 +13,7 @@ import numpy as np
 
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import tied_tables
 from jqnn.graph.qmodel import QModel
 from jqnn.graph.trace import Traced
 
@@ -24,6 +25,7 @@ _MOST_GAIN = 2.0**10
 def equalizing_gains(traced: Traced, names: Collection[str]) -> dict[str, np.ndarray]:
     """The gains of those named layers whose outputs only other named layers read."""
     graph, constants = traced.graph, traced.values.constants
+    names = set(names) - {layer.layer for layer in tied_tables(graph, traced.values).values()}
     pairs = [
         (layer, readers)
         for layer in graph.nodes

@@ -36,11 +36,11 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
     if not callable(model):
         raise TypeError(f"model must be a function or a callable module, got {checks.brief(model)}")
     owner = getattr(model, "__self__", model)
-    if _is_module(owner, "flax.nnx"):
+    if is_module(owner, "flax.nnx"):
         if variables is not None:
             raise ValueError("variables= is for Linen modules: an NNX module holds its own weights")
         return _from_nnx(owner, None if owner is model else model.__func__)
-    if _is_module(model, "flax.linen"):
+    if is_module(model, "flax.linen"):
         if variables is None and model.scope is None:
             raise ValueError("a Linen module needs its weights: pass variables=")
         module, variables = model.unbind() if variables is None else (model, variables)
@@ -50,7 +50,7 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
     return _from_tree(model, lambda rebuilt, *args: rebuilt(*args))
 
 
-def _is_module(model: Any, library: str) -> bool:
+def is_module(model: Any, library: str) -> bool:
     """A library that nobody has imported has no instances, so it need not be imported here."""
     return library in sys.modules and isinstance(model, sys.modules[library].Module)
 

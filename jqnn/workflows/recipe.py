@@ -1,15 +1,17 @@
 """Recipes: which layers to quantize, and how."""
 
 import fnmatch
+import glob
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import msgspec
+import yaml
 from msgspec import UNSET, UnsetType
 
-from jqnn._util import PathLike, existing_file, lookup, suggest
+from jqnn._util import PathLike, existing_file, lookup, replacing, suggest
 from jqnn.core.formats import MIN_BITS
 from jqnn.numerics import runtime
 from jqnn.workflows.settings_file import convert, read_yaml
@@ -17,30 +19,45 @@ from jqnn.workflows.settings_file import convert, read_yaml
 Dtype = Literal["int8", "uint8"]
 Granularity = Literal["channel", "tensor"]
 
+_LIMITS = {"bits": (MIN_BITS, 8), "clip": (0.001, 16), "percentile": (50, 100), "momentum": (0, 1)}
+
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Activations(_Section, frozen=True):
-    """How the input of a layer is quantized. A setting that is left out is inherited."""
+class _Codes(_Section, frozen=True):
+    """How a tensor is quantized. A setting that is left out is inherited."""
 
     dtype: Dtype | UnsetType = UNSET
     bits: int | UnsetType = UNSET
     symmetric: bool | UnsetType = UNSET
+    clip: float | UnsetType = UNSET
+    learn: bool | UnsetType = UNSET
 
     def __post_init__(self) -> None:
-        if self.bits is not UNSET and not MIN_BITS <= self.bits <= 8:
-            raise ValueError(f"bits must be from {MIN_BITS} to 8, got {self.bits}")
+        for name, (least, most) in _LIMITS.items():
+            value: Any = getattr(self, name, UNSET)
+            if value is not UNSET and not least <= value <= most:
+                raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
-class Weights(Activations, frozen=True):
+class Activations(_Codes, frozen=True):
+    observer: Literal["minmax", "moving_average", "percentile", "mse"] | UnsetType = UNSET
+    percentile: float | UnsetType = UNSET
+    momentum: float | UnsetType = UNSET
+
+
+class Weights(_Codes, frozen=True):
     granularity: Granularity | UnsetType = UNSET
+    observer: Literal["minmax", "mse"] | UnsetType = UNSET
+    rounding: Literal["nearest", "gptq"] | UnsetType = UNSET
 
 
 class Settings(_Section, frozen=True):
     skip: bool | UnsetType = UNSET
     correct_bias: bool | UnsetType = UNSET
+    equalize: bool | UnsetType = UNSET
     weights: Weights | UnsetType = UNSET
     activations: Activations | UnsetType = UNSET
 
@@ -55,11 +72,17 @@ class Rule(Settings, frozen=True, kw_only=True):
         return any(prefix == pattern or fnmatch.fnmatchcase(prefix, pattern) for prefix in prefixes)
 
 
+_CODES: dict[str, Any] = {"dtype": "int8", "bits": 8, "clip": 1.0, "learn": True}
 _BASE = Settings(
     skip=False,
     correct_bias=True,
-    weights=Weights(dtype="int8", bits=8, symmetric=True, granularity="channel"),
-    activations=Activations(dtype="int8", bits=8, symmetric=False),
+    equalize=False,
+    weights=Weights(
+        **_CODES, symmetric=True, granularity="channel", observer="minmax", rounding="nearest"
+    ),
+    activations=Activations(
+        **_CODES, symmetric=False, observer="minmax", percentile=99.99, momentum=0.9
+    ),
 )
 
 
@@ -73,11 +96,14 @@ class Recipe(_Section, frozen=True):
 
     numerics: str = "onnx"
     fuse_activations: Literal["runtime", "all"] = "runtime"
+    samples: int = 256
     default: Settings = Settings()
     rules: tuple[Rule, ...] = ()
 
     def __post_init__(self) -> None:
         runtime(self.numerics)
+        if self.samples < 1:
+            raise ValueError(f"samples must be at least 1, got {self.samples}")
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
@@ -93,6 +119,19 @@ class Recipe(_Section, frozen=True):
             source = lookup("recipe", source, available)
         file = existing_file(source, "the recipe")
         return convert(read_yaml(file), cls, f"recipe {str(source)!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys of its YAML file."""
+        content = msgspec.json.decode(msgspec.json.encode(self))
+        return content | {"rules": [{"match": rule["match"], **rule} for rule in content["rules"]]}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=100)
+
+    def save(self, path: PathLike) -> None:
+        """Write a YAML file that `load` reads."""
+        with replacing(path) as stream:
+            stream.write(self.to_yaml().encode())
 
 
 def as_recipe(recipe: Any) -> Recipe:
@@ -116,12 +155,39 @@ def layer_settings(recipe: Recipe, names: Iterable[str]) -> dict[str, Any]:
     """The complete `Settings` of each layer."""
     settings = dict.fromkeys(names, _merged(_BASE, recipe.default))
     for index, rule in enumerate(recipe.rules):
-        matched = list(filter(rule.matches, settings))
-        if not matched:
+        ends = {":first": list(settings)[:1], ":last": list(settings)[-1:]}
+        matched = ends.get(rule.match, list(filter(rule.matches, settings)))
+        if not matched and rule.match not in ends:
             hint = suggest(rule.match, settings) or "The model has no layers."
             raise ValueError(f"recipe rules[{index}]: match={rule.match!r} fits no layer. {hint}")
         settings |= {name: _merged(settings[name], rule) for name in matched}
     return settings
+
+
+def with_layers(recipe: Recipe, names: Sequence[str], changes: Mapping[str, Any]) -> Recipe:
+    """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
+    content, current = recipe.to_dict(), layer_settings(recipe, names)
+    wanted = {n: overlaid(msgspec.to_builtins(current[n]), changes.get(n, {})) for n in names}
+    # A name also matches the layers within it, whose own rules come later.
+    for name in sorted(names):
+        if change := _difference(msgspec.to_builtins(current[name]), wanted[name]):
+            content["rules"].append({"match": glob.escape(name), **change})
+            rule = msgspec.convert(content["rules"][-1], Rule)
+            current |= {
+                other: _merged(current[other], rule) for other in filter(rule.matches, names)
+            }
+    return Recipe.from_dict(content)
+
+
+def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as dicts, one over the other."""
+    inner = {k: overlaid(base.get(k, {}), v) for k, v in change.items() if isinstance(v, Mapping)}
+    return {**base, **change, **inner}
+
+
+def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {key: value for key, value in new.items() if value != old[key]}
+    return {k: _difference(old[k], v) if isinstance(v, Mapping) else v for k, v in changed.items()}
 
 
 S = TypeVar("S", bound=_Section)

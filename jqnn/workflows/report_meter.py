@@ -14,10 +14,12 @@ from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.chunks import can_split
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner, prepare_all
 from jqnn.numerics.exact import as_float
 from jqnn.workflows.evaluate import Fidelity
+from jqnn.workflows.probe import as_far_as_it_matters
 from jqnn.workflows.report_pairs import MismatchError, Pair, Paired
 
 # A larger batch runs in pieces, since the layers' tensors take many times the memory of the input.
@@ -104,14 +106,19 @@ class Meter:
             self._paired.layers, self._alone, own, strict=True
         ):
             name = pair.exact.layer
-            (x, y), (codes, accumulated) = exact[name], quantized[name]
+            (x, y, addend), (codes, accumulated, _) = exact[name], quantized[name]
             _require_same_shapes(
                 f"the input and output of layer {name!r}", (x, y), (codes, accumulated)
             )
             y = _activated(y, pair.quantized, runner)
             (alone,) = Runner({**constants, _QPARAMS: qparams}, sizes, ready).run(graph, x)
-            counts = (*_clipped(x, qparams), *_clipped(y, getattr(accumulated, "qparams", None)))
-            tallies.append(Tally._make((*_powers(as_float(y), alone, accumulated), *counts)))
+            y, out = as_float(y), getattr(accumulated, "qparams", None)
+            if addend is not None:  # what the ReLU after an add hides is neither signal nor noise
+                y, alone, accumulated = (
+                    as_far_as_it_matters(_reals(z), addend) for z in (y, alone, accumulated)
+                )
+            counts = (*_clipped(x, qparams), *_clipped(y, out))
+            tallies.append(Tally._make((*_powers(y, alone, accumulated), *counts)))
         _require_same_shapes("the outputs", expected, found)
         return tallies, *([_plain(y) for y in ys] for ys in (expected, found))
 
@@ -131,12 +138,15 @@ def _by_itself(pair: Pair, model: Graph) -> Graph:
 
 
 def _run(runner: Runner, graph: Graph, inputs: Sequence[Array]) -> tuple[Mapping[str, Any], Any]:
-    """Each layer's input and output by name, and the graph's outputs."""
-    layers, count = [node for node in graph.nodes if node.layer], len(graph.outputs)
-    wanted = (*graph.outputs, *(value for n in layers for value in (n.input, n.output)))
-    results = runner.run(Graph(graph.inputs, graph.nodes, wanted), *inputs)
-    tensors = zip(results[count::2], results[count + 1 :: 2], strict=True)
-    return dict(zip((node.layer for node in layers), tensors, strict=True)), results[:count]
+    """Each layer's input, output and `addend_before_relu` by name, and the graph's outputs."""
+    layers = {
+        node.layer: (node.input, node.output, addend_before_relu(node.output, graph))
+        for node in graph.nodes
+        if node.layer
+    }
+    wanted, structure = jax.tree.flatten((layers, graph.outputs))
+    results = runner.run(Graph(graph.inputs, graph.nodes, tuple(wanted)), *inputs)
+    return jax.tree.unflatten(structure, results)
 
 
 def _activated(y: Array, layer: Node, runner: Runner) -> Array:

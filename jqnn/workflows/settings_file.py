@@ -75,6 +75,11 @@ def _checked(content: Any, expected: types.Type, path: str) -> Any:
             raise ValueError(f"{path} must be true or false, got {content!r}")
         case types.IntType() if type(content) is not int:
             raise ValueError(f"{path} must be a whole number, got {content!r}")
+        case types.FloatType():
+            try:  # YAML 1.1 reads 1e-3 as text
+                return float(content if type(content) is not bool else "")
+            except (TypeError, ValueError):
+                raise ValueError(f"{path} must be a number, got {content!r}") from None
         case types.StrType() if type(content) is not str:
             raise ValueError(f"{path} must be text in quotes, got {content!r}")
     return content

@@ -284,7 +284,8 @@ def test_a_dead_channel_keeps_its_bias(gain):
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_bias_correction_removes_the_mean_error(groups):
-    layer, x = nn.Conv(6, (3, 3), 2, feature_group_count=groups), abs(normal(0, 200, 3, 3, 8))
+    layer = nn.Conv(6, (3, 3), 2, feature_group_count=groups, use_bias=groups == 1)
+    x = abs(normal(0, 200, 3, 3, 8))
     variables = layer.init(jax.random.key(0), x)
 
     def mean_error(correct):

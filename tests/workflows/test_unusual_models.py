@@ -58,6 +58,11 @@ def test_a_branch_on_a_size_is_not_taken_wrongly():
         jqnn.quantize_model(model, [ROWS[:3], ROWS[:4]])
 
 
+def test_a_reshape_to_a_fixed_size_fixes_the_batch():
+    with pytest.warns(UserWarning, match=r"takes only float32\[4, 16\].*it reshapes"):
+        jqnn.quantize_model(lambda x: models.mlp(x.reshape(4, 16)), [ROWS[:4]])
+
+
 def test_interpolation_weights_are_not_a_layer():
     def model(x):
         return jax.image.resize(x @ weight(0, 4, 4), (x.shape[0], 8, 4), "linear")

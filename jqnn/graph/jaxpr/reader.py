@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.marks import Mark, mark_p
 from jqnn.graph.builder import Builder, Values, on_host
@@ -22,6 +23,7 @@ from jqnn.graph.jaxpr.primitives import (
     single_op,
     type_of,
 )
+from jqnn.graph.run import FOREIGN
 
 # Primitives that only wrap a jaxpr, with the parameter that holds it.
 _WRAPPERS = {
@@ -34,9 +36,16 @@ _IDENTITIES = ("copy", "stop_gradient", "name", "device_put")
 _CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
 
 
-def read(closed: Any, weights: Sequence[int], values: Values) -> Graph:
-    """The graph of a closed jaxpr whose first arguments are the constants `weights`."""
+def read(
+    closed: Any, weights: Sequence[int], values: Values, keeps_gradients: bool = False
+) -> Graph:
+    """The graph of a closed jaxpr whose first arguments are the constants `weights`.
+
+    With `keeps_gradients`, a step that may have a gradient of its own stays one foreign node,
+    whose option `computes` is the graph of its values.
+    """
     reader = _Reader(values, {})
+    reader.keeps_gradients = keeps_gradients
     inputs = [reader.new(var) for var in closed.jaxpr.invars[len(weights) :]]
     return reader.builder.finish(inputs, reader.inline(closed, [*weights, *inputs], ""))
 
@@ -71,6 +80,19 @@ def operations(jaxpr: Any) -> Iterator[tuple[str, list[Type]]]:
             yield from operations(nested)
 
 
+def _is_kept(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name not in ("custom_jvp_call", "custom_vjp_call"):
+        return name in ("stop_gradient", "scan", "while", "cond")
+    if any(op in _CONTRACTIONS.values() for op, _ in operations(eqn.params[_WRAPPERS[name]])):
+        warn(
+            "a custom_jvp or custom_vjp of the model holds a convolution or matmul. Training has "
+            "to reach into it, so it uses the function's own gradient in place of the custom one"
+        )
+        return False
+    return True
+
+
 class _Reader:
     def __init__(
         self, values: Values, captured: dict[int, tuple[Any, int]], keeps_sizes: bool = False
@@ -81,6 +103,7 @@ class _Reader:
             keeps_sizes  # whether the graph runs at the sizes that it was traced with
         )
         self._qparams: dict[Any, int] = {}
+        self.keeps_gradients = False
 
     def new(self, var: Any) -> int:
         return self.values.new(*type_of(var))
@@ -101,7 +124,11 @@ class _Reader:
             # Transformations wrap the names, as in "vmap(encoder)/dense".
             stack = re.sub(r"\w+\(|\)", "", str(eqn.source_info.name_stack))
             self.builder.scope = "/".join(filter(None, (scope, *stack.split("/"))))
-            results = self._equation(eqn, [value(var) for var in eqn.invars])
+            operands = [value(var) for var in eqn.invars]
+            if self.keeps_gradients and _is_kept(eqn):
+                results = self._kept(eqn, jaxpr, operands)
+            else:
+                results = self._equation(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
         return [value(var) for var in jaxpr.outvars]
 
@@ -140,6 +167,21 @@ class _Reader:
         outputs = [self.new(var) for var in eqn.outvars]
         options = {key: plain(option) for key, option in options.items()}
         self.builder.add(Node(op, tuple(inputs), tuple(outputs), options, self.builder.scope))
+        return outputs
+
+    def _kept(self, eqn: Any, jaxpr: Any, inputs: list[int]) -> list[int]:
+        reader = _Reader(self.values, self._captured)
+        reader.builder.scope, own = self.builder.scope, [reader.new(var) for var in eqn.invars]
+        body = reader.builder.finish(own, reader._equation(eqn, own))
+        places = {var: i for i, var in enumerate(eqn.invars) if not isinstance(var, core.Literal)}
+
+        def call(given: Sequence[Any], _: Any) -> list[Any]:
+            alone = jaxpr.replace(constvars=[], invars=[*places], outvars=eqn.outvars, eqns=[eqn])
+            return jax.core.eval_jaxpr(alone, [], *(given[i] for i in places.values()))
+
+        outputs = [self.new(var) for var in eqn.outvars]
+        options = {"primitive": eqn.primitive.name, "call": call, "params": (), "computes": body}
+        self.builder.add(Node(FOREIGN, tuple(inputs), tuple(outputs), options, self.builder.scope))
         return outputs
 
     def _conversion(self, mark: Mark, result: Type, x: int, *leaves: int) -> int:

@@ -4,7 +4,7 @@ from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph
 from jqnn.graph.passes import control
 from jqnn.graph.passes.activations import group_activations
-from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
+from jqnn.graph.passes.constants import fold_constants, inline_kept, postpone_broadcasts
 from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
@@ -14,6 +14,7 @@ from jqnn.graph.passes.regions import attach_biases, find_softmaxes
 def simplify(graph: Graph, values: Values) -> Graph:
     """A traced float graph as named channels-last layers, activations and pools."""
     for rewrite in (
+        inline_kept,
         postpone_broadcasts,
         fold_constants,
         find_linears,

@@ -69,7 +69,7 @@ def _add_activation(builder: Builder, body: Graph, last: Node) -> None:
         (low, high), value = step
         bounds = (min(max(bounds[0], low), high), min(max(bounds[1], low), high))
     if used:
-        clamped = value if value == last.output else values.new(*values.types[value])
+        clamped = value if value == last.output else values.like(value, values.shape(value))
         builder.add(Node("clamp", (start,), (clamped,), {"bounds": bounds}, last.scope))
         start = clamped
     if value != last.output:
@@ -121,7 +121,7 @@ def _before_reshapes(graph: Graph, values: Values) -> Graph:
             and graph.sole_reader(reshape.output) is node
             and not any(map(values.shape, constants))
         ):
-            early = values.new(values.shape(reshape.input), values.dtype(node.output))
+            early = values.like(node.output, values.shape(reshape.input))
             builder.add(node.replace(inputs=reshape.inputs, outputs=(early,)))
             node = reshape.replace(inputs=(early,), outputs=node.outputs)
         builder.add(node)

@@ -6,9 +6,27 @@ import jax
 
 from jqnn.graph.builder import Builder, Values, has_effects, on_host
 from jqnn.graph.dims import is_fixed
-from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.run import Runner, kind
+
+
+def inline_kept(graph: Graph, values: Values) -> Graph:
+    """Replace each step that was kept whole for its gradient with what it computes."""
+    builder = Builder(values)
+    for node in graph.nodes:
+        if (body := node.options.get("computes")) is None:
+            builder.add(node)
+            continue
+        for inner, outer in zip(body.inputs, node.operands, strict=True):
+            builder.alias(inner, outer)
+        for step in body.nodes:
+            builder.add(step)
+        for outer, inner in zip(node.outputs, body.outputs, strict=True):
+            builder.alias(outer, inner)
+            if inner in body.producers:
+                values.stands_for(inner, outer)
+    return builder.finish(graph.inputs, graph.outputs)
 
 
 def postpone_broadcasts(graph: Graph, values: Values) -> Graph:
@@ -29,7 +47,7 @@ def postpone_broadcasts(graph: Graph, values: Values) -> Graph:
             )
             node = node.replace(inputs=tuple(operands))
             if shape != full.shape:
-                narrow[node.output] = values.new(*Type(shape, full.dtype))
+                narrow[node.output] = values.like(node.output, shape)
                 builder.add(node.replace(outputs=(narrow[node.output],)))
                 node = Node(
                     "broadcast", (narrow[node.output],), node.outputs, {"shape": full.shape}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.rules import CONTRACTIONS, coded_inputs, moves_values
+from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, coded_inputs, moves_values
 from jqnn.graph.run import FOREIGN
 
 _SMALL_TABLE = 4096  # values: too few to be worth a warning
@@ -40,8 +40,7 @@ def has_float_weights(node: Node, values: Values) -> bool:
 
 
 def _is_embedding(node: Node, values: Values) -> bool:
-    is_gather = node.op in ("gather", "gather_or_fill")
-    return is_gather and values.is_weight(node.input) and len(values.shape(node.input)) > 1
+    return node.op in GATHERS and values.is_weight(node.input) and len(values.shape(node.input)) > 1
 
 
 def _computes_floats(node: Node, values: Values) -> bool:

@@ -124,7 +124,7 @@ class Rewrite:
             if reader is not None and reader.op in ACTIVATIONS:
                 return False  # it is added with that
         elif not (
-            self.faithful
+            (self.faithful or form.op == "q.gather_or_fill")
             and form.op in _GIVING_FLOAT32
             and self.values.dtype(node.output) == "float32"
         ):

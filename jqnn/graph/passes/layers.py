@@ -48,6 +48,7 @@ def _linear(builder: Builder, node: Node) -> int:
     y = builder.emit(
         "linear", [x, w, None], Type((*rows, width), values.dtype(node.output)), **options
     )
+    values.stands_for(y, node.output)
     y = builder.reshape(y, (*rows, *features))
     axes = list(range(len(rows) + len(features)))
     return builder.transpose(y, axes[len(rows) :] + axes[: len(rows)]) if weight_first else y
@@ -96,7 +97,7 @@ def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int]) -> Node
     weight = values.constants[w]
     features, value = weight.shape[-1], layer.output
     gain, shift = np.ones(features), np.zeros(features)
-    has_bias = False
+    has_bias, chain = False, [value]
     while (node := graph.sole_reader(value)) is not None:
         if node.op not in ("reshape", "convert") or not values.is_float(node.output):
             step = _affine_step(node, value, features, values)
@@ -105,7 +106,10 @@ def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int]) -> Node
             gain, shift = gain * step[0], shift * step[0] + step[1]
             has_bias |= node.op in ("add", "sub")
             folded.add(node.output)
-        value = node.output
+        chain.append(value := node.output)
+    ends = [v for v in chain if v in folded][-1:]
+    for earlier in chain[: chain.index(ends[0])] if ends else ():
+        values.stands_for(earlier, ends[0])
     dtype = np.float64 if weight.dtype == np.float64 else np.float32
     if np.any(gain != 1):
         w = values.constant((weight.astype(np.float64) * gain).astype(dtype))

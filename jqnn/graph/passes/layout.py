@@ -86,8 +86,8 @@ class _Layout:
         """Add `node` so that the axes of its results come in `order`."""
         outputs = []
         for value in node.outputs:
-            shape, dtype = self.values.types[value]
-            outputs.append(self.values.new(_picked(shape, order, 1), dtype))
+            shape = self.values.shape(value)
+            outputs.append(self.values.like(value, _picked(shape, order, 1)))
             self._views[value] = View(outputs[-1], _inverse(order, len(shape)))
         changed = {**node.options, **options}
         self.builder.add(

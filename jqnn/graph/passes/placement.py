@@ -5,15 +5,19 @@ codes anyway and an integer node reads its result. So tensors stay int8 between 
 nothing is rounded only to be read as floats.
 """
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node, Type
-from jqnn.graph.passes.rules import activation_after, coded_inputs, moves_values
+from jqnn.graph.passes.rules import activation_after, coded_inputs, moves_values, tied_tables
 
 
 class Coding(NamedTuple):
@@ -22,6 +26,7 @@ class Coding(NamedTuple):
     bits: int
     asymmetric: bool
     dtype: str
+    ranging: Any = ()  # how its range is found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,12 @@ class Placement:
     observed: Mapping[int, Coding]  # the tensors that get parameters of their own, in order
     origins: Mapping[int, int]  # for a tensor of moved codes, the observed one that they come from
     measured: Mapping[int, int]  # the tensors whose values an observed one has to cover, in order
+    requantized: frozenset[str]  # the layers that round their input again, to codes of their own
+    tables: Mapping[int, Node]  # the look-ups that read an integer layer's codes, as `tied_tables`
+
+    def input_of(self, layer: Node) -> tuple[int, Coding]:
+        """The observed tensor that a layer's input comes from, and how the layer wants it."""
+        return self.origins.get(layer.input, layer.input), self.layers[layer.layer]
 
 
 def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: bool) -> Placement:
@@ -75,7 +86,13 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: 
             reader is None or not origins.keys() & reader.outputs for reader in graph.readers[value]
         )
     }
-    return Placement(layers, results, observed, origins, measured)
+    requantized = frozenset(
+        node.layer
+        for node in integer
+        if node.layer and layers[node.layer] != observed[origins.get(node.input, node.input)]
+    )
+    tables = {v: layer for v, layer in tied_tables(graph, values).items() if layer.layer in layers}
+    return Placement(layers, results, observed, origins, measured, requantized, tables)
 
 
 def insert_quantizers(
@@ -114,15 +131,23 @@ def insert_quantizers(
             if value in placement.integer:
                 builder.alias(value, rounded[value])  # the floats will not exist
 
-    def layer_inputs(node: Node, x: int) -> tuple[int | None, ...]:
-        origin, coding = placement.origins.get(node.input, node.input), placement.layers[node.layer]
-        qparams = qparams_for(origin, coding)
-        if coding != placement.observed[origin]:
-            x = through_codes(x, qparams)
-        pairs = zip(weights_for(node, qparams), node.inputs[1:], strict=True)
-        return x, *(
-            None if v is None else dequantized(constant(q), values.types[v]) for q, v in pairs
+    @functools.cache
+    def weights(node: Node) -> tuple[int | None, ...]:
+        qparams = qparams_for(*placement.input_of(node))
+        weight, bias = weights_for(node, qparams)
+        like = values.types[node.operands[1]]
+        # Bias correction gives a bias to a layer that had none.
+        return dequantized(constant(weight), like), (
+            None
+            if bias is None
+            else dequantized(constant(bias), Type(bias.shape, np.dtype("float32")))
         )
+
+    def layer_inputs(node: Node, x: int) -> tuple[int | None, ...]:
+        if node.layer in placement.requantized:
+            # A constant of its own, even if it is equal.
+            x = through_codes(x, copy.copy(qparams_for(*placement.input_of(node))))
+        return x, *weights(node)
 
     for value in graph.inputs:
         observe(value)
@@ -132,6 +157,9 @@ def insert_quantizers(
             inputs = tuple(None if v is None else rounded.get(v, v) for v in node.inputs)
             x = rounded.get(node.input, node.input)
             node = node.replace(inputs=layer_inputs(node, x) if node.layer else inputs)
+        elif node.outputs and node.output in placement.tables:
+            weight: Any = weights(placement.tables[node.output])[0]
+            node = node.replace(inputs=(builder.transpose(weight, (1, 0)), *node.inputs[1:]))
         builder.add(node)
         for value in node.outputs:
             observe(value)

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
@@ -11,6 +13,7 @@ from jqnn.ops.means import sum_fits_int32
 
 CONTRACTIONS = ("conv", "linear", "dot")
 ACTIVATIONS = ("clamp", "leaky_relu", "map")
+GATHERS = ("gather", "gather_or_fill")
 _TAKES_ACTIVATION = ("conv", "linear", "add")
 
 
@@ -54,6 +57,30 @@ def _can_be_steep(body: Graph, values: Values) -> bool:
         or (node.op == "integer_pow" and node.options["power"] < 0)
         for node in body.nodes
     )
+
+
+def tied_tables(graph: Graph, values: Values) -> dict[int, Node]:
+    """By the result of each embedding look-up, the layer whose weight is its table, transposed."""
+    layers, constants = (
+        [node for node in graph.nodes if node.op == "linear" and node.layer],
+        values.constants,
+    )
+    return {
+        node.output: layer
+        for node in graph.nodes
+        if node.op in GATHERS and values.is_weight(node.input)
+        for layer in reversed(layers)
+        if np.array_equal(constants[node.input].T, constants[layer.operands[1]])
+    }
+
+
+def addend_before_relu(value: int, graph: Graph) -> int | None:
+    """b, if `value` is only read as the a of relu(a + b). Below -b, its size changes nothing."""
+    add = graph.sole_reader(value)
+    clamp = graph.sole_reader(add.output) if add is not None and add.op == "add" else None
+    if add is None or clamp is None or clamp.op != "clamp" or clamp.options["bounds"][0] < 0:
+        return None
+    return add.operands[add.input == value]
 
 
 def activation_after(node: Node, graph: Graph) -> Node | None:

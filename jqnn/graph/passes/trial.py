@@ -14,8 +14,10 @@ from jqnn.graph.run import Runner, kind
 
 
 class Trial:
-    def __init__(self, values: Values, sizes: Sizes) -> None:
-        self._values, self._sizes = values, sizes
+    """Unless it `compares_values`, its answers hold for any values of the same constants."""
+
+    def __init__(self, values: Values, sizes: Sizes, compares_values: bool = True) -> None:
+        self._values, self._sizes, self._compares_values = values, sizes, compares_values
         self.forms: dict[int, Any] = {}  # `QTensor`s and `QParams` whose leaves are only shapes
         self._origins: dict[int, tuple[int, bool]] = {}  # uniform parameters, and if negated
         self.refusals: dict[int, str] = {}  # for a float value, why its integer op cannot be used
@@ -68,7 +70,7 @@ class Trial:
         if (own := self.qparams_of(codes)) is None:
             return False
         a, b = (self._values.constants.get(value) for value in (own, qparams))
-        if not (isinstance(a, QParams) and isinstance(b, QParams)):
+        if not (self._compares_values and isinstance(a, QParams) and isinstance(b, QParams)):
             return own == qparams
         pairs = ((a.scale, b.scale), (a.zero_point, b.zero_point))
         return a.dtype == b.dtype and all(np.array_equal(x, y) for x, y in pairs)

@@ -1,0 +1,57 @@
+"""Several models as one, with a leading axis on every leaf."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jqnn.core import checks
+from jqnn.graph.qmodel import QModel
+
+
+def stack(qmodels: Iterable[QModel]) -> QModel:
+    """An ensemble, to run as `jax.vmap(lambda qmodel: qmodel(x))(ensemble)`.
+
+    The models must have the same layers and types. Their weights, ranges and bit widths may differ.
+    """
+    models = list(qmodels) if isinstance(qmodels, Iterable) else []
+    if not models or not all(isinstance(model, QModel) for model in models):
+        raise TypeError(f"qmodels must be a list of QModels, got {checks.brief(qmodels)}")
+    (constants, prepared), program = models[0].tree_flatten()
+    children = [model.tree_flatten()[0] for model in models]
+    for index, model in enumerate(models):
+        (own, _), own_program = model.tree_flatten()
+        is_alike = (own_program.graph, own_program.signature) == (program.graph, program.signature)
+        if not is_alike or _form(own) != _form(constants):
+            raise ValueError(
+                f"qmodels[{index}] cannot be stacked with qmodels[0]: "
+                + _difference(models[0], model)
+            )
+    # What was prepared in different forms is left out, and computed in each call.
+    shared = [
+        v for v in prepared if all(_form(p.get(v)) == _form(prepared[v]) for _, p in children)
+    ]
+    trees = [(own, {value: ready[value] for value in shared}) for own, ready in children]
+    return QModel.tree_unflatten(program, jax.tree.map(lambda *x: jnp.stack(x), *trees))
+
+
+def _form(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def _difference(a: QModel, b: QModel) -> str:
+    if list(a.layers) != list(b.layers):
+        return (
+            f"it has the layers {checks.brief(list(b.layers))}, not {checks.brief(list(a.layers))}"
+        )
+    for ours, theirs in zip(a.layers.values(), b.layers.values(), strict=True):
+        for part in ("weight", "bias", "gain"):
+            x, y = getattr(ours, part), getattr(theirs, part)
+            if _form(x) != _form(y):
+                return (
+                    f"the {part} of layer {ours.name!r} has another type, shape or granularity "
+                    f"({checks.brief(y)} and {checks.brief(x)})"
+                )
+    return "its inputs, or the steps between its layers, are different"

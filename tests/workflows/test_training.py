@@ -1,0 +1,215 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jqnn
+from tests import models
+from tests.models import normal, weight
+
+W4A4 = {"default": {"weights": {"bits": 4}, "activations": {"bits": 4}}}
+PICTURES = normal(0, 32, 8, 8, 3)
+
+
+def assert_converts_faithfully(qat, params, state, *args):
+    """At 4 bits, a rounding that training did not simulate would leave about 20 dB."""
+    simulated, _ = qat.apply(params, state, *args)
+    assert jqnn.compare(simulated, qat.convert(params, state)(*args)).sqnr_db > 45
+
+
+def trained(qat, x, target, steps, rate=1e-2):
+    optimizer = optax.adam(rate)
+
+    @jax.jit
+    def step(params, state, moments):
+        def loss(params):
+            outputs, changed = qat.apply(params, state, x, train=True)
+            return jnp.square(outputs - target).mean(), changed
+
+        (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(params)
+        with jax.numpy_dtype_promotion("standard"):
+            updates, moments = optimizer.update(gradients, moments)
+        return optax.apply_updates(params, updates), state, moments, value
+
+    params, state, moments, losses = qat.params, qat.state, optimizer.init(qat.params), []
+    for _ in range(steps):
+        params, state, moments, value = step(params, state, moments)
+        losses.append(float(value))
+    return params, state, losses
+
+
+def differs(a, b):
+    return any(
+        not jnp.array_equal(x, y) for x, y in zip(*map(jax.tree.leaves, (a, b)), strict=True)
+    )
+
+
+def test_a_model_with_batch_norm_and_dropout_trains_and_converts():
+    model = models.NnxNet(dropout=0.2)
+    before = jax.tree.map(jnp.copy, nnx.state(model))
+    qat = jqnn.prepare_qat(model, [PICTURES], W4A4)
+    params, state, losses = trained(qat, PICTURES, normal(1, 32, 10), 40, rate=3e-3)
+    assert losses[-1] < losses[0] / 3
+    assert all(np.any(np.asarray(clip) != 0) for clip in params["clips"].values())
+    assert differs(state["model"]["norm"], qat.state["model"]["norm"])
+    assert all(differs(state["ranges"][n], qat.state["ranges"][n]) for n in ("head/input",))
+    assert not differs(before, nnx.state(model))
+    assert not model.norm.use_running_average
+
+    assert_converts_faithfully(qat, params, state, PICTURES)
+    qmodel = qat.convert(params, state)
+    assert qmodel.summary().integer_share == 1
+    assert abs(np.asarray(qmodel.layers["stem"].weight.values)).max() == 7
+    assert qmodel(PICTURES[:5]).shape == (5, 10)
+
+    first, frozen = qat.apply(params, state, 9 * PICTURES)
+    assert not differs(frozen, state)
+    np.testing.assert_array_equal(first, qat.apply(params, frozen, 9 * PICTURES)[0])
+
+
+class Dropping(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(16)(x))
+        x = nn.Dropout(0.5, deterministic=not train)(2 * nn.leaky_relu(x))
+        return nn.Dense(16, use_bias=False, kernel_init=lambda *_: jnp.eye(16), name="copy")(x)
+
+
+def test_dropout_comes_after_the_rounding_and_draws_anew_at_each_step():
+    x = normal(0, 64, 8)
+    variables = Dropping().init(jax.random.key(0), x, False)
+    qat = jqnn.prepare_qat(Dropping(), [x], W4A4, variables=variables)
+    first, state = qat.apply(qat.params, qat.state, x, train=True)
+    second, _ = qat.apply(qat.params, {**qat.state, "key": state["key"]}, x, train=True)
+    kept = np.asarray(first)[np.asarray(second) != 0] != 0
+    assert kept.mean() == pytest.approx(0.5, abs=0.1)
+
+    low, high = np.asarray(qat.state["ranges"]["copy/input"])
+    steps = np.asarray(first) / ((high - low) / 15)
+    np.testing.assert_allclose(steps / 2, np.round(steps / 2), atol=1e-3)
+    assert steps.max() > 16
+
+
+def test_before_training_it_converts_to_the_calibrated_model():
+    recipe = {"default": {**W4A4["default"], "correct_bias": False}}
+    params, x = {"a": weight(0, 16, 32), "b": weight(1, 32, 4)}, normal(2, 3, 16, 16)
+
+    def model(params, x):
+        return jnp.tanh(x @ params["a"]) @ params["b"]
+
+    qat = jqnn.prepare_qat(model, list(x), recipe, variables=params)
+    calibrated = jqnn.quantize_model(model, list(x), recipe, variables=params)
+    assert jqnn.compare(calibrated(x[0]), qat.convert(qat.params, qat.state)(x[0])).sqnr_db > 100
+
+
+def test_custom_gradients_survive():
+    @jax.custom_vjp
+    def reversed_gradient(x):
+        return x
+
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+    def model(params, x):
+        h = reversed_gradient(x @ params["a"]) + jax.lax.stop_gradient(x @ params["b"])
+        return h @ params["c"]
+
+    params, x = {name: weight(i, 8, 8) for i, name in enumerate("abc")}, normal(5, 64, 8)
+    qat = jqnn.prepare_qat(model, [x], variables=params)
+    found = jax.grad(lambda p: jnp.square(qat.apply(p, qat.state, x, train=True)[0]).sum())(
+        qat.params
+    )
+    expected = jax.grad(lambda p: jnp.square(model(p, x)).sum())(params)
+    assert not np.any(found["model"]["b"])
+    assert jqnn.compare(expected, found["model"]).sqnr_db > 20
+
+
+def zero_gamma():
+    model = models.nnx_net()
+    model.norm.scale[...] = model.norm.scale[...].at[:3].set(jnp.array([0.0, -1.0, 3.0]))
+    return model, None, PICTURES
+
+
+def shared_input():
+    """One reader of `x` is float, and its two layers want different codes."""
+
+    def model(p, x):
+        return jnp.sin(x) * (x @ p["a"]) + jax.nn.gelu(x @ p["fine"]) @ p["a"].T + x
+
+    return model, {"a": weight(0, 8, 8), "fine": weight(1, 8, 8)}, normal(2, 64, 8)
+
+
+def pre_activation():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=False):
+            x = nn.Conv(8, (3, 3))(x / 2)
+            y = nn.Conv(8, (3, 3))(nn.relu(nn.BatchNorm(use_running_average=not train)(x)))
+            a, b = jnp.split(x + y, 2, -1)
+            return nn.ConvTranspose(4, (2, 2), (2, 2))(jnp.concatenate([nn.elu(b), a], -1))
+
+    return Net(), models.unsettled(Net().init(jax.random.key(0), PICTURES)), PICTURES
+
+
+def attention():
+    layer = nnx.MultiHeadAttention(2, 16, decode=False, dropout_rate=0.1, rngs=nnx.Rngs(0))
+    return layer, None, normal(0, 8, 5, 16)
+
+
+MODELS = {
+    "tied": lambda: (models.TiedNet(), None, np.arange(48).reshape(8, 6)),
+    "zero gamma": zero_gamma,
+    "shared input": shared_input,
+    "pre-activation": pre_activation,
+    "attention": attention,
+    "linen": lambda: (*models.linen_net(), PICTURES),
+    "equinox": lambda: (eqx.filter_vmap(models.equinox_net()), None, normal(0, 16, 3, 8, 8)),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", MODELS)
+def test_training_simulates_every_rounding(name):
+    model, variables, x = MODELS[name]()
+    weights = {"bits": 4, "granularity": "tensor", "symmetric": name != "zero gamma"}
+    rules = [{"match": "fine", "activations": {"bits": 6}}] * (name == "shared input")
+    recipe = {"default": {"weights": weights, "activations": {"bits": 4}}, "rules": rules}
+    qat = jqnn.prepare_qat(model, [x], recipe, variables=variables)
+    assert_converts_faithfully(qat, qat.params, qat.state, x)
+    params, state, losses = trained(qat, x, 0, 10)
+    assert losses[-1] < losses[0]
+    assert_converts_faithfully(qat, params, state, x)
+
+
+def test_ranges_that_are_not_learned_follow_a_moving_average():
+    recipe = {
+        "default": {"weights": {"learn": False}, "activations": {"learn": False, "momentum": 0.75}}
+    }
+    x = np.array([[-1, 2]], np.float32)
+    qat = jqnn.prepare_qat(lambda w, x: x @ w["w"], [x], recipe, variables={"w": weight(0, 2, 3)})
+    assert qat.params["clips"] == {}
+    _, state = qat.apply(qat.params, qat.state, 5 * x, train=True)
+    np.testing.assert_allclose(state["ranges"]["w/input"], [-2, 4])
+
+
+def test_bad_input_is_named():
+    x, params = normal(0, 4, 8), {"a": weight(0, 8, 8), "b": weight(1, 8, 8)}
+
+    def model(p, x, phase):
+        return (jnp.tanh if phase == "fit" else jnp.sin)(x @ p["a"]) @ p["b"]
+
+    with pytest.raises(ValueError, match="no weights to train"):
+        jqnn.prepare_qat(models.mlp, [normal(0, 4, 16)])
+    with pytest.raises(ValueError, match=r"flags names 'fase'.*Did you mean 'phase'"):
+        jqnn.prepare_qat(model, [x], variables=params, flags={"fase": ("test", "fit")})
+    qat = jqnn.prepare_qat(model, [x], variables=params, flags={"phase": ("test", "fit")})
+    with pytest.raises(ValueError, match=r"cannot find the tensor 'a/output'.*same steps"):
+        qat.apply(qat.params, qat.state, x, train=True)
+    with pytest.raises(TypeError, match=r"params must be like qat\.params"):
+        qat.apply(params, qat.state, x)
+    diverged = {**qat.params, "model": {**params, "b": params["b"] * np.nan}}
+    with pytest.raises(ValueError, match="'model/b' holds NaN"):
+        qat.convert(diverged, qat.state)
