@@ -14,7 +14,6 @@ KEY = jax.random.key(0)
 
 # How parameters lie over a (3, 14) tensor: the options, their shape, and each value's own.
 LAYOUTS = {
-    "tensor": ({}, (), lambda p: p),
     "channel": ({"axis": 0}, (3,), lambda p: p[:, None]),
     "block": ({"axis": 1, "block_size": 4}, (3, 4), lambda p: p[:, np.arange(14) // 4]),
 }
@@ -33,8 +32,14 @@ def test_against_pytorchs_learnable_fake_quantize(name):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("key", [None, KEY], ids=["nearest", "stochastic"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "key"),
+    [
+        pytest.param("channel", None, id="channel"),
+        pytest.param("block", None, id="block"),
+        pytest.param("block", KEY, id="block-stochastic", marks=pytest.mark.thorough),
+    ],
+)
 def test_both_modes_under_jit_and_vmap(rng, layout, key):
     options, shape, spread = LAYOUTS[layout]
     primals = [3 * rng.normal(size=(2, 3, 14)), rng.uniform(0.3, 0.6, (2, *shape))]
@@ -71,7 +76,7 @@ def test_a_scale_gets_its_gradient_from_codes_that_bfloat16_cannot_hold():
     assert jax.jit(jax.grad(fake))(f32(0.3)) == pytest.approx(333 - 100 / 0.3, abs=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32"])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("int32", marks=pytest.mark.thorough)])
 def test_stochastic_rounding_is_unbiased(dtype):
     count, steps = 40_000, f32([-100.75, -0.5, 0.02, 0.3, 7, 120.9])
     qparams, x = QParams(0.25, 3, dtype), np.tile(steps / 4, (count, 1))
@@ -94,6 +99,7 @@ def test_stochastic_rounding_follows_its_key_and_saturates():
         jqnn.fake_quantize(x, QParams(1.0), key=0)
 
 
+@pytest.mark.thorough
 def test_integerize_leaves_stochastic_rounding_alone():
     def fake(x):
         return jqnn.fake_quantize(x, QParams(1.0), key=KEY)

@@ -66,30 +66,43 @@ def mask(*shape):
     return keep.astype(np.float32)
 
 
-def case(kind, shape, marks=thorough, **options):
+def case(framework, kind, shape, marks=thorough, **options):
     shown = {name: "given" if name == "mask" else value for name, value in options.items()}
-    return pytest.param(kind, shape, options, id=f"{kind}{shape}{shown}", marks=marks)
+    name = f"{framework.__name__}-{kind}{shape}{shown}"
+    return pytest.param(framework, kind, shape, options, id=name, marks=marks)
 
 
+GROUPED = {"kernel_size": (3, 2), "strides": 2, "feature_group_count": 2}
+FLIPPED = {"kernel_size": (4,), "strides": (2,), "transpose_kernel": True}
+
+# The frameworks share the geometry, so each case runs in one.
 CASES = [
-    case("Linear", (2, 3, 5), ()),
-    case("Linear", (5,), use_bias=False),
-    case("Conv", (5, 6, 4), (), kernel_size=(3, 2), strides=2, feature_group_count=2),
-    case("Conv", (2, 2, 7, 2), kernel_size=3, padding="CAUSAL", kernel_dilation=2),
-    case("Conv", (1, 5, 4, 2), kernel_size=(4, 2), padding="CIRCULAR", kernel_dilation=(1, 2)),
-    case("Conv", (1, 6, 2), kernel_size=4, padding="REFLECT", strides=2, mask=mask(4, 2, 6)),
-    case("Conv", (1, 6, 6), kernel_size=2, padding="SAME_LOWER", feature_group_count=6),
-    case("Conv", (1, 4, 3, 2), kernel_size=(2, 2), padding=[1, (2, -1)], input_dilation=2),
-    case("Conv", (1, 3, 4, 3, 2), kernel_size=(2, 3, 1), padding="VALID", strides=(1, 1, 2)),
-    case("ConvTranspose", (1, 3, 2), (), kernel_size=(4,), strides=(2,), transpose_kernel=True),
-    case("ConvTranspose", (3, 2, 2), kernel_size=(2, 3), strides=(3, 2), padding="VALID"),
-    case("ConvTranspose", (1, 4, 2), kernel_size=(3,), padding=2, mask=mask(3, 2, 6)),
-    case("ConvTranspose", (1, 3, 2, 2), kernel_size=(3, 5), strides=(2, 1), padding="CIRCULAR"),
+    case(with_nnx, "Linear", (2, 3, 5), ()),
+    case(with_linen, "Linear", (5,), use_bias=False),
+    case(with_nnx, "Conv", (5, 6, 4), (), **GROUPED),
+    case(with_nnx, "Conv", (2, 2, 7, 2), kernel_size=3, padding="CAUSAL", kernel_dilation=2),
+    case(
+        with_linen, "Conv", (1, 5, 4, 2), kernel_size=(4, 2), padding="CIRCULAR", kernel_dilation=2
+    ),
+    case(with_linen, "Conv", (1, 6, 2), kernel_size=4, padding="REFLECT", mask=mask(4, 2, 6)),
+    case(with_linen, "Conv", (1, 6, 6), kernel_size=2, padding="SAME_LOWER", feature_group_count=6),
+    case(with_nnx, "Conv", (1, 4, 2), kernel_size=2, padding=[(2, -1)], input_dilation=2),
+    case(with_linen, "Conv", (1, 3, 4, 3, 2), kernel_size=(2, 3, 1), strides=(1, 1, 2)),
+    case(with_linen, "ConvTranspose", (1, 3, 2), (), **FLIPPED),
+    case(with_nnx, "ConvTranspose", (3, 2, 2), kernel_size=(2, 3), strides=3, padding="VALID"),
+    case(with_nnx, "ConvTranspose", (1, 4, 2), kernel_size=(3,), padding=2, mask=mask(3, 2, 6)),
+    case(
+        with_linen,
+        "ConvTranspose",
+        (1, 3, 2, 2),
+        kernel_size=(3, 5),
+        strides=(2, 1),
+        padding="CIRCULAR",
+    ),
 ]
 
 
-@pytest.mark.parametrize("framework", [with_nnx, with_linen])
-@pytest.mark.parametrize(("kind", "shape", "options"), CASES)
+@pytest.mark.parametrize(("framework", "kind", "shape", "options"), CASES)
 def test_layers_with_a_kernel(framework, kind, shape, options):
     expected, *found = jax.jit(lambda: framework(kind, options, whole(*shape)))()
     for y in found:
@@ -145,6 +158,7 @@ WEIGHTLESS = [
 ]
 
 
+@thorough
 @pytest.mark.parametrize(("name", "arguments", "options", "reference"), WEIGHTLESS)
 def test_layers_without_weights(name, arguments, options, reference):
     x = whole(2, 5, 4, 3)
@@ -154,25 +168,24 @@ def test_layers_without_weights(name, arguments, options, reference):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@thorough
 def test_add_broadcasts():
     a, b, options = whole(2, 3), whole(3), {"activation": "relu", "outputs": QParams(0.5)}
     for found in jax.jit(lambda: both_forms("Add", (), options, a, b))():
         np.testing.assert_array_equal(found, np.maximum(a + b, 0))
 
 
-@pytest.mark.parametrize("outputs", [None, pytest.param(QParams(0.5, 0, "int16"), marks=thorough)])
-def test_an_embedding_and_its_output_head_share_one_table(outputs):
+def test_an_embedding_and_its_output_head_share_one_table():
     table, ids, query = weights((5, 4), 0), np.int32([[4, 0], [2, 2]]), whole(3, 4)
 
     def both(layer):
-        rows = layer(ids)
-        return rows if outputs is None else qnnx.Dequantize()(rows), layer.attend(coded(query))
+        return layer(ids), layer.attend(coded(query))
 
     def run():
         source = nnx.Embed(5, 4, embedding_init=lambda *_: table, rngs=nnx.Rngs(0))
-        layer = qnnx.Embed.from_float(source, outputs=outputs)
+        layer = qnnx.Embed.from_float(source, **FLOATS)
         bound = nn.Embed(5, 4).bind({"params": {"embedding": table}})
-        module, variables = qlinen.Embed.from_float(bound, outputs=outputs)
+        module, variables = qlinen.Embed.from_float(bound, **FLOATS)
         integer = qlinen.to_integer(module, variables, method=both)
         results = [both(layer), both(qnnx.to_integer(layer))]
         return results + [module.apply(v, method=both) for v in (variables, integer)], integer

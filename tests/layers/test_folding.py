@@ -46,8 +46,9 @@ def with_gradients(model):
     return nnx.jit(nnx.grad(loss, has_aux=True))(model)
 
 
-@pytest.mark.parametrize("per_channel", [True, pytest.param(False, marks=thorough)])
-@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize(
+    ("mode", "per_channel"), [("train", True), pytest.param("eval", False, marks=thorough)]
+)
 def test_a_fused_batch_norm_follows_flaxs_even_with_a_zero_gamma(mode, per_channel):
     conv, norm = floats()
     weights = qnn.Weights(per_channel=per_channel)

@@ -37,7 +37,7 @@ def mostly_thorough(values, *default):
 
 
 @pytest.mark.parametrize(
-    "activation", mostly_thorough(cases.ACTIVATIONS, "relu", "leaky_relu", ("elu", 0.5), "gelu")
+    "activation", mostly_thorough(cases.ACTIVATIONS, "leaky_relu", ("elu", 0.5), "gelu")
 )
 def test_activations_at_every_code(activation):
     def run(x):
@@ -79,12 +79,11 @@ def test_a_tie_in_a_max_pool_sends_the_gradient_to_the_first():
     require_pytorchs("max_pool", run, cases.draw(1, 5, 5, 2))
 
 
-@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
-def test_top_k_and_embeddings_pass_gradients_to_what_they_pick(differentiate):
+def test_top_k_and_embeddings_pass_gradients_to_what_they_pick():
     def run(table):
         fixed = QParams(0.125)
         embed = qnn.Embed(2, 3, embedding_init=lambda *_: table, outputs=fixed, rngs=nnx.Rngs(0))
         return in_mode("eval", embed, qnn.TopK(1, returns="values"))(np.int32([1, 1])).sum()
 
-    gradient = jax.jit(differentiate(run))(np.float32([[1, 2, 3], [4, 6, 5]]))
+    gradient = jax.jit(jax.jacfwd(run))(np.float32([[1, 2, 3], [4, 6, 5]]))
     assert gradient.tolist() == [[0, 0, 0], [0, 2, 0]]

@@ -29,18 +29,16 @@ class FloatNet(nn.Module):
 
 
 class Net(nn.Module):
-    outputs: qnn.Outputs = qnn.Outputs(observer=MinMax())
-
     @nn.compact
-    def __call__(self, x, train=False):
-        norm = nn.BatchNorm(use_running_average=not train, momentum=0.5)
-        x = qnn.Quantize(self.outputs)(x)
-        x = qnn.Conv(4, (3, 3), batch_norm=norm, activation="elu", outputs=self.outputs)(x)
-        x = qnn.Dense(3, outputs=None)(qnn.GlobalAvgPool(outputs=self.outputs)(x))
+    def __call__(self, x):
+        norm, outputs = nn.BatchNorm(use_running_average=True), qnn.Outputs(observer=MinMax())
+        x = qnn.Quantize(outputs)(x)
+        x = qnn.Conv(4, (3, 3), batch_norm=norm, activation="elu", outputs=outputs)(x)
+        x = qnn.Dense(3, outputs=None)(qnn.GlobalAvgPool(outputs=outputs)(x))
         return nn.LayerNorm()(x)
 
 
-apply = jax.jit(Net().apply, static_argnames=("mutable", "train"))
+apply = jax.jit(Net().apply, static_argnames="mutable")
 
 
 def random_variables(model, *inputs):
@@ -66,6 +64,7 @@ def integer(calibrated):
     return qnn.to_integer(Net(), calibrated, X)
 
 
+@pytest.mark.thorough
 def test_a_float_checkpoint_calibrates_and_converts(floats, calibrated, integer):
     found = apply(integer, X)
     assert jqnn.compare(jax.jit(FloatNet().apply)(floats, X), found).sqnr_db > 30
@@ -73,6 +72,7 @@ def test_a_float_checkpoint_calibrates_and_converts(floats, calibrated, integer)
     jqnn.testing.assert_runs_on_integers(functools.partial(Net().apply, integer), X)
 
 
+@pytest.mark.thorough
 def test_conversion_drops_only_what_it_replaces(integer):
     assert {collection: set(layers) for collection, layers in integer.items()} == {
         "integer": {"Quantize_0", "Conv_0", "GlobalAvgPool_0", "Dense_0"},
@@ -80,6 +80,7 @@ def test_conversion_drops_only_what_it_replaces(integer):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["calibrated", "integer"])
 def test_variables_round_trip(request, tmp_path, form):
     variables = request.getfixturevalue(form)
@@ -91,11 +92,20 @@ def test_variables_round_trip(request, tmp_path, form):
         chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state"), variables)
 
 
+class Small(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        outputs = qnn.Outputs(bits=5, learned=True)
+        dense = qnn.Dense(3, batch_norm=nn.BatchNorm(momentum=0.5), outputs=outputs)
+        x = qnn.Quantize(jqnn.QParams(0.03))(x.reshape(len(x), -1))
+        return qnn.Dequantize()(dense(x, use_running_average=not train))
+
+
 @pytest.mark.thorough
 def test_training_from_init():
-    model, labels = Net(qnn.Outputs(bits=5, learned=True)), np.arange(len(X), dtype=np.int32) % 3
+    model, labels = Small(), np.arange(len(X), dtype=np.int32) % 3
     variables = jax.jit(model.init)(KEY, X)
-    with pytest.raises(ValueError, match="layer 'Conv_0' has no finite range"):
+    with pytest.raises(ValueError, match="layer 'Dense_0' has no finite range"):
         qnn.to_integer(model, variables, X)  # `init` observes nothing
     optimizer = optax.adam(0.03)
 
@@ -116,7 +126,7 @@ def test_training_from_init():
         value, *carry = step(*carry)
         losses.append(value)
     assert losses[-1] < 0.3 * losses[0]
-    assert carry[0]["Conv_0"]["output_log_factor"] != 0
+    assert carry[0]["Dense_0"]["output_log_factor"] != 0
     assert np.all(carry[1]["batch_stats"]["BatchNorm_0"]["mean"] != 0)
     trained, run = {"params": carry[0], **carry[1]}, jax.jit(model.apply)
     np.testing.assert_array_equal(run(qnn.to_integer(model, trained, X), X), run(trained, X))
@@ -179,15 +189,15 @@ def test_vmap_equals_each_member():
         qnn.to_integer(Ensemble(("params", "ranges")), variables, ROWS)
 
 
+@pytest.mark.thorough
 def test_only_to_integer_converts(calibrated):
     run = functools.partial(Net().apply, mutable=nn.DenyList(["params", "ranges"]))
     assert set(jax.eval_shape(run, calibrated, X)[1]) == {"batch_stats"}
 
 
-def test_missing_variables_are_named(calibrated):
-    partial = {name: calibrated[name] for name in ("params", "ranges")}
+def test_missing_variables_are_named(floats):
     with pytest.raises(ValueError, match=r"'BatchNorm_0' lacks \['mean', 'var'\]"):
-        apply(partial, X)
+        apply({"params": floats["params"]}, X, mutable="ranges")
     with pytest.raises(ValueError, match=r"layer has no variables: pass layer.bind"):
         qnn.Dense.from_float(nn.Dense(3))
     with pytest.raises(ValueError, match=r"no jqnn.linen layer"):

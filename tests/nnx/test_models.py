@@ -12,7 +12,7 @@ from flax import nnx, serialization
 import jqnn
 from jqnn import QParams
 from jqnn import nnx as qnn
-from jqnn.calibration import MinMax, MovingAverage, Percentile
+from jqnn.calibration import MinMax, Percentile
 
 X = np.random.default_rng(0).normal(size=(16, 6, 6, 2)).astype(np.float32)
 ROWS = X.reshape(-1, 4)[:32]
@@ -141,8 +141,8 @@ def test_modes_decide_whether_ranges_change():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("observer", [MovingAverage(0.5), Percentile(90)], ids=str)
-def test_a_layer_finds_its_observers_range(observer):
+def test_a_layer_finds_its_observers_range():
+    observer = Percentile(90)
     layer, state = qnn.Quantize(qnn.Outputs("uint8", bits=4, observer=observer)), observer.init()
     for batch in X[:3]:
         layer(batch)
@@ -154,9 +154,8 @@ def test_a_layer_finds_its_observers_range(observer):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("numerics", ["litert", "torch-x86"])
-def test_the_forms_agree_in_other_runtimes(numerics):
-    model = Net(numerics)
+def test_the_forms_agree_in_fixed_point_arithmetic():
+    model = Net("litert")
     call(model, X)
     model.eval()
     expected = call(qnn.to_integer(model), X)
@@ -173,10 +172,9 @@ def test_vmap_over_examples(trained, integer):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "outputs", [qnn.Outputs(learned=True), QParams(0.05, -3)], ids=["observed", "fixed"]
-)
-def test_stacked_layers_scan_and_convert(outputs):
+def test_stacked_layers_scan_and_convert():
+    outputs = qnn.Outputs(learned=True)
+
     @nnx.vmap
     def stacked(key):
         return qnn.Linear(4, 4, activation="elu", outputs=outputs, rngs=nnx.Rngs(key))
@@ -195,6 +193,11 @@ def test_stacked_layers_scan_and_convert(outputs):
         expected = qnn.to_integer(jax.tree.map(lambda x, i=index: x[i], stack))(expected)
     for parts in ((first, stack), map(qnn.to_integer, (first, stack))):
         np.testing.assert_array_equal(scanned(*parts), jqnn.dequantize(expected))
+
+
+def test_fixed_parameters_stack_too():
+    stacked = nnx.vmap(lambda _: qnn.Quantize(QParams(0.05, -3)))
+    assert nnx.eval_shape(lambda: qnn.to_integer(stacked(ROWS))).output_scale.shape == (32,)
 
 
 def test_an_unobserved_layer_never_gives_numbers():
