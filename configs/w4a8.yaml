@@ -2,7 +2,7 @@
 # layer are small and fragile, so they keep 8 bits.
 default:
   weights: {bits: 4, symmetric: false, observer: mse, rounding: gptq}
-  activations: {observer: mse}
+  activations: {observer: mse, clip: 1.15}
 
 rules:
   - {match: ":first", weights: {bits: 8}}

@@ -2,4 +2,5 @@
 # calibration examples in memory, and takes a few times as long as w8a8.
 default:
   weights: {rounding: gptq}
-  activations: {observer: mse}
+  # The best range for the calibration data would clip the peaks of unseen inputs.
+  activations: {observer: mse, clip: 1.15}

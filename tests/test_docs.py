@@ -33,4 +33,5 @@ def test_every_public_name_is_in_the_docs():
     words = {
         word for page in PAGES.values() for word in re.findall(r"\w+", page.read_text("utf-8"))
     }
-    assert {*jqnn.__all__, *jqnn.ops.__all__, *jqnn.testing.__all__} <= words
+    for module in (jqnn, jqnn.ops, jqnn.testing, jqnn.calibration, jqnn.nnx, jqnn.linen):
+        assert set(module.__all__) <= words

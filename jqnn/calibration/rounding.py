@@ -31,9 +31,10 @@ from jqnn.ops.convolution import Geometry
 MOST_DEPTH = 8192
 _PANEL = 64  # rows rounded one by one, between matrix products
 _ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16  # more rows than this hardly change the covariance
-_DAMPING = 0.01
-_SHRINKAGE = 0.1
-_RIDGE = 1.0
+_DAMPING = 0.01  # of the mean variance
+# Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
+# no regression predicts, so that step needs far more.
+_SHRINKAGE, _RIDGE = 0.25, 16.0
 
 
 class Moments(NamedTuple):

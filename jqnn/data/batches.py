@@ -27,6 +27,11 @@ def arguments(
     return (_arguments(index, inputs(b) if inputs else b) for index, b in enumerate(batches))
 
 
+def example_count(args: Any) -> int:
+    """The leading size of a batch's first array that has one."""
+    return next((len(x) for x in jax.tree.leaves(args) if x.ndim), 1)
+
+
 def _arguments(index: int, batch: Any) -> tuple[Any, ...]:
     args = tuple(batch) if type(batch) in (tuple, list) else (batch,)
     leaves, structure = jax.tree.flatten(args)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn._util import suggest
-from jqnn.core.packing import packed_nbytes
+from jqnn.core.packing import packed_nbytes, packed_width
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import chunks
@@ -112,8 +112,9 @@ class QModel:
 
     def summary(self) -> Summary:
         """Each layer's types and size, the share of integer work, and what stayed float and why."""
-        calls = self._calls(self._program.signature.example_inputs())
-        return summarize(self._program.graph, self._program.signature, calls, self.nbytes)
+        calls = self._calls(parts(self)[0].signature.example_inputs())
+        bits = {name: packed_width(layer.weight) for name, layer in self.layers.items()}
+        return summarize(self._program.graph, self._program.signature, calls, self.nbytes, bits)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))

@@ -22,6 +22,7 @@ class LayerSummary:
     input_dtype: str
     weight_dtype: str
     output_dtype: str
+    weight_bits: int | None  # None unless the codes are narrower than their type
     nbytes: int
     multiply_adds: int
 
@@ -61,7 +62,9 @@ class Summary:
         rows = [
             (
                 *(layer.name, layer.op, "x".join(map(str, layer.weight_shape))),
-                *(layer.input_dtype, layer.weight_dtype, layer.output_dtype),
+                layer.input_dtype,
+                f"{layer.weight_bits} bits" if layer.weight_bits else layer.weight_dtype,
+                layer.output_dtype,
                 *(layer.nbytes, layer.multiply_adds),
             )
             for layer in self.layers
@@ -83,7 +86,13 @@ class Summary:
         )
 
 
-def summarize(graph: Graph, signature: Signature, calls: Sequence[Call], nbytes: int) -> Summary:
+def summarize(
+    graph: Graph,
+    signature: Signature,
+    calls: Sequence[Call],
+    nbytes: int,
+    bits: Mapping[str, int | None],
+) -> Summary:
     by_node = {id(call[0]): call for call in calls}
     layers, float_ops, total, integer, place = [], [], 0, 0, "at the start"
     for node in graph.nodes:
@@ -91,7 +100,7 @@ def summarize(graph: Graph, signature: Signature, calls: Sequence[Call], nbytes:
         total += work
         integer += 0 if node.why_float else work
         if node.layer:
-            layers.append(_layer(*by_node[id(node)], work))
+            layers.append(_layer(*by_node[id(node)], work, bits[node.layer]))
             place = f"after {node.layer}"
         if node.why_float:
             op = "elementwise" if node.op == "map" else node.options.get("primitive", node.op)
@@ -101,14 +110,16 @@ def summarize(graph: Graph, signature: Signature, calls: Sequence[Call], nbytes:
     return Summary(inputs, tuple(layers), tuple(float_ops), nbytes, total, share)
 
 
-def _layer(node: Node, inputs: list[Any], results: list[Any], work: int) -> LayerSummary:
+def _layer(
+    node: Node, inputs: list[Any], results: list[Any], work: int, bits: int | None
+) -> LayerSummary:
     x, w, bias = inputs[:3]
     dtypes = str(x.dtype), str(w.dtype), str(results[0].dtype)
     nbytes = sum(
         getattr(t, "nbytes", t.size * t.dtype.itemsize) for t in (w, bias) if t is not None
     )
     op = node.op.removeprefix("q.")
-    return LayerSummary(node.layer, op, w.shape, *dtypes, nbytes, work)
+    return LayerSummary(node.layer, op, w.shape, *dtypes, bits, nbytes, work)
 
 
 def _multiply_adds(node: Node, calls: Mapping[int, Call], sizes: Sizes) -> int:

@@ -1,16 +1,14 @@
 """Calibration: one pass over the batches, for any number of recipes."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jqnn._util import warn
 from jqnn.calibration.observers import MinMax, Range
-from jqnn.data.batches import arguments
+from jqnn.data.batches import arguments, example_count
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
@@ -50,8 +48,8 @@ class Calibrator:
         found: dict[int, Statistics] = {}
         samples = {recipe.samples: _Reservoir(recipe.samples) for recipe in self._recipes}
         for index, args in enumerate(map(variety.see, arguments(batches, inputs))):
-            if any(leaf.shape[:1] == (0,) for leaf in jax.tree.leaves(args)[:1]):
-                continue  # no examples
+            if not example_count(args):
+                continue
             current = self._stage(index, args, current)
             for place, probe in enumerate(current.probes):
                 new = probe(index, args)
@@ -88,6 +86,7 @@ class Calibrator:
                 "at a time, quantize jax.vmap(model); else see shapes= and constraints="
             )
         diagnose.warn_of_training(stage.traced.graph, stage.traced.values)
+        stage.plans[0].warn_of_floats()
         diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
 
 
@@ -112,7 +111,7 @@ class _Stage:
         requantized = frozenset().union(*(plan.placement.requantized for plan in self.plans))
         groups: dict[Any, list[Plan]] = {}
         for plan in self.plans:
-            plan.placement = dataclasses.replace(plan.placement, requantized=requantized)
+            plan.requantize(requantized)
             groups.setdefault(_measures(plan), []).append(plan)
         self.places = [list(groups).index(_measures(plan)) for plan in self.plans]
         self.probes = [
@@ -157,5 +156,5 @@ class _Reservoir:
             # A copy, since a loader may fill the same array again.
             own = [x.copy() for x in piece]
             self._held = sorted([*self._held, (self._random.random(), own)], key=lambda e: e[0])
-            counts = np.cumsum([(*inputs[0].shape, 1)[0] for _, inputs in self._held])
+            counts = np.cumsum([example_count(inputs) for _, inputs in self._held])
             del self._held[int(np.searchsorted(counts, self._size)) + 1 :]

@@ -1,5 +1,6 @@
 """Any JAX callable as a pure function of named weights."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jqnn._util import first_line
 from jqnn.core import checks
 from jqnn.graph import trees
 from jqnn.graph.trace import Traceable
+from jqnn.workflows.keywords import Keywords
 
 TRAINING_REMEDY = (
     "Switch it to evaluation first: model.eval() in Flax NNX, use_running_average=True and "
@@ -44,7 +46,8 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
         if variables is None and model.scope is None:
             raise ValueError("a Linen module needs its weights: pass variables=")
         module, variables = model.unbind() if variables is None else (model, variables)
-        return _from_tree(variables, module.apply)
+        needed = Keywords(module.__call__, {}).for_evaluation
+        return _from_tree(variables, lambda v, *args: module.apply(v, *args, **needed(len(args))))
     if variables is not None:
         return _from_tree(variables, model)
     return _from_tree(model, lambda rebuilt, *args: rebuilt(*args))
@@ -96,7 +99,8 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
             return isinstance(x, nnx.BatchStat) or (is_dropout and isinstance(x, nnx.RngCount))
 
         before = jax.tree.leaves(nnx.state(copy, mutable))
-        results = copy(*args) if method is None else method(copy, *args)
+        function = copy if method is None else functools.partial(method, copy)
+        results = function(*args, **Keywords(function, {}).for_evaluation(len(args)))
         after = nnx.state(copy, mutable)
         pairs = zip(trees.leaf_names(after), before, jax.tree.leaves(after), strict=True)
         for name, old, new in pairs:

@@ -1,5 +1,6 @@
 """What a recipe means for one trace of a model: its layers, its codes, and how to assemble them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jqnn.calibration.weights import least_error_clip, weight_qparams
 from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.ir import Node
+from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.explain import explain_floats
 from jqnn.graph.passes.integerize import integerize
 from jqnn.graph.passes.placement import Coding, insert_quantizers, place
@@ -74,6 +75,22 @@ class Plan:
         codings = {name: _coding(self.settings[name].activations) for name in self.layers}
         fuse_all = recipe.fuse_activations == "all"
         self.placement = place(self.traced.graph, self.traced.values, codings, fuse_all)
+        self.spare_nbytes = 0  # of parameters that the recipe by itself would not need
+
+    def requantize(self, names: frozenset[str]) -> None:
+        """Give these layers an input quantizer of their own, whether they need it or not."""
+        added = (names & self.layers.keys()) - self.placement.requantized
+        self.spare_nbytes += sum(
+            QParams(1, dtype=self.placement.layers[n].dtype).nbytes for n in added
+        )
+        self.placement = dataclasses.replace(self.placement, requantized=names)
+
+    def warn_of_floats(self) -> None:
+        graph, values, tables = self.traced.graph, self.traced.values, self.placement.tables
+        nodes = tuple(node for node in graph.nodes if tables.keys().isdisjoint(node.outputs))
+        explained = explain_floats(Graph((), nodes, ()), values, self._skipped)
+        unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
+        diagnose.warn_of_float_weights(explained, values, unasked)
 
     def floats(self, layer: Node) -> tuple[np.ndarray, np.ndarray | None]:
         """A layer's weight and bias."""
@@ -133,8 +150,6 @@ class Plan:
             graph = explain_floats(
                 integerize(graph, values, trial, numerics), values, self._skipped
             )
-            unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
-            diagnose.warn_of_float_weights(graph, values, unasked)
             self._planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
         return self._planner.programs[key], values.constants
 

@@ -12,6 +12,7 @@ from jax import Array
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
+from jqnn.data.batches import example_count
 from jqnn.graph.chunks import can_split
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import addend_before_relu
@@ -65,7 +66,7 @@ class Meter:
         self.fidelity, self.examples = Fidelity(), 0
 
     def add(self, index: int, leaves: Sequence[Any]) -> None:
-        self.examples += next((len(x) for x in leaves if x.ndim), 1)
+        self.examples += example_count(leaves)
         for piece, rows in self._pieces(leaves):
             tallies, *outputs = jax.device_get(self._compiled(*self._held, *piece))
             for pair, sums, tally in zip(self._paired.layers, self._sums, tallies, strict=True):

@@ -11,11 +11,13 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.compare import sqnr_db
-from jqnn.data.batches import arguments
+from jqnn.data.batches import arguments, example_count
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.stacking import stack
 from jqnn.graph.trace import Traceable
 from jqnn.numerics.exact import as_float
+from jqnn.workflows.calibrate import Calibration
+from jqnn.workflows.quantize import build
 
 Metric = Callable[[Any, Any], Any]
 
@@ -43,9 +45,9 @@ class Scorer:
         self._metric, self._size = metric, checks.integer("chunk_size", chunk_size, minimum=1)
         weights, apply = jax.device_put(list(model.weights)), jax.jit(model.apply)
         self._cases = [
-            (count, (args, apply(weights, *args), metric and jax.tree.map(np.asarray, batch)))
+            (count, (args, apply(weights, *args), metric and jax.tree.map(_numbers, batch)))
             for batch, args in zip(batches, arguments(batches, inputs), strict=True)
-            if (count := (*jax.tree.leaves(args)[0].shape, 1)[0])
+            if (count := example_count(args))
         ]
         if not self._cases:
             raise ValueError("there are no batches to evaluate on")
@@ -57,6 +59,17 @@ class Scorer:
             while chunk := list(itertools.islice(alike, size)):
                 yield from self._scores(chunk, size)
 
+    def of_calibrations(self, calibrations: Iterable[Calibration], count: int) -> list[Score]:
+        spare = []
+
+        def built(calibration: Calibration) -> QModel:
+            spare.append(calibration.plan.spare_nbytes)
+            return build(calibration)
+
+        scores = list(self(map(built, calibrations), count))
+        pairs = zip(scores, spare, strict=True)
+        return [score._replace(packed_nbytes=score.packed_nbytes - n) for score, n in pairs]
+
     def _scores(self, chunk: list[QModel], size: int) -> Iterator[Score]:
         stacked = stack([*chunk, *chunk[-1:] * (size - len(chunk))])
         counts = np.array([count for count, _ in self._cases], np.float64)
@@ -64,6 +77,9 @@ class Scorer:
         sums, metrics = jax.tree.map(lambda *x: np.stack(x, -1).astype(np.float64), *found)
         for index, qmodel in enumerate(chunk):
             signal, noise, equal, choices = sums[index].sum(-1)
+            if not np.isfinite(signal):
+                raise ValueError("the float model returns NaN, or values too large to square")
+            noise = np.inf if np.isnan(noise) else noise
             metric = jax.tree.map(lambda x, at=index: x[at] @ counts / counts.sum(), metrics)
             agreement = equal / choices if choices else np.nan
             yield Score(sqnr_db(signal, noise), agreement, qmodel.packed_nbytes, metric)
@@ -90,8 +106,9 @@ class Scorer:
     def _measure(self, outputs: Any, expected: Any, batch: Any) -> tuple[Array, Any]:
         pairs = list(zip(jax.tree.leaves(expected), jax.tree.leaves(outputs), strict=True))
         floats = [(as_float(a), as_float(b)) for a, b in pairs if checks.is_float(a)]
-        signal = sum(jnp.square(a).sum() for a, _ in floats)
-        noise = sum(jnp.square(a - b).sum() for a, b in floats)
+        # A masked logit is neither signal nor noise.
+        signal = sum(jnp.square(jnp.where(jnp.isinf(a), 0, a)).sum() for a, _ in floats)
+        noise = sum(jnp.square(jnp.where(a == b, 0, a - b)).sum() for a, b in floats)
         a, b = pairs[0]
         if not floats:  # only choices, so any other one is the noise
             signal, noise = a.size, (a != b).sum()
@@ -99,6 +116,12 @@ class Scorer:
         same = a.argmax(-1) == b.argmax(-1) if are_scores else jnp.zeros(0, bool)
         sums = jnp.stack([as_float(x) for x in (signal, noise, same.sum(), same.size)])
         return sums, self._metric and self._metric(outputs, batch)
+
+
+def _numbers(leaf: Any) -> Any:
+    """What `jit` cannot take, such as a file's name, becomes None."""
+    array = np.asarray(leaf)
+    return None if array.dtype.kind in "OSUMm" else array
 
 
 def _structure(qmodel: QModel) -> Any:

@@ -1,7 +1,7 @@
 """Which layers need their bits: `sensitivity`, and `search_recipe` on the same measurements."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jqnn._util import PathLike
 from jqnn.core import checks
 from jqnn.graph.qmodel import QModel, parts
-from jqnn.workflows.calibrate import Calibrator
+from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.models import traceable
 from jqnn.workflows.quantize import build
 from jqnn.workflows.recipe import Recipe, as_recipe, with_layers
@@ -49,7 +49,9 @@ def sensitivity(
     for at in np.ndindex(shape[1:]):
         change = nested({key: axes[key][i] for key, i in zip(axes, at, strict=True)})
         recipes[:, *at] = [study.recipe({unit: change}) for unit in study.units]
-    scores = list(scorer(study.models(list(recipes.flat)), recipes.size))
+    if all(each == study.recipe({}) for each in recipes.flat):
+        raise ValueError(f"over={axes} changes no layer: the recipe has those settings already")
+    scores = scorer.of_calibrations(study.calibrations(list(recipes.flat)), recipes.size)
     noise = -np.array([score.sqnr_db for score in scores]).reshape(shape[0], -1).mean(1)
     order = np.argsort(-noise, kind="stable")
 
@@ -93,7 +95,7 @@ def search_recipe(
         return study.recipe(dict(zip(study.units, changes, strict=True)))
 
     evenly = [(index,) * len(study.units) for index in range(len(widths))]
-    uniform = list(study.models(list(map(mixed, evenly))))
+    uniform = list(map(build, study.calibrations(list(map(mixed, evenly)))))
     fitting = [
         c for c, qmodel in zip(evenly, uniform, strict=True) if qmodel.packed_nbytes <= budget
     ]
@@ -110,7 +112,7 @@ def search_recipe(
     scores = list(
         scorer(itertools.chain(uniform[-1:], trials), len(study.units) * (len(widths) - 1) + 1)
     )
-    measured = np.array([(10 ** (-s.sqnr_db / 10), s.packed_nbytes) for s in scores])
+    measured = np.array([(10 ** (-max(s.sqnr_db, -100) / 10), s.packed_nbytes) for s in scores])
     changes = (measured[1:] - measured[0]).reshape(len(study.units), len(widths) - 1, 2)
     noise, size = np.pad(changes, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
     # Where fewer bits seem to help, that is chance.
@@ -118,7 +120,8 @@ def search_recipe(
     best = _best_choices(noise, size, budget - measured[0, 1])
 
     finalists = list(map(mixed, dict.fromkeys([*best, fitting[-1]])))
-    results = zip(scorer(study.models(finalists), len(finalists)), finalists, strict=True)
+    scores = scorer.of_calibrations(study.calibrations(finalists), len(finalists))
+    results = zip(scores, finalists, strict=True)
     return max((r for r in results if r[0].packed_nbytes <= budget), key=lambda r: r[0].sqnr_db)[1]
 
 
@@ -156,8 +159,8 @@ class _Study:
         by_layer = {name: change for unit, change in changes.items() for name in self.units[unit]}
         return with_layers(self._base, self._names, by_layer)
 
-    def models(self, recipes: Sequence[Recipe]) -> Iterator[QModel]:
-        return map(build, Calibrator(self._tracer, recipes)(self._batches, self._inputs))
+    def calibrations(self, recipes: Sequence[Recipe]) -> list[Calibration]:
+        return Calibrator(self._tracer, recipes)(self._batches, self._inputs)
 
 
 def _with_layers_of(qmodel: QModel, other: QModel, names: Sequence[str]) -> QModel:

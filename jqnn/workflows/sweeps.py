@@ -13,7 +13,6 @@ from jqnn._util import PathLike
 from jqnn.core import checks
 from jqnn.workflows.calibrate import Calibrator
 from jqnn.workflows.models import traceable
-from jqnn.workflows.quantize import build
 from jqnn.workflows.recipe import Recipe, Settings, as_recipe, overlaid
 from jqnn.workflows.scoring import Metric, Scorer, kept
 from jqnn.workflows.settings_file import convert
@@ -93,7 +92,7 @@ def sweep(
     scorer = Scorer(
         original, batches if evaluation is None else kept(evaluation), inputs, metric, chunk_size
     )
-    scores = list(scorer(map(build, itertools.chain.from_iterable(runs)), len(points)))
+    scores = scorer.of_calibrations(itertools.chain.from_iterable(runs), len(points))
 
     # The calibration set changed slowest.
     order = np.argsort(np.argsort([p.get(_CALIBRATION, 0) for p in points], kind="stable"))

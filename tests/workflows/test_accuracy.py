@@ -83,6 +83,7 @@ def test_what_a_relu_hides_after_an_add_takes_no_codes():
 def test_w4a8_keeps_its_ends_at_8_bits_and_is_packed_on_disk(tmp_path):
     qmodel = jqnn.quantize_model(deep, [ROWS], "w4a8")
     assert [int(x.weight.qparams.bits[0]) for x in qmodel.layers.values()] == [8, 4, 8]
+    assert repr(qmodel.summary()).count("4 bits") == 1
     assert qmodel.nbytes - qmodel.packed_nbytes == 16 * 16 // 2
     jqnn.save(qmodel, tmp_path / "m.jqnn")
     np.testing.assert_array_equal(jqnn.load(tmp_path / "m.jqnn")(ROWS), qmodel(ROWS))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jqnn
-from jqnn.workflows import search, sweeps
+from jqnn.workflows import scoring, search
 from jqnn.workflows.recipe import layer_settings, with_layers
 from tests import models
 from tests.models import normal, weight
@@ -58,6 +58,7 @@ def test_64_settings_compile_once_and_each_equals_that_setting_alone():
         qmodel = alone(recipe, over["calibration"][at[1]])
         found = qmodel(UNSEEN)
         np.testing.assert_array_equal(result.metric[at], found)
+        assert result.packed_nbytes[at] == qmodel.packed_nbytes
         assert result.sqnr_db[at] == pytest.approx(jqnn.compare(expected, found).sqnr_db, abs=1e-4)
         assert result.agreement[at] == np.mean(np.argmax(expected, 1) == np.argmax(found, 1))
         assert layer_settings(result.recipes[at], PARAMS) == layer_settings(
@@ -68,14 +69,14 @@ def test_64_settings_compile_once_and_each_equals_that_setting_alone():
 
 @pytest.mark.thorough
 def test_a_sweep_holds_few_models_and_weighs_batches_by_their_size(monkeypatch):
-    alive, most, build = weakref.WeakSet(), [], sweeps.build
+    alive, most, build = weakref.WeakSet(), [], scoring.build
 
     def counted(calibration):
         alive.add(qmodel := build(calibration))
         most.append(len(alive))
         return qmodel
 
-    monkeypatch.setattr(sweeps, "build", counted)
+    monkeypatch.setattr(scoring, "build", counted)
     labels = np.arange(64) % 16
     result = jqnn.sweep(
         net,
@@ -93,6 +94,19 @@ def test_a_sweep_holds_few_models_and_weighs_batches_by_their_size(monkeypatch):
             np.mean(np.argmax(qmodel(ROWS), 1) == labels)
         )
         assert result.packed_nbytes[at] == qmodel.packed_nbytes
+
+
+@pytest.mark.thorough
+def test_scalars_text_and_masked_logits_do_not_upset_the_scores():
+    def model(batch):
+        logits = batch["a"] * (batch["x"] @ PARAMS["in"])
+        return jnp.where(np.arange(16)[None] < 9, logits, -jnp.inf)
+
+    items = [({"a": 1.0, "x": x}, "name", value) for x, value in ((ROWS[:16], 0), (ROWS[:2], 1))]
+    over, inputs = {"weights.bits": [8]}, lambda item: item[0]
+    result = jqnn.sweep(model, items, over=over, metric=lambda _, item: item[2], inputs=inputs)
+    assert result.metric == pytest.approx([2 / 18])
+    assert 30 < result.sqnr_db[0] < 60
 
 
 def test_sensitivity_puts_the_layer_that_hardly_matters_last():
@@ -142,6 +156,11 @@ def test_a_rule_for_one_layer_spares_the_layers_within_it():
 def test_bad_sweeps(options, error, message):
     with pytest.raises(error, match=message):
         jqnn.sweep(net, [ROWS], variables=PARAMS, **options)
+
+
+def test_a_sensitivity_that_changes_nothing_is_refused():
+    with pytest.raises(ValueError, match="changes no layer"):
+        jqnn.sensitivity(net, [ROWS], {"default": {"weights": {"bits": 4}}}, variables=PARAMS)
 
 
 def test_a_budget_that_nothing_fits_is_refused():

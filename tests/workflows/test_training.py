@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -79,6 +81,7 @@ class Dropping(nn.Module):
         return nn.Dense(16, use_bias=False, kernel_init=lambda *_: jnp.eye(16), name="copy")(x)
 
 
+@pytest.mark.thorough
 def test_dropout_comes_after_the_rounding_and_draws_anew_at_each_step():
     x = normal(0, 64, 8)
     variables = Dropping().init(jax.random.key(0), x, False)
@@ -103,9 +106,11 @@ def test_before_training_it_converts_to_the_calibrated_model():
 
     qat = jqnn.prepare_qat(model, list(x), recipe, variables=params)
     calibrated = jqnn.quantize_model(model, list(x), recipe, variables=params)
-    assert jqnn.compare(calibrated(x[0]), qat.convert(qat.params, qat.state)(x[0])).sqnr_db > 100
+    both = jqnn.stack([calibrated, qat.convert(qat.params, qat.state)])
+    assert jqnn.compare(*jax.vmap(lambda qmodel: qmodel(x[0]))(both)).sqnr_db > 100
 
 
+@pytest.mark.thorough
 def test_custom_gradients_survive():
     @jax.custom_vjp
     def reversed_gradient(x):
@@ -182,6 +187,82 @@ def test_training_simulates_every_rounding(name):
     params, state, losses = trained(qat, x, 0, 10)
     assert losses[-1] < losses[0]
     assert_converts_faithfully(qat, params, state, x)
+
+
+class Merging(nn.Module):
+    deterministic: bool | None = None
+
+    @nn.compact
+    def __call__(self, x, deterministic=None):
+        is_off = nn.merge_param("deterministic", self.deterministic, deterministic)
+        return nn.Dropout(0.5)(nn.Dense(8)(x), is_off)
+
+
+class Switching(nnx.Module):
+    def __init__(self):
+        self.training, self.linear = False, nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+
+    def __call__(self, x, rngs=None):
+        return nnx.Dropout(0.5)(self.linear(x), deterministic=not self.training, rngs=rngs)
+
+
+def with_variables(module, wrap=lambda module: module, *flags):
+    return wrap(module), module.init(jax.random.key(0), normal(0, 1, 8), *flags)
+
+
+def by_hand(params, key, train, dropout_rng=None):
+    y = key @ params["w"]  # `key` is data, as in attention
+    return y * jax.random.bernoulli(dropout_rng, 0.5, y.shape).astype(y.dtype) if train else y
+
+
+def per_example(model, x, key):
+    return jax.vmap(lambda x, key: model(x, key=key))(x, jax.random.split(key, x.shape[0]))
+
+
+WAYS_TO_DROP = {
+    "apply": lambda: with_variables(Dropping(), lambda m: m.apply, False),
+    "method": lambda: with_variables(
+        Dropping(), lambda m: functools.partial(m.apply, method="__call__"), False
+    ),
+    "fields": lambda: with_variables(nn.Sequential([nn.Dense(8), nn.Dropout(0.5, (), True)])),
+    "merge_param": lambda: with_variables(Merging(True)),
+    "attribute": lambda: (Switching(), None),
+    "wrapped": lambda: (lambda model, x, rngs=None: model(x, rngs), Switching()),
+    "function": lambda: (by_hand, {"w": weight(0, 8, 8)}),
+    "equinox": lambda: (
+        per_example,
+        eqx.nn.Sequential([eqx.nn.Linear(8, 8, key=jax.random.key(0)), eqx.nn.Dropout()]),
+    ),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", WAYS_TO_DROP)
+def test_each_way_to_set_the_mode_is_found(way):
+    (model, variables), x = WAYS_TO_DROP[way](), normal(0, 32, 8)
+    qat = jqnn.prepare_qat(model, [x], variables=variables)
+    assert "batch_stats" not in str(jax.tree.structure(qat.params))
+    evaluated, dropped = (qat.apply(qat.params, qat.state, x, train=t)[0] for t in (False, True))
+    assert np.mean(np.asarray(evaluated) == 0) < 0.3 < np.mean(np.asarray(dropped) == 0)
+
+
+def test_batch_norm_is_never_frozen_or_trained_by_gradient_in_silence():
+    class Frozen(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.BatchNorm(True)(nn.Dense(8)(x))
+
+    (model, variables), x = with_variables(Frozen()), normal(0, 4, 8)
+    with pytest.warns(UserWarning, match="no flag for its mode"):
+        jqnn.prepare_qat(model, [x], variables=variables)
+    with pytest.raises(ValueError, match="'batch_stats', which a plain function cannot update"):
+        jqnn.prepare_qat(lambda v, x: model.apply(v, x), [x], variables=variables)
+
+
+def test_quantize_model_sets_a_flag_that_has_no_default():
+    (model, variables), x = with_variables(Dropping(), lambda m: m, False), normal(0, 32, 8)
+    qmodel = jqnn.quantize_model(model, [x], variables=variables)
+    assert jqnn.compare(model.apply(variables, x, False), qmodel(x)).sqnr_db > 30
 
 
 def test_ranges_that_are_not_learned_follow_a_moving_average():
