@@ -71,6 +71,7 @@ def test_gptq_takes_other_codes_and_dead_channels(correct_bias):
         np.testing.assert_allclose(found[:, :2], 0.5, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_what_a_relu_hides_after_an_add_takes_no_codes():
     def model(x):
         x = jax.nn.relu(x @ weight(0, 16, 16))
@@ -80,6 +81,7 @@ def test_what_a_relu_hides_after_an_add_takes_no_codes():
     assert sqnr_db(model, {"activations": {"observer": "mse"}}) > sqnr_db(model, {}) + 10
 
 
+@pytest.mark.thorough
 def test_w4a8_keeps_its_ends_at_8_bits_and_is_packed_on_disk(tmp_path):
     qmodel = jqnn.quantize_model(deep, [ROWS], "w4a8")
     assert [int(x.weight.qparams.bits[0]) for x in qmodel.layers.values()] == [8, 4, 8]

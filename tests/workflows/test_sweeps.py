@@ -109,6 +109,7 @@ def test_scalars_text_and_masked_logits_do_not_upset_the_scores():
     assert 30 < result.sqnr_db[0] < 60
 
 
+@pytest.mark.thorough
 def test_sensitivity_puts_the_layer_that_hardly_matters_last():
     result = jqnn.sensitivity(net, [ROWS], variables=PARAMS)
     assert result.over["layer"][-1] == "faint"

@@ -23,6 +23,7 @@ def test_every_contraction_of_resnet18_takes_int8(rng):
     assert_only_int8_contractions(qmodel, 21)
 
 
+@pytest.mark.thorough
 def test_pretrained_resnet18_on_the_standard_split(shared_data, tmp_path):
     model = zoo.load("timm/resnet18.a1_in1k")
     files, labels = sorted((shared_data / "imagenet").glob("*.jpg")), np.arange(1000)
