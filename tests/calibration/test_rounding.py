@@ -69,7 +69,7 @@ def test_every_kind_of_convolution_ends_nearer_than_with_nearest(shape, window, 
 @pytest.mark.thorough
 def test_a_deep_layer_in_blocks_undoes_the_error_in_its_input(monkeypatch):
     monkeypatch.setattr(rounding, "MOST_DEPTH", 64)
-    x, w = normal(0, 2, 5000, 150), weight(1, 150, 4)
+    x, w = normal(0, 2, 25_000, 150), weight(1, 150, 4)
     inputs = [(part, 0.8 * part + 0.1, None) for part in x]
     codes, shift = rounding.compensated(w, 1, inputs, 2, lambda t: [jqnn.choose_qparams(t)], True)
     found = (0.8 * x + 0.1) @ np.asarray(jqnn.dequantize(codes)) + np.asarray(shift)
