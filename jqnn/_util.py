@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib
 import inspect
 import os
 import secrets
@@ -43,6 +44,19 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def extra(module: str, name: str) -> Any:
+    """An optional dependency, or an error that names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ImportError(
+            f'this needs the package {error.name!r}, from the extra {name!r}: run pip install ".'
+            f'[{name}]" in a clone of jqnn'
+        ) from error
 
 
 def existing_file(path: PathLike, what: str) -> Path:

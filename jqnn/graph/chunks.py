@@ -22,6 +22,8 @@ _PER_ELEMENT = (
     "dequantize",
     "requantize",
     "clip",
+    "qtensor",
+    "codes",
 )
 
 
@@ -82,8 +84,10 @@ def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
         return node.operands[1] in graph.constants
     if op in ("mean", *REDUCTIONS):
         return 0 not in options["axes"]
-    if op in ("concatenate", "join", "split", "argmax", "argmin", "top_k"):
+    if op in ("concatenate", "join", "split", "argmax", "argmin", "top_k", "softmax"):
         return options["axis"] != 0
+    if op == "adaptive_avg_pool":
+        return True
     if op.endswith("_pool"):
         return tuple(setting[0] for setting in options["pooling"]) == (1, 1, (0, 0), 1)
     if op == "pad":

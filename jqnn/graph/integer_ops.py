@@ -17,9 +17,9 @@ from jqnn.graph.moves import move
 from jqnn.graph.op import Kind, Op
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
-from jqnn.numerics.base import Named
+from jqnn.numerics.base import Average, Named
 from jqnn.ops import arithmetic, convolution, epilogue, functions, matmul, means
-from jqnn.ops.arguments import output_grid
+from jqnn.ops.arguments import narrow_codes, output_grid
 from jqnn.ops.convolution import Geometry
 from jqnn.ops.functions import Clamp, Ending, Function
 from jqnn.ops.pooling import window_mean
@@ -28,18 +28,25 @@ Output = QParams | None
 
 
 def _function(activation: Any, dtype: str) -> Function | None:
-    """An `activation` option: None, a clamp's bounds, a leaky slope, or a subgraph on `dtype`."""
-    if isinstance(activation, tuple):
-        return Clamp(*activation)
-    if isinstance(activation, float):
-        return functions.leaky_relu(activation)
+    """The function of an `activation` option."""
+    match activation:
+        case str(name):
+            return functions.resolve(name)
+        case ("elu", alpha):
+            return functions.elu(alpha)
+        case (low, high):
+            return Clamp(low, high)
+        case float(slope):
+            return functions.leaky_relu(slope)
+    # None, or a subgraph on `dtype`.
     return activation and Named("subgraph", lambda x: activation(as_real(x, usable(dtype)))[0])
 
 
 def _ending(
     out: Output, *, activation: Any, dtype: str, numerics: str, within_step: bool = False
 ) -> Ending:
-    return Ending(_function(activation, dtype), out, runtime(numerics), within_step)
+    function = _function(activation, dtype)
+    return Ending(function, out, runtime(numerics), within_step, keeps_sums=dtype == "int32")
 
 
 def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
@@ -114,8 +121,11 @@ def _gather_or_fill(
     return functions.finish_reals(reals, None, out, runtime(numerics))
 
 
-def _mean(q: QTensor, out: Output, *, axes: Sequence[int], numerics: str) -> Any:
-    return ops.mean(q, axes, out_qparams=out, numerics=numerics)
+def _mean(q: QTensor, out: Output, *, axes: Sequence[int], numerics: str, how: Any = "mean") -> Any:
+    average = Average(how, len(axes))
+    return means.mean_over(
+        narrow_codes("q", q, 16), tuple(axes), False, average, out, runtime(numerics)
+    )
 
 
 def _sum(q: QTensor, out: Output, *, axes: tuple[int, ...], numerics: str) -> Any:
@@ -123,9 +133,13 @@ def _sum(q: QTensor, out: Output, *, axes: tuple[int, ...], numerics: str) -> An
 
 
 def _avg_pool(
-    q: QTensor, out: Output, *, pooling: Sequence[Any], counts_padding: bool, numerics: str
+    q: QTensor, out: Output, *, pooling: Any, counts_padding: bool, numerics: str, **options: Any
 ) -> Any:
-    return window_mean(q, Pooling(*pooling), counts_padding, out, runtime(numerics))
+    return window_mean(q, Pooling(*pooling), counts_padding, out, runtime(numerics), **options)
+
+
+def _adaptive_avg_pool(q: QTensor, out: Output, *, size: Sequence[int], numerics: str) -> Any:
+    return ops.adaptive_avg_pool(q, size, out_qparams=out, numerics=numerics)
 
 
 def _softmax(q: QTensor, out: QParams, *, axis: int, numerics: str) -> Any:
@@ -162,6 +176,7 @@ INTEGER_OPS: dict[str, Op] = {
     "q.mean": Op(_mean, Kind.INTEGER),
     "q.reduce_sum": Op(_sum, Kind.INTEGER),
     "q.avg_pool": Op(_avg_pool, Kind.INTEGER),
+    "q.adaptive_avg_pool": Op(_adaptive_avg_pool, Kind.INTEGER),
     "q.softmax": Op(_softmax, Kind.INTEGER),
     "q.concatenate": Op(_concatenate, Kind.INTEGER),
 }

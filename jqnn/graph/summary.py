@@ -129,7 +129,7 @@ def _multiply_adds(node: Node, calls: Mapping[int, Call], sizes: Sizes) -> int:
     _, inputs, results = calls[id(node)]
     if node.op.removeprefix("q.") in ("conv", "linear"):
         return results[0].size * math.prod(inputs[1].shape[:-1])
-    if node.op == "dot":
+    if node.op.removeprefix("q.") == "dot":
         return results[0].size * math.prod(inputs[0].shape[a] for a in node.options["axes"][0][0])
     inner = [
         sum(_multiply_adds(each, calls, sizes) for each in graph.nodes) for graph in node.subgraphs

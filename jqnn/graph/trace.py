@@ -44,14 +44,18 @@ class Traced:
 
 
 def trace(
-    model: Traceable, args: tuple[Any, ...], shapes: Any = None, constraints: Sequence[str] = ()
+    model: Traceable,
+    args: tuple[Any, ...],
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    passes: Callable[[Graph, Values], Graph] = simplify,
 ) -> Traced:
     """The simplified float graph. `shapes` and `constraints` are `jax.export`'s; None fixes all."""
     specs = export.symbolic_args_specs(args, shapes, constraints=tuple(constraints))
     read, results = _read(model, specs)
     values = read.values.copy()
     _require_open_reshapes(read.graph, values)
-    graph = simplify(read.graph, values)
+    graph = passes(read.graph, values)
     values.constants = {value: values.constants[value] for value in graph.constants}
 
     leaves, arguments = jax.tree.flatten(args)

@@ -188,6 +188,8 @@ def finish(
         is_needed = jnp.any(epilogue.weight_zero != 0)
         totals = lax.cond(is_needed, input_sums, lambda: jnp.zeros(shape, jnp.int32))
         sums -= epilogue.weight_zero * totals
+    if ending.keeps_sums:
+        return sums + epilogue.offset
     if ending.out_qparams is None or epilogue.target is None:
         return ending.of_reals(_reals(sums, epilogue))
     return QTensor(_codes(sums, epilogue), ending.out_qparams)

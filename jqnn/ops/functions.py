@@ -119,6 +119,7 @@ class Ending(NamedTuple):
     out_qparams: QParams | None
     numerics: Numerics
     within_step: bool = False  # keep a float bias exact wherever rounding it could cost a step
+    keeps_sums: bool = False  # give a contraction's int32 sums as they are
 
     @classmethod
     def of(cls, activation: Activation, out_qparams: QParams | None, numerics: str) -> "Ending":

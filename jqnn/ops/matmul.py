@@ -67,7 +67,7 @@ def project(
     if prepared is None:
         out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
         prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, ending)
-    if isinstance(w.shape[0], int):
+    if isinstance(w.shape[0], int) or ending.keeps_sums:
         return _at_once(x, w, prepared, ending)
     return lax.cond(
         jnp.asarray(w.shape[0]) <= epilogue.SAFE_DEPTH,

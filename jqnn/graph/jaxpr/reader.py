@@ -11,8 +11,11 @@ from jax.extend import core
 
 from jqnn._util import warn
 from jqnn.core import checks
-from jqnn.core.marks import Mark, mark_p
+from jqnn.core.marks import mark_p
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values, on_host
+from jqnn.graph.calls import OpCall, call_p
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.jaxpr.primitives import (
     COMPOUND,
@@ -155,8 +158,11 @@ class _Reader:
             return self.inline(eqn.params[_WRAPPERS[name]], inputs, self.builder.scope)
         if name in _IDENTITIES or (name == "optimization_barrier" and not has_half_floats(eqn)):
             return inputs
-        if eqn.primitive is mark_p and eqn.params["op"].name != "rank":
-            return [self._conversion(eqn.params["op"], type_of(eqn.outvars[0]), *inputs)]
+        if eqn.primitive is mark_p and (mark := eqn.params["op"]).name != "rank":
+            call = OpCall(mark.name, mark.operands, mark.options)
+            return [self._called(call, type_of(eqn.outvars[0]), inputs)]
+        if eqn.primitive is call_p:
+            return [self._called(eqn.params["call"], type_of(eqn.outvars[0]), inputs)]
         if name in COMPOUND and (results := COMPOUND[name](self.builder, eqn, inputs)):
             return results
         op, options = (
@@ -184,20 +190,34 @@ class _Reader:
         self.builder.add(Node(FOREIGN, tuple(inputs), tuple(outputs), options, self.builder.scope))
         return outputs
 
-    def _conversion(self, mark: Mark, result: Type, x: int, *leaves: int) -> int:
-        """A quantize or dequantize, whose operands a jaxpr holds as separate arrays."""
-        emit, last = self.builder.emit, mark.operands.unflatten([x, *leaves])[-1]
-        _, (dtype, *static) = getattr(last, "qparams", last).tree_flatten()
+    def _called(self, call: OpCall, result: Type, leaves: list[int]) -> int:
+        """One of the graph's own ops, whose operands a jaxpr holds as separate arrays."""
+        operands = call.operands.unflatten(leaves)
+        inputs, options = list(map(self._whole, operands)), dict(call.options)
+        for key, option in options.items():
+            if callable(option):
+                options[key] = self.subgraph(jax.make_jaxpr(option)(np.float32(0)))
+            else:
+                options[key] = plain(option)
+        y = self.builder.emit(call.op, inputs, result, **options)
+        return self.builder.emit("codes", [y], result) if isinstance(operands[-1], QParams) else y
+
+    def _whole(self, operand: Any) -> int | None:
+        """One value for a `QTensor` or `QParams` whose leaves are values."""
+        if isinstance(operand, QTensor):
+            codes, qparams = operand.tree_flatten()[0]
+            return self.builder.emit(
+                "qtensor", [codes, self._whole(qparams)], self.values.types[codes]
+            )
+        if not isinstance(operand, QParams):
+            return operand
+        leaves, (dtype, *static) = operand.tree_flatten()
         if (key := (*leaves, dtype, *static)) not in self._qparams:
             options = dict(zip(("axis", "block_size", "narrow", "rank"), static, strict=True))
-            self._qparams[key] = emit(
+            self._qparams[key] = self.builder.emit(
                 "qparams", leaves, Type((), dtype), dtype=dtype.name, **options
             )
-        inputs = [x, self._qparams[key]]
-        if mark.name == "quantize":
-            return emit("codes", [emit("quantize", inputs, result, **dict(mark.options))], result)
-        tensor = emit("qtensor", inputs, self.values.types[x])
-        return emit("dequantize", [tensor], result, **dict(mark.options))
+        return self._qparams[key]
 
     def _control_flow(self, name: str, eqn: Any) -> Call | None:
         p = eqn.params

@@ -5,6 +5,7 @@ from jqnn.graph.ir import Graph
 from jqnn.graph.passes import control
 from jqnn.graph.passes.activations import group_activations
 from jqnn.graph.passes.constants import fold_constants, inline_kept, postpone_broadcasts
+from jqnn.graph.passes.joining import join_codes
 from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
@@ -24,6 +25,15 @@ def simplify(graph: Graph, values: Values) -> Graph:
         find_means,
         group_activations,
     ):
+        graph = rewrite(graph, values)
+    return graph
+
+
+def simplify_imported(graph: Graph, values: Values) -> Graph:
+    """The same for another runtime's model, whose arithmetic has to stay as it is."""
+    graph = fold_constants(postpone_broadcasts(graph, values), values, keep=("dequantize",))
+    graph = cancel_transposes(find_softmaxes(graph, values), values, through_codes=True)
+    for rewrite in (join_codes, attach_biases, find_means, group_activations):
         graph = rewrite(graph, values)
     return graph
 

@@ -21,7 +21,7 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
             from_codes.update(() if node.layer in skipped else node.outputs)
         if node.layer in skipped:
             node = node.replace(why_float=skipped[node.layer])
-        elif _computes_floats(node, values):
+        elif computes_floats(node, values):
             node = node.replace(why_float=_reason(node, values, from_codes))
         nodes.append(node)
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
@@ -43,7 +43,7 @@ def _is_embedding(node: Node, values: Values) -> bool:
     return node.op in GATHERS and values.is_weight(node.input) and len(values.shape(node.input)) > 1
 
 
-def _computes_floats(node: Node, values: Values) -> bool:
+def computes_floats(node: Node, values: Values) -> bool:
     if _is_embedding(node, values):
         return True
     if node.op.startswith("q.") or node.op in ("quantize", "dequantize", "qparams", "convert"):

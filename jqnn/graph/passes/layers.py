@@ -59,9 +59,9 @@ def name_layers(graph: Graph, values: Values) -> Graph:
     unnamed = {op: itertools.count() for op in ("conv", "linear")}
     uses, nodes = Counter[str](), []
     for node in graph.nodes:
-        if node.op in unnamed and _is_layer(node, values):
+        if (op := node.op.removeprefix("q.")) in unnamed and _is_layer(node, values):
             path = _layer_path(values.paths.get(node.operands[1], ""))
-            name = path or node.scope or f"{node.op}_{next(unnamed[node.op])}"
+            name = path or node.scope or f"{op}_{next(unnamed[op])}"
             node = node.replace(layer=f"{name}:{uses[name]}" if uses[name] else name)
             uses[name] += 1
         nodes.append(node)
@@ -76,7 +76,10 @@ def _layer_path(weight: str) -> str:
 
 
 def _is_layer(node: Node, values: Values) -> bool:
-    return node.operands[1] in values.constants and all(map(values.is_float, node.operands))
+    is_integer = node.op.startswith("q.")
+    return node.operands[1] in values.constants and (
+        is_integer or all(map(values.is_float, node.operands))
+    )
 
 
 def fold_affine(graph: Graph, values: Values) -> Graph:

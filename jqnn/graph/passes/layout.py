@@ -9,6 +9,7 @@ convolution asks for then cancels the one that the previous convolution left beh
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jqnn.core.qparams import is_uniform
 from jqnn.graph.array_ops import REDUCTIONS
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
@@ -18,6 +19,8 @@ from jqnn.graph.run import kind
 Axes = tuple[int | None, ...]  # None stands for an axis of length 1 that the other side lacks
 
 _POOLS = ("max_pool", "min_pool", "sum_pool")
+# They treat each code alike, provided that one scale serves their result.
+_ON_EACH_CODE = ("quantize", "qtensor", "q.requantize", "q.map", "q.add", "q.sub", "q.mul")
 _IDLE_WINDOW = (1, 1, (0, 0), 1)
 
 
@@ -26,8 +29,8 @@ class View(NamedTuple):
     axes: Axes  # for each axis of the value, the axis of `base` that it is
 
 
-def cancel_transposes(graph: Graph, values: Values) -> Graph:
-    layout = _Layout(values)
+def cancel_transposes(graph: Graph, values: Values, through_codes: bool = False) -> Graph:
+    layout = _Layout(values, graph if through_codes else None)
     for node in graph.nodes:
         layout.builder.scope = node.scope
         if not layout.follow(node):
@@ -37,8 +40,8 @@ def cancel_transposes(graph: Graph, values: Values) -> Graph:
 
 
 class _Layout:
-    def __init__(self, values: Values) -> None:
-        self.values, self.builder = values, Builder(values)
+    def __init__(self, values: Values, coded: Graph | None) -> None:
+        self.values, self.builder, self._coded = values, Builder(values), coded
         self._views: dict[int, View] = {}
 
     def real(self, value: int) -> int:
@@ -53,15 +56,24 @@ class _Layout:
             return True
         if node.op == "reshape":
             return self._reshape(node)
-        if kind(node) is Kind.ELEMENTWISE:
+        if kind(node) is Kind.ELEMENTWISE or self._treats_codes_alike(node):
             return self._elementwise(node)
         if not self._views.keys() & node.operands:
             return False
-        if node.op == "linear":
+        if node.op in ("linear", "q.linear") and not self._views.keys() & node.operands[1:]:
             last = len(self.values.shape(node.input)) - 1
             order = (*(axis for axis in self._order(node.input) if axis != last), last)
             return self._run(node, order, [self._arranged(node.input, order), *node.inputs[1:]], {})
         return self._along_axes(node)
+
+    def _treats_codes_alike(self, node: Node) -> bool:
+        if self._coded is None or node.op not in ("codes", "dequantize", *_ON_EACH_CODE):
+            return False
+        if node.op not in _ON_EACH_CODE or (out := node.inputs[-1]) is None:
+            return True
+        if out in self.values.constants:
+            return is_uniform(self.values.constants[out])
+        return not self.values.shape(self._coded.producers[out].input)
 
     def _view(self, value: int) -> View:
         return self._views.get(value) or View(value, tuple(range(len(self.values.shape(value)))))
@@ -114,9 +126,11 @@ class _Layout:
             return False
         natural = tuple(range(len(shape)))
         order = next((o for o in map(self._order, leaders) if o != natural), natural)
+        if any(len(self.values.shape(value)) not in (0, len(shape)) for value in node.operands):
+            return False
         inputs = [
-            self._arranged(value, order) if self.values.shape(value) else self.real(value)
-            for value in node.operands
+            v if v is None else self._arranged(v, order) if self.values.shape(v) else self.real(v)
+            for v in node.inputs
         ]
         return self._run(node, order, inputs, {})
 
@@ -124,18 +138,19 @@ class _Layout:
         """Ops that treat each axis by itself, as their options say."""
         leader = next(value for value in node.operands if value in self._views)
         order, options = self._order(leader), node.options
-        tensors = node.operands if node.op == "concatenate" else node.operands[:1]
+        op, count = node.op.removeprefix("q."), len(node.inputs) - (kind(node) is Kind.INTEGER)
+        tensors = node.operands[: count if op == "concatenate" else 1]
         if leader not in tensors:
             return False
         shape = self.values.shape(leader)
         result_order = order
         changed: dict[str, Any]
-        if node.op in REDUCTIONS:
+        if op in (*REDUCTIONS, "mean"):
             axes = options["axes"]
             kept = [axis for axis in range(len(shape)) if axis not in axes]
             changed = {"axes": tuple(i for i, axis in enumerate(order) if axis in axes)}
             result_order = tuple(a if a is None else kept.index(a) for a in order if a not in axes)
-        elif node.op in ("concatenate", "split") and options["axis"] in order:
+        elif op in ("concatenate", "split", "softmax") and options["axis"] in order:
             changed = {"axis": order.index(options["axis"])}
         elif node.op in _POOLS:
             windows = list(zip(*options["pooling"], strict=True))
@@ -149,7 +164,7 @@ class _Layout:
         else:
             return False
         inputs = [self._arranged(value, order) for value in tensors]
-        rest = map(self.real, node.operands[len(tensors) :])
+        rest = (v if v is None else self.real(v) for v in node.inputs[len(tensors) :])
         return self._run(node, result_order, [*inputs, *rest], changed)
 
 

@@ -8,6 +8,7 @@ from jqnn.graph.builder import Builder, Values, rewrite_each
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.passes import control
+from jqnn.graph.passes.rules import CONTRACTIONS
 from jqnn.graph.run import kind
 
 
@@ -25,8 +26,10 @@ def attach_biases(graph: Graph, values: Values) -> Graph:
 def _with_bias(add: Node, y: int, bias: int, graph: Graph, builder: Builder) -> Node | None:
     values, layer = builder.values, graph.producers.get(y)
     shape = values.shape(y)
-    if layer is None or layer.op not in ("conv", "dot") or graph.sole_reader(y) is None:
+    if layer is None or layer.op not in CONTRACTIONS or graph.sole_reader(y) is None:
         return None
+    if len(layer.operands) > 2:
+        return None  # it has a bias
     if not shape or values.shape(bias) != (*(1,) * (len(shape) - 1), shape[-1]):
         return None
     (x, w), options = layer.operands[:2], dict(layer.options)

@@ -1,0 +1,85 @@
+"""From an importer's interpreter to a `QModel`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jqnn._util import first_line, warn
+from jqnn.graph.ir import Graph
+from jqnn.graph.passes import simplify_imported
+from jqnn.graph.passes.constants import fold_constants
+from jqnn.graph.passes.explain import computes_floats
+from jqnn.graph.passes.integerize import integerize
+from jqnn.graph.passes.layers import name_layers
+from jqnn.graph.passes.trial import Trial
+from jqnn.graph.qmodel import Program, QModel
+from jqnn.graph.trace import BATCH, Traceable, trace
+
+Function = Callable[..., Any]
+
+
+def build(
+    function: Function,
+    args: tuple[Any, ...],
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    *,
+    metadata: Mapping[str, str],
+    fuse_as: str | None = None,
+) -> QModel:
+    """The model that `function(*args)` computes. Its layers are named by their name stacks.
+
+    Args:
+        args: Arrays, or their shapes and types, at sizes at which the model runs.
+        shapes, constraints: As in `jax.export`. None fixes every size.
+        fuse_as: The runtime, if it runs dequantize → op → quantize as an integer op.
+    """
+    model = Traceable(lambda _, *arrays: function(*arrays))
+    traced = trace(model, args, shapes, constraints, simplify_imported)
+    graph, values = traced.graph, traced.values
+    if fuse_as is not None:
+        graph = integerize(graph, values, Trial(values, dict(traced.signature.example)), fuse_as)
+    graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
+    nodes = (
+        node.replace(why_float="the original does it in float")
+        if computes_floats(node, values)
+        else node
+        for node in graph.nodes
+    )
+    graph = Graph(graph.inputs, tuple(nodes), graph.outputs)
+    return QModel(Program(graph, traced.signature, tuple(metadata.items())), values.constants)
+
+
+def build_for_any_batch(function: Function, args: tuple[Any, ...], **options: Any) -> QModel:
+    """`build` for a function of fixed shapes. If those hold one example, it takes any number.
+
+    Each example gets what it would get alone, whatever the function does with its leading axis,
+    and the results are joined along theirs.
+    """
+    single = [x.shape[:1] == (1,) for x in args]
+    # Beside larger inputs, a vector of one number is a setting rather than a batch.
+    larger = [is_single and x.ndim > 1 for x, is_single in zip(args, single, strict=True)]
+    batched = larger if any(larger) else single
+    if not any(batched):
+        return build(function, args, **options)
+
+    def for_batch(*arrays: Any) -> Any:
+        examples = [x[:, None] if b else x for x, b in zip(arrays, batched, strict=True)]
+        results = jax.vmap(function, [0 if b else None for b in batched])(*examples)
+        return jax.tree.map(_joined, results)
+
+    shapes = tuple(f"{BATCH}, ..." if is_batched else None for is_batched in batched)
+    try:
+        return build(for_batch, args, shapes, **options)
+    except Exception as error:  # a fault of the model itself is raised again below
+        cause = first_line(error)
+    model = build(function, args, **options)
+    warn(f"the model takes only batches of 1; use jax.vmap for more. Others fail with {cause}")
+    return model
+
+
+def _joined(y: Any) -> Any:
+    if y.ndim < 2:
+        raise ValueError("an output is a single number, with no axis for the examples")
+    return y.reshape(y.shape[0] * y.shape[1], *y.shape[2:])

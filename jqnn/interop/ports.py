@@ -1,0 +1,33 @@
+"""The names and parameters of an imported model's inputs and outputs, kept as its metadata."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from jqnn.core.qparams import QParams, is_uniform
+from jqnn.graph.qmodel import QModel
+
+
+class Port(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    scale: float | None = None  # of a tensor that the model takes or gives as codes
+    zero_point: int | None = None
+
+    @classmethod
+    def of(cls, name: str, qparams: QParams | None = None) -> "Port":
+        if qparams is None or not is_uniform(qparams):
+            return cls(name)
+        return cls(name, qparams.scale.item(), int(qparams.zero_point.item()))
+
+
+def described(inputs: Iterable[Port], outputs: Iterable[Port]) -> dict[str, str]:
+    sides = {"inputs": list(inputs), "outputs": list(outputs)}
+    return {side: msgspec.json.encode(ports).decode() for side, ports in sides.items()}
+
+
+def ports(qmodel: QModel, side: str) -> list[Port]:
+    """The "inputs" or the "outputs". A model that was not imported has none."""
+    try:
+        return msgspec.json.decode(qmodel.metadata.get(side, "[]"), type=list[Port])
+    except msgspec.DecodeError:  # the user's own text under that key
+        return []
