@@ -56,6 +56,10 @@ def _conv(
     x: Array, w: Array, bias: Array | None, *, geometry: Sequence[Any], dtype: str, precision: Any
 ) -> Array:
     strides, padding, dilation, input_dilation, groups = geometry
+    if any(jax.export.is_symbolic_dim(n) for pair in padding for n in pair):  # lax refuses those
+        widths = [(*pair, gap - 1) for pair, gap in zip(padding, input_dilation, strict=True)]
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *widths, (0, 0, 0)])
+        padding, input_dilation = "VALID", None
     y = lax.conv_general_dilated(
         *(x, w.astype(x.dtype), strides, padding, input_dilation, dilation),
         dimension_numbers=channels_last(x.ndim),
