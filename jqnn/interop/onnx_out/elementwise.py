@@ -1,0 +1,165 @@
+"""Rules for the ops that work on each element by itself."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor
+from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
+
+
+def computed(op: str, w: Writer, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
+    """One ONNX operator on operands of one type."""
+    operands, order = w.aligned(*inputs)
+    dtype = working_type(inputs[-1].dtype)
+    name = w.emit(op, *(w.unpacked(x, dtype) for x in operands), **attributes)
+    return w.packed(name, bool if op in _TESTS else dtype, like.replace(order=order))
+
+
+def _bitwise(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+    if like.dtype != bool:
+        return computed(f"Bitwise{op}", w, like, *inputs)
+    operands, order = w.aligned(*inputs)
+    return like.held_in(w.emit(op, *operands), order)
+
+
+def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
+    if x.dtype == like.dtype:
+        return x
+    if x.is_float and like.dtype.kind in "iu":
+        # JAX saturates and takes NaN to 0, where Cast is undefined. float64 holds the bounds.
+        info, reals = np.iinfo(like.dtype), w.unpacked(x, np.float64)
+        bounds = np.float64(info.min), np.float64(min(info.max, 2**63 - 1024))
+        numbers = w.emit("Where", w.emit("IsNaN", reals), np.float64(0), reals)
+        return w.packed(w.emit("Clip", numbers, *bounds), np.float64, like.replace(order=x.order))
+    held = working_type(x.dtype)
+    return w.packed(w.unpacked(x, held), held, like.replace(order=x.order))
+
+
+def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
+    if which.dtype != bool:
+        chosen = cases[0]
+        for index, case in enumerate(cases[1:], 1):
+            chosen = w("select", w("ge", which, index), chosen, case)
+        return chosen
+    (which, otherwise, chosen), order = w.aligned(which, *cases)
+    dtype = working_type(like.dtype)
+    name = w.emit("Where", which, w.unpacked(chosen, dtype), w.unpacked(otherwise, dtype))
+    return w.packed(name, dtype, like.replace(order=order))
+
+
+def _pow(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name))
+
+
+def _integer_pow(w: Writer, like: Tensor, x: Tensor, *, power: int) -> Tensor:
+    if power <= 0:
+        if power < 0:
+            return w("div", 1, w("integer_pow", x, power=-power))
+        return w("broadcast", w.packed(np.int32(1), np.int32, _scalar(like)), shape=like.shape)
+    if power == 1:
+        return x
+    square = w("square", w("integer_pow", x, power=power // 2))
+    return w("mul", x, square) if power % 2 else square
+
+
+def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
+    nearest = computed("Round", w, like, x)
+    if to_even:
+        return nearest
+    is_tie = w("eq", w("abs", w("sub", x, nearest)), 0.5)
+    return w("select", is_tie, nearest, w("add", x, w("mul", w("sign", x), 0.5)))
+
+
+def _log1p(w: Writer, like: Tensor, x: Tensor) -> Tensor:
+    """The quotient makes up for what rounding 1 + x lost."""
+    grown = w("add", x, 1)
+    kept, log = w("sub", grown, 1), w("log", grown)
+    corrected = w("select", w("eq", kept, x), w("mul", log, w("div", x, kept)), log)
+    return w("select", w("eq", kept, 0), corrected, x)
+
+
+def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    def is_negative(z: Tensor) -> Tensor:  # as -0.0 is
+        return w("lt", w("add", z, w("div", 1, z)), 0)
+
+    angle = w("select", w("eq", y, 0), w("atan", w("div", y, x)), y)
+    turned = w("select", is_negative(y), w("add", angle, math.pi), w("sub", angle, math.pi))
+    return w("select", is_negative(x), angle, turned)
+
+
+def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
+    if tuple(bounds) == (0, math.inf):
+        return computed("Relu", w, like, x)
+    low, high = (np.array(bound, x.dtype).astype(working_type(x.dtype)) for bound in bounds)
+    return x.held_in(w.emit("Clip", x, low, high))
+
+
+def _iota(w: Writer, like: Tensor, *, shape: tuple[Any, ...], axis: int, dtype: str) -> Tensor:
+    length = w.emit("Squeeze", w.sizes([shape[axis]]), integers(0))
+    steps = w.emit("Range", np.int64(0), length, np.int64(1))
+    line = w.packed(steps, np.int64, like.replace(shape=(shape[axis],), order=(0,)))
+    along = tuple(size if each == axis else 1 for each, size in enumerate(shape))
+    return w("broadcast", w("reshape", line, shape=along), shape=shape)
+
+
+def _size(w: Writer, like: Tensor, *, size: Any, dtype: str) -> Tensor:
+    return w.packed(w.emit("Squeeze", w.sizes([size]), integers(0)), np.int64, like)
+
+
+def _bitcast(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
+    is_whole = all(jnp.issubdtype(each.dtype, jnp.integer) for each in (x, like))
+    if not is_whole or x.dtype.itemsize != like.dtype.itemsize:
+        raise NoOnnxForm(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
+    return w("convert", x, dtype=dtype)
+
+
+def _scalar(like: Tensor) -> Tensor:
+    return like.replace(shape=(), order=())
+
+
+_TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_NAMESAKES = (
+    *("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign", "floor", "ceil", "sqrt"),
+    *("exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+_OPERATORS = {
+    **{op: op.title() for op in _NAMESAKES},
+    **dict(zip(("eq", "lt", "le", "gt", "ge"), _TESTS, strict=True)),
+    "logistic": "Sigmoid",
+}
+
+RULES: dict[str, Rule] = {
+    **{op: functools.partial(computed, name) for op, name in _OPERATORS.items()},
+    **{f"bitwise_{op.lower()}": functools.partial(_bitwise, op) for op in ("And", "Or", "Xor")},
+    "bitwise_not": functools.partial(_bitwise, "Not"),
+    "rem": functools.partial(computed, "Mod", fmod=1),
+    "leaky_relu": lambda w, like, x, *, slope: computed(
+        "LeakyRelu", w, like, x, alpha=float(slope)
+    ),
+    "ne": lambda w, _, a, b: w("bitwise_not", w("eq", a, b)),
+    "is_finite": lambda w, _, x: w("lt", w("abs", x), math.inf),
+    "square": lambda w, _, x: w("mul", x, x),
+    "rsqrt": lambda w, like, x: computed("Reciprocal", w, like, w("sqrt", x)),
+    "cbrt": lambda w, _, x: w("mul", w("sign", x), w("pow", w("abs", x), 1 / 3)),
+    "exp2": lambda w, _, x: w("pow", 2, x),
+    # Unlike exp(x) - 1, this stays accurate near 0.
+    "expm1": lambda w, _, x: w("mul", w("tanh", w("mul", x, 0.5)), w("add", w("exp", x), 1)),
+    "erfc": lambda w, _, x: w("sub", 1, w("erf", x)),
+    "log1p": _log1p,
+    "atan2": _atan2,
+    "pow": _pow,
+    "integer_pow": _integer_pow,
+    "round": _round,
+    "convert": _convert,
+    "bitcast": _bitcast,
+    "select": _select,
+    "clamp": _clamp,
+    "iota": _iota,
+    "size": _size,
+    "barrier": lambda w, _, *inputs: list(inputs),
+}

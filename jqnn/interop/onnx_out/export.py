@@ -1,0 +1,104 @@
+"""`to_onnx`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jqnn._util import PathLike, lookup, warn, writable_file
+from jqnn.graph import trees
+from jqnn.graph.qmodel import Program, QModel, parts
+from jqnn.interop.onnx_out import layers
+from jqnn.interop.onnx_out.protos import Nodes
+from jqnn.interop.onnx_out.result import OnnxExport
+from jqnn.interop.onnx_out.walk import Walk
+from jqnn.interop.ports import ports
+from jqnn.interop.symbolic import require_qmodel
+
+
+def to_onnx(
+    qmodel: QModel,
+    path: PathLike,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    weight_dtype: str = "auto",
+    external_data: bool | None = None,
+) -> OnnxExport:
+    """Write the model in QDQ form, with its open sizes, and say what will run in float.
+
+    Args:
+        qmodel: The model. The file takes and returns its arrays, in their layouts and types.
+        path: The file to write. Nothing is written if any op has no ONNX form.
+        input_names: One for each array that it takes. By default they are those of the file that
+            it was imported from, or else come from its arguments' structure.
+        output_names: The same for the arrays that it returns.
+        weight_dtype: How the layers' codes are stored. On x86, "int8" is the faster, but without
+            VNNI its sums can saturate; those of "uint8" never do. "auto" is uint8 for a
+            convolution of up to 4 channels, and otherwise the model's own type.
+        external_data: Whether the weights go beside it, to `path` + ".data". By default they do
+            if one file cannot hold them, at 2 GB.
+    """
+    (program, constants), file = parts(require_qmodel(qmodel)), writable_file(path)
+    lookup("weight_dtype", weight_dtype, dict.fromkeys(("auto", "int8", "uint8")))
+    arguments, results = map(
+        trees.skeleton, (program.signature.arguments, program.signature.results)
+    )
+    arguments = arguments[0] if len(arguments) == 1 else arguments
+    inputs = _names("input", input_names, arguments, qmodel, taken=())
+    outputs = _names("output", output_names, results, qmodel, taken=inputs)
+
+    nodes = Nodes(reserved=(*inputs, *outputs))
+    walk = Walk(program, constants, nodes, inputs, weight_dtype)
+    given, found = walk.run()
+    for y, name in zip(found, outputs, strict=True):
+        nodes.expose(str(y.source), name)
+    sides = [
+        [(name, x.shape, x.dtype) for name, x in zip(names, tensors, strict=True)]
+        for names, tensors in ((inputs, given), (outputs, found))
+    ]
+    nbytes = sum(f.stat().st_size for f in nodes.save(file, sides[0], sides[1], external_data))
+    _warn_of_differences(program, walk)
+    floats = tuple(walk.float_ops), tuple(walk.float_layers)
+    return OnnxExport(Path(path), nbytes, inputs, outputs, *floats)
+
+
+def _names(
+    side: str, given: Sequence[str] | None, tree: Any, qmodel: QModel, taken: Sequence[str]
+) -> tuple[str, ...]:
+    paths = [path.replace("/", "_") for path in trees.leaf_names(tree)]
+
+    def are_usable(names: Sequence[Any]) -> bool:
+        is_text = all(isinstance(name, str) and name for name in names)
+        return is_text and len(names) == len(set(names).difference(taken)) == len(paths)
+
+    if given is not None:
+        names = (given,) if isinstance(given, str) else tuple(given)
+        if not are_usable(names):
+            raise ValueError(
+                f"{side}_names={given!r} must give each of the model's {len(paths)} {side}s "
+                "a name that no other input or output has"
+            )
+        return names
+    choices: tuple[Sequence[str], ...] = (
+        [port.name for port in ports(qmodel, f"{side}s")],
+        [f"{side}_{path}" if path[:1].isdigit() else path or side for path in paths],
+        [f"{side}_{path}" for path in paths],
+    )
+    numbered = [f"{max(taken, key=len, default='')}{side}_{i}" for i in range(len(paths))]
+    return tuple(next((names for names in choices if are_usable(names)), numbered))
+
+
+def _warn_of_differences(program: Program, walk: Walk) -> None:
+    lost = [name for name, node in walk.float_layers.items() if node.op in layers.RULES]
+    if lost:
+        reasons = {step.reason: None for step in walk.float_ops if step.name in lost}
+        warn(
+            f"ONNX Runtime will run these integer layers in float: {', '.join(lost)}. "
+            f"Reasons: {'; '.join(reasons)}"
+        )
+    used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
+    if others := sorted(used - {"onnx"}):
+        warn(
+            f"the model rounds as {' and '.join(map(repr, others))}, but the file rounds as ONNX "
+            "does, so each op's results can be a step apart. To match, quantize with numerics: onnx"
+        )

@@ -1,0 +1,113 @@
+"""Rules for the ops that move values to fixed places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jqnn.interop.onnx_out.tensors import Tensor, is_static
+from jqnn.interop.onnx_out.writer import Rule, Writer, integers
+
+_BEFORE_FIRST = np.iinfo(np.int64).min
+
+
+def _transpose(w: Writer, like: Tensor, x: Tensor, *, order: Sequence[int]) -> Tensor:
+    return like.replace(source=x.source, order=tuple(map(list(order).index, x.order)))
+
+
+def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+    if x.shape == like.shape:
+        return x
+    if x.content is not None:
+        return like.replace(source=x.content.reshape(shape))
+    # An axis of length 1 can lie anywhere.
+    spanning = [axis for axis in x.order if x.shape[axis] != 1]
+    x = x if spanning == sorted(spanning) else w.arranged(x)
+    if 0 in shape:
+        return like.held_in(w.emit("Reshape", x, w.sizes(shape), allowzero=1))
+    if sum(not is_static(size) for size in shape) == 1:
+        shape = [size if is_static(size) else -1 for size in shape]
+    return like.held_in(w.emit("Reshape", x, w.sizes(shape)))
+
+
+def _broadcast(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+    x = w("reshape", x, shape=(1,) * (like.ndim - x.ndim) + x.shape)
+    if x.shape == like.shape:
+        return x
+    growth = [new if old == 1 else 1 for old, new in zip(x.shape, shape, strict=True)]
+    return like.held_in(w.emit("Expand", x, w.sizes(x.stored(growth))), x.order)
+
+
+def _tile(w: Writer, like: Tensor, x: Tensor, *, repeats: Sequence[Any]) -> Tensor:
+    return like.held_in(w.emit("Tile", x, w.sizes(x.stored(repeats))), x.order)
+
+
+def _reverse(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    if not axes:
+        return x
+    last, end = (integers(*[index] * len(axes)) for index in (-1, _BEFORE_FIRST))
+    places = integers(*(x.places[axis] for axis in axes))
+    return x.held_in(w.emit("Slice", x, last, end, places, last))
+
+
+def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tensor:
+    axes = [axis for axis, each in enumerate(ranges) if tuple(each) != (0, x.shape[axis], 1)]
+    if not axes:
+        return x
+    starts, ends, steps = map(w.sizes, zip(*(ranges[axis] for axis in axes), strict=True))
+    places = integers(*(x.places[axis] for axis in axes))
+    return like.held_in(w.emit("Slice", x, starts, ends, places, steps), x.order)
+
+
+def sliced(w: Writer, x: Tensor, ranges: dict[int, tuple[Any, Any]]) -> Tensor:
+    """`x` from a start to an end, along some of its axes."""
+    return w("slice", x, ranges=[(*ranges.get(a, (0, n)), 1) for a, n in enumerate(x.shape)])
+
+
+def _split(
+    w: Writer, likes: list[Tensor], x: Tensor, *, sizes: Sequence[Any], axis: int
+) -> list[Tensor]:
+    names = w.emit_many("Split", len(likes), x, w.sizes(sizes), axis=x.places[axis])
+    return [like.held_in(name, x.order) for like, name in zip(likes, names, strict=True)]
+
+
+def _concatenate(w: Writer, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
+    operands, order = w.aligned(*parts)
+    return like.held_in(w.emit("Concat", *operands, axis=order.index(axis % like.ndim)), order)
+
+
+def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]) -> Tensor:
+    for axis, (_, _, gap) in enumerate(widths):
+        x = _spread(w, x, fill, axis, gap) if gap else x
+    before, after = ([width[side] for width in widths] for side in (0, 1))
+    if all(size == 0 for size in (*before, *after)):
+        return like.replace(source=x.source, order=x.order)
+    pads = w.sizes(x.stored(before) + x.stored(after))
+    if x.dtype.itemsize == 2 and not x.is_float:  # ONNX Runtime has no kernel for these
+        name = w.emit("Pad", w.unpacked(x, np.int32), pads, w.unpacked(fill, np.int32))
+        return w.packed(name, np.int32, like.replace(order=x.order))
+    return like.held_in(w.emit("Pad", x, pads, fill), x.order)
+
+
+def _spread(w: Writer, x: Tensor, fill: Tensor, axis: int, gap: int) -> Tensor:
+    """`x` with `gap` copies of `fill` between neighbours along `axis`."""
+    head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    columns = w("reshape", x, shape=(*head, length, 1, *tail))
+    widths = [(0, gap * (each == axis + 1), 0) for each in range(columns.ndim)]
+    spread = w(
+        "reshape", w("pad", columns, fill, widths=widths), shape=(*head, length * (gap + 1), *tail)
+    )
+    return sliced(w, spread, {axis: (0, spread.shape[axis] - gap)})
+
+
+RULES: dict[str, Rule] = {
+    "transpose": _transpose,
+    "reshape": _reshape,
+    "broadcast": _broadcast,
+    "tile": _tile,
+    "reverse": _reverse,
+    "slice": _slice,
+    "split": _split,
+    "concatenate": _concatenate,
+    "pad": _pad,
+}

@@ -1,0 +1,183 @@
+"""Writing a model's graph, one node at a time."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+
+from jqnn._text import printable
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.array_ops import ARRAY_OPS
+from jqnn.graph.dims import is_fixed, resolve
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.op import Kind
+from jqnn.graph.qmodel import Program
+from jqnn.graph.run import Runner, kind
+from jqnn.interop.onnx_out import (
+    contractions,
+    elementwise,
+    indexing,
+    integer,
+    layers,
+    moves,
+    pools,
+    reductions,
+)
+from jqnn.interop.onnx_out.codes import movable
+from jqnn.interop.onnx_out.protos import Nodes
+from jqnn.interop.onnx_out.result import FloatStep
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, carrier, constant
+from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
+
+OPERATORS: Mapping[str, Rule] = MappingProxyType(
+    {
+        op: rule
+        for module in (
+            elementwise,
+            moves,
+            indexing,
+            reductions,
+            pools,
+            contractions,
+            layers,
+            integer,
+        )
+        for op, rule in module.RULES.items()
+    }
+    | {"map": lambda w, x, *, body: body(x)}
+)
+
+
+class Walk:
+    def __init__(
+        self,
+        program: Program,
+        constants: Mapping[int, Any],
+        nodes: Nodes,
+        inputs: Sequence[str],
+        weight_dtype: str,
+    ) -> None:
+        self._graph, self._constants = program.graph, dict(constants)
+        self._sizes = symbolic_sizes(program.signature)
+        self._inputs = symbolic_inputs(program.signature, self._sizes)
+        self._names = inputs
+        self._writer = Writer(OPERATORS, nodes, program.signature, inputs, weight_dtype)
+        self.float_ops: list[FloatStep] = []
+        self.float_layers: dict[str, Node] = {}
+
+    def run(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The model's inputs and outputs, in their own types and layouts."""
+        w, refusals, place = self._writer, dict[str, dict[str, None]](), "at the start"
+        inputs = list(map(Tensor.of, self._names, self._inputs))
+        known = {v: self._entering(x) for v, x in zip(self._graph.inputs, inputs, strict=True)}
+        for node in self._graph.nodes:
+            where = node.layer or node.scope or place
+            w.place, w.float_reasons = node.layer or node.scope or node.op, {}
+            try:
+                self._write(node, known)
+            except NoOnnxForm as error:
+                for problem in error.args:
+                    label = problem if isinstance(problem, _Missing) else f"{node.op} ({problem})"
+                    refusals.setdefault(label, {})[where] = None
+                known.update(zip(node.outputs, self._stand_ins[id(node)], strict=True))
+            self._note_floats(node, where)
+            place = f"after {node.layer}" if node.layer else place
+        if refusals:
+            lines = (printable(f"  {op}: {', '.join(places)}") for op, places in refusals.items())
+            raise ValueError("\n".join(["to_onnx cannot write these ops:", *lines]))
+        w.place = "output"
+        outputs = (w.arranged(self._value(value, known)) for value in self._graph.outputs)
+        return inputs, [y.held_in(w.name(w.unpacked(y, y.dtype))) for y in outputs]
+
+    def _entering(self, x: Tensor) -> Tensor:
+        self._writer.place = str(x.source)
+        return x if carrier(x.dtype) == x.dtype else self._writer.packed(x.source, x.dtype, x)
+
+    def _value(self, value: int | None, known: Mapping[int, Any]) -> Any:
+        if value is None or value in known:
+            return known.get(value)  # type: ignore[arg-type]
+        content = self._constants[value]
+        if jax.dtypes.issubdtype(content.dtype, jax.dtypes.extended):
+            raise NoOnnxForm(f"ONNX has no type {content.dtype}")
+        return constant(content)
+
+    def _write(self, node: Node, known: dict[int, Any]) -> None:
+        if missing := _missing(node):
+            raise NoOnnxForm(*missing)
+        if self._is_weight_move(node):
+            runner = Runner(self._constants, {})
+            (self._constants[node.output],) = runner.call(node, [self._constants[node.input]])
+            return
+        w, inputs = self._writer, [self._value(value, known) for value in node.inputs]
+        options = {name: self._bound(option) for name, option in node.options.items()}
+        if kind(node) is Kind.MOVE:
+            inputs[0] = movable(w, inputs[0])
+        if node.op in ARRAY_OPS and node.op != "map":
+            results = w(node.op, *inputs, **options)
+        else:
+            results = OPERATORS[node.op](w, *inputs, **options)
+        results = results if isinstance(results, list) else [results]
+        known.update(zip(node.outputs, results, strict=True))
+
+    def _is_weight_move(self, node: Node) -> bool:
+        """Such a move is made now, so that the parameters can follow it."""
+        return (
+            node.op in ("reshape", "transpose")
+            and isinstance(self._constants.get(node.input), QTensor)
+            and is_fixed(tuple(node.options.values()))
+        )
+
+    def _bound(self, option: Any) -> Any:
+        if isinstance(option, Graph):
+            return functools.partial(self._inline, option)
+        return resolve(option, self._sizes)
+
+    def _inline(self, body: Graph, *inputs: Tensor) -> list[Tensor]:
+        known = dict(zip(body.inputs, inputs, strict=True))
+        for node in body.nodes:
+            self._write(node, known)
+        return [self._value(value, known) for value in body.outputs]
+
+    def _note_floats(self, node: Node, where: str) -> None:
+        reasons = self._writer.float_reasons
+        if node.why_float or node.op in contractions.RULES:
+            reasons[""] = ": ".join(filter(None, ("float in jqnn too", node.why_float)))
+        op = "elementwise" if node.op in ("map", "q.map", "q.fused") else node.op.removeprefix("q.")
+        self.float_ops += [FloatStep(where, part or op, why) for part, why in reasons.items()]
+        if "" in reasons and (node.layer or node.op in layers.RULES):
+            self.float_layers[where] = node
+
+    @functools.cached_property
+    def _stand_ins(self) -> dict[int, list[Any]]:
+        """Each node's results without their content, so that the walk can pass a refused node."""
+        results: dict[int, list[Any]] = {}
+
+        def stand_in(x: Any) -> Any:
+            if isinstance(x, QParams):
+                return constant(QParams(1.0, dtype=x.dtype))
+            params = stand_in(x.qparams) if isinstance(x, QTensor) else None
+            return Tensor.of("refused", x).replace(params=params)
+
+        def watch(node: Node, _: list[Any], outputs: list[Any]) -> None:
+            results[id(node)] = list(map(stand_in, outputs))
+
+        runner = Runner(self._constants, self._sizes, watch=watch)
+        jax.eval_shape(functools.partial(runner.run, self._graph), *self._inputs)
+        return results
+
+
+class _Missing(str):
+    """The name of an op without a rule."""
+
+
+def _missing(node: Node) -> list[_Missing]:
+    nested = (inner for graph in node.subgraphs for inner in graph.walk())
+    return [
+        _Missing(each.options.get("primitive", each.op))
+        for each in (node, *nested)
+        if each.op not in OPERATORS
+    ]

@@ -1,0 +1,157 @@
+"""What every rule writes with."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export
+
+from jqnn.graph.array_ops import ARRAY_OPS
+from jqnn.graph.op import Kind
+from jqnn.graph.signature import Signature
+from jqnn.interop.onnx_out.protos import Nodes, element_type
+from jqnn.interop.onnx_out.sizes import Sizes
+from jqnn.interop.onnx_out.tensors import (
+    INT8_OFFSET,
+    NoOnnxForm,
+    Tensor,
+    carried,
+    carrier,
+    constant,
+)
+
+Operand = Tensor | str | np.ndarray | np.generic | None
+Rule = Callable[..., Any]
+
+# In QDQ form these stand between a DequantizeLinear and a QuantizeLinear, which runtimes drop.
+_BETWEEN_PAIRS = ("MaxPool", "Reshape", "Transpose")
+# ONNX Runtime's optimizer moves other nodes across these.
+_TRANSPARENT = (*_BETWEEN_PAIRS, "Slice", "Squeeze", "Unsqueeze", "Cast")
+
+
+class Writer:
+    """Calling it writes one of the graph's array ops, so that rules can build on each other.
+
+    An array rule takes the writer, a nameless `Tensor` with the result's shape and type, and the
+    op's inputs and options.
+    """
+
+    def __init__(
+        self,
+        rules: Mapping[str, Rule],
+        nodes: Nodes,
+        signature: Signature,
+        inputs: Sequence[str],
+        weight_dtype: str,
+    ) -> None:
+        self.nodes, self._rules, self.weight_dtype = nodes, rules, weight_dtype
+        self.sizes = Sizes(signature, inputs, self.emit)
+        self.place = ""  # what new nodes are named after
+        # Why the integer op at hand will run in float, under "", or why a named part of it will.
+        self.float_reasons: dict[str, str] = {}
+
+    def __call__(self, op: str, *inputs: Any, **options: Any) -> Any:
+        """A number or a size among the inputs takes the type of the last tensor."""
+        dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
+        tensors: list[Any] = [
+            x if x is None or isinstance(x, Tensor) else self._number(x, dtype) for x in inputs
+        ]
+        types = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
+        like = jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types)
+        for leaf in jax.tree.leaves((types, like)):
+            if np.dtype(leaf.dtype).kind == "c":
+                raise NoOnnxForm("ONNX does not compute on complex numbers")
+        params = tensors[0].params if ARRAY_OPS[op].kind is Kind.MOVE else None
+        like = jax.tree.map(lambda x: Tensor.of("", x).replace(params=params), like)
+        return self._rules[op](self, like, *tensors, **options)
+
+    def emit(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+        """One ONNX node. A `Tensor` goes in as it is held, and a NumPy array as it is."""
+        x = inputs[0]
+        if op in _BETWEEN_PAIRS and isinstance(x, Tensor) and x.params and x.dtype.itemsize == 1:
+            grid = (x.params.scale, x.params.zero_point)
+            moved = self.emit(
+                op, self.emit("DequantizeLinear", x, *grid), *inputs[1:], **attributes
+            )
+            return self.emit("QuantizeLinear", moved, *grid)
+        return self.emit_many(op, 1, *inputs, **attributes)[0]
+
+    def emit_many(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
+        names = list(map(self.name, inputs))
+        while not names[-1]:
+            names.pop()
+        return self.nodes.add(op, names, count, f"{self.place}/{op}", attributes)
+
+    def name(self, x: Operand) -> str:
+        if isinstance(x, Tensor):
+            x = x.source if isinstance(x.source, str) else carried(x.source)
+        if x is None or isinstance(x, str):
+            return x or ""
+        return self.nodes.constant(np.asarray(x), f"{self.place}/constant")
+
+    def arranged(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`x` held in that order of its axes; by default, in the natural one."""
+        order = tuple(range(x.ndim) if order is None else order)
+        moves = [x.places[axis] for axis in order]
+        if order == x.order:
+            return x
+        if isinstance(x.source, np.ndarray):
+            return x.replace(source=x.source.transpose(moves), order=order)
+        return x.held_in(self.emit("Transpose", x, perm=moves), order)
+
+    def aligned(self, *tensors: Tensor) -> tuple[list[Tensor], tuple[int, ...]]:
+        """Operands that broadcast together, in the order of the one with the most axes to move."""
+        lead = max(
+            tensors, key=lambda x: (x.ndim, x.content is None, sum(size != 1 for size in x.shape))
+        )
+        return [self.arranged(x, lead.order) if x.ndim else x for x in tensors], lead.order
+
+    def cast(self, name: Operand, dtype: Any) -> str:
+        return self.emit("Cast", name, to=element_type(dtype))
+
+    def unpacked(self, x: Tensor, dtype: Any) -> Operand:
+        """The values of `x` in a plain ONNX tensor of that type."""
+        if isinstance(x.source, np.ndarray) and np.can_cast(x.dtype, dtype):
+            return x.source.astype(dtype)
+        name, held = self.name(x), carrier(x.dtype)
+        if x.dtype == np.int8:
+            held = np.dtype(np.int32)
+            name = self.emit("Sub", self.cast(name, held), np.int32(INT8_OFFSET))
+        return name if held == dtype else self.cast(name, dtype)
+
+    def packed(self, name: Operand, held: Any, like: Tensor) -> Tensor:
+        """A plain ONNX tensor of the type `held`, rounded to the type of `like`."""
+        if like.dtype == np.int8:
+            whole = name if held == np.int32 else self.cast(name, np.int32)
+            name, held = self.emit("Add", whole, np.int32(INT8_OFFSET)), np.int32
+        elif like.is_float and held != like.dtype:
+            name, held = self.cast(name, like.dtype), like.dtype
+        if held != carrier(like.dtype):
+            name = self.cast(name, carrier(like.dtype))
+        return like.held_in(self.name(name))
+
+    def fenced(self, x: Tensor, *producers: str) -> Tensor:
+        """`x` behind a no-op if one of `producers` made it, so that no optimizer joins the two."""
+        node = self.nodes.producers.get(x.source) if isinstance(x.source, str) else None
+        while node is not None and node.op_type in _TRANSPARENT:
+            node = self.nodes.producers.get(node.input[0])
+        is_exposed = node is not None and node.op_type in producers
+        return x.held_in(self.emit("Max", x)) if is_exposed else x
+
+    def _number(self, number: Any, dtype: Any) -> Tensor:
+        if export.is_symbolic_dim(number):
+            return self("size", size=number, dtype=dtype.name)
+        return constant(np.array(number, dtype))
+
+
+def working_type(dtype: np.dtype) -> np.dtype:
+    """A type with the values of `dtype`, for which ONNX Runtime has all its kernels."""
+    if dtype.kind in "biu":
+        return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    return carrier(dtype)
+
+
+def integers(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
