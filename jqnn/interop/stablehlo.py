@@ -1,0 +1,66 @@
+"""A model as StableHLO, through `jax.export`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import export
+
+from jqnn._util import PathLike, lookup, replacing, writable_file
+from jqnn.graph import trees
+from jqnn.graph.qmodel import QModel, parts
+from jqnn.interop.symbolic import require_qmodel, symbolic_inputs, symbolic_sizes
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def to_stablehlo(
+    qmodel: QModel,
+    path: PathLike | None = None,
+    *,
+    platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+) -> export.Exported:
+    """The model with its weights and its open sizes, for all of `platforms` at once.
+
+    If `path` is given, it gets the serialized form, which `jax.export.deserialize` loads without
+    jqnn. So that it can, any container but a tuple, a list or a dict becomes a dict of its fields.
+    """
+    signature = parts(require_qmodel(qmodel))[0].signature
+    platforms = (platforms,) if isinstance(platforms, str) else tuple(dict.fromkeys(platforms))
+    if not platforms:
+        raise ValueError(f"platforms=() must name at least one of {', '.join(_PLATFORMS)}")
+    for platform in platforms:
+        lookup("platforms", platform, dict.fromkeys(_PLATFORMS))
+    if path is not None:
+        writable_file(path)
+
+    arguments, results = _builtin(signature.arguments), _builtin(signature.results)
+
+    def model(*args: Any) -> Any:
+        by_position = dict(zip(jax.tree.leaves(arguments), jax.tree.leaves(args), strict=True))
+        leaves = [by_position[position] for position in range(len(by_position))]
+        outputs = jax.tree.leaves(qmodel(*signature.arguments.unflatten(leaves)))
+        return jax.tree.map(outputs.__getitem__, results)
+
+    inputs = symbolic_inputs(signature, symbolic_sizes(signature))
+    exported = export.export(jax.jit(model), platforms=platforms)(
+        *jax.tree.map(inputs.__getitem__, arguments)
+    )
+    if path is not None:
+        with replacing(path) as stream:
+            stream.write(exported.serialize())
+    return exported
+
+
+def _builtin(structure: jax.tree_util.PyTreeDef) -> Any:
+    """A tree of the leaves' positions, in containers that need no registration to serialize."""
+
+    def rebuilt(tree: Any) -> Any:
+        if tree is None or type(tree) is int:
+            return tree
+        if type(tree) in (tuple, list):
+            return type(tree)(map(rebuilt, tree))
+        children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+        return {jax.tree_util.keystr(key, simple=True): rebuilt(child) for key, child in children}
+
+    return rebuilt(trees.skeleton(structure))

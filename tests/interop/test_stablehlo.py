@@ -1,0 +1,68 @@
+import collections
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+import jqnn
+from jqnn.interop.building import build
+from jqnn.interop.stablehlo import to_stablehlo
+from tests import models
+from tests.models import normal, weight
+
+WITHOUT_JQNN = """
+import sys
+import jax, numpy as np
+exported = jax.export.deserialize(bytearray(open("model.jaxexport", "rb").read()))
+for batch in (1, 5):
+    np.save(f"y{batch}.npy", exported.call(np.load("x.npy")[:batch]))
+assert "jqnn" not in sys.modules
+"""
+
+
+def test_a_process_without_jqnn_gets_identical_results(tmp_path):
+    x = normal(0, 5, 8, 8, 3)
+    qmodel = jqnn.quantize_model(models.nnx_net(), [x])
+    exported = to_stablehlo(qmodel, tmp_path / "model.jaxexport")
+    assert exported.platforms == ("cpu", "cuda", "tpu")
+    np.save(tmp_path / "x.npy", x)
+    subprocess.run([sys.executable, "-c", WITHOUT_JQNN], cwd=tmp_path, check=True)
+    for batch in (1, 5):
+        np.testing.assert_array_equal(np.load(tmp_path / f"y{batch}.npy"), qmodel(x[:batch]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("skips", [False, True])
+def test_open_picture_sizes_keep_their_constraints(skips):
+    def model(x):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = lax.conv_general_dilated(x, weight(0, 3, 3, 3, 4), (2, 2), "SAME", None, None, layout)
+        return jax.nn.relu(y).mean((1, 2)) @ weight(1, 4, 2)
+
+    recipe = {"rules": [{"match": ":first", "skip": skips}]}
+    options = {"shapes": "b, h, w, 3", "constraints": ["h <= 16"]}
+    qmodel = jqnn.quantize_model(model, [normal(0, 2, 8, 8, 3)], recipe, **options)
+    exported, x = to_stablehlo(qmodel, platforms="cpu"), normal(1, 3, 7, 10, 3)
+    np.testing.assert_array_equal(exported.call(x), qmodel(x))
+    with pytest.raises(ValueError, match="h <= 16"):
+        exported.call(normal(0, 1, 17, 8, 3))
+
+
+def test_custom_containers_become_dicts():
+    Pair = collections.namedtuple("Pair", ["second", "first"])
+    pair = Pair(normal(0, 2), normal(1, 3))
+    qmodel = build(lambda p: [Pair(-p.second, p.first * 2), None], (pair,), metadata={})
+    found, nothing = jax.export.deserialize(to_stablehlo(qmodel).serialize()).call(pair._asdict())
+    np.testing.assert_equal(jax.device_get(found), qmodel(pair)[0]._asdict())
+    assert nothing is None
+
+
+def test_bad_arguments_are_named():
+    qmodel = build(lambda x: -x, (normal(0, 2),), metadata={})
+    with pytest.raises(ValueError, match="platforms='gpu' is not one of"):
+        to_stablehlo(qmodel, platforms=["gpu"])
+    with pytest.raises(TypeError, match="qmodel must be a QModel"):
+        to_stablehlo(models.mlp)
