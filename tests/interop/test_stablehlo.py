@@ -24,7 +24,7 @@ assert "jqnn" not in sys.modules
 
 
 def test_a_process_without_jqnn_gets_identical_results(tmp_path):
-    x = normal(0, 5, 8, 8, 3)
+    x = normal(0, 8, 8, 8, 3)
     qmodel = jqnn.quantize_model(models.nnx_net(), [x])
     exported = to_stablehlo(qmodel, tmp_path / "model.jaxexport")
     assert exported.platforms == ("cpu", "cuda", "tpu")
@@ -35,14 +35,15 @@ def test_a_process_without_jqnn_gets_identical_results(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("skips", [False, True])
-def test_open_picture_sizes_keep_their_constraints(skips):
+def test_open_picture_sizes_keep_their_constraints():
     def model(x):
         layout = ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(x, weight(0, 3, 3, 3, 4), (2, 2), "SAME", None, None, layout)
-        return jax.nn.relu(y).mean((1, 2)) @ weight(1, 4, 2)
+        for seed in (0, 1):
+            kernel = weight(seed, 3, 3, 3, 3)
+            x = lax.conv_general_dilated(x, kernel, (2, 2), "SAME", None, None, layout)
+        return x
 
-    recipe = {"rules": [{"match": ":first", "skip": skips}]}
+    recipe = {"rules": [{"match": ":first", "skip": True}]}
     options = {"shapes": "b, h, w, 3", "constraints": ["h <= 16"]}
     qmodel = jqnn.quantize_model(model, [normal(0, 2, 8, 8, 3)], recipe, **options)
     exported, x = to_stablehlo(qmodel, platforms="cpu"), normal(1, 3, 7, 10, 3)

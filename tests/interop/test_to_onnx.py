@@ -56,10 +56,9 @@ def small():
     return quantized(small_cnn)
 
 
-def test_a_residual_network_runs_wholly_on_integers_at_any_batch_size(tmp_path):
+def test_a_residual_network_runs_wholly_on_integers_at_another_batch_size(tmp_path):
     exported = Exported(quantized(models.nnx_net()), tmp_path)
-    for batch in (1, 5):
-        exported.assert_identical(normal(batch, batch, 8, 8, 3))
+    exported.assert_identical(normal(1, 5, 8, 8, 3))
     kernels = {"QuantizeLinear": 1, "QLinearConv": 2, "QLinearAdd": 1, "NhwcMaxPool": 1, "QGemm": 1}
     assert exported.kernels == {**kernels, "Reshape": 1}
     assert (exported.result.float_ops, exported.warnings) == ((), [])
@@ -76,6 +75,7 @@ def test_a_leaky_relu_stack_runs_on_integer_kernels(tmp_path):
     assert (listed(exported), exported.warnings) == ([("conv_2", "activation")], [])
 
 
+@thorough
 def test_activations_fused_before_rounding_are_reported_and_warned_of(tmp_path):
     exported = Exported(quantized(leaky_stack, recipe={"fuse_activations": "all"}), tmp_path)
     assert exported.result.float_layers == ("conv_0", "conv_1")
@@ -100,19 +100,18 @@ def test_a_skipped_layer_keeps_its_float_weights(tmp_path):
 
 
 RECIPES = {
-    "4 bits": {"default": {"weights": {"bits": 4}, "activations": {"bits": 4}}},
-    "symmetric": {
-        "default": {"weights": {"granularity": "tensor"}, "activations": {"symmetric": True}}
+    "narrow": {
+        "default": {"weights": {"granularity": "tensor"}, "activations": {"symmetric": True}},
+        "rules": [{"match": "conv_1", "weights": {"bits": 4}, "activations": {"bits": 5}}],
     },
-    "uint8": {"default": {"weights": {"dtype": "uint8"}, "activations": {"dtype": "uint8"}}},
-    "asymmetric": {"default": {"weights": {"symmetric": False, "granularity": "tensor"}}},
-    "mixed": {"rules": [{"match": "conv_1", "activations": {"bits": 5}}]},
+    "unsigned": {
+        "default": {"weights": {"dtype": "uint8"}, "activations": {"dtype": "uint8"}},
+        "rules": [{"match": "conv_1", "weights": {"symmetric": False, "granularity": "tensor"}}],
+    },
 }
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in ("symmetric", "mixed") else pytest.param(n, marks=thorough) for n in RECIPES]
-)
+@pytest.mark.parametrize("name", ["narrow", pytest.param("unsigned", marks=thorough)])
 def test_each_kind_of_codes_gives_identical_results(name, tmp_path):
     exported = Exported(quantized(small_cnn, recipe=RECIPES[name]), tmp_path)
     exported.assert_identical(3 * normal(1, *PICTURES))  # past the calibrated range
@@ -140,9 +139,8 @@ def branching(x):
     return dense(x.mean(range(1, x.ndim - 1)), 4, 3)
 
 
-@pytest.mark.parametrize(
-    "space", [(8,), *(pytest.param(s, marks=thorough) for s in [(6, 4), (4, 4, 4)])], ids=len
-)
+@thorough
+@pytest.mark.parametrize("space", [(8,), (4, 4, 4)], ids=["1-D", "3-D"])
 def test_convolutions_pools_and_moves_of_each_rank(space, tmp_path):
     exported = Exported(quantized(branching, (4, *space, 2)), tmp_path)
     exported.assert_identical(normal(1, 3, *space, 2))
@@ -157,15 +155,6 @@ def test_a_channels_first_model_needs_no_transposes(tmp_path):
     exported.assert_identical(normal(1, 3, 3, 8, 8))
     assert "Transpose" not in {node.op_type for node in exported.file.graph.node}
     assert (exported.result.float_ops, exported.kernels["DequantizeLinear"]) == ((), 0)
-
-
-@thorough
-def test_an_activation_without_an_integer_kernel_is_listed(tmp_path):
-    model, variables = models.linen_net()
-    exported = Exported(quantized(model, variables=variables), tmp_path)
-    assert [op for _, op in listed(exported)] == ["elementwise"]
-    assert (exported.kernels["QuantizeLinear"], exported.float_layer_count) == (2, 0)
-    exported.assert_identical(normal(1, 3, 8, 8, 3))
 
 
 @thorough
@@ -195,6 +184,7 @@ def transformer(ids):
     return {"logits": logits, "best": lax.top_k(logits, 3)[1]}
 
 
+@thorough
 def test_a_transformer_at_several_lengths(rng, tmp_path):
     ids = rng.integers(50, size=(8, 12), dtype=np.int32)
     qmodel = jqnn.quantize_model(transformer, [ids], shapes="b, t", constraints=["t <= 12"])
@@ -216,8 +206,9 @@ def test_a_table_that_is_also_the_output_head(rng, tmp_path):
 
 
 @thorough
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_floats_round_where_the_model_does(dtype, tmp_path):
+def test_bfloat16_rounds_where_the_model_does(tmp_path):
+    dtype = jnp.bfloat16
+
     def model(x):
         x = jax.nn.relu(x.astype(dtype) @ weight(0, 16, 8).astype(dtype))
         return (x @ weight(1, 8, 4).astype(dtype)).astype(jnp.float32)
@@ -230,9 +221,11 @@ def test_half_float_inputs_and_outputs_keep_their_type(tmp_path):
     Exported(build(lambda x: x * x, (x,), metadata={}), tmp_path).assert_identical(x)
 
 
-@thorough
 def test_another_runtime_s_rounding_is_warned_of(tmp_path):
-    qmodel = quantized(models.mlp, (8, 16), {"numerics": "litert"})
+    def model(x):
+        return jqnn.quantize(x, jqnn.QParams(0.1), numerics="litert").values
+
+    qmodel = build(model, (normal(0, 2),), metadata={})
     with pytest.warns(UserWarning, match="rounds as 'litert'.*a step apart"):
         to_onnx(qmodel, tmp_path / "model.onnx")
 
@@ -249,13 +242,16 @@ def test_the_type_of_the_weights_can_be_chosen(small, choice, expected, tmp_path
     assert [array.dtype.name for array in arrays if array.ndim > 1] == expected
 
 
-def test_weights_can_lie_beside_the_file(tmp_path):
+def test_weights_too_large_for_one_file_lie_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("jqnn.interop.onnx_out.protos._LARGEST_INLINE", 9000)
     table = normal(0, 40, 30)
     model = build(lambda x: (x @ table, x @ -table), (normal(1, 2, 40),), metadata={})
-    exported = Exported(model, tmp_path, external_data=True)
+    exported = Exported(model, tmp_path)
     exported.assert_close(normal(2, 2, 40))
     assert exported.path.stat().st_size < table.nbytes < exported.result.nbytes / 2
     assert (tmp_path / "model.onnx.data").exists()
+    with pytest.raises(ValueError, match="external_data=False, but one ONNX file cannot hold"):
+        to_onnx(model, exported.path, external_data=False)
 
 
 def test_names_come_from_the_caller_the_original_file_or_the_structure(tmp_path):

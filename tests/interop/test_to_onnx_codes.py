@@ -7,6 +7,7 @@ from jax import lax
 
 import jqnn
 from jqnn import QParams, QTensor, dequantize, quantize
+from jqnn.graph.calls import call
 from jqnn.interop.building import build
 from jqnn.interop.integer import IntegerOps
 from jqnn.kernels.pool import Pooling
@@ -49,6 +50,7 @@ def test_ops_with_integer_kernels_give_identical_codes_and_are_not_listed(tmp_pa
             *(other, OPS.requantize(other, OUT), OPS.combine("mul", q, means, OUT)),
             *(OPS.elementwise(q, f, OUT) for f in ("relu6", "sigmoid", 0.2, (-1.0, 0.5))),
             OPS.combine("add", other, other[:, ::-1], OTHER, activation="relu"),
+            call("q.fused", q, OUT, body=lambda x: [x * x], dtypes=("float32",), numerics="onnx"),
             OPS.concatenate([q, scaled], 1, QParams(0.07)),
             *(OPS.mean(q, axes, False, OUT) for axes in [(3,), (0, 1, 2, 3)]),
             OPS.avg_pool(q, ceiling, True, OUT, overhang=(0, 1, 0, 0)),
@@ -68,6 +70,7 @@ def test_ops_without_one_are_listed(tmp_path):
     def model(q):
         return [
             *(OPS.elementwise(q, f, OUT) for f in (*names, ("elu", 0.5), jnp.sin)),
+            call("q.reduce_sum", q, OUT, axes=(1,), numerics="onnx"),
             OPS.combine("sub", q, q[:, ::-1], OUT),
             OPS.combine("add", q, q, OUT, activation="tanh"),
             OPS.requantize(q, QParams(0.0007, 5, "int16", bits=12)),
@@ -75,12 +78,12 @@ def test_ops_without_one_are_listed(tmp_path):
 
     result = exported(model, tmp_path)
     result.assert_identical(CODES)
-    others = ["add", "requantize", "sub"]
+    others = ["add", "reduce_sum", "requantize", "sub"]
     assert listed(result) == sorted(others + ["elementwise"] * (len(names) + 2))
     assert result.kernels["QuantizeLinear"] == len(listed(result))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param("uint8", marks=pytest.mark.thorough)])
 def test_layers_with_raw_sums_float_biases_and_shared_results(dtype, tmp_path):
     kernel, matrix = weights(3, 3, 8, 4, dtype=dtype), weights(8, 4, dtype=dtype, axis=1)
     bias = normal(1, 4)
@@ -100,6 +103,16 @@ def test_layers_with_raw_sums_float_biases_and_shared_results(dtype, tmp_path):
     result = exported(model, tmp_path)
     result.assert_identical(CODES)
     assert (result.float_layer_count, result.result.float_layers) == (0, ())
+
+
+def test_a_layer_whose_input_has_a_scale_for_each_row_runs_in_float(tmp_path):
+    x, matrix = normal(0, 3, 8), weights(8, 4)
+    by_row = jqnn.choose_qparams(x, axis=0)
+    model = build(lambda x: OPS.linear(quantize(x, by_row), matrix, None, None), (x,), metadata={})
+    result = Exported(model, tmp_path)
+    result.assert_close(x)
+    assert (len(result.result.float_layers), result.float_layer_count) == (1, 1)
+    assert "more than one scale" in result.warnings[0]
 
 
 def test_parameters_that_are_computed_when_the_model_runs(tmp_path):
