@@ -122,7 +122,7 @@ class _Layout:
         shape = self.values.shape(node.output)
         full = [value for value in node.operands if self.values.shape(value) == shape]
         leaders = [value for value in full if value in self._views]
-        if not leaders:
+        if not leaders or not shape:  # a single number has no layout to keep
             return False
         natural = tuple(range(len(shape)))
         order = next((o for o in map(self._order, leaders) if o != natural), natural)
