@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from jqnn.interop.onnx_out import to_onnx
+from jqnn.interop import to_onnx
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 

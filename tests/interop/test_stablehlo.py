@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 import jqnn
+from jqnn.interop import to_stablehlo
 from jqnn.interop.building import build
-from jqnn.interop.stablehlo import to_stablehlo
 from tests import models
 from tests.models import normal, weight
 

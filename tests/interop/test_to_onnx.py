@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 import jqnn
+from jqnn.interop import from_onnx, to_onnx
 from jqnn.interop.building import build
-from jqnn.interop.onnx_out import to_onnx
 from tests import models
 from tests.interop.exporting import Exported
 from tests.models import normal, weight
@@ -240,6 +240,19 @@ def test_the_type_of_the_weights_can_be_chosen(small, choice, expected, tmp_path
     exported.assert_identical(normal(1, *PICTURES))
     arrays = map(onnx.numpy_helper.to_array, exported.file.graph.initializer)
     assert [array.dtype.name for array in arrays if array.ndim > 1] == expected
+
+
+def test_a_file_imports_back_as_the_same_integer_model(small, tmp_path):
+    imported, x = from_onnx(to_onnx(small, tmp_path / "model.onnx").path), normal(1, *PICTURES)
+    np.testing.assert_array_equal(imported(x), small(x))
+    assert (len(imported.layers), imported.summary().float_ops) == (3, ())
+    Exported(imported, tmp_path).assert_identical(x)
+
+
+def test_an_index_that_follows_from_an_open_size_imports_back(tmp_path):
+    x = normal(0, 2, 3)
+    last = build(lambda x: x[:, -1], (x,), ("b, t",), metadata={})
+    np.testing.assert_array_equal(from_onnx(to_onnx(last, tmp_path / "m.onnx").path)(x), x[:, -1])
 
 
 def test_weights_too_large_for_one_file_lie_beside_it(tmp_path, monkeypatch):

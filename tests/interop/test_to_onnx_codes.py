@@ -64,6 +64,23 @@ def test_ops_with_integer_kernels_give_identical_codes_and_are_not_listed(tmp_pa
     assert not {"QuantizeLinear", "DequantizeLinear"} & result.kernels.keys()
 
 
+def test_every_pair_of_codes_adds_as_in_jqnn(rng, tmp_path):
+    grids = [QParams(rng.uniform(0.02, 0.08), rng.integers(-128, 60)) for _ in range(12)]
+    pairs = np.mgrid[-128:128, -128:128].astype(np.int8)
+
+    def model(pairs):
+        return [
+            IntegerOps("onnx-qdq")
+            .combine("add", QTensor(pairs[0], a), QTensor(pairs[1], b), out)
+            .values
+            for a, b, out in zip(grids, grids[1:], grids[2:], strict=False)
+        ]
+
+    result = Exported(build(model, (pairs,), metadata={}), tmp_path)
+    result.assert_identical(pairs)
+    assert not result.warnings
+
+
 def test_ops_without_one_are_listed(tmp_path):
     names = [name for name in FUNCTIONS if "relu" not in name and name != "sigmoid"]
 

@@ -29,14 +29,18 @@ def _bitwise(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
 def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     if x.dtype == like.dtype:
         return x
-    if x.is_float and like.dtype.kind in "iu":
-        # JAX saturates and takes NaN to 0, where Cast is undefined. float64 holds the bounds.
-        info, reals = np.iinfo(like.dtype), w.unpacked(x, np.float64)
-        bounds = np.float64(info.min), np.float64(min(info.max, 2**63 - 1024))
-        numbers = w.emit("Where", w.emit("IsNaN", reals), np.float64(0), reals)
-        return w.packed(w.emit("Clip", numbers, *bounds), np.float64, like.replace(order=x.order))
-    held = working_type(x.dtype)
-    return w.packed(w.unpacked(x, held), held, like.replace(order=x.order))
+    like, held = like.replace(order=x.order), working_type(x.dtype)
+    if not (x.is_float and like.dtype.kind in "iu"):
+        return w.packed(w.unpacked(x, held), held, like)
+    # JAX saturates and takes NaN to 0, where Cast is undefined.
+    info, whole, real = np.iinfo(like.dtype), working_type(like.dtype), held.type
+    is_exact = int(real(info.max)) == info.max
+    highest = real(info.max) if is_exact else np.nextafter(real(info.max), real(0))
+    numbers = w.emit("Where", w.emit("IsNaN", x), real(0), x)
+    name = w.cast(w.emit("Clip", numbers, real(info.min), highest), whole)
+    if not is_exact:
+        name = w.emit("Where", w.emit("Greater", x, highest), whole.type(info.max), name)
+    return w.packed(name, whole, like)
 
 
 def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def _warn_of_differences(program: Program, walk: Walk) -> None:
             f"Reasons: {'; '.join(reasons)}"
         )
     used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
-    if others := sorted(used - {"onnx"}):
+    if others := sorted(used - {"onnx", "onnx-qdq"}):
         warn(
             f"the model rounds as {' and '.join(map(repr, others))}, but the file rounds as ONNX "
             "does, so each op's results can be a step apart. To match, quantize with numerics: onnx"

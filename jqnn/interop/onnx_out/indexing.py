@@ -10,7 +10,7 @@ from jax import lax
 
 from jqnn.interop.onnx_out.moves import sliced
 from jqnn.interop.onnx_out.tensors import Tensor, constant
-from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
+from jqnn.interop.onnx_out.writer import Rule, Writer, working_type
 
 _REDUCTIONS = {
     "scatter": "none",
@@ -112,9 +112,8 @@ def _dynamic_slice(
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if size != x.shape[axis]:
             inside = w("min", w("max", w("convert", start, dtype="int32"), 0), x.shape[axis] - size)
-            first = w.unpacked(w("reshape", inside, shape=(1,)), np.int64)
-            end = w.emit("Add", first, w.sizes([size]))
-            x = x.held_in(w.emit("Slice", x, first, end, integers(x.places[axis])))
+            places = w("add", w("iota", shape=(size,), axis=0, dtype="int32"), inside)
+            x = x.held_in(w.emit("Gather", x, places, axis=x.places[axis]))
     return x.replace(shape=like.shape)
 
 

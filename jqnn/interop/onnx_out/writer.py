@@ -148,6 +148,8 @@ class Writer:
 
 def working_type(dtype: np.dtype) -> np.dtype:
     """A type with the values of `dtype`, for which ONNX Runtime has all its kernels."""
+    if dtype == np.uint64:
+        raise NoOnnxForm("ONNX Runtime does not compute on uint64")
     if dtype.kind in "biu":
         return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
     return carrier(dtype)
