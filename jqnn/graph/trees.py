@@ -6,6 +6,10 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from jqnn.core.formats import storage_dtype
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+
 
 def leaf_names(tree: Any) -> list[str]:
     """The slash path of each leaf, the same for a dict as for a class with those fields."""
@@ -33,6 +37,11 @@ def encode(tree: Any) -> Any:
     items = [encode(child) for _, child in children]
     if type(tree) in (list, tuple):
         return {type(tree).__name__: items}
+    if isinstance(tree, QTensor):
+        return {"qtensor": items}
+    if isinstance(tree, QParams):
+        dtype, *static = tree.tree_flatten()[1]
+        return {"qparams": items, "static": [dtype.name, *static]}
     keys = [getattr(key, "key", None) for (key,), _ in children]
     if not all(type(key) is int for key in keys):
         keys = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
@@ -50,6 +59,13 @@ def decode(description: Any) -> Any:
             return list(map(decode, items))
         case {"tuple": items}:
             return tuple(map(decode, items))
+        case {"qtensor": [values, {"qparams": _} as qparams]}:
+            return QTensor.tree_unflatten(None, (decode(values), decode(qparams)))
+        case {
+            "qparams": [int(), int(), int()] as items,
+            "static": [str(dtype), int() | None, int() | None, bool(), int()] as static,
+        }:
+            return QParams.tree_unflatten((storage_dtype(dtype), *static[1:]), items)
         case {"namedtuple": items, "fields": fields, "name": name}:
             return _namedtuple(name, fields)(*map(decode, items))
         case {"dict": items, "keys": keys}:
@@ -64,4 +80,5 @@ _namedtuple = collections.namedtuple  # checks that the names are plain identifi
 
 def _is_builtin(cls: type) -> bool:
     is_namedtuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
-    return is_namedtuple or cls in (dict, collections.OrderedDict, list, tuple, type(None))
+    containers = (dict, collections.OrderedDict, list, tuple, type(None), QTensor, QParams)
+    return is_namedtuple or cls in containers

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 import jqnn
-from jqnn.graph import file
+from jqnn.graph import file, trees
 from tests import models
 from tests.graph import exchange
 
@@ -153,3 +153,11 @@ def test_missing_paths(qmodel, tmp_path):
         jqnn.load(tmp_path / "gone.jqnn")
     with pytest.raises(FileNotFoundError, match="its folder does not exist"):
         jqnn.save(qmodel, tmp_path / "gone" / "m.jqnn")
+
+
+def test_qtensors_stay_qtensors_in_a_file():
+    q = jqnn.QTensor([[1, 2]], jqnn.QParams([0.5, 2.0], 3, "uint8", axis=1, narrow=True))
+    structure = jax.tree.structure({"q": q})
+    text = json.dumps(trees.encode(trees.skeleton(structure)))
+    assert jax.tree.structure(trees.decode(json.loads(text))) == structure
+    assert not trees.custom_types(structure)
