@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jqnn import calibration, ops, testing
+from jqnn import calibration, interop, ops, testing
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
 from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
@@ -48,6 +48,7 @@ __all__ = [
     "dequantize",
     "fake_quantize",
     "integerize",
+    "interop",
     "load",
     "ops",
     "prepare_qat",

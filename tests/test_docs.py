@@ -33,5 +33,6 @@ def test_every_public_name_is_in_the_docs():
     words = {
         word for page in PAGES.values() for word in re.findall(r"\w+", page.read_text("utf-8"))
     }
-    for module in (jqnn, jqnn.ops, jqnn.testing, jqnn.calibration, jqnn.nnx, jqnn.linen):
+    modules = (jqnn.ops, jqnn.testing, jqnn.calibration, jqnn.interop, jqnn.nnx, jqnn.linen)
+    for module in (jqnn, *modules):
         assert set(module.__all__) <= words

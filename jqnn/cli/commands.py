@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The commands that quantize and run models."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,47 +7,36 @@ from typing import Annotated, Any
 
 import jax
 import numpy as np
-import typer
 from typer import Argument, Option
 
 import jqnn
 from jqnn._text import printable
 from jqnn._util import replacing, writable_file
 from jqnn.cli import output, sources
+from jqnn.cli.options import (
+    BatchSize,
+    Data,
+    File,
+    ImageSize,
+    Json,
+    Keys,
+    Mean,
+    Model,
+    Out,
+    RecipeName,
+    Std,
+    app,
+    require_other_file,
+)
 from jqnn.data.examples import Arrays, Examples, from_arrays
 from jqnn.graph import trees
 from jqnn.graph.qmodel import QModel, parts
+from jqnn.interop.opening import open_model
+from jqnn.interop.ports import ports
 from jqnn.workflows.evaluate import evaluate, predict
 from jqnn.workflows.models import traceable
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-Model = Annotated[str, Argument(metavar="MODEL", help="A zoo model's name, or module:factory.")]
-File = Annotated[Path, Argument(metavar="FILE", help="A model that jqnn saved.")]
-Data = Annotated[Path, Option(help="A folder of pictures, or a .npy or .npz file of examples.")]
-Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
-RecipeName = Annotated[str, Option(help="A preset's name, or a YAML file.")]
-Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
-ImageSize = Annotated[int | None, Option(min=1, help="Resize and crop pictures to this.")]
-BatchSize = Annotated[int, Option(min=1, help="Examples in each batch.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
 _CALIBRATE_EVERY = 8
-
-
-@app.callback(invoke_without_command=True)
-def _options(
-    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
-) -> None:
-    """Quantize JAX models to int8, and run them."""
-    if version:
-        print(jqnn.__version__)
-        raise typer.Exit
 
 
 @app.command()
@@ -58,6 +47,8 @@ def quantize(
     out: Out = None,
     key: Keys = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     calibrate_every: Annotated[
         int, Option(min=2, help="Calibrate on every nth example, and compare on the others.")
     ] = _CALIBRATE_EVERY,
@@ -65,10 +56,12 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float."""
-    _require_other_file("--out", out, data, Path(recipe), Path(model.rpartition(":")[0]))
+    require_other_file("--out", out, data, Path(recipe), sources.file_of(model))
     job = _Job(model, recipe, out, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
-    examples, metadata = sources.examples_for_model(module, data, key or (), image_size)
+    examples, metadata = sources.examples_for_model(
+        module, data, key or (), sources.picture_changes(image_size, mean, std)
+    )
     output.show(job.run(module, variables, examples, metadata), as_json)
 
 
@@ -85,6 +78,8 @@ def report(
     html: Annotated[Path | None, Option(help="Write a page with plots to this file.")] = None,
     key: Keys = None,
     image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     calibrate_every: Annotated[
         int | None,
         Option(min=2, help="Without FILE: calibrate on every nth example (8), and leave it out."),
@@ -102,11 +97,13 @@ def report(
     if html is not None:
         writable_file(html)
     source = file or Path(recipe or "w8a8")
-    _require_other_file("--html", html, data, source, Path(model.rpartition(":")[0]))
-    saved = None if file is None else jqnn.load(file)
+    require_other_file("--html", html, data, source, sources.file_of(model))
+    saved = None if file is None else open_model(file)
     job = _Job(model, recipe or "w8a8", None, calibrate_every or _CALIBRATE_EVERY, batch_size)
     module, variables = sources.load_model(model)
-    examples, _ = sources.examples_for_model(module, data, key or (), image_size, saved)
+    examples, _ = sources.examples_for_model(
+        module, data, key or (), sources.picture_changes(image_size, mean, std), saved
+    )
     if saved is None:
         qmodel, _, examples = job.quantize(module, variables, examples)
     else:
@@ -139,17 +136,24 @@ def run(
     data: Data,
     out: Annotated[Path | None, Option(help="Write the outputs to a .npy or .npz file.")] = None,
     key: Keys = None,
+    image_size: ImageSize = None,
+    mean: Mean = None,
+    std: Std = None,
     batch_size: BatchSize = 16,
     as_json: Json = False,
 ) -> None:
-    """Run a saved model on pictures or arrays."""
-    _require_other_file("--out", out, data, file)
-    qmodel = jqnn.load(file)
+    """Run a model file on pictures or arrays."""
+    require_other_file("--out", out, data, file)
+    qmodel = open_model(file)
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
+    if len(own := [port.name for port in ports(qmodel, "outputs")]) == len(set(own)) == len(names):
+        names = own
     if out is not None and writable_file(out).suffix != ".npz" and len(names) > 1:
         raise ValueError(f"--out {str(out)!r} must be a .npz file, to hold the outputs {names}")
-    examples = sources.examples_for_saved(qmodel, data, key or ())
+    examples = sources.examples_for_saved(
+        qmodel, data, key or (), sources.picture_changes(image_size, mean, std)
+    )
     size = _fixed_batch_size(qmodel) or min(batch_size, len(examples))
 
     def call(*arrays: np.ndarray) -> Any:
@@ -171,8 +175,8 @@ def run(
 
 @app.command()
 def inspect(file: File, as_json: Json = False) -> None:
-    """Show the layers of a saved model, and what stayed float."""
-    output.show(jqnn.load(file).summary(), as_json)
+    """Show the layers of a model file, and what stayed float."""
+    output.show(open_model(file).summary(), as_json)
 
 
 class _Job:
@@ -223,12 +227,6 @@ class _Job:
             speedup=measured.float_ms / measured.quantized_ms,
             **dataclasses.asdict(measured),
         )
-
-
-def _require_other_file(option: str, out: Path | None, *inputs: Path) -> None:
-    for given in inputs:
-        if out is not None and out.is_file() and given.is_file() and out.samefile(given):
-            raise ValueError(f"{option} {str(out)!r} would overwrite the input {str(given)!r}")
 
 
 def _fixed_batch_size(qmodel: QModel) -> int | None:

@@ -1,6 +1,7 @@
 """Pictures as a model takes them."""
 
 import dataclasses
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -30,22 +31,29 @@ class Preprocessing:
     """Resize, crop the centre, scale to [0, 1] and normalize. Call it on a path or a PIL image.
 
     Attributes:
-        size: The side of the square crop. None keeps each picture as it is.
+        size: The side of the crop, or its height and width. None keeps each picture as it is.
         crop_fraction: The share of the picture's shorter side that the crop keeps. A picture
             that already has the crop's size is neither resized nor cropped.
         mean, std: One number per channel: three for RGB, or one for grey.
         interpolation: The name of a Pillow filter.
+        channels_first: Gives `(channels, height, width)`.
+        dtype: "float32"; or "uint8" for the pixels themselves, or "int8" for those less 128.
     """
 
-    size: int | None = None
+    size: int | tuple[int, int] | None = None
     crop_fraction: float = 1.0
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     interpolation: str = "bicubic"
+    channels_first: bool = False
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         lookup("interpolation", self.interpolation, _FILTERS)
-        if self.size is not None and self.size < 1:
+        lookup("dtype", self.dtype, dict.fromkeys(("float32", "uint8", "int8")))
+        if self.dtype != "float32" and (any(self.mean) or set(self.std) != {1}):
+            raise ValueError(f"mean and std are for floats, but the pictures are {self.dtype}")
+        if self.size is not None and np.min(self.size) < 1:
             raise ValueError(f"size must be positive, got {self.size}")
         if not 0 < self.crop_fraction <= 1:
             raise ValueError(
@@ -58,20 +66,28 @@ class Preprocessing:
             )
 
     def __call__(self, picture: PathLike | Image.Image) -> np.ndarray:
-        """A float32 array of shape `(height, width, channels)`."""
+        """An array of shape `(height, width, channels)`, unless channels come first."""
         image = picture if isinstance(picture, Image.Image) else read_picture(picture)
         image = _eight_bit(image).convert("RGB" if len(self.mean) == 3 else "L")
-        if self.size is not None and image.size != (self.size, self.size):
-            image = self._cropped(image, self.size)
-        pixels = np.atleast_3d(np.asarray(image, np.float32)) / 255
-        return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        if self.size is not None:
+            image = self._cropped(image, *np.broadcast_to(self.size, 2).tolist())
+        pixels: np.ndarray = np.atleast_3d(np.asarray(image, np.float32))
+        if self.dtype == "float32":
+            mean, std = (np.array(numbers, np.float32) for numbers in (self.mean, self.std))
+            pixels = (pixels / 255 - mean) / std
+        else:
+            pixels = (pixels + np.iinfo(self.dtype).min).astype(self.dtype)
+        return pixels.transpose(2, 0, 1) if self.channels_first else pixels
 
-    def _cropped(self, image: Image.Image, size: int) -> Image.Image:
-        shorter = int(size / self.crop_fraction)
-        width, height = (side * shorter // min(image.size) for side in image.size)
-        left, top = round((width - size) / 2), round((height - size) / 2)
-        resized = image.resize((width, height), _FILTERS[self.interpolation])
-        return resized.crop((left, top, left + size, top + size))
+    def _cropped(self, image: Image.Image, height: int, width: int) -> Image.Image:
+        if image.size == (width, height):
+            return image
+        sides = zip((width, height), image.size, strict=True)
+        zoom = max(Fraction(int(kept / self.crop_fraction), own) for kept, own in sides)
+        across, down = (int(side * zoom) for side in image.size)
+        left, top = round((across - width) / 2), round((down - height) / 2)
+        resized = image.resize((across, down), _FILTERS[self.interpolation])
+        return resized.crop((left, top, left + width, top + height))
 
 
 def is_picture(path: Path) -> bool:

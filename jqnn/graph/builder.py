@@ -87,9 +87,11 @@ class Builder:
     def alias(self, old: int, new: int) -> None:
         self._aliases[old] = self[new]
 
+    def renamed(self, node: Node) -> Node:
+        return node.replace(inputs=tuple(v if v is None else self[v] for v in node.inputs))
+
     def add(self, node: Node) -> None:
-        inputs = tuple(None if value is None else self[value] for value in node.inputs)
-        self._nodes.append(node.replace(inputs=inputs))
+        self._nodes.append(self.renamed(node))
 
     def emit(self, op: str, inputs: Sequence[int | None], result: Type, /, **options: Any) -> int:
         output = self.values.new(*result)

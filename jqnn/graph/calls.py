@@ -66,10 +66,10 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, call: OpCal
     def leading(tree: Any) -> Any:
         return jax.tree.map(lambda i: batching.bdim_at_front(arrays[i], axes[i], size), tree)
 
-    is_layer = kind in ("conv", "linear")
-    if varies(places[1:] if is_layer else places[-1]):
+    count = 1 if kind in ("linear", *_SPATIAL) else len(places) - 1
+    if varies(places[count:]):
         raise ValueError(f"the weights or parameters of {kind} depend on the example")
-    for index, place in enumerate(places[:1] if is_layer else places[:-1]):
+    for index, place in enumerate(places[:count]):
         if not isinstance(place, QTensor) or varies(place.qparams):
             operands[index] = leading(place)
         elif varies(place) or kind in ("dot", "concatenate"):

@@ -25,6 +25,7 @@ class Traceable:
     weights: Sequence[Any] = ()
     paths: Sequence[str] = ()
     is_trained: bool = False  # whether its traces keep their `Original`
+    sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
 
 
 class Original(NamedTuple):
@@ -72,10 +73,14 @@ def trace(
 
 def retrace(model: Traceable, signature: Signature) -> Traced:
     """`trace`, for the same sizes as before."""
-    arguments = signature.arguments.unflatten
+    args = signature.arguments.unflatten(signature.example_inputs())
+    return trace(model, args, *symbolic_shapes(signature))
+
+
+def symbolic_shapes(signature: Signature) -> tuple[Any, list[str]]:
+    """The shapes and constraints that `trace` takes."""
     shapes = [", ".join(map(str, each.shape)) for each in signature.types]
-    bounds = [constraint.text for constraint in signature.constraints]
-    return trace(model, arguments(signature.example_inputs()), arguments(shapes), bounds)
+    return signature.arguments.unflatten(shapes), [bound.text for bound in signature.constraints]
 
 
 def weight_bytes(model: Traceable, args: tuple[Any, ...]) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from jqnn._util import PathLike, existing_file
 
 ONNX, TFLITE, JQNN = "an ONNX model", "a TFLite model", "a safetensors file"
+LFS_POINTER = "a Git LFS pointer (fetch the real file with git lfs pull)"
 
 _HINTS = {
     ONNX: "use from_onnx",
@@ -12,7 +13,7 @@ _HINTS = {
     JQNN: "if jqnn saved it, use jqnn.load",
 }
 _OTHERS = {
-    b"version https://git-lfs": "a Git LFS pointer (fetch the model itself with git lfs pull)",
+    b"version https://git-lfs": LFS_POINTER,
     b"PK\x03\x04": "a zip archive, as PyTorch and Keras write",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b": "a gzip archive",

@@ -8,10 +8,12 @@ from types import MappingProxyType
 from jqnn._util import lookup
 from jqnn.numerics.base import Numerics
 from jqnn.numerics.litert import LiteRT
-from jqnn.numerics.onnx import Onnx
+from jqnn.numerics.onnx import Onnx, OnnxQdq
 from jqnn.numerics.pytorch import X86, Fbgemm, Qnnpack
 
-RUNTIMES = MappingProxyType({r.name: r for r in (Onnx(), X86(), Fbgemm(), Qnnpack(), LiteRT())})
+RUNTIMES = MappingProxyType(
+    {r.name: r for r in (Onnx(), OnnxQdq(), X86(), Fbgemm(), Qnnpack(), LiteRT())}
+)
 
 
 def runtime(numerics: str) -> Numerics:

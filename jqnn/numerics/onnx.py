@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.numerics.base import (
+    Add,
     Average,
     Contraction,
     Grid,
@@ -74,7 +75,7 @@ class Onnx(Numerics):
     def prepare_rescale(self, layer: Contraction, out: Grid) -> Multiply:
         return Multiply(ratio(layer.sum_scale, out.scale), excess_steps(layer, out))
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FusedAdd:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
         ratio_a, ratio_b = ratio(a.scale, out.scale), ratio(b.scale, out.scale)
         zeros = fma(ratio_a, as_float(a.zero_point), product(ratio_b, b.zero_point))
         offset = as_float(out.zero_point) - zeros
@@ -102,3 +103,47 @@ class Onnx(Numerics):
     ) -> Array:
         means = divide(total(grid.reals(codes)), as_float(count))
         return out.rounded(divide(means, as_float(out.scale)) + as_float(out.zero_point))
+
+
+class UnsignedAdd(NamedTuple):
+    add: Add
+
+    def codes(self, a: Array, b: Array, out: Grid) -> Array:
+        a, b = (x.astype(jnp.int32) + _shift(x) for x in (a, b))
+        return _signed_again(self.add.codes(a, b, _unsigned(out)), out)
+
+
+class OnnxQdq(Onnx):
+    """The same for a model in QDQ form, whose int8 tensors the runtime first moves up to uint8.
+
+    That changes the ops that add a zero point before they round.
+    """
+
+    name = "onnx-qdq"
+
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+        return UnsignedAdd(super().prepare_add(*map(_unsigned, (a, b, out))))
+
+    def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
+        return _signed_again(super().multiply(products, a, b, _unsigned(out)), out)
+
+    def average_pool(
+        self, codes: Array, total: Total, count: Array, how: Average, grid: Grid, out: Grid
+    ) -> Array:
+        means = super().average_pool(codes, total, count, how, grid, _unsigned(out))
+        return _signed_again(means, out)
+
+
+def _shift(x: Array | Grid) -> int:
+    return 128 if x.dtype == jnp.int8 else 0
+
+
+def _unsigned(grid: Grid) -> Grid:
+    if not _shift(grid):
+        return grid
+    moved = {name: getattr(grid, name) + 128 for name in ("zero_point", "low", "high")}
+    return grid.replace(dtype=jnp.dtype(jnp.uint8), **moved)
+
+
+def _signed_again(codes: Array, out: Grid) -> Array:
+    return (codes.astype(jnp.int32) - 128).astype(jnp.int8) if _shift(out) else codes

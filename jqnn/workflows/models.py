@@ -11,6 +11,8 @@ import numpy as np
 from jqnn._util import first_line
 from jqnn.core import checks
 from jqnn.graph import trees
+from jqnn.graph.qmodel import QModel
+from jqnn.graph.retracing import float_traceable
 from jqnn.graph.trace import Traceable
 from jqnn.workflows.keywords import Keywords
 
@@ -37,6 +39,8 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
         raise TypeError(f"model must be an instance, got the class {model.__name__}")
     if not callable(model):
         raise TypeError(f"model must be a function or a callable module, got {checks.brief(model)}")
+    if isinstance(model, QModel) and variables is None:
+        return float_traceable(model)
     owner = getattr(model, "__self__", model)
     if is_module(owner, "flax.nnx"):
         if variables is not None:

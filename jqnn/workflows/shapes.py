@@ -29,6 +29,8 @@ class Tracer:
     def __init__(self, model: Traceable, shapes: Any, constraints: Sequence[str]) -> None:
         if constraints and shapes is None:
             raise ValueError(f"constraints={constraints!r} needs shapes=, to name the sizes")
+        if shapes is None and model.sizes is not None:
+            shapes, constraints = model.sizes
         self._model, self._shapes = model, shapes
         self._constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
         self._seen: list[Shapes] = []

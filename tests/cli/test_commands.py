@@ -7,29 +7,9 @@ import pytest
 from PIL import Image
 
 import jqnn
-from jqnn.cli import main
 from tests.models import mlp, normal
 
 PICTURES = normal(0, 40, 8, 8, 3)
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    np.save("x.npy", PICTURES)
-    (tmp_path / "pictures").mkdir()
-    for index, pixels in enumerate(
-        np.random.default_rng(0).integers(0, 256, (18, 8, 8, 3), np.uint8)
-    ):
-        Image.fromarray(pixels).save(f"pictures/{index:02}.png")
-
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_quantize_inspect_and_run(command):

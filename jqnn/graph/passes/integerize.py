@@ -7,6 +7,7 @@ then looks back for an integer op that gives its codes. What fits no rule stays 
 import math
 from typing import Any
 
+from jqnn.core.convert import is_wide
 from jqnn.core.qparams import is_uniform
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
@@ -65,7 +66,9 @@ class Rewrite:
             elif node.op in control.OPS and self.faithful:
                 control.rewrite(self, node)
             elif not (self._sink(node) or self._with_real_result(node)):
-                if node.op in ("qparams", "qtensor"):
+                node = self.builder.renamed(node)
+                is_on_codes = kind(node) is Kind.MOVE and node.input in self.trial.forms
+                if is_on_codes or kind(node) is Kind.INTEGER or node.op == "qparams":
                     self.trial.run(node)
                 self.builder.add(node)
 
@@ -123,6 +126,8 @@ class Rewrite:
         if form.op in _INTEGER_CONTRACTIONS:
             if reader is not None and reader.op in ACTIVATIONS:
                 return False  # it is added with that
+            if reader is not None and not self.faithful and self._rounds_to_one_grid(reader):
+                return False
         elif not (
             (self.faithful or form.op == "q.gather_or_fill")
             and form.op in _GIVING_FLOAT32
@@ -132,6 +137,11 @@ class Rewrite:
         is_added = self._add(self._completed(form, None, node.output), node.output)
         self._reals.update(node.outputs if is_added else ())
         return is_added
+
+    def _rounds_to_one_grid(self, node: Node) -> bool:
+        """Whether it is a quantize that any integer op can end with."""
+        out = self.values.constants.get(node.operands[-1]) if node.op == "quantize" else None
+        return out is not None and is_uniform(out) and not is_wide(out)
 
     def _quantize(self, node: Node) -> None:
         codes = self._rounded(node.input, node)

@@ -1,0 +1,52 @@
+"""The application, and the options that its commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import jqnn
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A zoo model's name, module:factory, or a float .onnx or .tflite file.",
+    ),
+]
+File = Annotated[
+    Path, Argument(metavar="FILE", help="A .onnx or .tflite file, or a model that jqnn saved.")
+]
+Data = Annotated[Path, Option(help="A folder of pictures, or a .npy or .npz file of examples.")]
+Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
+RecipeName = Annotated[str, Option(help="A preset's name, or a YAML file.")]
+Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
+ImageSize = Annotated[int | None, Option(min=1, help="Resize and crop pictures to this.")]
+Mean = Annotated[str | None, Option(help="Subtract these from pictures of 0 to 1: R,G,B or grey.")]
+Std = Annotated[str | None, Option(help="Then divide by these.")]
+BatchSize = Annotated[int, Option(min=1, help="Examples in each batch.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Quantize JAX models to int8, and run them."""
+    if version:
+        print(jqnn.__version__)
+        raise typer.Exit
+
+
+def require_other_file(option: str, out: Path | None, *inputs: Path) -> None:
+    for given in inputs:
+        if out is not None and out.is_file() and given.is_file() and out.samefile(given):
+            raise ValueError(f"{option} {str(out)!r} would overwrite the input {str(given)!r}")

@@ -1,0 +1,111 @@
+"""Importing ONNX models."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn._util import PathLike, suggest, warn
+from jqnn.core import checks
+from jqnn.graph.dims import is_fixed
+from jqnn.graph.qmodel import QModel
+from jqnn.interop.building import build, build_for_any_batch
+from jqnn.interop.onnx_in import inputs, interpreter
+from jqnn.interop.onnx_in.indexing import NeedsBound
+from jqnn.interop.onnx_in.interpreter import OPERATORS
+from jqnn.interop.onnx_in.reading import Graph, read_graph
+from jqnn.interop.onnx_in.values import traced, usable
+from jqnn.interop.operators import NodeError, Refusal, require_supported
+from jqnn.interop.ports import Port, described
+
+__all__ = ["OPERATORS", "from_onnx"]
+
+_DOUBLE = 11  # its number among ONNX's types
+
+
+def from_onnx(
+    path: PathLike,
+    *,
+    outputs: Sequence[str] | None = None,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+) -> QModel:
+    graph = read_graph(path)
+    graph = graph.giving(graph.outputs if outputs is None else _tensor_names(graph, outputs))
+    require_supported(repr(str(path)), [*interpreter.refusals(graph), *_refused_types(graph)])
+    if _has_doubles(graph) and usable(np.float64) != np.float64:
+        warn(f"{str(path)!r} uses float64, which runs as float32 unless JAX_ENABLE_X64=1 is set")
+    names = [each.name for each in graph.inputs]
+
+    def function(*arrays: Any) -> Any:
+        results = tuple(map(traced, interpreter.run(graph, dict(zip(names, arrays, strict=True)))))
+        return results[0] if outputs is None and len(results) == 1 else results
+
+    options: dict[str, Any] = {
+        "metadata": described(map(Port, names), map(Port, graph.outputs)),
+        "fuse_as": "onnx-qdq",
+    }
+    if shapes is None:
+        sizes = inputs.declared_shapes(graph.inputs)
+    else:
+        sizes = inputs.given_shapes(graph.inputs, shapes)
+    if shapes is None and is_fixed(tuple(sizes)):
+        return build_for_any_batch(function, inputs.examples(graph.inputs, sizes, ()), **options)
+
+    specs = tuple(", ".join(map(str, shape)) for shape in sizes)
+    bounds = [constraints] if isinstance(constraints, str) else list(constraints)
+    while True:
+        try:
+            return build(
+                function, inputs.examples(graph.inputs, sizes, bounds), specs, bounds, **options
+            )
+        except NodeError as error:
+            if isinstance(error, NeedsBound) and str(error) not in bounds:
+                bounds.append(str(error))
+            elif is_fixed(tuple(sizes)):
+                raise
+            else:
+                raise NodeError(
+                    f"{error}. The inputs were traced as {specs}: if open sizes are the cause, "
+                    "fix or relate them with shapes= and constraints="
+                ) from error
+
+
+def _tensor_names(graph: Graph, outputs: Any) -> tuple[str, ...]:
+    if isinstance(outputs, str) or not isinstance(outputs, Sequence) or not outputs:
+        raise TypeError(f"outputs must be a list of tensors' names, got {checks.brief(outputs)}")
+    for name in set(outputs).difference(graph.names):
+        raise ValueError(
+            f"outputs names {name!r}, which the model lacks. {suggest(name, graph.names)}"
+        )
+    return tuple(outputs)
+
+
+def _refused_types(graph: Graph) -> Iterator[Refusal]:
+    types = {each.name: each.dtype for each in graph.inputs}
+    types |= {name: constant.dtype for name, constant in graph.constants.items()}
+    for each in graph.inputs:
+        if not _is_supported(each.dtype):
+            yield Refusal("an input", each.name, f"the type {each.dtype or 'sequence or map'}")
+    for node in graph.nodes:
+        held = (value.dtype for value in node.attributes.values() if isinstance(value, np.ndarray))
+        for dtype in dict.fromkeys(
+            [*(types[name] for name in node.inputs if name in types), *held]
+        ):
+            if not _is_supported(dtype):
+                yield Refusal(node.op, node.name, f"the type {dtype}")
+
+
+def _is_supported(dtype: Any) -> bool:
+    if dtype is None or dtype == np.dtype(object):
+        return False
+    is_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+    return bool(is_float or jnp.issubdtype(dtype, jnp.integer) or dtype == np.dtype(bool))
+
+
+def _has_doubles(graph: Graph) -> bool:
+    attributes = [value for node in graph.nodes for value in node.attributes.values()]
+    held = [*graph.inputs, *graph.constants.values(), *attributes]
+    is_cast = any(node.attributes.get("to") == _DOUBLE for node in graph.nodes)
+    return is_cast or any(str(getattr(each, "dtype", "")) == "float64" for each in held)

@@ -1,0 +1,257 @@
+"""ONNX's operators on each element."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.errors import InconclusiveDimensionOperation
+
+from jqnn.core import checks
+from jqnn.core.qtensor import QTensor
+from jqnn.interop.onnx_in.reading import numpy_type
+from jqnn.interop.onnx_in.values import (
+    Value,
+    byte_sized,
+    is_known,
+    is_symbolic,
+    known,
+    library,
+    same_rank,
+    setting,
+    traced,
+    usable,
+)
+from jqnn.interop.operators import Operator
+
+# The types of ONNX that tensors may have: floats of 16 bits or more, integers and truth values.
+TYPES = (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16)
+
+
+def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) -> Operator:
+    """The NumPy function of that name, over any number of operands."""
+
+    def pair(a: Value, b: Value) -> Value:
+        if is_known(a, b) and (is_symbolic(a) or is_symbolic(b)):
+            try:
+                if on_sizes is not None:
+                    result = np.frompyfunc(on_sizes, 2, 1)(a, b)
+                    return known(result).astype(bool) if name in _ORDERS else known(result)
+            except InconclusiveDimensionOperation:
+                pass  # it depends on the sizes of each call
+            a, b = traced(a), traced(b)
+        xp, *operands = library(a, b)
+        return _SPECIAL.get(name, lambda xp, *both: getattr(xp, name)(*both))(
+            xp, *same_rank(*operands)
+        )
+
+    return Operator(lambda *operands: functools.reduce(pair, operands))
+
+
+def _divide(xp: Any, a: Any, b: Any) -> Any:
+    """Integers round toward zero."""
+    return a / b if checks.is_float(a) else (a - xp.fmod(a, b)) // b
+
+
+def _quotient_of_sizes(a: Any, b: Any) -> Any:
+    sign = 1 if (a >= 0) == (b >= 0) else -1
+    return sign * ((a if a >= 0 else -a) // (b if b >= 0 else -b))
+
+
+_SPECIAL = {"divide": _divide}
+_ORDERS: dict[str, Callable[[Any, Any], Any]] = {
+    # A symbolic size says that it differs from anything that it is not written like.
+    "equal": lambda a, b: a == b or not (a < b or a > b),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+
+
+def _extreme(name: str, on_sizes: Callable[[Any, Any], Any]) -> Operator:
+    """A quantized bound is just its numbers, so that the op is seen to be an activation."""
+
+    def run(*operands: Value) -> Value:
+        bounds = (setting("", x) if isinstance(x, QTensor) else x for x in operands)
+        return _arithmetic(name, on_sizes).run(*bounds)
+
+    return Operator(run)
+
+
+_MAX, _MIN = _extreme("maximum", jax.core.max_dim), _extreme("minimum", jax.core.min_dim)
+_ADD = _arithmetic("add", operator.add)
+
+
+def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return (_arithmetic("fmod") if fmod else _arithmetic("mod", operator.mod)).run(a, b)
+
+
+def _pow(x: Value, exponent: Value) -> Array:
+    x = traced(x)
+    if is_known(exponent) and exponent.size == 1 and exponent.item() in (2, 3):
+        return same_rank(x, exponent)[0] ** int(exponent.item())
+    x, exponent = same_rank(x, traced(exponent))
+    dtype = exponent.dtype if checks.is_float(exponent) and checks.is_integer(x) else x.dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jnp.power(x.astype(dtype), exponent.astype(dtype)).astype(x.dtype)
+    # Squaring and multiplying: the exponent of an integer is below its width, or it overflows.
+    result = jnp.ones_like(x)
+    for bit in range(6):
+        result, x = jnp.where(exponent >> bit & 1 == 1, result * x, result), x * x
+    return result
+
+
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    xp, *operands = library(condition, a, b)
+    return xp.where(*same_rank(*operands))
+
+
+def _clip(
+    x: Value, low: Value = None, high: Value = None, *, min: Any = None, max: Any = None
+) -> Value:
+    for limit, bound, attribute in ((_MAX, low, min), (_MIN, high, max)):
+        bound = bound if attribute is None else np.asarray(attribute, x.dtype)
+        if is_known(bound) and bound is not None and bound.dtype == np.int64:
+            info = np.iinfo(usable(np.int64))  # "no bound" is written as the end of the type
+            bound = bound.clip(info.min, info.max)
+        x = x if bound is None else limit.run(x, bound)
+    return x
+
+
+def _cast_to(x: Value, dtype: np.dtype) -> Value:
+    if byte_sized(dtype) != dtype:
+        raise ValueError(f"a cast to {dtype} is not supported")
+    if isinstance(x, QTensor) and dtype == np.float32:
+        return x
+    if is_symbolic(x) and jnp.issubdtype(dtype, jnp.integer):
+        return x
+    if is_known(x) and not is_symbolic(x):
+        return x.astype(dtype)
+    return traced(x).astype(usable(dtype))
+
+
+def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
+    return _cast_to(x, numpy_type(to))
+
+
+def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> Value:
+    return _cast_to(x, (like if is_known(like) and not is_symbolic(like) else traced(like)).dtype)
+
+
+def _dropout(
+    x: Value, _: Value = None, training: Value = None, *, ratio: float = 0, seed: int = 0
+) -> Value:
+    if training is not None and setting("training_mode", training).any():
+        raise ValueError("it is in training mode")
+    return x, np.ones((), bool) if is_known(x) and not x.ndim else jnp.ones(x.shape, bool)
+
+
+def _is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    x = traced(x)
+    return (x == -np.inf) & bool(detect_negative) | (x == np.inf) & bool(detect_positive)
+
+
+def leaky_relu(x: Value, *, alpha: Any = 0.01) -> Array:
+    x = traced(x)
+    return jnp.where(x >= 0, x, x * alpha)
+
+
+def _prelu(x: Value, slope: Value) -> Array:
+    x, slope = same_rank(traced(x), traced(slope))
+    return leaky_relu(x, alpha=slope)
+
+
+def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return jnp.clip(traced(x) * alpha + beta, 0, 1)
+
+
+def _hard_swish(x: Array) -> Array:
+    return x * _hard_sigmoid(x, alpha=1 / 6)
+
+
+def _selu(x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Any:
+    return gamma * jax.nn.elu(traced(x), alpha)
+
+
+def _gelu(x: Value, bias: Value = None, *, approximate: str = "none") -> Array:
+    x = traced(x if bias is None else _ADD.run(x, bias))
+    if approximate == "tanh":
+        return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
+
+
+def _swish(x: Value, *, alpha: float = 1.0) -> Array:
+    x = traced(x)
+    return x * jax.nn.sigmoid(alpha * x)
+
+
+def _thresholded_relu(x: Value, *, alpha: float = 1.0) -> Array:
+    x = traced(x)
+    return jnp.where(x > alpha, x, 0)
+
+
+def _unary(function: Callable[[Array], Array]) -> Operator:
+    return Operator(lambda x: function(traced(x)))
+
+
+_NUMPY_NAMES = {
+    **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "IsNaN")},
+    **{name: name.lower() for name in ("Exp", "Log", "Sqrt", "Reciprocal")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
+    **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "Not": "logical_not",
+    "BitwiseNot": "bitwise_not",
+}
+
+OPERATORS = {
+    **{op: _unary(getattr(jnp, name)) for op, name in _NUMPY_NAMES.items()},
+    **{op: _arithmetic(f"logical_{op.lower()}") for op in ("And", "Or", "Xor")},
+    **{f"Bitwise{op}": _arithmetic(f"bitwise_{op.lower()}") for op in ("And", "Or", "Xor")},
+    **{
+        name.replace("_", "_or_").title().replace("_", ""): _arithmetic(name, order)
+        for name, order in _ORDERS.items()
+    },
+    "Neg": Operator(lambda x: -library(x)[1]),
+    "Add": _ADD,
+    "Sum": _ADD,
+    "Mean": Operator(lambda *operands: traced(_ADD.run(*operands)) / len(operands)),
+    "Sub": _arithmetic("subtract", operator.sub),
+    "Mul": _arithmetic("multiply", operator.mul),
+    "Div": _arithmetic("divide", _quotient_of_sizes),
+    "Mod": Operator(_mod),
+    "Pow": Operator(_pow),
+    "Max": _MAX,
+    "Min": _MIN,
+    "Clip": Operator(_clip),
+    "Where": Operator(_where),
+    "Cast": Operator(_cast, "not to strings or to types of under 8 bits", {"to": TYPES}),
+    "CastLike": Operator(_cast_like),
+    "Identity": Operator(lambda x: x),
+    "Dropout": Operator(_dropout, "not in training mode"),
+    "IsInf": Operator(_is_inf),
+    "Erf": _unary(lax.erf),
+    "Relu": _unary(lambda x: jnp.maximum(x, 0)),
+    "Sigmoid": _unary(jax.nn.sigmoid),
+    "Softplus": _unary(jax.nn.softplus),
+    "Softsign": _unary(jax.nn.soft_sign),
+    "Mish": _unary(jax.nn.mish),
+    "HardSwish": _unary(_hard_swish),
+    "HardSigmoid": Operator(_hard_sigmoid),
+    "LeakyRelu": Operator(leaky_relu),
+    "PRelu": Operator(_prelu),
+    "Elu": Operator(lambda x, *, alpha=1.0: jax.nn.elu(traced(x), alpha)),
+    "Celu": Operator(lambda x, *, alpha=1.0: jax.nn.celu(traced(x), alpha)),
+    "Selu": Operator(_selu),
+    "Swish": Operator(_swish),
+    "ThresholdedRelu": Operator(_thresholded_relu),
+    "Gelu": Operator(_gelu, allowed={"approximate": ("none", "tanh")}),
+    "com.microsoft.Gelu": Operator(_gelu),
+    "com.microsoft.BiasGelu": Operator(_gelu),
+    "com.microsoft.FastGelu": Operator(functools.partial(_gelu, approximate="tanh")),
+    "com.microsoft.QuickGelu": Operator(functools.partial(_swish, alpha=1.702)),
+}

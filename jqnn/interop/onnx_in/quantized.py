@@ -1,0 +1,296 @@
+"""ONNX's operators on codes, and ONNX Runtime's own."""
+
+import functools
+from typing import Any, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.core import checks
+from jqnn.core.convert import dequantize, quantize
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+from jqnn.interop import integer
+from jqnn.interop.integer import IntegerOps, channels_first
+from jqnn.interop.onnx_in.layers import PADDING, Window, conv_operands, matmul, pooling_of, swapped
+from jqnn.interop.onnx_in.reading import numpy_type
+from jqnn.interop.onnx_in.shapes import flatten
+from jqnn.interop.onnx_in.values import (
+    Value,
+    byte_sized,
+    same_rank,
+    setting,
+    traced,
+)
+from jqnn.interop.operators import Operator
+from jqnn.numerics.exact import divide
+
+_OPS = IntegerOps("onnx")
+_CODE_TYPES = (0, 2, 3, 4, 5, 21, 22, 25, 26)  # 0 is that of the zero point
+_FLOAT_TYPES = (0, 1, 10, 16)
+_ONE = np.ones((), np.float32)
+
+
+def _qparams(scale: Value, zero: Value, dtype: Any, axis: int = -1, block_size: int = 0) -> QParams:
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise ValueError(f"its codes are {np.dtype(dtype)}, but only integers are supported")
+    storage = byte_sized(dtype)
+    zero = np.zeros((), storage) if zero is None else zero.astype(storage)
+    scale, zero = (x.reshape(()) if x.size == 1 and not block_size else x for x in (scale, zero))
+    bits = jnp.iinfo(dtype).bits
+    return QParams(scale, zero, storage, axis=axis, block_size=block_size or None, bits=bits)
+
+
+def _tensor(codes: Value, scale: Value, zero: Value, *granularity: int) -> QTensor:
+    dtype = codes.dtype if zero is None else zero.dtype
+    qparams = _qparams(scale, zero, dtype, *granularity)
+    return QTensor(codes.astype(qparams.dtype) if codes.dtype == dtype else codes, qparams)
+
+
+def _output(scale: Value, zero: Value, like: Any) -> QParams:
+    return _qparams(scale, zero, like.dtype if zero is None else zero.dtype)
+
+
+def _quantize(
+    x: Value,
+    scale: Value,
+    zero: Value = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    dtype = numpy_type(output_dtype or 2) if zero is None else zero.dtype
+    return quantize(traced(x), _qparams(scale, zero, dtype, axis, block_size)).values
+
+
+def _dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    q = _tensor(x, scale, zero, axis, block_size)
+    dtype = numpy_type(output_dtype) if output_dtype else scale.dtype
+    return q if dtype == np.float32 and not checks.is_traced(q) else dequantize(q, dtype)
+
+
+def _dynamic_quantize(x: Value) -> tuple[Array, Array, Array]:
+    x = traced(x)
+    low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
+    scale = jnp.where(low == high, 1, divide(high - low, jnp.float32(255)))
+    zero = jnp.round(jnp.clip(divide(-low, scale), 0, 255)).astype(jnp.uint8)
+    return quantize(x, QParams(scale, zero, jnp.uint8)).values, scale, zero
+
+
+def _bias(codes: Value, x: QTensor, w: QTensor) -> QTensor | None:
+    """int32, in units of the sums."""
+    if codes is None:
+        return None
+    scales = [q.qparams.scale for q in (x, w)]
+    a, b = scales if checks.is_traced(scales) else map(np.asarray, scales)
+    return _tensor(codes.reshape(-1), a * b, None)
+
+
+def _conv(*inputs: Value, group: int = 1, **window: Unpack[Window]) -> Array:
+    x, w = _tensor(*inputs[:3]), _tensor(*inputs[3:6], 0)
+    bias, out = _bias((*inputs, None)[8], x, w), _output(inputs[6], inputs[7], x)
+    x, w, geometry = conv_operands(x, w, group, window)
+    return channels_first(_OPS.conv(x, w, bias, out, geometry).values)
+
+
+def _conv_integer(
+    x: Value,
+    w: Value,
+    x_zero: Value = None,
+    w_zero: Value = None,
+    *,
+    group: int = 1,
+    **window: Unpack[Window],
+) -> Array:
+    x, w, geometry = conv_operands(
+        _tensor(x, _ONE, x_zero), _tensor(w, _ONE, w_zero, 0), group, window
+    )
+    return channels_first(_OPS.conv(x, w, None, None, geometry, dtype="int32"))
+
+
+def _product(a: QTensor, b: QTensor, out: QParams | None, **ending: Any) -> Array:
+    """As in NumPy, a vector is a row on the left and a column on the right."""
+    rows, columns = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    y = _OPS.matmul(rows, columns, out, **ending)
+    shape = (*y.shape[:-2], *y.shape[-2:-1] * (a.ndim > 1), *y.shape[-1:] * (b.ndim > 1))
+    return (y if out is None else y.values).reshape(shape)
+
+
+def _matmul(*inputs: Value) -> Array:
+    a, b = _tensor(*inputs[:3], -2), _tensor(*inputs[3:6])
+    return _product(a, b, _output(inputs[6], inputs[7], a))
+
+
+def _matmul_integer(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Array:
+    return _product(_tensor(a, _ONE, a_zero, -2), _tensor(b, _ONE, b_zero), None, dtype="int32")
+
+
+def matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value = None,
+    b_zero: Value = None,
+    bias: Value = None,
+) -> Array:
+    y = _product(_tensor(a, a_scale, a_zero, -2), _tensor(b, b_scale, b_zero), None)
+    return y if bias is None else jnp.add(*same_rank(y, traced(bias)))
+
+
+def _dynamic_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Value = None, bias: Value = None
+) -> Array:
+    a, a_scale, a_zero = _dynamic_quantize(x)
+    return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _gemm(*inputs: Value, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
+    a, b = (
+        _tensor(swapped(inputs[0], transA), *inputs[1:3]),
+        _tensor(swapped(inputs[3], transB), *inputs[4:6]),
+    )
+    bias, scale, zero = (*inputs, None, None, None)[6:9]
+    y = _OPS.linear(a, b, _bias(bias, a, b), None if scale is None else _output(scale, zero, a))
+    return y if scale is None else y.values
+
+
+def _matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value = None,
+    groups: Value = None,
+    bias: Value = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Array:
+    """Weights in blocks, each row packed lowest bits first. The product is in floats."""
+    if groups is not None or (zeros is not None and zeros.dtype != np.uint8):
+        raise ValueError("a group index and float zero points are not supported")
+
+    def unpacked(name: str, rows: Value, length: int) -> np.ndarray:
+        parts = setting(name, rows).reshape(N, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+        return (parts & np.uint8(2**bits - 1)).reshape(N, -1)[:, :length].T
+
+    scale = setting("scales", scales).reshape(N, -1).T
+    zero = 2 ** (bits - 1) if zeros is None else unpacked("zero points", zeros, len(scale))
+    qparams = QParams(scale, zero, np.uint8, axis=0, block_size=block_size, bits=bits)
+    w = QTensor(unpacked("weights", packed, K), qparams)
+    return matmul(x, w if x.dtype == np.float32 else dequantize(w, x.dtype), bias)
+
+
+def _combine(op: str, *inputs: Value) -> Array:
+    a, b = _tensor(*inputs[:3]), _tensor(*inputs[3:6])
+    out = _output(inputs[6], (*inputs, None)[7], a)
+    # The kernel takes an operand that is constant along its innermost loop second.
+    inner = next(
+        (p for p in zip(*(q.shape[::-1] for q in same_rank(a, b)), strict=False) if p != (1, 1)), ()
+    )
+    if a.size == 1 != b.size or inner[:1] == (1,):
+        a, b = b, a
+    return _OPS.combine(op, a, b, out).values
+
+
+def _unary(inputs: tuple[Value, ...]) -> tuple[QTensor, QParams]:
+    x = _tensor(*inputs[:3])
+    return x, _output(inputs[3], (*inputs, None)[4], x)
+
+
+def _activation(activation: Any, *inputs: Value) -> Array:
+    x, out = _unary(inputs)
+    return _OPS.elementwise(x, activation, out).values
+
+
+def _softmax(*inputs: Value, axis: int = -1, opset: int = 13) -> Array:
+    x, out = _unary(inputs)
+    if opset >= 13:
+        return _OPS.softmax(x, axis, out).values
+    rows = QTensor(flatten(x.values, axis=axis), x.qparams)
+    return _OPS.softmax(rows, 1, out).values.reshape(x.shape)
+
+
+def _global_average_pool(*inputs: Value, channels_last: int = 0) -> Array:
+    x, out = _unary(inputs)
+    axes = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    return _OPS.mean(x, axes, True, out).values
+
+
+def _average_pool(
+    *inputs: Value,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    channels_last: int = 0,
+    **window: Unpack[Window],
+) -> Array:
+    x, out = _unary(inputs)
+    x = x if channels_last else integer.channels_last(x)
+    pooling, overhang = pooling_of(x, ceil_mode, window)
+    y = _OPS.avg_pool(x, pooling, bool(count_include_pad), out, overhang=overhang).values
+    return y if channels_last else channels_first(y)
+
+
+def _concat(scale: Value, zero: Value, *inputs: Value, axis: int) -> Array:
+    parts = [_tensor(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+    return _OPS.concatenate(parts, axis, _output(scale, zero, parts[0])).values
+
+
+def _where(condition: Value, *inputs: Value) -> Array:
+    out = _output(inputs[6], inputs[7], inputs[0])
+    a, b = (_OPS.requantize(_tensor(*inputs[i : i + 3]), out).values for i in (0, 3))
+    condition, a, b = same_rank(traced(condition), a, b)
+    return jnp.where(condition, a, b)
+
+
+_INTEGERS = "integer codes of 2 to 16 bits"
+_CONVERSIONS = {
+    "QuantizeLinear": Operator(
+        _quantize, _INTEGERS, {"output_dtype": _CODE_TYPES, "precision": (0,)}
+    ),
+    "DequantizeLinear": Operator(
+        _dequantize, f"{_INTEGERS}, or of 32", {"output_dtype": _FLOAT_TYPES}
+    ),
+}
+_MICROSOFT = {
+    **_CONVERSIONS,
+    "QLinearAdd": Operator(functools.partial(_combine, "add")),
+    "QLinearMul": Operator(functools.partial(_combine, "mul")),
+    "QLinearSigmoid": Operator(functools.partial(_activation, "sigmoid")),
+    "QLinearLeakyRelu": Operator(lambda *inputs, alpha=0.01: _activation(alpha, *inputs)),
+    "QLinearSoftmax": Operator(_softmax, "within one step"),
+    "QLinearGlobalAveragePool": Operator(_global_average_pool),
+    "QLinearAveragePool": Operator(_average_pool, allowed=PADDING),
+    "QLinearConcat": Operator(_concat),
+    "QLinearWhere": Operator(_where),
+    "QGemm": Operator(_gemm, allowed={"alpha": (1.0,)}),
+    "MatMulIntegerToFloat": Operator(matmul_to_float),
+    "DynamicQuantizeMatMul": Operator(_dynamic_matmul),
+    "MatMulNBits": Operator(
+        _matmul_n_bits, "multiplies in float, at any `accuracy_level`", {"bits": (2, 4, 8)}
+    ),
+}
+OPERATORS = {
+    **_CONVERSIONS,
+    "DynamicQuantizeLinear": Operator(_dynamic_quantize),
+    "QLinearConv": Operator(_conv, allowed=PADDING),
+    "QLinearMatMul": Operator(_matmul),
+    "ConvInteger": Operator(_conv_integer, allowed=PADDING),
+    "MatMulInteger": Operator(_matmul_integer),
+    **{f"com.microsoft.{name}": row for name, row in _MICROSOFT.items()},
+}

@@ -1,0 +1,95 @@
+"""The three forms of a tensor while a model is traced.
+
+A NumPy array is known beforehand: a weight, or arithmetic on shapes, which may hold symbolic
+sizes. A `QTensor` is a dequantized weight that still has its codes. The rest are JAX's.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export
+
+from jqnn.core import checks
+from jqnn.core.convert import dequantize
+from jqnn.core.qtensor import QTensor
+
+Value = Any
+
+
+def is_known(*values: Value) -> bool:
+    return all(value is None or isinstance(value, np.ndarray) for value in values)
+
+
+def is_symbolic(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def known(value: Any) -> np.ndarray:
+    """Numbers or sizes as an array. Only one with a symbolic size holds objects."""
+    if isinstance(value, np.ndarray | np.generic | Array) and value.dtype != object:
+        return np.asarray(value)
+    sizes = np.array(value, object)
+    return sizes if any(map(export.is_symbolic_dim, sizes.flat)) else sizes.astype(np.int64)
+
+
+def traced(value: Value) -> Array:
+    """As JAX holds it, where int64 is int32 unless 64-bit mode is on."""
+    if isinstance(value, QTensor):
+        return dequantize(value)
+    if is_symbolic(value):
+        sizes = [jnp.asarray(size, usable(np.int64)) for size in value.flat]
+        return jnp.stack(sizes).reshape(value.shape)
+    if isinstance(value, np.ndarray) and checks.is_integer(value):
+        return checks.exact_array("an integer constant", value.astype(byte_sized(value.dtype)))
+    return jnp.asarray(value)
+
+
+def usable(dtype: Any) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(byte_sized(dtype))
+
+
+def byte_sized(dtype: Any) -> np.dtype:
+    """Integers of 2 or 4 bits take a byte."""
+    if jnp.issubdtype(dtype, jnp.integer) and (info := jnp.iinfo(dtype)).bits < 8:
+        return np.dtype(np.int8 if info.min else np.uint8)
+    return np.dtype(dtype)
+
+
+def library(*values: Value) -> tuple[Any, ...]:
+    """NumPy and the values if all are known, or else `jax.numpy` and the values traced."""
+    return (np, *values) if is_known(*values) else (jnp, *map(traced, values))
+
+
+def same_rank(*arrays: Any) -> list[Any]:
+    """Ready to broadcast, however strict JAX is set to be."""
+    rank = max(x.ndim for x in arrays)
+    return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in arrays]
+
+
+def along(vector: Value, axis: int, rank: int) -> Array:
+    """One number for each position along an axis."""
+    return traced(vector).reshape([-1 if each == axis % rank else 1 for each in range(rank)])
+
+
+def setting(name: str, value: Value) -> np.ndarray:
+    """An input that has to be known, because it decides a shape or a kernel."""
+    if isinstance(value, QTensor):
+        with jax.ensure_compile_time_eval():
+            return np.asarray(dequantize(value))
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"its {name} must follow from constants and shapes, not from the data")
+    return value
+
+
+def listed(name: str, value: Value) -> list[Any]:
+    """A setting that is an input in some versions of an operator, and an attribute in others."""
+    return list(value) if isinstance(value, tuple) else setting(name, value).reshape(-1).tolist()
+
+
+def single(name: str, value: Value) -> Any:
+    numbers = [value] if isinstance(value, int | float) else listed(name, value)
+    if len(numbers) != 1:
+        raise ValueError(f"its {name} must be one number, got {len(numbers)}")
+    return numbers[0]

@@ -1,0 +1,146 @@
+"""Each operator against ONNX's own node cases, or against ONNX Runtime where there are none."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from jqnn.graph.qmodel import parts
+from jqnn.interop import from_onnx
+from jqnn.interop.onnx_in import OPERATORS
+from tests.interop.onnx_files import Net, in_runtime
+
+pytestmark = pytest.mark.thorough
+
+STANDARD = sorted(op for op in OPERATORS if "." not in op and op != "SimplifiedLayerNormalization")
+REFUSALS = ("does not support", "is not supported", "in training mode")
+# Its stored result counts what ceil_mode adds as padding. The runtime's does not; see below.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+
+
+def array(x):
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*(float64|only batches of 1)")
+@pytest.mark.parametrize("op", STANDARD)
+def test_node_cases(op, cases, tmp_path):
+    passed, path = 0, tmp_path / "case.onnx"
+    for case in (case for case in cases if case.model.graph.node[0].op_type == op):
+        model = onnx.load_from_string(case.model.SerializeToString())
+        if not all(each.type.HasField("tensor_type") for each in model.graph.input):
+            continue
+        given, expected = ([array(x) for x in side] for side in case.data_sets[0])
+        # Shapes and axes have to be constants, so all but the first input become such.
+        fed = 0 if op in ("Range", "ConstantOfShape") else 1
+        names = [each.name for each in model.graph.input]
+        model.graph.initializer.extend(map(numpy_helper.from_array, given[fed:], names[fed:]))
+        model.opset_import[0].version = max(model.opset_import[0].version, 7)
+        onnx.save(model, path)
+        try:
+            qmodel = from_onnx(path)
+        except ValueError as error:
+            if any(words in str(error) for words in REFUSALS):
+                continue
+            raise
+        assert "foreign" not in {node.op for node in parts(qmodel)[0].graph.walk()}
+        found = qmodel(*given[:fed])
+        expected = in_runtime(path, *given[:fed]) if case.name == DISPUTED else expected
+        for a, b in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
+            # Half floats round at other steps than in the reference: four units in the last place.
+            rtol = {"float16": 2**-8, "bfloat16": 2**-5}.get(b.dtype.name, case.rtol)
+            assert a.shape == b.shape, case.name
+            a, b = np.asarray(a, "float64"), b.astype("float64")
+            np.testing.assert_allclose(a, b, rtol, 1e-5, err_msg=case.name)
+        passed += 1
+    assert passed
+
+
+def assert_like_runtime(net, outputs, feeds, folder, **tolerance):
+    path = net.save(folder / "ops.onnx", *outputs)
+    pairs = zip(outputs, from_onnx(path)(*feeds), in_runtime(path, *feeds), strict=True)
+    for name, found, expected in pairs:
+        assert found.shape == expected.shape, name
+        assert len(np.unique(expected)) > 1, name
+        np.testing.assert_allclose(found, expected, err_msg=name, **tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_the_runtimes_operators_on_codes(dtype, tmp_path):
+    net = Net()
+    x, rows = net.input(["n", 8, 9, 9], dtype), net.input(["n", 16], dtype)
+    zero = np.dtype(dtype).type
+    own, other, out = (0.05, zero(7)), (0.03, zero(90)), (0.1, zero(100))
+    vector, matrix = net.codes(8, 1, 1, dtype=dtype), net.codes(6, 16)
+    scales, bias = np.abs(net.normal(6, scale=0.002)), net.rng.integers(-999, 999, 6, "int32")
+    weights = (matrix, scales, np.zeros(6, "int8"))
+    outputs = [
+        net.ms_QLinearAdd(x, *own, vector, *other, *out),
+        net.ms_QLinearAdd(vector, *other, x, *own, *out),
+        net.ms_QLinearMul(x, *own, vector, *other, *out),
+        net.ms_QLinearLeakyRelu(x, *own, *out, alpha=0.2),
+        net.ms_QLinearSigmoid(x, *own, 1 / 256, zero(0)),
+        net.ms_QLinearGlobalAveragePool(x, *own, *out),
+        net.ms_QLinearGlobalAveragePool(x, *own, *out, channels_last=1),
+        net.ms_QLinearAveragePool(x, *own, *out, kernel_shape=[3, 3], pads=[1] * 4),
+        net.ms_QLinearAveragePool(x, *own, *out, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1),
+        net.ms_QLinearConcat(*out, x, *own, x, *other, axis=1),
+        net.ms_QLinearWhere(net.codes(9, 9) > 0, x, *own, x, *other, *out),
+        net.ms_QGemm(rows, *own, *weights, bias, *out, transB=1),
+        net.QLinearMatMul(x, *own, net.Transpose(x, perm=[0, 1, 3, 2]), *own, 4.0, zero(3)),
+        net.QLinearConv(x, *own, net.codes(6, 4, 3, 3), *weights[1:], *out, bias, group=2),
+        net.ConvInteger(x, net.codes(6, 8, 2, 2, dtype=dtype), zero(7), zero(3), pads=[1] * 4),
+    ]
+    feeds = net.codes(3, 8, 9, 9, dtype=dtype), net.codes(3, 16, dtype=dtype)
+    assert_like_runtime(net, outputs, feeds, tmp_path, rtol=0)
+
+
+def test_the_runtimes_softmax_is_within_a_step(tmp_path):
+    net = Net()
+    x, parameters = net.input(["n", 3, 4], "uint8"), (0.02, np.uint8(9), 1 / 256, np.uint8(0))
+    outputs = [net.ms_QLinearSoftmax(x, *parameters, axis=1, opset=opset) for opset in (11, 13)]
+    outputs = [net.Cast(y, to=6) for y in outputs]
+    assert_like_runtime(net, outputs, [net.codes(5, 3, 4, dtype="uint8")], tmp_path, atol=1)
+
+
+def test_the_runtimes_transformer_operators(tmp_path):
+    net = Net()
+    x, ids = net.input(["n", 6, 32]), net.input(["n", 6], "int32")
+    mask, lengths = net.input(["n", 6], "int32"), net.input(["n"], "int32")
+    gain, shift, w, bias = net.normal(32), net.normal(32), net.normal(32, 96), net.normal(96)
+    codes, scale, zero = net.DynamicQuantizeLinear(x, results=3)
+    weights, columns = net.codes(32, 96, dtype="uint8"), np.abs(net.normal(96, scale=0.01))
+    blocks = net.codes(5, 2, 8, dtype="uint8"), np.abs(net.normal(10)) + 0.01
+    tables = net.normal(9, 32), net.normal(8, 32), net.normal(2, 32)
+    outputs = [
+        *(op(x) for op in (net.ms_Gelu, net.ms_QuickGelu)),
+        *(op(x, shift) for op in (net.ms_BiasGelu, net.ms_FastGelu)),
+        net.SimplifiedLayerNormalization(x, gain),
+        *net.ms_SkipLayerNormalization(x, x, gain, shift, gain, results=4)[::3],
+        *net.ms_SkipSimplifiedLayerNormalization(x, x, gain, results=4)[::3],
+        *net.ms_EmbedLayerNormalization(ids, mask, *tables, gain, shift, mask, results=2),
+        net.ms_Attention(x, w, bias, mask, num_heads=4),
+        net.ms_Attention(x, w, bias, lengths, num_heads=2, unidirectional=1),
+        net.ms_QAttention(
+            codes, weights, bias, scale, 0.002, mask, zero, np.uint8(128), num_heads=4
+        ),
+        net.ms_FusedMatMul(x, x, transB=1, alpha=0.5),
+        net.ms_DynamicQuantizeMatMul(x, weights, columns, weights[0], bias),
+        net.ms_MatMulIntegerToFloat(codes, weights, scale, 0.01, zero, np.uint8(100)),
+        net.ms_MatMulNBits(x, *blocks, K=32, N=5, block_size=16, bits=4),
+        net.ms_MatMulNBits(x, *blocks, net.codes(5, dtype="uint8"), K=32, N=5, block_size=16),
+    ]
+    kept = np.int32([6, 4])
+    feeds = net.normal(2, 6, 32, scale=1), net.rng.integers(0, 9, (2, 6), "int32")
+    feeds += (np.arange(6) < kept[:, None]).astype("int32"), kept
+    assert_like_runtime(net, outputs, feeds, tmp_path, rtol=1e-4, atol=1e-4)
