@@ -51,30 +51,37 @@ def build(
     return QModel(Program(graph, traced.signature, tuple(metadata.items())), values.constants)
 
 
-def build_for_any_batch(function: Function, args: tuple[Any, ...], **options: Any) -> QModel:
-    """`build` for a function of fixed shapes. If those hold one example, it takes any number.
+def build_for_any_batch(
+    function: Function, args: tuple[Any, ...], shapes: tuple[str, ...] = (), **options: Any
+) -> QModel:
+    """`build` for a function of a fixed batch. If that holds one example, it takes any number.
 
     Each example gets what it would get alone, whatever the function does with its leading axis,
-    and the results are joined along theirs.
+    and the results are joined along theirs. `shapes` has every size of each argument, if some
+    after the first are open.
     """
     single = [x.shape[:1] == (1,) for x in args]
     # Beside larger inputs, a vector of one number is a setting rather than a batch.
     larger = [is_single and x.ndim > 1 for x, is_single in zip(args, single, strict=True)]
     batched = larger if any(larger) else single
     if not any(batched):
-        return build(function, args, **options)
+        return build(function, args, shapes or None, **options)
 
     def for_batch(*arrays: Any) -> Any:
         examples = [x[:, None] if b else x for x, b in zip(arrays, batched, strict=True)]
         results = jax.vmap(function, [0 if b else None for b in batched])(*examples)
         return jax.tree.map(_joined, results)
 
-    shapes = tuple(f"{BATCH}, ..." if is_batched else None for is_batched in batched)
+    given = shapes or [", ".join(map(str, x.shape)) for x in args]
+    batch_shapes = tuple(
+        f"{BATCH},{shape.partition(',')[2]}" if is_batched else shape
+        for shape, is_batched in zip(given, batched, strict=True)
+    )
     try:
-        return build(for_batch, args, shapes, **options)
+        return build(for_batch, args, batch_shapes, **options)
     except Exception as error:  # a fault of the model itself is raised again below
         cause = first_line(error)
-    model = build(function, args, **options)
+    model = build(function, args, shapes or None, **options)
     warn(f"the model takes only batches of 1; use jax.vmap for more. Others fail with {cause}")
     return model
 
