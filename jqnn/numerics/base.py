@@ -86,7 +86,6 @@ class Contraction:
     is_depthwise: bool = static()
     is_transposed: bool = static()
     per_channel: bool = static()
-    w_dtype: np.dtype = static()
 
 
 class Rescale(Protocol):

@@ -75,11 +75,8 @@ class LiteRT(Numerics):
         return round_away(ratio(bias, sum_scale))
 
     def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
-        # The older kernels round the product of the scales to float32 first.
-        is_older = bool(layer.window) and not layer.per_channel and layer.w_dtype == jnp.uint8
-        a, b = (layer.sum_scale, 1) if is_older else (layer.x_scale, layer.w_scale)
         form = Multiplier.of if layer.window else wide.quotient
-        return FixedRescale(form(a, b, out.scale), excess_steps(layer, out))
+        return FixedRescale(form(layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out))
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FixedAdd:
         common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))
@@ -91,13 +88,10 @@ class LiteRT(Numerics):
         return self.prepare_add(*grids, out).codes(a, b, out, sign=-1)
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
-        return out.shifted(Multiplier.of(ratio(product(a.scale, b.scale), out.scale))(products))
+        return out.shifted(Multiplier.of(a.scale, b.scale, out.scale)(products))
 
     def requantize(self, codes: Array, grid: Grid, out: Grid) -> Array:
         return out.shifted(Multiplier.of(grid.scale, over=out.scale)(grid.steps(codes)))
-
-    def clamp(self, codes: Array, grid: Grid, out: Grid) -> Array:
-        return out.shifted(Multiplier.of(ratio(grid.scale, out.scale))(grid.steps(codes)))
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name != "leaky_relu":  # the runtime fills a table in this way

@@ -119,7 +119,6 @@ def prepare(
         is_depthwise=groups > 1 and w.shape[-2:] == (1, groups),
         is_transposed=is_transposed,
         per_channel=w.qparams.axis is not None,
-        w_dtype=w.dtype,
     )
     rescale = target and _rescale(layer, target, ending.numerics)
     return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
