@@ -118,6 +118,23 @@ def test_results_equal_those_of_jax(ops, tmp_path):
     Exported(model, tmp_path).assert_close(normal(1, 3, 7, 5, 4))
 
 
+def test_shifts_and_the_bits_of_floats_are_exact(rng, tmp_path):
+    def model(x, words, counts):
+        shifts = (lax.shift_left, lax.shift_right_arithmetic, lax.shift_right_logical)
+        return [
+            lax.bitcast_convert_type(x, jnp.int32),
+            lax.bitcast_convert_type(lax.bitcast_convert_type(words, jnp.float32), jnp.uint32),
+            *(f(words.astype(t), counts.astype(t)) for f in shifts for t in ("i4", "u4", "i1")),
+        ]
+
+    # Both signs of every exponent, with the least, the greatest and a random fraction.
+    fractions = [0, 1, 2**23 - 1, rng.integers(2**23)]
+    x = (np.arange(512)[:, None] << 23 | fractions).astype(np.uint32).view(np.float32).ravel()
+    x = np.where(np.isnan(x), np.float32("nan"), x)
+    args = (x, x.view(np.int32), rng.integers(-2, 35, x.shape, np.int32))
+    Exported(build(model, args, metadata={}), tmp_path).assert_identical(*args)
+
+
 def test_sizes_are_solved_from_the_shapes_of_the_inputs(tmp_path):
     def model(x, y):
         return jnp.arange(x.shape[0] // 2), y[x.shape[0] // 2 :].reshape(-1, 1)

@@ -4,10 +4,9 @@ import functools
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor
+from jqnn.interop.onnx_out.tensors import Tensor
 from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
 
 
@@ -86,13 +85,15 @@ def _log1p(w: Writer, like: Tensor, x: Tensor) -> Tensor:
     return w("select", w("eq", kept, 0), corrected, x)
 
 
-def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    def is_negative(z: Tensor) -> Tensor:  # as -0.0 is
-        return w("lt", w("add", z, w("div", 1, z)), 0)
+def is_negative(w: Writer, x: Tensor) -> Tensor:
+    """True of -0.0 too."""
+    return w("lt", w("add", x, w("div", 1, x)), 0)
 
+
+def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
     angle = w("select", w("eq", y, 0), w("atan", w("div", y, x)), y)
-    turned = w("select", is_negative(y), w("add", angle, math.pi), w("sub", angle, math.pi))
-    return w("select", is_negative(x), angle, turned)
+    turned = w("select", is_negative(w, y), w("add", angle, math.pi), w("sub", angle, math.pi))
+    return w("select", is_negative(w, x), angle, turned)
 
 
 def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
@@ -112,13 +113,6 @@ def _iota(w: Writer, like: Tensor, *, shape: tuple[Any, ...], axis: int, dtype: 
 
 def _size(w: Writer, like: Tensor, *, size: Any, dtype: str) -> Tensor:
     return w.packed(w.emit("Squeeze", w.sizes([size]), integers(0)), np.int64, like)
-
-
-def _bitcast(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
-    is_whole = all(jnp.issubdtype(each.dtype, jnp.integer) for each in (x, like))
-    if not is_whole or x.dtype.itemsize != like.dtype.itemsize:
-        raise NoOnnxForm(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
-    return w("convert", x, dtype=dtype)
 
 
 def _scalar(like: Tensor) -> Tensor:
@@ -160,7 +154,6 @@ RULES: dict[str, Rule] = {
     "integer_pow": _integer_pow,
     "round": _round,
     "convert": _convert,
-    "bitcast": _bitcast,
     "select": _select,
     "clamp": _clamp,
     "iota": _iota,

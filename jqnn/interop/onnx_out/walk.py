@@ -17,6 +17,7 @@ from jqnn.graph.op import Kind
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import Runner, kind
 from jqnn.interop.onnx_out import (
+    bits,
     contractions,
     elementwise,
     indexing,
@@ -38,6 +39,7 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
         op: rule
         for module in (
             elementwise,
+            bits,
             moves,
             indexing,
             reductions,
