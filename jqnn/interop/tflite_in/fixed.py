@@ -1,0 +1,55 @@
+"""Fixed-point steps of kernels that the graph has no op for. A saved model can hold them all."""
+
+import math
+from typing import SupportsFloat
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.numerics.fixed_point import (
+    Multiplier,
+    multiply,
+    one_over_one_plus,
+    shift_left,
+    shift_right,
+)
+
+_LARGEST = 2**31 - 1
+
+
+def multiplier(*factors: SupportsFloat, over: SupportsFloat = 1) -> Multiplier:
+    """`Multiplier.of` on the host, for any float64."""
+    fraction, shift = math.frexp(math.prod(map(float, factors)) / float(over))
+    mantissa = math.floor(fraction * 2**31 + 0.5)
+    if mantissa == 2**31:
+        mantissa, shift = 2**30, shift + 1
+    if shift < -31:
+        mantissa, shift = 0, 0
+    return Multiplier(jnp.int32(mantissa), jnp.int32(shift))
+
+
+def bit_length(x: Array) -> Array:
+    """Of int32 values that are not negative."""
+    length = jnp.zeros_like(x)
+    for width in (16, 8, 4, 2, 1):
+        length += jnp.where(x >> length + width > 0, np.int32(width), np.int32(0))
+    return length + (x > 0).astype(jnp.int32)
+
+
+def reciprocal(x: Array) -> Multiplier:
+    """1 / x, for positive x."""
+    length = bit_length(x)
+    return Multiplier(one_over_one_plus(x << 32 - length & _LARGEST), 1 - length)
+
+
+def inverse_sqrt(x: Array) -> Multiplier:
+    """1 / sqrt(x) by five of Newton's steps in Q3, once pairs of bits bring x to 28 or 29 bits."""
+    pairs = 29 - bit_length(x) >> 1
+    normal = x << 2 * jnp.maximum(pairs, 0) >> 2 * jnp.maximum(-pairs, 0)
+    half, estimate = shift_right(normal >> 1, 1), jnp.full_like(x, 1 << 28)
+    for _ in range(5):
+        cube = shift_left(multiply(multiply(estimate, estimate), estimate), 6)
+        estimate = shift_left(multiply(estimate, jnp.int32(3 << 27)) - multiply(half, cube), 3)
+    mantissa = multiply(estimate, jnp.int32(round(2**30.5))) << jnp.maximum(pairs - 11, 0)
+    return Multiplier(jnp.where(x > 1, mantissa, _LARGEST), jnp.minimum(pairs - 11, 0))

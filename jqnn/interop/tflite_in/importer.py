@@ -1,0 +1,147 @@
+"""`from_tflite`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jqnn._text import counted
+from jqnn._util import PathLike, first_line, suggest, warn
+from jqnn.core.convert import dequantize, quantize
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.array_ops import usable
+from jqnn.graph.qmodel import QModel
+from jqnn.interop.building import Function, build_for_any_batch
+from jqnn.interop.operators import Refusal, require_supported
+from jqnn.interop.ports import Port, described
+from jqnn.interop.tflite_in import interpreter
+from jqnn.interop.tflite_in.model import Model, Node, Tensor
+from jqnn.interop.tflite_in.reading import read
+from jqnn.interop.tflite_in.step import traced
+from jqnn.interop.tflite_in.table import OPERATORS
+
+_SIZE = "size"
+
+
+def from_tflite(
+    path: PathLike, *, outputs: Sequence[str] | None = None, float_io: bool = False
+) -> QModel:
+    """A `.tflite` file as a model that gives the integers of LiteRT's reference kernels.
+
+    It takes the file's inputs by position, in the file's types and layout, and gives one array, or
+    a tuple in the file's order. A file that holds one example runs at any batch size.
+
+    Args:
+        outputs: The names of tensors to give instead, always as a tuple. Operators that these do
+            not depend on are left out, and need not be supported.
+        float_io: Take and give floats where the file has codes.
+    """
+    model = read(path)
+    results = model.outputs if outputs is None else _named(model, outputs)
+    nodes, inexact = model.nodes_for(results), list[Node]()
+    require_supported(repr(str(path)), _refusals(model, nodes, results))
+
+    def is_converted(tensor: Tensor) -> bool:
+        return float_io and tensor.is_quantized
+
+    def run(*arrays: Any) -> Any:
+        inputs = {
+            tensor: quantize(x, tensor.qparams, numerics="litert").values
+            if is_converted(tensor)
+            else x
+            for tensor, x in zip(model.inputs, arrays, strict=True)
+        }
+        values = interpreter.evaluate(nodes, inputs, results, inexact)
+        ys = [
+            dequantize(QTensor(y, tensor.qparams))
+            if is_converted(tensor)
+            else traced(y, tensor.dtype)
+            for tensor, y in zip(results, values, strict=True)
+        ]
+        if model.takes_one_example:  # a scalar needs an axis for the examples
+            ys = list(map(jnp.atleast_1d, ys))
+        return ys[0] if outputs is None and len(ys) == 1 else tuple(ys)
+
+    def port(tensor: Tensor) -> Port:
+        has_codes = tensor.is_quantized and not float_io
+        return Port.of(tensor.name, tensor.qparams if has_codes else None)
+
+    args = tuple(
+        jax.ShapeDtypeStruct(t.shape, usable("float32" if is_converted(t) else t.dtype.name))
+        for t in model.inputs
+    )
+    metadata = described(map(port, model.inputs), map(port, results))
+    qmodel, why_fixed = _most_open(run, args, model.inputs, metadata)
+    for message in _warnings(model, inexact, why_fixed):
+        warn(f"{str(path)!r} {message}")
+    return qmodel
+
+
+def _most_open(
+    run: Function, args: tuple[Any, ...], inputs: Sequence[Tensor], metadata: Mapping[str, str]
+) -> tuple[QModel, str]:
+    """The model, and the reason if it has to keep the file's values for dynamic sizes."""
+    cause = ""
+    # The file does not say which sizes go together, as those of tokens and their mask do.
+    for shapes in dict.fromkeys(_open_shapes(inputs, are_tied) for are_tied in (False, True)):
+        if any(_SIZE in shape for shape in shapes):
+            try:
+                return build_for_any_batch(run, args, shapes, metadata=metadata), ""
+            except Exception as error:  # a fault of the model itself is raised again below
+                cause = first_line(error).removeprefix("NodeError: ")
+    return build_for_any_batch(run, args, metadata=metadata), cause
+
+
+def _open_shapes(inputs: Sequence[Tensor], are_tied: bool) -> tuple[str, ...]:
+    def size(index: int, tensor: Tensor, axis: int) -> str:
+        is_batch = axis == 0 and tensor.shape[0] == 1
+        if is_batch or axis not in tensor.open_axes:
+            return str(tensor.shape[axis])
+        return f"{_SIZE}{axis}" if are_tied or index == 0 else f"{_SIZE}{axis}_of_input{index}"
+
+    return tuple(
+        ", ".join(size(index, tensor, axis) for axis in range(len(tensor.shape)))
+        for index, tensor in enumerate(inputs)
+    )
+
+
+def _named(model: Model, names: Sequence[str]) -> tuple[Tensor, ...]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"outputs must be a list of tensor names, got {names!r}")
+    if not names:
+        raise ValueError(f"outputs={names!r} must name at least one tensor")
+    tensors = {tensor.name: tensor for tensor in model.tensors}
+    for name in names:
+        if name not in tensors:
+            # A layer's name is only the start of its tensor's.
+            fuller = [whole for whole in tensors if whole.startswith(f"{name};")]
+            hint = suggest(name, fuller or tensors)
+            raise ValueError(f"outputs has {name!r}, which is not a tensor of the model. {hint}")
+    return tuple(tensors[name] for name in names)
+
+
+def _refusals(model: Model, nodes: Sequence[Node], results: Sequence[Tensor]) -> Iterator[Refusal]:
+    for node in nodes:
+        yield from interpreter.refusals(node)
+    seen = {tensor for node in nodes for tensor in (*node.operands, *node.outputs)}
+    for tensor in (*model.inputs, *results):
+        if tensor not in seen and (reason := interpreter.why_unsupported(tensor)):
+            yield Refusal("an input or output", tensor.name, reason)
+    for name in model.other_subgraphs:
+        yield Refusal("more than one subgraph", name)
+
+
+def _warnings(model: Model, inexact: Sequence[Node], why_fixed: str) -> Iterator[str]:
+    if model.repaired:
+        yield (
+            f"gives {counted(len(model.repaired), 'one-dimensional tensor')} a quantized_dimension "
+            f"other than 0, as in {model.repaired[0]!r}. jqnn reads 0; LiteRT refuses the file"
+        )
+    if why_fixed:
+        shapes = ", ".join(str(tensor.shape) for tensor in model.inputs)
+        yield f"has dynamic sizes, but the model keeps them as in {shapes}. Otherwise: {why_fixed}"
+    for operator in dict.fromkeys(node.operator for node in inexact):
+        names = dict.fromkeys(repr(node.name) for node in inexact if node.operator == operator)
+        note = OPERATORS[operator].note
+        yield f"has {operator} at {', '.join(names)}, which can differ from LiteRT's. {note}"

@@ -1,0 +1,87 @@
+"""Running a model's nodes on arrays that are being traced."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.array_ops import usable
+from jqnn.interop.operators import Refusal, at_node
+from jqnn.interop.tflite_in.model import Node, Tensor
+from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
+from jqnn.interop.tflite_in.table import OPERATORS
+
+
+def refusals(node: Node) -> Iterator[Refusal]:
+    if node.operator not in OPERATORS:
+        yield Refusal(node.operator, node.name)
+        return
+    typed = dict(zip(("input_type", "weight_type"), node.inputs, strict=False))
+    typed |= dict(zip(("output_type",), node.outputs, strict=False))
+    settings = {**node.options, **{key: tensor.type for key, tensor in typed.items() if tensor}}
+    lacks = (why_unsupported(tensor) for tensor in (*node.operands, *node.outputs))
+    if reason := next(filter(None, lacks), "") or OPERATORS[node.operator].why_not(settings):
+        yield Refusal(node.operator, node.name, reason)
+
+
+def why_unsupported(tensor: Tensor) -> str:
+    data = tensor.data
+    if tensor.type == "int64" and data is not None and np.any(data.astype(usable("int64")) != data):
+        return "int64 constants that need JAX's 64-bit mode"
+    return tensor.unsupported
+
+
+def evaluate(
+    nodes: Sequence[Node],
+    inputs: Mapping[Tensor, Any],
+    results: Sequence[Tensor],
+    inexact: list[Node],
+) -> list[Any]:
+    known = dict(inputs)
+
+    def value(tensor: Tensor) -> Any:
+        if tensor in known:
+            return known[tensor]
+        if tensor.data is None:
+            raise ValueError(f"the file seems corrupted: nothing gives {tensor.name!r} a value")
+        return tensor.data.astype(usable(tensor.dtype.name), copy=False)
+
+    for node in nodes:
+        with at_node(node.name, node.operator):
+            step = Step(node, [tensor and value(tensor) for tensor in node.inputs], inexact)
+            values = _run(step)
+            if _is_foldable(step) and not all(map(on_host, values)):
+                # Only now, since tracing has shown that the results are of a sane size.
+                with jax.ensure_compile_time_eval():
+                    values = list(map(np.asarray, _run(step)))
+            known.update(zip(node.outputs, values, strict=True))
+    return list(map(value, results))
+
+
+def _is_foldable(step: Step) -> bool:
+    if step.node.operator == "DEQUANTIZE":  # weights stay the codes that they are in the file
+        return False
+    return step.is_constant and not any(map(has_open_sizes, step.given))
+
+
+def _run(step: Step) -> list[Any]:
+    result = OPERATORS[step.node.operator].run(step)
+    values = result if isinstance(result, list) else [result]
+    return [_checked(step, *pair) for pair in zip(values, step.node.outputs, strict=True)]
+
+
+def _checked(step: Step, y: Any, tensor: Tensor) -> Any:
+    dtype = usable(tensor.dtype.name)
+    if isinstance(y, QTensor):
+        y = y.values
+    elif not isinstance(y, jax.Array):
+        y = np.asarray(y)
+        if has_open_sizes(y) and any(map(jax.export.is_symbolic_dim, y.flat)):
+            return y
+        y = y.astype(dtype, copy=False)
+    step.require_plausible(y.shape, tensor)
+    if y.dtype != dtype:
+        raise ValueError(f"it gives {y.dtype}, but {tensor.name!r} is {tensor.type}")
+    return y

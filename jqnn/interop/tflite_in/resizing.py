@@ -1,0 +1,87 @@
+"""Resizing pictures. Where each value comes from is worked out on the host, as the kernels do."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.interop.tflite_in.step import Step, rounded
+from jqnn.numerics.exact import pin
+from jqnn.numerics.fixed_point import shift_right
+
+_FRACTION_BITS = 10  # of a position, in the int8 kernel
+
+
+class _Tap(NamedTuple):
+    """One of the two neighbours of every position along an axis."""
+
+    indices: np.ndarray
+    weights: np.ndarray
+
+
+def nearest(step: Step) -> Any:
+    x, offset = step[0], 0.5 * step.option("half_pixel_centers")
+    for axis, size, wanted in _axes(step):
+        positions = (np.arange(wanted, dtype=np.float32) + offset) * _ratio(step, size, wanted)
+        indices = rounded(positions) if step.option("align_corners") else np.floor(positions)
+        x = _take(x, indices, axis)
+    return x
+
+
+def bilinear(step: Step) -> Array:
+    is_fixed = step.out.type == "int8"
+    taps = _fixed_taps if is_fixed else _float_taps
+    rows, columns = (taps(step, size, wanted) for _, size, wanted in _axes(step))
+    # The order of the products and of the sums decides the ties of uint8.
+    terms = [
+        _take(_take(step[0], row.indices, 1), column.indices, 2).astype(row.weights.dtype)
+        * row.weights.reshape(1, -1, 1, 1)
+        for column in columns
+        for row in rows
+    ]
+    weights = [column.weights.reshape(1, 1, -1, 1) for column in columns for _ in rows]
+    held = pin if step.out.type == "uint8" else jnp.asarray
+    first, *rest = (held(held(term) * w) for term, w in zip(terms, weights, strict=True))
+    y = sum(rest, first)
+    if is_fixed:
+        return shift_right(y, 2 * _FRACTION_BITS).astype(step.dtype)
+    return (y + 0.5).astype(step.dtype) if step.has_codes else y
+
+
+def _axes(step: Step) -> list[tuple[int, int, int]]:
+    (n, h, w, c), (height, width) = step[0].shape, step.numbers(1)
+    if min(height, width) < 1:
+        raise ValueError(f"the size {(height, width)} must be positive")
+    step.require_plausible((n, height, width, c), step.out)
+    return [(1, h, height), (2, w, width)]
+
+
+def _take(x: Any, indices: np.ndarray, axis: int) -> Array:
+    return jnp.take(x, np.clip(indices, 0, x.shape[axis] - 1).astype(np.int32), axis, mode="clip")
+
+
+def _spans(step: Step, size: int, wanted: int) -> tuple[int, int]:
+    return (size - 1, wanted - 1) if step.option("align_corners") and wanted > 1 else (size, wanted)
+
+
+def _ratio(step: Step, size: int, wanted: int) -> np.float32:
+    old, new = _spans(step, size, wanted)
+    return np.float32(old) / np.float32(new)
+
+
+def _float_taps(step: Step, size: int, wanted: int) -> tuple[_Tap, _Tap]:
+    offset = 0.5 * step.option("half_pixel_centers")
+    positions = (np.arange(wanted, dtype=np.float32) + offset) * _ratio(step, size, wanted) - offset
+    below = np.maximum(np.floor(positions), 0)
+    return _Tap(below, 1 - (positions - below)), _Tap(np.ceil(positions), positions - below)
+
+
+def _fixed_taps(step: Step, size: int, wanted: int) -> tuple[_Tap, _Tap]:
+    (old, new), one = _spans(step, size, wanted), 1 << _FRACTION_BITS
+    stride = (one * old + new // 2) // new
+    offset = stride // 2 - one // 2 if step.option("half_pixel_centers") else 0
+    positions = np.arange(wanted, dtype=np.int32) * stride + offset
+    below = np.maximum(positions // one, 0)
+    past = positions - one * below
+    return _Tap(below, one - past), _Tap(-(-positions // one), past)

@@ -1,0 +1,192 @@
+"""The builtin operators that jqnn imports.
+
+`allowed` names a node's options as the schema does. It also has `input_type`, `weight_type` and
+`output_type`, which are the types of its first two inputs and of its first output.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from jqnn.interop.operators import Operator
+from jqnn.interop.tflite_in import (
+    activations,
+    arithmetic,
+    indexing,
+    layers,
+    moves,
+    reductions,
+    resizing,
+)
+from jqnn.interop.tflite_in.step import CLAMPS
+
+_FLOAT = ("float32",)
+_PLAIN = (*_FLOAT, "int32", "int64")
+_INT8 = (*_FLOAT, "int8")
+_CODES = (*_INT8, "uint8")
+_NUMBERS = (*_CODES, "int32", "int64")
+_WEIGHTS = (*_CODES, "int4")
+
+_FUSED: dict[str, Any] = {"fused_activation_function": tuple(CLAMPS)}
+_UNFUSED: dict[str, Any] = {"fused_activation_function": ("NONE",)}
+_WINDOW: dict[str, Any] = {**_FUSED, "padding": ("SAME", "VALID")}
+
+_HYBRID = "With float inputs and integer weights, the input is rounded to int8 as the model runs."
+_OVERFLOW = "A quotient of codes under half a step is 0 in jqnn, where LiteRT's shift can overflow."
+_CLIPPED = "An index out of range, where LiteRT stops, takes the nearest entry."
+
+
+def _on(
+    types: tuple[str, ...], run: Callable[..., Any], note: str = "", **allowed: tuple[Any, ...]
+) -> Operator:
+    """An operator whose result has one of these types."""
+    return Operator(run, note, {"output_type": types, **allowed})
+
+
+def _plain(name: str, types: tuple[str, ...] = _FLOAT) -> Operator:
+    return _on(types, partial(arithmetic.plain, name))
+
+
+def _layer(run: Callable[..., Any], **allowed: tuple[Any, ...]) -> Operator:
+    return _on(_CODES, run, _HYBRID, weight_type=_WEIGHTS, **allowed)
+
+
+def _comparison(name: str) -> Operator:
+    return Operator(partial(arithmetic.compare, name))
+
+
+_LAYERS = {
+    "CONV_2D": _layer(layers.conv, **_WINDOW),
+    "DEPTHWISE_CONV_2D": _layer(layers.depthwise_conv, **_WINDOW),
+    "TRANSPOSE_CONV": _layer(layers.transpose_conv, **_WINDOW),
+    "FULLY_CONNECTED": _layer(layers.fully_connected, weights_format=("DEFAULT",), **_FUSED),
+    "BATCH_MATMUL": _on((*_INT8, "int32"), layers.batch_matmul, _HYBRID, weight_type=_INT8),
+}
+
+_REDUCTIONS = {
+    "AVERAGE_POOL_2D": _on(_CODES, reductions.average_pool, **_WINDOW),
+    "MAX_POOL_2D": _on(_CODES, reductions.max_pool, **_WINDOW),
+    "L2_POOL_2D": _on(_FLOAT, reductions.l2_pool, **_WINDOW),
+    "MEAN": _on(_CODES, reductions.mean),
+    "SUM": _on(_NUMBERS, reductions.total),
+    "REDUCE_PROD": _on(_PLAIN, partial(reductions.reduce, "prod")),
+    "REDUCE_MAX": Operator(partial(reductions.reduce, "max")),
+    "REDUCE_MIN": Operator(partial(reductions.reduce, "min")),
+    "REDUCE_ANY": Operator(partial(reductions.reduce, "any")),
+    "REDUCE_ALL": Operator(partial(reductions.reduce, "all")),
+    "ARG_MAX": Operator(partial(reductions.index_of, "argmax")),
+    "ARG_MIN": Operator(partial(reductions.index_of, "argmin")),
+    "TOPK_V2": Operator(reductions.top_k),
+    "CUMSUM": _on(_PLAIN, reductions.cumsum),
+    "SOFTMAX": _on(
+        _CODES, reductions.softmax, "Codes can be one step off, unless beta is a power of two."
+    ),
+    "LOG_SOFTMAX": _on(_CODES, reductions.log_softmax, "Codes can be one step off."),
+    "L2_NORMALIZATION": _on(_CODES, reductions.l2_normalization, **_UNFUSED),
+}
+
+_ARITHMETIC = {
+    "ADD": _on(_NUMBERS, partial(arithmetic.combine, "add", "add"), **_FUSED),
+    "SUB": _on(_NUMBERS, partial(arithmetic.combine, "sub", "subtract"), **_FUSED),
+    "MUL": _on(_NUMBERS, partial(arithmetic.combine, "mul", "multiply"), **_FUSED),
+    "DIV": _on((*_CODES, "int32"), arithmetic.divide, _OVERFLOW, **_FUSED),
+    "ADD_N": _on(_PLAIN, arithmetic.add_n),
+    "SQUARED_DIFFERENCE": _on((*_INT8, "int32"), arithmetic.squared_difference),
+    "PRELU": _on(_CODES, arithmetic.prelu),
+    "MAXIMUM": Operator(partial(arithmetic.plain, "maximum")),
+    "MINIMUM": Operator(partial(arithmetic.plain, "minimum")),
+    "POW": _plain("power", (*_FLOAT, "int32")),
+    "FLOOR_DIV": _plain("floor_divide", _PLAIN),
+    "FLOOR_MOD": _plain("mod", _PLAIN),
+    "ATAN2": _plain("arctan2"),
+    "EQUAL": _comparison("equal"),
+    "NOT_EQUAL": _comparison("not_equal"),
+    "LESS": _comparison("less"),
+    "LESS_EQUAL": _comparison("less_equal"),
+    "GREATER": _comparison("greater"),
+    "GREATER_EQUAL": _comparison("greater_equal"),
+    "LOGICAL_AND": _plain("logical_and", ("bool",)),
+    "LOGICAL_OR": _plain("logical_or", ("bool",)),
+    "LOGICAL_NOT": _plain("logical_not", ("bool",)),
+    "SELECT": Operator(arithmetic.select),
+    "SELECT_V2": Operator(partial(arithmetic.plain, "where")),
+}
+
+_ACTIVATIONS = {
+    "RELU": _on(_CODES, partial(activations.clamp, 0.0, math.inf)),
+    "RELU6": _on(_CODES, partial(activations.clamp, 0.0, 6.0)),
+    "RELU_N1_TO_1": _on(_CODES, partial(activations.clamp, -1.0, 1.0)),
+    "RELU_0_TO_1": _on(_CODES, partial(activations.clamp, 0.0, 1.0)),
+    "LEAKY_RELU": _on(_CODES, activations.leaky_relu),
+    "HARD_SWISH": _on(_CODES, activations.hard_swish),
+    "LOGISTIC": _on(_CODES, activations.logistic),
+    "TANH": _on(_CODES, activations.tanh),
+    "GELU": _on(_CODES, activations.gelu),
+    "ELU": _on(_INT8, activations.elu),
+    "EXP": _on(_INT8, activations.exp),
+    "LOG": _on(_INT8, activations.log),
+    "SQRT": _on(_INT8, activations.sqrt, "A negative code, where LiteRT stops, counts as 0."),
+    "RSQRT": _on(_INT8, activations.rsqrt, "A negative code, where LiteRT stops, counts as 0."),
+    "ABS": _on((*_INT8, "int32"), activations.absolute),
+    "NEG": _plain("negative", _PLAIN),
+    "SIGN": _plain("sign", _PLAIN),
+    "SQUARE": _plain("square"),
+    "SIN": _plain("sin"),
+    "COS": _plain("cos"),
+    "FLOOR": _plain("floor"),
+    "CEIL": _plain("ceil"),
+    "ROUND": _plain("round"),
+    "QUANTIZE": _on(
+        ("int8", "uint8", "int16"), activations.quantize, input_type=(*_CODES, "int16")
+    ),
+    "DEQUANTIZE": _on(
+        _FLOAT, activations.dequantize, input_type=("int4", "int8", "uint8", "int16", "float16")
+    ),
+    "CAST": Operator(activations.cast),
+}
+
+_MOVES = {
+    "RESHAPE": Operator(moves.reshape),
+    "SQUEEZE": Operator(moves.squeeze),
+    "EXPAND_DIMS": Operator(moves.expand_dims),
+    "TRANSPOSE": Operator(moves.transpose),
+    "REVERSE_V2": Operator(moves.reverse),
+    "TILE": Operator(moves.tile),
+    "BROADCAST_TO": Operator(moves.broadcast_to),
+    "CONCATENATION": Operator(moves.concatenation, allowed=_UNFUSED),
+    "PACK": Operator(moves.pack),
+    "UNPACK": Operator(moves.unpack),
+    "SPLIT": Operator(moves.split),
+    "SPLIT_V": Operator(moves.split_v),
+    "PAD": Operator(moves.pad),
+    "PADV2": Operator(moves.pad),
+    "MIRROR_PAD": Operator(moves.mirror_pad, allowed={"mode": ("REFLECT", "SYMMETRIC")}),
+    "DEPTH_TO_SPACE": Operator(moves.depth_to_space),
+    "SPACE_TO_DEPTH": Operator(moves.space_to_depth),
+    "SPACE_TO_BATCH_ND": Operator(moves.space_to_batch),
+    "BATCH_TO_SPACE_ND": Operator(moves.batch_to_space),
+    "RESIZE_BILINEAR": _on(_CODES, resizing.bilinear),
+    "RESIZE_NEAREST_NEIGHBOR": Operator(resizing.nearest),
+}
+
+_INDEXING = {
+    "SLICE": Operator(indexing.slice_of),
+    "STRIDED_SLICE": Operator(indexing.strided_slice, "Its bounds must not depend on the data."),
+    "DYNAMIC_UPDATE_SLICE": Operator(indexing.dynamic_update_slice),
+    "GATHER": Operator(indexing.gather, _CLIPPED),
+    "GATHER_ND": Operator(indexing.gather_nd, _CLIPPED),
+    "EMBEDDING_LOOKUP": Operator(indexing.embedding_lookup, _CLIPPED),
+    "ONE_HOT": Operator(indexing.one_hot),
+    "SHAPE": Operator(indexing.shape),
+    "RANK": Operator(indexing.rank),
+    "BROADCAST_ARGS": Operator(indexing.broadcast_args),
+    "FILL": Operator(indexing.fill),
+    "ZEROS_LIKE": _on(_PLAIN, indexing.zeros_like),
+    "RANGE": Operator(indexing.arange, "Its bounds must not depend on the data."),
+}
+
+OPERATORS: Mapping[str, Operator] = MappingProxyType(
+    _LAYERS | _REDUCTIONS | _ARITHMETIC | _ACTIVATIONS | _MOVES | _INDEXING
+)
