@@ -31,6 +31,7 @@ from jqnn.numerics.fixed_point import shift_right
 
 _POOL_LANES = 8  # channels past the last whole vector go through a scalar loop
 _MOST_ONEDNN_GROUPS = 100
+_QNNPACK_TABLES = ("hardswish", "hardsigmoid", "sigmoid", "tanh")
 
 
 def _vector_reals(codes: Array, grid: Grid) -> Array:
@@ -39,6 +40,11 @@ def _vector_reals(codes: Array, grid: Grid) -> Array:
 
 def _vector_codes(reals: Array, out: Grid) -> Array:
     return out.codes(pin(reals) * ratio(1, out.scale))
+
+
+def scalar_codes(reals: Array, out: Grid) -> Array:
+    """How a single number is quantized, such as a clamp's bound or an entry of a table."""
+    return out.rounded(product(reals, ratio(1, out.scale)) + as_float(out.zero_point))
 
 
 class FloatAdd(NamedTuple):
@@ -203,7 +209,6 @@ class Qnnpack(Fbgemm):
         return out.codes(as_float(sums) * ratio(grid.scale, product(out.scale, count)))
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
-        if grid.dtype != jnp.uint8 or function.name not in ("hardswish", "sigmoid", "tanh"):
+        if grid.dtype != jnp.uint8 or function.name not in _QNNPACK_TABLES:
             return super().activate(function, codes, grid, out)
-        reals = pin(function(grid.reals(codes)))  # the engine fills a table in this way
-        return out.rounded(product(reals, ratio(1, out.scale)) + as_float(out.zero_point))
+        return scalar_codes(pin(function(grid.reals(codes))), out)
