@@ -1,0 +1,226 @@
+"""`from_torch`: check the module, record it at a few sizes, and repeat that in JAX."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export
+
+from jqnn._util import first_line, warn
+from jqnn.core import checks
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.jaxpr import plain
+from jqnn.graph.qmodel import QModel
+from jqnn.graph.trace import open_shapes
+from jqnn.interop.building import build
+from jqnn.interop.operators import NodeError, require_supported
+from jqnn.interop.torch_in.engines import Engine, find_engine
+from jqnn.interop.torch_in.interpreter import have_same_constants, replay
+from jqnn.interop.torch_in.packed import under
+from jqnn.interop.torch_in.probes import other_shapes, resized
+from jqnn.interop.torch_in.recording import record
+from jqnn.interop.torch_in.steps import Run, leaves, mapped
+from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
+
+
+def from_torch(
+    module: Any,
+    *example_inputs: Any,
+    numerics: str | None = None,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+) -> QModel:
+    """A quantized PyTorch module as a `QModel` that gives the same integers.
+
+    The model takes and returns what the module does, in the same layout, with arrays for tensors
+    and `QTensor`s for quantized ones. The module is run a few times, and is left as it was.
+
+    Args:
+        module: The result of `convert`, `convert_fx` or `quantize_dynamic`, in evaluation mode.
+        example_inputs: Its arguments: tensors, arrays or `QTensor`s, or containers of them.
+        numerics: "torch-fbgemm", "torch-qnnpack" or "torch-x86". By default, that of the engine
+            that packed the weights, or of the current engine if there are none.
+        shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, t, 64"`.
+            By default the leading size is open if the module's code allows that.
+        constraints: Bounds on the sizes named in `shapes`, such as `"t <= 512"`.
+    """
+    _require_converted(module)
+    constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
+    if constraints and shapes is None:
+        raise ValueError(f"constraints={constraints!r} needs shapes=, to name the sizes")
+    with _quietly():
+        examples = mapped(_tensor, example_inputs)
+        engine = find_engine(module, numerics)
+        importer = _Importer(module, examples, engine)
+        model, why_fixed = importer.open_model(shapes, constraints)
+        for caveat in engine.caveats(importer.first):
+            warn(caveat)
+    is_float = not any(x.qparams for x in importer.first.inputs)
+    if is_float and not any("quantiz" in step.operator for step in importer.first.steps):
+        warn("the module has no quantized operator, so the model computes in float")
+    if why_fixed:
+        warn(f"the model takes only the shapes of the example, since {why_fixed}")
+    return model
+
+
+class _Importer:
+    def __init__(self, module: Any, examples: tuple[Any, ...], engine: Engine) -> None:
+        self._module, self._engine = module, engine
+        self._args = mapped(from_any, examples)
+        self._examples = examples
+        self._shapes = [tuple(t.shape) for t in jax.tree.leaves(examples)]
+        if not self._shapes:
+            raise TypeError("from_torch needs example_inputs: the tensors that the module takes")
+        self.first = self._record(self._shapes)
+        require_supported("the module", self.first.refusals)
+        self._require_all_seen()
+
+    def _require_all_seen(self) -> None:
+        """Values that leave PyTorch unseen come back looking like constants."""
+        args = mapped(lambda t: resized(t, tuple(t.shape), alters_values=True), self._examples)
+        try:
+            with under(self._engine.name):
+                other = record(self._module, args)
+        except Exception:  # the module need not accept those values
+            return
+        if not have_same_constants(self.first, other):
+            raise ValueError(
+                "the module computes with its input outside PyTorch's operators, where jqnn "
+                "cannot follow, or draws random numbers of its own"
+            )
+
+    def open_model(self, shapes: Any, constraints: tuple[str, ...]) -> tuple[QModel, str]:
+        """The model, and why its sizes are fixed if they are."""
+        if shapes is not None:
+            choices = [self._each_shape(shapes)]
+        else:
+            choices = list(open_shapes([self._shapes]))
+        causes = []
+        for choice in choices:
+            try:
+                return self._build(choice, constraints, trusts_runs=shapes is not None), ""
+            except Exception as error:  # a fault of the module itself is raised again below
+                causes.append(_cause(error))
+        fixed = self._build([None] * len(self._shapes), (), False)
+        if shapes is not None:
+            raise ValueError(
+                f"the module cannot be imported with shapes={shapes!r} and "
+                f"constraints={constraints!r}, since {causes[0]}"
+            )
+        return fixed, "".join(causes[:1])
+
+    def _each_shape(self, shapes: Any) -> list[Any]:
+        """One shape for each tensor, from a prefix of the arguments."""
+        shapes = tuple(shapes) if isinstance(shapes, list) else shapes
+        try:
+            spread = jax.tree.map(
+                lambda shape, part: [shape] * len(leaves(part)),
+                *(shapes, self._examples),
+                is_leaf=lambda x: x is None,
+            )
+        except ValueError:
+            raise ValueError(
+                f"shapes={shapes!r} needs one entry for each of the {len(self._examples)} inputs"
+            ) from None
+        return jax.tree.leaves(spread, is_leaf=lambda x: x is None)
+
+    def _build(self, shapes: list[Any], constraints: tuple[str, ...], trusts_runs: bool) -> QModel:
+        args, structure = jax.tree.flatten(self._args, is_leaf=_is_coded)
+        scope = export.SymbolicScope(constraints)
+        symbolic = [
+            plain(export.symbolic_shape(shape, scope=scope, like=x.shape))
+            for shape, x in zip(shapes, args, strict=True)
+        ]
+        probes = other_shapes(symbolic, self._shapes, constraints)
+        runs = [self.first, *map(self._record, probes)]
+
+        def function(*inputs: Any) -> Any:
+            tensors = jax.tree.leaves(inputs, is_leaf=_is_coded)
+            return replay(runs, self._engine.numerics, trusts_runs, tensors)
+
+        # The parameters of a quantized input have no open sizes.
+        specs = [
+            QTensor.tree_unflatten(None, (shape, None)) if _is_coded(x) else shape
+            for shape, x in zip(shapes, args, strict=True)
+        ]
+        metadata = {"format": "torch", "numerics": self._engine.numerics}
+        return build(
+            function,
+            self._args,
+            jax.tree.unflatten(structure, specs),
+            constraints,
+            metadata=metadata,
+        )
+
+    def _record(self, shapes: Sequence[tuple[int, ...]]) -> Run:
+        # JAX lists a dict's values by their keys, but the module may depend on their own order.
+        sizes = dict(zip(map(id, jax.tree.leaves(self._examples)), shapes, strict=True))
+        args = mapped(lambda t: resized(t, sizes[id(t)]), self._examples)
+        try:
+            with under(self._engine.name):
+                return record(self._module, args)
+        except Exception as error:  # the module's own code can raise anything
+            shown = ", ".join(map(str, shapes))
+            raise ValueError(
+                f"the module fails in PyTorch on inputs of shape {shown}: {first_line(error)}"
+            ) from error
+
+
+def _require_converted(module: Any) -> None:
+    torch = pytorch()
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, got {checks.brief(module)}")
+    ao, nn = torch.ao.quantization, torch.nn.modules
+    for path, child in module.named_modules():
+        name = f"the module's {path!r}" if path else "the module"
+        if isinstance(child, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{name} is TorchScript, which jqnn cannot read: pass the module from before "
+                "torch.jit.script or torch.jit.trace"
+            )
+        if isinstance(child, ao.ObserverBase | ao.FakeQuantizeBase):
+            raise ValueError(
+                f"{name} is an observer, so the module was prepared but never converted: call "
+                "torch.ao.quantization.convert or convert_fx after calibrating it"
+            )
+    for path, child in module.named_modules():
+        # Converting makes new layers, which are in training mode but behave the same in both.
+        matters = not path or isinstance(child, nn.dropout._DropoutNd | nn.batchnorm._NormBase)
+        if child.training and matters and not type(child).__module__.startswith("torch.ao."):
+            name = f"the module's {path!r}" if path else "the module"
+            raise ValueError(f"{name} is in training mode: call module.eval() first")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Whoever is leaving PyTorch's quantized tensors need not hear that they are deprecated."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*quantiz.*deprecated")
+        yield
+
+
+def _tensor(x: Any) -> Any:
+    torch = pytorch()
+    if isinstance(x, QTensor):
+        return tensor_to_torch(x)
+    if isinstance(x, np.ndarray | jax.Array):
+        return torch.from_numpy(np.array(x))
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(
+            f"example_inputs must be tensors, got {checks.brief(x)}. To fix a setting, wrap the "
+            "module in one that passes it"
+        )
+    return x.detach()
+
+
+def _is_coded(x: Any) -> bool:
+    return isinstance(x, QTensor)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, NodeError):
+        return str(error).replace("cannot import node", "at", 1)
+    return first_line(error).removeprefix("ValueError: ")

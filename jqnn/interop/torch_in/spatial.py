@@ -1,0 +1,158 @@
+"""Pooling and interpolation, of floats and of quantized tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqnn.core.qparams import grid
+from jqnn.core.qtensor import QTensor
+from jqnn.interop.integer import channels_first, channels_last, max_pool
+from jqnn.interop.operators import Operator
+from jqnn.interop.torch_in.moves import on_codes
+from jqnn.interop.torch_in.steps import GENERAL, Call
+from jqnn.kernels.pool import Pooling, plain_window_sum
+from jqnn.kernels.windows import extent
+from jqnn.numerics.exact import as_float, product, ratio
+from jqnn.ops.pooling import window_sizes
+
+Sizes = Sequence[int]
+
+
+def _spatial(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """An operator from a function of `(batch, *space, channels)`. PyTorch's batch is optional."""
+
+    def run(call: Call, x: Any, *arguments: Any) -> Any:
+        if x.ndim == rank + 1:
+            return run(call, x.reshape(1, *x.shape), *arguments)[0]
+        return channels_first(function(call, channels_last(x), *arguments))
+
+    return run
+
+
+def _pooling(
+    rank: int, window: Sizes, strides: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> tuple[Pooling, tuple[int, ...]]:
+    """With how far `ceil_mode` lets the last window hang over the padding."""
+    window, strides, padding, dilation = (
+        np.broadcast_to(sizes, rank).tolist()
+        for sizes in (window, strides or window, padding, dilation)
+    )
+    spans = zip(strides, map(extent, window, dilation), padding, strict=True)
+    overhang = [min(stride - 1, span - 1 - side) * ceil_mode for stride, span, side in spans]
+    pairs = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
+    pooling = Pooling(
+        (1, *window, 1), (1, *strides, 1), ((0, 0), *pairs, (0, 0)), (1, *dilation, 1)
+    )
+    return pooling, (0, *overhang, 0)
+
+
+def _max_pool(_: Call, x: Any, *settings: Any) -> Any:
+    return max_pool(x, _pooling(x.ndim - 2, *settings)[0])
+
+
+def _avg_pool(
+    call: Call,
+    x: Any,
+    window: Sizes,
+    strides: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    counts_padding: bool,
+    _: None,
+) -> Any:
+    pooling, overhang = _pooling(x.ndim - 2, window, strides, padding, [1], ceil_mode)
+    if not isinstance(x, QTensor):
+        sizes = window_sizes(x.shape, pooling, counts_padding, overhang)
+        return plain_window_sum(x, pooling) / sizes
+    if call.uses_qnnpack(x) and x.ndim == 4 and not ceil_mode:
+        return call.ops.avg_pool(x, pooling, True, x.qparams)  # whatever it was asked to count
+    options = {"overhang": overhang, "channels_first": not call.layout.is_channels_last}
+    return GENERAL.avg_pool(x, pooling, counts_padding, x.qparams, **options)
+
+
+def _adaptive(reduce: Callable[..., Array], x: Array, sizes: Sizes) -> Array:
+    for axis, m in enumerate(sizes, 1):
+        n = x.shape[axis]
+        windows = (
+            lax.slice_in_dim(x, i * n // m, -(-(i + 1) * n // m), axis=axis) for i in range(m)
+        )
+        x = jnp.concatenate([reduce(window, axis, keepdims=True) for window in windows], axis)
+    return x
+
+
+def _adaptive_avg_pool(call: Call, x: Any, sizes: Sizes) -> Any:
+    if not isinstance(x, QTensor):
+        is_global = all(size == 1 for size in sizes)
+        axes = tuple(range(1, x.ndim - 1))
+        return x.mean(axes, keepdims=True) if is_global else _adaptive(jnp.mean, x, sizes)
+    if call.layout.is_channels_last:
+        return call.ops.adaptive_avg_pool(x, sizes, x.qparams)
+    # One channel at a time, as PyTorch's scalar loop takes them.
+    planes = channels_first(x).reshape(x.shape[0] * x.shape[-1], *x.shape[1:-1], 1)
+    y = call.ops.adaptive_avg_pool(planes, sizes, x.qparams)
+    return channels_last(y.reshape(x.shape[0], x.shape[-1], *sizes))
+
+
+def _adaptive_max_pool(call: Call, x: Any, sizes: Sizes) -> tuple[Any, None]:
+    pool = _spatial(on_codes(functools.partial(_adaptive, jnp.max)), len(sizes))
+    return pool(call, x, sizes), None
+
+
+def _step(n: Any, m: Any, factor: float | None) -> Array:
+    """How far the input moves for each output."""
+    return as_float(1 / factor) if factor else ratio(jnp.asarray(n), jnp.asarray(m))
+
+
+def _nearest(offset: float, x: Array, sizes: Sizes, *factors: float | None) -> Array:
+    for axis, (m, factor) in enumerate(zip(sizes, factors, strict=True), 2):
+        n = x.shape[axis]
+        positions = product(as_float(jnp.arange(m)) + offset, _step(n, m, factor))
+        x = jnp.take(x, positions.astype(jnp.int32), axis, mode="clip")
+    return x
+
+
+def _linear(_: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | None) -> Any:
+    y = as_float(x.values) if isinstance(x, QTensor) else x
+    for axis, (m, factor) in reversed(list(enumerate(zip(sizes, factors, strict=True), 2))):
+        n, i = x.shape[axis], as_float(jnp.arange(m))
+        if aligns:
+            positions = product(i, ratio(jnp.asarray(n - 1), jnp.maximum(jnp.asarray(m - 1), 1)))
+        else:
+            positions = jnp.maximum(product(i + 0.5, _step(n, m, factor)) - 0.5, 0)
+        below = positions.astype(jnp.int32)
+        low, high = (jnp.take(y, index, axis, mode="clip") for index in (below, below + 1))
+        y = low + (high - low) * lax.broadcast_in_dim(positions - below, low.shape, (axis,))
+    return QTensor(grid(x.qparams, ()).rounded(y), x.qparams) if isinstance(x, QTensor) else y
+
+
+_ALSO_1D = {2: "The 1-D form becomes this one.", 3: ""}
+_ONE_STEP = "Quantized results can be one step off."
+
+OPERATORS = {
+    **{f"aten::max_pool{n}d": Operator(_spatial(_max_pool, n)) for n in (1, 2, 3)},
+    **{f"quantized::max_pool{n}d": Operator(_spatial(_max_pool, n)) for n in (1, 2)},
+    **{
+        f"aten::avg_pool{n}d": Operator(_spatial(_avg_pool, n), note, {"divisor_override": (None,)})
+        for n, note in _ALSO_1D.items()
+    },
+    **{
+        f"aten::adaptive_avg_pool{n}d": Operator(_spatial(_adaptive_avg_pool, n), note)
+        for n, note in _ALSO_1D.items()
+    },
+    **{
+        f"aten::adaptive_max_pool{n}d": Operator(_adaptive_max_pool, "Without its indices.")
+        for n in (1, 2, 3)
+    },
+    **{
+        f"aten::{name}{n}d": Operator(on_codes(functools.partial(_nearest, offset)))
+        for name, offset in (("upsample_nearest", 0.0), ("_upsample_nearest_exact", 0.5))
+        for n in (1, 2, 3)
+    },
+    "aten::upsample_linear1d": Operator(_linear),
+    "aten::upsample_bilinear2d": Operator(_linear, _ONE_STEP),
+    "aten::upsample_trilinear3d": Operator(_linear),
+}
