@@ -1,0 +1,89 @@
+"""Every operator beside LiteRT's reference kernels."""
+
+import numpy as np
+import pytest
+
+from jqnn.interop.tflite_in import OPERATORS, run_in_runtime
+from tests.interop.tflite_cases import CASES, drawn
+from tests.interop.tflite_draws import Draw
+from tests.interop.tflite_files import File, Tensor, constant
+from tests.interop.tflite_measure import differences, pairs
+
+QUICK = (
+    "activations-int8",
+    "resizes-uint8",
+    "moves-int8",
+    "indexing-float32",
+    "open_sequence-float32",
+)
+# Other types of the same operators, which only `tflite_measure` has time for.
+TWINS = (
+    *(f"{name}-uint8" for name in ("activations", "arithmetic", "comparisons", "normalizations")),
+    *(f"{name}-uint8" for name in ("pools", "reductions", "transposed_convolutions")),
+    *(f"{name}-int32" for name in ("comparisons", "plain_functions")),
+    *("indexing-int8", "moves-float32", "comparisons-float32"),
+)
+BESIDE_TIES = 7  # a draw in which a multiplier that passes through float32 changes codes
+
+
+@pytest.fixture
+def litert():
+    pytest.importorskip("ai_edge_litert")
+
+
+def test_the_cases_hold_every_operator():
+    assert {name for case in CASES for name, *_ in drawn(case, 0).nodes} == set(OPERATORS)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *QUICK,
+        *(pytest.param(c, marks=pytest.mark.thorough) for c in CASES if c not in QUICK + TWINS),
+    ],
+)
+def test_operators_match_the_runtime(litert, case, tmp_path):
+    assert differences(pairs(drawn(case, BESIDE_TIES), tmp_path)) == {}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", ["dense-int8", "conversions-int8"])
+@pytest.mark.parametrize("seed", [0, 2], ids=["on ties", "any scales"])
+def test_other_draws_match_the_runtime(litert, case, seed, tmp_path):
+    assert differences(pairs(drawn(case, seed), tmp_path)) == {}
+
+
+@pytest.mark.thorough
+def test_inexact_softmaxes_warn_and_stay_within_a_step(litert, tmp_path):
+    f = Draw("int8", 2)
+    x = f.x(200, 9)
+    f.op("LOG_SOFTMAX", [x], Tensor("int8", 1 / 16, 127))
+    f.op("SOFTMAX", [x], Tensor("int8", 1 / 256, -128), beta=0.3)
+    with pytest.warns(UserWarning, match="SOFTMAX at '.*softmax_.*one step off") as caught:
+        results = pairs(f, tmp_path)
+    assert len(caught) == 2
+    for y, expected in results.values():
+        assert np.abs(y.astype(int) - expected).max() <= 1
+
+
+@pytest.mark.thorough
+def test_div_differs_only_where_the_quotient_rounds_to_zero(litert, tmp_path):
+    f, codes = File(), np.arange(-128, 128, dtype=np.int8)
+    a, b = f.input(codes[None, :, None], 0.03), constant(codes[codes != 0], 0.05)
+    f.op("DIV", [a, b], Tensor("int8", 0.07), fused_activation_function="NONE")
+    with pytest.warns(UserWarning, match="DIV at 'div_0_0'.*overflow"):
+        ((y, expected),) = pairs(f, tmp_path).values()
+    is_small = np.abs(codes[:, None] / codes[codes != 0] * 0.03 / 0.05 / 0.07) < 0.5
+    np.testing.assert_array_equal(y[0], np.where(is_small, 0, expected[0]))
+
+
+def test_the_runtime_says_why_it_cannot_run(litert, tmp_path):
+    f = Draw("float32", 0)
+    f.op("Unheard", [f.x(3)])
+    path = f.write(tmp_path / "custom.tflite")
+    with pytest.raises(ValueError, match=r"LiteRT cannot run .*custom.tflite.*Unheard"):
+        run_in_runtime(path, f.feeds)
+    with pytest.raises(ValueError, match=r"'t0' is float32\[1, 3\], but its feed is int8\[2, 3\]"):
+        run_in_runtime(path, [np.zeros((2, 3), np.int8)])
+    with pytest.raises(ValueError, match="1 inputs, but feeds has 0"):
+        run_in_runtime(path, [])

@@ -1,0 +1,150 @@
+"""What `from_tflite` gives, without LiteRT."""
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import jqnn
+from jqnn.interop.ports import Port, ports
+from jqnn.interop.tflite_in import from_tflite
+from tests.interop.tflite_files import File, Tensor, constant
+
+RNG = np.random.default_rng(0)
+X = RNG.integers(-128, 128, (5, 4, 4, 2), np.int8)
+KERNEL, BIAS = RNG.integers(-9, 9, (3, 2, 2, 2), np.int8), np.int32([40, -300, 7])
+SCALES = np.float32([0.25, 0.125, 0.5])
+
+
+def reference(x):
+    """The network in NumPy. Its multipliers are powers of two, so each rounding is easy."""
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(int) - 3, (2, 2), (1, 2))
+    sums = np.einsum("nyxchw,ohwc->nyxo", windows, KERNEL.astype(int)) + BIAS
+    halves = np.floor(sums / 2 + 0.5) * (2 * 0.5 * SCALES / 2)
+    return np.clip(np.floor(halves + 0.5) - 100, -100, 127).astype(np.int8)
+
+
+@pytest.fixture(scope="module")
+def network():
+    f = File()
+    x = f.input(X, 0.5, 3, name="picture")
+    weights = [constant(KERNEL, SCALES), constant(BIAS, SCALES / 2)]
+    options = {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+    out = Tensor("int8", 2.0, -100, name="block/Relu;block/Conv2D")
+    y = f.op("CONV_2D", [x, *weights], out, fused_activation_function="RELU", **options)
+    f.op("RESHAPE", [y, [1, 27]], Tensor("int8", 2.0, -100, name="flat"))
+    return f
+
+
+@pytest.fixture(scope="module")
+def path(network, tmp_path_factory):
+    return network.write(tmp_path_factory.mktemp("tflite") / "network.tflite")
+
+
+@pytest.fixture(scope="module")
+def qmodel(path):
+    return from_tflite(path)
+
+
+def test_a_file_for_one_example_runs_at_any_batch_size(qmodel):
+    expected = reference(X).reshape(5, 27)
+    assert len(np.unique(expected)) > 30
+    np.testing.assert_array_equal(qmodel(X), expected, strict=True)
+    np.testing.assert_array_equal(jax.vmap(qmodel)(X[:, None])[:, 0], expected)
+
+
+def test_layers_and_ports_are_named_after_tensors(qmodel):
+    assert list(qmodel.layers) == ["block/Relu"]
+    assert "block/Relu" in str(qmodel.summary())
+    weight = qmodel.layers["block/Relu"].weight
+    np.testing.assert_array_equal(weight.values, KERNEL.transpose(1, 2, 3, 0))
+    assert ports(qmodel, "inputs") == [Port("picture", 0.5, 3)]
+    assert ports(qmodel, "outputs") == [Port("flat", 2.0, -100)]
+
+
+def test_it_survives_saving(qmodel, tmp_path):
+    jqnn.save(qmodel, tmp_path / "model.jqnn")
+    np.testing.assert_array_equal(jqnn.load(tmp_path / "model.jqnn")(X), qmodel(X))
+
+
+def test_weights_can_follow_the_flatbuffer(network, qmodel, tmp_path):
+    path = network.write(tmp_path / "large.tflite", by_offset=True)
+    assert path.read_bytes().endswith(np.int32([1, 27]).tobytes())
+    np.testing.assert_array_equal(from_tflite(path)(X), qmodel(X))
+
+
+def test_float_io_converts_inside_the_model(path):
+    qmodel = from_tflite(path, outputs=["block/Relu;block/Conv2D"], float_io=True)
+    (y,) = qmodel((X.astype(np.float32) - 3) / 2)
+    np.testing.assert_array_equal(y, (reference(X).astype(np.float32) + 100) * 2, strict=True)
+    assert ports(qmodel, "inputs") == [Port("picture")]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "error", "message"),
+    [
+        (["falt"], ValueError, "'falt'.*Did you mean 'flat'"),
+        (["block/Relu"], ValueError, "Did you mean 'block/Relu;block/Conv2D'"),
+        ([], ValueError, "at least one"),
+        ("flat", TypeError, "list of tensor names, got 'flat'"),
+    ],
+)
+def test_bad_outputs_are_refused(path, outputs, error, message):
+    with pytest.raises(error, match=message):
+        from_tflite(path, outputs=outputs)
+
+
+def test_empty_and_repeated_names_become_unique(tmp_path):
+    f = File()
+    x = f.input(np.float32([[1.5, -2]]), name="x")
+    for operator, name in [("NEG", "x"), ("ABS", ""), ("FLOOR", "x#1")]:
+        f.op(operator, [x], Tensor("float32", name=name))
+    qmodel = from_tflite(f.write(tmp_path / "names.tflite"))
+    assert [port.name for port in ports(qmodel, "outputs")] == ["x#1#", "tensor#2", "x#1"]
+    assert [y.tolist() for y in qmodel(*f.feeds)] == [[[-1.5, 2]], [[1.5, 2]], [[1, -2]]]
+
+
+def test_each_example_gets_what_it_would_alone(tmp_path, both_widths):
+    f = File()
+    x = f.input(np.float32([[1, 5, 2], [9, 0, 3]]))
+    f.op("SUM", [x, [0, 1]], keep_dims=False)
+    f.op("ARG_MAX", [x, 1], "int64", output_type=4)
+    sums, places = from_tflite(f.write(tmp_path / "sums.tflite"))(*f.feeds)
+    assert (sums.tolist(), places.tolist()) == ([8, 12], [1, 0])
+
+
+def test_a_file_for_several_examples_keeps_its_shapes(tmp_path):
+    f = File()
+    f.op("SUM", [f.input(np.ones((2, 3), np.float32), shape=(2, 3)), [0, 1]], keep_dims=False)
+    assert from_tflite(f.write(tmp_path / "fixed.tflite"))(*f.feeds).tolist() == 6
+
+
+def test_dynamic_sizes_stay_open_or_else_warn(tmp_path):
+    f, signature = File(), {"shape_signature": np.int32([1, -1])}
+    x = f.input(np.float32([[1, 2]]), fields=signature)
+    y = f.op("ADD", [x, f.input(np.float32([[3, 5]]), fields=signature)])
+    longer = np.ones((3, 7), np.float32)
+    np.testing.assert_array_equal(from_tflite(f.write(tmp_path / "a"))(longer, longer), longer * 2)
+    f.op("RESHAPE", [y, [1, 2, 1]])
+    with pytest.warns(UserWarning, match=r"dynamic sizes, but the model keeps them as in \(1, 2\)"):
+        qmodel = from_tflite(f.write(tmp_path / "b"))
+    assert qmodel(*f.feeds).tolist() == [[[4], [7]]]
+
+
+def test_a_vector_quantized_along_a_missing_axis_warns_once(network, qmodel, tmp_path, monkeypatch):
+    monkeypatch.setattr(network.nodes[0][1][2], "axis", 3)
+    with pytest.warns(
+        UserWarning, match="1 one-dimensional tensor a quantized_dimension"
+    ) as caught:
+        repaired = from_tflite(network.write(tmp_path / "micro.tflite"))
+    assert len(caught) == 1
+    np.testing.assert_array_equal(repaired(X), qmodel(X))
+
+
+@pytest.mark.thorough
+def test_the_person_detector_tells_its_pictures_apart(shared_data):
+    with pytest.warns(UserWarning, match="14 one-dimensional tensors") as caught:
+        qmodel = from_tflite(shared_data / "models" / "tflm_person_detect.tflite")
+    assert len(caught) == 1
+    pictures = np.stack([Image.open(shared_data / f"{n}.bmp") for n in ("person", "no_person")])
+    assert qmodel(pictures.view(np.int8)[..., None]).argmax(1).tolist() == [1, 0]

@@ -1,0 +1,17 @@
+"""Files that between them hold every operator."""
+
+from tests.interop import tflite_numeric_cases, tflite_shape_cases
+from tests.interop.tflite_draws import Draw
+
+CASES = {
+    f"{name}-{type}": (function, type)
+    for module in (tflite_numeric_cases, tflite_shape_cases)
+    for name, function in vars(module).items()
+    for type in getattr(function, "types", ())
+}
+
+
+def drawn(name, seed):
+    function, type = CASES[name]
+    function(file := Draw(type, seed))
+    return file
