@@ -7,7 +7,7 @@ CASES = {
     f"{name}-{type}": (function, type)
     for module in (tflite_numeric_cases, tflite_shape_cases)
     for name, function in vars(module).items()
-    for type in getattr(function, "types", ())
+    for type in getattr(function, "tensor_types", ())
 }
 
 

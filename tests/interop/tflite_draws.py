@@ -13,7 +13,7 @@ def case(*types):
     """Marks a function that fills a `Draw` of any of these types."""
 
     def mark(function):
-        function.types = types
+        function.tensor_types = types
         return function
 
     return mark
