@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -36,3 +37,8 @@ def test_every_public_name_is_in_the_docs():
     modules = (jqnn.ops, jqnn.testing, jqnn.calibration, jqnn.interop, jqnn.nnx, jqnn.linen)
     for module in (jqnn, *modules):
         assert set(module.__all__) <= words
+
+
+def test_the_operator_tables_are_those_of_the_importers():
+    page = runpy.run_path(str(ROOT / "scripts" / "operator_tables.py"))["page"]
+    assert PAGES["operators.md"].read_text("utf-8") == page()

@@ -1,6 +1,6 @@
 """A float `QModel`, such as an imported one, as a model to quantize."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,6 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Node
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner
-from jqnn.graph.trace import Traceable, symbolic_shapes
 from jqnn.kernels.pool import Pooling, plain_window_max
 
 
@@ -23,22 +22,28 @@ class _Plain(Runner):
             return super().call(node, arguments)
 
 
-def float_traceable(qmodel: QModel) -> Traceable:
-    """Its layers keep their names, and its sizes stay as open as they are."""
+def as_function(qmodel: QModel) -> tuple[Callable[..., Any], dict[str, dict[str, Any]]]:
+    """`apply(weights, *args)`, and the weights under their layers' names."""
     (program, constants), layers = parts(qmodel), qmodel.layers.values()
     if coded := [layer.name for layer in layers if isinstance(layer.weight, QTensor)]:
         raise ValueError(
             f"the model is already quantized: its layer {coded[0]!r} has integer weights. "
             "Give the float model"
         )
-    signature = program.signature
-    names = {node.operands[1]: node.layer for node in reversed(program.graph.nodes) if node.layer}
+    signature, weights = program.signature, dict[str, dict[str, Any]]()
+    places = {
+        value: (node.layer, part)
+        for node in reversed(program.graph.nodes)
+        for part, value in zip(("kernel", "bias"), node.operands[1:], strict=False)
+        if node.layer and value in constants
+    }
+    for value, (name, part) in places.items():
+        weights.setdefault(name, {})[part] = constants[value]
 
-    def apply(weights: Sequence[Any], *args: Any) -> Any:
+    def apply(weights: dict[str, dict[str, Any]], *args: Any) -> Any:
         inputs = signature.leaves(args)
-        sizes = signature.sizes([x.shape for x in inputs])
-        runner = _Plain({**constants, **dict(zip(names, weights, strict=True))}, sizes)
+        given = {value: weights[name][part] for value, (name, part) in places.items()}
+        runner = _Plain({**constants, **given}, signature.sizes([x.shape for x in inputs]))
         return signature.results.unflatten(runner.run(program.graph, *inputs))
 
-    weights, paths = [constants[v] for v in names], [f"{name}/kernel" for name in names.values()]
-    return Traceable(apply, weights, paths, sizes=symbolic_shapes(signature))
+    return apply, weights

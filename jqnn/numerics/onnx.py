@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -94,6 +95,12 @@ class Onnx(Numerics):
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
         multiplier = ratio(product(a.scale, b.scale), out.scale)
         return out.rounded(product(products, multiplier) + as_float(out.zero_point))
+
+    def softmax(self, codes: Array, axis: int, grid: Grid, out: Grid) -> Array:
+        if max(grid.dtype.itemsize, out.dtype.itemsize) > 1 or out.per_axis:
+            return super().softmax(codes, axis, grid, out)
+        # The kernel multiplies by a whole number.
+        return out.codes(jax.nn.softmax(grid.reals(codes), axis) * jnp.floor(ratio(1, out.scale)))
 
     def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
         return out.codes(as_float(sums) * ratio(grid.scale, product(out.scale, count)))

@@ -1,5 +1,6 @@
 """Any JAX callable as a pure function of named weights."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,9 +12,9 @@ import numpy as np
 from jqnn._util import first_line
 from jqnn.core import checks
 from jqnn.graph import trees
-from jqnn.graph.qmodel import QModel
-from jqnn.graph.retracing import float_traceable
-from jqnn.graph.trace import Traceable
+from jqnn.graph.qmodel import QModel, parts
+from jqnn.graph.retracing import as_function
+from jqnn.graph.trace import Traceable, symbolic_shapes
 from jqnn.workflows.keywords import Keywords
 
 TRAINING_REMEDY = (
@@ -40,7 +41,9 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
     if not callable(model):
         raise TypeError(f"model must be a function or a callable module, got {checks.brief(model)}")
     if isinstance(model, QModel) and variables is None:
-        return float_traceable(model)
+        apply, weights = as_function(model)
+        sizes = symbolic_shapes(parts(model)[0].signature)
+        return dataclasses.replace(_from_tree(weights, apply), sizes=sizes)
     owner = getattr(model, "__self__", model)
     if is_module(owner, "flax.nnx"):
         if variables is not None:

@@ -147,9 +147,9 @@ class Plan:
         key = (graph, gains, jax.tree.structure(values.constants))
         if key not in self._planner.programs:
             trial = Trial(values, dict(self.traced.signature.example), compares_values=False)
-            graph = explain_floats(
-                integerize(graph, values, trial, numerics), values, self._skipped
-            )
+            # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
+            graph = integerize(graph, values, trial, "onnx-qdq" if numerics == "onnx" else numerics)
+            graph = explain_floats(graph, values, self._skipped)
             self._planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
         return self._planner.programs[key], values.constants
 

@@ -102,6 +102,10 @@ class Recipe(_Section, frozen=True):
 
     def __post_init__(self) -> None:
         runtime(self.numerics)
+        if not isinstance(self.default, Settings) or not all(
+            isinstance(r, Rule) for r in self.rules
+        ):
+            raise TypeError("give default and rules as plain dicts through Recipe.from_dict")
         if self.samples < 1:
             raise ValueError(f"samples must be at least 1, got {self.samples}")
 

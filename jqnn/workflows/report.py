@@ -90,7 +90,7 @@ def report(
         variables: The weights of a Linen module, or the first argument of a function.
         inputs: Picks the model's arguments from each item, for example to drop labels.
     """
-    if isinstance(model, QModel):
+    if isinstance(model, QModel) and not isinstance(qmodel, QModel):
         raise TypeError(f"model must be the float model, got {model!r}. qmodel comes second")
     if not isinstance(qmodel, QModel):
         raise TypeError(f"qmodel must be a QModel, got {checks.brief(qmodel)}; see jqnn.load")

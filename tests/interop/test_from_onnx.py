@@ -81,8 +81,17 @@ def test_a_float_model_is_quantized_like_any_other(float_file):
     assert [layer.weight_bits for layer in qmodel.summary().layers] == [None, None, 6]
     assert "max_pool" in {node.op for node in parts(qmodel)[0].graph.nodes if not node.why_float}
     assert jqnn.compare(expected[:3], qmodel(PICTURES[:3])).sqnr_db > 25
+    assert {layer.name for layer in jqnn.report(model, qmodel, [PICTURES]).layers} == {
+        *qmodel.layers
+    }
     with pytest.raises(ValueError, match="already quantized: its layer 'stem'"):
         jqnn.quantize_model(qmodel, [PICTURES])
+
+
+@pytest.mark.thorough
+def test_a_float_model_trains(float_file):
+    qat = jqnn.prepare_qat(from_onnx(float_file), [PICTURES])
+    assert list(qat.convert(qat.params, qat.state).layers) == ["stem", "dw", "fc"]
 
 
 def test_a_file_for_one_example_takes_a_batch(tmp_path):
@@ -147,6 +156,17 @@ def test_open_picture_sizes(tmp_path):
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.thorough
+def test_same_padding_on_open_sizes_comes_back_from_an_export(tmp_path):
+    w = np.random.default_rng(0).normal(size=(4, 3, 3, 3)).astype("float32")
+    qmodel = jqnn.quantize_model(
+        lambda x: jax.lax.conv(x, w, (2, 2), "SAME"), [PICTURES], shapes="n, 3, h, w"
+    )
+    jqnn.interop.to_onnx(qmodel, tmp_path / "same.onnx")
+    x = PICTURES[:2, :, :9, :12]
+    np.testing.assert_allclose(from_onnx(tmp_path / "same.onnx")(x), qmodel(x), atol=1e-5)
+
+
 def test_shapes_fixes_or_names_sizes(float_file):
     assert "float32[5, 3, 16, 16]" in repr(from_onnx(float_file, shapes="5, ..."))
     with pytest.raises(ValueError, match=r"shapes='b, 3' does not fit the input 'x0'"):
@@ -168,7 +188,7 @@ def test_outputs_picks_tensors_and_drops_what_they_do_not_need(tmp_path):
 )
 def test_real_files(shared_data, name):
     if "mnist" in name:
-        x = np.load(shared_data / "mnist_test.npz")["images"][:20, None].astype("float32")
+        x = np.load(shared_data / "mnist_test.npz")["x"][:20, None].astype("float32")
     else:
         x = np.asarray(Image.open(shared_data / "imagenet" / "0001.jpg"))[None]
     result = verify(shared_data / "models" / name, x)

@@ -105,12 +105,11 @@ def test_the_runtimes_operators_on_codes(dtype, tmp_path):
     assert_like_runtime(net, outputs, feeds, tmp_path, rtol=0)
 
 
-def test_the_runtimes_softmax_is_within_a_step(tmp_path):
+def test_the_runtimes_softmax_drops_the_fraction_of_its_output_scales_inverse(tmp_path):
     net = Net()
-    x, parameters = net.input(["n", 3, 4], "uint8"), (0.02, np.uint8(9), 1 / 256, np.uint8(0))
+    x, parameters = net.input(["n", 3, 4], "uint8"), (0.02, np.uint8(9), 1 / 200.9, np.uint8(0))
     outputs = [net.ms_QLinearSoftmax(x, *parameters, axis=1, opset=opset) for opset in (11, 13)]
-    outputs = [net.Cast(y, to=6) for y in outputs]
-    assert_like_runtime(net, outputs, [net.codes(5, 3, 4, dtype="uint8")], tmp_path, atol=1)
+    assert_like_runtime(net, outputs, [net.codes(5, 3, 4, dtype="uint8")], tmp_path, rtol=0)
 
 
 def test_the_runtimes_transformer_operators(tmp_path):

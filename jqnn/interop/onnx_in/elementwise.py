@@ -58,8 +58,15 @@ def _divide(xp: Any, a: Any, b: Any) -> Any:
 
 
 def _quotient_of_sizes(a: Any, b: Any) -> Any:
+    if a % b == 0:
+        return a // b
     sign = 1 if (a >= 0) == (b >= 0) else -1
     return sign * ((a if a >= 0 else -a) // (b if b >= 0 else -b))
+
+
+def _remainder_of_sizes(a: Any, b: Any) -> Any:
+    """Written so that JAX sees `b` divide `a` less it."""
+    return a - b * (a // b)
 
 
 _SPECIAL = {"divide": _divide}
@@ -88,7 +95,7 @@ _ADD = _arithmetic("add", operator.add)
 
 
 def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return (_arithmetic("fmod") if fmod else _arithmetic("mod", operator.mod)).run(a, b)
+    return (_arithmetic("fmod") if fmod else _arithmetic("mod", _remainder_of_sizes)).run(a, b)
 
 
 def _pow(x: Value, exponent: Value) -> Array:

@@ -273,7 +273,7 @@ _MICROSOFT = {
     "QLinearMul": Operator(functools.partial(_combine, "mul")),
     "QLinearSigmoid": Operator(functools.partial(_activation, "sigmoid")),
     "QLinearLeakyRelu": Operator(lambda *inputs, alpha=0.01: _activation(alpha, *inputs)),
-    "QLinearSoftmax": Operator(_softmax, "within one step"),
+    "QLinearSoftmax": Operator(_softmax, "can be a step off beside a tie"),
     "QLinearGlobalAveragePool": Operator(_global_average_pool),
     "QLinearAveragePool": Operator(_average_pool, allowed=PADDING),
     "QLinearConcat": Operator(_concat),

@@ -12,6 +12,8 @@ import numpy as np
 
 from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.graph.qmodel import QModel
+from jqnn.graph.retracing import as_function
 from jqnn.graph.trace import Traceable
 from jqnn.workflows.keywords import Flags, Keywords
 from jqnn.workflows.models import is_module, traceable
@@ -52,6 +54,8 @@ def modes(model: Any, variables: Any, flags: Any) -> Modes:
 
 
 def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:
+    if isinstance(model, QModel):
+        model, variables = as_function(model)
     is_partial = isinstance(model, functools.partial) and not model.args
     function, options = (model.func, model.keywords) if is_partial else (model, {})
     owner = getattr(function, "__self__", function)
