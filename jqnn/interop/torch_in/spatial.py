@@ -130,6 +130,7 @@ def _linear(_: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | None)
 
 
 _ALSO_1D = {2: "The 1-D form becomes this one.", 3: ""}
+_QNNPACK_PADDING = "As in qnnpack, padding always counts under that engine without `ceil_mode`."
 _ONE_STEP = "Quantized results can be one step off."
 
 OPERATORS = {
@@ -137,7 +138,7 @@ OPERATORS = {
     **{f"quantized::max_pool{n}d": Operator(_spatial(_max_pool, n)) for n in (1, 2)},
     **{
         f"aten::avg_pool{n}d": Operator(_spatial(_avg_pool, n), note, {"divisor_override": (None,)})
-        for n, note in _ALSO_1D.items()
+        for n, note in {2: f"{_ALSO_1D[2]} {_QNNPACK_PADDING}", 3: ""}.items()
     },
     **{
         f"aten::adaptive_avg_pool{n}d": Operator(_spatial(_adaptive_avg_pool, n), note)
