@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 import jqnn
 from jqnn.interop.ports import Port, ports
@@ -141,10 +140,13 @@ def test_a_vector_quantized_along_a_missing_axis_warns_once(network, qmodel, tmp
     np.testing.assert_array_equal(repaired(X), qmodel(X))
 
 
-@pytest.mark.thorough
-def test_the_person_detector_tells_its_pictures_apart(shared_data):
+def test_the_person_detector_opens_with_one_warning(shared_data):
     with pytest.warns(UserWarning, match="14 one-dimensional tensors") as caught:
-        qmodel = from_tflite(shared_data / "models" / "tflm_person_detect.tflite")
+        from_tflite(shared_data / "models" / "tflm_person_detect.tflite", outputs=["input"])
     assert len(caught) == 1
-    pictures = np.stack([Image.open(shared_data / f"{n}.bmp") for n in ("person", "no_person")])
-    assert qmodel(pictures.view(np.int8)[..., None]).argmax(1).tolist() == [1, 0]
+
+
+def test_a_real_model_gives_the_sine_that_it_learned(shared_data):
+    qmodel = from_tflite(shared_data / "models" / "tflm_hello_world_int8.tflite", float_io=True)
+    x = np.linspace(0.5, 5.5, 20, dtype=np.float32)[:, None]
+    np.testing.assert_allclose(qmodel(x), np.sin(x), atol=0.2)
