@@ -14,6 +14,7 @@ from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import group_count
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import Runner
 from jqnn.graph.signature import Signature
@@ -60,7 +61,7 @@ def _rounded(
             for clip in clips[: None if settings.weights.observer == "mse" else 1]
         ]
 
-    groups = layer.options["geometry"][-1] if layer.op == "conv" else 1
+    groups = group_count(layer)
     codes, shift = compensated(weight, groups, inputs, pieces, ranges, settings.correct_bias)
     if not np.isfinite(shift).all():
         raise ValueError(

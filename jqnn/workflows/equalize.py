@@ -13,7 +13,7 @@ import numpy as np
 
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.rules import tied_tables
+from jqnn.graph.passes.rules import group_count, tied_tables
 from jqnn.graph.qmodel import QModel
 from jqnn.graph.trace import Traced
 
@@ -118,17 +118,13 @@ def _peaks(weight: np.ndarray) -> np.ndarray:
     return np.abs(weight).reshape(-1, *weight.shape[-2:]).max(0).astype(np.float64)
 
 
-def _groups(layer: Node) -> int:
-    return layer.options["geometry"][-1] if layer.op == "conv" else 1
-
-
 def _by_input(peaks: np.ndarray, layer: Node, channels: int) -> np.ndarray:
-    by_group = peaks.reshape(len(peaks), _groups(layer), -1).max(2)
+    by_group = peaks.reshape(len(peaks), group_count(layer), -1).max(2)
     return by_group.T.reshape(-1, channels).max(0)
 
 
 def _divided(weight: np.ndarray, layer: Node, gain: np.ndarray) -> np.ndarray:
     """`weight`, for inputs that have been multiplied by `gain`."""
-    (depth, features), groups = weight.shape[-2:], _groups(layer)
+    (depth, features), groups = weight.shape[-2:], group_count(layer)
     by_group = np.resize(gain, (groups, depth)).T
     return weight / np.repeat(by_group, features // groups, 1)

@@ -30,35 +30,43 @@ class Evaluation:
     quantized_ms: float
 
 
+def fidelity_sums(
+    expected: Sequence[Any], found: Sequence[Any], real: Callable[[Any], Any]
+) -> list[Any]:
+    """Signal, noise, equal top-1 choices and all choices. `real` gives NumPy's floats or JAX's."""
+    pairs = [(a, b) for a, b in zip(expected, found, strict=True) if _holds_numbers(a)]
+    # Indices and labels count only if there is nothing else to go by.
+    reals = [(a, b) for a, b in pairs if checks.is_float(a)]
+    signal = noise = equal = choices = 0
+    for a, b in ((real(a), real(b)) for a, b in reals or pairs):
+        # A masked logit is neither signal nor noise.
+        xp = a.__array_namespace__()
+        signal += xp.square(xp.where(xp.isinf(a), 0, a)).sum()
+        noise += xp.square(xp.where(a == b, 0, a) - xp.where(a == b, 0, b)).sum()
+    for a, b in reals[:1]:
+        if a.ndim > 1 and a.shape[-1] > 1:
+            equal, choices = (a.argmax(-1) == b.argmax(-1)).sum(), math.prod(a.shape[:-1])
+    return [signal, noise, equal, choices]
+
+
 class Fidelity:
     """How near a model's outputs are to the float model's, over any number of batches."""
 
     def __init__(self) -> None:
-        self._signal = self._noise = 0.0
-        self._equal = self._choices = 0
+        self._sums = np.zeros(4)
 
     def add(self, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> None:
-        pairs = [(a, b) for a, b in zip(expected, found, strict=True) if _holds_numbers(a)]
-        # Indices and labels count only if there is nothing else to go by.
-        reals = [(a, b) for a, b in pairs if checks.is_float(a)]
-        for a, b in reals or pairs:
-            a, b = a.astype(np.float64), b.astype(np.float64)
-            counts = np.isfinite(a) | (a != b)  # a masked logit is neither signal nor noise
-            self._signal += np.square(a[np.isfinite(a)]).sum()
-            self._noise += np.square(a[counts] - b[counts]).sum()
-        for a, b in reals[:1]:
-            if a.ndim > 1 and a.shape[-1] > 1:
-                self._equal += int((a.argmax(-1) == b.argmax(-1)).sum())
-                self._choices += math.prod(a.shape[:-1])
+        self._sums += fidelity_sums(expected, found, lambda x: np.asarray(x, np.float64))
 
     @property
     def sqnr_db(self) -> float:
-        return sqnr_db(self._signal, self._noise)
+        return sqnr_db(*self._sums[:2])
 
     @property
     def agreement(self) -> float | None:
         """The share of equal top-1 choices along the last axis of the first float output."""
-        return self._equal / self._choices if self._choices else None
+        equal, choices = self._sums[2:].tolist()
+        return equal / choices if choices else None
 
 
 def _holds_numbers(x: np.ndarray) -> bool:

@@ -17,6 +17,7 @@ from jqnn.graph.stacking import stack
 from jqnn.graph.trace import Traceable
 from jqnn.numerics.exact import as_float
 from jqnn.workflows.calibrate import Calibration
+from jqnn.workflows.evaluate import fidelity_sums
 from jqnn.workflows.quantize import build
 
 Metric = Callable[[Any, Any], Any]
@@ -104,18 +105,8 @@ class Scorer:
         return lax.map(lambda found: self._measure(found, expected, batch), outputs)
 
     def _measure(self, outputs: Any, expected: Any, batch: Any) -> tuple[Array, Any]:
-        pairs = list(zip(jax.tree.leaves(expected), jax.tree.leaves(outputs), strict=True))
-        floats = [(as_float(a), as_float(b)) for a, b in pairs if checks.is_float(a)]
-        # A masked logit is neither signal nor noise.
-        signal = sum(jnp.square(jnp.where(jnp.isinf(a), 0, a)).sum() for a, _ in floats)
-        noise = sum(jnp.square(jnp.where(a == b, 0, a - b)).sum() for a, b in floats)
-        a, b = pairs[0]
-        if not floats:  # only choices, so any other one is the noise
-            signal, noise = a.size, (a != b).sum()
-        are_scores = checks.is_float(a) and a.ndim > 1 and a.shape[-1] > 1
-        same = a.argmax(-1) == b.argmax(-1) if are_scores else jnp.zeros(0, bool)
-        sums = jnp.stack([as_float(x) for x in (signal, noise, same.sum(), same.size)])
-        return sums, self._metric and self._metric(outputs, batch)
+        sums = fidelity_sums(jax.tree.leaves(expected), jax.tree.leaves(outputs), as_float)
+        return jnp.stack(list(map(as_float, sums))), self._metric and self._metric(outputs, batch)
 
 
 def _numbers(leaf: Any) -> Any:

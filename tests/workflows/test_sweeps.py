@@ -195,3 +195,17 @@ def test_convolutional_models_stack_and_sweep():
     qmodels = [jqnn.quantize_model(model, [x], recipe) for recipe in result.recipes.flat]
     np.testing.assert_array_equal(result.metric[0], [qmodel(x) for qmodel in qmodels])
     np.testing.assert_array_equal(result.metric[0], jax.vmap(lambda q: q(x))(jqnn.stack(qmodels)))
+
+
+@pytest.mark.parametrize("with_scores", [True, False])
+def test_a_sweep_and_a_report_measure_outputs_alike(with_scores):
+    x, w = normal(0, 64, 8), normal(1, 8, 6)
+
+    def model(x):
+        return ((x @ w).argmax(-1), x @ w)[: 1 + with_scores]
+
+    swept = jqnn.sweep(model, [x], over={"weights.bits": [3]})
+    recipe = jqnn.Recipe.from_dict({"default": {"weights": {"bits": 3}}})
+    reported = jqnn.report(model, jqnn.quantize_model(model, [x], recipe), [x])
+    assert swept.sqnr_db[0] == pytest.approx(reported.sqnr_db, abs=1e-3)
+    assert swept.agreement[0] == pytest.approx(reported.agreement or np.nan, nan_ok=True)

@@ -17,6 +17,10 @@ GATHERS = ("gather", "gather_or_fill")
 _TAKES_ACTIVATION = ("conv", "linear", "add")
 
 
+def group_count(layer: Node) -> int:
+    return layer.options["geometry"][-1] if layer.op == "conv" else 1
+
+
 def moves_values(node: Node, values: Values) -> bool:
     """Whether `node` does to codes exactly what it does to real values."""
     if node.op == "pad":

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn._layers.norm import unfolded
 from jqnn.calibration.observers import Range
 from jqnn.calibration.weights import quantize_bias, weight_qparams
 from jqnn.core.convert import dequantize, fake_quantize, quantize
@@ -88,16 +89,14 @@ class FakeLayer:
         held, clip = lax.stop_gradient(folded), coding.pop("clip")
         plain = weight_qparams(held, bias, fixed.scale, clip=lax.stop_gradient(clip), **coding)
         qparams = _with_gradients(plain, clip, 0 * plain.scale)
-        divisor = jnp.where(gain == 0, 1, gain)
-        rounded = fake_quantize(folded, qparams, numerics=numerics) / divisor[None]
-        rounded = jnp.where(gain[None] == 0, matrix, rounded)
+        rounded = unfolded(fake_quantize(folded, qparams, numerics=numerics), matrix, gain)
         inputs[place] = rounded.reshape(arranged.shape).transpose(np.argsort(order)).astype(w.dtype)
         (y,) = Runner({}, {}).call(node, inputs)
         if is_look_up:
             return y
 
         codes = quantize_bias(bias, fixed, quantize(held, plain))
-        shift = jnp.where(gain == 0, 0, (dequantize(codes) - bias) / divisor).astype(y.dtype)
+        shift = unfolded(dequantize(codes) - bias, jnp.zeros_like(bias), gain).astype(y.dtype)
         features = arranged.shape[len(inner) :]
         axes = range(len(features)) if self._weight_first else range(y.ndim - len(features), y.ndim)
         return y + lax.broadcast_in_dim(shift.reshape(features), y.shape, tuple(axes))
