@@ -107,6 +107,14 @@ def test_a_file_for_one_example_takes_a_batch(tmp_path):
     np.testing.assert_allclose(from_onnx(path)(PICTURES[:3]), expected, rtol=1e-5)
 
 
+def test_an_open_batch_that_a_reshape_fixes_runs_one_by_one(tmp_path):
+    net = Net()
+    y = net.Reshape(net.Neg(net.input(["n", 2, 3])), [1, 6])
+    with pytest.warns(UserWarning, match="one by one"):
+        model = from_onnx(net.save(tmp_path / "fixed.onnx", y))
+    assert model(np.ones((4, 2, 3))).tolist() == [[-1] * 6] * 4
+
+
 def test_a_file_whose_result_is_one_number_keeps_its_batch_and_says_so(tmp_path):
     net = Net()
     path = net.save(tmp_path / "sum.onnx", net.ReduceSum(net.input([1, 3]), keepdims=0))

@@ -174,7 +174,6 @@ def prepared():
     ("make", "message"),
     [
         (lambda: torch.relu, "module must be a torch.nn.Module"),
-        (lambda: nn.Sequential(nnq.Linear(4, 4)), "the module is in training mode"),
         (lambda: nn.Sequential().eval().append(nn.Dropout()), "'0' is in training mode"),
         (prepared, "'0.activation_post_process' is an observer.* never converted"),
         (lambda: torch.jit.script(nn.ReLU()), "is TorchScript"),

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jqnn._util import PathLike, suggest, warn
+from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core import checks
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.qmodel import QModel
@@ -16,7 +16,7 @@ from jqnn.interop.onnx_in.indexing import NeedsBound
 from jqnn.interop.onnx_in.interpreter import OPERATORS
 from jqnn.interop.onnx_in.reading import Graph, read_graph
 from jqnn.interop.onnx_in.values import traced, usable
-from jqnn.interop.operators import NodeError, Refusal, require_supported
+from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
 
 __all__ = ["OPERATORS", "from_onnx"]
@@ -46,30 +46,43 @@ def from_onnx(
         "metadata": described(map(Port, names), map(Port, graph.outputs)),
         "fuse_as": "onnx-qdq",
     }
-    if shapes is None:
-        sizes = inputs.declared_shapes(graph.inputs)
-    else:
-        sizes = inputs.given_shapes(graph.inputs, shapes)
-    if shapes is None and is_fixed(tuple(sizes)):
-        return build_for_any_batch(function, inputs.examples(graph.inputs, sizes, ()), **options)
-
-    specs = tuple(", ".join(map(str, shape)) for shape in sizes)
     bounds = [constraints] if isinstance(constraints, str) else list(constraints)
-    while True:
-        try:
-            return build(
-                function, inputs.examples(graph.inputs, sizes, bounds), specs, bounds, **options
-            )
-        except NodeError as error:
-            if isinstance(error, NeedsBound) and str(error) not in bounds:
-                bounds.append(str(error))
-            elif is_fixed(tuple(sizes)):
-                raise
-            else:
-                raise NodeError(
-                    f"{error}. The inputs were traced as {specs}: if open sizes are the cause, "
-                    "fix or relate them with shapes= and constraints="
-                ) from error
+    if shapes is not None:
+        return _with_sizes(
+            function, graph, inputs.given_shapes(graph.inputs, shapes), bounds, options
+        )
+    sizes = inputs.declared_shapes(graph.inputs)
+    single = inputs.examples(graph.inputs, sizes, bounds)
+    if is_fixed(tuple(sizes)):
+        return build_for_any_batch(function, single, **options)
+    try:
+        return _with_sizes(function, graph, sizes, bounds, options)
+    except ValueError as error:
+        if not is_fixed(tuple(shape[1:] for shape in sizes)):
+            raise
+        cause = first_line(error.__cause__ or error)
+    # Exporters often call the batch open, and then write a 1 into some reshape.
+    model = build_for_any_batch(function, single, **options)
+    warn(f"{str(path)!r} does not work for an open batch, so examples run one by one: {cause}")
+    return model
+
+
+def _with_sizes(
+    function: Any, graph: Graph, sizes: list[inputs.Shape], bounds: list[str], options: Any
+) -> QModel:
+    specs = tuple(", ".join(map(str, shape)) for shape in sizes)
+    args = inputs.examples(graph.inputs, sizes, bounds)
+    try:
+        return build(function, args, specs, bounds, **options)
+    except (ValueError, TypeError) as error:
+        if isinstance(error, NeedsBound) and str(error) not in bounds:
+            return _with_sizes(function, graph, sizes, [*bounds, str(error)], options)
+        if is_fixed(tuple(sizes)):
+            raise
+        raise ValueError(
+            f"{first_line(error).partition(': ')[2]}. The inputs were traced as {specs}: if open "
+            "sizes are the cause, fix or relate them with shapes= and constraints="
+        ) from error
 
 
 def _tensor_names(graph: Graph, outputs: Any) -> tuple[str, ...]:

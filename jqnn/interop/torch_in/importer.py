@@ -187,8 +187,8 @@ def _require_converted(module: Any) -> None:
                 "torch.ao.quantization.convert or convert_fx after calibrating it"
             )
     for path, child in module.named_modules():
-        # Converting makes new layers, which are in training mode but behave the same in both.
-        matters = not path or isinstance(child, nn.dropout._DropoutNd | nn.batchnorm._NormBase)
+        # Other layers behave the same in both modes, and so do the quantized forms of these.
+        matters = isinstance(child, nn.dropout._DropoutNd | nn.batchnorm._NormBase)
         if child.training and matters and not type(child).__module__.startswith("torch.ao."):
             name = f"the module's {path!r}" if path else "the module"
             raise ValueError(f"{name} is in training mode: call module.eval() first")
