@@ -106,7 +106,7 @@ def examples_for_model(
     metadata = dict(model.metadata) if is_file else {}
     if own is not None or holds_pictures(data):
         metadata[_PREPROCESSING] = msgspec.json.encode(preprocess).decode()
-    return open_examples(data, preprocess, keys), metadata
+    return open_examples(data, preprocess, keys, _input_names(model) if is_file else ()), metadata
 
 
 def examples_for_saved(
@@ -122,7 +122,11 @@ def examples_for_saved(
 
     if changes and not holds_pictures(data):
         raise ValueError(f"--image-size, --mean and --std are for pictures, unlike {str(data)!r}")
-    return open_examples(data, preprocess, keys)
+    return open_examples(data, preprocess, keys, _input_names(qmodel))
+
+
+def _input_names(qmodel: QModel) -> list[str]:
+    return [port.name for port in ports(qmodel, "inputs")]
 
 
 def _changed(preprocess: Preprocessing, changes: Mapping[str, Any]) -> Preprocessing:

@@ -43,9 +43,15 @@ def holds_pictures(path: PathLike) -> bool:
 
 
 def open_examples(
-    path: PathLike, preprocess: Callable[[Path], Any], keys: Sequence[str] = ()
+    path: PathLike,
+    preprocess: Callable[[Path], Any],
+    keys: Sequence[str] = (),
+    names: Sequence[str] = (),
 ) -> Examples:
-    """The pictures or arrays at `path`. `keys` picks the model's arguments from a `.npz` file."""
+    """The pictures or arrays at `path`. `keys` picks the model's arguments from a `.npz` file.
+
+    By default those are the `names` of its inputs, if the file has them all.
+    """
     source = Path(path)
     if not source.exists():
         raise FileNotFoundError(f"the data {str(path)!r} does not exist")
@@ -55,7 +61,7 @@ def open_examples(
         return _from_pictures(find_pictures(source), preprocess)
     if is_picture(source):
         return _from_pictures([source], preprocess)
-    return from_arrays(_read_arrays(source, keys), repr(str(path)))
+    return from_arrays(_read_arrays(source, keys, names), repr(str(path)))
 
 
 def from_arrays(arrays: Sequence[np.ndarray], source: str) -> Examples:
@@ -100,7 +106,7 @@ def _from_pictures(files: Sequence[Path], preprocess: Callable[[Path], Any]) -> 
     return Examples(range(len(files)), lambda index: str(files[index]), read)
 
 
-def _read_arrays(file: Path, keys: Sequence[str]) -> list[np.ndarray]:
+def _read_arrays(file: Path, keys: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
     name = repr(str(file))
     with file.open("rb") as stream:
         if not stream.read(6).startswith((b"\x93NUMPY", b"PK")):
@@ -111,6 +117,7 @@ def _read_arrays(file: Path, keys: Sequence[str]) -> list[np.ndarray]:
             arrays = {"": content}
         else:
             with content:
+                keys = keys or (names if set(names) <= set(content) else ())
                 arrays = {
                     key: np.asarray(content[key]) for key in content if key in keys or not keys
                 }

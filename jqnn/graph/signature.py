@@ -48,7 +48,7 @@ class Signature:
                 known = "".join(f", {n}={size}" for n, size in sizes.items() if len(shapes) > 1)
                 raise ValueError(
                     f"{self.names[index]} has shape {tuple(shape)}, but the model takes "
-                    f"{expected.shape}{known}. Other sizes need shapes= when quantizing"
+                    f"{expected.shape}{known}. Other sizes need shapes= when the model is made"
                 )
         for constraint in self.constraints:
             is_symbolic = any(export.is_symbolic_dim(sizes[name]) for name in constraint.names)

@@ -69,7 +69,7 @@ def verify_imported(path: PathLike, qmodel: QModel, inputs: Any) -> Verification
     if format_of(path) == files.ONNX:
         from jqnn.interop.onnx_in.runtime import run_in_runtime
 
-        runtime = "ONNX Runtime (CPU kernels, with sums that do not saturate)"
+        runtime = "ONNX Runtime (CPU kernels)"
     else:
         from jqnn.interop.tflite_in import run_in_runtime
 

@@ -42,6 +42,14 @@ def test_pictures_reach_an_integer_input_as_pixels(command, dtype, shift):
     assert "are for floats" in command("run same.onnx --data pictures --mean 0.5")[2]
 
 
+def test_arrays_named_as_the_inputs_go_to_them(command):
+    net = Net()
+    net.save("less.onnx", net.Sub(net.input(["n"]), net.input(["n"])))
+    np.savez("both.npz", x1=[1.0], x0=[10.0])
+    assert command("run less.onnx --data both.npz --out y.npy")[0] == 0
+    assert np.load("y.npy").tolist() == [9]
+
+
 def test_export_to_the_other_formats(command):
     net = Net()
     net.save("neg.onnx", net.Neg(net.input(["n", 2])))

@@ -96,7 +96,9 @@ def test_a_float_model_trains(float_file):
 
 def test_a_file_for_one_example_takes_a_batch(tmp_path):
     net = Net()
-    x = net.Conv(net.input([1, 3, 16, 16]), net.normal(4, 3, 4, 4), strides=[4, 4])
+    codes, scale, zero = net.DynamicQuantizeLinear(net.input([1, 3, 16, 16]), results=3)
+    w, window = net.codes(4, 3, 4, 4, dtype="uint8"), {"strides": [4, 4], "pads": [1] * 4}
+    x = net.Mul(net.Cast(net.ConvInteger(codes, w, zero, np.uint8(120), **window), to=1), scale)
     x = net.Concat(
         net.normal(1, 1, 4), net.Transpose(net.Reshape(x, [1, 4, 16]), perm=[0, 2, 1]), axis=1
     )
@@ -105,14 +107,56 @@ def test_a_file_for_one_example_takes_a_batch(tmp_path):
     path = net.save(tmp_path / "one.onnx", net.Reshape(y, [1, -1]))
     expected = np.concatenate([in_runtime(path, x[None])[0] for x in PICTURES[:3]])
     np.testing.assert_allclose(from_onnx(path)(PICTURES[:3]), expected, rtol=1e-5)
+    jqnn.interop.to_onnx(from_onnx(path), back := tmp_path / "back.onnx")
+    np.testing.assert_allclose(*in_runtime(back, PICTURES[:3]), expected, rtol=1e-5)
 
 
-def test_an_open_batch_that_a_reshape_fixes_runs_one_by_one(tmp_path):
+@pytest.mark.parametrize(
+    ("shape", "step", "message"),
+    [
+        (["n", 2, 3], lambda net, x: net.Reshape(x, [1, 6]), "'n' open, but .* were 1"),
+        (["n", "t", 3], lambda net, x: net.Reshape(x, [0, 6]), "'t' open, but .* were 2"),
+        (["n", 2, 3], lambda net, x: net.Concat(x, net.normal(1, 1, 3), axis=1), "one by one"),
+    ],
+)
+def test_a_size_that_is_only_called_open(tmp_path, shape, step, message):
+    net, x = Net(), PICTURES[:4, :2, 0, :3]
+    path = net.save(tmp_path / "fixed.onnx", step(net, net.input(shape)))
+    with pytest.warns(UserWarning, match=message):
+        model = from_onnx(path)
+    np.testing.assert_array_equal(model(x), [in_runtime(path, one[None])[0][0] for one in x])
+
+
+def test_open_sizes_pass_through_floats_and_get_the_bounds_that_they_need(tmp_path):
     net = Net()
-    y = net.Reshape(net.Neg(net.input(["n", 2, 3])), [1, 6])
-    with pytest.warns(UserWarning, match="one by one"):
-        model = from_onnx(net.save(tmp_path / "fixed.onnx", y))
-    assert model(np.ones((4, 2, 3))).tolist() == [[-1] * 6] * 4
+    x = net.input([1, "t"])
+    length = net.Cast(net.Slice(net.Shape(x), [1], [2]), to=1)
+    half, third = net.Floor(net.Mul(length, 0.5)), net.Ceil(net.Div(length, 3.0))
+    third = net.Clip(net.Cast(third, to=7), 0)
+    outputs = [net.Slice(x, [0], net.Cast(end, to=7), [1]) for end in (half, third)]
+    outputs += [net.Add(x, net.Range(0.0, net.Squeeze(length, [0]), 1.0))]
+    outputs += [net.TopK(x, [3], results=2)[0], net.Pad(x, [0, 4, 0, 2], mode="reflect")]
+    model = from_onnx(path := net.save(tmp_path / "sizes.onnx", *outputs))
+    rows = PICTURES[:2, 0, 0, :7]
+    for found, *each in zip(model(rows), *(in_runtime(path, r[None]) for r in rows), strict=True):
+        np.testing.assert_allclose(found, np.concatenate(each), rtol=1e-6)
+    with pytest.raises(ValueError, match="needs t >= [35]"):
+        model(rows[:, :2])
+
+
+def test_an_index_past_a_float_table_gives_nan(tmp_path):
+    net = Net()
+    y = net.Gather(np.float32([5, 6]), net.input(["n"], "int64"))
+    found = from_onnx(net.save(tmp_path / "table.onnx", y))(np.array([-1, 0, 2]))
+    np.testing.assert_array_equal(found, [6, 5, np.nan])
+
+
+def test_a_constant_of_codes_follows_a_transposed_tensor(tmp_path):
+    net, grid = Net(), (0.1, np.uint8(9))
+    x = net.Transpose(net.input(["n", 3, 4], "uint8"), perm=[0, 2, 1])
+    y = net.ms_QLinearAdd(x, *grid, net.codes(1, 4, 3, dtype="uint8"), *grid, 0.3, np.uint8(0))
+    path, codes = net.save(tmp_path / "add.onnx", y), net.codes(2, 3, 4, dtype="uint8")
+    np.testing.assert_array_equal(from_onnx(path)(codes), *in_runtime(path, codes))
 
 
 def test_a_file_whose_result_is_one_number_keeps_its_batch_and_says_so(tmp_path):

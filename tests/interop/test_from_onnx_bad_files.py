@@ -80,6 +80,24 @@ def test_a_node_that_cannot_run_is_named(tmp_path, make, message):
         from_onnx(path)
 
 
+def test_what_may_differ_from_the_runtime_warns(tmp_path):
+    net = Net()
+    x, codes = net.input([2], "int64"), net.input([2, 1, 3, 3], "uint8")
+    grown = net.Resize(codes, None, np.float32([1, 1, 2, 2]), mode="linear")
+    path = net.save(tmp_path / "near.onnx", net.Mul(x, 1_000_003), grown)
+    with pytest.warns(UserWarning, match="may wrap"), pytest.warns(UserWarning, match="step off"):
+        model = from_onnx(path)
+    feeds = np.array([1, 2]), net.codes(2, 1, 3, 3, dtype="uint8")
+    np.testing.assert_allclose(model(*feeds)[1].astype(int), in_runtime(path, *feeds)[1], atol=1)
+
+
+def test_an_open_size_times_an_uneven_scale_is_refused(tmp_path):
+    net = Net()
+    y = net.Resize(net.input([2, "t"]), None, np.float32([1, 0.7]))
+    with pytest.raises(ValueError, match=r"0\.7 times the open size t.*shapes="):
+        from_onnx(net.save(tmp_path / "uneven.onnx", y))
+
+
 def test_float64_is_not_narrowed_silently(tmp_path):
     net = Net()
     with pytest.warns(UserWarning, match="runs as float32"):

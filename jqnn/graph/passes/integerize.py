@@ -9,6 +9,7 @@ from typing import Any
 
 from jqnn.core.convert import is_wide
 from jqnn.core.qparams import is_uniform
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
@@ -67,7 +68,10 @@ class Rewrite:
                 control.rewrite(self, node)
             elif not (self._sink(node) or self._with_real_result(node)):
                 node = self.builder.renamed(node)
-                is_on_codes = kind(node) is Kind.MOVE and node.input in self.trial.forms
+                is_on_codes = kind(node) is Kind.MOVE and (
+                    node.input in self.trial.forms
+                    or isinstance(self.values.constants.get(node.input), QTensor)
+                )
                 if is_on_codes or kind(node) is Kind.INTEGER or node.op == "qparams":
                     self.trial.run(node)
                 self.builder.add(node)

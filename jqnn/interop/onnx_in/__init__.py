@@ -1,18 +1,21 @@
 """Importing ONNX models."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.errors import InconclusiveDimensionOperation
 
 from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core import checks
-from jqnn.graph.dims import is_fixed
+from jqnn.graph.dims import is_fixed, names_in
 from jqnn.graph.qmodel import QModel
 from jqnn.interop.building import build, build_for_any_batch
 from jqnn.interop.onnx_in import inputs, interpreter
-from jqnn.interop.onnx_in.indexing import NeedsBound
+from jqnn.interop.onnx_in.bounds import NeedsSize, helpful_bounds
 from jqnn.interop.onnx_in.interpreter import OPERATORS
 from jqnn.interop.onnx_in.reading import Graph, read_graph
 from jqnn.interop.onnx_in.values import traced, usable
@@ -21,6 +24,7 @@ from jqnn.interop.ports import Port, described
 
 __all__ = ["OPERATORS", "from_onnx"]
 
+_MOST_BOUNDS = 32
 _DOUBLE = 11  # its number among ONNX's types
 
 
@@ -48,40 +52,53 @@ def from_onnx(
     }
     bounds = [constraints] if isinstance(constraints, str) else list(constraints)
     if shapes is not None:
-        return _with_sizes(
-            function, graph, inputs.given_shapes(graph.inputs, shapes), bounds, options
-        )
+        sizes = inputs.given_shapes(graph.inputs, shapes)
+        return _traced(functools.partial(build, function, **options), graph, sizes, bounds)
+
+    def build_declared(args: Any, specs: tuple[str, ...], constraints: list[str]) -> QModel:
+        is_open = any(not spec.partition(",")[0].isdecimal() for spec in specs if spec)
+        make = build if is_open else build_for_any_batch
+        return make(function, args, specs, constraints=constraints, **options)
+
     sizes = inputs.declared_shapes(graph.inputs)
-    single = inputs.examples(graph.inputs, sizes, bounds)
-    if is_fixed(tuple(sizes)):
-        return build_for_any_batch(function, single, **options)
     try:
-        return _with_sizes(function, graph, sizes, bounds, options)
+        return _traced(build_declared, graph, sizes, bounds)
     except ValueError as error:
-        if not is_fixed(tuple(shape[1:] for shape in sizes)):
+        if is_fixed(tuple(sizes)) or not is_fixed(tuple(shape[1:] for shape in sizes)):
             raise
         cause = first_line(error.__cause__ or error)
-    # Exporters often call the batch open, and then write a 1 into some reshape.
-    model = build_for_any_batch(function, single, **options)
+    # Exporters often call the batch open, though some constant is made for one example.
+    model = build_for_any_batch(function, inputs.examples(graph.inputs, sizes, ()), **options)
     warn(f"{str(path)!r} does not work for an open batch, so examples run one by one: {cause}")
     return model
 
 
-def _with_sizes(
-    function: Any, graph: Graph, sizes: list[inputs.Shape], bounds: list[str], options: Any
+def _traced(
+    make: Callable[..., QModel], graph: Graph, sizes: list[inputs.Shape], bounds: list[str]
 ) -> QModel:
+    """The model, under whatever more its open sizes turn out to need."""
     specs = tuple(", ".join(map(str, shape)) for shape in sizes)
-    args = inputs.examples(graph.inputs, sizes, bounds)
     try:
-        return build(function, args, specs, bounds, **options)
-    except (ValueError, TypeError) as error:
-        if isinstance(error, NeedsBound) and str(error) not in bounds:
-            return _with_sizes(function, graph, sizes, [*bounds, str(error)], options)
-        if is_fixed(tuple(sizes)):
+        return make(inputs.examples(graph.inputs, sizes, bounds), specs, constraints=bounds)
+    except NeedsSize as need:
+        model = _traced(make, graph, inputs.fixed(sizes, need.name, need.value), [])
+        warn(
+            f"the model calls the size {need.name!r} open, but reshapes as if it were {need.value}"
+        )
+        return model
+    except (ValueError, TypeError, InconclusiveDimensionOperation) as error:
+        more = list(dict.fromkeys([*bounds, *helpful_bounds(error)]))
+        if len(set(bounds)) < len(more) <= _MOST_BOUNDS:
+            return _traced(make, graph, sizes, more)
+        message = first_line(error).partition(": ")[2].removesuffix(".")
+        if (
+            names_in(tuple(sizes)).isdisjoint(re.findall(r"\w+", message))
+            and "sizes" not in message
+        ):
             raise
         raise ValueError(
-            f"{first_line(error).partition(': ')[2]}. The inputs were traced as {specs}: if open "
-            "sizes are the cause, fix or relate them with shapes= and constraints="
+            f"{message}. The inputs were traced as {specs}: if open sizes are the cause, fix or "
+            "relate them with shapes= and constraints="
         ) from error
 
 

@@ -1,5 +1,6 @@
 """ONNX's operators on each element."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -11,15 +12,18 @@ import numpy as np
 from jax import Array, lax
 from jax.errors import InconclusiveDimensionOperation
 
+from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_in.reading import numpy_type
+from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
     Value,
     byte_sized,
+    each,
     is_known,
+    is_real,
     is_symbolic,
-    known,
     library,
     same_rank,
     setting,
@@ -38,18 +42,45 @@ def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) ->
     def pair(a: Value, b: Value) -> Value:
         if is_known(a, b) and (is_symbolic(a) or is_symbolic(b)):
             try:
-                if on_sizes is not None:
-                    result = np.frompyfunc(on_sizes, 2, 1)(a, b)
-                    return known(result).astype(bool) if name in _ORDERS else known(result)
+                if is_real(a) or is_real(b):
+                    if hasattr(RealSize, name):
+                        return each(getattr(RealSize, name), _reals(a), _reals(b))
+                elif on_sizes is not None:
+                    result = each(on_sizes, a, b)
+                    return result.astype(bool) if name in _ORDERS else result
             except InconclusiveDimensionOperation:
                 pass  # it depends on the sizes of each call
             a, b = traced(a), traced(b)
+        if name == "multiply" and is_known(a) != is_known(b):
+            _warn_of_wrapping(a if is_known(a) else b)
         xp, *operands = library(a, b)
         return _SPECIAL.get(name, lambda xp, *both: getattr(xp, name)(*both))(
             xp, *same_rank(*operands)
         )
 
     return Operator(lambda *operands: functools.reduce(pair, operands))
+
+
+def _reals(x: np.ndarray) -> Any:
+    return np.frompyfunc(RealSize.of, 1, 1)(x)
+
+
+def _warn_of_wrapping(factor: np.ndarray) -> None:
+    if factor.dtype == np.int64 != usable(np.int64) and np.any(abs(factor) >= 2**15):
+        warn(
+            f"the model multiplies int64 data by up to {abs(factor).max():,}. That runs as int32 "
+            "and may wrap, unless JAX_ENABLE_X64=1 is set"
+        )
+
+
+def _rounding(name: str) -> Operator:
+    return Operator(
+        lambda x: (
+            each(getattr(RealSize, name), _reals(x))
+            if is_real(x)
+            else getattr(jnp, name)(traced(x))
+        )
+    )
 
 
 def _divide(xp: Any, a: Any, b: Any) -> Any:
@@ -125,7 +156,7 @@ def _clip(
         bound = bound if attribute is None else np.asarray(attribute, x.dtype)
         if is_known(bound) and bound is not None and bound.dtype == np.int64:
             info = np.iinfo(usable(np.int64))  # "no bound" is written as the end of the type
-            bound = bound.clip(info.min, info.max)
+            bound = np.asarray(bound.clip(info.min, info.max))
         x = x if bound is None else limit.run(x, bound)
     return x
 
@@ -135,8 +166,11 @@ def _cast_to(x: Value, dtype: np.dtype) -> Value:
         raise ValueError(f"a cast to {dtype} is not supported")
     if isinstance(x, QTensor) and dtype == np.float32:
         return x
+    if is_symbolic(x) and dtype == np.float32:
+        return x if is_real(x) else each(RealSize, x)
     if is_symbolic(x) and jnp.issubdtype(dtype, jnp.integer):
-        return x
+        with contextlib.suppress(InconclusiveDimensionOperation):
+            return each(RealSize.truncated, _reals(x))
     if is_known(x) and not is_symbolic(x):
         return x.astype(dtype)
     return traced(x).astype(usable(dtype))
@@ -207,7 +241,7 @@ def _unary(function: Callable[[Array], Array]) -> Operator:
 
 
 _NUMPY_NAMES = {
-    **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Round", "Sign", "IsNaN")},
+    **{name: name.lower() for name in ("Abs", "Round", "Sign", "IsNaN")},
     **{name: name.lower() for name in ("Exp", "Log", "Sqrt", "Reciprocal")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -223,7 +257,9 @@ OPERATORS = {
         name.replace("_", "_or_").title().replace("_", ""): _arithmetic(name, order)
         for name, order in _ORDERS.items()
     },
-    "Neg": Operator(lambda x: -library(x)[1]),
+    "Floor": _rounding("floor"),
+    "Ceil": _rounding("ceil"),
+    "Neg": Operator(lambda x: -(traced(x) if is_real(x) else library(x)[1])),
     "Add": _ADD,
     "Sum": _ADD,
     "Mean": Operator(lambda *operands: traced(_ADD.run(*operands)) / len(operands)),

@@ -10,16 +10,13 @@ from jax.core import max_dim, min_dim
 from jax.errors import InconclusiveDimensionOperation
 
 from jqnn.core import checks
+from jqnn.interop.onnx_in.bounds import NeedsBound
 from jqnn.interop.onnx_in.values import Value, is_known, is_symbolic, listed, single, traced
-from jqnn.interop.operators import NodeError, Operator
+from jqnn.interop.operators import Operator
 
 _TO_THE_END = 2**31 - 2  # exporters write the largest integer of some type
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 _CLAMPED = "an index from the data that is out of range is clamped"
-
-
-class NeedsBound(NodeError):
-    """Shapes only work out if an open size obeys this constraint."""
 
 
 def _position(index: Any, size: Any, lowest: int) -> Any:
@@ -75,7 +72,10 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         return np.take(x, indices.reshape(-1), axis).reshape(
             x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         )
-    return jnp.take(traced(x), _from_front(indices, x.shape[axis]), axis, mode="clip")
+    x = traced(x)
+    # The runtime would raise. NaN shows the fault, where a clamped index would hide it.
+    mode = "fill" if checks.is_float(x) and not is_known(indices) else "clip"
+    return jnp.take(x, _from_front(indices, x.shape[axis]), axis, mode=mode)
 
 
 def _element_indices(x: Value, indices: Value, axis: int) -> tuple[Array, ...]:
@@ -120,7 +120,7 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
 
 OPERATORS = {
     "Slice": Operator(_slice),
-    "Gather": Operator(_gather, _CLAMPED),
+    "Gather": Operator(_gather, f"{_CLAMPED} for integers, and gives NaN for floats"),
     "GatherElements": Operator(_gather_elements, _CLAMPED),
     "GatherND": Operator(_gather_nd, _CLAMPED),
     "ScatterND": Operator(_scatter_nd, _CLAMPED, {"reduction": tuple(_UPDATES)}),

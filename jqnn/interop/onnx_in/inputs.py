@@ -83,6 +83,12 @@ def _filled(spec: str, own: Shape | None) -> Shape:
     return plain(export.symbolic_shape(", ".join(terms)))
 
 
+def fixed(shapes: Sequence[Shape], name: str, value: int) -> list[Shape]:
+    """With one of the open sizes given."""
+    texts = (re.sub(rf"\b{name}\b", str(value), ", ".join(map(str, shape))) for shape in shapes)
+    return [plain(export.symbolic_shape(text)) for text in texts]
+
+
 def examples(
     inputs: Sequence[Input], shapes: Sequence[Shape], constraints: Sequence[str]
 ) -> tuple[jax.ShapeDtypeStruct, ...]:

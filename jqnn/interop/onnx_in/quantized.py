@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, quantize
@@ -18,6 +18,7 @@ from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.shapes import flatten
 from jqnn.interop.onnx_in.values import (
     Value,
+    along,
     byte_sized,
     same_rank,
     setting,
@@ -114,10 +115,27 @@ def _conv_integer(
     group: int = 1,
     **window: Unpack[Window],
 ) -> Array:
-    x, w, geometry = conv_operands(
-        _tensor(x, _ONE, x_zero), _tensor(w, _ONE, w_zero, 0), group, window
+    x, w, geometry = conv_operands(traced(x), _tensor(w, _ONE, w_zero, 0), group, window)
+    if not _is_dynamic(x_zero, w):
+        x = _tensor(x, _ONE, x_zero)
+        return channels_first(_OPS.conv(x, w, None, None, geometry, dtype="int32"))
+    x = lax.pad(x, x_zero.reshape(()), [(0, 0, 0), *((*p, 0) for p in geometry.padding), (0, 0, 0)])
+    geometry = geometry._replace(padding=((0, 0),) * (x.ndim - 2))
+    sums = _OPS.conv(_tensor(x, _ONE, None), w, None, None, geometry, dtype="int32")
+    return channels_first(_less_zero(sums, x_zero, w))
+
+
+def _is_dynamic(zero: Value, w: QTensor) -> bool:
+    return checks.is_traced(zero) and zero.size == 1 and not checks.is_traced(w)
+
+
+def _less_zero(sums: Array, zero: Array, w: QTensor) -> Array:
+    """Outside the layer, a zero point can differ by example, and the weights are summed once."""
+    steps = np.asarray(w.values).reshape(-1, w.shape[-1]) - np.asarray(
+        w.qparams.zero_point, np.int32
     )
-    return channels_first(_OPS.conv(x, w, None, None, geometry, dtype="int32"))
+    totals = along(steps.sum(0, dtype=np.int32), -1, sums.ndim)
+    return sums - zero.reshape(()).astype(jnp.int32) * totals
 
 
 def _product(a: QTensor, b: QTensor, out: QParams | None, **ending: Any) -> Array:
@@ -134,7 +152,10 @@ def _matmul(*inputs: Value) -> Array:
 
 
 def _matmul_integer(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Array:
-    return _product(_tensor(a, _ONE, a_zero, -2), _tensor(b, _ONE, b_zero), None, dtype="int32")
+    w = _tensor(b, _ONE, b_zero)
+    if w.ndim == 2 and _is_dynamic(a_zero, w):
+        return _less_zero(_product(_tensor(a, _ONE, None), w, None, dtype="int32"), a_zero, w)
+    return _product(_tensor(a, _ONE, a_zero, -2), w, None, dtype="int32")
 
 
 def matmul_to_float(

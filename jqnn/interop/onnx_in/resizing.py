@@ -1,14 +1,16 @@
 """ONNX's Resize: one axis at a time, a weighted sum of a few neighbours."""
 
-import fractions
 import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.errors import InconclusiveDimensionOperation
 
+from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import Value, along, listed, traced
 from jqnn.interop.operators import Operator
 from jqnn.numerics.exact import ratio
@@ -54,8 +56,10 @@ def _cubic(xp: Any, distance: Any, a: float) -> Any:
 def _scaled(size: Any, scale: float) -> Any:
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
-    share = fractions.Fraction(scale)
-    return size * share.numerator // share.denominator
+    try:
+        return RealSize(size).multiply(RealSize.of(scale)).truncated()
+    except InconclusiveDimensionOperation:
+        raise ValueError(f"{scale:.6g} times the open size {size} rounds unevenly") from None
 
 
 def _resize(
@@ -85,9 +89,14 @@ def _resize(
         pairs = zip(over, listed("scales", scales), strict=True)
         targets = [(_scaled(x.shape[axis], scale), scale) for axis, scale in pairs]
 
-    dtype = x.dtype
+    if all(x.shape[axis] == size for axis, (size, _) in zip(over, targets, strict=True)):
+        return x  # as the runtime does, whatever the scales
+    own = x.dtype
     if mode != "nearest" and not checks.is_float(x):
-        raise ValueError(f"mode={mode!r} is not supported on {dtype}, only on floats")
+        if mode != "linear":
+            raise ValueError(f"mode={mode!r} is not supported on {own}, only on floats")
+        warn(f"a linear Resize of {own} can be a step off: the runtime has two ways to round it")
+        x = x.astype(jnp.float32)
     for axis, (m, scale) in zip(over, targets, strict=True):
         if (n := x.shape[axis]) == m and scale in (None, 1):
             continue
@@ -104,9 +113,9 @@ def _resize(
             inside = [(tap >= 0) & (tap < xp.asarray(n, np.float32)) for tap in taps]
             weights = [xp.where(*pair, 0) for pair in zip(inside, weights, strict=True)]
             weights = [weight / sum(weights) for weight in weights]
-        spread = (along(weight, axis, x.ndim).astype(dtype) for weight in weights)
+        spread = (along(weight, axis, x.ndim).astype(x.dtype) for weight in weights)
         x = functools.reduce(jnp.add, map(jnp.multiply, map(pick, taps), spread))
-    return x
+    return x.astype(own)
 
 
 def _picked(x: Array, axis: int, positions: Any) -> Array:
@@ -115,7 +124,7 @@ def _picked(x: Array, axis: int, positions: Any) -> Array:
 
 _RESIZE = Operator(
     _resize,
-    "integer tensors take only the nearest value",
+    "on integers, linear can be a step off and cubic is refused",
     {
         "mode": ("nearest", "linear", "cubic"),
         "coordinate_transformation_mode": _COORDINATES,

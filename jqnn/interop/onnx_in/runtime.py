@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from jqnn._util import PathLike, extra, first_line
+from jqnn._util import PathLike, extra, first_line, warn
 from jqnn.interop.onnx_in.reading import Graph, Node, read_graph, read_model
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
@@ -47,10 +47,15 @@ def exact_session(model: Any, **settings: Any) -> Any:
             model, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantSharing"]
         )
 
+    errors = runtime.capi.onnxruntime_pybind11_state
     try:
         return session("1")
-    except runtime.capi.onnxruntime_pybind11_state.NotImplemented:
+    except errors.NotImplemented:
         return session("0")  # int8 inputs have no kernel for uint8 weights, and need none
+    except errors.Fail:
+        default = session("0")
+    warn("ONNX Runtime's exact sums fail on this file, so its own may saturate without VNNI")
+    return default
 
 
 def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, Observed]:

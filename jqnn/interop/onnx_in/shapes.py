@@ -13,6 +13,8 @@ from jax.core import max_dim
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.integer import transposed_weight
+from jqnn.interop.onnx_in.bounds import require_same_count
+from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
     Value,
     is_known,
@@ -54,7 +56,9 @@ def _constant(
 
 def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = enumerate(listed("shape", shape))
-    return reshaped(x, [x.shape[i] if n == 0 and not allowzero else n for i, n in sizes])
+    new = [x.shape[i] if n == 0 and not allowzero else n for i, n in sizes]
+    require_same_count(x.shape, new)
+    return reshaped(x, new)
 
 
 def flatten(x: Value, *, axis: int = 1) -> Value:
@@ -132,13 +136,19 @@ def _tile(x: Value, repeats: Value) -> Value:
 
 
 def _range(start: Value, limit: Value, delta: Value) -> Value:
-    first, end, step = map(single, ("start", "limit", "delta"), (start, limit, delta))
+    pairs = zip(("start", "limit", "delta"), (start, limit, delta), strict=True)
+    first, end, step = (setting(*pair).item() for pair in pairs)
     if not any(map(is_symbolic, (start, limit, delta))):
         count = max(0, math.ceil((end - first) / step))
         return (first + step * np.arange(count)).astype(start.dtype)
+    if any(isinstance(x, RealSize | float) for x in (first, end, step)):
+        count = (
+            RealSize.of(end).subtract(RealSize.of(first)).divide(RealSize.of(step)).ceil().numerator
+        )
+    else:
+        count = -((first - end) // step)
     first, step = traced(start).reshape(()), traced(delta).reshape(())
-    count = max_dim(0, -((single("start", start) - end) // single("delta", delta)))
-    return first + step * lax.iota(first.dtype, count)
+    return first + step * lax.iota(first.dtype, max_dim(0, count))
 
 
 def _pad(
@@ -164,6 +174,10 @@ def _pad(
         return lax.pad(x, fill, [(before, after, 0) for before, after in widths])
     if any(min(pair) < 0 for pair in widths):
         x = lax.pad(x, fill, [(min(before, 0), min(after, 0), 0) for before, after in widths])
+    for size, pair in zip(x.shape, widths, strict=True):
+        # An open size gets its bound from this test.
+        if mode == "reflect" and not isinstance(size, int) and size <= max(pair):
+            raise ValueError(f"it reflects {max(pair)} values of an axis of {size}")
     return jnp.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], mode)
 
 

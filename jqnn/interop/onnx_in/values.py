@@ -4,6 +4,7 @@ A NumPy array is known beforehand: a weight, or arithmetic on shapes, which may 
 sizes. A `QTensor` is a dequantized weight that still has its codes. The rest are JAX's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, export
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.onnx_in.real_sizes import RealSize
 
 Value = Any
 
@@ -26,18 +28,37 @@ def is_symbolic(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def is_real(value: Value) -> bool:
+    """Whether it holds sizes that have been cast to float."""
+    return is_symbolic(value) and any(isinstance(x, RealSize | float) for x in value.flat)
+
+
+def each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    """A function of sizes, on arrays of them."""
+    return known(np.frompyfunc(function, len(arrays), 1)(*arrays))
+
+
 def known(value: Any) -> np.ndarray:
     """Numbers or sizes as an array. Only one with a symbolic size holds objects."""
     if isinstance(value, np.ndarray | np.generic | Array) and value.dtype != object:
         return np.asarray(value)
     sizes = np.array(value, object)
-    return sizes if any(map(export.is_symbolic_dim, sizes.flat)) else sizes.astype(np.int64)
+    if any(export.is_symbolic_dim(getattr(size, "numerator", size)) for size in sizes.flat):
+        return sizes
+    if is_real(sizes):
+        reals = (getattr(x, "numerator", x) / getattr(x, "denominator", 1) for x in sizes.flat)
+        return np.fromiter(reals, np.float32).reshape(sizes.shape)
+    return sizes.astype(np.int64)
 
 
 def traced(value: Value) -> Array:
     """As JAX holds it, where int64 is int32 unless 64-bit mode is on."""
     if isinstance(value, QTensor):
         return dequantize(value)
+    if is_real(value):
+        reals = [x if isinstance(x, RealSize) else RealSize(x) for x in value.flat]
+        floats = [jnp.asarray(x.numerator, jnp.float32) / x.denominator for x in reals]
+        return jnp.stack(floats).reshape(value.shape)
     if is_symbolic(value):
         sizes = [jnp.asarray(size, usable(np.int64)) for size in value.flat]
         return jnp.stack(sizes).reshape(value.shape)
@@ -70,7 +91,7 @@ def same_rank(*arrays: Any) -> list[Any]:
 
 def along(vector: Value, axis: int, rank: int) -> Array:
     """One number for each position along an axis."""
-    return traced(vector).reshape([-1 if each == axis % rank else 1 for each in range(rank)])
+    return traced(vector).reshape([-1 if a == axis % rank else 1 for a in range(rank)])
 
 
 def setting(name: str, value: Value) -> np.ndarray:
@@ -79,12 +100,14 @@ def setting(name: str, value: Value) -> np.ndarray:
         with jax.ensure_compile_time_eval():
             return np.asarray(dequantize(value))
     if not isinstance(value, np.ndarray):
-        raise ValueError(f"its {name} must follow from constants and shapes, not from the data")
+        raise ValueError(f"its {name} must follow from constants and plain arithmetic on sizes")
     return value
 
 
 def listed(name: str, value: Value) -> list[Any]:
     """A setting that is an input in some versions of an operator, and an attribute in others."""
+    if is_real(value):
+        raise ValueError(f"its {name} must not be floats that depend on open sizes")
     return list(value) if isinstance(value, tuple) else setting(name, value).reshape(-1).tolist()
 
 

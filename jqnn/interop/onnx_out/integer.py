@@ -47,6 +47,8 @@ def _qparams(
         zero_point = w(
             "clamp", w("round", zero_point, to_even=True), bounds=(low.min(), high.max())
         )
+    if rank == 0 and scale.ndim == 1:
+        axis = 0  # one for each example
     return Params(scale, w("convert", zero_point, dtype=dtype), low, high, axis, block_size)
 
 

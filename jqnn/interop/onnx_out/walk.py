@@ -114,6 +114,8 @@ class Walk:
             runner = Runner(self._constants, {})
             (self._constants[node.output],) = runner.call(node, [self._constants[node.input]])
             return
+        if node.op == "qparams":
+            node = node.replace(inputs=(*node.inputs[:2], self._unspread(node.operands[2])))
         w, inputs = self._writer, [self._value(value, known) for value in node.inputs]
         options = {name: self._bound(option) for name, option in node.options.items()}
         if kind(node) is Kind.MOVE:
@@ -124,6 +126,12 @@ class Walk:
             results = OPERATORS[node.op](w, *inputs, **options)
         results = results if isinstance(results, list) else [results]
         known.update(zip(node.outputs, results, strict=True))
+
+    def _unspread(self, value: int) -> int:
+        """What it repeats, as `vmap` does with a number of bits."""
+        while (node := self._graph.producers.get(value)) and node.op in ("broadcast", "reshape"):
+            value = node.input
+        return value
 
     def _is_weight_move(self, node: Node) -> bool:
         """Such a move is made now, so that the parameters can follow it."""
