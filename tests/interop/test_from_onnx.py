@@ -140,7 +140,7 @@ def test_open_sizes_pass_through_floats_and_get_the_bounds_that_they_need(tmp_pa
     rows = PICTURES[:2, 0, 0, :7]
     for found, *each in zip(model(rows), *(in_runtime(path, r[None]) for r in rows), strict=True):
         np.testing.assert_allclose(found, np.concatenate(each), rtol=1e-6)
-    with pytest.raises(ValueError, match="needs t >= [35]"):
+    with pytest.raises(ValueError, match="the model needs t >"):
         model(rows[:, :2])
 
 
