@@ -54,9 +54,7 @@ class IntegerOps:
 
     def combine(self, op: str, a: QTensor, b: QTensor, out: QParams, **ending: Any) -> QTensor:
         """The `op` add, sub or mul, with broadcasting."""
-        rank = max(a.ndim, b.ndim)
-        a, b = (q.reshape((1,) * (rank - q.ndim) + q.shape) if q.ndim else q for q in (a, b))
-        return call(f"q.{op}", a, b, out, **self._ending(**ending))
+        return call(f"q.{op}", *same_rank(a, b), out, **self._ending(**ending))
 
     def elementwise(self, q: QTensor, activation: Activation, out: QParams) -> QTensor:
         return call("q.map", q, out, **self._ending(activation))
@@ -120,6 +118,12 @@ def transposed_weight(w: Any, order: Sequence[int]) -> Any:
     axis = w.qparams.axis
     qparams = w.qparams if axis is None else with_axis(w.qparams, list(order).index(axis % w.ndim))
     return QTensor(np.asarray(w.values).transpose(order), qparams)
+
+
+def same_rank(*tensors: Any) -> list[Any]:
+    """Ready to broadcast, however strict JAX is set to be."""
+    rank = max(x.ndim for x in tensors)
+    return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in tensors]
 
 
 def channels_last(x: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -206,17 +206,25 @@ def _pooling(
     strides = window if strides is None else per_axis("strides", strides, rank)
     extents = list(map(extent, window, dilation))
     pairs = padding_pairs(padding, q.shape[1:-1], extents, strides)
-    overhang = [0] * rank
     sides = [(side, span) for pair, span in zip(pairs, extents, strict=True) for side in pair]
     if not isinstance(padding, str) and any(not 0 <= side < span for side, span in sides):
         raise ValueError(f"padding={padding} must be from 0 to less than the window {window}")
-    if ceil_mode and str(padding).upper() not in ("SAME", "SAME_LOWER"):
-        overhang = [
-            min(s - 1, n - 1 - p[1]) for s, n, p in zip(strides, extents, pairs, strict=True)
-        ]
-    grown = [
-        (before, after + extra) for (before, after), extra in zip(pairs, overhang, strict=True)
-    ]
+    is_same = str(padding).upper() in ("SAME", "SAME_LOWER")
+    return spatial_pooling(window, strides, pairs, dilation, ceil_mode and not is_same)
+
+
+def spatial_pooling(
+    window: Sequence[int],
+    strides: Sequence[int],
+    pairs: Any,
+    dilation: Sequence[int],
+    ceil_mode: Any,
+) -> tuple[Pooling, tuple[int, ...]]:
+    """For `(batch, *space, channels)`, with how much of each axis' padding `ceil_mode` added."""
+    # A last window counts if it starts before the padding.
+    sides = zip(strides, map(extent, window, dilation), pairs, strict=True)
+    overhang = [max(0, min(s - 1, n - 1 - p[1])) if ceil_mode else 0 for s, n, p in sides]
+    grown = ((a, b + extra) for (a, b), extra in zip(pairs, overhang, strict=True))
     pooling = Pooling(
         (1, *window, 1), (1, *strides, 1), ((0, 0), *grown, (0, 0)), (1, *dilation, 1)
     )

@@ -16,18 +16,6 @@ SLOW = pytest.mark.thorough
 BATCH = 4
 
 
-@pytest.fixture(params=["fbgemm", pytest.param("qnnpack", marks=SLOW)])
-def engine(request):
-    with under(request.param):
-        yield request.param
-
-
-@pytest.fixture
-def fbgemm():
-    with under("fbgemm"):
-        yield
-
-
 def filled(layer, per_channel=False, zero_point=0, unit=0.01):
     """Scales in simple ratios put many sums on ties, where the engines' roundings differ."""
     shape = layer.weight().shape

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.interop.torch_cases import DEPRECATIONS, assert_close, check, module_of, under
+from tests.interop.torch_cases import DEPRECATIONS, assert_close, check, module_of
 
 torch = pytest.importorskip("torch")
 nn, F, Q = torch.nn, torch.nn.functional, torch.ops.quantized
@@ -11,18 +11,6 @@ pytestmark = DEPRECATIONS
 
 SLOW = pytest.mark.thorough
 BATCH = 4
-
-
-@pytest.fixture(params=["fbgemm", pytest.param("qnnpack", marks=SLOW)])
-def engine(request):
-    with under(request.param):
-        yield request.param
-
-
-@pytest.fixture
-def fbgemm():
-    with under("fbgemm"):
-        yield
 
 
 def last(x):

@@ -23,13 +23,14 @@ def join_codes(graph: Graph, values: Values) -> Graph:
 
     tensors: dict[int, int] = {}  # for bare codes, the tensor that holds them
     qparams: dict[int, int] = {}  # for a tensor, its parameters
+    joined: dict[tuple[int, ...], int] = {}  # for codes and parameters, the tensor made of them
     for node in graph.nodes:
         source = tensors.get(node.input) if node.operands else None
         own = None if source is None else qparams[source]
         if node.op == "qtensor" and source is not None and own == builder[node.operands[1]]:
             builder.alias(node.output, source)
-        elif node.op == "qtensor" and (key := tuple(builder[v] for v in node.operands)) in first:
-            builder.alias(node.output, first[key])
+        elif node.op == "qtensor" and (pair := builder.renamed(node).operands) in joined:
+            builder.alias(node.output, joined[pair])
         elif kind(node) is Kind.MOVE and source is not None and own in uniform:
             moved = tuple(values.new(*values.types[value]) for value in node.outputs)
             builder.add(node.replace(inputs=(source, *node.inputs[1:]), outputs=moved))
@@ -43,5 +44,5 @@ def join_codes(graph: Graph, values: Values) -> Graph:
             elif kind(node) is Kind.INTEGER and node.inputs[-1] is not None:
                 qparams[node.output] = builder[node.operands[-1]]
             if node.op == "qtensor":
-                first[key] = node.output
+                joined[pair] = node.output
     return builder.finish(graph.inputs, graph.outputs)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.interop.integer import same_rank
 from jqnn.interop.onnx_in.layers import matmul
 from jqnn.interop.onnx_in.quantized import matmul_to_float
 from jqnn.interop.onnx_in.reductions import layer_norm, rms_norm
-from jqnn.interop.onnx_in.values import Value, same_rank, traced
+from jqnn.interop.onnx_in.values import Value, traced
 from jqnn.interop.operators import Operator
 
 
@@ -80,15 +81,16 @@ def _attention(
 
 
 def _self_attention(
-    projected: Array,
-    given: Value,
-    *,
+    project: Callable[..., tuple[Array, Value]],
+    *inputs: Value,
     num_heads: int,
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     qkv_hidden_sizes: Any = None,
 ) -> Array:
+    """`project` gives queries, keys and values at once, and the mask."""
+    projected, given = project(*inputs)
     sizes = qkv_hidden_sizes or (projected.shape[2] // 3,) * 3
     q, k, v = (_heads(x, num_heads) for x in lax.split(projected, sizes, 2))
 
@@ -104,29 +106,6 @@ def _self_attention(
         return jnp.where(_ahead(scores) > 0, -np.inf, scores) if unidirectional else scores
 
     return _merged(_attended(q, k, v, scale, mask))
-
-
-def _packed(project: Callable[..., tuple[Array, Value]]) -> Callable[..., Array]:
-    """An operator that projects its input to queries, keys and values at once."""
-
-    def run(
-        *inputs: Value,
-        num_heads: int,
-        unidirectional: int = 0,
-        scale: float = 0.0,
-        mask_filter_value: float = -10000.0,
-        qkv_hidden_sizes: Any = None,
-    ) -> Array:
-        return _self_attention(
-            *project(*inputs),
-            num_heads=num_heads,
-            unidirectional=unidirectional,
-            scale=scale,
-            mask_filter_value=mask_filter_value,
-            qkv_hidden_sizes=qkv_hidden_sizes,
-        )
-
-    return run
 
 
 def _in_floats(x: Value, w: Value, bias: Value = None, mask: Value = None) -> tuple[Array, Value]:
@@ -202,10 +181,14 @@ OPERATORS = {
     "Attention": Operator(_attention, allowed={"inputs": (3, 4, 6), "outputs": (1, 2, 3)}),
     "RotaryEmbedding": Operator(_rotary_embedding),
     "com.microsoft.Attention": Operator(
-        _packed(_in_floats), "without a cache", {"inputs": (2, 3, 4), "outputs": (1,)}
+        functools.partial(_self_attention, _in_floats),
+        "without a cache",
+        {"inputs": (2, 3, 4), "outputs": (1,)},
     ),
     "com.microsoft.QAttention": Operator(
-        _packed(_in_integers), "without a cache", {"inputs": (5, 6, 7, 8), "outputs": (1,)}
+        functools.partial(_self_attention, _in_integers),
+        "without a cache",
+        {"inputs": (5, 6, 7, 8), "outputs": (1,)},
     ),
     "com.microsoft.SkipLayerNormalization": Operator(_skip_layer_norm),
     "com.microsoft.SkipSimplifiedLayerNormalization": Operator(_skip_rms_norm),

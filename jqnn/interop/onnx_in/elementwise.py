@@ -15,6 +15,7 @@ from jax.errors import InconclusiveDimensionOperation
 from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.integer import same_rank
 from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
@@ -25,7 +26,6 @@ from jqnn.interop.onnx_in.values import (
     is_real,
     is_symbolic,
     library,
-    same_rank,
     setting,
     traced,
     usable,

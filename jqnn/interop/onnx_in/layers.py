@@ -14,16 +14,17 @@ from jqnn.interop.integer import (
     float_conv,
     float_linear,
     max_pool,
+    same_rank,
     transposed_weight,
 )
 from jqnn.interop.onnx_in.shapes import reshaped
-from jqnn.interop.onnx_in.values import Value, is_known, same_rank, traced
+from jqnn.interop.onnx_in.values import Value, is_known, traced
 from jqnn.interop.operators import Operator
 from jqnn.kernels.pool import Pooling, plain_window_sum
 from jqnn.kernels.windows import Pairs, extent
 from jqnn.ops.arguments import padding_pairs, per_axis
 from jqnn.ops.convolution import Geometry
-from jqnn.ops.pooling import window_sizes
+from jqnn.ops.pooling import spatial_pooling, window_sizes
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 PADDING = {"auto_pad": ("NOTSET", *_AUTO_PADS)}
@@ -64,14 +65,8 @@ def pooling_of(x: Any, ceil_mode: int, window: Window) -> tuple[Pooling, tuple[i
     """For a channels-last tensor, with how much of each axis' padding `ceil_mode` added."""
     taps = window["kernel_shape"]
     strides, pairs, dilation = _sliding(x.shape[1:-1], taps, window)
-    overhang = [0] * len(taps)
-    if ceil_mode and not window.get("auto_pad", "").startswith("SAME"):
-        # A last window counts if it starts before the padding.
-        sides = zip(strides, map(extent, taps, dilation), pairs, strict=True)
-        overhang = [max(0, min(stride - 1, span - 1 - pair[1])) for stride, span, pair in sides]
-    grown = ((a, b + extra) for (a, b), extra in zip(pairs, overhang, strict=True))
-    pooling = Pooling((1, *taps, 1), (1, *strides, 1), ((0, 0), *grown, (0, 0)), (1, *dilation, 1))
-    return pooling, (0, *overhang, 0)
+    is_same = window.get("auto_pad", "").startswith("SAME")
+    return spatial_pooling(taps, strides, pairs, dilation, ceil_mode and not is_same)
 
 
 def _is_weight(value: Value) -> bool:

@@ -12,7 +12,7 @@ from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop import integer
-from jqnn.interop.integer import IntegerOps, channels_first
+from jqnn.interop.integer import IntegerOps, channels_first, same_rank
 from jqnn.interop.onnx_in.layers import PADDING, Window, conv_operands, matmul, pooling_of, swapped
 from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.shapes import flatten
@@ -20,7 +20,6 @@ from jqnn.interop.onnx_in.values import (
     Value,
     along,
     byte_sized,
-    same_rank,
     setting,
     traced,
 )

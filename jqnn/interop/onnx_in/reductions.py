@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jqnn import ops
 from jqnn.core import checks
+from jqnn.interop.integer import same_rank
 from jqnn.interop.onnx_in.shapes import flatten
 from jqnn.interop.onnx_in.values import (
     Value,
@@ -18,7 +19,6 @@ from jqnn.interop.onnx_in.values import (
     is_known,
     known,
     listed,
-    same_rank,
     single,
     traced,
     usable,

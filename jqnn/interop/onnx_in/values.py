@@ -83,12 +83,6 @@ def library(*values: Value) -> tuple[Any, ...]:
     return (np, *values) if is_known(*values) else (jnp, *map(traced, values))
 
 
-def same_rank(*arrays: Any) -> list[Any]:
-    """Ready to broadcast, however strict JAX is set to be."""
-    rank = max(x.ndim for x in arrays)
-    return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in arrays]
-
-
 def along(vector: Value, axis: int, rank: int) -> Array:
     """One number for each position along an axis."""
     return traced(vector).reshape([-1 if a == axis % rank else 1 for a in range(rank)])

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.interop.integer import same_rank
 from jqnn.interop.tflite_in.fixed import bit_length, multiplier, reciprocal
-from jqnn.interop.tflite_in.step import LITERT, Step, has_open_sizes, same_rank
+from jqnn.interop.tflite_in.step import LITERT, Step, has_open_sizes
 from jqnn.numerics.fixed_point import multiply, shift_right
 
 

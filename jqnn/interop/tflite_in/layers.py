@@ -10,10 +10,10 @@ from jax import Array
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import float_conv, float_linear
+from jqnn.interop.integer import float_conv, float_linear, same_rank
 from jqnn.interop.tflite_in.fixed import multiplier
 from jqnn.interop.tflite_in.hybrid import hybrid
-from jqnn.interop.tflite_in.step import LITERT, Step, on_host, same_rank
+from jqnn.interop.tflite_in.step import LITERT, Step, on_host
 from jqnn.kernels.windows import extent
 from jqnn.ops.arguments import padding_pairs
 from jqnn.ops.convolution import Geometry

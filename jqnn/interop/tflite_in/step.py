@@ -170,8 +170,3 @@ def every_code(tensor: Tensor) -> np.ndarray:
 def rounded(x: np.ndarray) -> np.ndarray:
     """Float32 values rounded half away from zero, as float64."""
     return np.trunc(x.astype(np.float64) + np.copysign(0.5, x))
-
-
-def same_rank(*arrays: Any) -> list[Any]:
-    rank = max(x.ndim for x in arrays)
-    return [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in arrays]

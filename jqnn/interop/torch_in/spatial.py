@@ -15,9 +15,8 @@ from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.moves import on_codes
 from jqnn.interop.torch_in.steps import GENERAL, Call
 from jqnn.kernels.pool import Pooling, plain_window_sum
-from jqnn.kernels.windows import extent
 from jqnn.numerics.exact import as_float, product, ratio
-from jqnn.ops.pooling import window_sizes
+from jqnn.ops.pooling import spatial_pooling, window_sizes
 
 Sizes = Sequence[int]
 
@@ -41,13 +40,8 @@ def _pooling(
         np.broadcast_to(sizes, rank).tolist()
         for sizes in (window, strides or window, padding, dilation)
     )
-    spans = zip(strides, map(extent, window, dilation), padding, strict=True)
-    overhang = [min(stride - 1, span - 1 - side) * ceil_mode for stride, span, side in spans]
-    pairs = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
-    pooling = Pooling(
-        (1, *window, 1), (1, *strides, 1), ((0, 0), *pairs, (0, 0)), (1, *dilation, 1)
-    )
-    return pooling, (0, *overhang, 0)
+    pairs = [(side, side) for side in padding]
+    return spatial_pooling(window, strides, pairs, dilation, ceil_mode)
 
 
 def _max_pool(_: Call, x: Any, *settings: Any) -> Any:
