@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jqnn.core import checks
-from jqnn.core.formats import code_range, storage_dtype
+from jqnn.core.formats import MX_BLOCK, Format, code_range, format_of
 from jqnn.core.qparams import QParams, checked_bits
-from jqnn.numerics.exact import as_float, divide
+from jqnn.numerics.exact import as_float, divide, power_of_two_below, ratio
 
 
 def choose_qparams(
@@ -28,10 +28,16 @@ def choose_qparams(
     `symmetric` centres the range on 0 and sets `narrow`. A tensor, channel or block that is all
     zero gets scale 1. The other arguments are those of `QParams`.
 
+    NF4 and the float formats are always symmetric. The MX formats default to blocks of 32 along
+    the last axis, and take the scale that their standard gives, which may clip a block's maximum.
+
     >>> choose_qparams([-1.0, 254.0], "uint8")
     QParams(scale=1.0, zero_point=1, dtype=uint8)
     """
     x = checks.real_array("x", x)
+    if format_of(dtype).is_mx and x.ndim:
+        axis = -1 if axis is None else axis
+        block_size = MX_BLOCK if block_size is None else block_size
     if axis is not None:
         checks.axis_index("axis", axis, x.ndim)
     if block_size is not None:
@@ -76,9 +82,12 @@ def qparams_for_range(
     bits: Any = None,
 ) -> QParams:
     """`choose_qparams` for a range that is already known."""
-    dtype = storage_dtype(dtype)
-    bits = checked_bits(bits, dtype)
-    scale, zero_point = _cover(low, high, bits, dtype, bool(symmetric))
+    format = format_of(dtype)
+    bits = checked_bits(bits, format.dtype)
+    if format.is_integer:
+        scale, zero_point = _cover(low, high, bits, format.dtype, bool(symmetric))
+    else:
+        scale, zero_point = _cover_levels(low, high, format), 0
     return QParams(
         scale, zero_point, dtype, axis=axis, block_size=block_size, bits=bits, narrow=symmetric
     )
@@ -98,6 +107,16 @@ def _cover(
     scale = _usable(divide(high / 2 - low / 2, steps / 2))
     zero_point = jnp.round(as_float(first) - divide(low, scale)).astype(jnp.int32)
     return scale, jnp.clip(zero_point, first, last)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cover_levels(low: Array, high: Array, format: Format) -> Array:
+    peak = jnp.maximum(jnp.maximum(-as_float(low), as_float(high)), 0)
+    if not format.is_mx:
+        return _usable(ratio(peak, format.largest))
+    # OCP Microscaling 1.0, section 6.3: the peak's exponent, less the format's highest.
+    scale = power_of_two_below(peak) * np.float32(2.0 ** (1 - jnp.finfo(format.codes).maxexp))
+    return jnp.where(peak == 0, 1.0, jnp.maximum(scale, np.finfo(np.float32).tiny))
 
 
 def _usable(scale: Array) -> Array:

@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 
 from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbours
 from jqnn.core.marks import marked
 from jqnn.core.qparams import QParams, fitted, grid, spread
-from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Numerics
 from jqnn.numerics.exact import as_float, divide, narrow, pin
@@ -50,7 +51,8 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
     broadcasts = _broadcasts(require_qtensor("q", q).qparams)
-    return marked("dequantize", _reals, q, broadcasts=broadcasts, dtype=jnp.dtype(dtype).name)[0]
+    name = jnp.dtype(dtype).name
+    return marked("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
 
 
 def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
@@ -89,17 +91,29 @@ def as_real(reals: Array, dtype: DTypeLike) -> Array:
 
 def is_wide(qparams: QParams) -> bool:
     """Whether float32 cannot hold every code, so that no runtime's kernels apply."""
-    return qparams.dtype.itemsize > 2
+    return qparams.format.bits > 16
+
+
+def has_kernels(*qparams: QParams) -> bool:
+    """Whether the runtimes' integer arithmetic applies. If not, an op works on real values."""
+    return all(each.format.is_integer and not is_wide(each) for each in qparams)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def to_codes(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
     """`quantize` inside an op: unmarked, and for parameters that are already `fitted`."""
+    if not qparams.format.is_integer:
+        return QTensor(
+            nearest_codes(_in_levels(_end_of_gradient(x), qparams), qparams.format), qparams
+        )
     return _rounded(numerics.steps(_end_of_gradient(x), grid(qparams, x.shape)), qparams)
 
 
 @jax.jit(static_argnums=3)
 def _at_random(x: Array, qparams: QParams, noise: Array, numerics: Numerics) -> QTensor:
+    if not qparams.format.is_integer:
+        levels = _random_levels(_in_levels(_end_of_gradient(x), qparams), qparams, noise)
+        return QTensor(nearest_codes(levels, qparams.format), qparams)
     steps = _random_steps(_end_of_gradient(x), grid(qparams, x.shape), noise, numerics)
     return _rounded(steps, qparams)
 
@@ -117,6 +131,17 @@ def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> A
     # floor(exact + noise) would round the sum, and so favour the upper code.
     whole = below + as_float(noise < exact - below)
     return jnp.where(jnp.isnan(x), numerics.steps(x, target), whole)
+
+
+def _in_levels(x: Array, qparams: QParams) -> Array:
+    """`x / scale`. A zero keeps its sign, which the float formats can hold."""
+    x = as_float(x)
+    return jnp.copysign(divide(x, as_float(spread(qparams, qparams.scale, x.shape))), x)
+
+
+def _random_levels(steps: Array, qparams: QParams, noise: Array) -> Array:
+    below, above = neighbours(steps, qparams.format)
+    return jnp.where(noise * (above - below) < steps - below, above, below)
 
 
 @jax.custom_jvp
@@ -155,7 +180,7 @@ def _broadcasts(qparams: QParams) -> bool:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _requantize(q: QTensor, qparams: QParams, numerics: Numerics) -> QTensor:
-    if is_wide(q.qparams) or is_wide(qparams):
+    if not has_kernels(q.qparams, qparams):
         return to_codes(to_reals(q), qparams, numerics)
     grids = grid(q.qparams, q.shape), grid(qparams, q.shape)
     return QTensor(numerics.requantize(q.values, *grids), qparams)
@@ -173,6 +198,9 @@ def _wide_codes(steps: Array, target: Grid) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
     """`dequantize` inside an op: unmarked."""
+    if not q.qparams.format.is_integer:
+        scale = as_float(spread(q.qparams, q.qparams.scale, q.shape))
+        return as_real(pin(levels_of(q.values, q.qparams.format) * scale), dtype)
     source = grid(q.qparams, q.shape)
     if not is_wide(q.qparams):
         return as_real(source.reals(q.values), dtype)
@@ -212,6 +240,16 @@ def _slopes(
     x: Array, qparams: QParams, noise: Array | None, numerics: Numerics
 ) -> tuple[Array, Array, Array]:
     """Where `x` is not clamped, and the derivatives for the scale and the zero point."""
+    if not (format := qparams.format).is_integer:
+        steps = _in_levels(x, qparams)
+        # As for integers, the range reaches half a step beyond the last level.
+        inside = jnp.abs(steps) <= format.reach
+        kept = (
+            nearest_levels(steps, format)
+            if noise is None
+            else _random_levels(steps, qparams, noise)
+        )
+        return inside, jnp.where(inside, kept - steps, kept), jnp.zeros_like(steps)
     target = grid(qparams, x.shape)
     scale, z = as_float(target.scale), as_float(target.zero_point)
     low, high = as_float(target.low) - z, as_float(target.high) - z

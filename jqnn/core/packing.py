@@ -1,4 +1,4 @@
-"""Codes of fewer than 8 bits, packed as a file holds them."""
+"""8-bit codes that use fewer `bits`, packed as a file holds them."""
 
 import math
 from typing import Any
@@ -8,10 +8,12 @@ import numpy as np
 from jqnn.core.formats import code_range
 from jqnn.core.qtensor import QTensor
 
+_BYTES = (np.dtype("int8"), np.dtype("uint8"))
+
 
 def packed_width(content: Any) -> int | None:
     """The bits that each code needs, if `content` is a `QTensor` that packing makes smaller."""
-    if not isinstance(content, QTensor) or content.dtype.itemsize > 1 or content.size == 0:
+    if not isinstance(content, QTensor) or content.dtype not in _BYTES or content.size == 0:
         return None
     width = int(np.max(np.asarray(content.qparams.bits)))
     if width == 8:

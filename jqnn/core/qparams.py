@@ -1,4 +1,4 @@
-"""`QParams`: how integer codes stand for real numbers."""
+"""`QParams`: how codes stand for real numbers."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.core import checks
-from jqnn.core.formats import MIN_BITS, code_range, storage_bits, storage_dtype
+from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, storage_bits, storage_dtype
 from jqnn.numerics.base import Grid
 
 _LEAVES = ("scale", "zero_point", "bits")
@@ -23,6 +23,8 @@ _STATIC = ("dtype", "axis", "block_size", "narrow", "_rank")
 class QParams:
     """The parameters of `real = (code - zero_point) * scale`.
 
+    In NF4 and the float formats, `real = level * scale`, and the zero point is 0.
+
     `scale`, `zero_point` and `bits` are pytree leaves of one shape; the rest is static. Leading
     dimensions that `vmap` or stacking adds to the leaves are stack dimensions: they line up with
     the leading dimensions of the tensor.
@@ -30,11 +32,11 @@ class QParams:
     Args:
         scale: A scalar; a vector, with `axis`; or an array of the tensor's rank, with `block_size`.
         zero_point: The code for 0. A float is trainable, and is rounded on use.
-        dtype: The storage type of the codes.
+        dtype: The format of the codes: a JAX type, or a name such as "int4", "nf4" or "mxfp4".
         axis: The axis along which the parameters vary. Ignored for scalar parameters.
         block_size: How many neighbours along `axis` share parameters. The last block may be short.
-        bits: Clamps codes to this width without changing their storage.
-        narrow: Drops the lowest code, so that int8 spans ±127.
+        bits: Clamps integer codes to this width without changing their storage.
+        narrow: Drops the lowest integer code, so that int8 spans ±127.
 
     >>> QParams([0.5, 0.25], axis=0)
     QParams(scale=float32[2], zero_point=int8[2], dtype=int8, axis=0)
@@ -43,7 +45,7 @@ class QParams:
     scale: Array
     zero_point: Array
     bits: Array
-    dtype: np.dtype
+    dtype: Any  # a NumPy type, or the name of a format that has none
     axis: int | None
     block_size: int | None
     narrow: bool
@@ -60,12 +62,13 @@ class QParams:
         bits: Any = None,
         narrow: bool = False,
     ) -> None:
-        dtype = storage_dtype(dtype)
+        format = format_of(dtype)
+        dtype, narrow = format.dtype, narrow and format.is_integer
         bits = checked_bits(bits, dtype)
-        leaves = [_checked_scale(scale), checks.numbers("zero_point", zero_point), bits]
+        leaves = [_checked_scale(scale, format), checks.numbers("zero_point", zero_point), bits]
         shape = _common_shape(leaves)
         leaves = [_broadcast(leaf, shape) for leaf in leaves]
-        leaves[1] = _checked_zero_point(leaves[1], leaves[2], dtype)
+        leaves[1] = _checked_zero_point(leaves[1], leaves[2], format)
         if shape == () or (shape == (1,) and axis is None and block_size is None):
             shape, axis, block_size = (), None, None
         else:
@@ -76,14 +79,21 @@ class QParams:
         self._fill(arrays, (dtype, axis, block_size, bool(narrow), len(shape)))
 
     @property
+    def format(self) -> Format:
+        """What `dtype` stands for: its `name`, its `bits`, and whether it `is_integer`."""
+        return format_of(self.dtype)
+
+    @property
     def stack_shape(self) -> tuple[int, ...]:
         """The leading dimensions that stacking has added to the leaves."""
         return self.scale.shape[: self.scale.ndim - self._rank]
 
     @property
     def nbytes(self) -> int:
-        """The size of the scales and zero points."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in (self.scale, self.zero_point))
+        """The size of the scales and zero points. An MX scale counts as its one-byte exponent."""
+        scale = 1 if self.format.is_mx else self.scale.dtype.itemsize
+        zero_point = self.zero_point.dtype.itemsize if self.format.is_integer else 0
+        return self.scale.size * (scale + zero_point)
 
     def _fill(self, leaves: Iterable[Any], static: Iterable[Any]) -> None:
         for name, value in zip(_LEAVES + _STATIC, (*leaves, *static), strict=True):
@@ -185,40 +195,53 @@ def spread(qparams: QParams, leaf: Array, shape: tuple[int, ...]) -> Array:
 
 
 def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
-    """What the arithmetic needs of `fitted` parameters, for a tensor of `shape`."""
+    """What the arithmetic needs of `fitted` parameters, for a tensor of `shape`.
+
+    It raises a TypeError for a format that is not an integer, so that no op misreads one.
+    """
     low, high = code_range(qparams.dtype, qparams.bits, qparams.narrow)
     zero_point = qparams.zero_point
     if checks.is_float(zero_point):
         zero_point = jnp.clip(jnp.round(zero_point).astype(jnp.int32), low, high)
     leaves = (qparams.scale, zero_point.astype(jnp.int32), low, high)
     scale, zero_point, low, high = (spread(qparams, leaf, shape) for leaf in leaves)
-    return Grid(scale, zero_point, low, high, qparams.dtype, qparams.axis is not None)
+    return Grid(scale, zero_point, low, high, qparams.format.codes, qparams.axis is not None)
 
 
-def checked_bits(bits: Any, dtype: np.dtype) -> Any:
+def checked_bits(bits: Any, dtype: Any) -> Any:
     """A `bits=` argument as int32."""
     most = storage_bits(dtype)
+    least = MIN_BITS if format_of(dtype).is_integer else most
     array = checks.numbers("bits", most if bits is None else bits)
     if checks.is_traced(array):
-        return jnp.clip(array.astype(jnp.int32), MIN_BITS, most)
-    valid = (array >= MIN_BITS) & (array <= most) & (array == np.round(array))
-    checks.require_all("bits", array, valid, f"a whole number from {MIN_BITS} to {most} ({dtype})")
+        return jnp.clip(array.astype(jnp.int32), least, most)
+    valid = (array >= least) & (array <= most) & (array == np.round(array))
+    span = f"a whole number from {least} to {most}" if least < most else most
+    checks.require_all("bits", array, valid, f"{span} ({dtype})")
     return array.astype(np.int32)
 
 
-def _checked_scale(scale: Any) -> Any:
+def _checked_scale(scale: Any, format: Format) -> Any:
     array = checks.numbers("scale", scale)
-    is_half = checks.is_float(array) and array.dtype.itemsize == 2
+    is_half = checks.is_float(array) and array.dtype.itemsize == 2 and not format.is_mx
     dtype = array.dtype if is_half else np.dtype(np.float32)
     if not checks.is_traced(array):
         # XLA computes in float32 and flushes its subnormals to zero.
         least, wide = np.finfo(np.float32), array.astype(np.float64)
         valid = (wide >= least.tiny) & (wide <= least.max)
         checks.require_all("scale", array, valid, "positive, finite and not subnormal in float32")
+        if format.is_mx:
+            is_power = np.frexp(wide)[0] == 0.5
+            checks.require_all("scale", array, is_power, f"a power of two ({format.name})")
     return array.astype(dtype)
 
 
-def _checked_zero_point(zero_point: Any, bits: Any, dtype: np.dtype) -> Any:
+def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
+    dtype = format.dtype
+    if not format.is_integer:
+        if not checks.is_traced(zero_point):
+            checks.require_all("zero_point", zero_point, zero_point == 0, f"0 ({dtype})")
+        return _broadcast(np.int8(0), zero_point.shape)
     if not checks.is_traced(zero_point):
         width = storage_bits(dtype) if checks.is_traced(bits) else bits
         low, high = code_range(dtype, width, narrow=False)
@@ -227,9 +250,10 @@ def _checked_zero_point(zero_point: Any, bits: Any, dtype: np.dtype) -> Any:
         checks.require_all("zero_point", zero_point, (rounded >= low) & (rounded <= high), span)
     elif checks.is_integer(zero_point):
         # A traced value cannot be refused, but it must not wrap.
+        zero_point = zero_point.astype(jnp.int8) if zero_point.dtype.kind == "V" else zero_point
         given, stored = jnp.iinfo(zero_point.dtype), jnp.iinfo(dtype)
         zero_point = jnp.clip(zero_point, max(given.min, stored.min), min(given.max, stored.max))
-    return zero_point.astype(np.float32 if checks.is_float(zero_point) else dtype)
+    return zero_point.astype(np.float32 if checks.is_float(zero_point) else format.codes)
 
 
 def _common_shape(leaves: list[Any]) -> tuple[int, ...]:

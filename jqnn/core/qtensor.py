@@ -1,5 +1,6 @@
-"""`QTensor`: integer codes together with their parameters."""
+"""`QTensor`: codes together with their parameters."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqnn.core import checks
+from jqnn.core import checks, subbyte
+from jqnn.core.formats import Format
 from jqnn.core.layout import Layout
+from jqnn.core.levels import NF4_ZERO
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
 
 
@@ -20,26 +23,46 @@ from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
 class QTensor:
     """A quantized array, and a pytree.
 
-    `values` holds one code per element, in `qparams.dtype`. `qparams` fits its shape and counts
-    its axis from the end, so a stack of `QTensor`s is a valid `QTensor`. It indexes, reshapes and
-    transposes like an array, and each value keeps its parameters. It never converts to an array
-    by itself: ask for `.values` or call `dequantize`.
+    `values` gives one code per element. `data` is what is stored: the same array or, under 8
+    bits, bytes that each hold several neighbours along the last axis. `qparams` fits the shape
+    and counts its axis from the end, so a stack of `QTensor`s is a valid `QTensor`. It indexes,
+    reshapes and transposes like an array, and each value keeps its parameters. It never converts
+    to an array by itself: ask for `.values` or call `dequantize`.
 
     >>> QTensor([[1, 2], [3, 4]], QParams([0.5, 2.0], axis=0))[1]
     QTensor([3 4], QParams(scale=2.0, zero_point=0, dtype=int8))
     """
 
-    values: Array
+    data: Array
     qparams: QParams
+    _spare: int | None  # the places in a row's last byte that hold no code; None if not packed
 
     def __init__(self, values: Any, qparams: QParams) -> None:
-        codes = _checked_codes(values, require_qparams("qparams", qparams).dtype)
-        object.__setattr__(self, "values", codes)
-        object.__setattr__(self, "qparams", fitted(qparams, codes.shape))
+        format = require_qparams("qparams", qparams).format
+        codes = _checked_codes(values, format)
+        qparams, spare = fitted(qparams, codes.shape), subbyte.spare_codes(codes.shape, format)
+        if spare is not None:
+            with (
+                contextlib.nullcontext()
+                if checks.is_traced(codes)
+                else jax.ensure_compile_time_eval()
+            ):
+                codes = subbyte.packed(codes, format)
+        self._fill(codes, qparams, spare)
+
+    @property
+    def values(self) -> Array:
+        """The codes: integers of at least 8 bits, NF4's indices, or the small floats themselves."""
+        if self._spare is None:
+            return self.data
+        return subbyte.unpacked(self._bytes(), self.qparams.format, self._spare)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        if self._spare is None:
+            return self.data.shape
+        *leading, length = self._bytes().shape
+        return *leading, length * (8 // self.qparams.format.bits) - self._spare
 
     @property
     def ndim(self) -> int:
@@ -50,14 +73,14 @@ class QTensor:
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> np.dtype:
-        """The storage type of the codes."""
+    def dtype(self) -> Any:
+        """The format of the codes."""
         return self.qparams.dtype
 
     @property
     def nbytes(self) -> int:
         """The size of the codes, scales and zero points."""
-        return self.size * self.dtype.itemsize + self.qparams.nbytes
+        return self.data.size * self.data.dtype.itemsize + self.qparams.nbytes
 
     @property
     def T(self) -> "QTensor":
@@ -86,13 +109,19 @@ class QTensor:
 
     def __getitem__(self, key: Any) -> "QTensor":
         entries = [np.asarray(e) if isinstance(e, list) else e for e in _as_tuple(key)]
+        if self._spare is not None:
+            key = _spelled_out(entries, self.ndim)
+            last = next(entry for entry in reversed(key) if entry is not Ellipsis)
+            if isinstance(last, slice) and last == slice(None):
+                data = self.data[tuple(entries)]
+                return with_rows(self, data, lambda own, shape: own.index(key, shape))
         values = self.values[tuple(entries)]
         return moved(
             self, values, lambda own: own.index(_spelled_out(entries, self.ndim), values.shape)
         )
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.shape[0] if self.shape else len(self.data)
 
     def __iter__(self) -> Iterator["QTensor"]:
         return (self[index] for index in range(len(self)))
@@ -106,30 +135,46 @@ class QTensor:
     __bool__ = __array__
 
     def __repr__(self) -> str:
-        is_concrete = isinstance(self.values, Array) and not checks.is_traced(self.values)
-        codes = np.array2string(np.asarray(self.values), prefix=" " * 8) if is_concrete else None
-        return f"QTensor({codes or checks.brief(self.values)}, {self.qparams!r})"
+        codes = (
+            checks.brief(self.data) if self._spare is None else f"data={checks.brief(self.data)}"
+        )
+        if isinstance(self.data, Array) and self.data.ndim >= (self._spare is not None):
+            with jax.ensure_compile_time_eval():
+                if not checks.is_traced(self.data):
+                    codes = np.array2string(np.asarray(self.values), prefix=" " * 8)
+        return f"QTensor({codes}, {self.qparams!r})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
-        return (self.values, self.qparams), None
+    def _bytes(self) -> Array:
+        if not self.data.shape:
+            raise ValueError(
+                f"vmap or scan has split a vector of {self.dtype} codes, which share their bytes. "
+                "Map over its .values instead"
+            )
+        return self.data
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        key = jax.tree_util.GetAttrKey
-        return [(key("values"), self.values), (key("qparams"), self.qparams)], None
+    def _fill(self, *fields: Any) -> None:
+        for name, field in zip(("data", "qparams", "_spare"), fields, strict=True):
+            object.__setattr__(self, name, field)
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], int | None]:
+        return (self.data, self.qparams), self._spare
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], int | None]:
+        key, name = jax.tree_util.GetAttrKey, "values" if self._spare is None else "data"
+        return [(key(name), self.data), (key("qparams"), self.qparams)], self._spare
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Iterable[Any]) -> Self:
+    def tree_unflatten(cls, spare: int | None, children: Iterable[Any]) -> Self:
         q = object.__new__(cls)
-        for name, child in zip(("values", "qparams"), children, strict=True):
-            object.__setattr__(q, name, child)
+        q._fill(*children, spare)
         return q
 
 
 jax.export.register_pytree_node_serialization(
     QTensor,
     serialized_name="jqnn.QTensor",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: None,
+    serialize_auxdata=lambda spare: b"" if spare is None else bytes([spare]),
+    deserialize_auxdata=lambda text: text[0] if text else None,
 )
 
 
@@ -146,16 +191,37 @@ def moved(q: QTensor, values: Array, follow: Callable[[Layout], Layout]) -> QTen
     return QTensor(values, follow(Layout.of(q.qparams, q.shape)).qparams())
 
 
+def with_rows(
+    q: QTensor, data: Array, follow: Callable[[Layout, tuple[int, ...]], Layout]
+) -> QTensor:
+    """`moved`, for `q.data` rearranged along its leading axes, so that nothing is unpacked."""
+    spare, shape = q.tree_flatten()[1], (*data.shape[:-1], q.shape[-1])
+    if is_uniform(q.qparams):
+        return QTensor.tree_unflatten(spare, (data, q.qparams))
+    qparams = follow(Layout.of(q.qparams, q.shape), shape).qparams()
+    return QTensor.tree_unflatten(spare, (data, fitted(qparams, shape)))
+
+
+def loose(q: QTensor) -> QTensor:
+    """`q` with its `values` as its leaf, as the graph's ops find it in a jaxpr."""
+    return QTensor.tree_unflatten(None, (q.values, q.qparams))
+
+
 def zero_codes(q: QTensor) -> Array:
     """The codes that stand for 0, arranged to broadcast against `q`."""
-    return grid(q.qparams, q.shape).zero_point.astype(q.dtype)
+    format = q.qparams.format
+    if not format.is_integer:
+        return jnp.asarray(0 if format.is_float else NF4_ZERO, format.codes)
+    return grid(q.qparams, q.shape).zero_point.astype(format.codes)
 
 
 def stacked(q: QTensor) -> QTensor:
     """`q` as a stack of its rows: each leaf leads with that axis, as `scan` needs."""
     layout = Layout.of(q.qparams, q.shape)
     is_split = layout.block is not None and layout.block[0] == 0
-    return QTensor(q.values, (layout.unblocked() if is_split else layout).qparams(stack=1))
+    qparams = fitted((layout.unblocked() if is_split else layout).qparams(stack=1), q.shape)
+    (data, _), spare = (loose(q) if q.ndim == 1 else q).tree_flatten()
+    return QTensor.tree_unflatten(spare, (data, qparams))
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
@@ -175,19 +241,37 @@ def _spelled_out(entries: list[Any], rank: int) -> list[Any]:
     return [*key[:at], *[slice(None)] * missing, *key[at:]]
 
 
-def _checked_codes(values: Any, dtype: np.dtype) -> Array:
-    if isinstance(values, Array) and values.dtype == dtype:
+def _checked_codes(values: Any, format: Format) -> Array:
+    dtype, is_traced = format.codes, checks.is_traced(values)
+    # The type of a narrow integer or an index says nothing of its range.
+    is_proof = format.is_plain or format.is_float or is_traced
+    if (
+        isinstance(values, Array)
+        and values.dtype == dtype
+        and (is_proof or not values.is_fully_addressable)
+    ):
         return values
     codes = checks.numbers("values", values)
-    if not checks.is_integer(codes) and codes.size:
+    if not format.is_float and not checks.is_integer(codes) and codes.size:
         raise TypeError(
             f"values must be integer codes, got {checks.brief(codes)}; jqnn.quantize takes reals"
         )
-    if not np.can_cast(codes.dtype, dtype):
-        if checks.is_traced(codes):
-            raise TypeError(f"values are {codes.dtype}, but qparams.dtype is {dtype}")
-        info = np.iinfo(dtype)
-        valid = (codes >= info.min) & (codes <= info.max)
-        checks.require_all("values", codes, valid, f"from {info.min} to {info.max} ({dtype})")
+    if is_traced:
+        if codes.dtype not in (dtype, format.dtype) and (
+            format.is_float or not np.can_cast(codes.dtype, dtype)
+        ):
+            raise TypeError(f"values are {codes.dtype}, but qparams.dtype is {format.name}")
+    elif format.is_float:
+        exact = codes.astype(np.float64)
+        valid = (codes.dtype == dtype) | (exact.astype(dtype).astype(np.float64) == exact)
+        checks.require_all("values", codes, valid, f"values of {dtype} (jqnn.quantize rounds)")
+    else:
+        low, high = subbyte.field_range(format)
+        codes = codes.astype(np.int8) if codes.dtype.kind == "V" else codes
+        if codes.size and not (low <= codes.min() and codes.max() <= high):
+            valid = (codes >= low) & (codes <= high)
+            checks.require_all("values", codes, valid, f"from {low} to {high} ({format.name})")
+    if isinstance(values, Array) and values.dtype == dtype:
+        return values  # where it is, on its devices
     with jax.ensure_compile_time_eval():
         return jnp.asarray(codes.astype(dtype))

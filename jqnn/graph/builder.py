@@ -43,7 +43,9 @@ class Values:
         self.sources[new] = self.sources.get(old, old)
 
     def constant(self, content: Any, path: str = "") -> int:
-        value = self.new(getattr(content, "shape", ()), content.dtype)
+        qparams = getattr(content, "qparams", content)
+        dtype = qparams.format.codes if isinstance(qparams, QParams) else content.dtype
+        value = self.new(getattr(content, "shape", ()), dtype)
         self.constants[value] = content
         if path:
             self.paths[value] = path
@@ -56,7 +58,9 @@ class Values:
         return self.types[value].dtype
 
     def is_float(self, value: int) -> bool:
-        return bool(jnp.issubdtype(self.dtype(value), jnp.floating))
+        """Whether it holds real values. Floats of one byte are codes."""
+        dtype = self.dtype(value)
+        return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize > 1
 
     def is_weight(self, value: int) -> bool:
         return value in self.constants and value not in self.formulas and self.is_float(value)

@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, loose
 from jqnn.graph.run import OPS
 
 call_p = Primitive("jqnn_op")
@@ -37,7 +37,9 @@ class OpCall:
 
 def call(op: str, *operands: Any, **options: Any) -> Any:
     """The one result of `op`. An option that is a function maps one float to a list of one."""
-    arrays, structure = jax.tree.flatten(operands)
+    arrays, structure = jax.tree.flatten(
+        tuple(loose(x) if isinstance(x, QTensor) else x for x in operands)
+    )
     result = call_p.bind(*arrays, call=OpCall(op, structure, tuple(options.items())))
     return QTensor(result, operands[-1]) if isinstance(operands[-1], QParams) else result
 

@@ -7,19 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import msgspec
-import numpy as np
 
-from jqnn.core.packing import pack, packed_width, unpack
-from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.graph import trees
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import FOREIGN, OPS
 from jqnn.graph.signature import Signature
-
-Tensors = dict[str, np.ndarray]
+from jqnn.graph.stored import Constant, Tensors, decode_constant, encode_constant
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -47,29 +42,9 @@ class _Input(_Strict):
     dtype: str
 
 
-class _QParams(_Strict):
-    dtype: str
-    axis: int | None = None
-    block_size: int | None = None
-    narrow: bool = False
-
-
-class _Packing(_Strict):
-    bits: int
-    shape: tuple[int, ...]
-
-
-class _Constant(_Strict):
-    """An array has only values, a `QParams` only qparams, and a `QTensor` both."""
-
-    has_values: bool
-    qparams: _QParams | None = None
-    packing: _Packing | None = None
-
-
 class Description(_Strict):
     graph: _Graph
-    constants: dict[int, _Constant]
+    constants: dict[int, Constant]
     arguments: Any
     inputs: list[_Input]
     constraints: list[str]
@@ -84,7 +59,7 @@ def describe(program: Program, constants: Mapping[int, Any]) -> tuple[Descriptio
     shapes = [[d.text if isinstance(d, Dim) else d for d in t.shape] for t in signature.types]
     description = Description(
         graph=_encode_graph(program.graph),
-        constants={v: _encode_constant(v, constants[v], tensors) for v in sorted(constants)},
+        constants={v: encode_constant(v, constants[v], tensors) for v in sorted(constants)},
         arguments=trees.encode(trees.skeleton(signature.arguments)),
         inputs=[_Input(s, str(t.dtype)) for s, t in zip(shapes, signature.types, strict=True)],
         constraints=[constraint.text for constraint in signature.constraints],
@@ -118,7 +93,7 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         tuple(graph.outputs[index] for index in output_order),
     )
     constants = {
-        v: _decode_constant(v, entry, tensors) for v, entry in description.constants.items()
+        v: decode_constant(v, entry, tensors) for v, entry in description.constants.items()
     }
     metadata, gains = tuple(description.metadata.items()), tuple(description.gains.items())
     return Program(graph, signature, metadata, gains), constants
@@ -172,36 +147,3 @@ def _decode_option(option: Any) -> Any:
         case dict():
             raise ValueError(f"{option!r} is not an option")
     return option
-
-
-def _encode_constant(value: int, content: Any, tensors: Tensors) -> _Constant:
-    qparams = content if isinstance(content, QParams) else getattr(content, "qparams", None)
-    width = packed_width(content)
-    if qparams is not content:
-        array = np.asarray(content.values if isinstance(content, QTensor) else content, order="C")
-        tensors[f"{value}/values"] = array if width is None else pack(array, width)
-    if qparams is None:
-        return _Constant(has_values=True)
-    tensors[f"{value}/scale"] = np.asarray(qparams.scale, order="C")
-    for name in ("zero_point", "bits"):
-        array = np.asarray(getattr(qparams, name), order="C")
-        is_uniform = array.size > 0 and np.all(array == array.flat[0])
-        tensors[f"{value}/{name}"] = np.asarray(array.flat[0]) if is_uniform else array
-    static = _QParams(str(qparams.dtype), qparams.axis, qparams.block_size, qparams.narrow)
-    packing = None if width is None else _Packing(width, content.shape)
-    return _Constant(qparams is not content, static, packing)
-
-
-def _decode_constant(value: int, entry: _Constant, tensors: Tensors) -> Any:
-    if entry.qparams is None:
-        return tensors[f"{value}/values"]
-    leaves: dict[str, Any] = {
-        name: tensors[f"{value}/{name}"] for name in ("scale", "zero_point", "bits")
-    }
-    qparams = QParams(**leaves, **msgspec.structs.asdict(entry.qparams))
-    if not entry.has_values:
-        return qparams
-    codes = tensors[f"{value}/values"]
-    if entry.packing is not None:
-        codes = unpack(codes, entry.packing.bits, entry.packing.shape, qparams.dtype)
-    return QTensor(codes, qparams)

@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 
 from jqnn import ops
+from jqnn.core import subbyte
 from jqnn.core.convert import as_real, dequantize, quantize, requantize, to_codes, to_reals
+from jqnn.core.formats import format_of, storage_dtype
 from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import ARRAY_OPS, usable
@@ -109,7 +111,9 @@ def _fused(*inputs: Any, body: Callable[..., Any], dtypes: Sequence[str], numeri
 def _clip(q: QTensor, out: QParams) -> QTensor:
     """Requantizing, where the scale and zero point stay. Only the range of codes can differ."""
     target = grid(out, q.shape)
-    return QTensor(jnp.clip(q.values, target.low.astype(q.dtype), target.high.astype(q.dtype)), out)
+    return QTensor(
+        jnp.clip(q.values, target.low.astype(target.dtype), target.high.astype(target.dtype)), out
+    )
 
 
 def _gather_or_fill(
@@ -153,13 +157,15 @@ def _concatenate(*inputs: Any, axis: int, numerics: str) -> Any:
 def _qparams(
     *leaves: Array, dtype: str, axis: Any, block_size: Any, narrow: bool, rank: int
 ) -> Any:
-    return QParams.tree_unflatten((np.dtype(dtype), axis, block_size, narrow, rank), leaves)
+    return QParams.tree_unflatten((storage_dtype(dtype), axis, block_size, narrow, rank), leaves)
 
 
 INTEGER_OPS: dict[str, Op] = {
     "qparams": Op(_qparams),
     "qtensor": Op(QTensor, Kind.INTEGER),
     "codes": Op(lambda q: q.values),
+    "pack": Op(lambda codes, *, dtype: subbyte.packed(codes, format_of(dtype))),
+    "unpack": Op(lambda data, *, dtype, spare: subbyte.unpacked(data, format_of(dtype), spare)),
     "quantize": Op(quantize, Kind.INTEGER),
     "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
     "q.requantize": Op(requantize, Kind.INTEGER),

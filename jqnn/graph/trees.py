@@ -38,10 +38,11 @@ def encode(tree: Any) -> Any:
     if type(tree) in (list, tuple):
         return {type(tree).__name__: items}
     if isinstance(tree, QTensor):
-        return {"qtensor": items}
+        spare = tree.tree_flatten()[1]
+        return {"qtensor": items} | ({} if spare is None else {"spare": spare})
     if isinstance(tree, QParams):
         dtype, *static = tree.tree_flatten()[1]
-        return {"qparams": items, "static": [dtype.name, *static]}
+        return {"qparams": items, "static": [str(dtype), *static]}
     keys = [getattr(key, "key", None) for (key,), _ in children]
     if not all(type(key) is int for key in keys):
         keys = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
@@ -60,7 +61,8 @@ def decode(description: Any) -> Any:
         case {"tuple": items}:
             return tuple(map(decode, items))
         case {"qtensor": [values, {"qparams": _} as qparams]}:
-            return QTensor.tree_unflatten(None, (decode(values), decode(qparams)))
+            spare = int(description["spare"]) if "spare" in description else None
+            return QTensor.tree_unflatten(spare, (decode(values), decode(qparams)))
         case {
             "qparams": [int(), int(), int()] as items,
             "static": [str(dtype), int() | None, int() | None, bool(), int()] as static,

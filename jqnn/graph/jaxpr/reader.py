@@ -215,7 +215,7 @@ class _Reader:
         if (key := (*leaves, dtype, *static)) not in self._qparams:
             options = dict(zip(("axis", "block_size", "narrow", "rank"), static, strict=True))
             self._qparams[key] = self.builder.emit(
-                "qparams", leaves, Type((), dtype), dtype=dtype.name, **options
+                "qparams", leaves, Type((), operand.format.codes), dtype=str(dtype), **options
             )
         return self._qparams[key]
 

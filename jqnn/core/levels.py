@@ -1,0 +1,79 @@
+"""The formats that are not evenly spaced. A real value is a level times the scale."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqnn.core.formats import NF4_LEVELS, Format
+from jqnn.numerics.exact import as_float, power_of_two_below
+
+NF4_ZERO = 7  # the code of level 0
+
+
+def _at_most(x: np.ndarray) -> np.ndarray:
+    """Float64 rounded down to float32, so that a float32 is above both or neither."""
+    nearest = x.astype(np.float32)
+    return np.where(nearest > x, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
+_NF4_MIDPOINTS = _at_most((NF4_LEVELS[:-1].astype(np.float64) + NF4_LEVELS[1:]) / 2)
+
+
+def levels_of(codes: Array, format: Format) -> Array:
+    """The level of each code, in float32."""
+    return lax.stop_gradient(as_float(codes)) if format.is_float else _chosen(codes, NF4_LEVELS)
+
+
+def nearest_codes(steps: Array, format: Format) -> Array:
+    """The code of each of `nearest_levels`."""
+    if format.is_float:
+        return nearest_levels(steps, format).astype(format.codes)
+    steps = jnp.where(jnp.isnan(steps), 0, steps)
+    return jnp.asarray(sum((steps > edge).astype(jnp.uint8) for edge in _NF4_MIDPOINTS))
+
+
+def nearest_levels(steps: Array, format: Format) -> Array:
+    """The level nearest to `real / scale`, in float32. It saturates.
+
+    A tie goes to the even float, or to the lower level of NF4. NaN stays NaN in 8 bits. The
+    4-bit formats have no code for it, and give 0.
+    """
+    steps = lax.stop_gradient(as_float(steps))
+    if not format.is_float:
+        return levels_of(nearest_codes(steps, format), format)
+    # XLA's own conversion does not saturate, and is skipped when a widening follows it.
+    steps = _saturated(steps, format)
+    spacing = _spacing(steps, format)
+    return jnp.round(steps / spacing) * spacing
+
+
+def neighbours(steps: Array, format: Format) -> tuple[Array, Array]:
+    """The levels at or below and above each value. They are equal where it is exact or beyond."""
+    steps = _saturated(lax.stop_gradient(steps), format)
+    if format.is_float:
+        spacing = _spacing(steps, format)
+        return jnp.floor(steps / spacing) * spacing, jnp.ceil(steps / spacing) * spacing
+    below = sum((steps >= level).astype(jnp.uint8) for level in NF4_LEVELS[1:])
+    above = sum((steps > level).astype(jnp.uint8) for level in NF4_LEVELS[:-1])
+    return levels_of(jnp.asarray(below), format), levels_of(jnp.asarray(above), format)
+
+
+def _saturated(steps: Array, format: Format) -> Array:
+    clamped = jnp.clip(steps, -format.largest, format.largest)
+    return jnp.where(jnp.isnan(steps), np.float32(np.nan if format.bits == 8 else 0), clamped)
+
+
+def _spacing(steps: Array, format: Format) -> Array:
+    """The distance between the floats around each value: a power of two, so it divides exactly."""
+    info = jnp.finfo(format.codes)
+    binade = jnp.maximum(power_of_two_below(jnp.abs(steps)), np.float32(2.0**info.minexp))
+    return binade * np.float32(2.0**-info.nmant)
+
+
+def _chosen(codes: Array, table: np.ndarray) -> Array:
+    """`table[codes]` as a tree of selects, which vectorizes and shards where a gather does not."""
+    half = len(table) // 2
+    if half == 0:
+        return table[0]
+    is_upper = (codes & np.uint8(half)) != 0
+    return jnp.where(is_upper, _chosen(codes, table[half:]), _chosen(codes, table[:half]))
