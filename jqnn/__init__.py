@@ -13,6 +13,7 @@ from jqnn.graph.file import load, save
 from jqnn.graph.qmodel import Layer, QModel
 from jqnn.graph.stacking import stack
 from jqnn.graph.summary import Summary
+from jqnn.ops.cache import KVCache
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
 from jqnn.workflows.report import Report, report
@@ -34,6 +35,7 @@ def __getattr__(name: str) -> ModuleType:
 __all__ = [
     "QAT",
     "Comparison",
+    "KVCache",
     "Layer",
     "QModel",
     "QParams",

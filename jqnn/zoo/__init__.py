@@ -1,7 +1,11 @@
 """Reference models in Flax NNX, with pretrained weights and their preprocessing."""
 
 from jqnn.data.pictures import Preprocessing
+from jqnn.data.text import Tokenizer
+from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.hub import load, names
+from jqnn.zoo.llama import Llama
 from jqnn.zoo.resnet import ResNet
+from jqnn.zoo.vit import ViT
 
-__all__ = ["Preprocessing", "ResNet", "load", "names"]
+__all__ = ["GPT2", "Llama", "Preprocessing", "ResNet", "Tokenizer", "ViT", "load", "names"]

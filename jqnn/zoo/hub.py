@@ -1,70 +1,172 @@
 """Pretrained weights from the Hugging Face hub."""
 
+import dataclasses
+import functools
 import json
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jqnn._util import first_line, lookup
 from jqnn.data.pictures import Preprocessing
+from jqnn.data.text import Tokenizer
+from jqnn.zoo.gpt2 import GPT2
+from jqnn.zoo.llama import Llama
 from jqnn.zoo.resnet import ResNet
+from jqnn.zoo.vit import ViT
 
-# The depth of each stage, and whether its blocks are bottlenecks.
-_RESNETS = {
-    "timm/resnet18.a1_in1k": ((2, 2, 2, 2), False),
-    "timm/resnet50.a1_in1k": ((3, 4, 6, 3), True),
+Config = Mapping[str, Any]
+Maker = Callable[..., nnx.Module]  # takes `rngs`
+
+_TORCH_NAMES = {
+    **dict.fromkeys(("kernel", "scale", "embedding"), "weight"),
+    "mean": "running_mean",
+    "var": "running_var",
 }
-_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_VIT_NAMES = {
+    "^patches": "vit.embeddings.patch_embeddings.projection",
+    "^(cls_token|position_embeddings)": r"vit.embeddings.\1",
+    "^blocks": "vit.encoder.layer",
+    "^norm": "vit.layernorm",
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "q_proj": "attention.attention.query",
+    "k_proj": "attention.attention.key",
+    "v_proj": "attention.attention.value",
+    "o_proj": "attention.output.dense",
+    "fc1": "intermediate.dense",
+    "fc2": "output.dense",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    maker: Callable[[str, Config], Maker]
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # ours to the file's
+    outputs_first: bool = True  # whether the file's kernels are `(out, in, *window)`
+    dtypes: tuple[str, ...] = ("float32", "bfloat16")
+
+
+def _resnet(depths: tuple[int, ...], bottleneck: bool) -> _Entry:
+    def maker(name: str, config: Config) -> Maker:
+        pictures = config["pretrained_cfg"]
+        preprocessing = Preprocessing(
+            size=pictures["input_size"][-1],
+            crop_fraction=pictures["crop_pct"],
+            mean=tuple(pictures["mean"]),
+            std=tuple(pictures["std"]),
+            interpolation=pictures["interpolation"],
+        )
+        options = {"num_classes": config["num_classes"], "preprocessing": preprocessing}
+        return lambda dtype, rngs: ResNet(depths, bottleneck=bottleneck, **options, rngs=rngs)
+
+    return _Entry(maker, dtypes=("float32",))
+
+
+def _vit(name: str, config: Config) -> Maker:
+    pictures = json.loads(_text(name, "preprocessor_config.json"))
+    mean, std = (tuple(pictures[key]) for key in ("image_mean", "image_std"))
+    return functools.partial(
+        ViT,
+        size=config["image_size"],
+        patch=config["patch_size"],
+        width=config["hidden_size"],
+        hidden=config["intermediate_size"],
+        depth=config["num_hidden_layers"],
+        heads=config["num_attention_heads"],
+        num_classes=len(config["id2label"]),
+        epsilon=config["layer_norm_eps"],
+        preprocessing=Preprocessing(config["image_size"], 1.0, mean, std, "bilinear"),
+    )
+
+
+def _gpt2(name: str, config: Config) -> Maker:
+    return functools.partial(
+        GPT2,
+        vocabulary=config["vocab_size"],
+        context=config["n_positions"],
+        width=config["n_embd"],
+        depth=config["n_layer"],
+        heads=config["n_head"],
+        epsilon=config["layer_norm_epsilon"],
+        tokenizer=Tokenizer(_text(name, "tokenizer.json"), config["eos_token_id"]),
+    )
+
+
+def _llama(name: str, config: Config) -> Maker:
+    return functools.partial(
+        Llama,
+        vocabulary=config["vocab_size"],
+        context=config["max_position_embeddings"],
+        width=config["hidden_size"],
+        hidden=config["intermediate_size"],
+        depth=config["num_hidden_layers"],
+        heads=config["num_attention_heads"],
+        key_heads=config["num_key_value_heads"],
+        rope_base=float(config["rope_theta"]),
+        epsilon=config["rms_norm_eps"],
+        tokenizer=Tokenizer(_text(name, "tokenizer.json"), config["eos_token_id"]),
+    )
+
+
+_MODELS = {
+    "timm/resnet18.a1_in1k": _resnet((2, 2, 2, 2), bottleneck=False),
+    "timm/resnet50.a1_in1k": _resnet((3, 4, 6, 3), bottleneck=True),
+    "google/vit-base-patch16-224": _Entry(_vit, _VIT_NAMES),
+    "openai-community/gpt2": _Entry(_gpt2, outputs_first=False),
+    "distilbert/distilgpt2": _Entry(_gpt2, {"^": "transformer."}, outputs_first=False),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _Entry(_llama, {"^": "model."}),
+}
 
 
 def names() -> tuple[str, ...]:
     """The hub names that `load` takes."""
-    return tuple(_RESNETS)
+    return tuple(_MODELS)
 
 
-def load(name: str) -> ResNet:
-    """A pretrained model in evaluation mode. Its `preprocessing` prepares a picture for it."""
-    depths, bottleneck = lookup("model", name, _RESNETS)
-    config = json.loads(_download(name, "config.json").read_text("utf-8"))
-    pictures = config["pretrained_cfg"]
-    preprocessing = Preprocessing(
-        size=pictures["input_size"][-1],
-        crop_fraction=pictures["crop_pct"],
-        mean=tuple(pictures["mean"]),
-        std=tuple(pictures["std"]),
-        interpolation=pictures["interpolation"],
-    )
-    model = nnx.eval_shape(
-        lambda: ResNet(
-            depths,
-            bottleneck=bottleneck,
-            num_classes=config["num_classes"],
-            preprocessing=preprocessing,
-            rngs=nnx.Rngs(0),
-        )
-    )
-    _fill(model, safetensors.numpy.load_file(_download(name, "model.safetensors")))
+def load(name: str, *, dtype: DTypeLike = jnp.float32) -> Any:
+    """A pretrained model in evaluation mode. A transformer may have `dtype=jnp.bfloat16`.
+
+    Its `preprocessing` prepares a picture for it, or its `tokenizer` a text.
+    """
+    entry = lookup("model", name, _MODELS)
+    if not any(dtype == known or dtype == np.dtype(known) for known in entry.dtypes):
+        raise ValueError(f"dtype={dtype!r} must be {' or '.join(entry.dtypes)} for {name!r}")
+    make = entry.maker(name, json.loads(_text(name, "config.json")))
+    model = nnx.eval_shape(lambda: make(dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
+    with safetensors.safe_open(_download(name, "model.safetensors"), "numpy") as file:
+        _fill(model, file.get_tensor, entry)
     model.eval()
     return model
 
 
-def _fill(model: nnx.Module, tensors: dict[str, np.ndarray]) -> None:
-    """Set every variable from a PyTorch checkpoint, whose kernels are `(out, in, *window)`."""
+def _fill(model: nnx.Module, read: Callable[[str], np.ndarray], entry: _Entry) -> None:
+    """Set every variable from a PyTorch checkpoint."""
     state = nnx.state(model)
     for (*owner, leaf), variable in nnx.to_flat_state(state):
         key = ".".join(map(str, (*owner, _TORCH_NAMES.get(str(leaf), leaf))))
-        tensor = tensors[key]
-        if leaf == "kernel":
+        for ours, theirs in entry.renames.items():
+            key = re.sub(ours, theirs, key)
+        tensor = read(key)
+        if leaf == "kernel" and entry.outputs_first:
             tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)
         if tensor.shape != variable.shape:
             raise ValueError(
                 f"{key} has shape {tensor.shape}, but the model needs {variable.shape}"
             )
-        variable.set_value(jnp.asarray(tensor))
+        variable.set_value(jnp.asarray(tensor.astype(variable.dtype, copy=False)))
     nnx.update(model, state)
+
+
+def _text(name: str, file: str) -> str:
+    return _download(name, file).read_text("utf-8")
 
 
 def _download(name: str, file: str) -> Path:

@@ -1,0 +1,92 @@
+"""Text as a language model takes it."""
+
+import codecs
+import json
+from typing import Any
+
+import numpy as np
+
+from jqnn._util import PathLike, existing_file, first_line
+from jqnn.core import checks
+
+_CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a long text to read
+_UNSETTLED = 256  # so many tokens before a cut may differ from those of the whole text
+
+
+class Tokenizer:
+    """Text to tokens and back.
+
+    Args:
+        definition: The content of a `tokenizer.json` file.
+        end: The token that ends a text, if there is one.
+    """
+
+    def __init__(self, definition: str, end: int | None = None) -> None:
+        import tokenizers
+
+        self.definition, self.end = definition, end
+        try:
+            whole = {**json.loads(definition), "truncation": None, "padding": None}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            # Releases before 1.0, which transformers may ask for, have no separate compiled form.
+            self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
+        except Exception as error:  # the library raises no narrower type
+            raise ValueError(
+                f"definition={checks.brief(definition)} is not the content of a tokenizer.json: "
+                f"{first_line(error)}"
+            ) from error
+
+    def encode(self, text: str) -> np.ndarray:
+        """The tokens of `text` as int32, with none added."""
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a str, got {checks.brief(text)}")
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def decode(self, tokens: Any) -> str:
+        """The text of one sequence, without special tokens."""
+        tokens = np.asarray(tokens)
+        checks.rank("tokens", tokens, 1, "one sequence")
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
+
+    def windows(self, path: PathLike, length: int, count: int | None = None) -> np.ndarray:
+        """A text file's first `count` runs of `length` tokens, as `(windows, length)`.
+
+        They do not overlap. A file that has fewer gives as many whole ones as it has.
+        """
+        length = checks.integer("length", length, minimum=1)
+        wanted = None if count is None else length * checks.integer("count", count, minimum=1)
+        tokens = self._first(path, wanted)
+        if len(tokens) < length:
+            raise ValueError(
+                f"the text {str(path)!r} is too short: it has {len(tokens)} tokens, "
+                f"and one window takes {length}"
+            )
+        return tokens[: len(tokens) // length * length].reshape(-1, length)
+
+    def _first(self, path: PathLike, count: int | None) -> np.ndarray:
+        if count is None:
+            return self.encode(read_text(path))
+        most = _CHARACTERS_PER_TOKEN * (count + _UNSETTLED)
+        while True:
+            tokens = self.encode(text := read_text(path, most))
+            if len(text) < most or len(tokens) >= count + _UNSETTLED:
+                return tokens[:count]
+            most *= 2
+
+
+def read_text(path: PathLike, most: int | None = None) -> str:
+    """The first `most` characters of a UTF-8 or UTF-16 file. Every line end becomes "\\n"."""
+    file, name = existing_file(path, "the text"), repr(str(path))
+    with file.open("rb") as stream:
+        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    unreadable = f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark"
+    try:
+        with file.open(encoding="utf-16" if is_wide else "utf-8-sig") as lines:
+            text = lines.read(most)
+    except UnicodeError as error:
+        raise ValueError(f"{unreadable} ({error}). If it is text, save it as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{unreadable} (it holds zero bytes). If it is text, save it as UTF-8")
+    if not text.strip():
+        raise ValueError(f"the text {name} is empty")
+    return text

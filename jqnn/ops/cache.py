@@ -1,0 +1,151 @@
+"""The keys and values that a decoder keeps between steps, as floats or int8."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jqnn.core import checks
+
+_DTYPES = ("float32", "bfloat16", "float16", "int8")
+_LARGEST_CODE = 127
+
+
+class KVCache(NamedTuple):
+    """One attention layer's keys and values so far. Start with `KVCache.create`.
+
+    Appending past the capacity is an error. Where it cannot be, as under `jit`, the new tokens
+    are not stored and `attend` gives NaN for them.
+
+    Attributes:
+        keys, values: `(batch, heads, capacity, head_size)`, as floats or int8 codes.
+        key_scales, value_scales: `(batch, heads, capacity)` for int8, and otherwise None.
+        length: `(batch,)`, the number of tokens appended to each sequence.
+
+    >>> x = jnp.ones((1, 3, 2, 8))
+    >>> cache = KVCache.create(1, 16, heads=2, head_size=8, dtype="int8").append(x, x)
+    >>> cache.attend(x).shape, cache.length.tolist()
+    ((1, 3, 2, 8), [3])
+    """
+
+    keys: Array
+    values: Array
+    key_scales: Array | None
+    value_scales: Array | None
+    length: Array
+
+    @classmethod
+    def create(
+        cls, batch: int, capacity: int, heads: int, head_size: int, dtype: DTypeLike = jnp.float32
+    ) -> "KVCache":
+        """An empty cache. `heads` counts those of the keys; `dtype` is a float type or int8."""
+        sizes = {"batch": batch, "heads": heads, "capacity": capacity, "head_size": head_size}
+        shape = tuple(checks.size(name, size, minimum=1) for name, size in sizes.items())
+        if not any(dtype == name or dtype == np.dtype(name) for name in _DTYPES):
+            raise ValueError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}")
+        # Separate arrays, since one buffer cannot be donated twice.
+        keys, values = (jnp.zeros(shape, dtype) for _ in range(2))
+        key_scales, value_scales = (
+            jnp.zeros(shape[:3], jnp.float32) if keys.dtype == jnp.int8 else None for _ in range(2)
+        )
+        return cls(keys, values, key_scales, value_scales, jnp.zeros(shape[:1], jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[-2]
+
+    def positions(self, tokens: int) -> Array:
+        """`(batch, tokens)`: where the next tokens stand, for position embeddings."""
+        return self.length[:, None] + jnp.arange(tokens, dtype=jnp.int32)[None]
+
+    def append(self, keys: Array, values: Array) -> "KVCache":
+        """The cache with more tokens, each given as `(batch, tokens, heads, head_size)`."""
+        batch, heads, _, size = self._shape()
+        _require_floats("keys", keys, (batch, None, heads, size))
+        _require_floats("values", values, keys.shape)
+        tokens, held = keys.shape[1], 0 if checks.is_traced(self.length) else self.length
+        if isinstance(tokens, int) and isinstance(self.capacity, int):
+            most = int(np.max(np.asarray(held)))
+            if most + tokens > self.capacity:
+                raise ValueError(
+                    f"the cache is full: it has capacity={self.capacity} and holds {most} tokens, "
+                    f"so {tokens} more do not fit"
+                )
+        places = jnp.broadcast_to(self.positions(tokens)[:, None], (batch, heads, tokens))
+        new_keys, key_scales = _stored(self.keys, self.key_scales, keys, places)
+        new_values, value_scales = _stored(self.values, self.value_scales, values, places)
+        return KVCache(new_keys, new_values, key_scales, value_scales, self.length + tokens)
+
+    def attend(self, queries: Array, *, scale: float | None = None) -> Array:
+        """Causal attention for the tokens appended last, in the shape and type of `queries`.
+
+        Args:
+            queries: `(batch, tokens, query heads, head_size)`. Neighbouring query heads share
+                one of the cache's heads, if they are more.
+            scale: Multiplies the scores; `head_size ** -0.5` by default.
+        """
+        batch, heads, capacity, size = self._shape()
+        _require_floats("queries", queries, (batch, None, None, size))
+        tokens, (group, rest) = queries.shape[1], divmod(queries.shape[2], heads)
+        if rest:
+            raise ValueError(
+                f"queries has {queries.shape[2]} heads, which is no multiple of the cache's {heads}"
+            )
+        rows = queries.reshape(batch, tokens, heads, group, size).transpose(0, 2, 3, 1, 4)
+        scores = _product("bhgtd,bhsd->bhgts", rows, self.keys)
+        scores *= 1 / math.sqrt(size) if scale is None else scale
+        if self.key_scales is not None:
+            scores *= self.key_scales[:, :, None, None]
+
+        # A token that the cache does not hold sees nothing, and its softmax is NaN.
+        own = (self.positions(tokens) - tokens)[:, None, None, :, None]
+        slots = jnp.arange(capacity, dtype=jnp.int32).reshape(1, 1, 1, 1, capacity)
+        weights = jax.nn.softmax(jnp.where((slots <= own) & (own < capacity), scores, -jnp.inf))
+        if self.value_scales is not None:
+            weights *= self.value_scales[:, :, None, None]
+        mixed = _product("bhgts,bhsd->bhgtd", weights.astype(queries.dtype), self.values)
+        return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
+
+    def _shape(self) -> tuple[int, ...]:
+        meaning = "(batch, heads, capacity, head_size); map or scan over a stack of caches"
+        checks.rank("the cache's keys", self.keys, 4, meaning)
+        return self.keys.shape
+
+
+def _require_floats(name: str, x: Any, shape: tuple[Any, ...]) -> None:
+    if not hasattr(x, "dtype") or not checks.is_float(x):
+        raise TypeError(f"{name} must be an array of floats, got {checks.brief(x)}")
+    if x.ndim != 4 or any(
+        size not in (None, own) for size, own in zip(shape, x.shape, strict=True)
+    ):
+        expected = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(
+            f"{name} must be (batch, tokens, heads, head_size) = ({expected}), got {x.shape}"
+        )
+
+
+def _product(subscripts: str, x: Array, held: Array) -> Array:
+    return jnp.einsum(subscripts, x, held.astype(x.dtype), preferred_element_type=jnp.float32)
+
+
+def _stored(
+    held: Array, scales: Array | None, new: Array, places: Array
+) -> tuple[Array, Array | None]:
+    new = new.transpose(0, 2, 1, 3)
+    if scales is None:
+        return _written(held, new.astype(held.dtype), places), None
+    new = new.astype(jnp.float32)
+    step = jnp.abs(new).max(-1) / _LARGEST_CODE
+    codes = jnp.round(new / jnp.where(step > 0, step, 1)[..., None])
+    codes = jnp.clip(codes, -_LARGEST_CODE, _LARGEST_CODE).astype(jnp.int8)
+    return _written(held, codes, places), _written(scales, step, places)
+
+
+def _written(held: Array, new: Array, places: Array) -> Array:
+    """Unlike an updated slice, a scatter needs no bound on open sizes, and can drop a token."""
+    axes = lax.ScatterDimensionNumbers(tuple(range(3, new.ndim)), (2,), (2,), (0, 1), (0, 1))
+    return lax.scatter(held, places[..., None], new, axes, mode="drop")
