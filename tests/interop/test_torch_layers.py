@@ -81,8 +81,6 @@ def test_more_convolutions(name):
 def test_weights_that_fbgemm_loses_are_refused(fbgemm):
     layer, w = nnq.ConvTranspose2d(8, 8, 2, 2), codes(8, 8, 2, 2, highest=127, dtype="int8")
     layer.set_weight_bias(w, None)
-    if torch.equal(layer.weight().int_repr(), w.int_repr()):
-        pytest.skip("fbgemm keeps them here")
     with pytest.raises(ValueError, match=r"cannot read back .* \(8, 8, 2, 2\)"):
         check(layer, codes(BATCH, 8, 3, 3))
 

@@ -88,7 +88,7 @@ def unpack(packed: Any) -> Weights | Table:
     weight, bias = mapped(from_any, packed.unpack())
     if is_linear(packed):
         return Weights(weight, bias)
-    if packed.transpose() and weight.ndim == 4 and not _survives_packing(packed, weight.shape):
+    if _is_lost(packed, weight.shape):
         raise ValueError(
             f"PyTorch cannot read back transposed weights of shape {weight.shape} that it packed "
             f"for {engine_of(packed)}. Convert the module under the qnnpack engine"
@@ -97,15 +97,17 @@ def unpack(packed: Any) -> Weights | Table:
     return Weights(weight, bias, tuple(getattr(packed, name)() for name in settings))
 
 
-def _survives_packing(like: Any, shape: tuple[int, ...]) -> bool:
-    """For some transposed kernels of height 2, fbgemm unpacks memory that it never filled."""
-    torch = pytorch()
-    codes = torch.tensor(np.random.default_rng(0).integers(-128, 128, shape, np.int8))
-    w = torch._make_per_tensor_quantized_tensor(codes, 1.0, 0)
-    settings = like.stride(), like.padding(), like.output_padding(), like.dilation(), like.groups()
-    with under(engine_of(like)):
-        trial = torch.ops.quantized.conv_transpose2d_prepack(w, None, *settings)
-    return torch.equal(trial.unpack()[0].int_repr(), codes)
+def _is_lost(packed: Any, shape: tuple[int, ...]) -> bool:
+    """Whether it has fbgemm's direct kernel, which unpacks memory that it never filled.
+
+    No trial can tell, since that memory sometimes holds the right codes by chance.
+    """
+    if not packed.transpose() or len(shape) != 4 or engine_of(packed) != "fbgemm":
+        return False
+    inputs, outputs, height, width = shape
+    is_plain = packed.groups() == 1 and not any(packed.padding()) and max(packed.dilation()) == 1
+    is_small = height == 2 and width <= 6 and max(packed.stride()) <= 2
+    return is_plain and is_small and inputs % 8 == outputs % 8 == 0
 
 
 def _table(packed: Any) -> Table:
