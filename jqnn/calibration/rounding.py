@@ -21,16 +21,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.calibration import patches
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.transposed import spaced
-from jqnn.kernels.windows import window_count
 from jqnn.numerics.exact import as_float
 from jqnn.ops.convolution import Geometry
 
 MOST_DEPTH = 8192
 _PANEL = 64  # rows rounded one by one, between matrix products
-_ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16  # more rows than this hardly change the covariance
+_ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16
 _DAMPING = 0.01  # of the mean variance
 # Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
 # no regression predicts, so that step needs far more.
@@ -45,6 +44,14 @@ class Moments(NamedTuple):
     products: Array  # Σ (x̃ - origin)ᵀ (x̃ - origin)
     drift: Array
     cross: Array  # Σ (x̃ - origin)ᵀ drift
+
+
+class Factors(NamedTuple):
+    """What rounding needs of a covariance. `shares` and `costs` follow `order`."""
+
+    order: Array  # in which the inputs' weights are rounded
+    shares: Array  # of each earlier error that a weight makes up for
+    costs: Array  # the deviation of an output, for each unit by which a weight misses its aim
 
 
 def compensated(
@@ -63,11 +70,11 @@ def compensated(
             quantized one, and how it is convolved, if it is.
         ranges: The parameters to try for a weight.
     """
-    exact = _blocked(as_float(weight), groups)
-    rows = -(-max(_ROWS_PER_DEPTH * exact.shape[2], _LEAST_ROWS) // pieces)
+    exact = blocked(as_float(weight), groups)
+    rows = -(-enough_rows(exact.shape[2]) // pieces)
     random, origin, total = np.random.default_rng(0), None, None
     for x, rounded, geometry in inputs:
-        picked = _pick(x.shape, weight.shape[:-2], geometry, rows, random)
+        picked = patches.pick(x.shape, weight.shape[:-2], geometry, rows, random)
         if picked.size:
             found, origin = _moments(x, rounded, picked, exact, origin, geometry, corrects_bias)
             total = found if total is None else jax.tree.map(jnp.add, total, found)
@@ -75,54 +82,45 @@ def compensated(
         raise ValueError("the calibration data gives this layer no inputs")
 
     target, covariance = _regress(exact, total, corrects_bias)
-    tried = jax.tree.map(lambda *x: jnp.stack(x), *ranges(_unblocked(target, weight.shape)))
+    tried = jax.tree.map(lambda *x: jnp.stack(x), *ranges(unblocked(target, weight.shape)))
     codes, qparams, change = _round(target, covariance, tried, exact)
     mean = origin + total.inputs / total.rows
-    shift = (total.drift / total.rows - _matmul("gbd,gbdf->gbf", mean, change)).sum(1)
-    return QTensor(_unblocked(codes, weight.shape), qparams), shift.ravel()
+    shift = (total.drift / total.rows - matmul("gbd,gbdf->gbf", mean, change)).sum(1)
+    return QTensor(unblocked(codes, weight.shape), qparams), shift.ravel()
 
 
-def _matmul(subscripts: str, a: Array, b: Array) -> Array:
+def matmul(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision="highest")
 
 
-def _blocked(weight: Array, groups: int) -> Array:
+def blocking(depth: int) -> tuple[int, int]:
+    """How many blocks the depth is cut into, and their size."""
+    blocks, panel = -(-depth // MOST_DEPTH), min(depth, _PANEL)
+    return blocks, -(-depth // (blocks * panel)) * panel
+
+
+def enough_rows(size: int) -> int:
+    """More rows than this hardly change the covariance of a block."""
+    return max(_ROWS_PER_DEPTH * size, _LEAST_ROWS)
+
+
+def blocked(weight: Array, groups: int) -> Array:
     depth = math.prod(weight.shape[:-1])
-    blocks = -(-depth // MOST_DEPTH)
-    panel = min(depth, _PANEL)
-    size = -(-depth // (blocks * panel)) * panel
+    blocks, size = blocking(depth)
     padded = jnp.pad(weight.reshape(depth, -1), ((0, blocks * size - depth), (0, 0)))
     return padded.reshape(blocks, size, groups, -1).transpose(2, 0, 1, 3)
 
 
-def _unblocked(blocked: Array, shape: tuple[int, ...]) -> Array:
+def unblocked(blocked: Array, shape: tuple[int, ...]) -> Array:
     rows = blocked.transpose(1, 2, 0, 3).reshape(-1, shape[-1])
     return rows[: math.prod(shape[:-1])].reshape(shape)
 
 
-def _pick(
-    shape: tuple[int, ...], window: tuple[int, ...], geometry: Any, most: int, random: Any
-) -> np.ndarray:
-    """For some of the layer's positions, the rows of its padded input that each tap reads."""
-    if geometry is None:
-        outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
-    else:
-        like = jax.ShapeDtypeStruct(shape, np.float32)
-        batch, *space, _ = jax.eval_shape(lambda x: _padded(x, geometry), like).shape
-        outputs = [batch, *map(window_count, space, window, geometry.strides, geometry.dilation)]
-        spans = np.array([math.prod(space[axis:]) for axis in range(len(space) + 1)])
-        steps = spans * (1, *geometry.strides)
-        taps = spans[1:] * geometry.dilation @ np.indices(window).reshape(len(window), -1)
-    count = math.prod(outputs)
-    chosen = np.sort(random.choice(count, min(count, most), replace=False))
-    starts: Any = np.dot(steps, np.unravel_index(chosen, outputs)) if count else chosen
-    return (starts[:, None] + taps).astype(np.int32)
-
-
-def _padded(x: Array, geometry: Geometry | None) -> Array:
-    if geometry is None:
-        return x
-    return spaced(x, jnp.float32(0), geometry.padding, geometry.input_dilation)
+def blocked_rows(rows: Array, groups: int, blocks: int, size: int) -> Array:
+    """`(positions, taps, channels)` as `(groups, blocks, positions, depth)`."""
+    flat = patches.by_group(rows, groups)
+    flat = jnp.pad(flat, ((0, 0), (0, 0), (0, blocks * size - flat.shape[-1])))
+    return flat.reshape(groups, -1, blocks, size).swapaxes(1, 2)
 
 
 @jax.jit(static_argnums=(5, 6))
@@ -138,16 +136,13 @@ def _moments(
     groups, blocks, size, _ = weight.shape
 
     def rows(x: Array) -> Array:
-        taps = _padded(x, geometry).reshape(-1, groups, x.shape[-1] // groups)[picked]
-        flat = taps.transpose(2, 0, 1, 3).reshape(groups, len(picked), -1)
-        flat = jnp.pad(flat, ((0, 0), (0, 0), (0, blocks * size - flat.shape[-1])))
-        return flat.reshape(groups, -1, blocks, size).swapaxes(1, 2)
+        return blocked_rows(patches.gathered(x, picked, geometry), groups, blocks, size)
 
     seen, error = rows(as_float(rounded)), rows(as_float(x) - as_float(rounded))
     # Sums about a point near the mean keep a small variance from cancelling in float32.
     origin = seen.mean(2) * float(centres) if origin is None else origin
-    seen, drift = seen - origin[:, :, None], _matmul("gbnd,gbdf->gbnf", error, weight)
-    products, cross = (_matmul("gbnd,gbnf->gbdf", seen, other) for other in (seen, drift))
+    seen, drift = seen - origin[:, :, None], matmul("gbnd,gbdf->gbnf", error, weight)
+    products, cross = (matmul("gbnd,gbnf->gbdf", seen, other) for other in (seen, drift))
     return Moments(jnp.float32(len(picked)), seen.sum(2), products, drift.sum(2), cross), origin
 
 
@@ -157,17 +152,19 @@ def _regress(weight: Array, total: Moments, centres: bool) -> tuple[Array, Array
     mean = total.inputs[..., None] / total.rows * float(centres)
     covariance = total.products - mean * total.inputs[..., None, :]
     cross = total.cross - mean * total.drift[..., None, :]
+    factor = jnp.linalg.cholesky(damped(covariance, total.rows, _RIDGE))
+    best = weight + jax.scipy.linalg.cho_solve((factor, True), cross)
+    return best, damped(covariance, total.rows)
+
+
+def damped(covariance: Array, rows: Array, shrinkage: float = _SHRINKAGE) -> Array:
+    """A covariance of so many `rows`, made safe to invert."""
     variance = jnp.maximum(jnp.diagonal(covariance, 0, 2, 3), 0)
-    typical, size = variance.mean(-1, keepdims=True), weight.shape[2]
+    typical, size = variance.mean(-1, keepdims=True), covariance.shape[2]
     # With few rows for each input, most of what they seem to have in common is chance.
-    doubt = size / total.rows
-
-    def damped(shrinkage: float) -> Array:
-        extra = shrinkage * doubt * variance + jnp.where(typical > 0, _DAMPING * typical, 1)
-        return covariance + extra[..., None] * jnp.eye(size, dtype=jnp.float32)[None, None]
-
-    factor = jnp.linalg.cholesky(damped(_RIDGE))
-    return weight + jax.scipy.linalg.cho_solve((factor, True), cross), damped(_SHRINKAGE)
+    doubt = size / rows
+    extra = shrinkage * doubt * variance + jnp.where(typical > 0, _DAMPING * typical, 1)
+    return covariance + extra[..., None] * jnp.eye(size, dtype=jnp.float32)[None, None]
 
 
 @jax.jit
@@ -202,12 +199,30 @@ def _nearest_planes(
     target: Array, covariance: Array, scale: Array, low: Array, high: Array
 ) -> tuple[Array, Array]:
     """Steps of shape `(depth, tried, features)`, and the variance of each output's error."""
+    order, shares, costs = factored(covariance)
+    wanted = (target[order][:, None] / scale[None]).reshape(len(target), -1)
+    results = sweep(wanted, shares, lambda x, _: jnp.clip(jnp.round(x), low.ravel(), high.ravel()))
+    steps, misses = (x.reshape(len(target), *scale.shape) for x in results)
+    loss = jnp.square(misses * costs[:, None, None]).sum(0) * scale**2
+    return steps[jnp.argsort(order)], loss
+
+
+def factored(covariance: Array) -> Factors:
     order = jnp.argsort(jnp.diagonal(covariance))
     # Inputs that vary most are rounded first, while there are many left to make up for them.
     factor = jnp.linalg.cholesky(covariance[order][:, order]).T[::-1, ::-1]
-    order, (size, panel) = order[::-1], (len(target), min(len(target), _PANEL))
-    shares = jnp.tril(factor / jnp.diagonal(factor)[:, None], -1)
-    wanted = (target[order][:, None] / scale[None]).reshape(size, -1)
+    costs = jnp.diagonal(factor)
+    return Factors(order[::-1], jnp.tril(factor / costs[:, None], -1), costs)
+
+
+def sweep(
+    wanted: Array, shares: Array, rounded: Callable[[Array, Array], Array]
+) -> tuple[Array, Array]:
+    """Round `(depth, features)` row by row. Also gives how far each missed what it aimed at.
+
+    `rounded(row, index)` is the nearest that the codes of that row can come.
+    """
+    size, panel = len(wanted), min(len(wanted), _PANEL)
 
     def round_panel(errors: Array, start: Array) -> tuple[Array, Any]:
         own, feeds = (lax.dynamic_slice_in_dim(x, start, panel) for x in (wanted, shares))
@@ -215,15 +230,13 @@ def _nearest_planes(
 
         def round_row(errors: Array, row: tuple[Array, ...]) -> tuple[Array, Any]:
             index, exact, aim, share = row
-            aim += _matmul("d,df->f", share, errors)
-            steps = jnp.clip(jnp.round(aim), low.ravel(), high.ravel())
-            return errors.at[index].set(exact - steps), (steps, aim - steps)
+            aim += matmul("d,df->f", share, errors)
+            found = rounded(aim, start + index)
+            return errors.at[index].set(exact - found), (found, aim - found)
 
-        aims = own + _matmul("pd,df->pf", feeds, errors)
+        aims = own + matmul("pd,df->pf", feeds, errors)
         made, results = lax.scan(round_row, 0 * own, (jnp.arange(panel), own, aims, within))
         return lax.dynamic_update_slice_in_dim(errors, made, start, 0), results
 
-    _, results = lax.scan(round_panel, jnp.zeros_like(wanted), jnp.arange(0, size, panel))
-    steps, misses = (x.reshape(size, *scale.shape) for x in results)
-    loss = jnp.square(misses * jnp.diagonal(factor)[:, None, None]).sum(0) * scale**2
-    return steps[jnp.argsort(order)], loss
+    _, (found, misses) = lax.scan(round_panel, jnp.zeros_like(wanted), jnp.arange(0, size, panel))
+    return found.reshape(wanted.shape), misses.reshape(wanted.shape)

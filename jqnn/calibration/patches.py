@@ -1,0 +1,73 @@
+"""A layer's input as the rows that its weight multiplies: tokens, or a convolution's windows."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.kernels.transposed import spaced
+from jqnn.kernels.windows import window_count
+from jqnn.numerics.exact import as_float
+from jqnn.ops.convolution import Geometry
+
+
+def pick(
+    shape: tuple[int, ...], window: tuple[int, ...], geometry: Any, most: int, random: Any
+) -> np.ndarray:
+    """For some of the layer's positions, the rows of its padded input that each tap reads."""
+    if geometry is None:
+        outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
+    else:
+        like = jax.ShapeDtypeStruct(shape, np.float32)
+        batch, *space, _ = jax.eval_shape(lambda x: _padded(x, geometry), like).shape
+        outputs = [batch, *map(window_count, space, window, geometry.strides, geometry.dilation)]
+        spans = np.array([math.prod(space[axis:]) for axis in range(len(space) + 1)])
+        steps = spans * (1, *geometry.strides)
+        taps = spans[1:] * geometry.dilation @ np.indices(window).reshape(len(window), -1)
+    count = math.prod(outputs)
+    chosen = np.sort(random.choice(count, min(count, most), replace=False))
+    starts: Any = np.dot(steps, np.unravel_index(chosen, outputs)) if count else chosen
+    return (starts[:, None] + taps).astype(np.int32)
+
+
+def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:
+    """The rows at the `picked` positions, as `(positions, taps, channels)`."""
+    return _padded(as_float(x), geometry).reshape(-1, x.shape[-1])[picked]
+
+
+@jax.jit(static_argnums=2)
+def with_extremes(x: Array, picked: Array, geometry: Geometry | None) -> Array:
+    """`gathered`, with a window's example in two more taps: each channel's least and most.
+
+    A convolution's input has one range for each example. Such a row spans that range.
+    """
+    rows = gathered(x, picked, geometry)
+    if geometry is None:
+        return rows
+    flat = _padded(as_float(x), geometry).reshape(len(x), -1, x.shape[-1])
+    extremes = jnp.stack([flat.min(1), flat.max(1)], 1)
+    return jnp.concatenate([rows, extremes[picked[:, 0] // flat.shape[1]]], 1)
+
+
+def by_group(rows: Any, groups: int) -> Any:
+    """`(positions, taps, channels)` as `(groups, positions, depth)`, in the order of a weight."""
+    count, taps, channels = rows.shape
+    split = rows.reshape(count, taps, groups, channels // groups).transpose(2, 0, 1, 3)
+    return split.reshape(groups, count, taps * channels // groups)
+
+
+@jax.jit
+def magnitudes(rows: Array) -> Array:
+    """The root mean square of each row, even where its squares would leave float32."""
+    flat = rows.reshape(len(rows), -1)
+    peak = abs(flat).max(1, keepdims=True)
+    return peak[:, 0] * jnp.sqrt(jnp.square(flat / jnp.where(peak > 0, peak, 1)).mean(1))
+
+
+def _padded(x: Array, geometry: Geometry | None) -> Array:
+    if geometry is None:
+        return x
+    return spaced(x, jnp.float32(0), geometry.padding, geometry.input_dilation)

@@ -1,0 +1,159 @@
+"""Moving magnitude from a layer's inputs into its weights, channel by channel.
+
+`x · w` equals `((x - shift) / gain) · (gain w) + shift · w`. A gain on a loud channel spares the
+other channels' codes (SmoothQuant; Xiao et al., 2023), and gives finer steps to the weights that
+matter most (AWQ; Lin et al., 2024). The two differ only in the magnitudes that they start from.
+Several gains are tried on a sample, and the least output error wins.
+
+Each row counts relative to its own size, as it does for a scale per token.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn.calibration import patches
+from jqnn.calibration.coding import WeightCoding, rounded, slab_spans
+from jqnn.calibration.rounding import matmul
+
+MAGNITUDES: dict[str, Any] = {"none": None, "smooth": np.max, "awq": np.mean}
+# Of the inputs' magnitudes, and of the inverse of the weights'.
+_EXPONENTS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25), (1.0, 0.0))
+_LEAST_ROWS, _COLUMNS = 64, 256
+_WEIGHT_SPREAD = 16  # channels of weights count as at most this far from the typical one
+# A shifted channel is so many times louder than the typical one, and than its own variation.
+_LOUD, _STEADY = 4, 2
+# A gain and a shift each cost time, and trust the sample: each must cut the error by this factor.
+_WORTH = 1.1
+
+
+class Rescaling(NamedTuple):
+    """Both are `(channels,)`. None leaves the input as it is."""
+
+    shift: Any = None
+    gain: Any = None
+
+    def inputs(self, x: Any) -> Any:
+        """`(positions, taps, channels)` as the rescaled weight meets them."""
+        x = x if self.shift is None else x - self.shift[None, None]
+        return x if self.gain is None else x / self.gain[None, None]
+
+    def rows(self, rows: Any, groups: int) -> Any:
+        """A weight `(out, depth)` times the gains."""
+        if self.gain is None:
+            return rows
+        split = rows.reshape(groups, len(rows) // groups, -1, len(self.gain) // groups)
+        return (split * self.gain.reshape(groups, 1, 1, -1)).reshape(rows.shape)
+
+
+class Use(NamedTuple):
+    """How a layer rounds and uses its operands."""
+
+    groups: int
+    coding: WeightCoding
+    activations: Callable[[Array], Array] | None
+    corrects_bias: bool
+    is_table: bool
+    can_shift: bool
+
+
+def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use, rescale: str) -> Rescaling:
+    """What suits the weight `(out, depth)` and a `patches.with_extremes` sample of its input."""
+    magnitude, sizes = MAGNITUDES[rescale], np.asarray(patches.magnitudes(sample))
+    is_live = sizes >= np.finfo(np.float32).tiny
+    if magnitude is None or not _is_telling(sample[is_live] / sizes[is_live, None, None]):
+        return Rescaling()
+    relative = is_live / np.where(is_live, sizes, np.float32(1))
+
+    features, depth = len(rows) // use.groups, rows.shape[1]
+    picked = np.random.default_rng(0).permutation(features)[: -(-_COLUMNS // use.groups)]
+    columns = rows[(np.arange(use.groups)[:, None] * features + picked).ravel()]
+    peak = np.float32(abs(columns).max())
+    if not 0 < peak < np.inf:
+        return Rescaling()
+    operands = jax.device_put((sample, relative, columns.astype(np.float32) / peak))
+    weights = _weight_magnitudes(rows, use.groups, sample.shape[-1], magnitude)
+    taps = depth * use.groups // sample.shape[-1]
+    plain = np.zeros(sample.shape[-1], np.float32), np.ones(sample.shape[-1], np.float32)
+
+    def cost(tried: Rescaling) -> float:
+        # One compiled function serves all that are tried.
+        filled = Rescaling(*(b if a is None else a for a, b in zip(tried, plain, strict=True)))
+        error = float(_error(*operands, filled, taps, use))
+        return np.nan_to_num(error, nan=np.inf) * _WORTH ** sum(x is not None for x in tried)
+
+    return min(_candidates(sample[is_live], relative[is_live], weights, magnitude, use), key=cost)
+
+
+def _is_telling(unit_rows: np.ndarray) -> bool:
+    """Whether there are enough rows, which differ by more than their size and float noise."""
+    if len(unit_rows) < _LEAST_ROWS:
+        return False
+    flat = unit_rows.reshape(len(unit_rows), -1)
+    spread = np.maximum(np.sqrt(np.square(flat).mean(0)), np.float32(1e-10))
+    direction = np.random.default_rng(0).standard_normal(flat.shape[1], np.float32)
+    along = (flat * (direction / spread)).sum(1) / np.linalg.norm(direction)
+    return len(np.unique(np.round(along * 256))) >= _LEAST_ROWS // 2
+
+
+def _candidates(
+    sample: np.ndarray, relative: np.ndarray, weights: np.ndarray, magnitude: Any, use: Use
+) -> Iterator[Rescaling]:
+    shift = _steady_outliers(sample[:, 0]) if use.can_shift else None
+    for tried in [Rescaling()] if shift is None else [Rescaling(), Rescaling(shift)]:
+        yield tried
+        inputs = magnitude(abs(tried.inputs(sample)) * relative[:, None, None], (0, 1))
+        # A channel may be quiet only in calibration, so none counts as less than the mean.
+        inputs = np.maximum(inputs / inputs.mean(), 1)
+        for loudness, lightness in _EXPONENTS:
+            yield tried._replace(gain=(inputs**loudness / weights**lightness).astype(np.float32))
+
+
+def _steady_outliers(x: np.ndarray) -> np.ndarray | None:
+    """The centre of each channel that stays near a huge value, and 0 for the others."""
+    centre = np.median(x, 0)
+    variation = np.median(abs(x - centre), 0)
+    typical = (abs(centre) + variation).mean()
+    is_outlier = abs(centre) > np.maximum(_LOUD * typical, _STEADY * variation)
+    return np.where(is_outlier, centre, np.float32(0)) if is_outlier.any() else None
+
+
+def _weight_magnitudes(rows: np.ndarray, groups: int, channels: int, magnitude: Any) -> np.ndarray:
+    """For each input channel, beside the typical one."""
+    parts = []
+    for span in slab_spans(*rows.shape, is_whole=groups > 1):
+        slab = abs(rows[span.start : span.stop].astype(np.float32, copy=False))
+        parts.append(magnitude(slab.reshape(groups, -1, channels // groups), 1).ravel())
+    found = magnitude(parts, 0)
+    return np.clip(found / np.median(found[found > 0]), 1 / _WEIGHT_SPREAD, _WEIGHT_SPREAD)
+
+
+@jax.jit(static_argnums=(4, 5))
+def _error(
+    sample: Array, relative: Array, rows: Array, tried: Rescaling, taps: int, use: Use
+) -> Array:
+    exact = seen = tried.inputs(sample)
+    if use.activations is not None:
+        seen = use.activations(exact.reshape(len(exact), -1)).reshape(exact.shape)
+    wanted = tried.rows(rows, use.groups)
+    coded = rounded(wanted, use.coding)
+
+    def outputs(x: Array, rows: Array) -> Array:
+        weight = rows.reshape(use.groups, -1, rows.shape[1])
+        x = patches.by_group(x[:, :taps] * relative[:, None, None], use.groups)
+        return matmul("gnd,gfd->gnf", x, weight)
+
+    errors = outputs(seen, coded) - outputs(exact, wanted)
+    if use.corrects_bias:
+        share = (relative / relative.max())[None, :, None]
+        errors -= share * (errors * share).sum(1, keepdims=True) / jnp.square(share).sum()
+    error = jnp.square(errors).mean()
+    if (
+        use.is_table
+    ):  # Gains coarsen the rows that are looked up. A decibel of either costs as much.
+        error = jnp.sqrt(error * jnp.square((coded - wanted) / tried.gain[None]).mean())
+    return error
