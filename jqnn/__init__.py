@@ -9,11 +9,14 @@ from jqnn.core.compare import Comparison, compare
 from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.entries import EntryPoints
 from jqnn.graph.file import load, save
-from jqnn.graph.qmodel import Layer, QModel
+from jqnn.graph.layers import Layer
+from jqnn.graph.qmodel import QModel
 from jqnn.graph.stacking import stack
 from jqnn.graph.summary import Summary
 from jqnn.ops.cache import KVCache
+from jqnn.workflows.checkpoint import load_checkpoint, quantize_checkpoint
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
 from jqnn.workflows.report import Report, report
@@ -35,6 +38,7 @@ def __getattr__(name: str) -> ModuleType:
 __all__ = [
     "QAT",
     "Comparison",
+    "EntryPoints",
     "KVCache",
     "Layer",
     "QModel",
@@ -52,9 +56,11 @@ __all__ = [
     "integerize",
     "interop",
     "load",
+    "load_checkpoint",
     "ops",
     "prepare_qat",
     "quantize",
+    "quantize_checkpoint",
     "quantize_model",
     "report",
     "requantize",

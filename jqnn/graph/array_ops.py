@@ -118,17 +118,20 @@ def _while(*inputs: Array, test: Body, body: Body, test_fixed: int, body_fixed: 
     first = test_fixed + body_fixed
 
     def step(state: list[Array]) -> list[Array]:
-        # A loop that `vmap` made has one test per lane, and finished lanes keep their state.
         active = test(*inputs[:test_fixed], *state)[0]
-        stepped = body(*inputs[test_fixed:first], *state)
-        if active.ndim == 0:
-            return stepped
-        masks = [lax.broadcast_in_dim(active, x.shape, range(active.ndim)) for x in state]
-        return list(map(lax.select, masks, stepped, state))
+        return advance_lanes(active, body(*inputs[test_fixed:first], *state), state)
 
     return lax.while_loop(
         lambda state: test(*inputs[:test_fixed], *state)[0].any(), step, list(inputs[first:])
     )
+
+
+def advance_lanes(active: Array, stepped: list[Array], state: list[Array]) -> list[Array]:
+    """A loop that `vmap` made has one test per lane, and finished lanes keep their state."""
+    if active.ndim == 0:
+        return stepped
+    masks = [lax.broadcast_in_dim(active, x.shape, range(active.ndim)) for x in state]
+    return list(map(lax.select, masks, stepped, state))
 
 
 def _by_axis(name: str) -> Op:

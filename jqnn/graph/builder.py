@@ -21,6 +21,7 @@ class Values:
         self.constants: dict[int, Any] = {}
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
+        self.stepwise: set[int] = set()  # in a scan: computed from constants and rows of weights
         self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
 
     def copy(self) -> "Values":
@@ -63,7 +64,8 @@ class Values:
         return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize > 1
 
     def is_weight(self, value: int) -> bool:
-        return value in self.constants and value not in self.formulas and self.is_float(value)
+        is_known = value in self.constants or value in self.stepwise
+        return is_known and value not in self.formulas and self.is_float(value)
 
     def scalar(self, value: int) -> float | None:
         """The number that a constant holds, if it holds just one."""

@@ -71,7 +71,7 @@ def _leads(batch: Dim, shape: tuple) -> bool:
 
 def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
     """Whether the batch leads the results, given that it leads every input but the constants."""
-    op, options = node.op.removeprefix("q."), node.options
+    op, options = node.base, node.options
     if op in ("reshape", "broadcast"):
         return _leads(batch, options["shape"]) and node.input not in graph.constants
     if op == "slice":
@@ -80,7 +80,7 @@ def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
         )
     if batch.text in names_in(tuple(options.values())) or graph.constants.issuperset(node.operands):
         return False
-    if op in ("conv", "linear"):
+    if op in ("conv", "linear", "embed"):
         return node.operands[1] in graph.constants
     if op in ("mean", *REDUCTIONS):
         return 0 not in options["axes"]

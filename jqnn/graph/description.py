@@ -52,14 +52,20 @@ class Description(_Strict):
     results: Any
     metadata: dict[str, str]
     gains: dict[str, int] = {}
+    stored: dict[int, int] = {}  # the number of a constant's tensors, if that is not its own
 
 
-def describe(program: Program, constants: Mapping[int, Any]) -> tuple[Description, Tensors]:
-    signature, tensors = program.signature, Tensors()
+def describe(
+    program: Program, constants: Mapping[int, Any], stored: Mapping[int, int], tensors: Tensors
+) -> Description:
+    """Its tensors join `tensors`, under the numbers in `stored` or else under their own."""
+    signature = program.signature
     shapes = [[d.text if isinstance(d, Dim) else d for d in t.shape] for t in signature.types]
-    description = Description(
+    return Description(
         graph=_encode_graph(program.graph),
-        constants={v: encode_constant(v, constants[v], tensors) for v in sorted(constants)},
+        constants={
+            v: encode_constant(stored.get(v, v), constants[v], tensors) for v in sorted(constants)
+        },
         arguments=trees.encode(trees.skeleton(signature.arguments)),
         inputs=[_Input(s, str(t.dtype)) for s, t in zip(shapes, signature.types, strict=True)],
         constraints=[constraint.text for constraint in signature.constraints],
@@ -67,8 +73,8 @@ def describe(program: Program, constants: Mapping[int, Any]) -> tuple[Descriptio
         results=trees.encode(trees.skeleton(signature.results)),
         metadata=dict(program.metadata),
         gains=dict(program.gains),
+        stored=dict(stored),
     )
-    return description, tensors
 
 
 def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[int, Any]]:
@@ -93,7 +99,8 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         tuple(graph.outputs[index] for index in output_order),
     )
     constants = {
-        v: decode_constant(v, entry, tensors) for v, entry in description.constants.items()
+        v: decode_constant(description.stored.get(v, v), entry, tensors)
+        for v, entry in description.constants.items()
     }
     metadata, gains = tuple(description.metadata.items()), tuple(description.gains.items())
     return Program(graph, signature, metadata, gains), constants

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import msgspec
@@ -14,51 +15,70 @@ from jqnn._util import PathLike, existing_file, first_line, replacing, warn
 from jqnn.core import checks
 from jqnn.graph import trees
 from jqnn.graph.description import Description, Tensors, describe, rebuild
+from jqnn.graph.entries import EntryPoints, places
 from jqnn.graph.qmodel import Program, QModel, parts
 from jqnn.graph.run import FOREIGN
 
 FORMAT_VERSION = 1
 _VERSION, _MODEL, _CHECKSUM = "jqnn.version", "jqnn.model", "jqnn.sha256"
+_ENTRY_POINTS = "jqnn.entry_points"
 
 
-def save(qmodel: QModel, path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+def save(
+    qmodel: QModel | EntryPoints, path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> None:
     """Write a model to one file. If that fails, a file that was there stays whole.
 
     `metadata` is text of your own, which comes back as `qmodel.metadata`.
     """
-    if not isinstance(qmodel, QModel):
+    if not isinstance(qmodel, QModel | EntryPoints):
         raise TypeError(f"qmodel must be a QModel, got {checks.brief(qmodel)}")
-    program, constants = parts(qmodel)
     texts = {**qmodel.metadata, **(metadata or {})}
     if not all(isinstance(text, str) for pair in texts.items() for text in pair):
         raise TypeError(f"metadata must map strings to strings, got {checks.brief(metadata)}")
-    _require_portable(program)
-    description, tensors = describe(
-        dataclasses.replace(program, metadata=tuple(texts.items())), constants
-    )
-    text = msgspec.json.encode(description).decode()
-    header = {_VERSION: str(FORMAT_VERSION), _MODEL: text, _CHECKSUM: _checksum(text, tensors)}
+    tensors = Tensors()
+
+    def described(model: QModel, stored: Mapping[int, int]) -> Description:
+        program, constants = parts(model)
+        _require_portable(program)
+        program = dataclasses.replace(program, metadata=tuple(texts.items()))
+        return describe(program, constants, stored, tensors)
+
+    content: Any
+    if isinstance(qmodel, QModel):
+        key, content = _MODEL, described(qmodel, {})
+    else:
+        key = _ENTRY_POINTS
+        content = {name: described(qmodel[name], own) for name, own in places(qmodel).items()}
+    text = msgspec.json.encode(content).decode()
+    header = {_VERSION: str(FORMAT_VERSION), key: text, _CHECKSUM: _checksum(text, tensors)}
     with replacing(path) as stream:
         stream.write(safetensors.numpy.save(tensors, header))
 
 
-def load(path: PathLike) -> QModel:
-    """Read a saved model. It needs none of the model's code, and runs none from the file."""
-    text, tensors = _read(path)
-    try:
-        description = msgspec.json.decode(text, type=Description)
+def load(path: PathLike) -> Any:
+    """The saved `QModel` or `EntryPoints`. It needs no model code, and runs none from the file."""
+    key, text, tensors = _read(path)
+
+    def rebuilt(description: Description) -> QModel:
         program, constants = rebuild(description, tensors)
         _require_types(program, tensors)
         qmodel = QModel(program, constants)
         qmodel.summary()  # traces every node, so a graph that does not fit its tensors fails now
+        return qmodel
+
+    try:
+        if key == _MODEL:
+            return rebuilt(msgspec.json.decode(text, type=Description))
+        entries = msgspec.json.decode(text, type=dict[str, Description])
+        return EntryPoints({name: rebuilt(each) for name, each in entries.items()})
     except MemoryError:
         raise
     except Exception as error:
         raise ValueError(f"cannot load {str(path)!r}: {first_line(error)}") from error
-    return qmodel
 
 
-def _read(path: PathLike) -> tuple[str, Tensors]:
+def _read(path: PathLike) -> tuple[str, str, Tensors]:
     name = repr(str(path))
     try:
         with safetensors.safe_open(existing_file(path, "the model file"), "numpy") as file:
@@ -73,10 +93,11 @@ def _read(path: PathLike) -> tuple[str, Tensors]:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is not a jqnn model, or is cut short ({error})") from error
-    text = header.get(_MODEL, "")
+    key = _ENTRY_POINTS if _ENTRY_POINTS in header else _MODEL
+    text = header.get(key, "")
     if header.get(_CHECKSUM) != _checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its content does not match its checksum")
-    return text, tensors
+    return key, text, tensors
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

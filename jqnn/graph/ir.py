@@ -34,6 +34,11 @@ class Node:
     why_float: str = ""
 
     @property
+    def base(self) -> str:
+        """The op, whichever numbers it runs on: "conv" for "q.conv" and "mixed.conv" too."""
+        return self.op.rpartition(".")[2]
+
+    @property
     def operands(self) -> tuple[int, ...]:
         return tuple(value for value in self.inputs if value is not None)
 

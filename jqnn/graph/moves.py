@@ -12,7 +12,7 @@ from jqnn import ops
 from jqnn.core import checks
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, is_uniform
-from jqnn.core.qtensor import QTensor, zero_codes
+from jqnn.core.qtensor import QTensor, comparable, zero_codes
 from jqnn.graph.array_ops import ARRAY_OPS, usable
 from jqnn.graph.op import Op
 from jqnn.kernels.pool import Pooling
@@ -28,6 +28,9 @@ def move(op: str, q: QTensor, rest: Sequence[Any], options: Mapping[str, Any]) -
         results = ARRAY_OPS[op].run(x, *rest, **options)
         return results if isinstance(results, list) else [results]
 
+    is_choice = op in ("max_pool", "reduce_max", "reduce_min")
+    if is_uniform(q.qparams) and is_choice:
+        return [pooled(q, *run(comparable(q)))]
     if is_uniform(q.qparams):
         return [QTensor(codes, q.qparams) for codes in run(q.values)]
     if op in _FOLLOWING:
@@ -37,10 +40,10 @@ def move(op: str, q: QTensor, rest: Sequence[Any], options: Mapping[str, Any]) -
         return ops.split(q, ends, options["axis"])
     if op == "max_pool":
         require_uniform("q", q, Pooling(*options["pooling"]).axes)
-        return [pooled(q, *run(q.values))]
+        return [pooled(q, *run(comparable(q)))]
     if op in ("reduce_max", "reduce_min"):
         require_uniform("q", q, options["axes"])
-        kept = pooled(q, jnp.expand_dims(run(q.values)[0], options["axes"]))
+        kept = pooled(q, jnp.expand_dims(run(comparable(q))[0], options["axes"]))
         return [ops.squeeze(kept, options["axes"])]
     # Spread the parameters over the tensor, and move them alike.
     layout, (codes,) = Layout.of(q.qparams, q.shape).unblocked(), run(q.values)
@@ -69,14 +72,18 @@ def _pad_with_zero(q: QTensor, *, widths: Sequence[Any]) -> QTensor:
     if is_uniform(q.qparams):
         return QTensor(lax.pad(q.values, zero_codes(q), widths), q.qparams)
     require_uniform("q", q, [axis for axis, width in enumerate(widths) if width != (0, 0, 0)])
-    # Padding with 0 between two exclusive ors pads with each channel's own zero point.
     zeros = zero_codes(q)
-    return pooled(q, lax.pad(q.values ^ zeros, q.dtype.type(0), widths) ^ zeros)
+    if not zeros.ndim:
+        return pooled(q, lax.pad(q.values, zeros, widths))
+    # Padding with 0 between two exclusive ors pads with each channel's own zero point.
+    return pooled(q, lax.pad(q.values ^ zeros, zeros.dtype.type(0), widths) ^ zeros)
 
 
 def _negative(q: QTensor) -> QTensor:
     """~a - ~z = -(a - z), and unlike negation it cannot overflow."""
     (scale, zero_point, bits), static = q.qparams.tree_flatten()
+    if not q.qparams.format.is_plain:
+        raise TypeError(f"q must have integer codes of whole bytes to be negated, got {q.dtype}")
     if checks.is_float(zero_point):
         raise TypeError("q must have an integer zero point to be negated")
     return QTensor(~q.values, QParams.tree_unflatten(static, (scale, ~zero_point, bits)))

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn._util import suggest
-from jqnn.core.packing import packed_nbytes, packed_width
+from jqnn.core.packing import packed_nbytes
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import chunks
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.layers import Layer, Layers, held_by_layers
 from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
 from jqnn.graph.summary import Call, Summary, summarize
@@ -33,27 +33,6 @@ class Program:
     @property
     def constants(self) -> frozenset[int]:
         return self.graph.constants.union(value for _, value in self.gains)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Layer:
-    """A convolution or linear layer, with any BatchNorm after it folded in.
-
-    `weight` is in Flax's layout, however the model held it. It and `bias` are `QTensor`s, or
-    arrays if the layer stayed float. `gain` is what equalization multiplied each output channel
-    by, and the next layers divide by.
-    """
-
-    name: str
-    op: str
-    weight: QTensor | Array
-    bias: QTensor | Array | None
-    gain: Array | None
-
-
-class _Layers(dict[str, Layer]):
-    def __missing__(self, name: str) -> Layer:
-        raise KeyError(f"the model has no layer {name!r}. {suggest(name, self)}")
 
 
 @jax.tree_util.register_pytree_node_class
@@ -80,20 +59,15 @@ class QModel:
         return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
 
     def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
-        """Each layer's output by name: channels last, and after any activation fused into it."""
+        """The output of each layer outside loops: channels last, and after a fused activation."""
         outputs = _layer_outputs(self, *self._program.signature.leaves(args))
-        return dict(zip(self.layers, outputs, strict=True))
+        names = (node.layer for node in self._program.graph.nodes if node.layer)
+        return dict(zip(names, outputs, strict=True))
 
     @property
     def layers(self) -> Mapping[str, Layer]:
         """The layers by name, in the order in which they run."""
-        layers, gains = _Layers(), {name: self._constants[v] for name, v in self._program.gains}
-        for node in self._program.graph.nodes:
-            if node.layer:
-                weight, bias = (self._constants.get(value) for value in node.inputs[1:3])
-                name, op = node.layer, node.op.removeprefix("q.")
-                layers[name] = Layer(name, op, weight, bias, gains.get(name))
-        return MappingProxyType(layers)
+        return Layers(self._program.graph, self._constants, dict(self._program.gains))
 
     @property
     def nbytes(self) -> int:
@@ -113,12 +87,13 @@ class QModel:
     def summary(self) -> Summary:
         """Each layer's types and size, the share of integer work, and what stayed float and why."""
         calls = self._calls(parts(self)[0].signature.example_inputs())
-        bits = {name: packed_width(layer.weight) for name, layer in self.layers.items()}
-        return summarize(self._program.graph, self._program.signature, calls, self.nbytes, bits)
+        graph, get = self._program.graph, self._constants.get
+        held = {node.layer: list(map(get, values)) for node, values in held_by_layers(graph)}  # type: ignore[arg-type]
+        return summarize(graph, self._program.signature, calls, self.nbytes, held)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))
-        return f"QModel({inputs}; {sum(bool(n.layer) for n in self._program.graph.nodes)} layers)"
+        return f"QModel({inputs}; {len(self.layers)} layers)"
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], Program]:
         return (self._constants, self._prepared), self._program
@@ -176,9 +151,9 @@ def _outputs(model: QModel, *inputs: Array) -> list[Array]:
 
 @jax.jit
 def _layer_outputs(model: QModel, *inputs: Array) -> list[Any]:
-    outputs: list[Any] = []
-    model._run(inputs, lambda node, _, results: outputs.extend(results if node.layer else ()))
-    return outputs
+    outputs: dict[str, Any] = {}
+    model._run(inputs, lambda node, _, results: outputs.update({node.layer: results}))
+    return [outputs[node.layer][0] for node in model._program.graph.nodes if node.layer]
 
 
 _abstract = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -11,6 +11,7 @@ from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.integer_ops import INTEGER_OPS
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.mixed_ops import MIXED_OPS
 from jqnn.graph.moves import MOVE_OPS, move
 from jqnn.graph.op import Kind, Op
 
@@ -21,6 +22,7 @@ OPS = MappingProxyType(
     {
         **ARRAY_OPS,
         **INTEGER_OPS,
+        **MIXED_OPS,
         **MOVE_OPS,
         FOREIGN: Op(lambda *inputs, call, params, **_: call(inputs, params)),
     }

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jqnn._text import byte_size, table
+from jqnn.core.packing import packed_width
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.layers import kernel_shape
+from jqnn.graph.passes import control
 from jqnn.graph.signature import Signature
 
 Call = tuple[Node, list[Any], list[Any]]  # with the shapes and types of its inputs and results
@@ -91,47 +94,63 @@ def summarize(
     signature: Signature,
     calls: Sequence[Call],
     nbytes: int,
-    bits: Mapping[str, int | None],
+    held: Mapping[str, Sequence[Any]],
 ) -> Summary:
+    """`held` has each layer's weight first, then its bias and the like."""
     by_node = {id(call[0]): call for call in calls}
     layers, float_ops, total, integer, place = [], [], 0, 0, "at the start"
-    for node in graph.nodes:
-        work = _multiply_adds(node, by_node, dict(signature.example))
+    for node, times in _with_repeats(graph, dict(signature.example)):
+        if id(node) not in by_node:
+            continue
+        _, inputs, results = by_node[id(node)]
+        work = times * _multiply_adds(node, inputs, results)
         total += work
-        integer += 0 if node.why_float else work
+        integer += work if _is_on_integers(node, inputs) else 0
         if node.layer:
-            layers.append(_layer(*by_node[id(node)], work, bits[node.layer]))
+            layers.append(_layer(node, inputs, results, work, held[node.layer]))
             place = f"after {node.layer}"
         if node.why_float:
             op = "elementwise" if node.op == "map" else node.options.get("primitive", node.op)
             float_ops.append(FloatOp(node.layer or node.scope or place, op, node.why_float, work))
-    inputs = tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs())
+    shown = tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs())
     share = integer / total if total else 0.0
-    return Summary(inputs, tuple(layers), tuple(float_ops), nbytes, total, share)
+    return Summary(shown, tuple(layers), tuple(float_ops), nbytes, total, share)
+
+
+def _with_repeats(graph: Graph, sizes: Sizes, times: int = 1) -> Iterator[tuple[Node, int]]:
+    """A scan counts every step, a while loop one step, and each branch once."""
+    for node in graph.nodes:
+        yield node, times
+        for body in node.subgraphs if node.op in control.OPS else ():
+            steps = resolve(node.options.get("length", 1), sizes)
+            yield from _with_repeats(body, sizes, times * steps)
+
+
+def _input_dtype(node: Node, inputs: list[Any]) -> str:
+    return str((node.options.get("codes") or [inputs[0].dtype])[0])
+
+
+def _is_on_integers(node: Node, inputs: list[Any]) -> bool:
+    if node.op in ("mixed.linear", "mixed.conv"):
+        return "int" in _input_dtype(node, inputs) and inputs[1].qparams.format.is_integer
+    return not node.why_float
 
 
 def _layer(
-    node: Node, inputs: list[Any], results: list[Any], work: int, bits: int | None
+    node: Node, inputs: list[Any], results: list[Any], work: int, held: Sequence[Any]
 ) -> LayerSummary:
-    x, w, bias = inputs[:3]
-    dtypes = str(x.dtype), str(w.dtype), str(results[0].dtype)
-    nbytes = sum(
-        getattr(t, "nbytes", t.size * t.dtype.itemsize) for t in (w, bias) if t is not None
-    )
-    op = node.op.removeprefix("q.")
-    return LayerSummary(node.layer, op, w.shape, *dtypes, bits, nbytes, work)
+    # A float layer in a loop may compute its weight there.
+    w = inputs[1] if held[0] is None else held[0]
+    dtypes = _input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
+    parts = (t for t in (w, *held[1:]) if t is not None)
+    nbytes = sum(getattr(t, "nbytes", t.size * t.dtype.itemsize) for t in parts)
+    shape = kernel_shape(node, w.shape)
+    return LayerSummary(node.layer, node.base, shape, *dtypes, packed_width(w), nbytes, work)
 
 
-def _multiply_adds(node: Node, calls: Mapping[int, Call], sizes: Sizes) -> int:
-    """A scan counts every step, a while loop one step, and a branch its dearest side."""
-    if id(node) not in calls:
-        return 0
-    _, inputs, results = calls[id(node)]
-    if node.op.removeprefix("q.") in ("conv", "linear"):
-        return results[0].size * math.prod(inputs[1].shape[:-1])
-    if node.op.removeprefix("q.") == "dot":
+def _multiply_adds(node: Node, inputs: list[Any], results: list[Any]) -> int:
+    if node.base in ("conv", "linear"):
+        return results[0].size * math.prod(kernel_shape(node, inputs[1].shape)[:-1])
+    if node.base == "dot":
         return results[0].size * math.prod(inputs[0].shape[a] for a in node.options["axes"][0][0])
-    inner = [
-        sum(_multiply_adds(each, calls, sizes) for each in graph.nodes) for graph in node.subgraphs
-    ]
-    return resolve(node.options.get("length", 1), sizes) * max(inner, default=0)
+    return 0

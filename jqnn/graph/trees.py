@@ -9,6 +9,7 @@ from jax.tree_util import PyTreeDef
 from jqnn.core.formats import storage_dtype
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.ops.cache import KVCache
 
 
 def leaf_names(tree: Any) -> list[str]:
@@ -69,7 +70,8 @@ def decode(description: Any) -> Any:
         }:
             return QParams.tree_unflatten((storage_dtype(dtype), *static[1:]), items)
         case {"namedtuple": items, "fields": fields, "name": name}:
-            return _namedtuple(name, fields)(*map(decode, items))
+            is_cache = (name, tuple(fields)) == (KVCache.__name__, KVCache._fields)
+            return (KVCache if is_cache else _namedtuple(name, fields))(*map(decode, items))
         case {"dict": items, "keys": keys}:
             return dict(zip(keys, map(decode, items), strict=True))
         case {"ordered": items, "keys": keys}:

@@ -12,7 +12,8 @@ from jqnn.data.batches import arguments, example_count
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
-from jqnn.workflows.plan import Plan, Planner
+from jqnn.workflows.mixed_plan import needs_data
+from jqnn.workflows.plan import Plan, Planner, Purpose
 from jqnn.workflows.probe import Needs, Probe, Statistics
 from jqnn.workflows.recipe import Recipe
 from jqnn.workflows.shapes import Tracer
@@ -36,9 +37,10 @@ class Calibration(NamedTuple):
 class Calibrator:
     """Calibrates one model for several recipes, on as many sets of batches as it is given."""
 
-    def __init__(self, tracer: Tracer, recipes: Sequence[Recipe], tracks: bool = False) -> None:
-        """`tracks` gathers moving averages for every tensor, as training starts from."""
-        self._tracer, self._recipes, self._tracks = tracer, recipes, tracks
+    def __init__(
+        self, tracer: Tracer, recipes: Sequence[Recipe], purpose: Purpose = "model"
+    ) -> None:
+        self._tracer, self._recipes, self._purpose = tracer, recipes, purpose
         self._main: _Stage | None = None
 
     def __call__(
@@ -54,7 +56,7 @@ class Calibrator:
             for place, probe in enumerate(current.probes):
                 new = probe(index, args)
                 found[place] = found[place].merge(new) if place in found else new
-            if current is self._main and any(map(compensated_layers, current.plans)):
+            if current is self._main and any(map(keeps_samples, current.plans)):
                 for reservoir in samples.values():
                     reservoir.add(current.probes[0].pieces(args))
         if self._main is None or not found:
@@ -68,7 +70,7 @@ class Calibrator:
     def _stage(self, index: int, args: tuple[Any, ...], last: "_Stage | None") -> "_Stage":
         traced = self._tracer.for_batch(index, args)
         known = (stage for stage in (self._main, last) if stage and stage.traced is traced)
-        stage = next(known, None) or _Stage(traced, self._recipes, self._tracks)
+        stage = next(known, None) or _Stage(traced, self._recipes, self._purpose)
         if self._main is not None and stage.labels != self._main.labels:
             raise ValueError(
                 f"batch {index} has new sizes, with which the model runs other ops than before. "
@@ -87,7 +89,12 @@ class Calibrator:
             )
         diagnose.warn_of_training(stage.traced.graph, stage.traced.values)
         stage.plans[0].warn_of_floats()
-        diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
+        if any(plan.has_ranges for plan in stage.plans):
+            diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
+
+
+def keeps_samples(plan: Plan) -> bool:
+    return bool(compensated_layers(plan)) or any(needs_data(plan.settings[n]) for n in plan.mixed)
 
 
 def compensated_layers(plan: Plan) -> list[str]:
@@ -104,8 +111,9 @@ def compensated_layers(plan: Plan) -> list[str]:
 class _Stage:
     """The plans for one trace, and a probe for each set of tensors that some of them measure."""
 
-    def __init__(self, traced: Traced, recipes: Sequence[Recipe], tracks: bool) -> None:
-        self.traced, planner = traced, Planner(traced)
+    def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
+        self.traced, planner = traced, Planner(traced, purpose)
+        tracks = purpose == "training"  # it starts from a moving average of every tensor
         self.plans = [Plan(planner, recipe) for recipe in recipes]
         # Rounding codes to their own grid changes nothing, and lets the plans share a program.
         requantized = frozenset().union(*(plan.placement.requantized for plan in self.plans))

@@ -1,6 +1,6 @@
 """Warnings about a model or its calibration that would otherwise cost accuracy in silence."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jqnn.calibration.observers import Range
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph
-from jqnn.graph.passes.explain import has_float_weights
+from jqnn.graph.passes.explain import with_float_weights
 from jqnn.graph.trace import BATCH
 from jqnn.workflows.models import TRAINING_REMEDY
 
@@ -65,9 +65,12 @@ def warn_of_constant_tensors(ranges: Range, labels: Sequence[str], inputs: Varie
         )
 
 
-def warn_of_float_weights(graph: Graph, values: Values, unasked: Sequence[str]) -> None:
-    """Weights stay float without a word only where the recipe says so."""
-    nodes = [n for n in graph.nodes if n.layer in unasked or has_float_weights(n, values)]
+def warn_of_float_weights(
+    graph: Graph, values: Values, unasked: Sequence[str], lookups: Collection[int]
+) -> None:
+    """Weights stay float without a word only where the recipe says so. It decides `lookups`."""
+    nodes = [node for node in graph.walk() if node.layer in unasked]
+    nodes += [node for node in with_float_weights(graph, values) if node.output not in lookups]
     if nodes:
         first = nodes[0]
         more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
@@ -75,5 +78,5 @@ def warn_of_float_weights(graph: Graph, values: Values, unasked: Sequence[str]) 
             f"weights stay float in {first.layer or first.scope or first.op!r}{more}: "
             f"{first.why_float}. See qmodel.summary()"
         )
-    elif not any(node.layer for node in graph.nodes):
+    elif not lookups and not any(node.layer for node in graph.walk()):
         warn("nothing was quantized: the model has no convolution or matmul with constant weights")

@@ -47,7 +47,7 @@ def equalizing_gains(traced: Traced, names: Collection[str]) -> dict[str, np.nda
             gain = np.clip(gain * so_far, 1 / _MOST_GAIN, _MOST_GAIN) / so_far
             gains[name], peaks[name] = so_far * gain, peaks[name] * gain
             for reader in readers:
-                peaks[reader.layer] = _divided(peaks[reader.layer], reader, gain)
+                peaks[reader.layer] = divided_by_input(peaks[reader.layer], reader, gain)
             change = max(change, np.abs(gain - 1).max())
         if change < _SETTLED:
             break
@@ -68,7 +68,9 @@ def rescaled(traced: Traced, gains: Mapping[str, np.ndarray]) -> Traced:
         scaled = (v if v is None else values.constant(values.constants[v] * gain) for v in held)
         layers[name] = layers[name].replace(inputs=(x, *scaled))
         for reader in (layers[node.layer] for node in readers):
-            weight = values.constant(_divided(values.constants[reader.operands[1]], reader, gain))
+            weight = values.constant(
+                divided_by_input(values.constants[reader.operands[1]], reader, gain)
+            )
             layers[reader.layer] = reader.replace(inputs=(reader.input, weight, reader.inputs[2]))
     nodes = tuple(layers.get(node.layer, node) for node in graph.nodes)
     graph = Graph(graph.inputs, nodes, graph.outputs)
@@ -123,7 +125,7 @@ def _by_input(peaks: np.ndarray, layer: Node, channels: int) -> np.ndarray:
     return by_group.T.reshape(-1, channels).max(0)
 
 
-def _divided(weight: np.ndarray, layer: Node, gain: np.ndarray) -> np.ndarray:
+def divided_by_input(weight: np.ndarray, layer: Node, gain: np.ndarray) -> np.ndarray:
     """`weight`, for inputs that have been multiplied by `gain`."""
     (depth, features), groups = weight.shape[-2:], group_count(layer)
     by_group = np.resize(gain, (groups, depth)).T

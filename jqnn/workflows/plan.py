@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -12,9 +12,10 @@ from jqnn.calibration.weights import least_error_clip, weight_qparams
 from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.ir import Graph, Node
+from jqnn.graph.ir import Node
 from jqnn.graph.passes.explain import explain_floats
 from jqnn.graph.passes.integerize import integerize
+from jqnn.graph.passes.nested import Site, sites
 from jqnn.graph.passes.placement import Coding, insert_quantizers, place
 from jqnn.graph.passes.trial import Trial
 from jqnn.graph.qmodel import Program
@@ -22,7 +23,10 @@ from jqnn.graph.trace import Traced
 from jqnn.ops.epilogue import SAFE_DEPTH, can_overflow
 from jqnn.workflows import diagnose
 from jqnn.workflows.equalize import equalizing_gains, rescaled
+from jqnn.workflows.mixed_plan import Inventory, has_ranges, is_mixed
 from jqnn.workflows.recipe import Recipe, layer_settings
+
+Purpose = Literal["model", "entry point", "training"]
 
 _SKIPPED = "the recipe skips it"
 _OBSERVERS = ("mse", "percentile", "moving_average", "minmax")  # from the narrowest, as a rule
@@ -48,30 +52,49 @@ class Ranging(NamedTuple):
 class Planner:
     """Plans for one trace. What several recipes have in common is worked out once."""
 
-    def __init__(self, traced: Traced) -> None:
-        self.traced = traced
+    def __init__(self, traced: Traced, purpose: Purpose = "model") -> None:
+        self.traced, self.purpose = traced, purpose
         self.programs: dict[Any, Program] = {}
         self.clips: dict[Any, Any] = {}
         self.equalized = functools.cache(self._equalized)
-        for layer in (node for node in traced.graph.nodes if node.layer):
-            if not all(np.isfinite(traced.values.constants[v]).all() for v in layer.operands[1:]):
-                raise ValueError(f"layer {layer.layer!r} has NaN or infinity in its weights")
+        inventory, constants = self.equalized(frozenset())[2], traced.values.constants
+        tables = {name: table.lookups[0] for name, table in inventory.tables.items()}
+        for name, (node, weight, *_) in (tables | inventory.layers).items():
+            if not all(
+                np.isfinite(x).all() for x in (weight, *map(constants.get, node.operands[2:]))
+            ):
+                raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
 
-    def _equalized(self, names: frozenset[str]) -> tuple[Traced, dict[str, np.ndarray]]:
-        gains = equalizing_gains(self.traced, names)
-        return rescaled(self.traced, gains), gains
+    def _equalized(self, names: frozenset[str]) -> tuple[Traced, dict[str, np.ndarray], Inventory]:
+        gains = equalizing_gains(self.traced, names) if names else {}
+        traced = rescaled(self.traced, gains)
+        return traced, gains, Inventory(sites(traced.graph, traced.values), traced.values)
 
 
 class Plan:
     def __init__(self, planner: Planner, recipe: Recipe) -> None:
         self._planner, self.recipe = planner, recipe
-        names = (node.layer for node in planner.traced.graph.nodes if node.layer)
-        self.settings = layer_settings(recipe, names)
+        self.roles = planner.equalized(frozenset())[2].roles
+        self.settings = layer_settings(recipe, self.roles, planner.purpose != "entry point")
         equalized = frozenset(n for n, s in self.settings.items() if s.equalize and not s.skip)
-        self.traced, self._gains = planner.equalized(equalized)
-        layers = [node for node in self.traced.graph.nodes if node.layer]
-        self._skipped = {n.layer: why for n in layers if (why := self._why_float(n))}
-        self.layers = {n.layer: n for n in layers if n.layer not in self._skipped}  # integer ones
+        self.traced, self._gains, self._inventory = planner.equalized(equalized)
+        self.layers: dict[str, Node] = {}  # those whose input and result can be codes
+        self.mixed: dict[str, Site] = {}
+        self._skipped: dict[str, str] = {}
+        for name, site in self._inventory.layers.items():
+            mixes = is_mixed(self.settings[name], site, planner.purpose == "entry point")
+            if why := self._why_float(site, mixes):
+                self._skipped[name] = why
+            elif mixes:
+                self.mixed[name] = site
+            else:
+                self.layers[name] = site.node
+        self.tables = {
+            name: table
+            for name, table in self._inventory.tables.items()
+            if planner.purpose != "training"
+            and (name in self.mixed if table.head else not self.settings[name].skip)
+        }
         codings = {name: _coding(self.settings[name].activations) for name in self.layers}
         fuse_all = recipe.fuse_activations == "all"
         self.placement = place(self.traced.graph, self.traced.values, codings, fuse_all)
@@ -86,11 +109,21 @@ class Plan:
         self.placement = dataclasses.replace(self.placement, requantized=names)
 
     def warn_of_floats(self) -> None:
-        graph, values, tables = self.traced.graph, self.traced.values, self.placement.tables
-        nodes = tuple(node for node in graph.nodes if tables.keys().isdisjoint(node.outputs))
-        explained = explain_floats(Graph((), nodes, ()), values, self._skipped)
+        explained = explain_floats(self.traced.graph, self.traced.values, self._skipped)
         unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
-        diagnose.warn_of_float_weights(explained, values, unasked)
+        decided = {
+            site.node.output
+            for name, table in self._inventory.tables.items()
+            if name in self.tables or self.settings[name].skip
+            for site in table.lookups
+        }
+        decided.update(self.placement.tables)
+        diagnose.warn_of_float_weights(explained, self.traced.values, unasked, decided)
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether the model is only as good as its calibration data."""
+        return bool(self.layers) or any(has_ranges(self.settings[name]) for name in self.mixed)
 
     def floats(self, layer: Node) -> tuple[np.ndarray, np.ndarray | None]:
         """A layer's weight and bias."""
@@ -144,21 +177,30 @@ class Plan:
             numerics,
         )
         gains = tuple((name, values.constant(gain)) for name, gain in self._gains.items())
-        key = (graph, gains, jax.tree.structure(values.constants))
+        key = (graph, gains, tuple(self.mixed), jax.tree.structure(values.constants))
         if key not in self._planner.programs:
             trial = Trial(values, dict(self.traced.signature.example), compares_values=False)
             # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
             graph = integerize(graph, values, trial, "onnx-qdq" if numerics == "onnx" else numerics)
-            graph = explain_floats(graph, values, self._skipped)
+            graph = explain_floats(graph, values, self._skipped | dict.fromkeys(self.mixed, ""))
             self._planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
         return self._planner.programs[key], values.constants
 
-    def _why_float(self, layer: Node) -> str:
+    def _why_float(self, site: Site, mixes: bool) -> str:
+        layer, weight = site.node, site.weight
         if self.settings[layer.layer].skip:
             return _SKIPPED
-        weight = self.floats(layer)[0]
         if weight.size == 0:
             return "it has no weights"
+        if mixes and self._planner.purpose == "training":
+            if site.is_nested:
+                return "training does not reach into loops and branches"
+            raise ValueError(
+                f"the recipe makes {layer.layer!r} a mixed layer, which cannot be trained. Give "
+                "it static int8 activations, and int8 weights with as few bits as you need"
+            )
+        if mixes:
+            return ""
         is_deep = weight.size > SAFE_DEPTH * weight.shape[-1]
         if is_deep and can_overflow(self.rounded(layer, 1.0, self.weight_clip(layer))):
             return "its sums could overflow int32"

@@ -86,7 +86,7 @@ class Probe:
         }
         read = (*tensors, *(layer.input for layer in self._layers), *self._addends.values())
         self._graph = Graph(graph.inputs, graph.nodes, read)
-        self._constants = jax.tree.map(jnp.asarray, traced.values.constants)
+        self._constants = jax.tree.map(jnp.asarray, traced.values.constants if read else {})
         self._can_split = can_split(self._graph, self._signature)
         self._compiled = jax.jit(self._measure)
 
@@ -118,7 +118,8 @@ class Probe:
 
     def _measure(self, constants: Any, *inputs: Array) -> tuple[Any, ...]:
         sizes = self._signature.sizes([x.shape for x in inputs])
-        results, observer = Runner(constants, sizes).run(self._graph, *inputs), MinMax()
+        results = Runner(constants, sizes).run(self._graph, *inputs) if self._graph.outputs else []
+        observer = MinMax()
         found = dict(zip(self._graph.outputs, results, strict=True))
         ranges, counts, sums = [], {}, {}
         for position, value in enumerate(self._graph.outputs[: len(self.labels)]):

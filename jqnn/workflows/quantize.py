@@ -1,37 +1,45 @@
 """`quantize_model`: trace, calibrate, insert quantizers, integerize."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jqnn._util import PathLike
+from jqnn._util import PathLike, lookup
 from jqnn.calibration.bias import mean_error
 from jqnn.calibration.weights import quantize_bias
+from jqnn.core.checks import brief
 from jqnn.core.convert import dequantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.entries import EntryPoints
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.qmodel import QModel
 from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.compensate import compensate
+from jqnn.workflows.mix import Fits, mix_layers
 from jqnn.workflows.models import traceable
-from jqnn.workflows.recipe import Recipe, as_recipe
+from jqnn.workflows.plan import Purpose
+from jqnn.workflows.recipe import Recipe, as_recipe, layer_settings
 from jqnn.workflows.shapes import Tracer
 
 
 def quantize_model(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     batches: Iterable[Any],
     recipe: Recipe | PathLike = "w8a8",
     *,
     variables: Any = None,
-    inputs: Callable[[Any], Any] | None = None,
+    inputs: Any = None,
     shapes: Any = None,
-    constraints: Sequence[str] = (),
-) -> QModel:
-    """An integer model that is called as `model` is, calibrated in one pass over `batches`.
+    constraints: Sequence[str] | Mapping[str, Sequence[str]] = (),
+) -> Any:
+    """A `QModel` that is called as `model` is, calibrated in one pass over `batches`.
+
+    For a dict of models, it gives `EntryPoints` that hold the weights they share once. `batches`
+    is then a dict with the same keys, as `inputs`, `shapes` and `constraints` may be. The first
+    entry point that has a weight decides how it is rounded.
 
     Args:
         model: A function, or a Flax NNX, Flax Linen or Equinox module, in evaluation mode.
@@ -45,11 +53,47 @@ def quantize_model(
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 1024"`.
     """
     recipe = as_recipe(recipe)
-    tracer = Tracer(traceable(model, variables), shapes, constraints)
-    return build(*Calibrator(tracer, [recipe])(batches, inputs))
+
+    def calibrated(
+        model: Any, batches: Any, inputs: Any, shapes: Any, constraints: Any, purpose: Purpose
+    ) -> Calibration:
+        tracer = Tracer(traceable(model, variables), shapes, constraints or ())
+        return Calibrator(tracer, [recipe], purpose)(batches, inputs)[0]
+
+    if not isinstance(model, Mapping) or callable(model):
+        return build(calibrated(model, batches, inputs, shapes, constraints, "model"))
+    given = _by_entry(model, batches=batches, inputs=inputs, shapes=shapes, constraints=constraints)
+    qmodels, fits, names = {}, Fits(), list[str]()
+    for name, arguments in given.items():
+        try:
+            calibration = calibrated(model[name], **arguments, purpose="entry point")
+        except (TypeError, ValueError) as error:
+            error.args = (f"entry point {name!r}: {error}",)
+            raise
+        qmodels[name] = build(calibration, fits)
+        names += calibration.plan.settings
+    layer_settings(recipe, names)  # a rule has to fit a layer of one of them
+    return EntryPoints(qmodels)
 
 
-def build(calibration: Calibration) -> QModel:
+def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str, Any]]:
+    """Each entry point's arguments. One that is no dict serves them all."""
+    if not models or not all(isinstance(name, str) for name in models):
+        raise TypeError(f"model must map names to models, got the keys {list(models)}")
+    batches = arguments["batches"]
+    if not isinstance(batches, Mapping) or batches.keys() != models.keys():
+        got = f"the keys {list(batches)}" if isinstance(batches, Mapping) else brief(batches)
+        raise ValueError(f"batches must be a dict with the keys {list(models)}, got {got}")
+    for argument, given in arguments.items():
+        for name in given if isinstance(given, Mapping) else ():
+            lookup(f"a key of {argument}", name, models)
+    return {
+        name: {a: v.get(name) if isinstance(v, Mapping) else v for a, v in arguments.items()}
+        for name in models
+    }
+
+
+def build(calibration: Calibration, fits: Fits | None = None) -> QModel:
     plan, input_qparams = calibration.plan, dict[str, QParams]()
 
     def qparams_for(value: int, coding: Coding) -> QParams:
@@ -66,4 +110,5 @@ def build(calibration: Calibration) -> QModel:
 
     program, constants = plan.assemble(qparams_for, plan.weight_clip, bias_for)
     compensate(calibration, program, constants, input_qparams)
-    return QModel(program, constants)
+    fits = Fits() if fits is None else fits
+    return QModel(mix_layers(plan, calibration.samples, program, constants, fits), constants)

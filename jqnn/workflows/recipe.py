@@ -5,21 +5,33 @@ import glob
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 import yaml
 from msgspec import UNSET, UnsetType
 
 from jqnn._util import PathLike, existing_file, lookup, replacing, suggest
-from jqnn.core.formats import MIN_BITS
+from jqnn.calibration.coding import WeightCoding
+from jqnn.calibration.observers import MSE, MinMax, MovingAverage, Percentile
+from jqnn.core.formats import MIN_BITS, format_of
 from jqnn.numerics import runtime
 from jqnn.workflows.settings_file import convert, read_yaml
 
-Dtype = Literal["int8", "uint8"]
-Granularity = Literal["channel", "tensor"]
+ByteType = Literal["int8", "uint8", "float8_e4m3fn", "float8_e5m2"]
+WeightType = Literal[
+    ByteType, "int4", "uint4", "int2", "uint2", "nf4", "float4_e2m1fn", "mxfp4", "mxfp8"
+]
+Granularity = Literal["channel", "tensor", "block"]
 
-_LIMITS = {"bits": (MIN_BITS, 8), "clip": (0.001, 16), "percentile": (50, 100), "momentum": (0, 1)}
+_LIMITS = {
+    "bits": (MIN_BITS, 8),
+    "clip": (0.001, 16),
+    "percentile": (50, 100),
+    "momentum": (0, 1),
+    "block_size": (1, 2**20),
+}
+_BLOCK_SIZE, _MX_BLOCK_SIZE = 128, 32
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,7 +41,6 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class _Codes(_Section, frozen=True):
     """How a tensor is quantized. A setting that is left out is inherited."""
 
-    dtype: Dtype | UnsetType = UNSET
     bits: int | UnsetType = UNSET
     symmetric: bool | UnsetType = UNSET
     clip: float | UnsetType = UNSET
@@ -43,13 +54,17 @@ class _Codes(_Section, frozen=True):
 
 
 class Activations(_Codes, frozen=True):
+    mode: Literal["static", "dynamic", "float"] | UnsetType = UNSET
+    dtype: ByteType | UnsetType = UNSET
     observer: Literal["minmax", "moving_average", "percentile", "mse"] | UnsetType = UNSET
     percentile: float | UnsetType = UNSET
     momentum: float | UnsetType = UNSET
 
 
 class Weights(_Codes, frozen=True):
+    dtype: WeightType | UnsetType = UNSET
     granularity: Granularity | UnsetType = UNSET
+    block_size: int | UnsetType = UNSET
     observer: Literal["minmax", "mse"] | UnsetType = UNSET
     rounding: Literal["nearest", "gptq"] | UnsetType = UNSET
 
@@ -58,6 +73,7 @@ class Settings(_Section, frozen=True):
     skip: bool | UnsetType = UNSET
     correct_bias: bool | UnsetType = UNSET
     equalize: bool | UnsetType = UNSET
+    rescale: Literal["none", "smooth", "awq"] | UnsetType = UNSET
     weights: Weights | UnsetType = UNSET
     activations: Activations | UnsetType = UNSET
 
@@ -77,11 +93,12 @@ _BASE = Settings(
     skip=False,
     correct_bias=True,
     equalize=False,
+    rescale="none",
     weights=Weights(
         **_CODES, symmetric=True, granularity="channel", observer="minmax", rounding="nearest"
     ),
     activations=Activations(
-        **_CODES, symmetric=False, observer="minmax", percentile=99.99, momentum=0.9
+        **_CODES, mode="static", symmetric=False, observer="minmax", percentile=99.99, momentum=0.9
     ),
 )
 
@@ -155,22 +172,63 @@ def presets() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
-def layer_settings(recipe: Recipe, names: Iterable[str]) -> dict[str, Any]:
-    """The complete `Settings` of each layer."""
-    settings = dict.fromkeys(names, _merged(_BASE, recipe.default))
+class Roles(NamedTuple):
+    """The names in a model that rules can match."""
+
+    layers: Sequence[str]  # in the order in which they run
+    embeddings: Sequence[str] = ()
+    heads: Sequence[str] = ()  # the layers that score each entry of an embedding table
+
+
+def layer_settings(
+    recipe: Recipe, names: Roles | Iterable[str], is_whole: bool = True
+) -> dict[str, Any]:
+    """The complete `Settings` of each layer. In a whole model, each rule has to fit some layer."""
+    layers, embeddings, heads = names if isinstance(names, Roles) else Roles(list(names))
+    settings = dict.fromkeys((*layers, *embeddings), _merged(_BASE, recipe.default))
+    ends = {":first": layers[:1], ":last": layers[-1:], ":head": heads, ":embeddings": embeddings}
     for index, rule in enumerate(recipe.rules):
-        ends = {":first": list(settings)[:1], ":last": list(settings)[-1:]}
         matched = ends.get(rule.match, list(filter(rule.matches, settings)))
-        if not matched and rule.match not in ends:
+        if is_whole and not matched and rule.match not in ends:
             hint = suggest(rule.match, settings) or "The model has no layers."
             raise ValueError(f"recipe rules[{index}]: match={rule.match!r} fits no layer. {hint}")
         settings |= {name: _merged(settings[name], rule) for name in matched}
     return settings
 
 
-def with_layers(recipe: Recipe, names: Sequence[str], changes: Mapping[str, Any]) -> Recipe:
+def code_bits(settings: Any) -> int | None:
+    """The `bits` of a tensor, or None if its type is no wider than that."""
+    return settings.bits if settings.bits < format_of(settings.dtype).bits else None
+
+
+def weight_coding(settings: Any) -> WeightCoding:
+    """How a mixed layer or an embedding table with these complete settings is rounded."""
+    own = settings.weights
+    is_mx = own.dtype.startswith("mx")
+    return WeightCoding(
+        dtype=own.dtype,
+        bits=code_bits(own),
+        symmetric=own.symmetric,
+        granularity="block" if is_mx else own.granularity,
+        block_size=own.block_size or (_MX_BLOCK_SIZE if is_mx else _BLOCK_SIZE),
+        clip=own.clip,
+        observer=own.observer,
+    )
+
+
+def observer_of(settings: Any) -> Any:
+    """The observer of an activation's complete settings."""
+    if settings.observer == "mse":
+        return MSE(settings.bits, settings.symmetric)
+    if settings.observer == "percentile":
+        return Percentile(settings.percentile)
+    return MinMax() if settings.observer == "minmax" else MovingAverage(settings.momentum)
+
+
+def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Recipe:
     """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
-    content, current = recipe.to_dict(), layer_settings(recipe, names)
+    content, current = recipe.to_dict(), layer_settings(recipe, roles)
+    names = list(current)
     wanted = {n: overlaid(msgspec.to_builtins(current[n]), changes.get(n, {})) for n in names}
     # A name also matches the layers within it, whose own rules come later.
     for name in sorted(names):
@@ -190,7 +248,7 @@ def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, An
 
 
 def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    changed = {key: value for key, value in new.items() if value != old[key]}
+    changed = {key: value for key, value in new.items() if value != old.get(key)}
     return {k: _difference(old[k], v) if isinstance(v, Mapping) else v for k, v in changed.items()}
 
 

@@ -119,6 +119,7 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
     def share(qparams: Any, clipped: float, size: float) -> float | None:
         return None if qparams is None else float(clipped / max(size, 1))
 
+    codes = pair.quantized.options.get("codes")
     return LayerReport(
         name=pair.quantized.layer,
         op=pair.exact.op,
@@ -128,6 +129,6 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
         input_clipped=share(pair.input_qparams, tally.inputs_clipped, tally.inputs),
         output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
         weight_bits=bits(getattr(pair.weight, "qparams", None)),
-        input_bits=bits(pair.input_qparams),
+        input_bits=bits(pair.input_qparams) if codes is None else codes[2] or 8,
         nbytes=sum(packed_nbytes(held) for held in (pair.weight, pair.bias) if held is not None),
     )

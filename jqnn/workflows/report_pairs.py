@@ -14,10 +14,11 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import trees
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.layers import kernel_shape
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.signature import argument_names
 from jqnn.graph.trace import Traceable, Traced
-from jqnn.workflows.equalize import like_quantized
+from jqnn.workflows.equalize import divided_by_input, like_quantized
 from jqnn.workflows.models import TrainingModeError
 from jqnn.workflows.shapes import Tracer
 
@@ -44,6 +45,7 @@ class Pair:
     bias: Any
     input_qparams: QParams | None
     output_qparams: QParams | None
+    input_gain: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +96,9 @@ class Pairing:
         """The pairs, after the first call of `leaves`."""
         traced: Any = self._tracer and self._tracer.traced
         self._require_same_layers(traced)
+        bodies = (body for node in traced.graph.nodes for body in node.subgraphs)
+        if inner := [node.layer for body in bodies for node in body.walk() if node.layer]:
+            warn(f"the report leaves out {_some(inner)}, inside a loop or branch. See sensitivity")
         try:
             traced = like_quantized(traced, self._qmodel)
         except ValueError as error:
@@ -123,7 +128,8 @@ class Pairing:
                 ", and ".join(f"only {side} has {_some(names)}" for side, names in extra if names)
             )
         for name, node in exact.items():
-            shapes = traced.values.shape(node.operands[1]), self._held(quantized[name], 1).shape
+            held = kernel_shape(quantized[name], self._held(quantized[name], 1).shape)
+            shapes = traced.values.shape(node.operands[1]), held
             if shapes[0] != shapes[1]:
                 raise MismatchError(
                     f"the weight of layer {name!r} has shape {shapes[0]} in model, "
@@ -132,6 +138,8 @@ class Pairing:
 
     def _pair(self, exact: Node, node: Node) -> Pair:
         weight, bias = self._held(node, 1), self._held(node, 2)
+        if node.op.startswith("mixed."):
+            return Pair(exact, node, weight, bias, None, None, self._held(node, 4))
         if not node.op.startswith("q."):
             return Pair(exact, node, weight, bias, None, None)
         # Codes keep their parameters through every move since the op that rounded them.
@@ -151,6 +159,10 @@ def _check_weights(pairs: Sequence[Pair], constants: Mapping[int, Any]) -> None:
     changed, unrelated = [], []
     for pair in pairs:
         exact, held, rounding = constants[pair.exact.operands[1]], pair.weight, 0.0
+        if pair.quantized.op.startswith("mixed."):
+            gain = 1 if pair.input_gain is None else np.asarray(pair.input_gain)
+            exact = divided_by_input(exact, pair.exact, 1 / np.atleast_1d(gain))
+            exact = exact.reshape(-1, exact.shape[-1]).T
         if isinstance(held, QTensor):
             steps = np.square(np.asarray(held.qparams.scale, np.float64))
             rounding = np.sqrt(steps.mean() * held.size)  # the norm of one step in every weight
@@ -171,7 +183,7 @@ def _check_weights(pairs: Sequence[Pair], constants: Mapping[int, Any]) -> None:
 
 
 def _layers(graph: Graph) -> dict[str, Node]:
-    return {node.layer: node for node in graph.nodes if node.layer}
+    return {node.layer: node for node in graph.nodes if node.layer and node.base != "embed"}
 
 
 def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:

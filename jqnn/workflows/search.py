@@ -9,6 +9,7 @@ import numpy as np
 
 from jqnn._util import PathLike
 from jqnn.core import checks
+from jqnn.graph.layers import held_by_layers
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.models import traceable
@@ -142,9 +143,10 @@ class _Study:
         self._batches, self._inputs = kept(batches), inputs
         self._tracer = Tracer(self._model, shapes, constraints)
         plan = Calibrator(self._tracer, [self._base])(self._batches, inputs)[0].plan
-        self._names = list(plan.settings)
+        self._roles = plan.roles
         by_weight: dict[int, list[str]] = {}
-        for name, layer in plan.layers.items():
+        for name in filter({**plan.layers, **plan.mixed}.__contains__, plan.roles.layers):
+            layer = plan.layers.get(name) or plan.mixed[name].node
             by_weight.setdefault(layer.operands[1], []).append(name)
         # Layers that share a weight change together, so that it stays one weight.
         self.units = {names[0]: names for names in by_weight.values()}
@@ -157,7 +159,7 @@ class _Study:
 
     def recipe(self, changes: Mapping[str, Any]) -> Recipe:
         by_layer = {name: change for unit, change in changes.items() for name in self.units[unit]}
-        return with_layers(self._base, self._names, by_layer)
+        return with_layers(self._base, self._roles, by_layer)
 
     def calibrations(self, recipes: Sequence[Recipe]) -> list[Calibration]:
         return Calibrator(self._tracer, recipes)(self._batches, self._inputs)
@@ -166,7 +168,7 @@ class _Study:
 def _with_layers_of(qmodel: QModel, other: QModel, names: Sequence[str]) -> QModel:
     (program, constants), (their_program, theirs) = parts(qmodel), parts(other)
     own, given = (
-        [value for node in p.graph.nodes if node.layer in names for value in node.inputs[1:3]]
+        [value for node, held in held_by_layers(p.graph) if node.layer in names for value in held]
         for p in (program, their_program)
     )
     taken = {

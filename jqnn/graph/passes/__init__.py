@@ -9,6 +9,7 @@ from jqnn.graph.passes.joining import join_codes
 from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
+from jqnn.graph.passes.nested import find_inner_linears
 from jqnn.graph.passes.regions import attach_biases, find_softmaxes
 
 
@@ -19,6 +20,7 @@ def simplify(graph: Graph, values: Values) -> Graph:
         postpone_broadcasts,
         fold_constants,
         find_linears,
+        find_inner_linears,
         cancel_transposes,
         name_layers,
         fold_affine,

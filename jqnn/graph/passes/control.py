@@ -53,6 +53,17 @@ def with_subgraphs(node: Node, graphs: Sequence[Graph]) -> Node:
     return node.replace(options={**node.options, **dict(zip(names, graphs, strict=True))})
 
 
+def map_nodes(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+    """Change each node in the order in which they run, inside loops and branches too."""
+
+    def changed(node: Node) -> Node:
+        if node.op in OPS:
+            node = with_subgraphs(node, [map_nodes(body, change) for body, _ in bindings(node)])
+        return change(node)
+
+    return Graph(graph.inputs, tuple(map(changed, graph.nodes)), graph.outputs)
+
+
 def within_subgraphs(
     graph: Graph, values: Values, rewrite: Callable[[Graph, Values], Graph]
 ) -> Graph:

@@ -1,42 +1,65 @@
 """Saying why each remaining float node is float."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 from jqnn.graph.builder import Values
+from jqnn.graph.dims import resolve
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.op import Kind
+from jqnn.graph.passes import control
 from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, coded_inputs, moves_values
-from jqnn.graph.run import FOREIGN
+from jqnn.graph.run import FOREIGN, kind
 
 _SMALL_TABLE = 4096  # values: too few to be worth a warning
 
 
 def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> Graph:
     """Set `why_float` on the nodes that compute in floats. `skipped` has the layers' reasons."""
-    nodes, from_codes = [], set[int]()
-    for node in graph.nodes:
+    from_codes = set[int]()
+
+    def explained(node: Node) -> Node:
         inputs = coded_inputs(node, values)
         if node.op in ("dequantize", "q.conv", "q.linear", "q.dot") or (
             inputs and from_codes >= set(inputs)
         ):
             from_codes.update(() if node.layer in skipped else node.outputs)
         if node.layer in skipped:
-            node = node.replace(why_float=skipped[node.layer])
-        elif computes_floats(node, values):
-            node = node.replace(why_float=_reason(node, values, from_codes))
-        nodes.append(node)
-    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+            return node.replace(why_float=skipped[node.layer])
+        if node.op not in control.OPS and computes_floats(node, values):
+            return node.replace(why_float=_reason(node, values, from_codes))
+        return node
+
+    return control.map_nodes(graph, explained)
 
 
-def has_float_weights(node: Node, values: Values) -> bool:
-    """Whether `node` is not a layer, but reads float weights or holds a step that may."""
-    if node.layer:
-        return False
-    if _is_embedding(node, values):
-        return values.constants[node.input].size > _SMALL_TABLE
-    if node.op in CONTRACTIONS:
-        return any(map(values.is_weight, node.operands))
-    nested = (inner for graph in node.subgraphs for inner in graph.walk())
-    return any(inner.op in CONTRACTIONS and values.is_float(inner.output) for inner in nested)
+def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
+    """The nodes that are no layers, but read float weights or parts that a loop picks of them."""
+    sources = {
+        inner: node.operands[place]
+        for node in graph.walk()
+        if node.op in control.OPS
+        for body, places in control.bindings(node)
+        for place, inner in zip(places, body.inputs, strict=True)
+        if place not in control.carried(node)
+    }
+    picks = (n for n in graph.walk() if kind(n) is Kind.MOVE or n.op == "convert")
+    sources |= {value: node.input for node in picks for value in node.outputs}
+    embedded = {node.output for node in graph.walk() if node.op in GATHERS}
+
+    def is_weight(value: int) -> bool:
+        if values.is_weight(value):
+            return True
+        while value in sources and value not in embedded and not values.is_weight(value):
+            value = sources[value]
+        return values.is_weight(value) and len(values.shape(value)) > 1
+
+    for node in graph.walk():
+        if _is_embedding(node, values):
+            if math.prod(resolve(values.shape(node.input), {})) > _SMALL_TABLE:
+                yield node
+        elif node.op in CONTRACTIONS and not node.layer and any(map(is_weight, node.operands)):
+            yield node
 
 
 def _is_embedding(node: Node, values: Values) -> bool:
@@ -55,17 +78,15 @@ def computes_floats(node: Node, values: Values) -> bool:
 
 def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
     if _is_embedding(node, values):
-        return "embedding tables are not quantized"
+        return "it is no look-up of whole rows of a table, or the recipe skips the table"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
     if node.op in CONTRACTIONS:
-        if has_float_weights(node, values):
+        if any(map(values.is_weight, node.operands)):
             if not all(map(values.is_float, node.operands)):
                 return "its other operand holds integers"
             return "its constant operand is not one weight matrix or kernel"
         return "neither operand is a constant weight"
-    if node.op in ("scan", "while", "switch"):
-        return "loops and branches are not quantized"
     if node.op == "map" and not coded_inputs(node, values) and values.is_float(node.input):
         return "it can be too steep for a rounded input"
     if not coded_inputs(node, values):

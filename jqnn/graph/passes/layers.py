@@ -7,8 +7,10 @@ from collections import Counter
 import numpy as np
 
 from jqnn.graph.builder import Builder, Values
-from jqnn.graph.dims import is_fixed
+from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.passes import control
+from jqnn.graph.passes.rules import tied_tables
 
 
 def find_linears(graph: Graph, values: Values) -> Graph:
@@ -33,10 +35,10 @@ def _has_matrix_weight(node: Node, values: Values) -> bool:
 
 def _linear(builder: Builder, node: Node) -> int:
     values = builder.values
-    weight_first = node.input in values.constants
+    weight_first = values.is_weight(node.input)
     sides = list(zip(node.operands, node.options["axes"][0], strict=True))
     (x, x_inner), (w, w_inner) = sides[::-1] if weight_first else sides
-    x_shape, w_shape = values.shape(x), values.constants[w].shape
+    x_shape, w_shape = values.shape(x), resolve(values.shape(w), {})
     x_outer = [axis for axis in range(len(x_shape)) if axis not in x_inner]
     w_outer = [axis for axis in range(len(w_shape)) if axis not in w_inner]
     rows, features = [x_shape[a] for a in x_outer], [w_shape[a] for a in w_outer]
@@ -57,18 +59,20 @@ def _linear(builder: Builder, node: Node) -> int:
 def name_layers(graph: Graph, values: Values) -> Graph:
     """Name each layer by its weight's path, else by its name stack, else by its position."""
     unnamed = {op: itertools.count() for op in ("conv", "linear")}
-    uses, nodes = Counter[str](), []
-    for node in graph.nodes:
-        if (op := node.op.removeprefix("q.")) in unnamed and _is_layer(node, values):
-            path = _layer_path(values.paths.get(node.operands[1], ""))
-            name = path or node.scope or f"{op}_{next(unnamed[op])}"
-            node = node.replace(layer=f"{name}:{uses[name]}" if uses[name] else name)
-            uses[name] += 1
-        nodes.append(node)
-    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+    uses = Counter[str]()
+
+    def named(node: Node) -> Node:
+        if node.base not in unnamed or not _is_layer(node, values):
+            return node
+        path = layer_path(values.paths.get(node.operands[1], ""))
+        name = path or node.scope or f"{node.base}_{next(unnamed[node.base])}"
+        uses[name] += 1
+        return node.replace(layer=f"{name}:{uses[name] - 1}" if uses[name] > 1 else name)
+
+    return control.map_nodes(graph, named)
 
 
-def _layer_path(weight: str) -> str:
+def layer_path(weight: str) -> str:
     """Only the last "value" is Flax's box. One before it is a layer, as in attention."""
     parts = weight.split("/")
     parts = parts[:-1] if parts[-1] == "value" else parts
@@ -76,18 +80,17 @@ def _layer_path(weight: str) -> str:
 
 
 def _is_layer(node: Node, values: Values) -> bool:
-    is_integer = node.op.startswith("q.")
-    return node.operands[1] in values.constants and (
-        is_integer or all(map(values.is_float, node.operands))
-    )
+    is_known = node.operands[1] in values.constants or node.operands[1] in values.stepwise
+    return is_known and (node.op != node.base or all(map(values.is_float, node.operands)))
 
 
 def fold_affine(graph: Graph, values: Values) -> Graph:
     """Fold the constant per-channel steps after a layer, such as BatchNorm, into the layer."""
     builder, folded = Builder(values), set[int]()
+    tied = {layer.layer for layer in tied_tables(graph, values).values()}
     for node in graph.nodes:
         if node.layer:
-            builder.add(_absorb(node, graph, values, folded))
+            builder.add(_absorb(node, graph, values, folded, node.layer in tied))
         elif folded.intersection(node.outputs):
             builder.alias(node.output, next(v for v in node.operands if v not in values.constants))
         else:
@@ -95,7 +98,8 @@ def fold_affine(graph: Graph, values: Values) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
-def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int]) -> Node:
+def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int], is_tied: bool) -> Node:
+    """A weight that is also an embedding table takes no gain, so that it stays one tensor."""
     x, w = layer.operands
     weight = values.constants[w]
     features, value = weight.shape[-1], layer.output
@@ -104,7 +108,7 @@ def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int]) -> Node
     while (node := graph.sole_reader(value)) is not None:
         if node.op not in ("reshape", "convert") or not values.is_float(node.output):
             step = _affine_step(node, value, features, values)
-            if step is None or not np.isfinite(step).all():
+            if step is None or not np.isfinite(step).all() or (is_tied and np.any(step[0] != 1)):
                 break
             gain, shift = gain * step[0], shift * step[0] + step[1]
             has_bias |= node.op in ("add", "sub")

@@ -61,7 +61,7 @@ def prepare_qat(
     recipe = Recipe.from_dict(content | {"rules": [*content["rules"], {"match": "*", **_UNUSED}]})
     found = modes(model, variables, flags)
     tracer = Tracer(found.evaluated(found.params, found.state), shapes, constraints)
-    (calibration,) = Calibrator(tracer, [recipe], tracks=True)(batches, inputs)
+    (calibration,) = Calibrator(tracer, [recipe], "training")(batches, inputs)
     return QAT(found, calibration, seed)
 
 
@@ -131,7 +131,9 @@ class QAT:
             if checks.is_float(leaf) and not checks.is_traced(leaf) and not np.isfinite(leaf).all():
                 raise ValueError(f"{name[2:]!r} holds NaN or infinity: training has diverged")
         model = self._model.evaluated(params["model"], state["model"])
-        plan = Plan(Planner(retrace(model, self._plan.traced.signature)), self._plan.recipe)
+        plan = Plan(
+            Planner(retrace(model, self._plan.traced.signature), "training"), self._plan.recipe
+        )
         names, qparams = quantizer_names(plan), self._qparams(params, state)
 
         def qparams_for(value: int, coding: Coding) -> QParams:

@@ -1,0 +1,255 @@
+"""Rounding the mixed layers one after another, each for the inputs that it really gets.
+
+All samples run side by side and pause at each layer, so memory holds their tensors at one place
+of the model. A scan over stacked layers is stepped through here, and stays a scan in the result.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn._util import warn
+from jqnn.calibration.coding import nearest
+from jqnn.calibration.layer import Fitted, Sample, fit
+from jqnn.core.convert import to_reals
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.entries import digest
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.mixed_ops import InputCoding, rescaled
+from jqnn.graph.passes.mixing import Mixed, mix
+from jqnn.graph.passes.nested import Site
+from jqnn.graph.passes.rules import group_count
+from jqnn.graph.qmodel import Program
+from jqnn.graph.stepping import Pause, Run, Stepper
+from jqnn.numerics.exact import as_float
+from jqnn.ops.convolution import Geometry
+from jqnn.workflows.mixed_plan import needs_data
+from jqnn.workflows.plan import Plan
+from jqnn.workflows.recipe import code_bits, observer_of, weight_coding
+
+Fits = dict[Any, Fitted]  # by the weight and its settings, so that entry points can share them
+
+
+class _Use(NamedTuple):
+    layer: str
+    steps: tuple[int, ...]
+
+
+def mix_layers(
+    plan: Plan,
+    samples: Sequence[list[Any]],
+    program: Program,
+    constants: dict[int, Any],
+    fits: Fits,
+) -> Program:
+    """`program` with its mixed layers and embedding tables on codes, which join `constants`."""
+    if not plan.mixed and not plan.tables:
+        return program
+    mixer = _Mixer(plan, fits)
+    mixer.calibrate(program, constants, samples)
+    used = (value for node in program.graph.walk() for value in node.outputs)
+    first_free = 1 + max(*used, *constants, len(plan.traced.values.types))
+    graph = mix(program.graph, constants, mixer.replacements(program.graph), first_free)
+    return dataclasses.replace(program, graph=graph)
+
+
+class _Mixer:
+    def __init__(self, plan: Plan, fits: Fits) -> None:
+        self._plan, self._fits, self._held = plan, fits, dict[_Use, tuple[Any, ...]]()
+        self._keys = {
+            _Use(name, steps): (digest(site.weight[steps].T), plan.settings[name], site.node.op)
+            for name, site in plan.mixed.items()
+            for steps in np.ndindex(site.steps)
+        }
+        self._unreached: set[str] = set()
+
+    def calibrate(self, program: Program, constants: Any, samples: Sequence[list[Any]]) -> None:
+        plan, counts = self._plan, collections.Counter(self._keys.values())
+        # A weight that is used again waits for all its inputs, and runs in floats until then.
+        gathered: dict[_Use, list[Sample]] = {
+            use: []
+            for use, key in self._keys.items()
+            if needs_data(plan.settings[use.layer])
+            and (plan.mixed[use.layer].is_repeated or counts[key] > 1)
+        }
+        pending = {use for use in self._keys if self._looks_at_data(use)}
+        stops = {node.output for node in program.graph.walk() if node.layer in plan.mixed}
+
+        def resumed(run: Run, y: Array | None) -> Pause | None:
+            try:
+                while (use := self._use(pause := run.send(y))) in gathered or (
+                    plan.mixed[use.layer].is_repeated
+                ):
+                    gathered.get(use, []).append(_sample(pause))
+                    (y,) = pause.runner.call(pause.node, pause.arguments)
+            except StopIteration:
+                return None
+            return pause
+
+        runs = [
+            Stepper(constants, program.signature.sizes([x.shape for x in inputs]), stops).run(
+                program.graph, list(map(jnp.asarray, inputs))
+            )
+            for inputs in (samples if pending else ())
+        ]
+        pauses: list[Any] = [resumed(run, None) for run in runs]
+        while pauses and pauses[0] is not None:
+            use = self._use(pauses[0])
+            inputs = list(map(_sample, pauses))
+            self._decide(use, inputs, inputs)
+            del inputs
+            pending.discard(use)
+            if not pending:
+                break
+            node = pauses[0].node.replace(**self._op(use.layer))
+            for index, run in enumerate(runs):
+                arguments = [pauses[index].arguments[0], *self._held[use]]
+                (y,) = pauses[index].runner.call(node, arguments)
+                pauses[index] = resumed(run, jax.block_until_ready(y))
+
+        for use in (use for use in self._keys if use not in self._held):
+            alike = (seen for u, seen in gathered.items() if self._keys[u] == self._keys[use])
+            self._decide(use, gathered.get(use, []), [each for seen in alike for each in seen])
+
+    def replacements(self, graph: Graph) -> dict[int, Mixed]:
+        """The mixed op for each float node of the integer program."""
+        plan, new = self._plan, dict[int, Mixed]()
+        if self._unreached:
+            warn(
+                f"no calibration sample reaches layer {min(self._unreached)!r}, so it finds the "
+                "range of its input as it runs. Give batches that take every branch"
+            )
+        for node in (node for node in graph.walk() if node.layer in plan.mixed):
+            steps = plan.mixed[node.layer].steps
+            each = [self._held[_Use(node.layer, at)] for at in np.ndindex(steps)]
+            held = _stacked(each, steps) if steps else each[0]
+            new[node.output] = Mixed(
+                **self._op(node.layer), held=held, layer=node.layer, scans=len(steps)
+            )
+        for name, (lookups, head) in plan.tables.items():
+            if head is None:
+                coding, table = weight_coding(plan.settings[name]), lookups[0].weight
+                key = digest(table), coding
+                if key not in self._fits:
+                    self._fits[key] = Fitted(nearest(table.astype(np.float32, copy=False), coding))
+            else:
+                key = self._keys[_Use(head, ())]
+            for site in lookups:
+                layer = name if head is None and site is lookups[0] else ""
+                held = self._fits[key].rows, self._fits[key].gain
+                new[site.node.output] = Mixed("mixed.embed", _lookup_options(site), held, layer)
+        return new
+
+    def _use(self, pause: Pause) -> _Use:
+        scans = len(self._plan.mixed[pause.node.layer].steps)
+        return _Use(pause.node.layer, pause.steps[len(pause.steps) - scans :])
+
+    def _looks_at_data(self, use: _Use) -> bool:
+        settings = self._plan.settings[use.layer]
+        is_static = settings.activations.mode == "static"
+        return is_static or (needs_data(settings) and self._keys[use] not in self._fits)
+
+    def _coding(self, name: str) -> InputCoding | None:
+        own = self._plan.settings[name].activations
+        if own.mode == "float":
+            return None
+        return InputCoding(own.dtype, own.symmetric, code_bits(own), self._plan.recipe.numerics)
+
+    def _op(self, name: str) -> dict[str, Any]:
+        site, coding = self._plan.mixed[name], self._coding(name)
+        options = {"codes": coding and dataclasses.astuple(coding)}
+        options["dtype"] = site.node.options["dtype"]
+        if site.node.op == "conv":
+            options["window"] = site.weight.shape[len(site.steps) : -2]
+            options["geometry"] = site.node.options["geometry"]
+        return {"op": f"mixed.{site.node.op}", "options": options}
+
+    def _decide(self, use: _Use, own: Sequence[Sample], all_uses: Sequence[Sample]) -> None:
+        site, settings = self._plan.mixed[use.layer], self._plan.settings[use.layer]
+        if not all(bool(jnp.isfinite(sample.x).all()) for sample in own):
+            raise ValueError(
+                f"the calibration data makes the model compute NaN or infinity, first in the input "
+                f"of layer {use.layer!r}"
+            )
+        if self._keys[use] not in self._fits:
+            self._fits[self._keys[use]] = self._fit(use, all_uses)
+        rows, correction, shift, gain = self._fits[self._keys[use]]
+        bias = self._plan.traced.values.constants.get(site.node.inputs[2])  # type: ignore[arg-type]
+        terms = [as_float(term) for term in (bias, correction) if term is not None]
+        span = None
+        if settings.activations.mode == "static":
+            own = [sample for sample in own if sample.x.size]
+            self._unreached.update(() if own else [use.layer])
+            span = _span(settings.activations, own, shift, gain) if own else None
+        total = functools.reduce(jnp.add, terms) if terms else None
+        self._held[use] = rows, total, shift, gain, span
+
+    def _fit(self, use: _Use, inputs: Sequence[Sample]) -> Fitted:
+        site, settings = self._plan.mixed[use.layer], self._plan.settings[use.layer]
+        weight = site.weight[use.steps].astype(np.float32, copy=False)
+        if not inputs or not needs_data(settings):
+            return Fitted(nearest(weight.reshape(-1, weight.shape[-1]).T, weight_coding(settings)))
+        coding = self._coding(use.layer)
+        return fit(
+            weight,
+            group_count(site.node),
+            inputs,
+            weight_coding(settings),
+            rounding=settings.weights.rounding,
+            rescale=settings.rescale,
+            activations=coding and _Simulated(coding, settings.activations.mode == "static"),
+            corrects_bias=settings.correct_bias,
+            is_table=use.layer in self._plan.tables,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Simulated:
+    coding: InputCoding
+    is_static: bool
+
+    def __call__(self, x: Array) -> Array:
+        span = jnp.stack([x.min(), x.max()]) if self.is_static else None
+        return to_reals(self.coding.rounded(x, span))
+
+
+def _sample(pause: Pause) -> Sample:
+    geometry = pause.runner.options(pause.node).get("geometry")
+    return Sample(as_float(pause.arguments[0]), geometry and Geometry(*geometry))
+
+
+def _span(settings: Any, inputs: Sequence[Sample], shift: Any, gain: Any) -> Array:
+    observer = observer_of(settings)
+    state = observer.init()
+    for sample in inputs:
+        state = observer.update(state, rescaled(sample.x, shift, gain))
+    return jnp.stack(observer.finish(state)) * np.float32(settings.clip)
+
+
+def _stacked(each: Sequence[tuple[Any, ...]], steps: tuple[int, ...]) -> tuple[Any, ...]:
+    """What the steps of a layer hold, as one. A step without some part gets an idle one."""
+
+    def joined(parts: Sequence[Any], idle: float) -> Any:
+        like = next((part for part in parts if part is not None), None)
+        if like is None:
+            return None
+        filled = [jnp.full_like(like, idle) if part is None else part for part in parts]
+        whole = jax.tree.map(lambda *x: jnp.stack(x).reshape(*steps, *x[0].shape), *filled)
+        # Moving it turns stack dimensions into axes of its parameters, as a file holds them.
+        return whole[:] if isinstance(whole, QTensor) else whole
+
+    return tuple(map(joined, zip(*each, strict=True), (0, 0, 0, 1, 0)))
+
+
+def _lookup_options(site: Site) -> Mapping[str, Any]:
+    node: Node = site.node
+    collapsed = node.options["axes"][1]
+    row = tuple(size for axis, size in enumerate(node.options["sizes"]) if axis not in collapsed)
+    return {"row": row, "fill": node.options.get("fill"), "dtype": str(site.weight.dtype)}
