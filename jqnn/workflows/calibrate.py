@@ -4,14 +4,18 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jqnn._util import warn
 from jqnn.calibration.observers import MinMax, Range
 from jqnn.data.batches import arguments, example_count
+from jqnn.graph.entries import digest
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
+from jqnn.workflows.distributed import Peers, Shards
 from jqnn.workflows.mixed_plan import needs_data
 from jqnn.workflows.plan import Plan, Planner, Purpose
 from jqnn.workflows.probe import Needs, Probe, Statistics
@@ -44,17 +48,22 @@ class Calibrator:
         self._main: _Stage | None = None
 
     def __call__(
-        self, batches: Iterable[Any], inputs: Callable[[Any], Any] | None
+        self,
+        batches: Iterable[Any],
+        inputs: Callable[[Any], Any] | None,
+        peers: Peers | None = None,
     ) -> list[Calibration]:
-        variety, current = diagnose.Variety(), self._main
+        """With `peers`, it is as if the batches of all of them had come one after another."""
+        peers = peers or Peers()
+        variety, current, shards = diagnose.Variety(), self._main, Shards(inputs, peers)
         found: dict[int, Statistics] = {}
-        samples = {recipe.samples: _Reservoir(recipe.samples) for recipe in self._recipes}
-        for index, args in enumerate(map(variety.see, arguments(batches, inputs))):
+        samples = {r.samples: _Reservoir(r.samples, peers.index) for r in self._recipes}
+        for index, args in enumerate(map(variety.see, arguments(batches, shards))):
             if not example_count(args):
                 continue
             current = self._stage(index, args, current)
             for place, probe in enumerate(current.probes):
-                new = probe(index, args)
+                new = probe(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
             if current is self._main and any(map(keeps_samples, current.plans)):
                 for reservoir in samples.values():
@@ -63,9 +72,44 @@ class Calibrator:
             raise ValueError(
                 "batches is empty: calibration needs at least one batch of typical inputs"
             )
+        if peers.count > 1:
+            found = self._merged(peers, self._main, found, variety)
+            for reservoir in samples.values():
+                reservoir.share(peers)
         self._diagnose(self._main, found[0], variety)
         pairs = zip(self._main.plans, self._main.places, strict=True)
         return [Calibration(p, found[at], samples[p.recipe.samples].pieces) for p, at in pairs]
+
+    def _merged(
+        self, peers: Peers, stage: "_Stage", found: dict[int, Statistics], variety: diagnose.Variety
+    ) -> dict[int, Statistics]:
+        """The statistics of all processes, for a trace that takes the shapes of all of them."""
+        signature = stage.traced.signature
+        subjects = peers.share(_subject(stage))
+        for index, subject in enumerate(subjects):
+            if differing := [name for name, own in subject.items() if own != subjects[0][name]]:
+                raise ValueError(
+                    f"distributed=True needs the same {differing[0]} in every process, "
+                    f"but process {index} differs from process 0"
+                )
+        leaves, structure = jax.tree.flatten(found)
+        shared = peers.share((leaves, self._tracer.seen, variety.constants is None))
+        for index, (_, seen, varies) in enumerate(shared):
+            variety.constants = None if varies else variety.constants
+            for shapes in ([tuple(shape) for shape in each] for each in seen):
+                if shapes not in self._tracer.seen:
+                    zeros = map(jnp.zeros, shapes, (t.dtype for t in signature.types))
+                    try:
+                        self._stage(0, jax.tree.unflatten(signature.arguments, zeros), None)
+                    except ValueError as error:
+                        raise ValueError(f"process {index} has other shapes: {error}") from error
+            if self._tracer.why_fixed and seen[0] != shared[0][1][0]:
+                raise ValueError(
+                    f"the model's code needs fixed sizes, but the first batch of process {index} "
+                    f"has the shapes {seen[0]}, and that of process 0 has {shared[0][1][0]}"
+                )
+        each = [jax.tree.unflatten(structure, leaves) for leaves, _, _ in shared]
+        return {at: functools.reduce(Statistics.merge, (own[at] for own in each)) for at in found}
 
     def _stage(self, index: int, args: tuple[Any, ...], last: "_Stage | None") -> "_Stage":
         traced = self._tracer.for_batch(index, args)
@@ -129,6 +173,18 @@ class _Stage:
         self.labels = [probe.labels for probe in self.probes]
 
 
+def _subject(stage: _Stage) -> dict[str, Any]:
+    """What processes must agree on, for their statistics to mean the same."""
+    first = stage.plans[0]
+    weights = [first.floats(layer)[0] for layer in first.layers.values()]
+    weights += [site.weight for site in first.mixed.values()]
+    return {
+        "recipe": [plan.recipe.to_yaml() for plan in stage.plans],
+        "model": [stage.labels, [list(plan.settings) for plan in stage.plans]],
+        "weights": [digest(weight)[-1] for weight in weights],
+    }
+
+
 def _measures(plan: Plan) -> tuple[int, tuple[int, ...]]:
     return id(plan.traced), tuple(plan.placement.measured)
 
@@ -151,8 +207,8 @@ def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
 class _Reservoir:
     """A seeded choice among all the pieces of batches: the fewest that hold `size` examples."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._random = size, np.random.default_rng(0)
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._random = size, np.random.default_rng(seed)
         self._held: list[tuple[float, list[Any]]] = []
 
     @property
@@ -164,5 +220,15 @@ class _Reservoir:
             # A copy, since a loader may fill the same array again.
             own = [x.copy() for x in piece]
             self._held = sorted([*self._held, (self._random.random(), own)], key=lambda e: e[0])
-            counts = np.cumsum([example_count(inputs) for _, inputs in self._held])
-            del self._held[int(np.searchsorted(counts, self._size)) + 1 :]
+            del self._held[self._needed([example_count(inputs) for inputs in self.pieces]) :]
+
+    def share(self, peers: Peers) -> None:
+        """Make the choice among the pieces of all processes. Only those chosen are sent."""
+        offers = peers.share([(rank, example_count(piece)) for rank, piece in self._held])
+        ranked = sorted(offer for own in offers for offer in own)
+        chosen = {rank for rank, _ in ranked[: self._needed([count for _, count in ranked])]}
+        sent = peers.share([entry for entry in self._held if entry[0] in chosen])
+        self._held = sorted(((r, piece) for own in sent for r, piece in own), key=lambda e: e[0])
+
+    def _needed(self, counts: Sequence[int]) -> int:
+        return int(np.searchsorted(np.cumsum(counts), self._size)) + 1

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jqnn.calibration import histogram
 from jqnn.calibration.bias import InputSums, sums_per_example
@@ -32,6 +34,8 @@ from jqnn.ops.convolution import Geometry
 
 # A larger batch runs in pieces, since a model's tensors take many times the memory of its input.
 _MOST_INPUT_BYTES = 16_000_000
+
+Devices = tuple[Any, ...]
 
 
 class Needs(NamedTuple):
@@ -87,27 +91,41 @@ class Probe:
         read = (*tensors, *(layer.input for layer in self._layers), *self._addends.values())
         self._graph = Graph(graph.inputs, graph.nodes, read)
         self._constants = jax.tree.map(jnp.asarray, traced.values.constants if read else {})
+        self._copies: dict[Devices, Any] = {}
         self._can_split = can_split(self._graph, self._signature)
         self._compiled = jax.jit(self._measure)
 
-    def __call__(self, index: int, args: tuple[Any, ...]) -> Statistics:
-        parts = (self._statistics(index, piece) for piece in self.pieces(args))
+    def __call__(self, index: int, args: tuple[Any, ...], devices: Devices = ()) -> Statistics:
+        """With several `devices`, each takes its share of the examples."""
+        pieces = self.pieces(args, len(devices) or 1)
+        parts = (self._statistics(index, piece, devices) for piece in pieces)
         found = functools.reduce(Statistics.merge, parts)
         once = Averages(jnp.float32(1), found.ranges, found.ranges)
         return found._replace(averages=dict.fromkeys(self._needs.momentums, once))
 
-    def pieces(self, args: tuple[Any, ...]) -> Iterator[list[Any]]:
-        """The graph's inputs for each part of a batch."""
+    def pieces(self, args: tuple[Any, ...], multiple: int = 1) -> Iterator[list[Any]]:
+        """The graph's inputs for each part of a batch, in a `multiple` of examples if it can be."""
         leaves = self._signature.leaves(args)
         pieces = -(-sum(x.nbytes for x in leaves) // _MOST_INPUT_BYTES) if self._can_split else 1
         if pieces <= 1:
             yield leaves
         else:
-            batch, size = len(leaves[0]), -(-len(leaves[0]) // pieces)
+            batch, size = len(leaves[0]), -(-len(leaves[0]) // (pieces * multiple)) * multiple
             yield from ([x[at : at + size] for x in leaves] for at in range(0, batch, size))
 
-    def _statistics(self, index: int, inputs: list[Any]) -> Statistics:
-        ranges, finite, counts, sums = jax.device_get(self._compiled(self._constants, *inputs))
+    def _run(self, inputs: list[Any], devices: Devices) -> Any:
+        if len(devices) < 2:
+            return self._compiled(self._constants, *inputs)
+        mesh = Mesh(np.array(devices), ("examples",), axis_types=(AxisType.Auto,))
+        whole, split = (NamedSharding(mesh, spec) for spec in (P(), P("examples")))
+        places = [split if x.ndim and len(x) % len(devices) == 0 else whole for x in inputs]
+        with jax.set_mesh(mesh):  # in place of the caller's, which may span other devices
+            if devices not in self._copies:
+                self._copies = {devices: jax.device_put(self._constants, whole)}
+            return self._compiled(self._copies[devices], *jax.device_put(inputs, places))
+
+    def _statistics(self, index: int, inputs: list[Any], devices: Devices) -> Statistics:
+        ranges, finite, counts, sums = jax.device_get(self._run(inputs, devices))
         if not finite.all():
             raise ValueError(
                 f"batch {index} makes the model compute NaN or infinity, "

@@ -18,7 +18,8 @@ from jqnn.graph.passes.placement import Coding
 from jqnn.graph.qmodel import QModel
 from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.compensate import compensate
-from jqnn.workflows.mix import Fits, mix_layers
+from jqnn.workflows.distributed import Peers
+from jqnn.workflows.mix import Fits, Mixer
 from jqnn.workflows.models import traceable
 from jqnn.workflows.plan import Purpose
 from jqnn.workflows.recipe import Recipe, as_recipe, layer_settings
@@ -34,6 +35,7 @@ def quantize_model(
     inputs: Any = None,
     shapes: Any = None,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = (),
+    distributed: bool = False,
 ) -> Any:
     """A `QModel` that is called as `model` is, calibrated in one pass over `batches`.
 
@@ -51,29 +53,35 @@ def quantize_model(
         shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, h, w, 3"`.
             By default the leading size is open, as is any that varies between batches.
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 1024"`.
+        distributed: Every process that `jax.distributed` has joined makes this call, with its own
+            batches. All get the model that is calibrated on all the batches.
     """
-    recipe = as_recipe(recipe)
+    with Peers(distributed) as peers:
+        given = {"batches": batches, "inputs": inputs, "shapes": shapes, "constraints": constraints}
+        return _quantized(model, variables, as_recipe(recipe), peers, **given)
 
+
+def _quantized(model: Any, variables: Any, recipe: Recipe, peers: Peers, **data: Any) -> Any:
     def calibrated(
         model: Any, batches: Any, inputs: Any, shapes: Any, constraints: Any, purpose: Purpose
     ) -> Calibration:
         tracer = Tracer(traceable(model, variables), shapes, constraints or ())
-        return Calibrator(tracer, [recipe], purpose)(batches, inputs)[0]
+        return Calibrator(tracer, [recipe], purpose)(batches, inputs, peers)[0]
 
     if not isinstance(model, Mapping) or callable(model):
-        return build(calibrated(model, batches, inputs, shapes, constraints, "model"))
-    given = _by_entry(model, batches=batches, inputs=inputs, shapes=shapes, constraints=constraints)
-    qmodels, fits, names = {}, Fits(), list[str]()
+        return build(calibrated(model, **data, purpose="model"))
+    given = _by_entry(model, **data)
+    mixers, fits, names = {}, Fits(), list[str]()
     for name, arguments in given.items():
         try:
             calibration = calibrated(model[name], **arguments, purpose="entry point")
         except (TypeError, ValueError) as error:
             error.args = (f"entry point {name!r}: {error}",)
             raise
-        qmodels[name] = build(calibration, fits)
+        mixers[name] = _calibrated_mixer(calibration, fits)
         names += calibration.plan.settings
     layer_settings(recipe, names)  # a rule has to fit a layer of one of them
-    return EntryPoints(qmodels)
+    return EntryPoints({name: mixer.model() for name, mixer in mixers.items()})
 
 
 def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str, Any]]:
@@ -93,7 +101,11 @@ def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str
     }
 
 
-def build(calibration: Calibration, fits: Fits | None = None) -> QModel:
+def build(calibration: Calibration) -> QModel:
+    return _calibrated_mixer(calibration, Fits()).model()
+
+
+def _calibrated_mixer(calibration: Calibration, fits: Fits) -> Mixer:
     plan, input_qparams = calibration.plan, dict[str, QParams]()
 
     def qparams_for(value: int, coding: Coding) -> QParams:
@@ -110,5 +122,6 @@ def build(calibration: Calibration, fits: Fits | None = None) -> QModel:
 
     program, constants = plan.assemble(qparams_for, plan.weight_clip, bias_for)
     compensate(calibration, program, constants, input_qparams)
-    fits = Fits() if fits is None else fits
-    return QModel(mix_layers(plan, calibration.samples, program, constants, fits), constants)
+    mixer = Mixer(plan, program, constants, fits)
+    mixer.calibrate(calibration.samples)
+    return mixer

@@ -33,7 +33,7 @@ class Tracer:
             shapes, constraints = model.sizes
         self._model, self._shapes = model, shapes
         self._constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
-        self._seen: list[Shapes] = []
+        self.seen: list[Shapes] = []
         self._last: Traced | None = None
         self.traced: Traced | None = None
         self.why_fixed = ""  # set if some size had to stay fixed
@@ -50,12 +50,12 @@ class Tracer:
             raise type(error)(f"batch {index}: {error}") from None
         for known in (self.traced, self._last):
             if known is not None and _fits(known, shapes):
-                if shapes not in self._seen and len(self._seen) < _MOST_CHECKS:
+                if shapes not in self.seen and len(self.seen) < _MOST_CHECKS:
                     self._require_same_branches(known, args, f"batch {index}")
                 self._remember(shapes)
                 return known
 
-        structure, first = self.traced.signature.arguments, self._seen[0]
+        structure, first = self.traced.signature.arguments, self.seen[0]
         args = jax.tree.unflatten(structure, self.traced.signature.leaves(args))
         if list(map(len, shapes)) != list(map(len, first)):
             raise ValueError(
@@ -70,8 +70,8 @@ class Tracer:
 
     def _remember(self, shapes: Shapes) -> None:
         # Only which sizes vary together matters, and a few batches show that.
-        if shapes not in self._seen:
-            self._seen = [*self._seen[:64], shapes]
+        if shapes not in self.seen:
+            self.seen = [*self.seen[:64], shapes]
 
     def _first(self, args: tuple[Any, ...]) -> Traced:
         self._remember([leaf.shape for leaf in jax.tree.leaves(args)])
@@ -90,7 +90,7 @@ class Tracer:
             ) from error
 
     def _open(self, args: tuple[Any, ...]) -> Traced | None:
-        for shapes in open_shapes(self._seen):
+        for shapes in open_shapes(self.seen):
             try:
                 named = jax.tree.unflatten(jax.tree.structure(args), shapes)
                 return self._require_same_branches(trace(self._model, args, named), args, "a batch")
