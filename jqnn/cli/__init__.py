@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jqnn._text import printable
 from jqnn._util import first_line
-from jqnn.cli import commands, exchange  # noqa: F401 (each adds its commands to the app)
+from jqnn.cli import commands, exchange, text  # noqa: F401 (each adds its commands to the app)
 from jqnn.cli.options import app
 
 

@@ -12,10 +12,12 @@ from typer import Argument, Option
 import jqnn
 from jqnn._text import printable
 from jqnn._util import replacing, writable_file
-from jqnn.cli import output, sources
+from jqnn.cli import output, sources, text
 from jqnn.cli.options import (
     BatchSize,
     Data,
+    Entry,
+    EvalWindows,
     File,
     ImageSize,
     Json,
@@ -25,40 +27,62 @@ from jqnn.cli.options import (
     Out,
     RecipeName,
     Std,
+    Window,
     app,
+    refuse,
     require_other_file,
 )
 from jqnn.data.examples import Arrays, Examples, from_arrays
 from jqnn.graph import trees
 from jqnn.graph.qmodel import QModel, parts
-from jqnn.interop.opening import open_model
+from jqnn.interop.opening import open_any
 from jqnn.interop.ports import ports
 from jqnn.workflows.evaluate import evaluate, predict
 from jqnn.workflows.models import traceable
 
-_CALIBRATE_EVERY = 8
+_CALIBRATE_EVERY, _BATCH_SIZE = 8, 16
+_NOT_FOR_TEXT = "does not apply to a text"
 
 
 @app.command()
 def quantize(
     model: Model,
     data: Data,
-    recipe: RecipeName = "w8a8",
+    recipe: RecipeName = None,
     out: Out = None,
     key: Keys = None,
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
     calibrate_every: Annotated[
-        int, Option(min=2, help="Calibrate on every nth example, and compare on the others.")
-    ] = _CALIBRATE_EVERY,
-    batch_size: BatchSize = 16,
+        int | None,
+        Option(min=2, help="Calibrate on every nth example (8), and compare on the others."),
+    ] = None,
+    batch_size: BatchSize = None,
+    eval_data: Annotated[
+        Path | None, Option(help="A text to compare on, in place of the rest of --data.")
+    ] = None,
+    window: Window = None,
+    calibration_windows: Annotated[
+        int | None, Option(min=1, help="The windows of a text that calibrate (16).")
+    ] = None,
+    eval_windows: EvalWindows = None,
+    int8_cache: Annotated[
+        bool, Option("--int8-cache", help="Give a language model an int8 key-value cache.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model, and report its size, speed and agreement with float."""
-    require_other_file("--out", out, data, Path(recipe), sources.file_of(model))
+    """Quantize a model, and report its size, speed and agreement with float, or perplexity."""
+    require_other_file("--out", out, data, eval_data, Path(recipe or ""), sources.file_of(model))
     job = _Job(model, recipe, out, calibrate_every, batch_size)
+    options = text.Options(eval_data, window, calibration_windows, eval_windows, int8_cache or None)
     module, variables = sources.load_model(model)
+    if text.is_text_for(module, data):
+        refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
+        refuse(_NOT_FOR_TEXT, calibrate_every=calibrate_every, batch_size=batch_size)
+        output.show(text.quantize(model, module, job.recipe(module), data, out, options), as_json)
+        return
+    options.refuse(data)
     examples, metadata = sources.examples_for_model(
         module, data, key or (), sources.picture_changes(image_size, mean, std)
     )
@@ -73,7 +97,7 @@ def report(
         Path | None, Argument(metavar="[FILE]", help="MODEL as jqnn saved it after quantizing.")
     ] = None,
     recipe: Annotated[
-        str | None, Option(help="Without FILE: the preset or YAML file to quantize with (w8a8).")
+        str | None, Option(help="Without FILE: the preset or YAML file to quantize with.")
     ] = None,
     html: Annotated[Path | None, Option(help="Write a page with plots to this file.")] = None,
     key: Keys = None,
@@ -84,7 +108,9 @@ def report(
         int | None,
         Option(min=2, help="Without FILE: calibrate on every nth example (8), and leave it out."),
     ] = None,
-    batch_size: BatchSize = 16,
+    batch_size: BatchSize = None,
+    window: Window = None,
+    entry: Entry = None,
     as_json: Json = False,
 ) -> None:
     """Show which layers lose the most accuracy to quantization."""
@@ -96,14 +122,24 @@ def report(
             )
     if html is not None:
         writable_file(html)
-    source = file or Path(recipe or "w8a8")
-    require_other_file("--html", html, data, source, sources.file_of(model))
-    saved = None if file is None else open_model(file)
-    job = _Job(model, recipe or "w8a8", None, calibrate_every or _CALIBRATE_EVERY, batch_size)
+    require_other_file("--html", html, data, file or Path(recipe or ""), sources.file_of(model))
+    saved = None
+    if file is None:
+        refuse("picks an entry point of FILE, but there is no FILE", entry=entry)
+    else:
+        found = open_any(file)
+        saved = sources.pick(found, file, entry or text.scoring_entry(found))
+    job = _Job(model, recipe, None, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
-    examples, _ = sources.examples_for_model(
-        module, data, key or (), sources.picture_changes(image_size, mean, std), saved
-    )
+    if text.is_text_for(module, data):
+        refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
+        examples = text.examples(module, data, window)
+        job.batch_size = batch_size or 1
+    else:
+        text.Options(window=window).refuse(data)
+        examples, _ = sources.examples_for_model(
+            module, data, key or (), sources.picture_changes(image_size, mean, std), saved
+        )
     if saved is None:
         qmodel, _, examples = job.quantize(module, variables, examples)
     else:
@@ -113,7 +149,7 @@ def report(
         if len(examples) < size:
             raise ValueError(f"the model takes batches of {size}, but has {len(examples)} examples")
         examples = examples.only(examples.indices[: len(examples) // size * size])
-    batches = _batches(examples, size or batch_size, "Comparing")
+    batches = _batches(examples, size or job.batch_size, "Comparing")
     result = jqnn.report(module, qmodel, batches, variables=variables)
     if html is not None:
         result.save_html(html)
@@ -121,7 +157,7 @@ def report(
 
 
 @app.command()
-def demo(recipe: RecipeName = "w8a8", out: Out = None, as_json: Json = False) -> None:
+def demo(recipe: RecipeName = None, out: Out = None, as_json: Json = False) -> None:
     """Train a small CNN on handwritten digits and quantize it. Needs no network and no files."""
     from jqnn.zoo import digits
 
@@ -139,12 +175,22 @@ def run(
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
-    batch_size: BatchSize = 16,
+    batch_size: BatchSize = None,
+    entry: Entry = None,
+    window: Window = None,
+    eval_windows: EvalWindows = None,
     as_json: Json = False,
 ) -> None:
-    """Run a model file on pictures or arrays."""
+    """Run a model file on pictures or arrays, or find its perplexity on a text."""
     require_other_file("--out", out, data, file)
-    qmodel = open_model(file)
+    found, options = open_any(file), text.Options(window=window, eval_windows=eval_windows)
+    if text.is_text_for(found, data):
+        refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
+        refuse(_NOT_FOR_TEXT, out=out, batch_size=batch_size, entry=entry)
+        text.score(found, data, options, as_json)
+        return
+    options.refuse(data)
+    qmodel = sources.pick(found, file, entry or text.scoring_entry(found))
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
     if len(own := [port.name for port in ports(qmodel, "outputs")]) == len(set(own)) == len(names):
@@ -154,7 +200,7 @@ def run(
     examples = sources.examples_for_saved(
         qmodel, data, key or (), sources.picture_changes(image_size, mean, std)
     )
-    size = _fixed_batch_size(qmodel) or min(batch_size, len(examples))
+    size = _fixed_batch_size(qmodel) or min(batch_size or _BATCH_SIZE, len(examples))
 
     def call(*arrays: np.ndarray) -> Any:
         is_complete = len(arrays) == len(signature.types)
@@ -174,21 +220,37 @@ def run(
 
 
 @app.command()
-def inspect(file: File, as_json: Json = False) -> None:
+def inspect(file: File, entry: Entry = None, as_json: Json = False) -> None:
     """Show the layers of a model file, and what stayed float."""
-    output.show(open_model(file).summary(), as_json)
+    found = open_any(file)
+    if entry is not None or isinstance(found, QModel):
+        output.show(sources.pick(found, file, entry).summary(), as_json)
+    else:
+        summaries = {name: qmodel.summary() for name, qmodel in found.items()}
+        output.show(summaries if as_json else output.entries(summaries, found.nbytes), as_json)
 
 
 class _Job:
     """One run of quantizing and measuring. Its options are checked before any slow work."""
 
     def __init__(
-        self, name: str, recipe: str, out: Path | None, every: int, batch_size: int
+        self,
+        name: str,
+        recipe: str | None,
+        out: Path | None,
+        every: int | None,
+        batch_size: int | None,
     ) -> None:
-        self._name, self._recipe_name, self._out = name, recipe, out
-        self._every, self._batch_size, self._recipe = every, batch_size, jqnn.Recipe.load(recipe)
+        self._name, self._recipe, self._out = name, recipe, out
+        self._every, self.batch_size = every or _CALIBRATE_EVERY, batch_size or _BATCH_SIZE
+        if recipe is not None:
+            jqnn.Recipe.load(recipe)
         if out is not None:
             writable_file(out)
+
+    def recipe(self, model: Any) -> str:
+        """The zoo's transformers name a default, since no fixed range suits their activations."""
+        return self._recipe or getattr(model, "default_recipe", "w8a8")
 
     def quantize(
         self, model: Any, variables: Any, examples: Examples
@@ -200,22 +262,22 @@ class _Job:
             )
         calibration = examples.only(examples.indices[:: self._every])
         others = examples.only([index for index in examples.indices if index % self._every])
-        batches = _batches(calibration, self._batch_size, "Calibrating")
-        qmodel = jqnn.quantize_model(model, batches, self._recipe, variables=variables)
+        batches = _batches(calibration, self.batch_size, "Calibrating")
+        qmodel = jqnn.quantize_model(model, batches, self.recipe(model), variables=variables)
         return qmodel, calibration, others
 
     def run(
         self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
     ) -> output.Outcome:
         qmodel, calibration, others = self.quantize(model, variables, examples)
-        size = min(self._batch_size, len(calibration))
+        size = min(self.batch_size, len(calibration))
         original, summary = traceable(model, variables), qmodel.summary()
         measured = evaluate(original, qmodel, _batches(others, size, "Comparing"), size)
         if self._out is not None:
             jqnn.save(qmodel, self._out, metadata=metadata)
         return output.Outcome(
             model=self._name,
-            recipe=self._recipe_name,
+            recipe=self.recipe(model),
             calibration_examples=len(calibration),
             evaluation_examples=len(others),
             quantized_bytes=qmodel.nbytes,

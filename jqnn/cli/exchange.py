@@ -10,9 +10,9 @@ import jqnn
 from jqnn._text import byte_size, printable
 from jqnn._util import lookup, writable_file
 from jqnn.cli import output, sources
-from jqnn.cli.options import File, ImageSize, Json, Keys, Mean, Std, app, require_other_file
+from jqnn.cli.options import Entry, File, ImageSize, Json, Keys, Mean, Std, app, require_other_file
 from jqnn.graph.qmodel import parts
-from jqnn.interop.opening import open_model
+from jqnn.interop.opening import open_any, open_model
 from jqnn.interop.verification import require_foreign, verify_imported
 
 _FORMATS = {".onnx": "onnx", ".stablehlo": "stablehlo", ".jqnn": "jqnn"}
@@ -25,6 +25,7 @@ def export(
         Path | None, Argument(metavar="[OUT]", help="Ends in .onnx, .stablehlo or .jqnn.")
     ] = None,
     out: Annotated[Path | None, Option(help="The same as OUT.")] = None,
+    entry: Entry = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, as StableHLO for CPU, CUDA and TPU, or in jqnn's own format."""
@@ -33,11 +34,13 @@ def export(
     kind = lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), _FORMATS)
     writable_file(path)
     require_other_file("the output", path, file)
-    qmodel, written = open_model(file), None
-    if kind == "onnx":
-        written = jqnn.interop.to_onnx(qmodel, path)
+    found, written = open_any(file), None
+    if kind == "jqnn":
+        jqnn.save(found if entry is None else sources.pick(found, file, entry), path)
+    elif kind == "onnx":
+        written = jqnn.interop.to_onnx(sources.pick(found, file, entry), path)
     else:
-        (jqnn.save if kind == "jqnn" else jqnn.interop.to_stablehlo)(qmodel, path)
+        jqnn.interop.to_stablehlo(sources.pick(found, file, entry), path)
     nbytes = written.nbytes if written else path.stat().st_size
     if as_json:
         floats = {"float_ops": [op._asdict() for op in written.float_ops]} if written else {}

@@ -25,14 +25,22 @@ Model = Annotated[
 File = Annotated[
     Path, Argument(metavar="FILE", help="A .onnx or .tflite file, or a model that jqnn saved.")
 ]
-Data = Annotated[Path, Option(help="A folder of pictures, or a .npy or .npz file of examples.")]
+Data = Annotated[
+    Path, Option(help="A folder of pictures, a .npy or .npz file, or a text for a language model.")
+]
+Entry = Annotated[str | None, Option(help="Which of the file's entry points, if it has several.")]
+Window = Annotated[int | None, Option(min=2, help="The tokens in each window of a text.")]
+EvalWindows = Annotated[int | None, Option(min=1, help="The most windows of a text to score.")]
 Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
-RecipeName = Annotated[str, Option(help="A preset's name, or a YAML file.")]
+RecipeName = Annotated[
+    str | None,
+    Option(help="A preset's name or a YAML file (w8a8; w8a8-dynamic for a transformer)."),
+]
 Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
 ImageSize = Annotated[int | None, Option(min=1, help="Resize and crop pictures to this.")]
 Mean = Annotated[str | None, Option(help="Subtract these from pictures of 0 to 1: R,G,B or grey.")]
 Std = Annotated[str | None, Option(help="Then divide by these.")]
-BatchSize = Annotated[int, Option(min=1, help="Examples in each batch.")]
+BatchSize = Annotated[int | None, Option(min=1, help="Examples in each batch (16).")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -40,13 +48,22 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 def _options(
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Quantize JAX models to int8, and run them."""
+    """Quantize JAX models, and run them."""
     if version:
         print(jqnn.__version__)
         raise typer.Exit
 
 
-def require_other_file(option: str, out: Path | None, *inputs: Path) -> None:
-    for given in inputs:
+def refuse(why: str, **options: object) -> None:
+    """Raise for the first of these options that was given."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"--{name.replace('_', '-')}{'' if value is True else f' {value}'} {why}"
+            )
+
+
+def require_other_file(option: str, out: Path | None, *inputs: Path | None) -> None:
+    for given in filter(None, inputs):
         if out is not None and out.is_file() and given.is_file() and out.samefile(given):
             raise ValueError(f"{option} {str(out)!r} would overwrite the input {str(given)!r}")

@@ -1,7 +1,7 @@
 """What the command prints. Results go to standard output, and progress to standard error."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from jqnn._text import byte_size, printable, table
+from jqnn._text import byte_size, counted, printable, table
 
 T = TypeVar("T")
 
@@ -37,10 +37,6 @@ class Outcome:
     sqnr_db: float
 
     def __str__(self) -> str:
-        sizes = f"{byte_size(self.float_bytes)} -> {byte_size(self.packed_bytes)}"
-        sizes += f" ({self.float_bytes / max(1, self.packed_bytes):.1f}x smaller)"
-        if self.packed_bytes != self.quantized_bytes:
-            sizes += f"; {byte_size(self.quantized_bytes)} in memory"
         times = (
             f"{self.float_ms:.2f} ms -> {self.quantized_ms:.2f} ms for {self.batch_size} examples"
         )
@@ -49,18 +45,73 @@ class Outcome:
             "model": f"{self.model}, recipe {self.recipe}",
             "data": f"calibrated on {self.calibration_examples} examples, "
             f"compared with float on {self.evaluation_examples} others",
-            "size": sizes,
+            "size": _sizes(self),
             "speed": f"{times} ({self.speedup:.1f}x as fast)",
             "integer": f"{self.integer_share:.1%} of multiply-adds{floats}",
             "agreement": None if self.agreement is None else f"{self.agreement:.1%} same top-1",
             "SQNR": f"{self.sqnr_db:.1f} dB",
-            "saved": self.file and f"{self.file} ({byte_size(self.file_bytes or 0)})",
         }
-        return "\n".join(f"{key:<11}{printable(text)}" for key, text in rows.items() if text)
+        return _lines(self, rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOutcome:
+    """The same for a language model."""
+
+    model: str
+    recipe: str
+    window: int
+    calibration_windows: int
+    evaluation_windows: int
+    float_bytes: int
+    quantized_bytes: int
+    packed_bytes: int
+    file: str | None
+    file_bytes: int | None
+    float_perplexity: float
+    quantized_perplexity: float
+    float_tokens_per_second: float
+    quantized_tokens_per_second: float
+
+    def __str__(self) -> str:
+        before, after = self.float_tokens_per_second, self.quantized_tokens_per_second
+        exact, found = self.float_perplexity, self.quantized_perplexity
+        rows = {
+            "model": f"{self.model}, recipe {self.recipe}",
+            "data": f"calibrated on {windows(self.calibration_windows, self.window)}, "
+            f"compared with float on {counted(self.evaluation_windows, 'other')}",
+            "size": _sizes(self),
+            "speed": f"{before:.1f} -> {after:.1f} tokens a second ({after / before:.1f}x as fast)",
+            "perplexity": f"{exact:.2f} -> {found:.2f} ({found / exact - 1:+.1%})",
+        }
+        return _lines(self, rows)
+
+
+def windows(count: int, length: int) -> str:
+    return f"{counted(count, 'window')} of {length:,} tokens"
+
+
+def _sizes(outcome: Outcome | TextOutcome) -> str:
+    sizes = f"{byte_size(outcome.float_bytes)} -> {byte_size(outcome.packed_bytes)}"
+    sizes += f" ({outcome.float_bytes / max(1, outcome.packed_bytes):.1f}x smaller)"
+    if outcome.packed_bytes != outcome.quantized_bytes:
+        sizes += f"; {byte_size(outcome.quantized_bytes)} in memory"
+    return sizes
+
+
+def _lines(outcome: Outcome | TextOutcome, rows: Mapping[str, str | None]) -> str:
+    saved = outcome.file and f"{outcome.file} ({byte_size(outcome.file_bytes or 0)})"
+    rows = {**rows, "saved": saved}
+    return "\n".join(f"{key:<11}{printable(text)}" for key, text in rows.items() if text)
 
 
 def show(result: Any, as_json: bool) -> None:
     print(msgspec.json.format(msgspec.json.encode(result)).decode() if as_json else result)
+
+
+def entries(summaries: Mapping[str, Any], nbytes: int) -> str:
+    parts = [f"Entry point {name!r}\n{summary}" for name, summary in summaries.items()]
+    return "\n\n".join([*parts, f"Together, with each weight once: {byte_size(nbytes)}"])
 
 
 def tracked(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

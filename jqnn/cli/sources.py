@@ -12,9 +12,10 @@ from typing import Any
 
 import msgspec
 
-from jqnn._util import existing_file, first_line, suggest
+from jqnn._util import existing_file, first_line, lookup, suggest
 from jqnn.data.examples import Examples, holds_pictures, open_examples
 from jqnn.data.pictures import Preprocessing
+from jqnn.graph.entries import EntryPoints
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop.opening import names_model_file, open_model
 from jqnn.interop.ports import ports
@@ -25,6 +26,17 @@ _PREPROCESSING = "preprocessing"
 def file_of(name: str) -> Path:
     """The file that a MODEL argument reads, if it reads one."""
     return Path(name if names_model_file(name) else name.rpartition(":")[0])
+
+
+def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
+    """The one model of an opened file, or the entry point that `--entry` names."""
+    if isinstance(found, QModel):
+        if entry is not None:
+            raise ValueError(f"--entry {entry} picks an entry point, but {str(file)!r} has none")
+        return found
+    if entry is None and len(found) > 1:
+        raise ValueError(f"{str(file)!r} has the entry points {list(found)}: pick one with --entry")
+    return lookup("--entry", entry or next(iter(found)), found)
 
 
 def load_model(name: str) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jqnn import interop
 from jqnn._util import PathLike, existing_file
+from jqnn.graph.entries import EntryPoints
 from jqnn.graph.file import load
 from jqnn.graph.qmodel import QModel
 from jqnn.interop import files
@@ -24,7 +25,13 @@ def format_of(path: PathLike) -> str:
 
 
 def open_model(path: PathLike, **options: Any) -> QModel:
-    """`options` go to the importer."""
+    """The one model of a file. `options` go to the importer."""
+    if isinstance(found := open_any(path, **options), EntryPoints):
+        raise ValueError(f"{str(path)!r} is already quantized, into the entry points {list(found)}")
+    return found
+
+
+def open_any(path: PathLike, **options: Any) -> QModel | EntryPoints:
     match format_of(path):
         case files.ONNX:
             return interop.from_onnx(path, **options)

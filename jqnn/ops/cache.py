@@ -96,7 +96,7 @@ class KVCache(NamedTuple):
                 f"queries has {queries.shape[2]} heads, which is no multiple of the cache's {heads}"
             )
         rows = queries.reshape(batch, tokens, heads, group, size).transpose(0, 2, 3, 1, 4)
-        scores = _product("bhgtd,bhsd->bhgts", rows, self.keys)
+        scores = _product(rows, self.keys, axis=3)
         scores *= 1 / math.sqrt(size) if scale is None else scale
         if self.key_scales is not None:
             scores *= self.key_scales[:, :, None, None]
@@ -107,7 +107,7 @@ class KVCache(NamedTuple):
         weights = jax.nn.softmax(jnp.where((slots <= own) & (own < capacity), scores, -jnp.inf))
         if self.value_scales is not None:
             weights *= self.value_scales[:, :, None, None]
-        mixed = _product("bhgts,bhsd->bhgtd", weights.astype(queries.dtype), self.values)
+        mixed = _product(weights.astype(queries.dtype), self.values, axis=2)
         return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape).astype(queries.dtype)
 
     def _shape(self) -> tuple[int, ...]:
@@ -128,8 +128,12 @@ def _require_floats(name: str, x: Any, shape: tuple[Any, ...]) -> None:
         )
 
 
-def _product(subscripts: str, x: Array, held: Array) -> Array:
-    return jnp.einsum(subscripts, x, held.astype(x.dtype), preferred_element_type=jnp.float32)
+def _product(x: Array, held: Array, axis: int) -> Array:
+    """A plain batched matmul. With more axes, XLA would transpose the cache at each step."""
+    batch, heads, group, tokens, depth = x.shape
+    rows, axes = x.reshape(batch, heads, group * tokens, depth), (((3,), (axis,)), ((0, 1), (0, 1)))
+    y = lax.dot_general(rows, held.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+    return y.reshape(batch, heads, group, tokens, y.shape[-1])
 
 
 def _stored(

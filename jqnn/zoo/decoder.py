@@ -14,6 +14,7 @@ from jqnn.data.text import Tokenizer
 from jqnn.ops.cache import KVCache
 
 Cache = tuple[KVCache, ...]
+DEFAULT_RECIPE = "w8a8-dynamic"
 
 
 class LanguageModel(nnx.Module):
@@ -27,13 +28,14 @@ class LanguageModel(nnx.Module):
         tokenizer: Turns text into its tokens, if it is pretrained.
     """
 
+    default_recipe = DEFAULT_RECIPE
     context: int
     tokenizer: Tokenizer | None
     cache_shape: tuple[int, int, int]  # layers, key heads and head size
 
     def __call__(self, tokens: Array) -> Array:
         """`(batch, length)` tokens to float32 logits of shape `(batch, length, vocabulary)`."""
-        tokens = self._checked(tokens, 0)
+        tokens = self.checked(tokens)
         positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
         x, _ = self._hidden(tokens, positions, [None] * self.cache_shape[0])
         return self._logits(x, positions < self.context)
@@ -46,11 +48,11 @@ class LanguageModel(nnx.Module):
                 f"cache must be {layers} KVCaches, as from model.cache(batch, capacity)"
             )
         held = 0 if checks.is_traced(cache[0].length) else int(np.asarray(cache[0].length).max())
-        tokens = self._checked(tokens, held)
+        tokens = self.checked(tokens, held)
         x, caches = self._hidden(tokens, cache[0].positions(tokens.shape[1]), cache)
         length = caches[0].length
         fits = (length <= self.context) & (length <= caches[0].capacity)
-        return self._logits(x[:, tokens.shape[1] - 1], fits), tuple(caches)
+        return self._logits(x[:, -1:][:, 0], fits), tuple(caches)
 
     def cache(self, batch: int, capacity: int, dtype: DTypeLike | None = None) -> Cache:
         """An empty `KVCache` for each layer: of the model's own type, or `dtype="int8"`."""
@@ -73,7 +75,8 @@ class LanguageModel(nnx.Module):
         # A NaN from further up would not survive being quantized.
         return jnp.where(is_valid[..., None], logits, jnp.nan)
 
-    def _checked(self, tokens: Any, held: int) -> Array:
+    def checked(self, tokens: Any, held: int = 0) -> Array:
+        """`tokens` as an array, once they are known to fit after `held` others."""
         tokens = checks.exact_array("tokens", tokens)
         checks.integers("tokens", tokens)
         checks.rank("tokens", tokens, 2, "(batch, length)")

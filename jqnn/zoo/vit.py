@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.zoo.decoder import head_size, normalized, split_heads
+from jqnn.zoo.decoder import DEFAULT_RECIPE, head_size, normalized, split_heads
 
 
 class Block(nnx.Module):
@@ -40,6 +40,8 @@ class Block(nnx.Module):
 
 class ViT(nnx.Module):
     """Pictures of shape `(batch, size, size, 3)` to logits. The defaults are ViT-B/16's."""
+
+    default_recipe = DEFAULT_RECIPE
 
     def __init__(
         self,

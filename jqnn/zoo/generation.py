@@ -1,0 +1,139 @@
+"""Sampling text from a language model, float or quantized."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jqnn import ops
+from jqnn._util import lookup
+from jqnn.core import checks
+from jqnn.graph.dims import resolve
+from jqnn.graph.qmodel import QModel, parts
+from jqnn.zoo.decoder import require_known
+from jqnn.zoo.language import STEP
+
+_ROOM = 64  # capacities are multiples of this, so that texts of like length share compiled code
+
+
+class Decoder:
+    """A model's compiled step, which writes into its cache in place."""
+
+    def __init__(self, model: Any, cache_dtype: DTypeLike | None = None) -> None:
+        self._cache_dtype = cache_dtype
+        if isinstance(model, Mapping):
+            if cache_dtype is not None:
+                raise ValueError(
+                    f"cache_dtype={cache_dtype!r} cannot change a quantized model: "
+                    "pass it to zoo.quantize"
+                )
+            model = lookup("the entry point", STEP, model)
+        elif not all(hasattr(model, name) for name in ("step", "cache", "context")):
+            raise TypeError(
+                "model must be a language model, or entry points with a 'step', "
+                f"got {checks.brief(model)}"
+            )
+        # Flattening a model anew for each token would take a good part of the time.
+        self._model, (self._weights, self._structure) = model, jax.tree.flatten(model)
+
+    def cache(self, batch: int, tokens: int) -> Any:
+        """An empty cache with room for at least `tokens`."""
+        roomy = math.ceil(tokens / _ROOM) * _ROOM
+        if not isinstance(self._model, QModel):
+            if tokens > (context := self._model.context):
+                raise ValueError(f"the model takes at most {context} tokens in all, not {tokens}")
+            return self._model.cache(batch, min(roomy, context), self._cache_dtype)
+        try:
+            return _cache_of(self._model, batch, roomy)
+        except ValueError:
+            return _cache_of(self._model, batch, tokens)
+
+    def __call__(self, tokens: Any, cache: Any) -> tuple[Array, Any]:
+        return _step(self._structure, self._weights, tokens, cache)
+
+    def lower(self, tokens: Any, cache: Any) -> Any:
+        return _step.lower(self._structure, self._weights, tokens, cache)
+
+
+def generate(
+    model: Any,
+    prompt: Any,
+    count: int,
+    *,
+    top_k: int = 40,
+    temperature: float = 1.0,
+    seed: int = 0,
+    stop: int | None = None,
+    cache_dtype: DTypeLike | None = None,
+) -> np.ndarray:
+    """The `count` tokens that follow a prompt.
+
+    Args:
+        model: A `GPT2` or `Llama`, or the entry points that `zoo.quantize` made of one.
+        prompt: Tokens of shape `(length,)` or `(batch, length)`. The result has the same rank.
+        top_k: Sample among so many of the likeliest tokens; 1 takes the likeliest.
+        stop: A token that ends a sequence, and then pads it. The result is shorter than `count`
+            if all sequences end.
+        cache_dtype: "int8" gives a float model an int8 key-value cache.
+    """
+    count, top_k = (
+        checks.integer(n, v, minimum=1) for n, v in (("count", count), ("top_k", top_k))
+    )
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above 0, got {temperature}. For none, use top_k=1")
+    given = checks.exact_array("prompt", prompt)
+    if given.ndim not in (1, 2) or not given.size:
+        raise ValueError(f"prompt must be (length,) or (batch, length) tokens, got {given.shape}")
+    checks.integers("prompt", given)
+    rows, decoder = np.atleast_2d(np.asarray(given, np.int32)), Decoder(model, cache_dtype)
+    logits, cache = decoder(rows, decoder.cache(len(rows), rows.shape[1] + count - 1))
+    require_known("prompt", rows, logits.shape[-1])
+
+    key, top_k = jax.random.key(checks.integer("seed", seed)), min(top_k, logits.shape[-1])
+    columns, has_ended = list[np.ndarray](), np.zeros(len(rows), bool)
+    while True:
+        drawn, key = _sample(logits, key, np.float32(temperature), top_k)
+        if (tokens := np.asarray(drawn)).min() < 0:
+            raise ValueError(f"the model's logits for new token {len(columns)} hold NaN")
+        if stop is not None:
+            tokens = np.where(has_ended, np.int32(stop), tokens)
+            has_ended = tokens == stop
+        columns.append(tokens)
+        if len(columns) == count or has_ended.all():
+            return np.stack(columns, axis=1).reshape(*given.shape[:-1], -1)
+        logits, cache = decoder(tokens[:, None], cache)
+
+
+def _cache_of(step: QModel, batch: int, capacity: int) -> Any:
+    """Zeros for the second argument. Its leading size is the batch, and any other the capacity."""
+    signature = parts(step)[0].signature
+    arguments = signature.arguments.children()
+    if len(arguments) != 2 or arguments[0].num_leaves != 1:
+        raise TypeError(f"'step' must take (tokens, cache), but takes {signature.names[:8]}")
+    tokens, *held = signature.types
+    sizes = {name: capacity for name, _ in signature.example} | {str(tokens.shape[0]): batch}
+    shapes = [resolve(each.shape, sizes) for each in held]
+    signature.sizes([(batch, 1), *shapes])
+    pairs = zip(shapes, held, strict=True)
+    return arguments[1].unflatten(jnp.zeros(shape, each.dtype) for shape, each in pairs)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _step(structure: Any, weights: list[Array], tokens: Array, cache: Any) -> tuple[Array, Any]:
+    model = jax.tree.unflatten(structure, weights)
+    return (model if isinstance(model, QModel) else model.step)(tokens, cache)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sample(logits: Array, key: Array, temperature: Array, k: int) -> tuple[Array, Array]:
+    """A token for each row, or -1 where the row holds NaN."""
+    (key, own), (best, tokens) = jax.random.split(key), ops.top_k(logits.astype(jnp.float32), k)
+    choice = jax.random.categorical(own, (best - best[:, :1]) / temperature)
+    drawn = jnp.take_along_axis(tokens, choice[:, None], axis=1)[:, 0]
+    return jnp.where(jnp.isnan(logits).any(-1), -1, drawn), key

@@ -1,0 +1,101 @@
+"""Quantizing and scoring the zoo's language models."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jqnn._util import PathLike, lookup
+from jqnn.core import checks
+from jqnn.graph.entries import EntryPoints
+from jqnn.ops.cache import KVCache
+from jqnn.workflows.quantize import quantize_model
+from jqnn.workflows.recipe import Recipe
+from jqnn.zoo.decoder import DEFAULT_RECIPE, LanguageModel, require_known
+
+SCORE, STEP = "score", "step"
+_PROMPT = 8  # tokens that show `step` its shapes; `score` sees all the data
+
+
+def quantize(
+    model: LanguageModel,
+    windows: Iterable[Any],
+    recipe: Recipe | PathLike = DEFAULT_RECIPE,
+    *,
+    cache_dtype: DTypeLike | None = None,
+) -> EntryPoints:
+    """`quantize_model` for a `GPT2` or `Llama`, at any batch size, length and capacity.
+
+    Args:
+        windows: Sequences of tokens to calibrate on, one at a time.
+        cache_dtype: "int8" for an int8 key-value cache; by default the model's own type.
+
+    Returns:
+        The entry points "score", which is `model`, and "step", which is `model.step`.
+    """
+    if not isinstance(model, LanguageModel):
+        raise TypeError(f"model must be a zoo.GPT2 or zoo.Llama, got {checks.brief(model)}")
+    batches = [model.checked(_batch(index, window)) for index, window in enumerate(windows)]
+    if not batches:
+        raise ValueError("windows holds no sequence of tokens")
+    prompt = batches[0][:, :_PROMPT]
+    cache = model.cache(1, prompt.shape[1], cache_dtype)
+    scales = None if cache[0].key_scales is None else "batch, _, capacity"
+    held = KVCache(*["batch, _, capacity, _"] * 2, scales, scales, "batch")  # type: ignore[call-arg,arg-type]
+    fits = f"length <= {model.context}"
+    return quantize_model(
+        {SCORE: model, STEP: model.step},
+        {SCORE: batches, STEP: [(prompt, cache)]},
+        recipe,
+        shapes={SCORE: "batch, length", STEP: ("batch, length", (held,) * len(cache))},
+        constraints={SCORE: [fits], STEP: [fits, f"capacity <= {model.context}"]},
+    )
+
+
+def perplexity(model: Callable[[Any], Array] | Mapping[str, Any], windows: Iterable[Any]) -> float:
+    """The perplexity of every token but the first of each window, given those before it.
+
+    Args:
+        model: Takes `(1, length)` tokens to logits, or is entry points whose "score" does.
+        windows: Sequences of tokens.
+    """
+    score: Any = lookup("the entry point", SCORE, model) if isinstance(model, Mapping) else model
+    loss, count = 0.0, 0
+    for index, window in enumerate(windows):
+        tokens = _batch(index, window)
+        logits = _compiled(score, tokens) if isinstance(score, nnx.Module) else score(tokens)
+        checks.shape("the model's logits", logits, (*tokens.shape, None))
+        require_known(f"window {index}", tokens, logits.shape[-1])
+        loss, count = loss + float(_loss(logits, tokens)), count + tokens.shape[1] - 1
+        if math.isnan(loss):
+            raise ValueError(f"the model's logits for window {index} hold NaN or infinity")
+    if not count:
+        raise ValueError("windows holds no sequence of two tokens or more")
+    return math.exp(loss / count) if loss / count < math.log(np.finfo(float).max) else math.inf
+
+
+def _batch(index: int, window: Any) -> np.ndarray:
+    name = f"window {index}"
+    tokens = checks.exact_array(name, window)
+    checks.integers(name, tokens)
+    if tokens.shape[:-1] not in ((), (1,)) or not tokens.ndim:
+        raise ValueError(f"{name} must be one sequence of tokens, got shape {tokens.shape}")
+    return np.asarray(tokens, np.int32).reshape(1, -1)
+
+
+@jax.jit
+def _compiled(model: Any, tokens: Array) -> Array:
+    return model(tokens)
+
+
+@jax.jit
+def _loss(logits: Array, tokens: Array) -> Array:
+    logits = logits[0].astype(jnp.float32)
+    following = logits[jnp.arange(len(logits) - 1), tokens[0, 1:]]
+    return (jax.nn.logsumexp(logits, axis=-1)[:-1] - following).sum()

@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pytest
+
+import jqnn
+from jqnn import zoo
+from tests import language
+
+MODEL = "tests.language:gpt2"
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text(language.TEXT * 2, "utf-16")
+
+
+@pytest.mark.thorough
+def test_a_saved_language_model_scores_and_generates(command, tmp_path):
+    status, out, err = command(f"quantize {MODEL} --data a.txt --out m.jqnn --int8-cache --json")
+    assert status == 0, err
+    found, model, entries = json.loads(out), language.gpt2(), jqnn.load("m.jqnn")
+    windows = model.tokenizer.encode(language.TEXT * 2)[:120].reshape(5, 24)
+    assert found["recipe"] == "w8a8-dynamic"
+    assert (found["calibration_windows"], found["evaluation_windows"]) == (2, 3)
+    assert found["float_perplexity"] == pytest.approx(zoo.perplexity(model, windows[2:]))
+    assert found["quantized_perplexity"] == pytest.approx(zoo.perplexity(entries, windows[2:]))
+
+    scored = f"perplexity {zoo.perplexity(entries, windows):.2f} on 5 windows of 24 tokens\n"
+    assert command("run m.jqnn --data a.txt")[1] == scored
+    np.save("tokens.npy", windows[:1])
+    assert command("run m.jqnn --data tokens.npy --out y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), entries["score"](windows[:1]))
+
+    new = zoo.generate(entries, model.tokenizer.encode("café"), 5, seed=3)
+    expected = "café" + model.tokenizer.decode(new) + "\n"
+    assert command("generate m.jqnn café --tokens 5 --seed 3")[1] == expected
+
+    assert list(json.loads(command("inspect m.jqnn --json")[1])) == ["score", "step"]
+    assert "h/1/mlp/c_fc" in command("inspect m.jqnn --entry step")[1]
+    assert "h/1/mlp/c_fc" in command(f"report {MODEL} m.jqnn --data a.txt")[1]
+    assert command("export m.jqnn copy.jqnn")[0] == 0
+    assert command("run copy.jqnn --data a.txt")[1] == scored
+    for line, message in {
+        "export m.jqnn m.onnx": "pick one with --entry",
+        "inspect m.jqnn --entry stop": "Did you mean 'step'",
+        "quantize m.jqnn --data a.txt": "already quantized",
+        "run m.jqnn --data a.txt --out y.npy": "--out y.npy does not apply to a text",
+        "generate m.jqnn café": "24",
+    }.items():
+        status, _, err = command(line)
+        assert (status, message in err) == (1, True), err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"quantize {MODEL} --data a.txt --window 25", "--window 25 is more than"),
+        (f"quantize {MODEL} --data a.txt --calibration-windows 5", "needs 6 windows of 24 tokens"),
+        (f"quantize {MODEL} --data a.txt --eval-data gone", "the text 'gone' does not exist"),
+        (f"quantize {MODEL} --data a.txt --mean 1", "--mean 1 does not apply to a text"),
+        (f"quantize {MODEL} --data pictures", "is a folder"),
+        (f"quantize {MODEL} --data pictures/00.png", "is not text"),
+        (f"quantize {MODEL} --data x --eval-data a.txt --out a.txt", "would overwrite"),
+        ("quantize tests.models:nnx_net --data x.npy --int8-cache", "--int8-cache is for a lang"),
+        ("generate tests.models:nnx_net hello", "is not a language model"),
+    ],
+)
+def test_bad_options_give_one_message(command, line, message):
+    status, out, err = command(line)
+    assert (status, out) == (1, "")
+    assert message in err
