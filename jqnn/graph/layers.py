@@ -46,7 +46,8 @@ class Layers(Mapping[str, Layer]):
         if name not in self._nodes:
             raise KeyError(f"the model has no layer {name!r}. {suggest(name, self)}")
         node, held = self._nodes[name]
-        weight, bias, *rest = map(self._constants.get, (*held, None))
+        contents: list[Any] = [self._constants.get(value) for value in held]
+        weight, bias, *rest = contents
         gain = self._constants.get(self._gains.get(name))
         if node.op == "mixed.embed":
             return Layer(name, node.base, weight, None, None)

@@ -26,7 +26,7 @@ from jqnn.graph.mixed_ops import InputCoding, rescaled
 from jqnn.graph.passes.mixing import Mixed, mix
 from jqnn.graph.passes.nested import Site
 from jqnn.graph.passes.rules import group_count
-from jqnn.graph.qmodel import Program
+from jqnn.graph.qmodel import Program, QModel
 from jqnn.graph.stepping import Pause, Run, Stepper
 from jqnn.numerics.exact import as_float
 from jqnn.ops.convolution import Geometry
@@ -42,27 +42,12 @@ class _Use(NamedTuple):
     steps: tuple[int, ...]
 
 
-def mix_layers(
-    plan: Plan,
-    samples: Sequence[list[Any]],
-    program: Program,
-    constants: dict[int, Any],
-    fits: Fits,
-) -> Program:
-    """`program` with its mixed layers and embedding tables on codes, which join `constants`."""
-    if not plan.mixed and not plan.tables:
-        return program
-    mixer = _Mixer(plan, fits)
-    mixer.calibrate(program, constants, samples)
-    used = (value for node in program.graph.walk() for value in node.outputs)
-    first_free = 1 + max(*used, *constants, len(plan.traced.values.types))
-    graph = mix(program.graph, constants, mixer.replacements(program.graph), first_free)
-    return dataclasses.replace(program, graph=graph)
+class Mixer:
+    """Takes a program whose mixed layers and tables are still float: `calibrate`, then `model`."""
 
-
-class _Mixer:
-    def __init__(self, plan: Plan, fits: Fits) -> None:
-        self._plan, self._fits, self._held = plan, fits, dict[_Use, tuple[Any, ...]]()
+    def __init__(self, plan: Plan, program: Program, constants: dict[int, Any], fits: Fits) -> None:
+        self._plan, self._program, self._constants = plan, program, constants
+        self._fits, self._held = fits, dict[_Use, tuple[Any, ...]]()
         self._keys = {
             _Use(name, steps): (digest(site.weight[steps].T), plan.settings[name], site.node.op)
             for name, site in plan.mixed.items()
@@ -70,7 +55,8 @@ class _Mixer:
         }
         self._unreached: set[str] = set()
 
-    def calibrate(self, program: Program, constants: Any, samples: Sequence[list[Any]]) -> None:
+    def calibrate(self, samples: Sequence[list[Any]]) -> None:
+        program, constants = self._program, self._constants
         plan, counts = self._plan, collections.Counter(self._keys.values())
         # A weight that is used again waits for all its inputs, and runs in floats until then.
         gathered: dict[_Use, list[Sample]] = {
@@ -118,7 +104,15 @@ class _Mixer:
             alike = (seen for u, seen in gathered.items() if self._keys[u] == self._keys[use])
             self._decide(use, gathered.get(use, []), [each for seen in alike for each in seen])
 
-    def replacements(self, graph: Graph) -> dict[int, Mixed]:
+    def model(self) -> QModel:
+        graph, constants = self._program.graph, self._constants
+        if self._plan.mixed or self._plan.tables:
+            used = (value for node in graph.walk() for value in node.outputs)
+            first_free = 1 + max(*used, *constants, len(self._plan.traced.values.types))
+            graph = mix(graph, constants, self._replacements(graph), first_free)
+        return QModel(dataclasses.replace(self._program, graph=graph), constants)
+
+    def _replacements(self, graph: Graph) -> dict[int, Mixed]:
         """The mixed op for each float node of the integer program."""
         plan, new = self._plan, dict[int, Mixed]()
         if self._unreached:
@@ -134,18 +128,22 @@ class _Mixer:
                 **self._op(node.layer), held=held, layer=node.layer, scans=len(steps)
             )
         for name, (lookups, head) in plan.tables.items():
-            if head is None:
-                coding, table = weight_coding(plan.settings[name]), lookups[0].weight
-                key = digest(table), coding
-                if key not in self._fits:
-                    self._fits[key] = Fitted(nearest(table.astype(np.float32, copy=False), coding))
-            else:
-                key = self._keys[_Use(head, ())]
+            fitted = self._fits[self._keys[_Use(head, ())]] if head else self._table(name)
             for site in lookups:
                 layer = name if head is None and site is lookups[0] else ""
-                held = self._fits[key].rows, self._fits[key].gain
+                held = fitted.rows, fitted.gain
                 new[site.node.output] = Mixed("mixed.embed", _lookup_options(site), held, layer)
         return new
+
+    def _table(self, name: str) -> Fitted:
+        """A table that is no head here may be one in another entry point."""
+        table = self._plan.tables[name].lookups[0].weight
+        key = digest(table), self._plan.settings[name], "linear"
+        key = next((other for other in self._fits if other[::2] == key[::2]), key)
+        if key not in self._fits:
+            coding = weight_coding(self._plan.settings[name])
+            self._fits[key] = Fitted(nearest(table.astype(np.float32, copy=False), coding))
+        return self._fits[key]
 
     def _use(self, pause: Pause) -> _Use:
         scans = len(self._plan.mixed[pause.node.layer].steps)
@@ -196,7 +194,7 @@ class _Mixer:
         weight = site.weight[use.steps].astype(np.float32, copy=False)
         if not inputs or not needs_data(settings):
             return Fitted(nearest(weight.reshape(-1, weight.shape[-1]).T, weight_coding(settings)))
-        coding = self._coding(use.layer)
+        coding, is_static = self._coding(use.layer), settings.activations.mode == "static"
         return fit(
             weight,
             group_count(site.node),
@@ -204,7 +202,7 @@ class _Mixer:
             weight_coding(settings),
             rounding=settings.weights.rounding,
             rescale=settings.rescale,
-            activations=coding and _Simulated(coding, settings.activations.mode == "static"),
+            activations=None if coding is None else _Simulated(coding, is_static),
             corrects_bias=settings.correct_bias,
             is_table=use.layer in self._plan.tables,
         )

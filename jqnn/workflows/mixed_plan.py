@@ -49,8 +49,11 @@ class Inventory:
         return Roles(layers, untied, heads)
 
 
-def is_mixed(settings: Any, site: Site, shares_weights: bool) -> bool:
-    """Whether a layer is beyond the integer ops, which keep codes between layers."""
+def is_mixed(settings: Any, site: Site, is_table: bool, shares_weights: bool) -> bool:
+    """Whether a layer is beyond the integer ops, which keep codes between layers.
+
+    Entry points can share those ops' weights only where each rounds them to nearest by itself.
+    """
     weights, activations = settings.weights, settings.activations
     return (
         site.is_nested
@@ -58,7 +61,7 @@ def is_mixed(settings: Any, site: Site, shares_weights: bool) -> bool:
         or settings.rescale != "none"
         or weights.granularity == "block"
         or not (weights.dtype in _BYTES and activations.dtype in _BYTES)
-        or (shares_weights and weights.rounding == "gptq")
+        or (shares_weights and (is_table or weights.rounding == "gptq"))
     )
 
 

@@ -61,7 +61,7 @@ class Planner:
         tables = {name: table.lookups[0] for name, table in inventory.tables.items()}
         for name, (node, weight, *_) in (tables | inventory.layers).items():
             if not all(
-                np.isfinite(x).all() for x in (weight, *map(constants.get, node.operands[2:]))
+                np.isfinite(x).all() for x in (weight, *(constants[v] for v in node.operands[2:]))
             ):
                 raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
 
@@ -82,7 +82,8 @@ class Plan:
         self.mixed: dict[str, Site] = {}
         self._skipped: dict[str, str] = {}
         for name, site in self._inventory.layers.items():
-            mixes = is_mixed(self.settings[name], site, planner.purpose == "entry point")
+            is_table, shares = name in self._inventory.tables, planner.purpose == "entry point"
+            mixes = is_mixed(self.settings[name], site, is_table, shares)
             if why := self._why_float(site, mixes):
                 self._skipped[name] = why
             elif mixes:

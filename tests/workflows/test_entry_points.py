@@ -78,3 +78,14 @@ def test_a_rule_needs_to_fit_only_one_entry_point():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         jqnn.quantize_model(MODELS, recipe="w8", variables=PARAMS, **arguments)
+
+
+def test_a_table_is_shared_with_an_entry_point_in_which_it_is_the_head():
+    models = {
+        "embed": lambda p, ids: p["out"][ids],
+        "score": lambda p, ids: p["out"][ids] @ p["out"].T,
+    }
+    ids = np.arange(128)
+    entries = jqnn.quantize_model(models, dict.fromkeys(models, (ids,)), "w4", variables=PARAMS)
+    assert code_bytes(entries) == 128 * 128
+    assert jqnn.compare(PARAMS["out"], entries["embed"](ids)).sqnr_db > 40

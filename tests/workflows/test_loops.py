@@ -184,3 +184,12 @@ def test_nnx_scan():
     qmodel = jqnn.quantize_model(NnxStack(), [X], "w8")
     assert qmodel.layers["blocks"].weight.shape == (3, 16, 16)
     assert sqnr(NnxStack()(X), qmodel(X)) > 35
+
+
+@SLOW
+def test_sensitivity_reaches_stacked_layers():
+    params = lm.weights()
+    found = jqnn.sensitivity(lm.scanned, [lm.tokens(8, 16)], "w8", variables=params)
+    assert set(found.over["layer"]) == {"blocks/qkv", "blocks/up", "blocks/down", "table"}
+    assert (found.sqnr_db > 10).all()
+    assert (found.sqnr_db < 35).all()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
-from jax import export, lax
+from jax import export
 
 import jqnn
 from tests import models
@@ -256,9 +256,9 @@ def test_the_summary_says_what_stayed_float():
 
 def test_weights_never_stay_float_in_silence():
     def model(x):
-        return lax.scan(lambda h, w: (h @ w, None), x, weight(0, 3, 16, 16))[0]
+        return jnp.stack([x, 2 * x, 3 * x]) @ weight(0, 3, 16, 16)
 
-    with pytest.warns(UserWarning, match="weights stay float.*loops and branches"):
+    with pytest.warns(UserWarning, match="weights stay float.*not one weight matrix"):
         qmodel = jqnn.quantize_model(model, [ROWS])
     assert (qmodel.summary().multiply_adds, qmodel.summary().integer_share) == (3 * 256, 0)
     with pytest.warns(UserWarning, match="nothing was quantized"):

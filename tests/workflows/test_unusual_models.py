@@ -79,15 +79,15 @@ def test_attention_keeps_the_name_of_its_value_layer():
 
 def test_a_recurrent_layer_is_not_mistaken_for_training():
     model = nnx.RNN(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)))
-    with pytest.warns(UserWarning, match="loops and branches"), jax.numpy_rank_promotion("allow"):
-        assert sqnr_db(model, ROWS.reshape(64, 4, 4)) > 100
+    with jax.numpy_rank_promotion("allow"):
+        assert 30 < sqnr_db(model, ROWS.reshape(64, 4, 4)) < 60
 
 
 def test_a_float_embedding_table_is_reported():
     def model(ids):
-        return jnp.asarray(normal(0, 999, 16))[ids] @ weight(1, 16, 4)
+        return jnp.asarray(normal(0, 16, 999))[:, ids].T @ weight(1, 16, 4)
 
-    with pytest.warns(UserWarning, match="embedding tables are not quantized"):
+    with pytest.warns(UserWarning, match="no look-up of whole rows"):
         jqnn.quantize_model(model, [np.arange(9)])
 
 

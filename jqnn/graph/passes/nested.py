@@ -115,7 +115,7 @@ def _sites(
         inner_stacks = {
             inner: stack(outer)
             if outer in values.stepwise
-            else np.broadcast_to(values.constants[outer], (*lead, *values.shape(outer)))
+            else np.broadcast_to(values.constants[outer], lead + values.constants[outer].shape)
             for inner, outer in rows
         }
         for body in node.subgraphs:
