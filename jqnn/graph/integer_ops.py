@@ -20,7 +20,7 @@ from jqnn.graph.op import Kind, Op
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Named
-from jqnn.ops import arithmetic, convolution, epilogue, functions, matmul, means
+from jqnn.ops import arithmetic, coded, convolution, epilogue, functions, matmul, means
 from jqnn.ops.arguments import narrow_codes, output_grid
 from jqnn.ops.convolution import Geometry
 from jqnn.ops.functions import Clamp, Ending, Function
@@ -166,6 +166,7 @@ INTEGER_OPS: dict[str, Op] = {
     "codes": Op(lambda q: q.values),
     "pack": Op(lambda codes, *, dtype: subbyte.packed(codes, format_of(dtype))),
     "unpack": Op(lambda data, *, dtype, spare: subbyte.unpacked(data, format_of(dtype), spare)),
+    "products": Op(lambda x, *w, **options: coded.products(x, coded.Matrix(*w, **options))),
     "quantize": Op(quantize, Kind.INTEGER),
     "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
     "q.requantize": Op(requantize, Kind.INTEGER),

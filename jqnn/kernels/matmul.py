@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.kernels.devices import device_count
 from jqnn.kernels.windows import is_at_most
 
 
@@ -22,11 +23,13 @@ def matmul(x: Array, w: Array) -> Array:
         matrix = jnp.pad(matrix, ((0, 1), (0, 0)))
     if is_at_most(columns, 1):
         w = jnp.pad(w, ((0, 0), (0, 1)))
-    return plain_matmul(_in_rows(matrix), _in_rows(w))[:rows, :columns].reshape(
+    return plain_matmul(in_rows(matrix), in_rows(w))[:rows, :columns].reshape(
         *x.shape[:-1], columns
     )
 
 
-def _in_rows(matrix: Array) -> Array:
+def in_rows(matrix: Array) -> Array:
     """Keeps XLA from folding a transpose into the product, which has no int8 kernel."""
+    if device_count(matrix) > 1:  # flattening would gather it
+        return lax.optimization_barrier(matrix)
     return lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import is_wide
+from jqnn.core.formats import require_integer
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams, with_axis
 from jqnn.core.qtensor import QTensor, require_qtensor
@@ -48,9 +49,23 @@ def padding_pairs(
 
 def narrow_codes(name: str, q: Any, most_bits: int) -> QTensor:
     """`q`, once its codes are known to be narrow enough for an op's integer sums."""
-    if require_qtensor(name, q).dtype.itemsize * 8 > most_bits:
+    if require_qtensor(name, q).qparams.format.bits > most_bits:
         raise TypeError(f"{name} must have codes of at most {most_bits} bits, got {q.dtype}")
     return q
+
+
+def codes_or_floats(name: str, x: Any) -> QTensor | Array:
+    """The first operand of a contraction. Bare integers would be codes without parameters."""
+    if isinstance(x, QTensor):
+        return x
+    if not checks.is_float(x if isinstance(x, Array) else checks.numbers(name, x)):
+        raise TypeError(f"{name} must be a QTensor or floats, got {checks.brief(x)}")
+    return checks.real_array(name, x)
+
+
+def has_levels(*qparams: QParams | None) -> bool:
+    """Whether any is of a format that is not an integer, so that an op works on real values."""
+    return any(isinstance(each, QParams) and not each.format.is_integer for each in qparams)
 
 
 def varies(q: QTensor, axis: int) -> bool:
@@ -73,6 +88,7 @@ def output_grid(out_qparams: QParams | None, shape: tuple[int, ...]) -> Grid | N
     if out_qparams is None:
         return None
     fitting = fitted(out_qparams, shape, "out_qparams")
+    require_integer("out_qparams", fitting.dtype)
     if is_wide(fitting):
         raise TypeError(f"out_qparams must have codes of at most 16 bits, got {fitting.dtype}")
     return grid(fitting, shape)
@@ -88,10 +104,13 @@ def parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def spatial_rank(name: str, q: QTensor) -> int:
-    checks.shape(
-        name, require_qtensor(name, q), (None, None, ..., None), "(batch, *space, channels)"
-    )
-    return q.ndim - 2
+    return array_rank(name, require_qtensor(name, q))
+
+
+def array_rank(name: str, x: QTensor | Array) -> int:
+    """How many spatial axes codes or floats have."""
+    checks.shape(name, x, (None, None, ..., None), "(batch, *space, channels)")
+    return x.ndim - 2
 
 
 def in_channels_last(
@@ -100,7 +119,8 @@ def in_channels_last(
     """`op(x, out_qparams)` for an op that takes and gives `(batch, *space, channels)`."""
     if not channels_first:
         return op(x, out_qparams)
-    order = [0, *range(2, spatial_rank("x", x) + 2), 1]
+    rank = array_rank("x", x) if isinstance(x, Array) else spatial_rank("x", x)
+    order = [0, *range(2, rank + 2), 1]
     if out_qparams is not None and not is_uniform(require_qparams("out_qparams", out_qparams)):
         if out_qparams.axis is None or out_qparams.block_size is not None:
             raise ValueError(

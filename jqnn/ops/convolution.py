@@ -1,33 +1,38 @@
 """Convolution in any number of dimensions."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.qparams import QParams, grid
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.kernels.conv import Sliding
 from jqnn.kernels.transposed import transposed
 from jqnn.kernels.windows import Pairs, extent, window_count
 from jqnn.numerics.base import Grid
-from jqnn.ops import epilogue, shape
+from jqnn.ops import coded_conv, epilogue, shape
 from jqnn.ops.arguments import (
     Padding,
     PerAxis,
+    array_rank,
+    codes_or_floats,
     in_channels_last,
     narrow_codes,
     output_grid,
     padding_pairs,
     per_axis,
     require_uniform,
-    spatial_rank,
 )
 from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.matmul import is_static
 
 _MODES = {"zeros": "constant", "reflect": "reflect", "edge": "edge", "circular": "circular"}
 
@@ -41,7 +46,7 @@ class Geometry(NamedTuple):
 
 
 def conv(
-    x: QTensor,
+    x: QTensor | ArrayLike,
     w: QTensor,
     bias: Any = None,
     *,
@@ -56,11 +61,13 @@ def conv(
     activation: Activation = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(convolution(x, w) + bias)`, with exact int32 sums.
+    """`activation(convolution(x, w) + bias)`. Integer codes meet in exact int32 sums.
 
     Args:
-        x: 8-bit codes of shape `(batch, *space, in)`, quantized per tensor.
-        w: 8-bit codes of shape `(*window, in // groups, out)`, per tensor or per output channel.
+        x: Floats or codes, of shape `(batch, *space, in)`. Integer codes have at most 8 bits, and
+            are quantized per tensor.
+        w: Codes of shape `(*window, in // groups, out)`: per tensor, per output channel, or in
+            blocks along the input channels.
         bias: Floats or an int32 `QTensor`, of shape `(out,)`.
         strides: The step between windows: one number, or one per spatial axis.
         padding: "VALID", "SAME", a number, or a number or `(before, after)` pair per axis.
@@ -73,7 +80,8 @@ def conv(
         activation: A name, or an elementwise function. It comes before the only rounding.
         numerics: The runtime whose rounding to reproduce.
     """
-    w, rank = _kernel(x, w, channels_first)
+    inputs = codes_or_floats("x", x)
+    w, rank = _kernel(inputs, w, channels_first)
     strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
     gaps, mode = (
         per_axis("input_dilation", input_dilation, rank),
@@ -82,19 +90,19 @@ def conv(
     if mode != "constant" and max(gaps) > 1:
         raise ValueError(f"padding_mode={padding_mode!r} needs input_dilation=1, got {gaps}")
 
-    def run(x: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+    def run(x: Any, w: QTensor, bias: Any, out_qparams: QParams | None) -> QTensor | Array:
         space = list(map(extent, x.shape[1:-1], gaps))
         pairs = padding_pairs(padding, space, list(map(extent, w.shape, dilation)), strides)
         if mode != "constant":
-            x, pairs = shape.pad(x, ((0, 0), *pairs, (0, 0)), mode=mode), ((0, 0),) * rank
+            x, pairs = _padded(x, ((0, 0), *pairs, (0, 0)), mode), ((0, 0),) * rank
         geometry = Geometry(strides, pairs, dilation, gaps, groups)
-        return convolve(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
 
-    return in_channels_last(run, x, out_qparams, channels_first)
+    return _placed(run, (inputs, w, bias, out_qparams), channels_first)
 
 
 def conv_transpose(
-    x: QTensor,
+    x: QTensor | ArrayLike,
     w: QTensor,
     bias: Any = None,
     *,
@@ -114,7 +122,8 @@ def conv_transpose(
     `padding` goes around the spread input. With `transpose_kernel`, `w` is the kernel of the
     convolution whose gradient this is, `(*window, out // groups, in)`, as in PyTorch.
     """
-    w, rank = _kernel(x, w, channels_first)
+    inputs = codes_or_floats("x", x)
+    w, rank = _kernel(inputs, w, channels_first)
     strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
     if isinstance(padding, str):
         is_same = lookup("padding", padding.upper(), {"SAME": True, "VALID": False})
@@ -123,14 +132,42 @@ def conv_transpose(
     if transpose_kernel:
         w = _transposed_kernel(w, checks.integer("groups", groups, minimum=1))
 
-    def run(x: QTensor, out_qparams: QParams | None) -> QTensor | Array:
+    def run(x: Any, w: QTensor, bias: Any, out_qparams: QParams | None) -> QTensor | Array:
         ones = (1,) * rank
         geometry = Geometry(
             ones, padding_pairs(padding, ones, ones, ones), dilation, strides, groups
         )
-        return convolve(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
 
-    return in_channels_last(run, x, out_qparams, channels_first)
+    return _placed(run, (inputs, w, bias, out_qparams), channels_first)
+
+
+def _placed(run: Callable[..., Any], operands: tuple[Any, ...], channels_first: bool) -> Any:
+    """`run` with channels last. On a mesh, the result is split by example and output channel."""
+    x, w, bias, out_qparams = operands
+
+    def natural() -> Spec:
+        claims = [(None, spec_of(x)[0]), *[(None, None)] * (x.ndim - 2)]
+        claims.insert(1 if channels_first else len(claims), (spec_of(w)[-1], None))
+        return joined_spec(claims)
+
+    def turned(x: Any, w: QTensor, bias: Any, out: QParams | None) -> Any:
+        return in_channels_last(lambda x, out: run(x, w, bias, out), x, out, channels_first)
+
+    return placed(turned, (x, w, epilogue.checked_bias(bias, w.shape[-1]), out_qparams), natural)
+
+
+def _of_any(x: Any, w: QTensor, bias: Any, geometry: Geometry, ending: Ending) -> QTensor | Array:
+    if is_static(x, w, range(w.ndim - 1), ending.out_qparams):
+        return convolve(x, w, bias, geometry, ending)
+    _check_channels(x, w, geometry.groups)
+    return epilogue.of_reals(coded_conv.convolve(x, w, w.shape[:-2], geometry, -1), bias, ending)
+
+
+def _padded(x: Any, pairs: Pairs, mode: str) -> Any:
+    if isinstance(x, QTensor):
+        return shape.pad(x, pairs, mode=mode)
+    return jnp.pad(x, pairs, "wrap" if mode == "circular" else mode)
 
 
 def convolve(
@@ -179,11 +216,11 @@ def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
     )
 
 
-def _kernel(x: QTensor, w: QTensor, channels_first: bool) -> tuple[QTensor, int]:
+def _kernel(x: Any, w: QTensor, channels_first: bool) -> tuple[QTensor, int]:
     """`w` in Flax's layout, and the number of spatial axes."""
-    rank = spatial_rank("x", x)
+    rank = array_rank("x", x)
     layout = "(out, in // groups, *window)" if channels_first else "(*window, in // groups, out)"
-    checks.rank("w", narrow_codes("w", w, 8), x.ndim, f"{layout} for x of shape {x.shape}")
+    checks.rank("w", require_qtensor("w", w), x.ndim, f"{layout} for x of shape {x.shape}")
     return w.transpose(*range(2, w.ndim), 1, 0) if channels_first else w, rank
 
 

@@ -21,6 +21,7 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
 from jqnn.ops.arguments import narrow_codes, require_uniform
@@ -28,7 +29,6 @@ from jqnn.ops.functions import Ending, integer_target
 
 _INT32_MAX = 2**31 - 1
 _WIDEST_STEP = 255  # the most that an 8-bit code can differ from its zero point
-SAFE_DEPTH = _INT32_MAX // _WIDEST_STEP**2  # this many products never overflow
 
 
 class Epilogue(NamedTuple):
@@ -89,6 +89,20 @@ def checked_bias(bias: Any, features: int) -> QTensor | Array | None:
     return checked
 
 
+def bias_reals(bias: Any, features: int) -> Array:
+    checked = checked_bias(bias, features)
+    if checked is None:
+        return jnp.zeros(features, jnp.float32)
+    return to_reals(checked) if isinstance(checked, QTensor) else checked
+
+
+def of_reals(y: Array, bias: Any, ending: Ending) -> QTensor | Array:
+    """`finish` for a product that is already in real values."""
+    if bias is not None:
+        y += lax.broadcast_to_rank(bias_reals(bias, y.shape[-1]), y.ndim)
+    return ending.of_reals(y)
+
+
 def prepare(
     source: Grid,
     w: QTensor,
@@ -108,7 +122,7 @@ def prepare(
     offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = _terms(
         source, w, bias, coarsest, 0 if out is None else out.scale.ndim, ending.numerics
     )
-    if _is_known_to_be(w.qparams.zero_point, 128 * (w.dtype == jnp.uint8)):
+    if _is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
         weight_zero = None
     if _is_known_to_be(real_bias, 0):
         real_bias = None

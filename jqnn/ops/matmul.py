@@ -7,53 +7,109 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jqnn.core import checks
-from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, grid, is_uniform, require_qparams
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.kernels.matmul import matmul
-from jqnn.ops import epilogue
-from jqnn.ops.arguments import narrow_codes, output_grid, require_uniform
+from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.ops import coded, epilogue
+from jqnn.ops.arguments import (
+    codes_or_floats,
+    has_levels,
+    narrow_codes,
+    output_grid,
+    require_uniform,
+    varies,
+)
 from jqnn.ops.functions import Activation, Ending
 
 Axes = Sequence[int]
 
 
 def linear(
-    x: QTensor,
+    x: QTensor | ArrayLike,
     w: QTensor,
     bias: Any = None,
     *,
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
+    out_sharding: Any = None,
 ) -> QTensor | Array:
-    """`activation(x @ w + bias)`, with exact int32 sums.
+    """`activation(x @ w + bias)`. Integer codes meet in exact int32 sums.
 
     Args:
-        x: 8-bit codes of shape `(..., in)`, quantized per tensor or per row.
-        w: 8-bit codes of shape `(in, out)`, quantized per tensor or per column.
+        x: Floats or codes, of shape `(..., in)`. Integer codes have at most 8 bits, and are
+            quantized per tensor or per row.
+        w: Codes of shape `(in, out)`: per tensor, per column, or in blocks along `in`.
         bias: Floats or an int32 `QTensor`, of shape `(out,)`.
         out_qparams: The parameters of the result. Without them the result is float32.
         activation: A name, or an elementwise function. It comes before the only rounding.
         numerics: The runtime whose rounding to reproduce.
+        out_sharding: A `NamedSharding` or a `PartitionSpec` for the result.
     """
-    return project(x, w, bias, Ending.of(activation, out_qparams, numerics))
+    inputs, ending = codes_or_floats("x", x), Ending.of(activation, out_qparams, numerics)
+    _check_shapes(inputs, require_qtensor("w", w))
+    axes = ((), tuple(range(inputs.ndim - 1)), (inputs.ndim - 1,)), ((), (1,), (0,))
+
+    def run(x: Any, w: QTensor, bias: Any, out: QParams | None) -> QTensor | Array:
+        own = ending._replace(out_qparams=out)
+        if is_static(x, w, [0], out):
+            return project(x, w, bias, own)
+        return epilogue.of_reals(coded.contract(x, w, *axes, "xw"), bias, own)
+
+    operands = (inputs, w, epilogue.checked_bias(bias, w.shape[1]), out_qparams)
+    return placed(run, operands, lambda: product_spec(inputs, w, *axes), out_sharding)
 
 
 def dot_general(
-    a: QTensor,
+    a: QTensor | ArrayLike,
     b: QTensor,
     dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]],
     *,
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
+    out_sharding: Any = None,
 ) -> QTensor | Array:
-    """`jax.lax.dot_general` of 8-bit codes. Parameters may vary along any axis not contracted."""
-    return contract(a, b, dimension_numbers, Ending.of(activation, out_qparams, numerics))
+    """`jax.lax.dot_general`, where `a` and `b` are as the `x` and `w` of `linear`."""
+    first, ending = codes_or_floats("a", a), Ending.of(activation, out_qparams, numerics)
+    axes = _split_axes(first, require_qtensor("b", b), dimension_numbers)
+
+    def run(a: Any, b: QTensor, out: QParams | None) -> QTensor | Array:
+        return multiply(a, b, dimension_numbers, ending._replace(out_qparams=out))
+
+    return placed(run, (first, b, out_qparams), lambda: product_spec(first, b, *axes), out_sharding)
+
+
+def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = None) -> bool:
+    """Whether one integer sum makes each result, so that a runtime's own rounding applies."""
+    if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, out_qparams):
+        return False
+    return not any(varies(w, axis) for axis in inner)
+
+
+def multiply(
+    a: Any, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+) -> QTensor | Array:
+    """`contract` for operands of any kind."""
+    a_axes, b_axes = _split_axes(a, b, dimension_numbers)
+    if is_static(a, b, b_axes[2], ending.out_qparams):
+        return contract(a, b, dimension_numbers, ending, order)
+    y = coded.contract(a, b, a_axes, b_axes, "ab")
+    return ending.of_reals(y if order is None else y.transpose(order))
+
+
+def product_spec(a: Any, b: QTensor, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
+    """How a product is split, unless it is told."""
+    left, right = spec_of(a), spec_of(b)
+    batch = [(right[j], left[i]) for i, j in zip(a_axes[0], b_axes[0], strict=True)]
+    rows, columns = [(None, left[i]) for i in a_axes[1]], [(right[j], None) for j in b_axes[1]]
+    return joined_spec([*batch, *rows, *columns])
 
 
 def project(
@@ -61,8 +117,7 @@ def project(
 ) -> QTensor | Array:
     """`linear` with its arguments normalized."""
     x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
-    checks.rank("w", w, 2, "(in, out)")
-    checks.shape("x", x, (..., w.shape[0]), f"(..., {w.shape[0]}) for w of shape {w.shape}")
+    _check_shapes(x, w)
     require_uniform("x", x, [-1])
     if prepared is None:
         out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
@@ -70,7 +125,7 @@ def project(
     if isinstance(w.shape[0], int) or ending.keeps_sums:
         return _at_once(x, w, prepared, ending)
     return lax.cond(
-        jnp.asarray(w.shape[0]) <= epilogue.SAFE_DEPTH,
+        jnp.asarray(w.shape[0]) <= SAFE_DEPTH,
         lambda: _at_once(x, w, prepared, ending),
         lambda: _in_parts(x, w, bias, ending),
     )
@@ -117,6 +172,15 @@ def contract(
     return ending.of_reals(y) if out is None else QTensor(y, out)
 
 
+def _check_shapes(x: Any, w: QTensor) -> None:
+    if w.ndim != 2:
+        raise ValueError(f"w must be (in, out), got {w.shape}")
+    if x.shape[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"x must have shape (..., {w.shape[0]}) for w of shape {w.shape}, got {x.shape}"
+        )
+
+
 def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, ending: Ending) -> Any:
     codes = epilogue.signed(x.values)
     sums = matmul(codes, epilogue.signed(w.values))
@@ -129,17 +193,13 @@ def _in_parts(x: QTensor, w: QTensor, bias: Any, ending: Ending) -> Any:
     """For a symbolic depth that turns out too long for int32: exact parts, added as floats."""
     source, plain = grid(x.qparams, x.shape), Ending(None, None, ending.numerics)
     prepared = epilogue.prepare(source, w, None, None, plain)
-    parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // epilogue.SAFE_DEPTH
+    parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // SAFE_DEPTH
 
     def add_part(part: Array, total: Array) -> Array:
-        codes = jnp.where(parts == part, x.values, source.zero_point.astype(x.dtype))
+        codes = jnp.where(parts == part, x.values, source.zero_point.astype(source.dtype))
         return total + _at_once(QTensor(codes, x.qparams), w, prepared, plain)
 
-    bias = epilogue.checked_bias(bias, w.shape[1])
-    start = (
-        jnp.float32(0) if bias is None else to_reals(bias) if isinstance(bias, QTensor) else bias
-    )
-    start = jnp.broadcast_to(start, (*x.shape[:-1], w.shape[1]))
+    start = jnp.broadcast_to(epilogue.bias_reals(bias, w.shape[1]), (*x.shape[:-1], w.shape[1]))
     return ending.of_reals(lax.fori_loop(jnp.int32(0), parts.max(initial=0) + 1, add_part, start))
 
 
@@ -147,7 +207,7 @@ def _sizes(q: QTensor, axes: Axes) -> tuple[int, ...]:
     return tuple(q.shape[axis] for axis in axes)
 
 
-def _split_axes(a: QTensor, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
+def _split_axes(a: Any, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
     """The batch, free and contracted axes of each operand."""
     try:
         (a_inner, b_inner), (a_batch, b_batch) = numbers
@@ -161,7 +221,7 @@ def _split_axes(a: QTensor, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, 
     for q, batch, inner in given:
         used = checks.axis_indices("dimension_numbers", batch + inner, q.ndim)
         free = [axis for axis in range(q.ndim) if axis not in used]
-        split.append((used[: len(batch)], free, used[len(batch) :]))
+        split.append((used[: len(batch)], tuple(free), used[len(batch) :]))
     if any(_sizes(a, split[0][part]) != _sizes(b, split[1][part]) for part in (0, 2)):
         raise ValueError(
             f"dimension_numbers={numbers} pairs axes of unequal lengths in {a.shape} and {b.shape}"

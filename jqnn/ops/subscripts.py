@@ -2,14 +2,18 @@
 
 import re
 from collections import Counter
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
+from jqnn.ops.arguments import codes_or_floats
 from jqnn.ops.functions import Activation, Ending
-from jqnn.ops.matmul import contract
+from jqnn.ops.matmul import multiply
 from jqnn.ops.shape import broadcast_to
 
 _TERM = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
@@ -18,16 +22,33 @@ Labels = list[str]
 
 def einsum(
     subscripts: str,
-    a: QTensor,
+    a: QTensor | ArrayLike,
     b: QTensor,
     *,
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
+    out_sharding: Any = None,
 ) -> QTensor | Array:
-    """`numpy.einsum` of two tensors of 8-bit codes, with exact int32 sums."""
-    operands = require_qtensor("a", a), require_qtensor("b", b)
-    *inputs, output = _parse(subscripts, a.ndim, b.ndim)
+    """`numpy.einsum` of two operands, which are as the `x` and `w` of `linear`."""
+    first, ending = codes_or_floats("a", a), Ending.of(activation, out_qparams, numerics)
+    left, right, output = labels = _parse(subscripts, first.ndim, require_qtensor("b", b).ndim)
+
+    def natural() -> Spec:
+        pairs = ((right, b), (left, first))
+        own, other = (dict(zip(axes, spec_of(x), strict=True)) for axes, x in pairs)
+        return joined_spec([(own.get(label), other.get(label)) for label in output])
+
+    def run(a: Any, b: QTensor, out: QParams | None) -> QTensor | Array:
+        return _contracted(subscripts, (a, b), labels, ending._replace(out_qparams=out))
+
+    return placed(run, (first, b, out_qparams), natural, out_sharding)
+
+
+def _contracted(
+    subscripts: str, operands: tuple[Any, Any], labels: list[Labels], ending: Ending
+) -> QTensor | Array:
+    *inputs, output = labels
     (a, left), (b, right) = map(_diagonal, operands, inputs)
     sizes: dict[str, int] = {}
     for label, size in (*zip(left, a.shape, strict=True), *zip(right, b.shape, strict=True)):
@@ -38,13 +59,13 @@ def einsum(
                 f"subscripts={subscripts!r} pairs axes of different lengths in "
                 f"{operands[0].shape} and {operands[1].shape}"
             )
-    inner = [label for label in sizes if label not in output]
+    # In the weight's order, so that its codes need not move.
+    inner = [label for label in dict.fromkeys(right + left) if label not in output]
     (a, left), (b, right) = (_spanning(q, own, inner, sizes) for q, own in ((a, left), (b, right)))
     batch = [label for label in output if label in left and label in right]
     numbers = [[list(map(own.index, labels)) for own in (left, right)] for labels in (inner, batch)]
     natural = batch + [label for label in left + right if label not in batch + inner]
-    ending = Ending.of(activation, out_qparams, numerics)
-    return contract(a, b, numbers, ending, list(map(natural.index, output)))
+    return multiply(a, b, numbers, ending, list(map(natural.index, output)))
 
 
 def _parse(subscripts: str, *ranks: int) -> list[Labels]:
@@ -70,7 +91,7 @@ def _labels(term: str, hidden: int) -> Labels:
     return [*before, *(map(str, range(-hidden, 0)) if dots else ()), *after]
 
 
-def _diagonal(q: QTensor, labels: Labels) -> tuple[QTensor, Labels]:
+def _diagonal(q: Any, labels: Labels) -> tuple[Any, Labels]:
     """Where a label repeats, keep the values whose indices are equal."""
     for label in dict.fromkeys(labels):
         axes = [axis for axis, own in enumerate(labels) if own == label]
@@ -83,9 +104,12 @@ def _diagonal(q: QTensor, labels: Labels) -> tuple[QTensor, Labels]:
     return q, labels
 
 
-def _spanning(
-    q: QTensor, own: Labels, inner: Labels, sizes: dict[str, int]
-) -> tuple[QTensor, Labels]:
+def _spanning(q: Any, own: Labels, inner: Labels, sizes: dict[str, int]) -> tuple[Any, Labels]:
     """`q` with every contracted label, and with its axes of length 1 broadcast."""
     labels = [label for label in inner if label not in own] + own
-    return broadcast_to(q, [sizes[label] for label in labels]), labels
+    shape = tuple(sizes[label] for label in labels)
+    if shape == q.shape:
+        return q, labels
+    return (
+        broadcast_to(q, shape) if isinstance(q, QTensor) else jnp.broadcast_to(q, shape)
+    ), labels

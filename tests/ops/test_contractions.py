@@ -133,11 +133,11 @@ def test_bad_arguments_are_named(rng, settings, message):
         ops.conv(random_qtensor(rng, (1, 5, 4)), random_qtensor(rng, (3, 4, 2)), **settings)
 
 
-def test_parameters_may_not_vary_along_the_contraction(rng):
-    with pytest.raises(ValueError, match="w must have the same parameters all along axis 0"):
-        ops.linear(random_qtensor(rng, (2, 4)), random_qtensor(rng, (4, 4), axis=0))
-    with pytest.raises(TypeError, match=r"x must be a QTensor, got array float64\[2, 4\]"):
-        ops.linear(np.zeros((2, 4)), random_qtensor(rng, (4, 4)))
+def test_an_inputs_parameters_may_not_vary_along_the_contraction(rng):
+    with pytest.raises(ValueError, match="x must have the same parameters all along axis -1"):
+        ops.linear(random_qtensor(rng, (2, 4), axis=1), random_qtensor(rng, (4, 4)))
+    with pytest.raises(TypeError, match=r"w must be a QTensor, got array float64\[4, 4\]"):
+        ops.linear(random_qtensor(rng, (2, 4)), np.zeros((4, 4)))
 
 
 @pytest.mark.parametrize(("mode", "name"), [("reflect",) * 2, ("edge",) * 2, ("circular", "wrap")])

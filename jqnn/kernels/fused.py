@@ -1,0 +1,101 @@
+"""Products of a few rows with coded weights, each code being decoded where it is multiplied.
+
+`x` is `(rows, depth)`: float32, or int16 steps of 8-bit codes. The result is float32.
+
+XLA vectorizes an innermost loop only if it is too long to unroll, and never a sum of floats. So
+the loop runs across lanes, and its body adds up slices.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.kernels.decoding import Decoder
+from jqnn.kernels.devices import stripe_count
+from jqnn.kernels.matmul import in_rows
+from jqnn.kernels.runs import Runs, added, repeated, total
+from jqnn.numerics.exact import as_float
+
+SPAN = 128  # the values that one pass across the lanes takes
+_LANES = 16
+_SLICES = 16
+
+
+def whole_rows(x: Array, w: Runs) -> Array:
+    """For integers with one run a row."""
+    assert w.zero is not None
+    inputs, data = in_rows(w.arranged(x))[:, 0].astype(jnp.int32), w.data[None, :, 0]
+    places = range(w.places)
+    sums = total([w.read(data, p).astype(jnp.int32) * inputs[:, None, p] for p in places])
+    x_sums = total([inputs])[0].sum(1, dtype=jnp.int32, keepdims=True)
+    return as_float(added(sums) - w.zero.astype(jnp.int32).T * x_sums) * as_float(w.scale).T
+
+
+def by_lanes(x: Array, w: Runs, devices: int) -> Array:
+    """For runs of at most `SPAN` values. Several short ones are joined to a span."""
+    out, count, items = w.data.shape
+    local = count // stripe_count(count, devices)
+    fitting = [n for n in range(1, min(3 * SPAN // w.length, _SLICES) + 1) if local % n == 0]
+    joined = next((n for n in fitting if n * w.length >= SPAN), fitting[-1])
+    spans, lanes = count // joined, math.gcd(items, _LANES)
+    parts, runs = items // lanes, range(joined)
+    inputs = in_rows(w.arranged(x)).reshape(x.shape[0], 1, spans, joined, w.places, parts, lanes)
+    data = w.data.reshape(1, out, spans, joined, parts, lanes)
+
+    def of_run(leaf: Array, run: int) -> Array:
+        return (leaf if leaf.shape[1] == 1 else leaf.reshape(out, spans, joined)[:, :, run])[None]
+
+    def products(run: int, dtype: Any) -> Iterator[Array]:
+        for part in range(parts):
+            for place in range(w.places):
+                steps = w.read(data[:, :, :, run, part], place)
+                if w.zero is not None:
+                    steps -= of_run(w.zero, run)[..., None].astype(steps.dtype)
+                yield steps.astype(dtype) * inputs[:, :, :, run, place, part].astype(dtype)
+
+    scales = [as_float(of_run(w.scale, run)) for run in runs]
+    if x.dtype == jnp.float32:
+        partial = added(added(products(run, x.dtype)) * scales[run][..., None] for run in runs)
+        return lax.optimization_barrier(partial).sum((2, 3))
+    is_short = w.places > 1 and parts * w.places * 15 * 255 < 2**15
+    dtype = jnp.int16 if is_short else jnp.int32
+    terms = [added(products(run, dtype)).astype(jnp.int32) for run in runs]
+    sums = total(terms) if joined > 1 else [terms[0].sum(-1, dtype=jnp.int32)]
+    return added(as_float(sums[run]) * scales[run] for run in runs).sum(-1)
+
+
+def by_columns(
+    x: Array, data: Array, scale: Array, zero: Array | None, read: Decoder, block: int, run: int
+) -> Array:
+    """For a weight `(depth, out)`, packed along `out`, with parameters `(blocks, out)`.
+
+    `run` divides both `block` and the depth.
+    """
+    (depth, items), out, slices = data.shape, scale.shape[1], math.gcd(run, _SLICES)
+    count, parts = depth // run, run // slices
+    dtype = jnp.float32 if x.dtype == jnp.float32 else jnp.int32
+    inputs = in_rows(x).reshape(x.shape[0], count, parts, slices, 1).astype(dtype)
+    data = data.reshape(1, count, parts, slices, items)
+
+    def at(leaf: Array, place: int) -> Array:
+        padded = jnp.pad(leaf, ((0, 0), (0, items * read.places - out)))
+        return in_rows(repeated(padded[:, place :: read.places], block // run, count, 0))[None]
+
+    def columns(place: int) -> Array:
+        offset = None if zero is None else at(zero, place)[:, :, None]
+
+        def steps(index: int) -> Array:
+            levels = read(data[:, :, :, index], place)
+            return (levels if offset is None else levels - offset.astype(levels.dtype)).astype(
+                dtype
+            )
+
+        partial = added(steps(index) * inputs[:, :, :, index] for index in range(slices))
+        sums = lax.optimization_barrier(partial).sum(2, dtype=dtype)
+        return (as_float(sums) * as_float(at(scale, place))).sum(1)
+
+    y = jnp.stack(list(map(columns, range(read.places))), -1)
+    return y.reshape(x.shape[0], items * read.places)[:, :out]
