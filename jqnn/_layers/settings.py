@@ -11,7 +11,7 @@ from jax import Array, lax
 from jqnn.calibration.observers import MovingAverage, Range
 from jqnn.calibration.weights import weight_qparams
 from jqnn.core import checks
-from jqnn.core.formats import storage_dtype
+from jqnn.core.formats import format_of
 from jqnn.core.qparams import QParams, checked_bits, is_uniform
 from jqnn.numerics.exact import as_float, product
 
@@ -150,6 +150,7 @@ def checked_outputs(outputs: Any) -> Outputs | Given | None:
         raise TypeError(
             f"outputs must be an Outputs, a QParams or None, got {checks.brief(outputs)}"
         )
+    _require_plain("outputs.dtype", outputs.dtype)
     if checks.is_traced(outputs) or not is_uniform(outputs) or outputs.dtype.itemsize > 2:
         raise ValueError(
             f"outputs must be concrete, per tensor and of at most 16 bits, got {outputs}"
@@ -174,8 +175,18 @@ def _named(state: Any) -> Arrays:
     return {jax.tree_util.keystr(path, simple=True, separator="_"): x for path, x in leaves}
 
 
+def _require_plain(name: str, dtype: Any) -> np.dtype:
+    format = format_of(dtype)
+    if not format.is_plain:
+        raise ValueError(
+            f"{name} must be an integer type of whole bytes in a layer, got {format.name}. Use "
+            "bits= for narrow integers, or jqnn.fake_quantize to train for any other format"
+        )
+    return format.dtype
+
+
 def _normalize(settings: Weights | Outputs, most_bits: int) -> None:
-    dtype = storage_dtype(settings.dtype)
+    dtype = _require_plain("dtype", settings.dtype)
     if dtype.itemsize * 8 > most_bits:
         raise ValueError(f"dtype must have at most {most_bits} bits, got {dtype}")
     bits = None if settings.bits is None else checks.integer("bits", settings.bits)

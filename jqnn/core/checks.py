@@ -80,8 +80,9 @@ def integers(name: str, x: Any) -> None:
 
 def _expect(assertion: Callable[..., None], x: Any, expected: Any, error: Exception) -> None:
     """chex's own message would not name the argument."""
+    dtype = x.qparams.format.codes if hasattr(x, "qparams") else x.dtype
     try:
-        assertion(jax.ShapeDtypeStruct(x.shape, x.dtype), expected)
+        assertion(jax.ShapeDtypeStruct(x.shape, dtype), expected)
     except AssertionError:
         raise error from None
 

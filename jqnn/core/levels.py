@@ -19,6 +19,15 @@ def _at_most(x: np.ndarray) -> np.ndarray:
 _NF4_MIDPOINTS = _at_most((NF4_LEVELS[:-1].astype(np.float64) + NF4_LEVELS[1:]) / 2)
 
 
+def every_level(format: Format) -> np.ndarray:
+    """The finite levels in rising order, in float64."""
+    if not format.is_float:
+        return NF4_LEVELS.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        levels = np.arange(2**format.bits, dtype=np.uint8).view(format.codes).astype(np.float64)
+    return np.unique(levels[np.isfinite(levels)])
+
+
 def levels_of(codes: Array, format: Format) -> Array:
     """The level of each code, in float32."""
     return lax.stop_gradient(as_float(codes)) if format.is_float else _chosen(codes, NF4_LEVELS)

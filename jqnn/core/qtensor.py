@@ -215,6 +215,11 @@ def zero_codes(q: QTensor) -> Array:
     return grid(q.qparams, q.shape).zero_point.astype(format.codes)
 
 
+def comparable(q: QTensor) -> Array:
+    """The codes in a type that XLA orders, and that has a value below all of them."""
+    return q.values.astype(jnp.float32) if q.qparams.format.is_float else q.values
+
+
 def stacked(q: QTensor) -> QTensor:
     """`q` as a stack of its rows: each leaf leads with that axis, as `scan` needs."""
     layout = Layout.of(q.qparams, q.shape)

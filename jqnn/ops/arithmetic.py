@@ -12,7 +12,7 @@ from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics.base import Add, Grid, Numerics
-from jqnn.ops.arguments import narrow_codes, output_grid
+from jqnn.ops.arguments import has_levels, narrow_codes, output_grid
 from jqnn.ops.functions import Activation, Ending, integer_target
 
 
@@ -64,9 +64,10 @@ def combine(
     if prepared is not None and ending.out_qparams is not None:
         return QTensor(_add(a.values, b.values, prepared), ending.out_qparams)
     on_reals, on_codes = _OPS[op]
-    out = output_grid(ending.out_qparams, common_shape(a, b))
+    shape, on_levels = common_shape(a, b), has_levels(a.qparams, b.qparams, ending.out_qparams)
+    out = None if on_levels else output_grid(ending.out_qparams, shape)
     target = integer_target(out, ending.function, ending.numerics)
-    overflows = op == "mul" and a.dtype.itemsize == b.dtype.itemsize == 2
+    overflows = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
     if ending.out_qparams is None or target is None or overflows:
         return ending.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
     return QTensor(_codes(on_codes, a, b, target, ending.numerics), ending.out_qparams)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, is_wide, to_codes, to_reals
+from jqnn.core.convert import dequantize, has_kernels, to_codes, to_reals
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.windows import is_at_most
@@ -141,13 +141,13 @@ def map_codes(
     if out_qparams is None:
         return finish_reals(dequantize(q), function, None, numerics)
     out_qparams = fitted(out_qparams, q.shape, "out_qparams")
-    if is_wide(q.qparams) or is_wide(out_qparams) or not isinstance(function, Clamp | Named):
+    if not has_kernels(q.qparams, out_qparams) or not isinstance(function, Clamp | Named):
         return finish_reals(to_reals(q), function, out_qparams, numerics)
     source, out = grid(q.qparams, q.shape), grid(out_qparams, q.shape)
     if isinstance(function, Clamp):
         codes = numerics.clamp(q.values, source, function.narrowed(out, numerics))
     elif _suits_table(q, function, out_qparams, numerics):
-        every_code = np.arange(256, dtype=np.uint8).view(q.dtype)
+        every_code = np.arange(256, dtype=np.uint8).view(source.dtype)
         table = numerics.activate(function, jnp.asarray(every_code), source, out)
         indices = lax.bitcast_convert_type(q.values, jnp.uint8).astype(jnp.int32)
         codes = lax.optimization_barrier(table).at[indices].get(mode="promise_in_bounds")
@@ -159,7 +159,7 @@ def map_codes(
 def _suits_table(q: QTensor, function: Named, out_qparams: QParams, numerics: Numerics) -> bool:
     """Whether one table of 256 codes serves the whole tensor, and saves time."""
     if (
-        q.dtype.itemsize > 1
+        q.qparams.format.bits > 8
         or is_at_most(q.size, 1024)
         or function.name in numerics.cheap_functions
     ):

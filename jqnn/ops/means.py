@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jqnn.core import checks
+from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Grid, Numerics
 from jqnn.numerics.exact import as_float, product, ratio
-from jqnn.ops.arguments import narrow_codes, output_grid, require_uniform
+from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_uniform
+from jqnn.ops.functions import finish_reals
 
 
 def mean(
@@ -62,11 +64,23 @@ def sum_fits_int32(count: int, bits: int) -> bool:
 
 def require_summable(count: int, q: QTensor) -> None:
     """A symbolic count passes: `from_sums` deals with it when it runs."""
-    if isinstance(count, int) and not sum_fits_int32(count, 8 * q.dtype.itemsize):
+    format = q.qparams.format
+    if format.is_integer and isinstance(count, int) and not sum_fits_int32(count, format.bits):
         raise ValueError(
             f"a sum of {count} values of q, which has shape {q.shape}, could overflow int32. "
             "Take the mean one axis at a time"
         )
+
+
+def from_reals(
+    q: QTensor,
+    total: Callable[[Array], Array],
+    count: Array,
+    out_qparams: QParams | None,
+    numerics: Numerics,
+) -> QTensor | Array:
+    """`total(values) / count`, where a format `has_levels`."""
+    return finish_reals(ratio(total(to_reals(q)), count), None, out_qparams, numerics)
 
 
 def from_sums(
@@ -104,11 +118,13 @@ def _mean(
     numerics: Numerics,
     divides: bool = True,
 ) -> QTensor | Array:
-    source = grid(q.qparams, q.shape)
-    source = jax.tree.map(lambda x: x.max(axes, keepdims=keepdims) if x.ndim else x, source)
     count = jnp.asarray(math.prod(q.shape[axis] for axis in axes) if divides else 1, jnp.int32)
 
     def total(x: Array) -> Array:
         return x.sum(axes, dtype=x.dtype, keepdims=keepdims)
 
+    if has_levels(q.qparams, out_qparams):
+        return from_reals(q, total, count, out_qparams, numerics)
+    source = grid(q.qparams, q.shape)
+    source = jax.tree.map(lambda x: x.max(axes, keepdims=keepdims) if x.ndim else x, source)
     return from_sums(q, source, total, count, how, out_qparams, numerics)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import is_wide, to_reals
+from jqnn.core.convert import has_kernels, to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Numerics
 from jqnn.numerics.exact import as_float
-from jqnn.ops.arguments import output_grid, parameter, varies
+from jqnn.ops.arguments import has_levels, output_grid, parameter, varies
 from jqnn.ops.functions import finish_reals
 
 
@@ -24,7 +24,8 @@ def softmax(
 ) -> QTensor | Array:
     """exp(x) over its sum along `axis`."""
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
-    output_grid(out_qparams, q.shape)
+    if not has_levels(out_qparams):
+        output_grid(out_qparams, q.shape)
     return _softmax(q, axis, out_qparams, runtime(numerics))
 
 
@@ -62,8 +63,14 @@ def rms_norm(
 
 @functools.partial(jax.jit, static_argnums=(1, 3))
 def _softmax(q: QTensor, axis: int, out_qparams: QParams | None, numerics: Numerics) -> Any:
-    out = output_grid(out_qparams, q.shape)
-    if out is None or out_qparams is None or is_wide(q.qparams) or varies(q, axis) or q.size == 0:
+    out = None if has_levels(out_qparams) else output_grid(out_qparams, q.shape)
+    if (
+        out is None
+        or out_qparams is None
+        or not has_kernels(q.qparams)
+        or varies(q, axis)
+        or q.size == 0
+    ):
         return finish_reals(jax.nn.softmax(to_reals(q), axis), None, out_qparams, numerics)
     return QTensor(numerics.softmax(q.values, axis, grid(q.qparams, q.shape), out), out_qparams)
 
@@ -87,7 +94,7 @@ def _normalize(q: QTensor, scale: Any, bias: Any, axis: Any, epsilon: Any, centr
 def _normalized(
     q: QTensor, gain: Array, shift: Array, epsilon: Array, axes: tuple[int, ...], centres: bool
 ) -> Array:
-    if any(varies(q, axis) for axis in axes) or is_wide(q.qparams):
+    if any(varies(q, axis) for axis in axes) or not has_kernels(q.qparams):
         x, unit = to_reals(q), jnp.float32(1)
     else:  # whole steps, so that equal codes have exactly no variance
         source = grid(q.qparams, q.shape)

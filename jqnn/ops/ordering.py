@@ -16,7 +16,7 @@ from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.marks import marked
-from jqnn.core.qtensor import QTensor, zero_codes
+from jqnn.core.qtensor import QTensor, comparable, zero_codes
 from jqnn.kernels.order import order
 from jqnn.ops.arguments import varies
 from jqnn.ops.shape import take_along_axis
@@ -118,7 +118,7 @@ def _keys(q: QTensor | Array, axes: Any) -> Array:
     """An array in the order of the real values. Codes are one only if they share a scale."""
     if not isinstance(q, QTensor):
         return q
-    return to_reals(q) if any(varies(q, axis) for axis in axes) else q.values
+    return to_reals(q) if any(varies(q, axis) for axis in axes) else comparable(q)
 
 
 def _extreme(find: Any, q: Any, axis: int | None, keepdims: bool, index_dtype: DTypeLike) -> Array:

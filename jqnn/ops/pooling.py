@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.qparams import QParams, grid
-from jqnn.core.qtensor import QTensor, moved
+from jqnn.core.qtensor import QTensor, comparable, moved
+from jqnn.core.subbyte import field_range
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max, window_sum
 from jqnn.kernels.windows import extent
 from jqnn.numerics import runtime
@@ -20,6 +21,7 @@ from jqnn.numerics.exact import ratio
 from jqnn.ops.arguments import (
     Padding,
     PerAxis,
+    has_levels,
     in_channels_last,
     narrow_codes,
     output_grid,
@@ -28,7 +30,7 @@ from jqnn.ops.arguments import (
     require_uniform,
     spatial_rank,
 )
-from jqnn.ops.means import from_sums, mean_over, require_summable
+from jqnn.ops.means import from_reals, from_sums, mean_over, require_summable
 
 
 def max_pool(
@@ -49,7 +51,7 @@ def max_pool(
 
     def run(q: QTensor, _: None) -> QTensor:
         pooling, _overhang = _pooling(q, window, strides, padding, dilation, ceil_mode)
-        return pooled(q, _window_max(q.values, pooling))
+        return pooled(q, _window_max(comparable(q), pooling))
 
     return in_channels_last(run, q, None, channels_first)
 
@@ -86,8 +88,9 @@ def adaptive_max_pool(q: QTensor, size: PerAxis, *, channels_first: bool = False
     """Pool to the spatial `size`. Window i of m spans floor(i·n/m) to ceil((i + 1)·n/m)."""
 
     def run(q: QTensor, _: None) -> QTensor:
-        lowest = jnp.iinfo(q.dtype).min
-        return pooled(q, _adaptive(q.values, _adaptive_sizes(q, size), jnp.max, lowest))
+        sizes, codes = _adaptive_sizes(q, size), comparable(q)
+        lowest = -math.inf if checks.is_float(codes) else jnp.iinfo(codes.dtype).min
+        return pooled(q, _adaptive(codes, sizes, jnp.max, lowest))
 
     return in_channels_last(run, q, None, channels_first)
 
@@ -108,6 +111,8 @@ def adaptive_avg_pool(
         require_summable(math.prod(spans), q)
         total = functools.partial(_adaptive, sizes=sizes, reduce=_sum, neutral=0)
         count = total(jnp.ones((1, *q.shape[1:-1], 1), jnp.int32))
+        if has_levels(q.qparams, out_qparams):
+            return from_reals(q, total, count, out_qparams, runtime(numerics))
         source = grid(q.qparams, q.shape)
         is_even = all(n % m == 0 for n, m in zip(q.shape[1:], sizes, strict=False))
         how = Average("adaptive", len(sizes), is_even)
@@ -139,7 +144,15 @@ def global_avg_pool(
 
 
 def pooled(q: QTensor, codes: Array) -> QTensor:
-    """`codes`, which were selected along axes where the parameters of `q` do not vary."""
+    """`codes`, which were selected along axes where the parameters of `q` do not vary.
+
+    They may be `comparable` ones. A window that holds only padding gets the lowest code.
+    """
+    format = q.qparams.format
+    if format.is_float:
+        codes = jnp.maximum(codes.astype(jnp.float32), -format.largest).astype(format.codes)
+    elif not format.is_plain:
+        codes = jnp.maximum(codes, field_range(format)[0])
     return moved(q, codes, lambda layout: layout.resized(codes.shape))
 
 
@@ -171,8 +184,11 @@ def _window_mean(
     out_qparams: QParams | None,
     numerics: Numerics,
 ) -> QTensor | Array:
-    source, total = grid(q.qparams, q.shape), functools.partial(window_sum, pooling=pooling)
+    total = functools.partial(window_sum, pooling=pooling)
     count = window_sizes(q.shape, pooling, counts_padding, overhang)
+    if has_levels(q.qparams, out_qparams):
+        return from_reals(q, total, count, out_qparams, numerics)
+    source = grid(q.qparams, q.shape)
     out = output_grid(out_qparams, jax.eval_shape(total, q.values).shape)
     if out is None or out_qparams is None:
         return ratio(total(source.reals(q.values)), count)
@@ -245,7 +261,7 @@ def _sum(x: Array, axis: int) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("sizes", "reduce", "neutral"))
 def _adaptive(
-    x: Array, sizes: tuple[int, ...], reduce: Callable[..., Array], neutral: int
+    x: Array, sizes: tuple[int, ...], reduce: Callable[..., Array], neutral: float
 ) -> Array:
     for axis, m in enumerate(sizes, 1):
         before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]

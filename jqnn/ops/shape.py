@@ -157,7 +157,9 @@ def concatenate(
     out_qparams = fitted(out_qparams, shape, "out_qparams")
     targets = [out_qparams] * len(parts)
     if not is_uniform(out_qparams):
-        slots = split(QTensor(jnp.zeros(shape, out_qparams.dtype), out_qparams), ends[:-1], axis)
+        slots = split(
+            QTensor(jnp.zeros(shape, out_qparams.format.codes), out_qparams), ends[:-1], axis
+        )
         targets = [slot.qparams for slot in slots]
     codes = [
         requantize(*pair, numerics=numerics).values for pair in zip(parts, targets, strict=True)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jqnn.core import checks
+from jqnn.core.formats import FORMATS
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values
 from jqnn.graph.passes.regions import float_steps
@@ -22,9 +23,15 @@ def assert_runs_on_integers(fn: Callable[..., Any], *args: Any, **kwargs: Any) -
     for name, operands in steps:
         if name in ("conv", "dot") and not all(map(checks.is_integer, operands)):
             raise AssertionError(f"fn runs a {name} on {' and '.join(map(str, operands))}")
-    if found := float_steps(jaxpr.read_in_place(closed, values)[0], values):
+    graph = jaxpr.read_in_place(closed, values)[0]
+    named = (node for node in graph.walk() if node.op in ("qparams", "pack", "unpack"))
+    types = [each for _, operands in steps for each in operands if each.dtype is not None]
+    held = {str(each.dtype) for each in (*types, *closed.out_avals)}
+    for name in (*(node.options["dtype"] for node in named), *sorted(held)):
+        if name in FORMATS and not FORMATS[name].is_integer:
+            raise AssertionError(f"fn works on {name} codes, which are not integers")
+    if found := float_steps(graph, values):
         path = ", ".join(dict.fromkeys(node.options.get("primitive", node.op) for node in found))
         raise AssertionError(f"fn goes through floats between codes: {path}")
-    types = (each for _, operands in steps for each in operands if each.dtype is not None)
     if not any(checks.is_integer(each) and each.dtype.itemsize <= 2 for each in types):
         raise AssertionError("fn never works on codes of 8 or 16 bits")

@@ -10,10 +10,11 @@ import numpy as np
 from jax.experimental import checkify
 
 from jqnn.core import checks
-from jqnn.core.formats import MIN_BITS, code_range, storage_bits
-from jqnn.core.qparams import QParams, fitted, grid
+from jqnn.core.formats import MIN_BITS, Format, code_range
+from jqnn.core.levels import every_level, levels_of
+from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor
-from jqnn.numerics.exact import as_float
+from jqnn.numerics.exact import as_float, power_of_two_below
 
 
 def assert_valid(q: Any) -> None:
@@ -25,7 +26,7 @@ def assert_valid(q: Any) -> None:
     """
     for name, tensor in _tensors("q", q):
         qparams, leaves = tensor.qparams, jax.tree.leaves(tensor.qparams)
-        chex.assert_type(tensor.values, qparams.dtype, custom_message=f"{name}.values")
+        chex.assert_type(tensor.values, qparams.format.codes, custom_message=f"{name}.values")
         chex.assert_type([qparams.scale, qparams.bits], [float, int], custom_message=name)
         chex.assert_equal_shape(leaves, custom_message=f"the parameters of {name}")
         try:
@@ -48,29 +49,32 @@ def assert_valid(q: Any) -> None:
 def assert_equal(a: Any, b: Any) -> None:
     """Two `QTensor`s, or pytrees of them, have the same codes, scales and zero points."""
     for name, x, y in _pairs(a, b):
-        chex.assert_type(y.values, x.dtype, custom_message=name)
-        grids = [grid(q.qparams, q.shape) for q in (x, y)]
-        for part in ("scale", "zero_point"):
-            both = (np.broadcast_to(np.asarray(getattr(g, part), float), x.shape) for g in grids)
+        if x.dtype != y.dtype:
+            raise AssertionError(f"{name} must have codes of the type {x.dtype}, got {y.dtype}")
+        parts = ("scale", "zero_point", "codes")
+        for part, *both in zip(parts, _spread(x), _spread(y), strict=True):
             chex.assert_trees_all_equal(*both, custom_message=f"the {part} of {name}")
-        chex.assert_trees_all_equal(x.values, y.values, custom_message=f"the codes of {name}")
 
 
 def assert_within_steps(a: Any, b: Any, steps: float = 1) -> None:
     """The real values of `b` are within `steps` steps of `a`'s scale from those of `a`.
 
     `a` is a `QTensor` or a pytree of them. `b` may have other parameters, or hold real values.
+    In NF4 and the float formats, a step leads from one level to the next.
 
     >>> assert_within_steps(QTensor([4], QParams(0.5)), [2.4])
     """
     if not steps >= 0:
         raise ValueError(f"steps must be at least 0, got {steps}")
     for name, x, y in _pairs(a, b, takes_reals=True):
-        scale = np.asarray(grid(x.qparams, x.shape).scale, np.float64)
+        scale, format = _spread(x)[0], x.qparams.format
         given, own = _reals(y), _reals(x)
         distance = np.abs(given - own) / scale
         # Real values that come as floats have been rounded once.
         slack = 1e-9 if isinstance(y, QTensor) else 2.0**-23 * np.abs(own) / scale
+        if not format.is_integer:
+            distance = np.abs(_rung(given / scale, format) - _rung(own / scale, format))
+            slack = 1e-5
         is_far = ~(distance <= steps + slack)
         if is_far.any():
             worst = tuple(map(int, np.unravel_index(distance.argmax(), distance.shape)))
@@ -84,18 +88,41 @@ def assert_within_steps(a: Any, b: Any, steps: float = 1) -> None:
 def _reals(q: Any) -> np.ndarray:
     if not isinstance(q, QTensor):
         return np.asarray(q, np.float64)
-    own = grid(q.qparams, q.shape)
-    codes, zero_point, scale = (
-        np.asarray(x, np.float64) for x in (q.values, own.zero_point, own.scale)
-    )
+    scale, zero_point, codes = _spread(q)
     return (codes - zero_point) * scale
 
 
+def _spread(q: QTensor) -> list[np.ndarray]:
+    """The scale, the zero point and the code or level of each value, in float64."""
+    qparams = q.qparams
+    parts: tuple[Any, ...]
+    if qparams.format.is_integer:
+        own = grid(qparams, q.shape)
+        parts = own.scale, own.zero_point, q.values
+    else:
+        parts = spread(qparams, qparams.scale, q.shape), 0, levels_of(q.values, qparams.format)
+    return [np.broadcast_to(np.asarray(part, np.float64), q.shape) for part in parts]
+
+
+def _rung(steps: np.ndarray, format: Format) -> np.ndarray:
+    """Where values lie among the levels, counted from the lowest. Beyond them, steps go on."""
+    levels = every_level(format)
+    below = np.clip(np.searchsorted(levels, steps) - 1, 0, len(levels) - 2)
+    return below + (steps - levels[below]) / np.diff(levels)[below]
+
+
 def _conditions(q: QTensor, qparams: QParams) -> Iterator[tuple[str, Any, Any, str]]:
-    scale, bits, most = as_float(qparams.scale), qparams.bits, storage_bits(qparams.dtype)
+    scale, bits, format = as_float(qparams.scale), qparams.bits, qparams.format
     is_usable = jnp.isfinite(scale) & (scale >= np.finfo(np.float32).tiny)
     yield "qparams.scale", qparams.scale, is_usable, "positive, finite and not subnormal"
-    yield "qparams.bits", bits, (bits >= MIN_BITS) & (bits <= most), f"from {MIN_BITS} to {most}"
+    if format.is_mx:
+        yield "qparams.scale", qparams.scale, scale == power_of_two_below(scale), "a power of two"
+    least, most = MIN_BITS if format.is_integer else format.bits, format.bits
+    yield "qparams.bits", bits, (bits >= least) & (bits <= most), f"from {least} to {most}"
+    if not format.is_integer:
+        yield "qparams.zero_point", qparams.zero_point, qparams.zero_point == 0, "0"
+        yield "values", q.values, jnp.isfinite(levels_of(q.values, format)), "finite"
+        return
     low, high = map(as_float, code_range(qparams.dtype, bits, narrow=False))
     zero_point = jnp.round(as_float(qparams.zero_point))
     is_code = (zero_point >= low) & (zero_point <= high)

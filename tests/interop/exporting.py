@@ -31,6 +31,8 @@ class Exported:
         settings.optimized_model_filepath = str(folder / "optimized.onnx")
         # Without VNNI, its default kernels saturate pairs of products.
         settings.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
+        # Its default kernel for weight-only layers rounds their input to int8.
+        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self.session = onnxruntime.InferenceSession(self.path, settings, ["CPUExecutionProvider"])
         optimized = onnx.load(folder / "optimized.onnx", load_external_data=False)
         self.kernels = collections.Counter(node.op_type for node in optimized.graph.node)

@@ -50,7 +50,8 @@ def test_node_cases(op, cases, tmp_path):
         try:
             qmodel = from_onnx(path)
         except ValueError as error:
-            if any(words in str(error) for words in REFUSALS):
+            is_needed = "quantizelinear" in case.name and "float6" not in case.name
+            if any(words in str(error) for words in REFUSALS) and not is_needed:
                 continue
             raise
         assert "foreign" not in {node.op for node in parts(qmodel)[0].graph.walk()}

@@ -12,22 +12,15 @@ import jqnn
 from jqnn import QParams, QTensor, ops
 
 
-def storage(dtype):
-    """Types of 2 and 4 bits are held in 8, with `bits`."""
-    name = np.dtype(dtype).name
-    narrow = name.endswith(("int2", "int4"))
-    return {"dtype": name[:-1] + "8", "bits": int(name[-1])} if narrow else {"dtype": name}
-
-
 def qparams(scale, zero_point, dtype, axis=1, block_size=None):
     zero_point = np.asarray(0 if zero_point is None else zero_point).astype(int)
     zero_point = zero_point.reshape(()) if zero_point.size == 1 else zero_point
     scale = scale.reshape(()) if scale.size == 1 and not block_size else scale
-    return QParams(scale, zero_point, axis=axis, block_size=block_size, **storage(dtype))
+    return QParams(scale, zero_point, dtype, axis=axis, block_size=block_size)
 
 
 def tensor(codes, scale=np.float32(1), zero_point=None, **granularity):  # noqa: B008
-    return QTensor(codes.astype(int), qparams(scale, zero_point, codes.dtype, **granularity))
+    return QTensor(codes, qparams(scale, zero_point, codes.dtype, **granularity))
 
 
 def quantize_linear(expected, x, scale, zero_point=None, output_dtype=None, **granularity):
@@ -100,7 +93,7 @@ def test_every_case(cases, subtests):
             [numpy_helper.to_array(x) if hasattr(x, "data_type") else np.asarray(x) for x in side]
             for side in case.data_sets[0]
         )
-        if any(x.dtype.name.startswith(("float8", "float6", "float4")) for x in inputs + outputs):
+        if any(x.dtype.name.startswith("float6") for x in inputs + outputs):
             continue
         attributes = {each.name: helper.get_attribute_value(each) for each in call.attribute}
         with subtests.test(case.name):

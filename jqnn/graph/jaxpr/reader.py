@@ -106,6 +106,7 @@ class _Reader:
             keeps_sizes  # whether the graph runs at the sizes that it was traced with
         )
         self._qparams: dict[Any, int] = {}
+        self._packed: dict[int, int] = {}  # for packed bytes, their codes
         self.keeps_gradients = False
 
     def new(self, var: Any) -> int:
@@ -199,7 +200,12 @@ class _Reader:
                 options[key] = self.subgraph(jax.make_jaxpr(option)(np.float32(0)))
             else:
                 options[key] = plain(option)
+        codes = self._packed.get(leaves[0]) if call.op == "unpack" else None
+        if codes is not None and self.values.types[codes] == result:
+            return codes  # so that passes see one tensor, whatever its width
         y = self.builder.emit(call.op, inputs, result, **options)
+        if call.op == "pack":
+            self._packed[y] = leaves[0]
         return self.builder.emit("codes", [y], result) if isinstance(operands[-1], QParams) else y
 
     def _whole(self, operand: Any) -> int | None:

@@ -60,7 +60,11 @@ class Rewrite:
     def visit_all(self) -> None:
         for node in self.graph.nodes:
             self.builder.scope = node.scope
-            if node.op == "dequantize":
+            if node.op in ("quantize", "dequantize") and not self._has_integers(node):
+                if node.op == "quantize":
+                    self.trial.run(self.builder.renamed(node))
+                self.builder.add(node)
+            elif node.op == "dequantize":
                 self.dequantize(node.input, node.output)
             elif node.op == "quantize":
                 self._quantize(node)
@@ -75,6 +79,16 @@ class Rewrite:
                 if is_on_codes or kind(node) is Kind.INTEGER or node.op == "qparams":
                     self.trial.run(node)
                 self.builder.add(node)
+
+    def _has_integers(self, conversion: Node) -> bool:
+        """Whether its codes are integers. Around any others, the ops stay as they are."""
+        form = self.trial.form(self.builder[conversion.operands[-1]])
+        format = getattr(form, "qparams", form).format
+        if not format.is_integer:
+            neighbours = filter(None, self.graph.readers.get(conversion.output, ()))
+            for value in (conversion.input, *(v for node in neighbours for v in node.outputs)):
+                self.trial.refusals[value] = f"{format.name} codes are not integers"
+        return format.is_integer
 
     def dequantize(self, codes: int, value: int) -> None:
         self.codes[value] = self.builder[codes]

@@ -11,6 +11,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core import checks
+from jqnn.core.formats import FORMATS
 from jqnn.graph.dims import is_fixed, names_in
 from jqnn.graph.qmodel import QModel
 from jqnn.interop.building import build, build_for_any_batch
@@ -26,6 +27,8 @@ __all__ = ["OPERATORS", "from_onnx"]
 
 _MOST_BOUNDS = 32
 _DOUBLE = 11  # its number among ONNX's types
+_TAKING_CODES = ("QuantizeLinear", "DequantizeLinear", "Constant")
+_SMALL_FLOATS = (*(name for name in FORMATS if name.startswith("float")), "float8_e8m0fnu")
 
 
 def from_onnx(
@@ -116,21 +119,23 @@ def _refused_types(graph: Graph) -> Iterator[Refusal]:
     types = {each.name: each.dtype for each in graph.inputs}
     types |= {name: constant.dtype for name, constant in graph.constants.items()}
     for each in graph.inputs:
-        if not _is_supported(each.dtype):
+        if not _is_supported(each.dtype, takes_codes=True):
             yield Refusal("an input", each.name, f"the type {each.dtype or 'sequence or map'}")
     for node in graph.nodes:
         held = (value.dtype for value in node.attributes.values() if isinstance(value, np.ndarray))
         for dtype in dict.fromkeys(
             [*(types[name] for name in node.inputs if name in types), *held]
         ):
-            if not _is_supported(dtype):
+            if not _is_supported(dtype, node.op.endswith(_TAKING_CODES)):
                 yield Refusal(node.op, node.name, f"the type {dtype}")
 
 
-def _is_supported(dtype: Any) -> bool:
+def _is_supported(dtype: Any, takes_codes: bool) -> bool:
     if dtype is None or dtype == np.dtype(object):
         return False
-    is_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+    is_float = jnp.issubdtype(dtype, jnp.floating) and (
+        dtype.itemsize > 1 or (takes_codes and dtype.name in _SMALL_FLOATS)
+    )
     return bool(is_float or jnp.issubdtype(dtype, jnp.integer) or dtype == np.dtype(bool))
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, quantize
+from jqnn.core.formats import FORMATS, format_of
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop import integer
@@ -19,7 +20,6 @@ from jqnn.interop.onnx_in.shapes import flatten
 from jqnn.interop.onnx_in.values import (
     Value,
     along,
-    byte_sized,
     setting,
     traced,
 )
@@ -27,25 +27,28 @@ from jqnn.interop.operators import Operator
 from jqnn.numerics.exact import divide
 
 _OPS = IntegerOps("onnx")
-_CODE_TYPES = (0, 2, 3, 4, 5, 21, 22, 25, 26)  # 0 is that of the zero point
+_CODE_TYPES = (0, 2, 3, 4, 5, 17, 18, 19, 20, 21, 22, 23, 25, 26)  # 0 is that of the zero point
 _FLOAT_TYPES = (0, 1, 10, 16)
+_EXPONENT = np.dtype(jnp.float8_e8m0fnu)
+_MX = {"float4_e2m1fn": "mxfp4", "float8_e4m3fn": "mxfp8"}  # what such scales make of them
 _ONE = np.ones((), np.float32)
 
 
 def _qparams(scale: Value, zero: Value, dtype: Any, axis: int = -1, block_size: int = 0) -> QParams:
-    if not jnp.issubdtype(dtype, jnp.integer):
-        raise ValueError(f"its codes are {np.dtype(dtype)}, but only integers are supported")
-    storage = byte_sized(dtype)
-    zero = np.zeros((), storage) if zero is None else zero.astype(storage)
+    if np.dtype(dtype).name not in FORMATS:
+        raise ValueError(f"jqnn does not support codes of the type {np.dtype(dtype)}")
+    format = format_of(dtype)
+    zero = np.zeros((), format.codes) if zero is None else zero.astype(format.codes)
+    if scale.dtype == _EXPONENT:
+        scale, format = scale.astype(np.float32), FORMATS[_MX.get(format.name, format.name)]
     scale, zero = (x.reshape(()) if x.size == 1 and not block_size else x for x in (scale, zero))
-    bits = jnp.iinfo(dtype).bits
-    return QParams(scale, zero, storage, axis=axis, block_size=block_size or None, bits=bits)
+    return QParams(scale, zero, format.dtype, axis=axis, block_size=block_size or None)
 
 
 def _tensor(codes: Value, scale: Value, zero: Value, *granularity: int) -> QTensor:
     dtype = codes.dtype if zero is None else zero.dtype
     qparams = _qparams(scale, zero, dtype, *granularity)
-    return QTensor(codes.astype(qparams.dtype) if codes.dtype == dtype else codes, qparams)
+    return QTensor(codes.astype(qparams.format.codes) if codes.dtype == dtype else codes, qparams)
 
 
 def _output(scale: Value, zero: Value, like: Any) -> QParams:
@@ -64,6 +67,8 @@ def _quantize(
     saturate: int = 1,
 ) -> Array:
     dtype = numpy_type(output_dtype or 2) if zero is None else zero.dtype
+    if not saturate and dtype.name.startswith("float8"):
+        raise ValueError("saturate=0 is not supported")
     return quantize(traced(x), _qparams(scale, zero, dtype, axis, block_size)).values
 
 
@@ -78,6 +83,8 @@ def _dequantize(
 ) -> Value:
     q = _tensor(x, scale, zero, axis, block_size)
     dtype = numpy_type(output_dtype) if output_dtype else scale.dtype
+    if dtype == _EXPONENT:
+        raise ValueError(f"its scale is {dtype}, so it needs an output_dtype")
     return q if dtype == np.float32 and not checks.is_traced(q) else dequantize(q, dtype)
 
 
@@ -211,7 +218,7 @@ def _matmul_n_bits(
 
     scale = setting("scales", scales).reshape(N, -1).T
     zero = 2 ** (bits - 1) if zeros is None else unpacked("zero points", zeros, len(scale))
-    qparams = QParams(scale, zero, np.uint8, axis=0, block_size=block_size, bits=bits)
+    qparams = QParams(scale, zero, f"uint{bits}", axis=0, block_size=block_size)
     w = QTensor(unpacked("weights", packed, K), qparams)
     return matmul(x, w if x.dtype == np.float32 else dequantize(w, x.dtype), bias)
 
@@ -278,14 +285,14 @@ def _where(condition: Value, *inputs: Value) -> Array:
     return jnp.where(condition, a, b)
 
 
-_INTEGERS = "integer codes of 2 to 16 bits"
+_CODES = "float8, float4, and integer codes of 2 to 16 bits"
 _CONVERSIONS = {
     "QuantizeLinear": Operator(
-        _quantize, _INTEGERS, {"output_dtype": _CODE_TYPES, "precision": (0,)}
+        _quantize,
+        f"{_CODES}. It always saturates",
+        {"output_dtype": _CODE_TYPES, "precision": (0,)},
     ),
-    "DequantizeLinear": Operator(
-        _dequantize, f"{_INTEGERS}, or of 32", {"output_dtype": _FLOAT_TYPES}
-    ),
+    "DequantizeLinear": Operator(_dequantize, f"{_CODES} or of 32", {"output_dtype": _FLOAT_TYPES}),
 }
 _MICROSOFT = {
     **_CONVERSIONS,

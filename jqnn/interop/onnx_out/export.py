@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jqnn._util import PathLike, lookup, warn, writable_file
+from jqnn.core.formats import format_of
 from jqnn.graph import trees
+from jqnn.graph.mixed_ops import InputCoding
 from jqnn.graph.qmodel import Program, QModel, parts
 from jqnn.interop.onnx_out import layers
 from jqnn.interop.onnx_out.protos import Nodes
@@ -89,7 +91,15 @@ def _names(
 
 
 def _warn_of_differences(program: Program, walk: Walk) -> None:
-    lost = [name for name, node in walk.float_layers.items() if node.op in layers.RULES]
+    coded = {
+        node: InputCoding(*c) for node in program.graph.walk() if (c := node.options.get("codes"))
+    }
+    on_integers = [node for node, coding in coded.items() if format_of(coding.dtype).is_integer]
+    lost = [
+        name
+        for name, node in walk.float_layers.items()
+        if node.op in layers.RULES or node in on_integers
+    ]
     if lost:
         reasons = {step.reason: None for step in walk.float_ops if step.name in lost}
         warn(
@@ -97,6 +107,7 @@ def _warn_of_differences(program: Program, walk: Walk) -> None:
             f"Reasons: {'; '.join(reasons)}"
         )
     used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
+    used |= {coding.numerics for coding in coded.values()}
     if others := sorted(used - {"onnx", "onnx-qdq"}):
         warn(
             f"the model rounds as {' and '.join(map(repr, others))}, but the file rounds as ONNX "

@@ -23,7 +23,7 @@ from jqnn.interop.onnx_out.codes import (
 )
 from jqnn.interop.onnx_out.endings import Ending
 from jqnn.interop.onnx_out.indexing import filled
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, is_static
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.kernels.pool import Pooling
 
@@ -42,6 +42,7 @@ def _qparams(
 ) -> Params:
     if bits.content is None:
         raise NoOnnxForm("its number of bits is computed when the model runs")
+    codes = integer_codes(dtype).name
     low, high = code_range(np.dtype(dtype), bits.content, narrow)
     if zero_point.is_float:
         zero_point = w(
@@ -49,7 +50,7 @@ def _qparams(
         )
     if rank == 0 and scale.ndim == 1:
         axis = 0  # one for each example
-    return Params(scale, w("convert", zero_point, dtype=dtype), low, high, axis, block_size)
+    return Params(scale, w("convert", zero_point, dtype=codes), low, high, axis, block_size)
 
 
 def _codes(w: Writer, q: Tensor) -> Tensor:

@@ -114,10 +114,16 @@ def _external(name: str, array: np.ndarray, data: Any, location: str) -> onnx.Te
     """A constant whose bytes go to the stream `data`, aligned so that a runtime can map them."""
     if array.nbytes < _SMALLEST_EXTERNAL:
         return numpy_helper.from_array(array, name)
+    # ONNX packs its 4-bit types, for which NumPy takes a byte each.
+    content = (
+        array.data
+        if array.dtype.isbuiltin == 1
+        else memoryview(numpy_helper.from_array(array).raw_data)
+    )
     data.write(bytes(-data.tell() % _PAGE))
     tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
     tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in (("location", location), ("offset", data.tell()), ("length", array.nbytes)):
+    for key, value in (("location", location), ("offset", data.tell()), ("length", content.nbytes)):
         tensor.external_data.add(key=key, value=str(value))
-    data.write(array.data)
+    data.write(content)
     return tensor

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jqnn.core.formats import code_range
+from jqnn.core.formats import code_range, format_of
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 
@@ -93,15 +93,23 @@ class Params:
         return self.scale.content is not None and self.zero_point.content is not None
 
 
+def integer_codes(dtype: Any) -> np.dtype:
+    """The type that holds a format's codes. Narrow integers take a byte, and are clipped."""
+    if not format_of(dtype).is_integer:
+        raise NoOnnxForm(f"only a layer's weights and inputs can be written as {dtype}")
+    return format_of(dtype).codes
+
+
 def constant(content: Any) -> Any:
     """An array or a `QTensor` as a `Tensor`, and a `QParams` as `Params`."""
     if isinstance(content, QTensor):
         return constant(content.values).replace(params=constant(content.qparams))
     if isinstance(content, QParams):
+        dtype = integer_codes(content.dtype)
         low, high = code_range(content.dtype, np.asarray(content.bits), content.narrow)
         zero_point = np.asarray(content.zero_point)
-        if zero_point.dtype != content.dtype:
-            zero_point = np.clip(np.round(zero_point), low, high).astype(content.dtype)
+        if zero_point.dtype != dtype:
+            zero_point = np.clip(np.round(zero_point), low, high).astype(dtype)
         layout = (None, None) if content.scale.size == 1 else (content.axis, content.block_size)
         leaves = (np.asarray(leaf) for leaf in (content.scale, zero_point, low, high))
         scale, zero_point, low, high = (x.reshape(()) if x.size == 1 else x for x in leaves)

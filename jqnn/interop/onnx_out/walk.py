@@ -23,6 +23,7 @@ from jqnn.interop.onnx_out import (
     indexing,
     integer,
     layers,
+    mixed,
     moves,
     pools,
     reductions,
@@ -30,6 +31,7 @@ from jqnn.interop.onnx_out import (
 from jqnn.interop.onnx_out.codes import movable
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import FloatStep
+from jqnn.interop.onnx_out.rows import Rows
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, carrier, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
@@ -47,6 +49,7 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
             contractions,
             layers,
             integer,
+            mixed,
         )
         for op, rule in module.RULES.items()
     }
@@ -103,7 +106,8 @@ class Walk:
         if value is None or value in known:
             return known.get(value)  # type: ignore[arg-type]
         content = self._constants[value]
-        if jax.dtypes.issubdtype(content.dtype, jax.dtypes.extended):
+        is_array = not isinstance(content, QTensor | QParams)
+        if is_array and jax.dtypes.issubdtype(content.dtype, jax.dtypes.extended):
             raise NoOnnxForm(f"ONNX has no type {content.dtype}")
         return constant(content)
 
@@ -116,7 +120,13 @@ class Walk:
             return
         if node.op == "qparams":
             node = node.replace(inputs=(*node.inputs[:2], self._unspread(node.operands[2])))
-        w, inputs = self._writer, [self._value(value, known) for value in node.inputs]
+        w = self._writer
+        inputs = [
+            self._rows(value)
+            if place == 1 and node.op in mixed.RULES
+            else self._value(value, known)
+            for place, value in enumerate(node.inputs)
+        ]
         options = {name: self._bound(option) for name, option in node.options.items()}
         if kind(node) is Kind.MOVE:
             inputs[0] = movable(w, inputs[0])
@@ -126,6 +136,14 @@ class Walk:
             results = OPERATORS[node.op](w, *inputs, **options)
         results = results if isinstance(results, list) else [results]
         known.update(zip(node.outputs, results, strict=True))
+
+    def _rows(self, value: Any) -> Rows:
+        if value not in self._constants:
+            raise NoOnnxForm("its weight is picked when the model runs")
+        readers = self._graph.readers.get(value, ())
+        return Rows(
+            self._constants[value], any(node and node.op == "mixed.embed" for node in readers)
+        )
 
     def _unspread(self, value: int) -> int:
         """What it repeats, as `vmap` does with a number of bits."""
@@ -156,7 +174,7 @@ class Walk:
         reasons = self._writer.float_reasons
         if node.why_float or node.op in contractions.RULES:
             reasons[""] = ": ".join(filter(None, ("float in jqnn too", node.why_float)))
-        op = "elementwise" if node.op in ("map", "q.map", "q.fused") else node.op.removeprefix("q.")
+        op = "elementwise" if node.op in ("map", "q.map", "q.fused") else node.base
         self.float_ops += [FloatStep(where, part or op, why) for part, why in reasons.items()]
         if "" in reasons and (node.layer or node.op in layers.RULES):
             self.float_layers[where] = node
@@ -168,9 +186,11 @@ class Walk:
 
         def stand_in(x: Any) -> Any:
             if isinstance(x, QParams):
-                return constant(QParams(1.0, dtype=x.dtype))
-            params = stand_in(x.qparams) if isinstance(x, QTensor) else None
-            return Tensor.of("refused", x).replace(params=params)
+                return constant(QParams(1.0, dtype=x.dtype if x.format.is_integer else "int8"))
+            if not isinstance(x, QTensor):
+                return Tensor.of("refused", x)
+            params = stand_in(x.qparams)
+            return Tensor.of("refused", x).replace(dtype=params.dtype, params=params)
 
         def watch(node: Node, _: list[Any], outputs: list[Any]) -> None:
             results[id(node)] = list(map(stand_in, outputs))

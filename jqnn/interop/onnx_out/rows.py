@@ -1,0 +1,99 @@
+"""A mixed layer's weight `(out, depth)` in the file, where its codes keep their size."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn.core.convert import to_reals
+from jqnn.core.layout import Layout
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+from jqnn.interop.onnx_out.codes import FLOAT
+from jqnn.interop.onnx_out.tensors import INT8_OFFSET, Tensor, carried, constant
+from jqnn.interop.onnx_out.writer import Writer
+
+# DequantizeLinear has no NF4, and neither float4 nor 2-bit integers at the file's opset.
+_NATIVE = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "float8", "mxfp8")
+
+
+class Rows:
+    """`is_table` says that an embedding reads it too, so that both must read one constant."""
+
+    def __init__(self, q: QTensor, is_table: bool) -> None:
+        self.q, self.is_table, self.format = q, is_table, q.qparams.format
+        layout = Layout.of(q.qparams, q.shape)
+        layout = layout.unblocked() if layout.block and layout.block[0] == 0 else layout
+        # Both have two axes, of length 1 where the values share them.
+        self.scale, zero_point = (np.asarray(leaf) for leaf in layout.leaves[:2])
+        self.zero_point = np.round(zero_point.astype(np.float64)).astype(np.int32)
+        self.block = layout.block[1] if layout.block else 1 if layout.varies(1) else None
+
+    def columns(self, w: Writer) -> Tensor:
+        """The real values as `(depth, out)`."""
+        if self.is_table or not self.format.name.startswith(_NATIVE):
+            return w("transpose", self.reals(w), order=(1, 0))
+        out, dtype = (
+            self.q.shape[0],
+            self.format.dtype if self.format.is_integer else self.format.codes,
+        )
+        leaves, layout = [self.scale.astype(FLOAT), self.zero_point.astype(dtype)], {}
+        if self.block:
+            leaves = [np.broadcast_to(x, (out, x.shape[1])).T for x in leaves]
+            layout = {"axis": 0, "block_size": self.block}
+        else:
+            leaves = [x.reshape(-1 if x.size > 1 else ()) for x in leaves]
+        codes = np.asarray(self.q.values).T.astype(dtype)
+        name = w.emit("DequantizeLinear", codes, *leaves[: 1 + self.format.is_integer], **layout)
+        return Tensor(name, codes.shape, FLOAT, (0, 1))
+
+    def reals(self, w: Writer, ids: Tensor | None = None) -> Tensor:
+        """The real values, or only those of the rows `ids`, in plain arithmetic."""
+        y = self._levels(w, ids)
+        if self.zero_point.any():
+            y = w("sub", y, self._spread(w, self.zero_point.astype(self.format.codes), ids))
+        return w("mul", y, self._spread(w, self.scale.astype(FLOAT), ids))
+
+    def _levels(self, w: Writer, ids: Tensor | None) -> Tensor:
+        data, spare = np.asarray(self.q.data), self.q.tree_flatten()[1]
+        if spare is None and self.format.is_integer:
+            return w("convert", _picked(w, constant(data), ids), dtype="float32")
+        # A table says what each byte stands for, which is one level or several.
+        every_byte = jnp.asarray(np.arange(256, dtype=np.uint8).view(data.dtype)[:, None])
+        plain = QParams(1.0, dtype=self.format.dtype)
+        table = to_reals(QTensor.tree_unflatten(spare and 0, (every_byte, plain)))
+        places = w("convert", _picked(w, constant(data.view(np.uint8)), ids), dtype="int32")
+        y = _picked(w, constant(table), places)
+        y = w("reshape", y, shape=(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
+        if not spare:
+            return y
+        ranges = (*((0, size, 1) for size in y.shape[:-1]), (0, self.q.shape[1], 1))
+        return w("slice", y, ranges=ranges)
+
+    def _spread(self, w: Writer, leaf: np.ndarray, ids: Tensor | None) -> Tensor:
+        """A parameter in float32, which broadcasts against the rows."""
+        if leaf.size == 1:
+            return constant(leaf.reshape(()).astype(FLOAT))
+        rows = constant(np.broadcast_to(leaf, (self.q.shape[0], leaf.shape[1])))
+        y = w("convert", _picked(w, rows, ids), dtype="float32")
+        if not self.block:
+            return y
+        blocks = np.arange(self.q.shape[1], dtype=np.int32) // np.int32(self.block)
+        name = w.emit("Gather", w.arranged(y), blocks, axis=-1)
+        return Tensor(name, (*y.shape[:-1], len(blocks)), FLOAT, tuple(range(y.ndim)))
+
+    def bytes(self, is_signed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """8-bit codes and each row's zero point, both moved to int8 or to uint8."""
+        zero_point = np.broadcast_to(self.zero_point[:, 0], self.q.shape[:1])
+        codes, zero_point = map(
+            carried, (np.asarray(self.q.values), zero_point.astype(self.format.codes))
+        )
+        if not is_signed:
+            return codes, zero_point
+        return (codes ^ INT8_OFFSET).view(np.int8), (zero_point ^ INT8_OFFSET).view(np.int8)
+
+
+def _picked(w: Writer, table: Tensor, ids: Tensor | None) -> Tensor:
+    if ids is None:
+        return table.held_in(w.name(table))  # named, or a cast would widen it in the file
+    shape = (*ids.shape, *table.shape[1:])
+    name = w.emit("Gather", table, w.arranged(ids), axis=0)
+    return Tensor(name, shape, table.dtype, tuple(range(len(shape))))
