@@ -63,7 +63,7 @@ def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant
 
 
 def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
-    qparams = entry.qparams and _decode_qparams(name, entry.qparams, tensors)
+    qparams = None if entry.qparams is None else _decode_qparams(name, entry.qparams, tensors)
     if qparams is not None and not entry.has_values:
         return qparams
     array = tensors[f"{name}/values"]

@@ -143,7 +143,7 @@ def _layer(
     w = inputs[1] if held[0] is None else held[0]
     dtypes = _input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
     parts = (t for t in (w, *held[1:]) if t is not None)
-    nbytes = sum(getattr(t, "nbytes", t.size * t.dtype.itemsize) for t in parts)
+    nbytes = sum(t.nbytes if hasattr(t, "nbytes") else t.size * t.dtype.itemsize for t in parts)
     shape = kernel_shape(node, w.shape)
     return LayerSummary(node.layer, node.base, shape, *dtypes, packed_width(w), nbytes, work)
 

@@ -207,6 +207,24 @@ def test_a_file_holds_the_bytes_of_memory(dtype, rng):
         testing.assert_equal(content, again)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "bits"),
+    [("int4", 128, 4.4), ("mxfp4", 32, 4.35), pytest.param("nf4", 128, 4.35, marks=slow)],
+)
+def test_a_saved_model_is_as_small_as_its_format(dtype, block_size, bits, rng, tmp_path):
+    w, x = (rng.normal(size=(n, 512)).astype("float32") for n in (512, 2))
+    weights = {"dtype": dtype, "granularity": "block", "block_size": block_size}
+    settings = {
+        "weights": weights | {"symmetric": dtype != "int4"},
+        "activations": {"mode": "float"},
+        "correct_bias": False,
+    }
+    qmodel = jqnn.quantize_model(lambda x: x @ w, [x], jqnn.Recipe.from_dict({"default": settings}))
+    jqnn.save(qmodel, path := tmp_path / "model.safetensors")
+    assert 8 * path.stat().st_size <= bits * w.size
+    np.testing.assert_array_equal(jqnn.load(path)(x), qmodel(x))
+
+
 @slow
 def test_orbax_restores_a_packed_tensor(rng, tmp_path):
     import orbax.checkpoint as ocp

@@ -8,6 +8,7 @@ import pytest
 
 import jqnn
 from jqnn.interop import to_onnx
+from tests import language
 from tests.interop.exporting import Exported
 
 slow = pytest.mark.thorough
@@ -131,6 +132,18 @@ def test_a_value_that_is_not_finite_spoils_its_own_token(rng, tmp_path):
     exported = Exported(jqnn.quantize_model(lambda x: x @ w, [x], "w8a8-dynamic"), tmp_path)
     x[0, 3], x[1, 5] = np.nan, np.inf
     assert np.isnan(exported(x)[0]).all(1).tolist() == [True, True, False]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("make", "preset"), [(language.gpt2, "w8a8-dynamic"), (language.llama, "w4")]
+)
+def test_a_language_model_of_any_length(make, preset, rng, tmp_path):
+    tokens = rng.integers(0, 31, (4, 12), "int32")
+    exported = Exported(jqnn.quantize_model(make(), [tokens], preset, shapes="b, t"), tmp_path)
+    for found, expected in exported.pairs(tokens[:3, :7]):
+        # A last bit of a float step can move a later code by one.
+        assert jqnn.compare(expected, found).sqnr_db > 35
 
 
 def test_other_codes_are_refused_by_name(rng, tmp_path):

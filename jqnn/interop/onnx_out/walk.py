@@ -121,7 +121,7 @@ class Walk:
         if node.op == "qparams":
             node = node.replace(inputs=(*node.inputs[:2], self._unspread(node.operands[2])))
         w = self._writer
-        inputs = [
+        inputs: list[Any] = [
             self._rows(value)
             if place == 1 and node.op in mixed.RULES
             else self._value(value, known)
