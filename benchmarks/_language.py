@@ -1,0 +1,54 @@
+"""The models and rows that the benchmarks of language models share."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jqnn
+from jqnn import zoo
+
+MODELS = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+PRESETS = ("w8a8-dynamic", "w8", "fp8", "w4", "w4-accurate", "w4a8-dynamic")
+NEAREST = "w4-nearest"
+QWIX = ("qwix-w8a8", "qwix-w8a8-head", "qwix-w4")
+ROWS = ("float", *PRESETS, NEAREST, *QWIX)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("wikitext", type=Path, help="holds wiki.test.raw and wiki.valid.tokens")
+    made.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "smollm2"])
+    made.add_argument("--rows", nargs="+", default=ROWS, help=f"YAML recipes, or of {ROWS}")
+    made.add_argument("--window", type=int, default=1024)
+    made.add_argument("--calibration-windows", type=int, default=8)
+    made.add_argument("--keep", type=Path, help="save models here, and reuse those already here")
+    return made
+
+
+def saved(name: str, model: Any, row: str, options: argparse.Namespace, scratch: Path) -> Path:
+    """The file of a row's quantized model."""
+    count, length = options.calibration_windows, options.window
+    file = (options.keep or scratch) / f"{name}-{Path(row).stem}-{count}x{length}.jqnn"
+    if not file.exists():
+        windows = model.tokenizer.windows(options.wikitext / "wiki.valid.tokens", length, count)
+        start = time.perf_counter()
+        entries = zoo.quantize(model, windows, _nearest() if row == NEAREST else row)
+        print(f"{name}, {row}: quantized in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        jqnn.save(entries, file)
+    return file
+
+
+def _nearest() -> jqnn.Recipe:
+    """The types of w4-accurate, with none of its corrections."""
+    settings = jqnn.Recipe.load("w4-accurate").to_dict()
+    for part in (settings["default"], *settings["rules"]):
+        part["weights"] = {**part.get("weights", {}), "rounding": "nearest", "observer": "minmax"}
+        part |= {"rescale": "none", "correct_bias": False}
+    return jqnn.Recipe.from_dict(settings)
