@@ -1,5 +1,5 @@
 # Weights and activations in the float8 type e4m3, scaled for each channel and each token.
-samples: 32
+samples: 64
 
 default:
   weights: {dtype: float8_e4m3fn}

@@ -24,7 +24,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.ops.convolution import Geometry
 
-_SAMPLE_ROWS = 1024
+_SAMPLE_ROWS = 512
 _MOST_AT_ONCE = 2**24  # elements of gathered rows
 # No row counts as more than so many times the typical size. Language models have a few tokens
 # thousands of times larger than the rest, which would otherwise decide the mean and the damping.
@@ -119,7 +119,7 @@ def _picks(
 
 
 def _sample(inputs: Sequence[Sample], window: tuple[int, ...], width: int) -> np.ndarray:
-    most = min(_SAMPLE_ROWS, max(_MOST_AT_ONCE // width, _SAMPLE_ROWS // 8))
+    most = min(_SAMPLE_ROWS, max(_MOST_AT_ONCE // width, _SAMPLE_ROWS // 4))
     parts = [np.asarray(patches.with_extremes(*each)) for each in _picks(inputs, window, most)]
     if not parts:
         raise ValueError("the calibration data gives this layer no inputs")

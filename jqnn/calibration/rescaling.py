@@ -115,6 +115,7 @@ def _candidates(
 
 def _steady_outliers(x: np.ndarray) -> np.ndarray | None:
     """The centre of each channel that stays near a huge value, and 0 for the others."""
+    x = x[:: len(x) // _LEAST_ROWS]  # medians are slow, and need few rows
     centre = np.median(x, 0)
     variation = np.median(abs(x - centre), 0)
     typical = (abs(centre) + variation).mean()

@@ -50,10 +50,11 @@ class Stored:
         """`length` neighbouring elements from each of `firsts` on."""
         places = [self.start + first * self.dtype.itemsize for first in firsts]
         found = np.empty((len(places), length * self.dtype.itemsize), np.uint8)
-        with self.file.open("rb") as stream:
+        # A buffer would read far more than each of many short runs.
+        with self.file.open("rb", buffering=0 if len(places) > 1 else -1) as stream:
             for place, run in zip(places, found, strict=True):
                 stream.seek(place)
-                if stream.readinto(run) != len(run):
+                if stream.readinto(run.data) != len(run):
                     raise OSError(f"{str(self.file)!r} was cut short while it was read")
         return found.view(self.dtype)
 
