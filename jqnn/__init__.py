@@ -13,6 +13,7 @@ from jqnn.graph.entries import EntryPoints
 from jqnn.graph.file import load, save
 from jqnn.graph.layers import Layer
 from jqnn.graph.qmodel import QModel
+from jqnn.graph.sharding import shard
 from jqnn.graph.stacking import stack
 from jqnn.graph.summary import Summary
 from jqnn.ops.cache import KVCache
@@ -67,6 +68,7 @@ __all__ = [
     "save",
     "search_recipe",
     "sensitivity",
+    "shard",
     "stack",
     "sweep",
     "testing",

@@ -2,9 +2,11 @@
 
 import contextlib
 import difflib
+import fnmatch
 import importlib
 import inspect
 import os
+import re
 import secrets
 import shutil
 import warnings
@@ -29,6 +31,13 @@ def lookup(argument: str, name: Any, table: Mapping[str, T]) -> T:
         return table[name]
     choices = ", ".join(map(repr, table))
     raise ValueError(f"{argument}={name!r} is not one of {choices}. {suggest(name, table)}")
+
+
+def fits_layer(pattern: str, name: str) -> bool:
+    """Whether a pattern fits a layer's name, or a part of the model that holds the layer."""
+    prefixes = [name[: cut.start()] for cut in re.finditer("[/:]|$", name)]
+    pattern = pattern.rstrip("/")
+    return any(prefix == pattern or fnmatch.fnmatchcase(prefix, pattern) for prefix in prefixes)
 
 
 def first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from jax import Array
 from jqnn.core import checks
 from jqnn.core.formats import MX_BLOCK, Format, code_range, format_of
 from jqnn.core.qparams import QParams, checked_bits
+from jqnn.core.sharding import placed
 from jqnn.numerics.exact import as_float, divide, power_of_two_below, ratio
 
 
@@ -47,7 +48,7 @@ def choose_qparams(
     if not checks.is_traced(x):
         values = np.asarray(x)
         checks.require_all("x", values, np.isfinite(values), "finite")
-    low, high = value_range(x, axis, block_size)
+    low, high = placed(lambda x: value_range(x, axis, block_size), (x,), tuple)
     return qparams_for_range(
         low, high, dtype, symmetric=symmetric, axis=axis, block_size=block_size, bits=bits
     )

@@ -15,6 +15,7 @@ from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbour
 from jqnn.core.marks import marked
 from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor, loose, require_qtensor
+from jqnn.core.sharding import beside_codes, placed, spec_of
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Numerics
 from jqnn.numerics.exact import as_float, divide, narrow, pin
@@ -33,13 +34,17 @@ def quantize(
     """
     x = checks.real_array("x", x)
     qparams, name = fitted(qparams, x.shape), runtime(numerics).name
-    if key is not None:
-        # Unmarked, or `integerize` would round to nearest in its place.
-        return _at_random(x, qparams, _noise(key, x.shape), runtime(numerics))
-    (codes,) = marked(
-        "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
-    )
-    return QTensor(codes, qparams)
+
+    def run(x: Array, qparams: QParams, key: Array | None) -> QTensor:
+        if key is not None:
+            # Unmarked, or `integerize` would round to nearest in its place.
+            return _at_random(x, qparams, _noise(key, x.shape), runtime(numerics))
+        (codes,) = marked(
+            "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
+        )
+        return QTensor(codes, qparams)
+
+    return beside_codes(placed(run, (x, qparams, key), lambda: spec_of(x)))
 
 
 def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
@@ -52,7 +57,11 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
     broadcasts = _broadcasts(require_qtensor("q", q).qparams)
     name = jnp.dtype(dtype).name
-    return marked("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
+
+    def run(q: QTensor) -> Array:
+        return marked("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
+
+    return placed(run, (q,), lambda: spec_of(q))
 
 
 def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
@@ -61,7 +70,10 @@ def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTens
     >>> requantize(QTensor([10, 15], QParams(0.5)), QParams(1.0, 100, "uint8")).values.tolist()
     [105, 108]
     """
-    return _requantize(q, fitted(qparams, require_qtensor("q", q).shape), runtime(numerics))
+    operands = q, fitted(qparams, require_qtensor("q", q).shape)
+    return placed(
+        lambda *given: _requantize(*given, runtime(numerics)), operands, lambda: spec_of(q)
+    )
 
 
 def fake_quantize(
@@ -78,7 +90,8 @@ def fake_quantize(
     """
     x = checks.real_array("x", x)
     noise = None if key is None else _noise(key, x.shape)
-    return _fake_quantize(runtime(numerics), x, fitted(qparams, x.shape), noise)
+    run = functools.partial(_fake_quantize, runtime(numerics))
+    return placed(run, (x, fitted(qparams, x.shape), noise), lambda: spec_of(x))
 
 
 def as_real(reals: Array, dtype: DTypeLike) -> Array:

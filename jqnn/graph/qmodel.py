@@ -2,23 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jqnn.core.packing import packed_nbytes
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.core.sharding import explicit_mesh, following, on_auto_axes, spec_of
 from jqnn.graph import chunks
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import Layer, Layers, held_by_layers
 from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
 from jqnn.graph.summary import Call, Summary, summarize
+from jqnn.kernels.devices import device_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,7 @@ class QModel:
 
     def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
         """The output of each layer outside loops: channels last, and after a fused activation."""
-        outputs = _layer_outputs(self, *self._program.signature.leaves(args))
+        outputs = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args))
         names = (node.layer for node in self._program.graph.nodes if node.layer)
         return dict(zip(names, outputs, strict=True))
 
@@ -117,7 +121,7 @@ class QModel:
         def watch(node: Node, arguments: list[Any], results: list[Any]) -> None:
             calls.append((node, _abstract(arguments), _abstract(results)))
 
-        jax.eval_shape(lambda *inputs: self._run(inputs, watch), *inputs)
+        jax.eval_shape(lambda model, *x: model._run(x, watch), _abstract(self), *inputs)
         return calls
 
 
@@ -137,6 +141,8 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
 
 @jax.jit
 def _outputs(model: QModel, *inputs: Array) -> list[Array]:
+    if device_count(model, inputs) > 1:
+        return _on_mesh(_whole_batch, model, inputs)
     program = model._program
     sizes = program.signature.sizes([x.shape for x in inputs]).values()
     is_concrete = all(isinstance(size, int) for size in sizes)
@@ -147,6 +153,27 @@ def _outputs(model: QModel, *inputs: Array) -> list[Array]:
         if size < batch:
             return chunks.in_chunks(lambda *part: model._run(part), inputs, size)
     return model._run(inputs)
+
+
+@jax.jit
+def _whole_batch(model: QModel, *inputs: Array) -> list[Array]:
+    return model._run(inputs)
+
+
+def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Array]) -> list[Any]:
+    """`run(model, *inputs)`, where `Explicit` axes need to be told how each result is split."""
+    mesh = explicit_mesh((model, inputs))
+    if mesh is None:
+        return run(model, *inputs)
+
+    def sharding(y: Any) -> Any:
+        # A state, such as a cache, stays as it came. Any other result follows the batch.
+        alike = (spec_of(x) for x in inputs if (x.shape, x.dtype) == (y.shape, y.dtype))
+        batched = (spec_of(x)[:1] for x in inputs if x.shape[:1] == y.shape[:1])
+        spec = next(itertools.chain(alike, batched), ())
+        return following(y, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return on_auto_axes(run, (model, *inputs), mesh, lambda ys: list(map(sharding, ys)))
 
 
 @jax.jit

@@ -39,7 +39,9 @@ def by_lanes(x: Array, w: Runs, devices: int) -> Array:
     out, count, items = w.data.shape
     local = count // stripe_count(count, devices)
     fitting = [n for n in range(1, min(3 * SPAN // w.length, _SLICES) + 1) if local % n == 0]
-    joined = next((n for n in fitting if n * w.length >= SPAN), fitting[-1])
+    # The lanes of floats go to memory, so they take longer spans where that is cheap to compile.
+    span = 2 * SPAN if x.dtype == jnp.float32 and w.places == 1 else SPAN
+    joined = next((n for n in fitting if n * w.length >= span), fitting[-1])
     spans, lanes = count // joined, math.gcd(items, _LANES)
     parts, runs = items // lanes, range(joined)
     inputs = in_rows(w.arranged(x)).reshape(x.shape[0], 1, spans, joined, w.places, parts, lanes)

@@ -26,26 +26,26 @@ _MOST_TERMS = 32  # so many runs are added in the loop that scales them
 class _Bytes(NamedTuple):
     """Steps span 256 values, so moving each row brings them into int8."""
 
-    codes: Array  # (runs, length, rows)
+    codes: Array  # (runs, length, rows), or (1, rows, length)
     shift: Array  # (rows,): steps less codes
     sums: Array  # (runs, rows), of the steps
 
 
 def by_tiles(x: Array, w: Runs) -> Array:
-    (out, count, _), rows, split = w.data.shape, x.shape[0], w.arranged(x)
-    width, inputs = count * w.length, split.reshape(rows, count, w.length)
-    stripes = stripe_count(out, device_count(x, w))
+    (out, count, _), rows = w.data.shape, x.shape[0]
+    width, inputs = count * w.length, w.arranged(x).reshape(rows, count, w.length)
+    given: Any
     if x.dtype == jnp.float32:
-        given: Any = in_rows(inputs.reshape(rows, width))
-        run = functools.partial(_looped, _of_floats, 1, stripes)
+        given, product = in_rows(inputs.reshape(rows, width)), _of_floats
     elif count == 1 and w.data.dtype == jnp.int8:
-        return _of_integers(_as_bytes(inputs), w).T  # nothing has to be decoded
+        return _of_integers(_as_bytes(inputs), w)  # nothing has to be decoded
     else:
-        given, run = _as_bytes(inputs), functools.partial(_looped, _of_integers, 0, stripes)
+        given, product = _as_bytes(inputs), _of_integers  # type: ignore[assignment]
         # Each run of a tile has its own sums, which take memory too.
         width = max(width, count * (rows if isinstance(rows, int) else _LONG_INPUT) // 2)
     if out <= _CPU_TILE // width:
-        return run(out, given, w)
+        return product(given, w)
+    run = functools.partial(_looped, product, rows, stripe_count(out, device_count(x, w)))
     return lax.platform_dependent(
         given,
         w,
@@ -54,34 +54,31 @@ def by_tiles(x: Array, w: Runs) -> Array:
     )
 
 
-def _looped(product: Callable, axis: int, stripes: int, most: int, x: Any, w: Runs) -> Array:
-    """`product` of tiles of about `most` rows. Its result has the weight's rows along `axis`.
+def _looped(product: Callable, rows: int, stripes: int, most: int, x: Any, w: Runs) -> Array:
+    """`product` with tiles that take about `most` of the weight's rows from each stripe.
 
-    A tile takes equally from each stripe, so that no device needs another's weights.
+    So no device needs another's weights.
     """
-    length = len(w.data) // stripes
+    out = len(w.data)
+    length = out // stripes
     steps = -(-length // max(most, _FEWEST_ROWS))
     if steps == 1:
-        return jnp.moveaxis(product(x, w), axis, 1)
+        return product(x, w)
     size = -(-length // (steps * 16)) * 16
     striped = jax.tree.map(lambda leaf: leaf.reshape(stripes, length, *leaf.shape[1:]), w)
-    rows = x.shape[0] if axis else x.shift.shape[0]
-
-    def shape(*sizes: int) -> tuple[int, ...]:
-        return (rows, *sizes) if axis else (*sizes, rows)
 
     def step(index: Array, y: Array) -> Array:
         start = jnp.minimum(index * size, length - size)  # the last tile overlaps the one before
 
         def tile(leaf: Array) -> Array:
-            part = lax.dynamic_slice_in_dim(leaf, start, size, 1, allow_negative_indices=False)
+            part = lax.dynamic_slice_in_dim(leaf, start, size, 1)
             return part.reshape(stripes * size, *leaf.shape[2:])
 
-        part = product(x, jax.tree.map(tile, striped)).reshape(shape(stripes, size))
-        return lax.dynamic_update_slice_in_dim(y, part, start, axis + 1)
+        part = product(x, jax.tree.map(tile, striped)).reshape(rows, stripes, size)
+        return lax.dynamic_update_slice_in_dim(y, part, start, 2)
 
-    y = lax.fori_loop(0, -(-length // size), step, jnp.zeros(shape(stripes, length), jnp.float32))
-    return jnp.moveaxis(y.reshape(shape(len(w.data))), axis, 1)
+    empty = jnp.zeros((rows, stripes, length), jnp.float32)
+    return lax.fori_loop(0, -(-length // size), step, empty).reshape(rows, out)
 
 
 def _of_floats(x: Array, w: Runs) -> Array:
@@ -97,11 +94,11 @@ def _as_bytes(steps: Array) -> _Bytes:
     shift = jnp.maximum(high - 127, 0) + jnp.minimum(low + 128, 0)
     codes = lax.optimization_barrier((steps - shift[:, None, None]).astype(jnp.int8))
     (sums,) = total([steps.astype(jnp.int32)])
-    return _Bytes(in_rows(codes.transpose(1, 2, 0)), shift.astype(jnp.int32), in_rows(sums.T))
+    order = (1, 0, 2) if steps.shape[1] == 1 else (1, 2, 0)
+    return _Bytes(in_rows(codes.transpose(order)), shift.astype(jnp.int32), in_rows(sums.T))
 
 
 def _of_integers(x: _Bytes, w: Runs) -> Array:
-    """The result is `(out, rows)`: with the weight on the left, XLA does not transpose it."""
     assert w.zero is not None
     out, count, _ = w.data.shape
     if w.places > 1:
@@ -112,19 +109,30 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
         steps, zero = w.levels() - 128, w.zero.astype(jnp.int32) - 128
     codes = lax.optimization_barrier(steps.astype(jnp.int8).swapaxes(0, 1))
     weights = in_rows(codes.reshape(count, out, w.length))
-    sums = jnp.matmul(weights, x.codes, preferred_element_type=jnp.int32)
     # Inputs are mostly symmetric, which shows only when this runs.
     w_sums = lax.cond(
         jnp.any(x.shift != 0),
         lambda: total([weights.astype(jnp.int32)])[0],
         lambda: jnp.zeros((count, out), jnp.int32),
     )
-    sums += w_sums[..., None] * x.shift[None, None]
+    # XLA transposes the right operand of a batched product, so there the weight goes on the left.
+    rows, columns = (1, 2) if count == 1 else (2, 1)
+    if count == 1:
+        sums = jnp.inner(x.codes[0], weights[0], preferred_element_type=jnp.int32)[None]
+    else:
+        sums = jnp.matmul(weights, x.codes, preferred_element_type=jnp.int32)
+    sums += jnp.expand_dims(w_sums, rows) * jnp.expand_dims(x.shift, (0, columns))
     if zero is not None:
-        sums -= zero.T[..., None] * x.sums[:, None]
-    if w.scale.shape[1] == 1 and count * w.length <= SAFE_DEPTH:
-        return as_float(sums.sum(0, dtype=jnp.int32)) * as_float(w.scale)
-    parts = as_float(sums) * as_float(w.scale).T[..., None]
-    if count > _MOST_TERMS or device_count(parts) > 1:
+        sums -= jnp.expand_dims(zero.T, rows) * jnp.expand_dims(x.sums, columns)
+    y = _scaled(sums, jnp.expand_dims(as_float(w.scale).T, rows), count * w.length)
+    return y if count == 1 else in_rows(lax.optimization_barrier(y).T)
+
+
+def _scaled(sums: Array, scale: Array, depth: int) -> Array:
+    """The sum of the runs along the first axis, in real values."""
+    if len(scale) == 1 and depth <= SAFE_DEPTH:
+        return as_float(sums.sum(0, dtype=jnp.int32)) * scale[0]
+    parts = as_float(sums) * scale
+    if len(parts) > _MOST_TERMS or device_count(parts) > 1:
         return parts.sum(0)
-    return added(parts[run] for run in range(count))
+    return added(parts[run] for run in range(len(parts)))

@@ -1,6 +1,5 @@
 """Products with a weight of any format and granularity: laying it out, and choosing a kernel."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,8 +26,7 @@ Axes = Sequence[int]
 
 _LONG_BLOCK = 4096  # the parts of a row that is too long for one int32 sum
 _SHORT_BLOCK = 8  # below this, a fused loop has too little to add up
-# The most rows for which a fused loop beats decoding and a matrix product.
-_FEW_ROWS, _FEW_FOR_BYTES = 8, 3
+_FEW_ROWS = 2  # for more, a matrix product wins. Twice as many, where that product costs more.
 
 
 class Matrix(NamedTuple):
@@ -109,13 +107,11 @@ def _stacked(x: Array, qparams: QParams, data: Array, **options: Any) -> list[Ar
     if data.ndim > 2:
         # Parameters that are not stacked serve every matrix.
         axes = (0, 0 if qparams.stack_shape else None, 0)
-        return jax.vmap(functools.partial(_stacked, **options), axes)(x, qparams, data)
+        return jax.vmap(lambda *each: _stacked(*each, **options), axes)(x, qparams, data)
     stored = QTensor.tree_unflatten(options["spare"], (data, qparams)).shape
     shape = (*x.shape[:-1], stored[options["is_transposed"]])
     if 0 in shape or x.shape[-1] == 0:
         return [jnp.zeros(shape, jnp.float32)]
-    if not all(isinstance(size, int) for size in stored):
-        raise ValueError(f"a weight of {qparams.dtype} needs a fixed shape here, got {stored}")
     # Tied to the input, the decoding can neither be done early nor leave a loop over tokens.
     x, data = lax.optimization_barrier((x.reshape(math.prod(shape[:-1]), x.shape[-1]), data))
     return [_of_matrix(x, Matrix(qparams, data, **options), shape[-1]).reshape(shape)]
@@ -135,18 +131,13 @@ def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
         data = _readable(q).T if w.is_transposed else _readable(q)
         return Runs(data[:, None], scale, zero, _decoder(q))
 
-    def lanes(x: Array) -> Array:
-        if not w.is_transposed:
-            return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
-        parameters = scale.T, None if zero is None else zero.T
-        return fused.by_columns(x, _readable(stored), *parameters, _decoder(stored), block, run)
-
     def few(x: Array) -> Array:
-        if is_integer and not w.is_transposed:
-            return fused.whole_rows(x, runs()) if is_whole else lanes(x)
-        if devices > 1 or rows == 1:
-            return lanes(x)
-        return lax.map(lambda row: lanes(row[None])[0], x)  # each row's lanes take memory
+        if w.is_transposed:
+            parameters = scale.T, None if zero is None else zero.T
+            return fused.by_columns(x, _readable(stored), *parameters, _decoder(stored), block, run)
+        if is_whole and is_integer:
+            return fused.whole_rows(x, runs())
+        return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
 
     def many(x: Array) -> Array:
         whole = runs()
@@ -155,8 +146,8 @@ def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
 
     if math.gcd(run if w.is_transposed else block, fused.SPAN) < _SHORT_BLOCK:
         return many(x)
-    are_bytes = is_integer and is_whole and w.spare is None and not w.is_transposed
-    limit = _FEW_FOR_BYTES if are_bytes else _FEW_ROWS
+    decodes_integers = is_integer and not (is_whole and w.spare is None)
+    limit = _FEW_ROWS * (2 if decodes_integers or w.is_transposed else 1)
     if isinstance(rows, int):
         return few(x) if rows <= limit else many(x)
     return lax.cond(jnp.asarray(rows) <= limit, few, many, x)
@@ -192,6 +183,11 @@ def contract(
 ) -> Array:
     """`dot_general` in float32. Each operand's axes are given as batch, free and contracted."""
     inputs, scale = operand(x, w, x_axes[2], names)
+    if not all(isinstance(size, int) for size in w.shape):
+        if scale is not None:
+            raise ValueError(f"{names[1]} needs a fixed shape for integer sums, got {w.shape}")
+        numbers = (x_axes[2], w_axes[2]), (x_axes[0], w_axes[0])
+        return lax.dot_general(inputs, to_reals(w), numbers)
     order, kept = [axis for axes in x_axes for axis in axes], x.ndim - len(x_axes[2])
     leading = [x.shape[axis] for axis in order[:kept]]
     depth = math.prod(x.shape[axis] for axis in x_axes[2])

@@ -1,6 +1,5 @@
 """Recipes: which layers to quantize, and how."""
 
-import fnmatch
 import glob
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ import msgspec
 import yaml
 from msgspec import UNSET, UnsetType
 
-from jqnn._util import PathLike, existing_file, lookup, replacing, suggest
+from jqnn._util import PathLike, existing_file, fits_layer, lookup, replacing, suggest
 from jqnn.calibration.coding import WeightCoding
 from jqnn.calibration.observers import MSE, MinMax, MovingAverage, Percentile
 from jqnn.core.formats import MIN_BITS, format_of
@@ -83,9 +82,7 @@ class Rule(Settings, frozen=True, kw_only=True):
 
     def matches(self, name: str) -> bool:
         """Whether the pattern fits the name, or a part of the model that holds the layer."""
-        prefixes = [name[: cut.start()] for cut in re.finditer("[/:]|$", name)]
-        pattern = self.match.rstrip("/")
-        return any(prefix == pattern or fnmatch.fnmatchcase(prefix, pattern) for prefix in prefixes)
+        return fits_layer(self.match, name)
 
 
 _CODES: dict[str, Any] = {"dtype": "int8", "bits": 8, "clip": 1.0, "learn": True}

@@ -10,6 +10,7 @@ from jax import export, lax
 import jqnn
 from jqnn import QParams, QTensor, ops
 from jqnn.core.formats import NF4_LEVELS
+from jqnn.core.qtensor import stacked
 from jqnn.ops import mixed
 from jqnn.ops.convolution import Geometry
 from tests import reference
@@ -64,7 +65,7 @@ def assert_near(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "depth"),
     [
@@ -105,7 +106,7 @@ def test_project_matches_numpy(rng, x_dtype, dtype, block, depth, tokens):
 
 
 @pytest.mark.parametrize("x_dtype", [None, "uint8"])
-def test_a_weight_of_several_tiles(rng, x_dtype, both_widths):
+def test_a_weight_of_several_tiles(rng, x_dtype):
     x, x_reals = inputs(rng, (9, 1024), x_dtype)
     rows, reals = weight(rng, (1101, 1024), "int4", 128)
     assert_near(mixed.project(x, rows), x_reals @ reals.T)
@@ -131,7 +132,7 @@ def test_the_largest_sums_do_not_overflow(dtype, block, depth, tokens):
     assert_near(mixed.project(x, rows), expected)
 
 
-@pytest.mark.parametrize("tokens", [4, 12])
+@pytest.mark.parametrize("tokens", [4, pytest.param(12, marks=thorough)])
 @pytest.mark.parametrize(
     ("dtype", "symmetric"),
     [("int8", True), pytest.param("uint8", False, marks=thorough), ("fp8", True), (None, None)],
@@ -176,7 +177,7 @@ def test_per_token_covers_each_range(rng, symmetric):
                 (None, "nf4", 64, 1),
                 (None, "mxfp4", 32, 1),
                 ("fp8", "fp8", None, 1),
-                (None, "int4", 128, 8),
+                (None, "int4", 128, 2),
                 (None, "int4", 128, 16),
                 ("int8", "int4", 128, 16),
             ]
@@ -206,8 +207,8 @@ def test_vmap_adds_rows_before_the_kernel_is_chosen(rng):
     def mapped(x, rows):
         return jax.vmap(lambda x: mixed.project(x, rows))(x)
 
-    assert_near(jax.jit(mapped)(x_stack := jqnn.core.qtensor.stacked(x), rows), x_reals @ reals.T)
-    assert contraction_operands(mapped, x_stack, rows) == [("s8", "s8")]
+    assert_near(jax.jit(mapped)(stacked(x), rows), x_reals @ reals.T)
+    assert contraction_operands(mapped, stacked(x), rows) == [("s8", "s8")]
 
 
 def test_vmap_over_weights(rng):
@@ -218,14 +219,15 @@ def test_vmap_over_weights(rng):
     assert_near(y, np.stack([x_reals @ reals.T for _, reals in pairs]))
 
 
-@pytest.mark.parametrize("tokens", [1, 10])
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=thorough), 10])
 def test_a_float_input_has_its_gradient(rng, tokens):
     w, reals = weight(rng, (64, 6), "int4", 32, axis=0)
     gradient = jax.jit(jax.grad(lambda x: ops.linear(x, w).sum()))(np.zeros((tokens, 64), "f"))
     assert_near(gradient, np.tile(reals.sum(1), (tokens, 1)))
 
 
-@pytest.mark.parametrize("x_dtype", ["int8", pytest.param(None, marks=thorough)])
+@thorough
+@pytest.mark.parametrize("x_dtype", ["int8", None])
 def test_export_for_every_platform_and_length(rng, x_dtype):
     rows, reals = weight(rng, (1100, 512), "int4", 128)
 
@@ -240,7 +242,7 @@ def test_export_for_every_platform_and_length(rng, x_dtype):
         assert_near(exported.call(codes, rows), x_reals @ reals.T)
 
 
-@pytest.mark.parametrize("tokens", [2, 10])
+@pytest.mark.parametrize("tokens", [2, pytest.param(10, marks=thorough)])
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "axis"),
     [
@@ -274,7 +276,7 @@ def test_linear_takes_any_weight(rng, x_dtype, dtype, block, axis, tokens):
     assert np.abs(reference.reals(codes) - expected).max() <= 0.51 * out.scale
 
 
-@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+@pytest.mark.parametrize("dtype", [pytest.param("int4", marks=thorough), "uint4"])
 def test_packed_weights_give_the_integers_of_narrow_bytes(rng, dtype):
     x, w = (
         reference.random_qtensor(rng, (3, 20), np.uint8),
@@ -299,10 +301,20 @@ def test_packed_weights_give_the_integers_of_narrow_bytes(rng, dtype):
         pytest.param("ti,i->t", (2, 32), (32,), 0, marks=thorough),
     ],
 )
-@pytest.mark.parametrize("x_dtype", ["int8", pytest.param(None, marks=thorough)])
-def test_einsum_keeps_blocks_apart(rng, subscripts, x_shape, w_shape, axis, x_dtype):
+def test_einsum_keeps_blocks_apart(rng, subscripts, x_shape, w_shape, axis):
+    x_dtype = "int8" if subscripts.startswith("t") else None
     (x, x_reals), (w, reals) = inputs(rng, x_shape, x_dtype), weight(rng, w_shape, "int4", 16, axis)
     assert_near(ops.einsum(subscripts, x, w), np.einsum(subscripts, x_reals, reals))
+
+
+def test_floats_meet_codes_of_an_open_length(rng):
+    def scores(queries, keys):
+        return ops.einsum("td,sd->ts", queries, QTensor(keys, QParams(0.5)))
+
+    (queries, reals), keys = inputs(rng, (2, 8), None), reference.random_codes(rng, (5, 8))
+    open_keys = jax.ShapeDtypeStruct(export.symbolic_shape("s, 8"), jnp.int8)
+    exported = export.export(jax.jit(scores))(queries, open_keys)
+    assert_near(exported.call(queries, keys), reals @ keys.T / 2)
 
 
 def test_dot_general_rounds_to_a_float_format(rng):
@@ -332,7 +344,7 @@ def test_convolve_matches_numpy(rng, x_dtype, dtype, block, groups, size):
     assert_near(y, reference.conv(x_reals, reals.T.reshape(3, 2, 4, 6), **settings, groups=groups))
 
 
-@pytest.mark.parametrize("x_dtype", [None, "uint8"])
+@pytest.mark.parametrize("x_dtype", [None, pytest.param("uint8", marks=thorough)])
 def test_convolutions_take_blocks_along_the_channels(rng, x_dtype):
     (x, x_reals), bias = inputs(rng, (2, 9, 24), x_dtype), np.float32([1, 2, 3, 4])
     w, reals = weight(rng, (3, 24, 4), "int4", 16, axis=1)

@@ -34,8 +34,11 @@ _WRAPPERS = {
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "call"), "call_jaxpr"),
     "custom_vmap_call": "call",
 }
-# Primitives that return their inputs, and matter only to gradients or to the compiler.
-_IDENTITIES = ("copy", "stop_gradient", "name", "device_put")
+# Primitives that return their inputs, and matter only to gradients, placement or the compiler.
+_IDENTITIES = (
+    *("copy", "stop_gradient", "name"),
+    *("device_put", "sharding_constraint", "reshard", "mesh_cast"),
+)
 _CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
 
 
