@@ -26,7 +26,7 @@ SLAB = 2**22  # elements
 _AXES = {"tensor": None, "channel": 0, "block": 1}
 # What `observer: mse` tries: close together near 1, where wide codes have their best.
 _CLIPS = (1 - 0.8 * np.linspace(0, 1, 20) ** 1.5).astype(np.float32)
-_MX_CLIPS = np.float32([1, 2, 0.5])  # the standard's own scale can clip, so twice that is tried too
+_MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ def coded_slabs(
     if len(rows.shape) != 2:
         raise ValueError(f"rows must be a matrix (out, in), got shape {tuple(rows.shape)}")
     is_whole = importance is not None and len(importance) > 1
-    spans = slab_spans(*rows.shape, is_whole)
+    spans = slab_spans(rows.shape, is_whole)
 
     def slabs() -> Iterator[Array]:
         return (_slab(rows, span, len(spans[0])) for span in spans)
@@ -124,8 +124,9 @@ def coded_slabs(
         yield _first_rows(q, len(span))
 
 
-def slab_spans(count: int, depth: int, is_whole: bool = False) -> list[range]:
+def slab_spans(shape: tuple[int, ...], is_whole: bool = False) -> list[range]:
     """The rows of each slab. Only the last may be shorter than the first."""
+    count, depth = shape
     most = count if is_whole else SLAB // max(depth, 1)
     if count <= max(most, 1):
         return [range(count)]

@@ -126,7 +126,7 @@ def _steady_outliers(x: np.ndarray) -> np.ndarray | None:
 def _weight_magnitudes(rows: np.ndarray, groups: int, channels: int, magnitude: Any) -> np.ndarray:
     """For each input channel, beside the typical one."""
     parts = []
-    for span in slab_spans(*rows.shape, is_whole=groups > 1):
+    for span in slab_spans(rows.shape, is_whole=groups > 1):
         slab = abs(rows[span.start : span.stop].astype(np.float32, copy=False))
         parts.append(magnitude(slab.reshape(groups, -1, channels // groups), 1).ravel())
     found = magnitude(parts, 0)

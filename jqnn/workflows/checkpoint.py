@@ -180,7 +180,7 @@ def _job(tensor: Stored, coding: WeightCoding, out_axis: int) -> tuple[Rows, Wei
 def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, Any]]) -> int:
     room = _PIECE_BYTES
     for name, tensor in tensors.items():
-        pieces = len(slab_spans(*jobs[name][0].shape)) if name in jobs else 0
+        pieces = len(slab_spans(jobs[name][0].shape)) if name in jobs else 0
         # A slab's four leaves each carry the name. The contents do too, escaped twice.
         text = len(msgspec.json.encode((name, tensor.shape)))
         room += pieces * (_PIECE_BYTES + 4 * text) + _PIECE_BYTES // 4 + 3 * text

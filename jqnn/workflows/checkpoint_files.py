@@ -51,7 +51,8 @@ class Stored:
         places = [self.start + first * self.dtype.itemsize for first in firsts]
         found = np.empty((len(places), length * self.dtype.itemsize), np.uint8)
         # A buffer would read far more than each of many short runs.
-        with self.file.open("rb", buffering=0 if len(places) > 1 else -1) as stream:
+        stream: Any = self.file.open("rb", buffering=0 if len(places) > 1 else -1)
+        with stream:
             for place, run in zip(places, found, strict=True):
                 stream.seek(place)
                 if stream.readinto(run.data) != len(run):

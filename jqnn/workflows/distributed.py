@@ -53,7 +53,7 @@ class Peers:
         own = np.frombuffer(msgspec.msgpack.encode(message, enc_hook=_packed), np.uint8)
         self._is_broken = True  # if the connection fails, nothing more can be said
         sizes = _from_all(np.array([own.size], np.int64).view(np.uint8)).view(np.int64).ravel()
-        messages = _from_all(np.pad(own, (0, sizes.max() - own.size)))
+        messages = _from_all(np.pad(own, (0, int(sizes.max()) - own.size)))
         self._is_broken = False
         return [
             msgspec.msgpack.decode(each[:size].data, ext_hook=_unpacked)

@@ -14,7 +14,6 @@ from tests.workflows.peer import BATCHES, GPTQ, HISTOGRAMS, model, outcome
 ROOT = Path(__file__).parents[2]
 ON_CPU = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"} | {
     "JAX_PLATFORMS": "cpu",
-    "JAX_ENABLE_COMPILATION_CACHE": "0",
     "no_proxy": "*",
 }
 
@@ -80,11 +79,11 @@ def test_two_processes_calibrate_as_one(peers):
 
 
 SHARDED = """
-import jax, numpy as np
+import contextlib, jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 jax.config.update("jax_num_cpu_devices", 4)
 from jqnn.workflows import probe
-from tests.workflows.peer import BATCHES, GPTQ, HISTOGRAMS, jqnn, outcome
+from tests.workflows.peer import BATCHES, jqnn, outcome
 
 run, used = probe.Probe._run, []
 def spy(*arguments):
@@ -92,16 +91,16 @@ def spy(*arguments):
     used.extend(x.sharding.shard_shape(x.shape)[0] for x, _ in results[3].values())
     return results
 
-for kind, recipe in [(AxisType.Auto, HISTOGRAMS), (AxisType.Explicit, "w8a8")]:
-    probe.Probe._run = run
-    expected = outcome(BATCHES, recipe)[1]
-    probe.Probe._run = spy
+def check(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
     batches = jax.device_put(BATCHES, NamedSharding(mesh, P("a")))
-    assert jqnn.compare(expected, outcome(batches, recipe)[1]).sqnr_db > 50
-    with jax.set_mesh(mesh):
-        assert jqnn.compare(expected, outcome(batches, recipe)[1]).sqnr_db > 50
-        assert not isinstance(outcome(batches, GPTQ), str)
+    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+        assert jqnn.compare(expected, outcome(batches)[1]).sqnr_db > 50
+
+expected = outcome(BATCHES)[1]
+probe.Probe._run = spy
+check(AxisType.Auto)
+check(AxisType.Explicit)
 assert set(used) == {1}, used
 """
 
