@@ -25,6 +25,10 @@ def gpt2(**options):
     return zoo.GPT2(**_SIZES | options, tokenizer=tokenizer(), rngs=nnx.Rngs(0))
 
 
+def shallow():
+    return gpt2(depth=1)
+
+
 def llama(**options):
     sizes = {**_SIZES, "hidden": 32, "key_heads": 2, **options}
     return zoo.Llama(**sizes, tokenizer=tokenizer(), rngs=nnx.Rngs(0))

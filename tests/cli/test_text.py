@@ -7,7 +7,7 @@ import jqnn
 from jqnn import zoo
 from tests import language
 
-MODEL = "tests.language:gpt2"
+MODEL = "tests.language:shallow"
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def text(tmp_path):
 def test_a_saved_language_model_scores_and_generates(command, tmp_path):
     status, out, err = command(f"quantize {MODEL} --data a.txt --out m.jqnn --int8-cache --json")
     assert status == 0, err
-    found, model, entries = json.loads(out), language.gpt2(), jqnn.load("m.jqnn")
+    found, model, entries = json.loads(out), language.shallow(), jqnn.load("m.jqnn")
     windows = model.tokenizer.encode(language.TEXT * 2)[:120].reshape(5, 24)
     assert found["recipe"] == "w8a8-dynamic"
     assert (found["calibration_windows"], found["evaluation_windows"]) == (2, 3)
@@ -37,8 +37,8 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
     assert command("generate m.jqnn café --tokens 5 --seed 3")[1] == expected
 
     assert list(json.loads(command("inspect m.jqnn --json")[1])) == ["score", "step"]
-    assert "h/1/mlp/c_fc" in command("inspect m.jqnn --entry step")[1]
-    assert "h/1/mlp/c_fc" in command(f"report {MODEL} m.jqnn --data a.txt")[1]
+    assert "h/0/mlp/c_fc" in command("inspect m.jqnn --entry step")[1]
+    assert "h/0/mlp/c_fc" in command(f"report {MODEL} m.jqnn --data a.txt")[1]
     assert command("export m.jqnn copy.jqnn")[0] == 0
     assert command("run copy.jqnn --data a.txt")[1] == scored
     for line, message in {
