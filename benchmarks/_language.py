@@ -15,9 +15,8 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 PRESETS = ("w8a8-dynamic", "w8", "fp8", "w4", "w4-accurate", "w4a8-dynamic")
-NEAREST = "w4-nearest"
 QWIX = ("qwix-w8a8", "qwix-w8a8-head", "qwix-w4")
-ROWS = ("float", *PRESETS, NEAREST, *QWIX)
+ROWS = ("float", *PRESETS, *QWIX)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -38,17 +37,8 @@ def saved(name: str, model: Any, row: str, options: argparse.Namespace, scratch:
     if not file.exists():
         windows = model.tokenizer.windows(options.wikitext / "wiki.valid.tokens", length, count)
         start = time.perf_counter()
-        entries = zoo.quantize(model, windows, _nearest() if row == NEAREST else row)
+        entries = zoo.quantize(model, windows, row)
         print(f"{name}, {row}: quantized in {time.perf_counter() - start:.0f} s", file=sys.stderr)
         file.parent.mkdir(parents=True, exist_ok=True)
         jqnn.save(entries, file)
     return file
-
-
-def _nearest() -> jqnn.Recipe:
-    """The types of w4-accurate, with none of its corrections."""
-    settings = jqnn.Recipe.load("w4-accurate").to_dict()
-    for part in (settings["default"], *settings["rules"]):
-        part["weights"] = {**part.get("weights", {}), "rounding": "nearest", "observer": "minmax"}
-        part |= {"rescale": "none", "correct_bias": False}
-    return jqnn.Recipe.from_dict(settings)
