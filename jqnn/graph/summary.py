@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,8 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import kernel_shape
 from jqnn.graph.passes import control
 from jqnn.graph.signature import Signature
+
+_MOST_FLOAT_ROWS = 20
 
 Call = tuple[Node, list[Any], list[Any]]  # with the shapes and types of its inputs and results
 
@@ -82,11 +83,22 @@ class Summary:
         ]
         if not self.float_ops:
             return "\n".join([*lines, "Nothing stayed float."])
-        counts = Counter((op.name, op.op, op.reason) for op in self.float_ops)
-        floats = [(name, op, count, reason) for (name, op, reason), count in counts.items()]
+        floats = _float_rows(self.float_ops)
         return "\n".join(
             [*lines, "", "Stayed float:", table(("where", "op", "count", "reason"), floats)]
         )
+
+
+def _float_rows(ops: Sequence[FloatOp]) -> list[tuple[Any, ...]]:
+    """A row for each op and reason. A long list names only the first place of each."""
+    is_long = len({(op.name, op.op, op.reason) for op in ops}) > _MOST_FLOAT_ROWS
+    places: dict[tuple[Any, ...], list[str]] = {}
+    for op in ops:
+        places.setdefault((is_long or op.name, op.op, op.reason), []).append(op.name)
+    return [
+        (names[0] + ", ..." * (len(set(names)) > 1), op, len(names), reason)
+        for (_, op, reason), names in places.items()
+    ]
 
 
 def summarize(
