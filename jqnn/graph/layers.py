@@ -8,6 +8,7 @@ from jax import Array
 
 from jqnn._util import suggest
 from jqnn.core.qtensor import QTensor
+from jqnn.core.sharding import placed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes import control
 
@@ -94,4 +95,6 @@ def kernel_shape(node: Node, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _as_kernel(node: Node, rows: Any) -> QTensor:
     columns = rows.transpose(*range(rows.ndim - 2), -1, -2)
-    return columns.reshape(kernel_shape(node, rows.shape)) if node.base == "conv" else columns
+    if node.base != "conv":
+        return columns
+    return placed(lambda q: q.reshape(kernel_shape(node, rows.shape)), (columns,), tuple)

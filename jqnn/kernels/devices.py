@@ -9,7 +9,10 @@ import jax
 def device_count(*operands: Any) -> int:
     """How many devices the operands may be split over."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
-    return max(1, jax.sharding.get_abstract_mesh().size, *(mesh.size for mesh in meshes))
+    return max(
+        math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+        for mesh in {jax.sharding.get_abstract_mesh(), *meshes}
+    )
 
 
 def stripe_count(size: int, devices: int) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqnn.kernels.decoding import Decoder
@@ -38,9 +39,11 @@ def by_lanes(x: Array, w: Runs, devices: int) -> Array:
     """For runs of at most `SPAN` values. Several short ones are joined to a span."""
     out, count, items = w.data.shape
     local = count // stripe_count(count, devices)
-    fitting = [n for n in range(1, min(3 * SPAN // w.length, _SLICES) + 1) if local % n == 0]
+    most = min(_most_slices(w.read) * _LANES * w.places // w.length, _SLICES)
+    fitting = [n for n in range(1, most + 1) if local % n == 0]
     # The lanes of floats go to memory, so they take longer spans where that is cheap to compile.
-    span = 2 * SPAN if x.dtype == jnp.float32 and w.places == 1 else SPAN
+    is_plain = w.places == 1 and w.zero is not None
+    span = 2 * SPAN if x.dtype == jnp.float32 and is_plain else SPAN
     joined = next((n for n in fitting if n * w.length >= span), fitting[-1])
     spans, lanes = count // joined, math.gcd(items, _LANES)
     parts, runs = items // lanes, range(joined)
@@ -61,12 +64,28 @@ def by_lanes(x: Array, w: Runs, devices: int) -> Array:
     scales = [as_float(of_run(w.scale, run)) for run in runs]
     if x.dtype == jnp.float32:
         partial = added(added(products(run, x.dtype)) * scales[run][..., None] for run in runs)
-        return lax.optimization_barrier(partial).sum((2, 3))
+        return _written(partial).sum((2, 3))
     is_short = w.places > 1 and parts * w.places * 15 * 255 < 2**15
     dtype = jnp.int16 if is_short else jnp.int32
     terms = [added(products(run, dtype)).astype(jnp.int32) for run in runs]
     sums = total(terms) if joined > 1 else [terms[0].sum(-1, dtype=jnp.int32)]
     return added(as_float(sums[run]) * scales[run] for run in runs).sum(-1)
+
+
+def _most_slices(read: Decoder) -> int:
+    """Float8 codes have a cast before their slices, which XLA fuses into 15 of them at most."""
+    is_cast = read.bits == 8 and jnp.issubdtype(read.codes, jnp.floating)
+    return 15 if is_cast else 24 // read.places
+
+
+def _written(partial: Array) -> Array:
+    """Keeps the sum that follows from taking in the products, and so from needing decoded codes.
+
+    JAX 0.10 drops the barrier too early for that, but its library of sums has no select.
+    """
+    if partial.dtype == jnp.float32:
+        partial = jnp.where(partial == partial, partial, np.float32(np.nan))
+    return lax.optimization_barrier(partial)
 
 
 def by_columns(
@@ -76,7 +95,8 @@ def by_columns(
 
     `run` divides both `block` and the depth.
     """
-    (depth, items), out, slices = data.shape, scale.shape[1], math.gcd(run, _SLICES)
+    (depth, items), out = data.shape, scale.shape[1]
+    slices = math.gcd(run, _SLICES if _most_slices(read) >= _SLICES else _SLICES // 2)
     count, parts = depth // run, run // slices
     dtype = jnp.float32 if x.dtype == jnp.float32 else jnp.int32
     inputs = in_rows(x).reshape(x.shape[0], count, parts, slices, 1).astype(dtype)
@@ -96,7 +116,7 @@ def by_columns(
             )
 
         partial = added(steps(index) * inputs[:, :, :, index] for index in range(slices))
-        sums = lax.optimization_barrier(partial).sum(2, dtype=dtype)
+        sums = _written(partial).sum(2, dtype=dtype)
         return (as_float(sums) * as_float(at(scale, place))).sum(1)
 
     y = jnp.stack(list(map(columns, range(read.places))), -1)

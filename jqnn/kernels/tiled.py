@@ -67,17 +67,20 @@ def _looped(product: Callable, rows: int, stripes: int, most: int, x: Any, w: Ru
     size = -(-length // (steps * 16)) * 16
     striped = jax.tree.map(lambda leaf: leaf.reshape(stripes, length, *leaf.shape[1:]), w)
 
+    def part(start: Any) -> Array:
+        def tile(leaf: Array) -> Array:
+            taken = lax.dynamic_slice_in_dim(leaf, start, size, 1)
+            return taken.reshape(stripes * size, *leaf.shape[2:])
+
+        return product(x, jax.tree.map(tile, striped)).reshape(rows, stripes, size)
+
     def step(index: Array, y: Array) -> Array:
         start = jnp.minimum(index * size, length - size)  # the last tile overlaps the one before
+        return lax.dynamic_update_slice_in_dim(y, part(start), start, 2)
 
-        def tile(leaf: Array) -> Array:
-            part = lax.dynamic_slice_in_dim(leaf, start, size, 1)
-            return part.reshape(stripes * size, *leaf.shape[2:])
-
-        part = product(x, jax.tree.map(tile, striped)).reshape(rows, stripes, size)
-        return lax.dynamic_update_slice_in_dim(y, part, start, 2)
-
-    empty = jnp.zeros((rows, stripes, length), jnp.float32)
+    # Under `shard_map`, the zeros must vary across devices as a product does.
+    corners = (leaf[(0,) * leaf.ndim].astype(jnp.float32) for leaf in jax.tree.leaves((x, w)))
+    empty = jnp.broadcast_to(jnp.zeros_like(added(corners)), (rows, stripes, length))
     return lax.fori_loop(0, -(-length // size), step, empty).reshape(rows, out)
 
 
@@ -113,7 +116,7 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
     w_sums = lax.cond(
         jnp.any(x.shift != 0),
         lambda: total([weights.astype(jnp.int32)])[0],
-        lambda: jnp.zeros((count, out), jnp.int32),
+        lambda: jnp.zeros_like(weights[..., 0], jnp.int32),
     )
     # XLA transposes the right operand of a batched product, so there the weight goes on the left.
     rows, columns = (1, 2) if count == 1 else (2, 1)

@@ -15,6 +15,7 @@ from jqnn.core.convert import requantize, to_codes, to_reals
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, fitted, is_uniform
 from jqnn.core.qtensor import QTensor, moved, require_qtensor
+from jqnn.core.sharding import joined_spec, placed, spec_of
 from jqnn.numerics import runtime
 from jqnn.ops.arguments import parameter
 
@@ -99,7 +100,9 @@ def embedding(
 ) -> QTensor:
     """The rows of `table` at `ids`, each with its own parameters. A traced id is clamped."""
     checks.rank("table", require_qtensor("table", table), 2, "(entries, features)")
-    rows = table[jnp.maximum(_indices("ids", ids, table.shape[0], wraps=False), 0)]
+    at = jnp.maximum(_indices("ids", ids, table.shape[0], wraps=False), 0)
+    claims = [*((None, entry) for entry in spec_of(at)), (spec_of(table)[1], None)]
+    rows = placed(QTensor.__getitem__, (table, at), lambda: joined_spec(claims))
     return rows if out_qparams is None else requantize(rows, out_qparams, numerics=numerics)
 
 

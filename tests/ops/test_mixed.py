@@ -201,6 +201,14 @@ def test_decoding_builds_no_wide_copy_of_a_weight(x_dtype, dtype, block, tokens)
     assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * 4 * rows.size
 
 
+@thorough
+@pytest.mark.parametrize(("dtype", "block"), [("int8", None), ("int4", 128)])
+def test_linear_builds_no_wide_copy_of_a_weight(rng, dtype, block):
+    w, _ = weight(rng, (512, 4096), dtype, block, axis=0, channel=1)
+    compiled = jax.jit(ops.linear).lower(jnp.zeros((1, 512), jnp.float32), w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * 4 * w.size
+
+
 def test_vmap_adds_rows_before_the_kernel_is_chosen(rng):
     (x, x_reals), (rows, reals) = inputs(rng, (20, 64), "int8"), weight(rng, (9, 64), "int4", 32)
 

@@ -114,6 +114,11 @@ def test_parameters_and_packed_codes_follow(rng, kind):
     with jax.set_mesh(on().mesh):
         assert parts(jax.jit(lambda q: jqnn.shard(q, on("m")))(channels)) == [(2, 48), (2,)]
 
+    rows = ops.embedding(jqnn.shard(blocks, on("m")), np.int32([7, 2]))
+    np.testing.assert_array_equal(
+        jqnn.dequantize(rows), np.asarray(jqnn.dequantize(blocks))[[7, 2]]
+    )
+
     there = quantized(jax.device_put(w, on(None, "m")), "int4", 1, 8)
     assert parts(there) == [(8, 12), (8, 3)]
     np.testing.assert_array_equal(there.values, blocks.values)
@@ -166,6 +171,18 @@ def test_a_convolution_on_two_mesh_axes(rng, kind, x_dtype):
     y = compiled(run, *there, weight=w)
     assert y.sharding.is_equivalent_to(NamedSharding(mesh, P("d", None, None, "m")), 4)
     assert_near(y, jax.jit(run)(x, w))
+
+
+@thorough
+def test_a_layer_under_shard_map(rng):
+    on, x = line(AUTO), rng.normal(size=(9, 512)).astype(np.float32)
+    rows = quantized(rng.normal(size=(4400, 512)), "int4", 1, 128)  # two tiles for each device
+
+    def run(x, rows):
+        return mixed.project(mixed.per_token(x, "int8", symmetric=True), rows)
+
+    mapped = jax.shard_map(run, mesh=on().mesh, in_specs=(P(), P("m")), out_specs=P(None, "m"))
+    assert_near(jax.jit(mapped)(x, rows), run(x, rows))
 
 
 def mlp(weights, x):
