@@ -125,12 +125,19 @@ def open_shapes(seen: Sequence[Sequence[tuple[int, ...]]]) -> Iterator[list[str]
     histories = [list(zip(*shapes, strict=True)) for shapes in zip(*seen, strict=True)]
     arrays = [index for index, history in enumerate(histories) if history]
     like_first = [index for index in arrays if histories[index][0] == histories[arrays[0]][0]]
-    for batched in dict.fromkeys(map(tuple, (arrays, like_first, *([index] for index in arrays)))):
-        names = {histories[index][0]: BATCH for index in batched[:1]}
+    # A cache that is stacked for a scan has the batch second.
+    second = [
+        (i, 1)
+        for i in arrays
+        if i not in like_first and histories[i][1:2] == histories[arrays[0]][:1]
+    ]
+    leading = [[(i, 0) for i in some] for some in (arrays, like_first, *([i] for i in arrays))]
+    for batched in dict.fromkeys(map(tuple, (*leading[:2], leading[1] + second, *leading[2:]))):
+        names = {histories[index][0]: BATCH for index, _ in batched[:1]}
         yield [
             ", ".join(
                 names.setdefault(sizes, f"size{len(names)}")
-                if len(set(sizes)) > 1 or (axis == 0 and index in batched)
+                if len(set(sizes)) > 1 or (index, axis) in batched
                 else str(sizes[0])
                 for axis, sizes in enumerate(history)
             )

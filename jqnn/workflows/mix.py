@@ -177,7 +177,10 @@ class Mixer:
                 f"of layer {use.layer!r}"
             )
         if self._keys[use] not in self._fits:
-            self._fits[self._keys[use]] = self._fit(use, all_uses)
+            try:
+                self._fits[self._keys[use]] = self._fit(use, all_uses)
+            except ValueError as error:
+                raise ValueError(f"layer {use.layer!r}: {error}") from error
         rows, correction, shift, gain = self._fits[self._keys[use]]
         bias = self._plan.traced.values.constants.get(site.node.inputs[2])  # type: ignore[arg-type]
         terms = [as_float(term) for term in (bias, correction) if term is not None]

@@ -17,7 +17,7 @@ from jqnn.core.formats import MIN_BITS, format_of
 from jqnn.numerics import runtime
 from jqnn.workflows.settings_file import convert, read_yaml
 
-ByteType = Literal["int8", "uint8", "float8_e4m3fn", "float8_e5m2"]
+ByteType = Literal["int8", "uint8", "fp8", "float8_e4m3fn", "float8_e5m2"]
 WeightType = Literal[
     ByteType, "int4", "uint4", "int2", "uint2", "nf4", "float4_e2m1fn", "mxfp4", "mxfp8"
 ]
@@ -253,8 +253,10 @@ S = TypeVar("S", bound=_Section)
 
 
 def _merged(base: S, change: _Section) -> S:
-    changed = {}
+    changed: dict[str, Any] = {}
     for name in base.__struct_fields__:
         if (new := getattr(change, name)) is not UNSET:
             changed[name] = _merged(getattr(base, name), new) if isinstance(new, _Section) else new
+    if "block_size" in changed:
+        changed.setdefault("granularity", "block")
     return msgspec.structs.replace(base, **changed)

@@ -193,3 +193,16 @@ def test_sensitivity_reaches_stacked_layers():
     assert set(found.over["layer"]) == {"blocks/qkv", "blocks/up", "blocks/down", "table"}
     assert (found.sqnr_db > 10).all()
     assert (found.sqnr_db < 35).all()
+
+
+def test_the_batch_of_a_stacked_cache_stays_open():
+    def model(stack, x, caches):
+        def step(x, own):
+            y = jnp.tanh(x @ own[0]) + own[1]
+            return y, y
+
+        return jax.lax.scan(step, x, (stack, caches))
+
+    caches = np.stack([UNSEEN] * 3)
+    qmodel = jqnn.quantize_model(model, [(X, caches)], "w8", variables=STACK[0])
+    assert sqnr(model(STACK[0], X[:2], caches[:, :2]), qmodel(X[:2], caches[:, :2])) > 35

@@ -147,3 +147,9 @@ def test_training_refuses_mixed_layers():
 def test_nan_before_a_mixed_layer_is_named():
     with pytest.raises(ValueError, match="NaN or infinity, first in the input of layer 'linear_0'"):
         jqnn.quantize_model(lambda x: jnp.log(x) @ W, [X], "w8a8-dynamic")
+
+
+def test_a_block_size_alone_asks_for_blocks():
+    recipe = {"default": {"weights": {"block_size": 50}, "activations": {"mode": "float"}}}
+    qmodel = jqnn.quantize_model(lambda x: x @ W, [X], recipe)
+    assert qmodel.layers["linear_0"].weight.qparams.scale.shape == (4, 24)
