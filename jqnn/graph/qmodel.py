@@ -129,10 +129,10 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     """All that defines a model, which must be one and not a stack."""
     (constants, _), program = model.tree_flatten()
     for content in constants.values():
-        if isinstance(content, QParams):
-            if content.stack_shape:
+        if isinstance(qparams := getattr(content, "qparams", content), QParams):
+            if qparams.stack_shape:
                 raise TypeError(
-                    f"this is a stack of {content.stack_shape[0]} models. Run it as "
+                    f"this is a stack of {qparams.stack_shape[0]} models. Run it as "
                     "jax.vmap(lambda qmodel: qmodel(x))(stack)"
                 )
             break

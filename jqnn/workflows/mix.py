@@ -115,6 +115,13 @@ class Mixer:
     def _replacements(self, graph: Graph) -> dict[int, Mixed]:
         """The mixed op for each float node of the integer program."""
         plan, new = self._plan, dict[int, Mixed]()
+        stacks: dict[Any, Any] = {}  # by identity, so that two scans share one stack
+
+        def stacked(parts: Sequence[Any], steps: tuple[int, ...]) -> Any:
+            if (key := (steps, *map(id, parts))) not in stacks:
+                stacks[key] = _stacked(parts, steps) if steps else parts[0]
+            return stacks[key]
+
         if self._unreached:
             warn(
                 f"no calibration sample reaches layer {min(self._unreached)!r}, so it finds the "
@@ -123,7 +130,7 @@ class Mixer:
         for node in (node for node in graph.walk() if node.layer in plan.mixed):
             steps = plan.mixed[node.layer].steps
             each = [self._held[_Use(node.layer, at)] for at in np.ndindex(steps)]
-            held = _stacked(each, steps) if steps else each[0]
+            held = tuple(stacked(parts, steps) for parts in zip(*each, strict=True))
             new[node.output] = Mixed(
                 **self._op(node.layer), held=held, layer=node.layer, scans=len(steps)
             )
@@ -178,7 +185,7 @@ class Mixer:
             )
         if self._keys[use] not in self._fits:
             try:
-                self._fits[self._keys[use]] = self._fit(use, all_uses)
+                self._fits[self._keys[use]] = _completed(self._fit(use, all_uses), site, settings)
             except ValueError as error:
                 raise ValueError(f"layer {use.layer!r}: {error}") from error
         rows, correction, shift, gain = self._fits[self._keys[use]]
@@ -234,19 +241,28 @@ def _span(settings: Any, inputs: Sequence[Sample], shift: Any, gain: Any) -> Arr
     return jnp.stack(observer.finish(state)) * np.float32(settings.clip)
 
 
-def _stacked(each: Sequence[tuple[Any, ...]], steps: tuple[int, ...]) -> tuple[Any, ...]:
-    """What the steps of a layer hold, as one. A step without some part gets an idle one."""
+def _stacked(parts: Sequence[Any], steps: tuple[int, ...]) -> Any:
+    """One of the things that each step of a layer holds, for all the steps."""
+    if any(part is None for part in parts):
+        return None
+    whole = jax.tree.map(lambda *x: jnp.stack(x).reshape(*steps, *x[0].shape), *parts)
+    # Moving it turns stack dimensions into axes of its parameters, as a file holds them.
+    return whole[:] if isinstance(whole, QTensor) else whole
 
-    def joined(parts: Sequence[Any], idle: float) -> Any:
-        like = next((part for part in parts if part is not None), None)
-        if like is None:
-            return None
-        filled = [jnp.full_like(like, idle) if part is None else part for part in parts]
-        whole = jax.tree.map(lambda *x: jnp.stack(x).reshape(*steps, *x[0].shape), *filled)
-        # Moving it turns stack dimensions into axes of its parameters, as a file holds them.
-        return whole[:] if isinstance(whole, QTensor) else whole
 
-    return tuple(map(joined, zip(*each, strict=True), (0, 0, 0, 1, 0)))
+def _completed(fitted: Fitted, site: Site, settings: Any) -> Fitted:
+    """With idle values where the data called for none, so that it never decides the program."""
+    rows, bias, shift, gain = fitted
+    channels = site.weight.shape[-2] * group_count(site.node)
+    rescales = settings.rescale != "none"
+    shifts = rescales and site.node.op == "linear"
+    if bias is None and (shifts or settings.correct_bias):
+        bias = jnp.zeros(len(rows), jnp.float32)
+    if shift is None and shifts:
+        shift = jnp.zeros(channels, jnp.float32)
+    if gain is None and rescales:
+        gain = jnp.ones(channels, jnp.float32)
+    return Fitted(rows, bias, shift, gain)
 
 
 def _lookup_options(site: Site) -> Mapping[str, Any]:

@@ -46,22 +46,26 @@ class Inventory:
             site = self.layers[name]
             if site.node.op == "linear" and site.weight.shape[-1] in entries and name not in heads:
                 heads.append(name)
-        return Roles(layers, untied, heads)
+        weights = [self.layers[name].weight for name in heads]
+        uses = (
+            n for n, s in self.layers.items() if any(np.array_equal(s.weight, w) for w in weights)
+        )
+        return Roles(layers, untied, list(uses))
 
 
-def is_mixed(settings: Any, site: Site, is_table: bool, shares_weights: bool) -> bool:
+def is_mixed(settings: Any, site: Site, table: Table | None, shares_weights: bool) -> bool:
     """Whether a layer is beyond the integer ops, which keep codes between layers.
 
     Entry points can share those ops' weights only where each rounds them to nearest by itself.
     """
     weights, activations = settings.weights, settings.activations
     return (
-        site.is_nested
+        any(each.is_nested for each in (site, *(table.lookups if table else ())))
         or activations.mode != "static"
         or settings.rescale != "none"
         or weights.granularity == "block"
         or not (weights.dtype in _BYTES and activations.dtype in _BYTES)
-        or (shares_weights and (is_table or weights.rounding == "gptq"))
+        or (shares_weights and (table is not None or weights.rounding == "gptq"))
     )
 
 

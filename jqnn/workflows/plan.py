@@ -13,6 +13,7 @@ from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Node
+from jqnn.graph.passes.embeddings import is_lookup
 from jqnn.graph.passes.explain import explain_floats
 from jqnn.graph.passes.integerize import integerize
 from jqnn.graph.passes.nested import Site, sites
@@ -82,8 +83,8 @@ class Plan:
         self.mixed: dict[str, Site] = {}
         self._skipped: dict[str, str] = {}
         for name, site in self._inventory.layers.items():
-            is_table, shares = name in self._inventory.tables, planner.purpose == "entry point"
-            mixes = is_mixed(self.settings[name], site, is_table, shares)
+            table, shares = self._inventory.tables.get(name), planner.purpose == "entry point"
+            mixes = is_mixed(self.settings[name], site, table, shares)
             if why := self._why_float(site, mixes):
                 self._skipped[name] = why
             elif mixes:
@@ -112,14 +113,14 @@ class Plan:
     def warn_of_floats(self) -> None:
         explained = explain_floats(self.traced.graph, self.traced.values, self._skipped)
         unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
-        decided = {
-            site.node.output
-            for name, table in self._inventory.tables.items()
-            if name in self.tables or self.settings[name].skip
-            for site in table.lookups
-        }
-        decided.update(self.placement.tables)
-        diagnose.warn_of_float_weights(explained, self.traced.values, unasked, decided)
+        values = self.traced.values
+        decided = {node.output for node in explained.walk() if is_lookup(node, values)}
+        for name, table in self._inventory.tables.items():
+            if name not in self.tables and not self.settings[name].skip:
+                decided.difference_update(site.node.output for site in table.lookups)
+        diagnose.warn_of_float_weights(
+            explained, values, unasked, {*decided, *self.placement.tables}
+        )
 
     @property
     def has_ranges(self) -> bool:

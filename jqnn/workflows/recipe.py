@@ -194,8 +194,8 @@ def layer_settings(
 
 
 def code_bits(settings: Any) -> int | None:
-    """The `bits` of a tensor, or None if its type is no wider than that."""
-    return settings.bits if settings.bits < format_of(settings.dtype).bits else None
+    """The `bits` of a tensor, or None if they are all that its type has."""
+    return None if settings.bits == format_of(settings.dtype).bits else settings.bits
 
 
 def weight_coding(settings: Any) -> WeightCoding:
@@ -257,6 +257,16 @@ def _merged(base: S, change: _Section) -> S:
     for name in base.__struct_fields__:
         if (new := getattr(change, name)) is not UNSET:
             changed[name] = _merged(getattr(base, name), new) if isinstance(new, _Section) else new
-    if "block_size" in changed:
-        changed.setdefault("granularity", "block")
-    return msgspec.structs.replace(base, **changed)
+    implied = _implied(base, changed) if isinstance(base, _Codes) else {}
+    return msgspec.structs.replace(base, **(implied | changed))
+
+
+def _implied(base: Any, changed: Mapping[str, Any]) -> dict[str, Any]:
+    """What has to change too, for a setting to have any effect."""
+    implied: dict[str, Any] = {"granularity": "block"} if "block_size" in changed else {}
+    old, new = format_of(base.dtype), format_of(changed.get("dtype", base.dtype))
+    if new.bits != old.bits:
+        implied["bits"] = new.bits
+    elif old.is_integer and changed.get("bits", 0) > old.bits:
+        implied["dtype"] = "uint8" if base.dtype.startswith("u") else "int8"
+    return implied

@@ -130,7 +130,7 @@ def test_a_branch_that_calibration_never_takes_is_named_and_still_right():
 
 def test_weights_that_a_loop_picks_by_index_stay_float_with_a_warning():
     def model(w, x):
-        return jax.lax.fori_loop(0, 3, lambda i, x: x @ w[i], x)
+        return jax.lax.fori_loop(0, 3, lambda i, x: x @ (w[i] * w[i, :1]), x)
 
     with pytest.warns(UserWarning, match="weights stay float"):
         jqnn.quantize_model(model, [X], variables=STACK[0])
@@ -206,3 +206,32 @@ def test_the_batch_of_a_stacked_cache_stays_open():
     caches = np.stack([UNSEEN] * 3)
     qmodel = jqnn.quantize_model(model, [(X, caches)], "w8", variables=STACK[0])
     assert sqnr(model(STACK[0], X[:2], caches[:, :2]), qmodel(X[:2], caches[:, :2])) > 35
+
+
+@pytest.mark.parametrize("preset", ["w4", pytest.param("w8a8", marks=SLOW)])
+def test_a_function_that_generates_holds_each_weight_once(preset):
+    params = {"table": STACK[1].reshape(48, 16), "stack": STACK[0]}
+
+    def following(p, tokens):
+        return jax.lax.scan(layer, p["table"][tokens], p["stack"])[0] @ p["table"].T
+
+    def generate(p, tokens):
+        def step(logits, _):
+            return following(p, logits.argmax(-1)), None
+
+        return jax.lax.scan(step, following(p, tokens), length=2)[0]
+
+    qmodel = jqnn.quantize_model(generate, [np.arange(48)], preset, variables=params)
+    codes = [x for x in jax.tree.leaves(qmodel) if x.size >= STACK[0].size // 2]
+    assert sorted(x.nbytes for x in codes) == [384 if preset == "w4" else 768, 768]
+
+
+def test_in_a_scan_over_constant_times_the_kernel_is_the_weight():
+    def model(p, x):
+        def step(x, time):
+            return x + (jnp.sin(time * jnp.arange(16.0)) @ p["time"])[None], None
+
+        return jax.lax.scan(step, x, np.float32([0.1, 0.5, 0.9]))[0]
+
+    qmodel = jqnn.quantize_model(model, [X], "w8", variables={"time": STACK[0, 0]})
+    assert {name: each.weight.shape for name, each in qmodel.layers.items()} == {"time": (16, 16)}

@@ -153,3 +153,33 @@ def test_a_block_size_alone_asks_for_blocks():
     recipe = {"default": {"weights": {"block_size": 50}, "activations": {"mode": "float"}}}
     qmodel = jqnn.quantize_model(lambda x: x @ W, [X], recipe)
     assert qmodel.layers["linear_0"].weight.qparams.scale.shape == (4, 24)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9, -20])
+def test_masks_and_rotary_angles_are_no_embeddings(hidden):
+    mask = np.where(np.tri(200, 24, dtype=bool), 0, hidden).astype(np.float32)
+    cosines = np.cos(np.arange(200 * 24, dtype=np.float32)).reshape(200, 24)
+
+    def model(x, places):
+        scores = x @ W * jnp.asarray(cosines)[places] + jnp.asarray(mask)[places]
+        return jax.nn.softmax(scores)
+
+    assert list(jqnn.quantize_model(model, [(X, np.arange(80))], "w4").layers) == ["linear_0"]
+
+
+def test_more_bits_than_a_preset_has_widen_its_type():
+    recipe = jqnn.Recipe.load("w4").to_dict() | {"rules": [{"match": "*", "weights": {"bits": 8}}]}
+    assert sqnr(X @ W, jqnn.quantize_model(lambda x: x @ W, [X], recipe)(X)) > 40
+    with pytest.raises(ValueError, match=r"layer 'linear_0': bits must be .* got 8"):
+        jqnn.quantize_model(
+            lambda x: x @ W, [X], {"default": {"weights": {"dtype": "int4", "bits": 8}}}
+        )
+
+
+def test_rescaled_models_stack_whatever_their_data(tmp_path):
+    loud = X * np.where(np.arange(200) % 50 == 0, 100, 1).astype(np.float32)[None]
+    qmodels = [jqnn.quantize_model(lambda x: x @ W, [x], "w8a8-dynamic") for x in (0 * X, loud)]
+    ensemble = jqnn.stack(qmodels)
+    assert sqnr(qmodels[1](loud), jax.vmap(lambda qmodel: qmodel(loud))(ensemble)[1]) > 100
+    with pytest.raises(TypeError, match="stack of 2 models"):
+        jqnn.save(ensemble, tmp_path / "model")

@@ -87,7 +87,7 @@ def test_a_float_embedding_table_is_reported():
     def model(ids):
         return jnp.asarray(normal(0, 16, 999))[:, ids].T @ weight(1, 16, 4)
 
-    with pytest.warns(UserWarning, match="no look-up of whole rows"):
+    with pytest.warns(UserWarning, match="no embedding of whole rows"):
         jqnn.quantize_model(model, [np.arange(9)])
 
 

@@ -1,7 +1,7 @@
 """Saying why each remaining float node is float."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import resolve
@@ -35,31 +35,31 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
 
 def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
     """The nodes that are no layers, but read float weights or parts that a loop picks of them."""
-    sources = {
-        inner: node.operands[place]
-        for node in graph.walk()
-        if node.op in control.OPS
-        for body, places in control.bindings(node)
-        for place, inner in zip(places, body.inputs, strict=True)
-        if place not in control.carried(node)
-    }
-    picks = (n for n in graph.walk() if kind(n) is Kind.MOVE or n.op == "convert")
-    sources |= {value: node.input for node in picks for value in node.outputs}
-    embedded = {node.output for node in graph.walk() if node.op in GATHERS}
+    known = {value for value in graph.constants if values.is_float(value)}
+    weights = {v for v in known if values.is_weight(v) and len(values.shape(v)) > 1}
 
     def is_weight(value: int) -> bool:
-        if values.is_weight(value):
-            return True
-        while value in sources and value not in embedded and not values.is_weight(value):
-            value = sources[value]
-        return values.is_weight(value) and len(values.shape(value)) > 1
+        return value in weights or values.is_weight(value)
 
     for node in graph.walk():
-        if _is_embedding(node, values):
+        steps: list[tuple[Sequence[int], Sequence[int]]] = []
+        if node.op in control.OPS:
+            for body, places in control.bindings(node):
+                pairs = zip(places, body.inputs, strict=True)
+                steps += [
+                    ([node.operands[p]], [v]) for p, v in pairs if p not in control.carried(node)
+                ]
+        elif _is_embedding(node, values):
             if math.prod(resolve(values.shape(node.input), {})) > _SMALL_TABLE:
                 yield node
+        elif kind(node) in (Kind.MOVE, Kind.ELEMENTWISE):
+            steps = [(node.operands[: 1 if kind(node) is Kind.MOVE else None], node.outputs)]
         elif node.op in CONTRACTIONS and not node.layer and any(map(is_weight, node.operands)):
             yield node
+        for sources, results in steps:
+            if known.issuperset(sources):
+                known.update(results)
+                weights.update(() if weights.isdisjoint(sources) else results)
 
 
 def _is_embedding(node: Node, values: Values) -> bool:
@@ -78,7 +78,7 @@ def computes_floats(node: Node, values: Values) -> bool:
 
 def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
     if _is_embedding(node, values):
-        return "it is no look-up of whole rows of a table, or the recipe skips the table"
+        return "the table is no embedding of whole rows, or is skipped or trained"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
     if node.op in CONTRACTIONS:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,15 @@ def _has_matrix_weight(node: Node, values: Values) -> bool:
 
 def _linear(builder: Builder, node: Node) -> int:
     values = builder.values
-    weight_first = values.is_weight(node.input)
+
+    def claim(value: int) -> tuple[Any, ...]:
+        """In a scan over constant data, both operands are known."""
+        if not values.is_weight(value):
+            return ()
+        shape = resolve(values.shape(value), {})
+        return len(shape) > 1, value in values.constants, math.prod(shape)
+
+    weight_first = claim(node.input) > claim(node.operands[1])
     sides = list(zip(node.operands, node.options["axes"][0], strict=True))
     (x, x_inner), (w, w_inner) = sides[::-1] if weight_first else sides
     x_shape, w_shape = values.shape(x), resolve(values.shape(w), {})

@@ -12,8 +12,8 @@ from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes import control
 from jqnn.graph.passes.constants import fold_constants
+from jqnn.graph.passes.embeddings import is_embedding, is_lookup
 from jqnn.graph.passes.layers import find_linears
-from jqnn.graph.passes.rules import is_lookup
 from jqnn.graph.run import Runner
 
 
@@ -46,7 +46,8 @@ def find_inner_linears(graph: Graph, values: Values) -> Graph:
 
 def sites(graph: Graph, values: Values) -> list[Site]:
     """All of them, in the order in which they first run."""
-    return list(_sites(graph, values, {}, (), is_nested=False, is_repeated=False))
+    found = _sites(graph, values, {}, (), is_nested=False, is_repeated=False)
+    return [site for site in found if site.node.layer or is_embedding(site.node, graph, values)]
 
 
 def _slices(node: Node) -> list[tuple[int, int]]:

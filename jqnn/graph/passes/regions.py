@@ -90,7 +90,7 @@ def float_steps(graph: Graph, values: Values) -> list[Node]:
             for a, b in control.flows(node) if node.op in control.OPS else pairs:
                 after[a].append(b)
                 before[b].append(a)
-    from_codes, to_codes = _reached(sources, after), _reached(sinks, before)
+    from_codes, to_codes = reached(sources, after), reached(sinks, before)
     return [
         node
         for node in nodes
@@ -108,7 +108,7 @@ def _nodes(graph: Graph) -> Iterator[Node]:
             yield from _nodes(subgraph)
 
 
-def _reached(starts: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
+def reached(starts: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
     seen, pending = set[int](), list(starts)
     while pending:
         if (value := pending.pop()) not in seen:

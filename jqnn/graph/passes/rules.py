@@ -14,7 +14,6 @@ from jqnn.ops.means import sum_fits_int32
 CONTRACTIONS = ("conv", "linear", "dot")
 ACTIVATIONS = ("clamp", "leaky_relu", "map")
 GATHERS = ("gather", "gather_or_fill")
-_LEAST_WIDTH = 8  # a narrower table holds coordinates or the like, and would not get smaller
 _TAKES_ACTIVATION = ("conv", "linear", "add")
 
 
@@ -61,22 +60,6 @@ def _can_be_steep(body: Graph, values: Values) -> bool:
         or (node.op == "div" and node.operands[1] not in values.constants)
         or (node.op == "integer_pow" and node.options["power"] < 0)
         for node in body.nodes
-    )
-
-
-def is_lookup(node: Node, values: Values) -> bool:
-    """Whether `node` gathers whole rows of an embedding table, onto its last axes."""
-    if node.op not in GATHERS or node.input in values.stepwise or not values.is_weight(node.input):
-        return False
-    shape, rank = values.constants[node.input].shape, len(values.shape(node.output))
-    offsets, _, indexed, *batching = node.options["axes"]
-    return (
-        len(shape) == 2
-        and shape[1] >= _LEAST_WIDTH
-        and node.options["sizes"] == (1, shape[1])
-        and (indexed == (0,) or (indexed == (0, 1) and node.op == "gather"))
-        and offsets == tuple(range(rank - len(offsets), rank))
-        and not any(batching)
     )
 
 
