@@ -94,7 +94,7 @@ def test_w4a8_keeps_its_ends_at_8_bits_and_is_packed_on_disk(tmp_path):
 def test_gptq_keeps_a_bounded_number_of_examples_from_the_whole_stream():
     from jqnn.workflows.calibrate import _Reservoir
 
-    reservoir = _Reservoir(100)
+    reservoir = _Reservoir(100, seed=0)
     reservoir.add([np.full((8, 2), index)] for index in range(1000))
     kept = [int(x[0, 0]) for (x,) in reservoir.pieces]
     assert len(kept) == 13
