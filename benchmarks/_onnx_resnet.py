@@ -1,28 +1,16 @@
-"""The zoo's ResNet as a float ONNX model, quantized by ONNX Runtime's own tools."""
+"""The zoo's ResNet as a float ONNX model."""
 
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+import _onnx_int8
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import helper, numpy_helper
-from onnxruntime import quantization
 
 
 def float_model(model: Any) -> onnx.ModelProto:
     """Channels first, with BatchNorm folded, as PyTorch's exporter would write it."""
-    nodes, weights = [], []
-
-    def node(op: str, *inputs: Any, **attributes: Any) -> str:
-        names = []
-        for value in inputs:
-            if not isinstance(value, str):
-                weights.append(numpy_helper.from_array(np.asarray(value), f"w{len(weights)}"))
-            names.append(value if isinstance(value, str) else weights[-1].name)
-        nodes.append(helper.make_node(op, names, [f"t{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+    graph = _onnx_int8.Builder()
+    node = graph.node
 
     def conv(x: str, layer: Any, norm: Any) -> str:
         gain = norm.scale[...] / np.sqrt(norm.var[...] + norm.epsilon)
@@ -38,42 +26,4 @@ def float_model(model: Any) -> onnx.ModelProto:
         x = node("Relu", node("Add", y, conv(x, *block.downsample) if block.downsample else x))
     x = node("Flatten", node("GlobalAveragePool", x))
     x = node("Gemm", x, model.fc.kernel[...].T, model.fc.bias[...], transB=1)
-    pictures = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", 3, 224, 224])
-    logits = helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, ["batch", 1000])
-    graph = helper.make_graph(nodes, "resnet", [pictures], [logits], weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-
-
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: Iterable[np.ndarray]) -> None:
-        self._feeds = ({"x": channels_first(batch)} for batch in batches)
-
-    def get_next(self) -> Any:
-        return next(self._feeds, None)
-
-
-def channels_first(batch: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(batch.transpose(0, 3, 1, 2))
-
-
-def int8_session(
-    model: Any, batches: Iterable[np.ndarray], folder: Path, threads: int
-) -> onnxruntime.InferenceSession:
-    """Static QDQ, per channel, with uint8 activations: its fastest form on x86."""
-    onnx.save(float_model(model), folder / "float.onnx")
-    quantization.quant_pre_process(
-        folder / "float.onnx", folder / "ready.onnx", skip_symbolic_shape=True
-    )
-    quantization.quantize_static(
-        folder / "ready.onnx",
-        folder / "int8.onnx",
-        _Reader(batches),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-        weight_type=quantization.QuantType.QInt8,
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Spinning threads would take cores from the peer whose turn it is.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(folder / "int8.onnx", options, ["CPUExecutionProvider"])
+    return graph.model(x, (3, 224, 224), 1000)

@@ -18,7 +18,9 @@ def pin(cores: int) -> None:
 def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    has_vnni = any(flag.endswith("vnni") for flag in flags)
+    return f"{next(names, platform.machine())} {'with' if has_vnni else 'without'} VNNI"
 
 
 def median_ms(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

@@ -21,6 +21,7 @@ def main() -> None:
     options = parser.parse_args()
     _timing.pin(options.cores)
 
+    import _onnx_int8
     import _onnx_resnet
     import numpy as np
     import onnx
@@ -52,7 +53,9 @@ def main() -> None:
             'exported, `weight_dtype="int8"`': _runner(signed.path, options.cores, False),
         }
         imported = jqnn.interop.from_onnx(exported.path)
-        own = _onnx_resnet.int8_session(model, calibration[:1], folder, options.cores)
+        first = [_onnx_int8.channels_first(calibration[0])]
+        file = _onnx_int8.quantized(_onnx_resnet.float_model(model), first, folder)
+        own = _onnx_int8.session(file, options.cores)
 
     expected = np.concatenate([qmodel(x) for x in scored])
     print(f"| On {len(held_out)} pictures | Top-1 | Same top-1 as jqnn | Identical logits |")
@@ -70,7 +73,7 @@ def main() -> None:
     for batch in (1, 16):
         x = scored[0][:batch]
         calls = {
-            "its own int8": functools.partial(own.run, None, {"x": _onnx_resnet.channels_first(x)}),
+            "its own int8": functools.partial(own.run, None, {"x": _onnx_int8.channels_first(x)}),
             **{name: functools.partial(run, x) for name, run in runs.items()},
         }
         ms = _timing.median_ms(calls, options.rounds)

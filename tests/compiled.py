@@ -11,3 +11,16 @@ def contraction_operands(function, *args):
     types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", text))
     calls = re.findall(r" (?:convolution|dot)\(%([\w.-]+), %([\w.-]+)\)", text)
     return [(types[a], types[b]) for a, b in calls]
+
+
+def as_on_accelerators(function, *args):
+    """The results of the programs that are lowered for CUDA and for TPU, run on this device."""
+    leaves, structure = jax.tree.flatten(args)
+    flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
+    results = jax.tree.structure(jax.eval_shape(function, *args))
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    programs = {}
+    for platform in ("cuda", "tpu"):
+        exported = jax.export.export(flat, platforms=[platform], disabled_checks=anywhere)(*leaves)
+        programs[exported.mlir_module_serialized] = exported  # mostly they are the same
+    return [results.unflatten(exported.call(*leaves)) for exported in programs.values()]

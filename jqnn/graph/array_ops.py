@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jqnn.core.qtensor import QTensor, stacked
 from jqnn.graph.op import Kind, Op
-from jqnn.kernels.conv import channels_last
+from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
 from jqnn.ops.functions import Clamp, leaky_relu
 from jqnn.ops.ordering import ranked

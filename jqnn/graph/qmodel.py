@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jqnn.core.packing import packed_nbytes
@@ -23,6 +23,7 @@ from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
 from jqnn.graph.summary import Call, Summary, summarize
 from jqnn.kernels.devices import device_count
+from jqnn.kernels.lanes import written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +112,7 @@ class QModel:
     def _run(self, inputs: tuple[Array, ...], watch: Watcher | None = None) -> list[Array]:
         sizes = self._program.signature.sizes([x.shape for x in inputs])
         # Under `jax.jit(qmodel)` the weights are constants, which XLA would fold for minutes.
-        constants, prepared = lax.optimization_barrier((self._constants, self._prepared))
+        constants, prepared = written((self._constants, self._prepared))
         return Runner(constants, sizes, prepared, watch).run(self._program.graph, *inputs)
 
     def _calls(self, inputs: Sequence[Any]) -> list[Call]:

@@ -2,11 +2,16 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
+from jqnn.kernels.lanes import column_sums, is_plain, written
 from jqnn.kernels.windows import is_at_most
+
+_FEWEST_WEIGHTS, _FEWEST_COLUMNS = 2**16, 64  # that make a loop of our own worth compiling
 
 
 def plain_matmul(x: Array, w: Array) -> Array:
@@ -15,9 +20,43 @@ def plain_matmul(x: Array, w: Array) -> Array:
 
 
 def matmul(x: Array, w: Array) -> Array:
-    """`(..., k) × (k, n)` on the fast kernel."""
+    """`(..., k) × (k, n)`, in the form that suits the shapes."""
+    return of_vector(x, jnp.int32(0), w) if is_vector(x, w) else on_kernel(x, w)
+
+
+def is_vector(x: Array, w: Array) -> bool:
+    """Whether `x` is one row, which does not pay for the fast kernel's packing of the weights."""
+    if not is_plain(x, w):
+        return False
+    return x.size == len(w) and w.size >= _FEWEST_WEIGHTS and w.shape[1] >= _FEWEST_COLUMNS
+
+
+@custom_vmap
+def of_vector(x: Array, zero: Array, w: Array) -> Array:
+    """`(x - zero) × w` for one row and a scalar `zero`, in one pass over the weights."""
+    return _by_slices(x, zero, w)
+
+
+@of_vector.def_vmap
+def _of_vectors(size: int, is_mapped: list[bool], *operands: Array) -> tuple[Array, bool]:
+    if is_mapped[2] or not is_mapped[0] or is_at_most(size, 1):
+        return jax.vmap(_by_slices, [0 if own else None for own in is_mapped])(*operands), True
+    x, zero, w = operands
+    sums, totals = on_kernel(x, w), column_sums(lambda take: take(w).astype(jnp.int32), len(w))
+    shifts = zero.reshape(-1, *(1,) * (x.ndim - 1)) * lax.broadcast_to_rank(totals, x.ndim)
+    return sums - shifts, True
+
+
+def _by_slices(x: Array, zero: Array, w: Array) -> Array:
+    column, w = written(x.astype(jnp.int32) - zero).reshape(-1, 1), in_rows(w)
+    sums = column_sums(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
+    return sums.reshape(*x.shape[:-1], -1)
+
+
+def on_kernel(x: Array, w: Array) -> Array:
+    """With XLA's fast kernel."""
     rows, columns = math.prod(x.shape[:-1]), w.shape[1]
-    matrix = x.reshape(rows, x.shape[-1])
+    matrix = written(x).reshape(rows, x.shape[-1])
     # Given a single row or column, XLA widens both operands to int32 and leaves the int8 kernel.
     if is_at_most(rows, 1):
         matrix = jnp.pad(matrix, ((0, 1), (0, 0)))

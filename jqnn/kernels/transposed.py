@@ -12,7 +12,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.kernels.conv import Sliding, conv
+from jqnn.kernels.conv import conv
+from jqnn.kernels.conv_forms import Sliding
 from jqnn.kernels.windows import Pairs, extent
 
 

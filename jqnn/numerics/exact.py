@@ -59,9 +59,11 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
 def round_between(x: Array, low: Array, high: Array) -> Array:
     """`x` clamped to integer bounds below 2**22 and rounded half to even, as int32.
 
-    This vectorizes better than `round` and a saturating cast. `x` must not be NaN.
+    This vectorizes better than `round` and a saturating cast. Each select is one instruction,
+    where `maximum` takes three to pass a NaN on. Here NaN gives `low`.
     """
-    clamped = jnp.minimum(jnp.maximum(x, as_float(low)), as_float(high))
+    raised = jnp.where(x > as_float(low), x, as_float(low))
+    clamped = jnp.where(raised < as_float(high), raised, as_float(high))
     return bits_of(clamped + ROUNDER) - ROUNDER.view(np.int32)
 
 

@@ -36,6 +36,7 @@ class FusedAdd(NamedTuple):
     b: Array
     offset: Array
     unit: Array  # a power of two: every partial sum is below 2**23 units
+    gain: Array  # its reciprocal
     splits: Array  # whether `_by_splitting` is exact
 
     def codes(self, a: Array, b: Array, out: Grid) -> Array:
@@ -57,8 +58,13 @@ class FusedAdd(NamedTuple):
             fractions = codes * (factor - factor_whole) + (addend - addend_whole)
             return pin(codes * factor_whole + addend_whole) + fractions
 
-        inner = fused(b, self.b / self.unit, self.offset / self.unit)
-        return fused(a, self.a / self.unit, inner) * self.unit
+        inner = fused(b, self.b * self.gain, self.offset * self.gain)
+        return fused(a, self.a * self.gain, inner) * self.unit
+
+
+def _quotient(x: Array, grid: Grid) -> Array:
+    dtype = grid.scale.dtype
+    return as_float(narrow(divide(as_float(narrow(x, dtype)), as_float(grid.scale)), dtype))
 
 
 class Onnx(Numerics):
@@ -66,9 +72,10 @@ class Onnx(Numerics):
     cheap_functions = ("leaky_relu",)
 
     def steps(self, x: Array, grid: Grid) -> Array:
-        dtype = grid.scale.dtype
-        quotient = divide(as_float(narrow(x, dtype)), as_float(grid.scale))
-        return jnp.where(jnp.isnan(x), -jnp.inf, as_float(narrow(quotient, dtype)))
+        return jnp.where(jnp.isnan(x), -jnp.inf, _quotient(x, grid))
+
+    def quantize(self, x: Array, out: Grid) -> Array:
+        return out.codes(_quotient(x, out))  # which puts NaN at the lowest code by itself
 
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array:
         return jnp.round(ratio(bias, sum_scale))
@@ -84,9 +91,11 @@ class Onnx(Numerics):
         largest = reach_a * ratio_a + reach_b * ratio_b + jnp.abs(offset)
         unit = power_of_two_below(largest) * 2.0**-22
         finest = jnp.minimum(ratio_a, ratio_b) >= unit * (max(reach_a, reach_b) + 1)
-        return FusedAdd(ratio_a, ratio_b, offset, unit, jnp.all(finest & (unit <= 1)))
+        return FusedAdd(ratio_a, ratio_b, offset, unit, 1 / unit, jnp.all(finest & (unit <= 1)))
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
+        if function.name == "leaky_relu":  # it ends in a select, so it needs no `pin`
+            return self.quantize(function(grid.reals(codes)), out)
         if function.name != "hardswish":
             return super().activate(function, codes, grid, out)
         x = grid.reals(codes)
@@ -116,7 +125,7 @@ class UnsignedAdd(NamedTuple):
     add: Add
 
     def codes(self, a: Array, b: Array, out: Grid) -> Array:
-        a, b = (x.astype(jnp.int32) + _shift(x) for x in (a, b))
+        a, b = (x.astype(jnp.uint8) ^ jnp.uint8(128) if _shift(x) else x for x in (a, b))
         return _signed_again(self.add.codes(a, b, _unsigned(out)), out)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.conv import channels_last
+from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import all_taps, extent, is_at_most, window_count
 from jqnn.ops.coded import Matrix, as_matrix, operand, products

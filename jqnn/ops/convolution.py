@@ -14,7 +14,8 @@ from jqnn.core import checks
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
-from jqnn.kernels.conv import Sliding
+from jqnn.kernels.conv import suits_taps
+from jqnn.kernels.conv_forms import Sliding
 from jqnn.kernels.transposed import transposed
 from jqnn.kernels.windows import Pairs, extent, window_count
 from jqnn.numerics.base import Grid
@@ -190,7 +191,11 @@ def convolve(
         sums = _accumulate(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), geometry)
         return sums if groups == 1 else jnp.repeat(sums, w.shape[-1] // groups, axis=-1)
 
-    return epilogue.finish(_accumulate(x, w.values, geometry), input_sums, prepared, ending)
+    weights = epilogue.signed(w.values)
+    if prepared.weight_zero is not None and suits_taps(w.shape, groups):
+        zero = lax.broadcast_to_rank(prepared.weight_zero.ravel(), w.ndim)
+        weights, prepared = weights.astype(jnp.int32) - zero, prepared._replace(weight_zero=None)
+    return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, ending)
 
 
 def prepare(
@@ -211,9 +216,7 @@ def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
         # Fused with the padding, the op before would loop over these few channels, unvectorized.
         codes = lax.optimization_barrier(codes)
     strides, padding, dilation, gaps, groups = geometry
-    return transposed(
-        codes, zero, epilogue.signed(w), padding, gaps, Sliding(strides, dilation, groups)
-    )
+    return transposed(codes, zero, w, padding, gaps, Sliding(strides, dilation, groups))
 
 
 def _kernel(x: Any, w: QTensor, channels_first: bool) -> tuple[QTensor, int]:

@@ -21,14 +21,13 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.lanes import per_channel, written
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
 from jqnn.ops.arguments import narrow_codes, require_uniform
 from jqnn.ops.functions import Ending, integer_target
-
-_INT32_MAX = 2**31 - 1
-_WIDEST_STEP = 255  # the most that an 8-bit code can differ from its zero point
+from jqnn.ops.totals import INT32_MAX, WIDEST_STEP, Totals
 
 
 class Epilogue(NamedTuple):
@@ -73,7 +72,7 @@ def can_overflow(w: QTensor) -> bool:
         return True
     zero_point = np.round(np.asarray(w.qparams.zero_point)).astype(np.int16).reshape(1, -1)
     steps = np.abs(np.asarray(w.values).reshape(-1, w.shape[-1]) - zero_point)
-    return bool(steps.sum(0, dtype=np.int64).max(initial=0) * _WIDEST_STEP > _INT32_MAX)
+    return bool(steps.sum(0, dtype=np.int64).max(initial=0) * WIDEST_STEP > INT32_MAX)
 
 
 def checked_bias(bias: Any, features: int) -> QTensor | Array | None:
@@ -120,7 +119,7 @@ def prepare(
     if ending.within_step:
         coarsest = target and as_float(target.scale)
     offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = _terms(
-        source, w, bias, coarsest, 0 if out is None else out.scale.ndim, ending.numerics
+        source, Totals.of(w), bias, coarsest, 0 if out is None else out.scale.ndim, ending.numerics
     )
     if _is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
         weight_zero = None
@@ -145,28 +144,20 @@ def _is_known_to_be(array: Any, value: int) -> bool:
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _terms(
     source: Grid,
-    w: QTensor,
+    w: Totals,
     bias: QTensor | Array | None,
     coarsest: Array | None,
     out_rank: int,
     numerics: Numerics,
 ) -> tuple[Any, ...]:
     """A float bias joins the sums where their unit is at most `coarsest`, if the runtime's does."""
-    features, rank = w.shape[-1], max(1, source.scale.ndim, out_rank)
+    weights, features, rank = w.grid, len(w.sums), max(1, source.scale.ndim, out_rank)
 
     def per_feature(array: Array) -> Array:
         return lax.broadcast_to_rank(jnp.broadcast_to(array.reshape(-1), (features,)), rank)
 
-    def total(array: Array) -> Array:
-        return per_feature(array.sum(tuple(range(w.ndim - 1)), dtype=jnp.int32))
-
-    weights = grid(w.qparams, w.shape)
-    steps, x_scale, w_scale = (
-        weights.steps(w.values),
-        as_float(source.scale),
-        per_feature(weights.scale),
-    )
-    sum_scale, offset = product(x_scale, w_scale), -signed_zero(source) * total(steps)
+    x_scale, w_scale = as_float(source.scale), per_feature(weights.scale)
+    sum_scale, offset = product(x_scale, w_scale), -signed_zero(source) * per_feature(w.sums)
 
     real_bias = (
         None if bias is None else per_feature(to_reals(bias) if isinstance(bias, QTensor) else bias)
@@ -179,8 +170,7 @@ def _terms(
             is_on_grid = jnp.isclose(per_feature(as_float(own.scale)), sum_scale, 1e-6, 0)
             codes = jnp.where(is_on_grid, per_feature(own.steps(bias.values)), codes)
             joins |= is_on_grid
-        room = _INT32_MAX - _WIDEST_STEP * total(abs(steps))
-        joins &= (abs(rounded) < 2.0**31) & (abs(codes) <= room)
+        joins &= (abs(rounded) < 2.0**31) & w.have_room_for(abs(codes))
         offset, real_bias = offset + jnp.where(joins, codes, 0), jnp.where(joins, 0, real_bias)
     return offset, x_scale, w_scale, sum_scale, real_bias, per_feature(signed_zero(weights))
 
@@ -194,18 +184,25 @@ def finish(
     sums: Array, input_sums: Callable[[], Array], epilogue: Epilogue, ending: Ending
 ) -> QTensor | Array:
     """Add the bias, apply the activation and rescale. `input_sums` gives each output's Σ x."""
-    epilogue = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, sums.ndim), epilogue)
-    if epilogue.weight_zero is not None:
-        # Weights are mostly symmetric, which a traced zero point shows only when it runs.
-        shape = jax.eval_shape(input_sums).shape
-        is_needed = jnp.any(epilogue.weight_zero != 0)
-        totals = lax.cond(is_needed, input_sums, lambda: jnp.zeros(shape, jnp.int32))
-        sums -= epilogue.weight_zero * totals
+    # Unless they are written, XLA computes each channel's terms again for every position.
+    epilogue = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, sums.ndim), written(epilogue))
+    has_codes = ending.out_qparams is not None and epilogue.target is not None
+    last = _sums if ending.keeps_sums else _codes if has_codes else _reals
+    if (zero := epilogue.weight_zero) is None:
+        y = last(sums, epilogue)
+    else:  # weights are mostly symmetric, which a traced zero point shows only when it runs
+        y = lax.cond(
+            jnp.any(zero != 0),
+            lambda: last(sums - zero * input_sums(), epilogue),
+            lambda: last(sums, epilogue),
+        )
     if ending.keeps_sums:
-        return sums + epilogue.offset
-    if ending.out_qparams is None or epilogue.target is None:
-        return ending.of_reals(_reals(sums, epilogue))
-    return QTensor(_codes(sums, epilogue), ending.out_qparams)
+        return y
+    return QTensor(y, ending.out_qparams) if has_codes else ending.of_reals(y)  # type: ignore[arg-type]
+
+
+def _sums(sums: Array, epilogue: Epilogue) -> Array:
+    return sums + epilogue.offset
 
 
 @jax.jit
@@ -216,4 +213,7 @@ def _reals(sums: Array, epilogue: Epilogue) -> Array:
 
 @jax.jit
 def _codes(sums: Array, epilogue: Epilogue) -> Array:
-    return epilogue.rescale.codes(sums + epilogue.offset, epilogue.target)
+    def codes(sums: Array, own: Epilogue) -> Array:
+        return own.rescale.codes(sums + own.offset, own.target)
+
+    return per_channel(codes, sums, epilogue)

@@ -14,8 +14,9 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, grid, is_uniform, require_qparams
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
-from jqnn.kernels.matmul import matmul
+from jqnn.kernels.matmul import is_vector, matmul, of_vector
 from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.numerics.base import Grid
 from jqnn.ops import coded, epilogue
 from jqnn.ops.arguments import (
     codes_or_floats,
@@ -121,6 +122,8 @@ def project(
     require_uniform("x", x, [-1])
     if prepared is None:
         out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
+        if checks.is_traced(w) and is_vector(x.values, w.values):
+            return _in_one_pass(x, w, bias, out, ending)
         prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, ending)
     if isinstance(w.shape[0], int) or ending.keeps_sums:
         return _at_once(x, w, prepared, ending)
@@ -186,6 +189,19 @@ def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, ending: Ending
     sums = matmul(codes, epilogue.signed(w.values))
     return epilogue.finish(
         sums, lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True), prepared, ending
+    )
+
+
+def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, ending: Ending) -> Any:
+    """The kernel takes off the zero point, so the weights are not read again for their sums."""
+    source, codes = grid(x.qparams, x.shape), epilogue.signed(x.values)
+    zero = epilogue.signed_zero(source).reshape(())
+    centred = source.replace(zero_point=jnp.int32(0), dtype=codes.dtype)
+    return epilogue.finish(
+        of_vector(codes, zero, epilogue.signed(w.values)),
+        lambda: source.steps(x.values).sum(-1, dtype=jnp.int32, keepdims=True),
+        epilogue.prepare(centred, w, bias, out, ending),
+        ending,
     )
 
 

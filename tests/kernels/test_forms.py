@@ -1,10 +1,13 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jqnn.kernels import conv, matmul, pool
+from jqnn.kernels import conv, conv_forms, conv_rewrites, lanes, matmul, pool
+from jqnn.kernels.conv_forms import Sliding
 from tests import reference
 from tests.reference import random_codes
 
@@ -29,8 +32,31 @@ def test_every_convolution_form_gives_the_same_integers(seed):
     space = [(k - 1) * d + rng.integers(1, 5) for k, d in zip(window, dilation, strict=True)]
     x = random_codes(rng, (rng.integers(1, 3), *space, depth * groups))
     w = random_codes(rng, (*window, depth, width * groups))
-    forms = (conv.conv, conv.plain_conv, conv.as_matmul, conv.on_cpu)
-    assert_forms_agree(x, w, conv.Sliding(strides, dilation, groups), forms)
+    suits = {
+        conv_rewrites.with_groups_joined: groups > 1,
+        conv_rewrites.with_whole_words: groups == 1,
+        conv_rewrites.with_pixels_joined: groups == 1,
+        conv_rewrites.as_one_row: groups == rank == 1,
+        conv_rewrites.with_depth_in_channels: groups == 1 < rank,
+        conv_rewrites.with_rows_joined: groups == 1 < rank and strides[-2] == 1,
+    }
+    forms = [conv.conv, conv.on_cpu, conv_forms.plain_conv, conv_forms.as_matmul]
+    forms += [functools.partial(form, conv_forms.as_matmul) for form in suits if suits[form]]
+    forms += [conv_forms.by_taps] * bool(depth == 1 or (groups == 1 and w.size // width <= 36))
+    assert_forms_agree(x, w, Sliding(strides, dilation, groups), forms)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+def test_a_mapped_convolution_keeps_its_groups(rng, axes):
+    run = jax.vmap(functools.partial(conv.on_cpu, sliding=Sliding((1, 2), (1, 1), 1)), axes)
+    x, w = random_codes(rng, (3, 2, 5, 6, 20)), random_codes(rng, (3, 2, 3, 20, 6))
+    given = [own if axis == 0 else own[0] for own, axis in zip((x, w), axes, strict=True)]
+    pairs = zip(*map(np.broadcast_to, given, (x.shape, w.shape)), strict=True)
+    expected = [
+        reference.conv(a.astype(int), b.astype(int), (1, 2), None, (1, 1), 1) for a, b in pairs
+    ]
+    np.testing.assert_array_equal(jax.jit(run)(*given), expected)
+    assert "feature_group_count = 3" not in jax.jit(run).lower(*given).as_text()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +70,7 @@ def test_every_convolution_form_gives_the_same_integers(seed):
     ids=["no examples", "window too large", "no channels", "large weights"],
 )
 def test_extreme_convolutions(rng, x, w):
-    sliding = conv.Sliding((1, 1), (1, 1), 1)
+    sliding = Sliding((1, 1), (1, 1), 1)
     assert_forms_agree(random_codes(rng, x), random_codes(rng, w), sliding, [conv.conv])
 
 
@@ -54,6 +80,31 @@ def test_matmul(rng, x, columns):
     x, w = random_codes(rng, x), random_codes(rng, (x[-1], columns))
     for form in (matmul.matmul, matmul.plain_matmul):
         np.testing.assert_array_equal(jax.jit(form)(x, w), x.astype(int) @ w.astype(int))
+
+
+@pytest.mark.parametrize("axes", [(0, 0, None), (0, None, None), (None, 0, None), (0, None, 0)])
+def test_vectors_less_a_zero_point(rng, axes):
+    stacks = random_codes(rng, (3, 1, 77)), np.int32([-128, 5, 127]), random_codes(rng, (3, 77, 9))
+    given = [own if axis == 0 else own[0] for own, axis in zip(stacks, axes, strict=True)]
+    x, zero, w = (
+        np.broadcast_to(a, b.shape).astype(int) for a, b in zip(given, stacks, strict=True)
+    )
+    found = jax.jit(jax.vmap(matmul.of_vector, axes))(*given)
+    np.testing.assert_array_equal(found, (x - zero[:, None, None]) @ w)
+
+
+@pytest.mark.parametrize("depth", [1, 7, 8, 15, 16, 203])
+def test_column_sums(rng, depth):
+    x = rng.integers(-999, 999, (2, depth, 5), np.int32)
+    found = jax.jit(lambda x: lanes.column_sums(lambda take: take(x), depth))(x)
+    np.testing.assert_array_equal(found, x.sum(1))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (1, 1, 1), (2, 1, 3)])
+def test_few_channels_keep_their_own_parameters(rng, shape):
+    x, gain = rng.integers(-99, 99, (2, 700, 3), np.int32), rng.integers(1, 99, shape, np.int32)
+    found = jax.jit(functools.partial(lanes.per_channel, jax.numpy.multiply))(x, gain)
+    np.testing.assert_array_equal(found, x * gain)
 
 
 def test_extreme_codes_do_not_saturate():

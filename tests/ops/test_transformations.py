@@ -11,6 +11,7 @@ from jax import export, lax
 
 import jqnn
 from jqnn import QParams, QTensor, ops
+from tests.compiled import as_on_accelerators
 from tests.oracles.cases import RUNTIMES
 from tests.reference import random_codes
 
@@ -116,6 +117,8 @@ def test_jit_vmap_scan_and_export_agree(rng, name, numerics, dtype):
     )
     exported = export.export(one, platforms=["cpu", "cuda", "tpu"])(*specs)
     assert_same(exported.call(codes[0], scales[0]), one(codes[0], scales[0]))
+    for found in as_on_accelerators(run, codes[0], scales[0]):
+        assert_same(found, one(codes[0], scales[0]))
 
 
 @pytest.mark.parametrize("name", [*OPS, *MOVES])

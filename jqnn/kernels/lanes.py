@@ -1,0 +1,87 @@
+"""Loops that XLA turns into vector code: long in the last axis, with plain indices."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.kernels.devices import device_count
+from jqnn.kernels.runs import added
+from jqnn.kernels.windows import taps_along, window_count
+
+SLICES = 8  # how many one loop adds up: more of them evict each other from the cache
+_LONGEST_ROW = 1024
+
+
+def written(x: Any) -> Any:
+    """`x`, computed by a loop of its own.
+
+    XLA would compute it inside the loop that reads it: once for each tap of a window, and one
+    value at a time behind a reshape.
+    """
+    return jax.tree.map(lambda leaf: lax.optimization_barrier(leaf) if jnp.ndim(leaf) else leaf, x)
+
+
+def is_plain(*arrays: Any) -> bool:
+    """Whether sizes are known and not 0, and a reshape moves nothing between devices."""
+    sizes = (size for x in jax.tree.leaves(arrays) for size in x.shape)
+    return all(isinstance(size, int) and size for size in sizes) and device_count(arrays) == 1
+
+
+def fills_lanes(channels: int) -> bool:
+    """Whether a loop of this length is too long to be unrolled, and leaves little over."""
+    return channels >= 32 and (channels % 8 == 0 or channels >= 128)
+
+
+def per_channel(function: Callable[[Array, Any], Array], x: Array, parameters: Any) -> Array:
+    """An elementwise `function(x, parameters)`. Few channels run several positions at a time."""
+    if not is_plain(x, parameters) or fills_lanes(channels := x.shape[-1]):
+        return function(x, parameters)
+    rows = x.size // channels
+    joined = max(n for n in range(1, _LONGEST_ROW // channels + 1) if rows % n == 0)
+    if joined == 1 or any(math.prod(leaf.shape[:-1]) > 1 for leaf in jax.tree.leaves(parameters)):
+        return function(x, parameters)
+
+    def tiled(leaf: Array) -> Array:
+        row = leaf.reshape(1, -1)
+        return row if leaf.size == 1 else written(jnp.tile(row, joined))
+
+    y = function(written(x).reshape(-1, joined * channels), jax.tree.map(tiled, parameters))
+    return written(y).reshape(x.shape)
+
+
+def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int) -> Array:
+    """`taps_along`, side by side in the last axis. Each is copied in runs as long as can be."""
+    x, leading, rest = written(x), x.shape[:axis], x.shape[axis + 1 :]
+    if not is_plain(x):
+        return jnp.concatenate(taps_along(x, axis, taps, stride, dilation), axis=-1)
+    run, count = math.prod(rest), window_count(x.shape[axis], taps, stride, dilation)
+    if stride > 1:
+        views = taps_along(x.reshape(*leading, -1, run), axis, taps, stride, dilation)
+    else:
+        flat, starts = x.reshape(*leading, -1), (tap * dilation * run for tap in range(taps))
+        views = [flat[..., start : start + count * run] for start in starts]
+    return jnp.concatenate([view.reshape(*leading, count, *rest) for view in written(views)], -1)
+
+
+def column_sums(term: Callable[[Callable[[Array], Array]], Array], depth: int) -> Array:
+    """The sum of `depth` int32 rows along axis -2, which XLA's own reduction walks by columns.
+
+    `term(take)` computes some of the rows, where `take` picks them from its operands.
+    """
+
+    def part(start: int, stop: int) -> Array:
+        return term(lambda x: lax.slice_in_dim(x, start, stop, axis=-2))
+
+    length = max(depth // SLICES, 1)
+    count = min(depth, SLICES)
+    partial = added(part(index * length, (index + 1) * length) for index in range(count))
+    if length > 1:
+        rows = written(partial)
+        partial = column_sums(lambda take: take(rows), length)[..., None, :]
+    return added([partial, *(part(row, row + 1) for row in range(count * length, depth))])[
+        ..., 0, :
+    ]
