@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from jqnn.kernels import conv_rewrites as rewrites
 from jqnn.kernels.conv_forms import Form, Sliding, as_matmul, by_taps, output_shape, plain_conv
-from jqnn.kernels.lanes import fills_lanes
+from jqnn.kernels.lanes import fills_lanes, is_plain
 from jqnn.kernels.windows import is_at_most
 
 _CACHE_BYTES = 1_000_000
@@ -86,8 +86,20 @@ def _cpu_form(x: Array, w: Array, sliding: Sliding) -> Form:
         rewrite = rewrites.with_pixels_joined
     elif w.size > _CACHE_BYTES and is_at_most(width, 8):
         return as_matmul  # that kernel reads all the weights again for each short row
+    elif is_plain(x) and _suits_blocks(w, sliding):
+        rewrite = rewrites.with_strides_in_channels
     elif channels % rewrites.WORD:
         rewrite = rewrites.with_whole_words
     else:
         return plain_conv
     return functools.partial(rewrite, _unmapped)
+
+
+def _suits_blocks(w: Array, sliding: Sliding) -> bool:
+    """Whether blocks of strides fill the words with no more zeros than added channels would."""
+    *window, channels, _ = w.shape
+    if channels >= rewrites.WORD or sliding.dilation != (1, 1) or sliding.strides == (1, 1):
+        return False
+    grown = (taps + -taps % stride for taps, stride in zip(window, sliding.strides, strict=True))
+    is_whole = math.prod(sliding.strides) * channels % rewrites.WORD == 0
+    return is_whole and math.prod(grown) * channels <= math.prod(window) * rewrites.WORD

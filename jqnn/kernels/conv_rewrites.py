@@ -55,6 +55,24 @@ def with_whole_words(inner: Form, x: Array, w: Array, sliding: Sliding) -> Array
     return inner(_grown(x, -1, -x.shape[-1] % WORD), _grown(w, -2, -x.shape[-1] % WORD), sliding)
 
 
+def with_strides_in_channels(inner: Form, x: Array, w: Array, sliding: Sliding) -> Array:
+    """Widen few channels: each block of one stride by one stride counts as one position.
+
+    It takes two axes and no dilation.
+    """
+    (rows, columns), (batch, *space, features) = sliding.strides, output_shape(x, w, sliding)
+    reach = [-(-taps // stride) for taps, stride in zip(w.shape, sliding.strides, strict=False)]
+    height, width = (count + taps - 1 for count, taps in zip(space, reach, strict=True))
+    x = _grown(_grown(x, 1, height * rows - x.shape[1]), 2, width * columns - x.shape[2])
+    w = _grown(_grown(w, 0, -w.shape[0] % rows), 1, -w.shape[1] % columns)
+    blocks = written(x).reshape(batch, height, rows, width, columns * x.shape[-1])
+    return inner(
+        jnp.concatenate([blocks[:, :, row] for row in range(rows)], -1),
+        w.reshape(reach[0], rows, reach[1], -1).swapaxes(1, 2).reshape(*reach, -1, features),
+        Sliding((1, 1), (1, 1), 1),
+    )
+
+
 def with_pixels_joined(inner: Form, x: Array, w: Array, sliding: Sliding) -> Array:
     """Widen few channels: neighbours along the last axis count as one position.
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.runs import added
@@ -14,6 +15,8 @@ from jqnn.kernels.windows import taps_along, window_count
 
 SLICES = 8  # how many one loop adds up: more of them evict each other from the cache
 _LONGEST_ROW = 1024
+
+Term = Callable[[Callable[[Array], Array]], Array]
 
 
 def written(x: Any) -> Any:
@@ -67,7 +70,7 @@ def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int)
     return jnp.concatenate([view.reshape(*leading, count, *rest) for view in written(views)], -1)
 
 
-def column_sums(term: Callable[[Callable[[Array], Array]], Array], depth: int) -> Array:
+def column_sums(term: Term, depth: int) -> Array:
     """The sum of `depth` int32 rows along axis -2, which XLA's own reduction walks by columns.
 
     `term(take)` computes some of the rows, where `take` picks them from its operands.
@@ -82,6 +85,32 @@ def column_sums(term: Callable[[Callable[[Array], Array]], Array], depth: int) -
     if length > 1:
         rows = written(partial)
         partial = column_sums(lambda take: take(rows), length)[..., None, :]
-    return added([partial, *(part(row, row + 1) for row in range(count * length, depth))])[
-        ..., 0, :
-    ]
+    rest = (part(row, row + 1) for row in range(count * length, depth))
+    return added([partial, *rest])[..., 0, :]
+
+
+def running_sums(term: Term, depth: int) -> Array:
+    """`column_sums` for long rows, whose partial sums would not stay in the cache."""
+    first = (depth - 1) % SLICES + 1
+
+    def add_rows(index: Array, sums: Array) -> Array:
+        start = first + index * SLICES
+        return sums + column_sums(
+            lambda pick: term(lambda x: pick(lax.dynamic_slice_in_dim(x, start, SLICES, -2))),
+            SLICES,
+        )
+
+    if depth == first:
+        return column_sums(term, depth)
+    return lax.fori_loop(0, (depth - first) // SLICES, add_rows, column_sums(term, first))
+
+
+@custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, over the axes of `vmap` too. So a `cond` on it still runs only one branch."""
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags), False

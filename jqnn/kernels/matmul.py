@@ -8,10 +8,11 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.lanes import column_sums, is_plain, written
+from jqnn.kernels.lanes import column_sums, is_plain, running_sums, written
 from jqnn.kernels.windows import is_at_most
 
 _FEWEST_WEIGHTS, _FEWEST_COLUMNS = 2**16, 64  # that make a loop of our own worth compiling
+_CACHED_WEIGHTS, _LONG_ROW = 2**21, 1024
 
 
 def plain_matmul(x: Array, w: Array) -> Array:
@@ -49,7 +50,8 @@ def _of_vectors(size: int, is_mapped: list[bool], *operands: Array) -> tuple[Arr
 
 def _by_slices(x: Array, zero: Array, w: Array) -> Array:
     column, w = written(x.astype(jnp.int32) - zero).reshape(-1, 1), in_rows(w)
-    sums = column_sums(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
+    add_up = running_sums if w.size > _CACHED_WEIGHTS and w.shape[1] >= _LONG_ROW else column_sums
+    sums = add_up(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
     return sums.reshape(*x.shape[:-1], -1)
 
 

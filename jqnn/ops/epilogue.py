@@ -21,7 +21,7 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import per_channel, written
+from jqnn.kernels.lanes import any_in_batch, per_channel, written
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
@@ -192,7 +192,7 @@ def finish(
         y = last(sums, epilogue)
     else:  # weights are mostly symmetric, which a traced zero point shows only when it runs
         y = lax.cond(
-            jnp.any(zero != 0),
+            any_in_batch(zero != 0),
             lambda: last(sums - zero * input_sums(), epilogue),
             lambda: last(sums, epilogue),
         )

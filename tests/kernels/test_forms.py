@@ -39,11 +39,26 @@ def test_every_convolution_form_gives_the_same_integers(seed):
         conv_rewrites.as_one_row: groups == rank == 1,
         conv_rewrites.with_depth_in_channels: groups == 1 < rank,
         conv_rewrites.with_rows_joined: groups == 1 < rank and strides[-2] == 1,
+        conv_rewrites.with_strides_in_channels: groups == 1 and dilation == (1, 1),
     }
     forms = [conv.conv, conv.on_cpu, conv_forms.plain_conv, conv_forms.as_matmul]
     forms += [functools.partial(form, conv_forms.as_matmul) for form in suits if suits[form]]
     forms += [conv_forms.by_taps] * bool(depth == 1 or (groups == 1 and w.size // width <= 36))
     assert_forms_agree(x, w, Sliding(strides, dilation, groups), forms)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides"), [((7, 7), (2, 2)), ((4, 4), (4, 4)), ((3, 7), (1, 4)), ((2, 1), (3, 2))]
+)
+def test_strides_over_few_channels(rng, window, strides):
+    x, w = random_codes(rng, (2, 14, 17, 3)), random_codes(rng, (*window, 3, 20))
+    blocks = functools.partial(conv_rewrites.with_strides_in_channels, conv_forms.plain_conv)
+    assert_forms_agree(x, w, Sliding(strides, (1, 1), 1), [conv.conv, blocks])
+
+
+def test_a_flag_of_one_example_counts_for_all():
+    for flags, expected in (([[0, 0], [0, 1]], [True] * 2), ([[0, 0], [0, 0]], [False] * 2)):
+        assert jax.vmap(lanes.any_in_batch)(np.bool_(flags)).tolist() == expected
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
@@ -94,9 +109,10 @@ def test_vectors_less_a_zero_point(rng, axes):
 
 
 @pytest.mark.parametrize("depth", [1, 7, 8, 15, 16, 203])
-def test_column_sums(rng, depth):
+@pytest.mark.parametrize("add_up", [lanes.column_sums, lanes.running_sums])
+def test_column_sums(rng, depth, add_up):
     x = rng.integers(-999, 999, (2, depth, 5), np.int32)
-    found = jax.jit(lambda x: lanes.column_sums(lambda take: take(x), depth))(x)
+    found = jax.jit(lambda x: add_up(lambda take: take(x), depth))(x)
     np.testing.assert_array_equal(found, x.sum(1))
 
 
