@@ -20,7 +20,8 @@ def processor() -> str:
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     flags = next((line.split() for line in lines if line.startswith("flags")), [])
     has_vnni = any(flag.endswith("vnni") for flag in flags)
-    return f"{next(names, platform.machine())} {'with' if has_vnni else 'without'} VNNI"
+    units = "with AMX" if "amx_int8" in flags else "with VNNI" if has_vnni else "without VNNI"
+    return f"{next(names, platform.machine())} {units}"
 
 
 def median_ms(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

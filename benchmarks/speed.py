@@ -61,7 +61,9 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds the MobileNetV2 files in models/")
+    parser.add_argument(
+        "data", type=Path, nargs="?", default=Path(), help="holds the MobileNetV2 files in models/"
+    )
     parser.add_argument("--cores", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of workloads' names")

@@ -38,7 +38,11 @@ def seconds_per_call(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _peak_bytes() -> int:
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
@@ -54,13 +58,13 @@ def main() -> None:
     module, name = ENGINES[engine].split(".")
     setting = Setting(len(os.sched_getaffinity(0)), Path(data), Path(folder))
     ready = getattr(importlib.import_module(f"_speed.{module}"), name)(WORKLOADS[workload], setting)
-    Path("/proc/self/clear_refs").write_text("5")  # the peak leaves out quantizing
+    reset_peak()  # the peak leaves out quantizing
     start = time.perf_counter()
     call = ready.start()
     call()
     answer(version=ready.version, first_call=time.perf_counter() - start)
     for _ in sys.stdin:
-        answer(seconds=seconds_per_call(call), peak=_peak_bytes())
+        answer(seconds=seconds_per_call(call), peak=peak_bytes())
 
 
 if __name__ == "__main__":
