@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import _timing
 from _speed import results
@@ -70,15 +71,19 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--peers-python", default=sys.executable, help="has PyTorch and LiteRT")
     parser.add_argument("--write", type=Path, help="a folder for speed.md and speed.svg")
+    parser.add_argument("--keep", type=Path, help="save results here, and reuse those already here")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error(f"a spread needs at least 2 rounds, got --rounds {options.rounds}")
     names = [name for name in WORKLOADS if name == RATE or any(p in name for p in options.only)]
     found: list[results.Result] = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := (options.keep or Path(scratch)).resolve()).mkdir(exist_ok=True)
         for cores in options.cores:
             for name in names:
-                found += (own := measure(name, cores, options, Path(folder)))
+                if not (file := folder / f"{quote(name, safe='')}-{cores}.json").exists():
+                    file.write_text(json.dumps(measure(name, cores, options, folder)))
+                found += (own := [results.Result(*row) for row in json.loads(file.read_text())])
                 times = ", ".join(f"{r.engine} {1000 * r.seconds:.3g}" for r in own)
                 print(f"{name}, {cores} core(s), ms: {times}", file=sys.stderr)
     page = results.page(found, _timing.processor(), options.rounds)

@@ -77,6 +77,8 @@ def build(workload: Model | Layer, setting: Setting) -> Ready:
     def converted(engine: str) -> Callable[[], object]:
         torch.backends.quantized.engine = engine
         mapping = get_default_qconfig_mapping(engine)
+        # The default for oneDNN has a scale for each channel, which this layer refuses.
+        mapping.set_object_type(nn.ConvTranspose2d, torch.ao.quantization.default_qconfig)
         observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (x[:1],), config)
         observed(x[:1])
         return functools.partial(quantize_fx.convert_fx(observed), given)
