@@ -85,9 +85,10 @@ class Layer:
     def factor_shapes(self, channels: int = 0) -> dict[str, tuple[int, ...]]:
         """The learned factors on the scales. Each is a logarithm, and starts at 0."""
         shapes: dict[str, tuple[int, ...]] = {}
-        if isinstance(self.op, Weighted) and self.weights.learned:
-            shapes["weight_log_factor"] = (channels,) if self.weights.per_channel else ()
-        if isinstance(self.outputs, Outputs) and self.outputs.learned:
+        if isinstance(self.op, Weighted) and self.weights.learn:
+            is_shared = self.weights.granularity == "tensor"
+            shapes["weight_log_factor"] = () if is_shared else (channels,)
+        if isinstance(self.outputs, Outputs) and self.outputs.learn:
             shapes["output_log_factor"] = ()
         return shapes
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn._util import lookup
 from jqnn.calibration.observers import MovingAverage, Range
 from jqnn.calibration.weights import weight_qparams
 from jqnn.core import checks
@@ -31,25 +32,26 @@ class Weights:
         dtype: The storage type of the codes: int8 or uint8.
         bits: Clamps codes to this width.
         symmetric: Centres the range on 0.
-        per_channel: One scale for each output channel, or for each row of an embedding.
-        learned: Multiplies each scale by a trained factor, which starts at 1.
+        granularity: One scale for each output "channel" or embedding row, or for the "tensor".
+        learn: Multiplies each scale by a trained factor, which starts at 1.
     """
 
     dtype: Any = "int8"
     _: dataclasses.KW_ONLY
     bits: int | None = None
     symmetric: bool = True
-    per_channel: bool = True
-    learned: bool = False
+    granularity: str = "channel"
+    learn: bool = False
 
     def __post_init__(self) -> None:
         _normalize(self, most_bits=8)
+        lookup("granularity", self.granularity, dict.fromkeys(("channel", "tensor")))
 
     def choose(self, weight: Array, bias: Array | None, axis: int) -> QParams:
         weight, bias = lax.stop_gradient((jnp.moveaxis(weight, axis, -1), bias))
         coding = {"dtype": self.dtype, "bits": self.bits, "symmetric": self.symmetric}
         found = weight_qparams(
-            weight, bias, _LARGE_INPUT_SCALE, per_channel=self.per_channel, **coding
+            weight, bias, _LARGE_INPUT_SCALE, per_channel=self.granularity == "channel", **coding
         )
         # Rounding would hide NaN, so the scale carries it.
         scale = jnp.where(jnp.isfinite(weight).all(), found.scale, jnp.nan)
@@ -70,7 +72,7 @@ class Outputs:
         bits: Clamps codes to this width.
         symmetric: Centres the range on 0.
         observer: One of `jqnn.calibration`'s.
-        learned: Multiplies the scale by a trained factor, which starts at 1.
+        learn: Multiplies the scale by a trained factor, which starts at 1.
     """
 
     dtype: Any = "int8"
@@ -78,7 +80,7 @@ class Outputs:
     bits: int | None = None
     symmetric: bool = False
     observer: Any = dataclasses.field(default=MovingAverage(), compare=False)
-    learned: bool = False
+    learn: bool = False
     # Observers compare by identity, which would make two equal models compile twice.
     _observer: str = dataclasses.field(init=False, repr=False)
 

@@ -1,7 +1,5 @@
 """The commands that quantize and run models."""
 
-import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +11,7 @@ import jqnn
 from jqnn._text import printable
 from jqnn._util import replacing, writable_file
 from jqnn.cli import output, sources, text
+from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, tracked_batches
 from jqnn.cli.options import (
     BatchSize,
     Data,
@@ -32,15 +31,13 @@ from jqnn.cli.options import (
     refuse,
     require_other_file,
 )
-from jqnn.data.examples import Arrays, Examples, from_arrays
+from jqnn.data.examples import from_arrays
 from jqnn.graph import trees
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop.opening import open_any
 from jqnn.interop.ports import ports
-from jqnn.workflows.evaluate import evaluate, predict
-from jqnn.workflows.models import traceable
+from jqnn.workflows.evaluate import predict
 
-_CALIBRATE_EVERY, _BATCH_SIZE = 8, 16
 _NOT_FOR_TEXT = "does not apply to a text"
 
 
@@ -74,7 +71,7 @@ def quantize(
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float, or perplexity."""
     require_other_file("--out", out, data, eval_data, Path(recipe or ""), sources.file_of(model))
-    job = _Job(model, recipe, out, calibrate_every, batch_size)
+    job = Job(model, recipe, out, calibrate_every, batch_size)
     options = text.Options(eval_data, window, calibration_windows, eval_windows, int8_cache or None)
     module, variables = sources.load_model(model)
     if text.is_text_for(module, data):
@@ -129,7 +126,7 @@ def report(
     else:
         found = open_any(file)
         saved = sources.pick(found, file, entry or text.scoring_entry(found))
-    job = _Job(model, recipe, None, calibrate_every, batch_size)
+    job = Job(model, recipe, None, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
@@ -149,7 +146,7 @@ def report(
         if len(examples) < size:
             raise ValueError(f"the model takes batches of {size}, but has {len(examples)} examples")
         examples = examples.only(examples.indices[: len(examples) // size * size])
-    batches = _batches(examples, size or job.batch_size, "Comparing")
+    batches = tracked_batches(examples, size or job.batch_size, "Comparing")
     result = jqnn.report(module, qmodel, batches, variables=variables)
     if html is not None:
         result.save_html(html)
@@ -161,7 +158,7 @@ def demo(recipe: RecipeName = None, out: Out = None, as_json: Json = False) -> N
     """Train a small CNN on handwritten digits and quantize it. Needs no network and no files."""
     from jqnn.zoo import digits
 
-    job = _Job("a CNN for handwritten digits", recipe, out, _CALIBRATE_EVERY, 100)
+    job = Job("a CNN for handwritten digits", recipe, out, CALIBRATE_EVERY, 100)
     model, pictures = digits.train(lambda epochs: output.tracked(epochs, "Training"))
     output.show(job.run(model, None, from_arrays([pictures], "the digits"), {}), as_json)
 
@@ -200,13 +197,13 @@ def run(
     examples = sources.examples_for_saved(
         qmodel, data, key or (), sources.picture_changes(image_size, mean, std)
     )
-    size = _fixed_batch_size(qmodel) or min(batch_size or _BATCH_SIZE, len(examples))
+    size = _fixed_batch_size(qmodel) or min(batch_size or BATCH_SIZE, len(examples))
 
     def call(*arrays: np.ndarray) -> Any:
         is_complete = len(arrays) == len(signature.types)
         return qmodel(*(signature.arguments.unflatten(arrays) if is_complete else arrays))
 
-    results = predict(call, _batches(examples, size, "Running"), size)
+    results = predict(call, tracked_batches(examples, size, "Running"), size)
     outputs = dict(zip(names, jax.tree.leaves(results), strict=True))
     if out is not None:
         _write(out, outputs)
@@ -230,75 +227,9 @@ def inspect(file: File, entry: Entry = None, as_json: Json = False) -> None:
         output.show(summaries if as_json else output.entries(summaries, found.nbytes), as_json)
 
 
-class _Job:
-    """One run of quantizing and measuring. Its options are checked before any slow work."""
-
-    def __init__(
-        self,
-        name: str,
-        recipe: str | None,
-        out: Path | None,
-        every: int | None,
-        batch_size: int | None,
-    ) -> None:
-        self._name, self._recipe, self._out = name, recipe, out
-        self._every, self.batch_size = every or _CALIBRATE_EVERY, batch_size or _BATCH_SIZE
-        if recipe is not None:
-            jqnn.Recipe.load(recipe)
-        if out is not None:
-            writable_file(out)
-
-    def recipe(self, model: Any) -> str:
-        """The zoo's transformers name a default, since no fixed range suits their activations."""
-        return self._recipe or getattr(model, "default_recipe", "w8a8")
-
-    def quantize(
-        self, model: Any, variables: Any, examples: Examples
-    ) -> tuple[QModel, Examples, Examples]:
-        """The quantized model, the examples that calibrated it, and the others."""
-        if len(examples) < 2:
-            raise ValueError(
-                "the data holds 1 example, but calibrating and comparing need one each"
-            )
-        calibration = examples.only(examples.indices[:: self._every])
-        others = examples.only([index for index in examples.indices if index % self._every])
-        batches = _batches(calibration, self.batch_size, "Calibrating")
-        qmodel = jqnn.quantize_model(model, batches, self.recipe(model), variables=variables)
-        return qmodel, calibration, others
-
-    def run(
-        self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
-    ) -> output.Outcome:
-        qmodel, calibration, others = self.quantize(model, variables, examples)
-        size = min(self.batch_size, len(calibration))
-        original, summary = traceable(model, variables), qmodel.summary()
-        measured = evaluate(original, qmodel, _batches(others, size, "Comparing"), size)
-        if self._out is not None:
-            jqnn.save(qmodel, self._out, metadata=metadata)
-        return output.Outcome(
-            model=self._name,
-            recipe=self.recipe(model),
-            calibration_examples=len(calibration),
-            evaluation_examples=len(others),
-            quantized_bytes=qmodel.nbytes,
-            packed_bytes=qmodel.packed_nbytes,
-            file=None if self._out is None else str(self._out),
-            file_bytes=None if self._out is None else self._out.stat().st_size,
-            integer_share=summary.integer_share,
-            float_ops=len(summary.float_ops),
-            speedup=measured.float_ms / measured.quantized_ms,
-            **dataclasses.asdict(measured),
-        )
-
-
 def _fixed_batch_size(qmodel: QModel) -> int | None:
     leading = parts(qmodel)[0].signature.types[0].shape[:1]
     return leading[0] if leading and isinstance(leading[0], int) else None
-
-
-def _batches(examples: Examples, size: int, verb: str) -> Iterator[Arrays]:
-    description = f"{verb} on {len(examples)} examples"
-    return output.tracked(examples.batches(size), description, -(-len(examples) // size))
 
 
 def _write(path: Path, outputs: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqnn.core import checks
-from jqnn.graph.signature import argument_names
+from jqnn.graph.signature import argument_names, plain
 
 
 def arguments(
@@ -33,7 +33,7 @@ def example_count(args: Any) -> int:
 
 
 def _arguments(index: int, batch: Any) -> tuple[Any, ...]:
-    args = tuple(batch) if type(batch) in (tuple, list) else (batch,)
+    args = plain(tuple(batch) if type(batch) in (tuple, list) else (batch,))
     leaves, structure = jax.tree.flatten(args)
     if not leaves:
         raise ValueError(f"batch {index} holds no arrays: got {checks.brief(batch)}")
@@ -53,7 +53,8 @@ def _array(name: str, leaf: Any) -> Any:
             "Pick the model's arguments with inputs=, as in inputs=lambda batch: batch[0]"
         )
     with np.errstate(over="ignore"):
-        array = given.astype(jax.dtypes.canonicalize_dtype(given.dtype), copy=False)
+        native = given.dtype if given.dtype.isnative else given.dtype.newbyteorder()
+        array = given.astype(jax.dtypes.canonicalize_dtype(native), copy=False)
     if checks.is_float(array):
         checks.require_all(name, given, np.isfinite(array), "finite, with no NaN or infinity")
     elif array is not given:

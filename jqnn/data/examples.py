@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, first_line, lookup
 from jqnn.core import checks
 from jqnn.data.pictures import find_pictures, is_picture
@@ -117,12 +118,13 @@ def _read_arrays(file: Path, keys: Sequence[str], names: Sequence[str]) -> list[
             arrays = {"": content}
         else:
             with content:
+                limits.require_memory("it", sum(part.file_size for part in content.zip.infolist()))
                 keys = keys or (names if set(names) <= set(content) else ())
                 arrays = {
                     key: np.asarray(content[key]) for key in content if key in keys or not keys
                 }
                 arrays |= {key: np.empty(0) for key in content if key not in arrays}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise ValueError(f"cannot read {name}: {first_line(error)}") from error
     if not arrays:
         raise ValueError(f"{name} holds no arrays")

@@ -1,6 +1,7 @@
 """Pictures as a model takes them."""
 
 import dataclasses
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -96,12 +97,18 @@ def is_picture(path: Path) -> bool:
 
 def find_pictures(folder: Path) -> list[Path]:
     """The pictures in a folder and its subfolders, by name. Hidden files are passed over."""
-    names = (path.relative_to(folder) for path in folder.rglob("*") if is_picture(path))
-    shown = (name for name in names if not any(part.startswith(".") for part in name.parts))
-    pictures = sorted(folder / name for name in shown if not (folder / name).is_dir())
+    pictures = sorted(filter(is_picture, _files(folder, frozenset())))
     if not pictures:
         raise ValueError(f"the folder {str(folder)!r} holds no pictures ({' '.join(_SUFFIXES)})")
     return pictures
+
+
+def _files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Follows links to folders, but not back to one that holds them."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            if not path.name.startswith("."):
+                yield from _files(path, above | {real}) if path.is_dir() else [path]
 
 
 def read_picture(path: PathLike) -> Image.Image:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, existing_file, first_line
 from jqnn.core import checks
 
@@ -74,9 +75,11 @@ class Tokenizer:
             most *= 2
 
 
-def read_text(path: PathLike, most: int | None = None) -> str:
+def read_text(path: PathLike, most: int | None = None, what: str = "the text") -> str:
     """The first `most` characters of a UTF-8 or UTF-16 file. Every line end becomes "\\n"."""
-    file, name = existing_file(path, "the text"), repr(str(path))
+    file, name = existing_file(path, what), repr(str(path))
+    if most is None:
+        limits.require_memory(f"{what} {name}", file.stat().st_size)
     with file.open("rb") as stream:
         is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     unreadable = f"{name} is not text in UTF-8, or in UTF-16 with a byte order mark"
@@ -88,5 +91,5 @@ def read_text(path: PathLike, most: int | None = None) -> str:
     if "\0" in text:
         raise ValueError(f"{unreadable} (it holds zero bytes). If it is text, save it as UTF-8")
     if not text.strip():
-        raise ValueError(f"the text {name} is empty")
+        raise ValueError(f"{what} {name} is empty")
     return text

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import msgspec
 
-from jqnn.graph import trees
+from jqnn import _limits as limits
+from jqnn.graph import consistency, trees
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.qmodel import Program
@@ -59,6 +60,7 @@ def describe(
     program: Program, constants: Mapping[int, Any], stored: Mapping[int, int], tensors: Tensors
 ) -> Description:
     """Its tensors join `tensors`, under the numbers in `stored` or else under their own."""
+    consistency.require_within_limits(program.graph)
     signature = program.signature
     shapes = [[d.text if isinstance(d, Dim) else d for d in t.shape] for t in signature.types]
     return Description(
@@ -79,9 +81,13 @@ def describe(
 
 def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[int, Any]]:
     graph = _decode_graph(description.graph)
+    consistency.require_within_limits(graph)
+    consistency.require_defined(graph, description.constants)
     # A dict sorts its keys, so leaves may come in another order than in the class it replaced.
     input_order, arguments = jax.tree.flatten(trees.decode(description.arguments))
     output_order, results = jax.tree.flatten(trees.decode(description.results))
+    consistency.require_order("arguments", input_order, len(graph.inputs), len(description.inputs))
+    consistency.require_order("results", output_order, len(graph.outputs))
     inputs = [description.inputs[index] for index in input_order]
     signature = Signature(
         arguments,
@@ -93,6 +99,8 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         tuple(description.example.items()),
         results,
     )
+    for example in signature.example_inputs():
+        limits.require_shape(example.shape)
     graph = Graph(
         tuple(graph.inputs[index] for index in input_order),
         graph.nodes,
@@ -116,6 +124,7 @@ def _encode_graph(graph: Graph) -> _Graph:
 
 
 def _decode_graph(graph: _Graph) -> Graph:
+    limits.NODES.require("the graph", len(graph.nodes))
     nodes = []
     for node in graph.nodes:
         if node.op not in OPS or node.op == FOREIGN:

@@ -10,6 +10,8 @@ from typing import Any
 from jax import export
 from jax.core import max_dim, min_dim
 
+from jqnn import _limits as limits
+
 Sizes = Mapping[str, Any]
 
 _OPERATORS: Mapping[Any, Callable[..., Any]] = {
@@ -97,7 +99,7 @@ def _evaluate(node: ast.expr, sizes: Sizes) -> Any:
             return sizes[name]
         case ast.BinOp(ast.Name() | ast.Call() as base, ast.Pow(), ast.Constant(value=int(power))):
             if 0 <= power <= _HIGHEST_POWER:
-                return _evaluate(base, sizes) ** power
+                return _bounded(_evaluate(base, sizes)) ** power
             key, operands = None, []
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             key, operands = type(op), [left, right]
@@ -110,3 +112,9 @@ def _evaluate(node: ast.expr, sizes: Sizes) -> Any:
     if key not in _OPERATORS:
         raise ValueError(f"{ast.unparse(node)!r} is not an expression of the sizes {list(sizes)}")
     return _OPERATORS[key](*(_evaluate(operand, sizes) for operand in operands))
+
+
+def _bounded(size: Any) -> Any:
+    """Powers of powers would soon fill the memory."""
+    limits.require_shape([size])
+    return size

@@ -1,8 +1,9 @@
 """Saving and loading: one safetensors file, whose metadata describes the graph."""
 
+import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, existing_file, first_line, replacing, warn
 from jqnn.core import checks
 from jqnn.graph import trees
@@ -67,30 +69,50 @@ def load(path: PathLike) -> Any:
         qmodel.summary()  # traces every node, so a graph that does not fit its tensors fails now
         return qmodel
 
-    try:
+    with loading(path):
         if key == _MODEL:
-            return rebuilt(msgspec.json.decode(text, type=Description))
+            description = msgspec.json.decode(text, type=Description)
+            _require_described(tensors, [description])
+            return rebuilt(description)
         entries = msgspec.json.decode(text, type=dict[str, Description])
+        _require_described(tensors, entries.values())
         return EntryPoints({name: rebuilt(each) for name, each in entries.items()})
+
+
+@contextlib.contextmanager
+def loading(path: PathLike) -> Iterator[None]:
+    """Names the file in any error, since a description can hold anything."""
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:
-        raise ValueError(f"cannot load {str(path)!r}: {first_line(error)}") from error
+        cause = first_line(error).removeprefix("ValueError: ")
+        if isinstance(error, RecursionError):
+            cause = "its description is nested too deeply"
+        raise ValueError(f"cannot load {str(path)!r}: {cause}") from error
+
+
+def require_version(path: PathLike, found: str | None, known: int, kind: str) -> None:
+    name = repr(str(path))
+    if found is None:
+        raise ValueError(f"{name} is a safetensors file, but not {kind}")
+    if found != str(known):
+        raise ValueError(
+            f"{name} has format version {found!r}, but this jqnn reads version {known}. "
+            "Upgrade jqnn"
+        )
 
 
 def _read(path: PathLike) -> tuple[str, str, Tensors]:
-    name = repr(str(path))
+    name, source = repr(str(path)), existing_file(path, "the model file")
+    limits.require_memory(name, source.stat().st_size)
     try:
-        with safetensors.safe_open(existing_file(path, "the model file"), "numpy") as file:
+        with safetensors.safe_open(source, "numpy") as file:
             header = file.metadata() or {}
-            if _VERSION not in header:
-                raise ValueError(f"{name} is a safetensors file, but not a model that jqnn saved")
-            if header[_VERSION] != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"{name} has format version {header[_VERSION]!r}, but this jqnn reads version "
-                    f"{FORMAT_VERSION}. Upgrade jqnn"
-                )
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            require_version(path, header.get(_VERSION), FORMAT_VERSION, "a model that jqnn saved")
+            with loading(path):
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is not a jqnn model, or is cut short ({error})") from error
     key = _ENTRY_POINTS if _ENTRY_POINTS in header else _MODEL
@@ -98,6 +120,19 @@ def _read(path: PathLike) -> tuple[str, str, Tensors]:
     if header.get(_CHECKSUM) != _checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its content does not match its checksum")
     return key, text, tensors
+
+
+def _require_described(tensors: Tensors, descriptions: Iterable[Description]) -> None:
+    named = {
+        name
+        for each in descriptions
+        for value, constant in each.constants.items()
+        for name in constant.tensor_names(each.stored.get(value, value))
+    }
+    for name in sorted(named - tensors.keys()):
+        raise ValueError(f"its description needs the tensor {name!r}, which it lacks")
+    for name in sorted(tensors.keys() - named):
+        raise ValueError(f"its description has no place for its tensor {name!r}")
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 from jax import Array
 
 from jqnn._util import suggest
+from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import placed
 from jqnn.graph.ir import Graph, Node
@@ -56,6 +58,28 @@ class Layers(Mapping[str, Layer]):
             return Layer(name, node.base, _as_kernel(node, weight), bias, gain, *rest[:2])
         return Layer(name, node.base, weight, bias, gain)
 
+    def stored(self, weights: Mapping[str, Any]) -> dict[int, Any]:
+        """New weights for some layers, as the constants that they replace."""
+        if not isinstance(weights, Mapping):
+            raise TypeError(
+                f"weights must map layers' names to weights, got {checks.brief(weights)}"
+            )
+        found, owners = {}, dict[int, str]()
+        for name, new in weights.items():
+            old, (node, (value, *_)) = self[name].weight, self._nodes[name]
+            what = f"weights[{name!r}]"
+            if old is None or value is None or _kind(new) != _kind(old):
+                raise ValueError(
+                    f"{what} must be like {checks.brief(old)}, got {checks.brief(new)}"
+                )
+            if owners.setdefault(value, name) != name:
+                raise ValueError(f"{what} and weights[{owners[value]!r}] are one weight: give one")
+            # A scan steps through the parameters too.
+            if value not in node.inputs and form(new) != form(old):
+                raise ValueError(f"{what} is stacked, so it needs the granularity that it has now")
+            found[value] = _as_stored(node, new, self._constants[value].shape)
+        return found
+
     def __contains__(self, name: object) -> bool:
         return name in self._nodes
 
@@ -98,3 +122,25 @@ def _as_kernel(node: Node, rows: Any) -> QTensor:
     if node.base != "conv":
         return columns
     return placed(lambda q: q.reshape(kernel_shape(node, rows.shape)), (columns,), tuple)
+
+
+def _as_stored(node: Node, kernel: Any, shape: tuple[int, ...]) -> Any:
+    if node.op not in ("mixed.linear", "mixed.conv"):
+        return kernel
+    columns = kernel.reshape(*shape[:-2], shape[-1], shape[-2]) if node.base == "conv" else kernel
+    return columns.transpose(*range(len(shape) - 2), -1, -2)
+
+
+def _kind(weight: Any) -> tuple[Any, ...]:
+    coding = weight.qparams if isinstance(weight, QTensor) else weight
+    return (
+        isinstance(weight, QTensor),
+        getattr(weight, "shape", None),
+        getattr(coding, "dtype", None),
+    )
+
+
+def form(tree: Any) -> Any:
+    """What two pytrees must share for one to stand in for the other."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jqnn import _limits as limits
 from jqnn.core.packing import packed_nbytes
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
@@ -45,7 +46,8 @@ class QModel:
     """A quantized model, made by `quantize_model` or `load`.
 
     Call it as the original was called. It compiles on the first call with each shape, works under
-    `jit` and `vmap`, and is a pytree of its weights and parameters.
+    `jit` and `vmap`, and is a pytree. Some leaves are computed from others, so change its weights
+    only through `with_weights`.
     """
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
@@ -73,6 +75,16 @@ class QModel:
     def layers(self) -> Mapping[str, Layer]:
         """The layers by name, in the order in which they run."""
         return Layers(self._program.graph, self._constants, dict(self._program.gains))
+
+    def with_weights(self, weights: Mapping[str, QTensor | Array]) -> "QModel":
+        """A copy in which these layers have other weights, each like its `Layer.weight`.
+
+        It works under `jit` and `vmap`. Biases and the activations' ranges stay as they are.
+        """
+        program, constants = parts(self)
+        return QModel(
+            program, {**constants, **Layers(program.graph, constants, {}).stored(weights)}
+        )
 
     @property
     def nbytes(self) -> int:
@@ -120,6 +132,8 @@ class QModel:
         calls: list[Call] = []
 
         def watch(node: Node, arguments: list[Any], results: list[Any]) -> None:
+            for array in jax.tree.leaves(results):
+                limits.require_shape(array.shape)
             calls.append((node, _abstract(arguments), _abstract(results)))
 
         jax.eval_shape(lambda model, *x: model._run(x, watch), _abstract(self), *inputs)

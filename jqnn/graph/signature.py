@@ -1,7 +1,7 @@
 """What a model takes and returns, and the check of each call against that."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ class Signature:
         """The arrays of a call, in the graph's order and types."""
         leaves, structure = jax.tree.flatten(args)
         if structure != self.arguments:
-            leaves = self._matched_by_name(args)
+            leaves = self._matched_by_name(plain(args))
         return [self._cast(index, leaf) for index, leaf in enumerate(leaves)]
 
     def sizes(self, shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Signature:
 
     def _cast(self, index: int, leaf: Any) -> Any:
         dtype = self.types[index].dtype
-        array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
+        array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(plain(leaf))
         if array.dtype == dtype:
             return array
         if checks.is_float(array) and jnp.issubdtype(dtype, jnp.floating):
@@ -80,6 +80,21 @@ class Signature:
                 checks.require_all(self.names[index], host, host == host.astype(dtype), str(dtype))
                 return host.astype(dtype)
         raise TypeError(f"{self.names[index]} is {array.dtype}, but the model takes {dtype}")
+
+
+def plain(tree: Any) -> Any:
+    """With dicts for mappings that JAX does not know, and NumPy arrays for PyTorch's tensors."""
+
+    def converted(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):
+            return plain(dict(leaf))
+        if not hasattr(leaf, "requires_grad"):
+            return leaf
+        if str(leaf.dtype).endswith("bfloat16"):  # which NumPy itself lacks
+            return leaf.float().numpy(force=True).astype(jnp.bfloat16)
+        return leaf.numpy(force=True)
+
+    return jax.tree.map(converted, tree)
 
 
 def argument_names(args: tuple[Any, ...]) -> list[str]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jqnn.core import checks
 from jqnn.graph.ir import Graph
+from jqnn.graph.layers import form
 from jqnn.graph.qmodel import QModel, parts
 
 
@@ -27,15 +28,13 @@ def stack(qmodels: Iterable[QModel]) -> QModel:
     for index, model in enumerate(models):
         (own, _), own_program = model.tree_flatten()
         is_alike = (own_program.graph, own_program.signature) == (program.graph, program.signature)
-        if not is_alike or _form(own) != _form(constants):
+        if not is_alike or form(own) != form(constants):
             raise ValueError(
                 f"qmodels[{index}] cannot be stacked with qmodels[0]: "
                 + _difference(models[0], model)
             )
     # What was prepared in different forms is left out, and computed in each call.
-    shared = [
-        v for v in prepared if all(_form(p.get(v)) == _form(prepared[v]) for _, p in children)
-    ]
+    shared = [v for v in prepared if all(form(p.get(v)) == form(prepared[v]) for _, p in children)]
     trees = [(own, {value: ready[value] for value in shared}) for own, ready in children]
     return QModel.tree_unflatten(program, jax.tree.map(lambda *x: jnp.stack(x), *trees))
 
@@ -62,11 +61,6 @@ def _renumbered(qmodel: QModel) -> QModel:
     return QModel(dataclasses.replace(program, graph=graph, gains=gains), held)
 
 
-def _form(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
-
-
 def _difference(a: QModel, b: QModel) -> str:
     if list(a.layers) != list(b.layers):
         return (
@@ -75,7 +69,7 @@ def _difference(a: QModel, b: QModel) -> str:
     for ours, theirs in zip(a.layers.values(), b.layers.values(), strict=True):
         for part in ("weight", "bias", "gain"):
             x, y = getattr(ours, part), getattr(theirs, part)
-            if _form(x) != _form(y):
+            if form(x) != form(y):
                 return (
                     f"the {part} of layer {ours.name!r} has another shape, type, symmetry or "
                     f"granularity: {_described(y)}, not {_described(x)}"

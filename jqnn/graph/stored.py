@@ -43,6 +43,10 @@ class Constant(_Strict):
     spare: int | None = None  # for codes that are packed in memory too
     view: str | None = None  # the values' type, if safetensors holds them as uint8
 
+    def tensor_names(self, name: int | str) -> list[str]:
+        parameters = ("scale", "zero_point", "bits") if self.qparams else ()
+        return [f"{name}/{part}" for part in (*("values",) * self.has_values, *parameters)]
+
 
 def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant:
     """Add the tensors of `content` under `name`, and describe them."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jqnn import _limits as limits
 from jqnn._util import first_line, warn
 from jqnn.graph.ir import Graph
 from jqnn.graph.passes import simplify_imported
@@ -35,6 +36,8 @@ def build(
         shapes, constraints: As in `jax.export`. None fixes every size.
         fuse_as: The runtime, if it runs dequantize → op → quantize as an integer op.
     """
+    for array in jax.tree.leaves(args):
+        limits.require_shape(array.shape)
     model = Traceable(lambda _, *arrays: function(*arrays))
     traced = trace(model, args, shapes, constraints, simplify_imported)
     graph, values = traced.graph, traced.values

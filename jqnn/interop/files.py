@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, existing_file
 
 ONNX, TFLITE, JQNN = "an ONNX model", "a TFLite model", "a safetensors file"
@@ -47,4 +48,7 @@ def model_file(path: PathLike, expected: str) -> Path:
     if (kind := kind_of(file)) != expected:
         hint = f": {_HINTS[kind]}" if kind in _HINTS else ""
         raise ValueError(f"{str(path)!r} is not {expected}. It is {kind}{hint}")
+    if expected == ONNX:
+        limits.ONNX_BYTES.require(repr(str(path)), file.stat().st_size)
+    limits.require_memory(repr(str(path)), file.stat().st_size)
     return file

@@ -59,7 +59,7 @@ def at_node(name: str, operator: str) -> Iterator[None]:
     try:
         with jax.named_scope(name):
             yield
-    except (NodeError, MemoryError):
+    except NodeError:
         raise
     except Exception as error:  # a file can hold any shapes and settings
         cause = first_line(error).removeprefix("ValueError: ")

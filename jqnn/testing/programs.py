@@ -12,26 +12,28 @@ from jqnn.graph.builder import Values
 from jqnn.graph.passes.regions import float_steps
 
 
-def assert_runs_on_integers(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """`fn(*args, **kwargs)` works on codes, and does not merely simulate that in floats.
+def assert_runs_on_integers(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """`function(*args, **kwargs)` works on codes, and does not merely simulate that in floats.
 
     Every convolution and matmul must take integers, and no op may stand between a `dequantize` and
     a `quantize`. Floats may enter and leave, and ops may rescale in float32 as runtimes do.
     """
-    closed, values = jax.make_jaxpr(lambda: fn(*args, **kwargs))(), Values()
+    closed, values = jax.make_jaxpr(lambda: function(*args, **kwargs))(), Values()
     steps = list(jaxpr.operations(closed))
     for name, operands in steps:
         if name in ("conv", "dot") and not all(map(checks.is_integer, operands)):
-            raise AssertionError(f"fn runs a {name} on {' and '.join(map(str, operands))}")
+            raise AssertionError(
+                f"the function runs a {name} on {' and '.join(map(str, operands))}"
+            )
     graph = jaxpr.read_in_place(closed, values)[0]
     named = (node for node in graph.walk() if node.op in ("qparams", "pack", "unpack"))
     types = [each for _, operands in steps for each in operands if each.dtype is not None]
     held = {str(each.dtype) for each in (*types, *closed.out_avals)}
     for name in (*(node.options["dtype"] for node in named), *sorted(held)):
         if name in FORMATS and not FORMATS[name].is_integer:
-            raise AssertionError(f"fn works on {name} codes, which are not integers")
+            raise AssertionError(f"the function works on {name} codes, which are not integers")
     if found := float_steps(graph, values):
         path = ", ".join(dict.fromkeys(node.options.get("primitive", node.op) for node in found))
-        raise AssertionError(f"fn goes through floats between codes: {path}")
+        raise AssertionError(f"the function goes through floats between codes: {path}")
     if not any(checks.is_integer(each) and each.dtype.itemsize <= 2 for each in types):
-        raise AssertionError("fn never works on codes of 8 or 16 bits")
+        raise AssertionError("the function never works on codes of 8 or 16 bits")

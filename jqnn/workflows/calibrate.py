@@ -128,8 +128,9 @@ class Calibrator:
         if self._tracer.why_fixed:
             warn(
                 f"the model takes only {', '.join(map(str, stage.traced.signature.types))}, since "
-                f"its code needs fixed sizes ({self._tracer.why_fixed}). If it takes one example "
-                "at a time, quantize jax.vmap(model); else see shapes= and constraints="
+                f"its code needs fixed sizes ({self._tracer.why_fixed}). Write x.shape[0] for "
+                "len(x). If it takes one example at a time, quantize jax.vmap(model); else see "
+                "shapes= and constraints="
             )
         diagnose.warn_of_training(stage.traced.graph, stage.traced.values)
         stage.plans[0].warn_of_floats()

@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jqnn._util import PathLike, existing_file, first_line, replacing, suggest, warn, writable_file
+from jqnn import _limits as limits
+from jqnn._util import PathLike, existing_file, replacing, suggest, warn, writable_file
 from jqnn.calibration.coding import WeightCoding, coded_slabs, joined, slab_spans
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.file import loading, require_version
 from jqnn.graph.stored import Constant, Tensors, decode_constant, encode_constant
 from jqnn.workflows import checkpoint_files as files
 from jqnn.workflows.checkpoint_files import Rows, Stored
@@ -94,22 +96,15 @@ def load_checkpoint(path: PathLike) -> dict[str, QTensor | np.ndarray]:
 
     A tensor that was copied is a NumPy array of its own type.
     """
-    name = repr(str(path))
-    tensors, metadata = files.read_header(existing_file(path, "the checkpoint"))
-    if _VERSION not in metadata:
-        raise ValueError(f"{name} is a safetensors file, but not from jqnn.quantize_checkpoint")
-    if metadata[_VERSION] != str(FORMAT_VERSION):
-        raise ValueError(
-            f"{name} has format version {metadata[_VERSION]!r}, but this jqnn reads version "
-            f"{FORMAT_VERSION}. Upgrade jqnn"
-        )
+    file = existing_file(path, "the checkpoint")
+    limits.require_memory(repr(str(path)), file.stat().st_size)
+    tensors, metadata = files.read_header(file)
+    require_version(path, metadata.get(_VERSION), FORMAT_VERSION, "from jqnn.quantize_checkpoint")
     if not files.is_intact(tensors, metadata):
-        raise ValueError(f"{name} is damaged: its content does not match its checksum")
-    try:
+        raise ValueError(f"{str(path)!r} is damaged: its content does not match its checksum")
+    with loading(path):
         contents = msgspec.json.decode(metadata[_CONTENTS], type=dict[str, _Entry])
         return {key: _read(key, entry, tensors) for key, entry in contents.items()}
-    except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
-        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
 
 
 def _is_weight(tensor: Stored) -> bool:
@@ -207,7 +202,7 @@ def _read(name: str, entry: _Entry, tensors: Mapping[str, Stored]) -> QTensor | 
         return tensors[f"{name}/copy"].whole()
 
     def slab(prefix: str, description: Constant) -> QTensor:
-        keys = (f"{prefix}/{leaf}" for leaf in ("values", "scale", "zero_point", "bits"))
+        keys = description.tensor_names(prefix)
         return decode_constant(prefix, description, {key: tensors[key].whole() for key in keys})
 
     rows = joined([slab(f"{name}/{index}", each) for index, each in enumerate(entry.slabs)])

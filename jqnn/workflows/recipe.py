@@ -115,7 +115,7 @@ class Recipe(_Section, frozen=True):
     rules: tuple[Rule, ...] = ()
 
     def __post_init__(self) -> None:
-        runtime(self.numerics)
+        msgspec.structs.force_setattr(self, "numerics", runtime(str(self.numerics).lower()).name)
         if not isinstance(self.default, Settings) or not all(
             isinstance(r, Rule) for r in self.rules
         ):
@@ -134,7 +134,7 @@ class Recipe(_Section, frozen=True):
         available = presets()
         is_bare_name = isinstance(source, str) and re.fullmatch(r"[\w-]*", source)
         if is_bare_name and (source in available or not Path(source).is_file()):
-            source = lookup("recipe", source, available)
+            source = lookup("recipe", str(source).lower(), available)
         file = existing_file(source, "the recipe")
         return convert(read_yaml(file), cls, f"recipe {str(source)!r}")
 

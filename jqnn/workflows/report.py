@@ -34,7 +34,7 @@ class LayerReport:
     output_clipped: float | None
     weight_bits: int | None
     input_bits: int | None
-    nbytes: int  # of its weight and bias, as saved
+    packed_nbytes: int  # of its weight and bias, as saved
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class Report:
     sqnr_db: float  # of the model's outputs
     agreement: float | None  # the share of equal top-1 choices; None if the outputs are not scores
     examples: int
-    nbytes: int  # of the whole model, as saved
+    packed_nbytes: int  # of the whole model, as saved
 
     def save_html(self, path: PathLike) -> None:
         """Write the table and the plots as one page that needs no other file and runs no script."""
@@ -64,7 +64,7 @@ class Report:
         same = "" if self.agreement is None else f", {percent(self.agreement)} same top-1"
         return (
             f"{table(header, rows, right=header[1:])}\n\n"
-            f"{counted(len(rows), 'layer')}, worst first; {byte_size(self.nbytes)}. "
+            f"{counted(len(rows), 'layer')}, worst first; {byte_size(self.packed_nbytes)}. "
             f"Output on {counted(self.examples, 'example')}: SQNR {self.sqnr_db:.1f} dB{same}."
         )
 
@@ -130,5 +130,5 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
         output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
         weight_bits=bits(getattr(pair.weight, "qparams", None)),
         input_bits=bits(pair.input_qparams) if codes is None else codes[2] or 8,
-        nbytes=sum(packed_nbytes(held) for held in (pair.weight, pair.bias) if held is not None),
+        packed_nbytes=sum(packed_nbytes(x) for x in (pair.weight, pair.bias) if x is not None),
     )

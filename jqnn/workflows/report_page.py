@@ -49,7 +49,7 @@ def cells(layer: "LayerReport") -> tuple[str, ...]:
     return (
         *(str(layer.index), f"{layer.sqnr_alone_db:.1f}", f"{layer.sqnr_accumulated_db:.1f}"),
         *("-" if share is None else percent(share) for share in shares),
-        *(bits, f"{layer.nbytes:,}"),
+        *(bits, f"{layer.packed_nbytes:,}"),
     )
 
 
@@ -71,7 +71,7 @@ def fragment(report: "Report") -> str:
     figures = {
         "output SQNR": f"{report.sqnr_db:.1f} dB",
         "same top-1 as float": None if report.agreement is None else percent(report.agreement),
-        "as saved": byte_size(report.nbytes),
+        "as saved": byte_size(report.packed_nbytes),
         "layers": f"{len(report.layers):,}",
         "examples": f"{report.examples:,}",
     }
@@ -134,7 +134,7 @@ def _plots(worst_first: Sequence["LayerReport"]) -> str:
         "in": (_GREEN, [100 * (layer.input_clipped or 0) for layer in layers]),
         "out": (_PURPLE, [100 * (layer.output_clipped or 0) for layer in layers]),
     }
-    sizes = [layer.nbytes for layer in layers]
+    sizes = [layer.packed_nbytes for layer in layers]
     unit, per = ("MB", 1e6) if max(sizes) >= 1e6 else ("kB", 1e3)
     plots = (
         *_sqnr_plot(layers, left),

@@ -29,15 +29,15 @@ _NO_FORM = (
 
 
 def integerize(
-    fn: Callable[..., Any], *, strict: bool = False, numerics: str = "onnx"
+    function: Callable[..., Any], *, strict: bool = False, numerics: str = "onnx"
 ) -> Callable[..., Any]:
-    """`fn`, with the regions between `dequantize` and `quantize` running on integers.
+    """`function`, with the regions between `dequantize` and `quantize` running on integers.
 
     Ops that move or order values give identical results, and the others are within one step.
-    Gradients are those of `fn`. Each call traces `fn` again, so wrap the result in `jax.jit`.
+    Gradients are those of `function`. Each call traces it again, so wrap the result in `jax.jit`.
 
     Args:
-        fn: A function that calls `quantize`, `dequantize` or `fake_quantize`.
+        function: A function that calls `quantize`, `dequantize` or `fake_quantize`.
         strict: Raise if an op in a region has to stay float.
         numerics: The runtime whose rounding the integer ops reproduce.
 
@@ -46,11 +46,11 @@ def integerize(
     >>> integerize(best, strict=True)(QTensor([3, 9, -4], QParams(2.0))).values.tolist()
     [9, 3]
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {checks.brief(fn)}")
+    if not callable(function):
+        raise TypeError(f"function must be a function, got {checks.brief(function)}")
     runtime(numerics)
 
-    @functools.wraps(fn, updated=())
+    @functools.wraps(function, updated=())
     def on_integers(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs), _is_fixed_qparams)
         arrays = {i: x for i, x in enumerate(leaves) if _is_data(x)}
@@ -58,7 +58,7 @@ def integerize(
         def flat(*given: Any) -> Any:
             filled = dict(enumerate(leaves)) | dict(zip(arrays, given, strict=True))
             args, kwargs = jax.tree.unflatten(structure, filled.values())
-            results = fn(*args, **kwargs)
+            results = function(*args, **kwargs)
             _require_unchanged(list(filled.values()), (args, kwargs))
             return results
 
@@ -81,13 +81,13 @@ def _is_data(leaf: Any) -> bool:
 
 
 def _require_unchanged(before: list[Any], arguments: Any) -> None:
-    """`fn` gets copies of any modules, so what it changes in them would be lost."""
+    """`function` gets copies of any modules, so what it changes in them would be lost."""
     after = jax.tree.leaves_with_path(arguments, _is_fixed_qparams)
     for old, (path, new) in zip(before, after, strict=False):
         if old is not new:
             name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
             raise ValueError(
-                f"fn changes its argument {name}. "
+                f"the function changes its argument {name}. "
                 "Switch the module to evaluation mode, or return the new state"
             )
 

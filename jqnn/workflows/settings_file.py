@@ -1,5 +1,6 @@
 """Reading YAML into typed settings, with errors that say where the mistake is."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,16 +10,43 @@ import msgspec
 import msgspec.inspect as types
 import yaml
 
-from jqnn._util import lookup, suggest
+from jqnn import _limits as limits
+from jqnn._util import first_line, lookup, suggest
+from jqnn.core.checks import brief
+from jqnn.data.text import read_text
 
 T = TypeVar("T")
+_TAB_WIDTHS = (2, 4, 8)
 
 
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._count, self._sizes = 0, 0, dict[int, tuple[int, int]]()
+        self._deepest = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts an alias as all that it stands for, since a few lines can stand for billions."""
+        count, deepest, self._deepest = self._count, self._deepest, self._depth
+        limits.NESTING.require("it", self._depth)
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            self._sizes[id(node)] = self._count - count + 1, self._deepest - self._depth
+        elif id(node) not in self._sizes:
+            raise ValueError("an alias stands for a part that holds it")
+        size, height = self._sizes[id(node)]
+        self._count, self._deepest = count + size, max(deepest, self._depth + height)
+        limits.RECIPE_VALUES.require("it", self._count)
+        limits.NESTING.require("it", self._deepest)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would keep the last of two equal keys without a word."""
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
@@ -30,16 +58,36 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(file: Path) -> Any:
     """The content of a file in UTF-8 or UTF-16."""
+    name = repr(str(file))
+    limits.RECIPE_BYTES.require(name, file.stat().st_size)
+    text = read_text(file, what="the recipe")
     try:
-        return yaml.load(file.read_bytes(), _Loader)
+        return _parsed(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(
-            r"found character '\\t'.*", "YAML takes spaces, not tabs", str(error.problem)
+            r"found character '\\t'.*",
+            "its tabs have no single meaning, so indent with spaces",
+            str(error.problem),
         )
-        raise ValueError(f"{str(file)!r}{line} is not valid YAML: {problem}") from None
-    except yaml.YAMLError:
-        raise ValueError(f"{str(file)!r} is not text in UTF-8 or UTF-16") from None
+        raise ValueError(f"{name}{line} is not valid YAML: {problem}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!bool x`
+        cause = first_line(error).removeprefix("ValueError: ")
+        raise ValueError(f"cannot read {name}: {cause}") from None
+
+
+def _parsed(text: str) -> Any:
+    """YAML forbids tabs. They pass here if every usual width that parses means the same."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError:
+        readings = []
+        for width in _TAB_WIDTHS if "\t" in text else ():
+            with contextlib.suppress(yaml.YAMLError):
+                readings.append(yaml.load(text.expandtabs(width), _Loader))
+        if readings and all(reading == readings[0] for reading in readings):
+            return readings[0]
+        raise
 
 
 def convert(content: Any, cls: type[T], source: str) -> T:
@@ -51,35 +99,52 @@ def convert(content: Any, cls: type[T], source: str) -> T:
 
 
 def _checked(content: Any, expected: types.Type, path: str) -> Any:
-    """Check what msgspec would refuse without the value or a suggestion."""
+    """Take any letter case, and check what msgspec would refuse without a value or a hint."""
     match expected:
         case types.StructType(fields=fields):
-            known = {field.name: field.type for field in fields}
-            if not isinstance(content, Mapping):
-                raise ValueError(
-                    f"{path or 'it'} must have the keys {', '.join(known)}, got {content!r}"
-                )
-            prefix = f"{path}." if path else ""
-            for key in content.keys() - known.keys():
-                raise ValueError(f"unknown key {prefix + str(key)!r}. {suggest(key, known)}")
-            return {key: _checked(item, known[key], prefix + key) for key, item in content.items()}
+            return _fields(content, {field.name: field.type for field in fields}, path)
         case types.VarTupleType(item_type=item_type):
             if not isinstance(content, list | tuple | None):
-                raise ValueError(f"{path} must be a list, got {content!r}")
+                raise ValueError(f"{path} must be a list, got {brief(content)}")
             return [
                 _checked(item, item_type, f"{path}[{i}]") for i, item in enumerate(content or ())
             ]
         case types.LiteralType(values=choices):
-            return lookup(path, content, {str(choice): choice for choice in choices})
-        case types.BoolType() if type(content) is not bool:
-            raise ValueError(f"{path} must be true or false, got {content!r}")
+            name = content.lower() if isinstance(content, str) else content
+            return lookup(path, name, {str(choice): choice for choice in choices})
+        case types.BoolType():
+            word = str(content).lower()
+            if word not in ("true", "false"):
+                raise ValueError(f"{path} must be true or false, got {brief(content)}")
+            return word == "true"
         case types.IntType() if type(content) is not int:
-            raise ValueError(f"{path} must be a whole number, got {content!r}")
+            if not (number := _number(content, path, "a whole number")).is_integer():
+                raise ValueError(f"{path} must be a whole number, got {brief(content)}")
+            return int(number)
         case types.FloatType():
-            try:  # YAML 1.1 reads 1e-3 as text
-                return float(content if type(content) is not bool else "")
-            except (TypeError, ValueError):
-                raise ValueError(f"{path} must be a number, got {content!r}") from None
+            return _number(content, path, "a number")
         case types.StrType() if type(content) is not str:
-            raise ValueError(f"{path} must be text in quotes, got {content!r}")
+            raise ValueError(f"{path} must be text in quotes, got {brief(content)}")
     return content
+
+
+def _fields(content: Any, known: Mapping[str, types.Type], path: str) -> dict[str, Any]:
+    if not isinstance(content, Mapping):
+        raise ValueError(
+            f"{path or 'it'} must have the keys {', '.join(known)}, got {brief(content)}"
+        )
+    found, prefix = {}, f"{path}." if path else ""
+    for key, item in content.items():
+        if (name := str(key).lower()) not in known:
+            raise ValueError(f"unknown key {prefix + str(key)!r}. {suggest(key, known)}")
+        if name in found:
+            raise ValueError(f"{prefix + name!r} is given twice")
+        found[name] = _checked(item, known[name], prefix + name)
+    return found
+
+
+def _number(content: Any, path: str, kind: str) -> float:
+    try:  # YAML 1.1 reads 1e-3 as text
+        return float("" if isinstance(content, bool) else content)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{path} must be {kind}, got {brief(content)}") from None

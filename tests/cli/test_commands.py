@@ -66,7 +66,7 @@ def test_report_of_a_recipe_and_of_its_file(command, tmp_path):
 
     found = json.loads(command(f"report {made} --json")[1])
     assert [layer["weight_bits"] for layer in found["layers"]] == [3, 8]
-    assert (found["examples"], found["nbytes"]) == (35, sizes["packed_bytes"])
+    assert (found["examples"], found["packed_nbytes"]) == (35, sizes["packed_bytes"])
     assert found["sqnr_db"] == pytest.approx(sizes["sqnr_db"], abs=1e-3)
 
     status, out, _ = command("report mine.py:make m.jqnn --data x.npy --html r.html")

@@ -34,3 +34,12 @@ def test_folders_are_searched_in_order_without_stray_files(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert [path.name for path in find_pictures(tmp_path)] == ["a.png", "1.jpg", "2.JPEG"]
+
+
+def test_links_to_folders_are_followed_but_not_in_circles(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere" / "cat.png").touch()
+    (tmp_path / "data" / "cats").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data" / "again").symlink_to(tmp_path / "data")
+    assert find_pictures(tmp_path / "data") == [tmp_path / "data" / "cats" / "cat.png"]

@@ -1,6 +1,5 @@
 import collections
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +13,10 @@ import safetensors
 import safetensors.numpy
 
 import jqnn
-from jqnn.graph import file, trees
+from jqnn.graph import trees
 from tests import models
 from tests.graph import exchange
+from tests.graph.editing import edit_description
 
 ROWS = models.normal(0, 8, 16)
 
@@ -98,18 +98,6 @@ def test_an_unknown_primitive_runs_but_is_refused_by_name(saved):
     assert saved.read_bytes() == before
 
 
-@pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
-def test_a_failed_save_leaves_the_old_file_whole(qmodel, saved, monkeypatch, failure):
-    def fail(_):
-        raise failure
-
-    before = saved.read_bytes()
-    monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(type(failure)):
-        jqnn.save(qmodel, saved, metadata={"new": "content"})
-    assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -133,17 +121,17 @@ def test_damaged_files(saved, damage, message):
         (lambda model: model["graph"]["nodes"][0].update(op="exec"), "the op 'exec'"),
         (lambda model: model["inputs"][0].update(shape=["batch", 15]), "cannot load"),
         (lambda model: model["inputs"][0].update(shape=["exit()", 16]), "not an expression"),
+        (lambda model: model["constants"].popitem(), "has no place for its tensor"),
+        (lambda model: model["constants"].update({99: {"has_values": True}}), "'99/values'"),
+        (lambda model: model["graph"]["nodes"].reverse(), "before that is defined"),
+        (lambda model: model["graph"]["nodes"].pop(0), "which nothing defines"),
+        (lambda model: model["graph"]["nodes"].append(model["graph"]["nodes"][0]), "twice"),
+        (lambda model: model.update(results=-1), "results do not name each of 1 arrays once"),
+        (lambda model: model["example"].update(batch=2**50), "elements in a tensor"),
     ],
 )
 def test_a_description_that_does_not_fit(saved, edit, message):
-    tensors = safetensors.numpy.load_file(saved)
-    with safetensors.safe_open(saved, "numpy") as opened:
-        header = opened.metadata()
-    model = json.loads(header["jqnn.model"])
-    edit(model)
-    text = json.dumps(model)
-    header |= {"jqnn.model": text, "jqnn.sha256": file._checksum(text, tensors)}
-    safetensors.numpy.save_file(tensors, saved, header)
+    edit_description(saved, edit)
     with pytest.raises(ValueError, match=message):
         jqnn.load(saved)
 

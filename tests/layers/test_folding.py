@@ -51,7 +51,7 @@ def with_gradients(model):
 )
 def test_a_fused_batch_norm_follows_flaxs_even_with_a_zero_gamma(mode, per_channel):
     conv, norm = floats()
-    weights = qnn.Weights(per_channel=per_channel)
+    weights = qnn.Weights(granularity="channel" if per_channel else "tensor")
     fused = qnn.Conv.from_float(conv, norm, weights=weights, outputs=None)
     if mode == "train":  # off the grid, so that the result shows whether the weights are rounded
         fused.kernel[...] += np.where(abs(KERNEL) < 1, f32([0.005, -0.005, 0, 0]), f32(0))

@@ -95,7 +95,7 @@ def test_variables_round_trip(request, tmp_path, form):
 class Small(nn.Module):
     @nn.compact
     def __call__(self, x, train=False):
-        outputs = qnn.Outputs(bits=5, learned=True)
+        outputs = qnn.Outputs(bits=5, learn=True)
         dense = qnn.Dense(3, batch_norm=nn.BatchNorm(momentum=0.5), outputs=outputs)
         x = qnn.Quantize(jqnn.QParams(0.03))(x.reshape(len(x), -1))
         return qnn.Dequantize()(dense(x, use_running_average=not train))

@@ -26,8 +26,8 @@ def numpy_init(key, shape, dtype):
 
 class Net(nnx.Module):
     def __init__(self, numerics="onnx"):
-        rngs, four = nnx.Rngs(0), qnn.Outputs(bits=4, learned=True)
-        weighted = {"weights": qnn.Weights(bits=4, learned=True), "numerics": numerics}
+        rngs, four = nnx.Rngs(0), qnn.Outputs(bits=4, learn=True)
+        weighted = {"weights": qnn.Weights(bits=4, learn=True), "numerics": numerics}
         weighted |= {"kernel_init": numpy_init, "bias_init": numpy_init, "rngs": rngs}
         norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
         self.quantize = qnn.Quantize(numerics=numerics)
@@ -173,7 +173,7 @@ def test_vmap_over_examples(trained, integer):
 
 @pytest.mark.thorough
 def test_stacked_layers_scan_and_convert():
-    outputs = qnn.Outputs(learned=True)
+    outputs = qnn.Outputs(learn=True)
 
     @nnx.vmap
     def stacked(key):

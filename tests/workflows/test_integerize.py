@@ -223,7 +223,7 @@ def test_a_concrete_k_stays_concrete(rng):
 
 def test_a_change_to_a_module_is_not_lost_in_silence():
     fn, dropout = integerize(lambda module, x: module(x)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="fn changes its argument 0/rngs/count"):
+    with pytest.raises(ValueError, match="the function changes its argument 0/rngs/count"):
         fn(dropout, STACK)
 
 

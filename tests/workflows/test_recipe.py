@@ -49,6 +49,25 @@ def test_files_from_windows(tmp_path, encoding):
     assert jqnn.Recipe.load(tmp_path / "a.yaml") == jqnn.Recipe.load(tmp_path / "b.yaml")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "numerics: LiteRT\nSamples: 1e2\nRULES: [{Match: Fc, weights: {DType: UINT8, clip: 5e-1}}]",
+        "numerics:\tlitert\nsamples: 100.0\nrules:\n\t- match: Fc\n\t  weights:\n"
+        "\t\t\tdtype: uint8\t# unsigned\n\t\t\tclip: .5",
+        "{numerics: litert, samples: 100, rules: [{<<: {match: Fc}, "
+        "weights: {dtype: uint8, clip: '0.5'}}]}",
+    ],
+    ids=["letter case", "tabs", "merge key"],
+)
+def test_recipes_as_people_type_them(tmp_path, text):
+    (tmp_path / "r.yaml").write_text(text)
+    rule = {"match": "Fc", "weights": {"dtype": "uint8", "clip": 0.5}}
+    expected = jqnn.Recipe.from_dict({"numerics": "litert", "samples": 100, "rules": [rule]})
+    assert jqnn.Recipe.load(tmp_path / "r.yaml") == expected
+    assert jqnn.Recipe.load("W8A8") == jqnn.Recipe.load("w8a8")
+
+
 def test_w8a8_spells_out_the_built_in_defaults():
     assert "w8a8" in presets()
     assert layer_settings(jqnn.Recipe.load("w8a8"), ["x"]) == layer_settings(jqnn.Recipe(), ["x"])
@@ -69,8 +88,12 @@ def test_w8a8_spells_out_the_built_in_defaults():
         ("rules: {match: a}", "rules must be a list"),
         ("numerics: onxx", "Did you mean 'onnx'"),
         ("rules: []\nrules: []", "line 2 .* 'rules' is given twice"),
-        ("default:\n\tskip: true", "line 2 .* spaces, not tabs"),
-        ("", "must have the keys"),
+        ("default:\n  weights:\n\tskip: true", "line 3 .* indent with spaces"),
+        ("Rules: []\nrules: []", "'rules' is given twice"),
+        ("samples: 2.5", "samples must be a whole number, got 2.5"),
+        ("samples: !!bool x", "cannot read"),
+        ("3", "must have the keys"),
+        ("", "is empty"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):

@@ -106,10 +106,10 @@ def test_every_figure_against_numpy(qmodel, result):
             8,
         )
         # Each channel has a weight scale and zero point, and a bias with its own two.
-        assert found.nbytes == depth * width * bits // 8 + width * (4 + 1 + 3 * 4)
+        assert found.packed_nbytes == depth * width * bits // 8 + width * (4 + 1 + 3 * 4)
     assert result.sqnr_db == pytest.approx(db(tensors[-1], accumulated), abs=1e-3)
     assert result.agreement == np.mean(tensors[-1].argmax(1) == accumulated.argmax(1)) < 1
-    assert (result.examples, result.nbytes) == (50, qmodel.packed_nbytes)
+    assert (result.examples, result.packed_nbytes) == (50, qmodel.packed_nbytes)
     alone = [layer.sqnr_alone_db for layer in result.layers]
     assert alone == sorted(alone)
 
@@ -163,7 +163,7 @@ def test_a_saved_model_streams_in_pieces_of_one_size(qmodel, result, tmp_path, m
 def test_a_skipped_layer_adds_nothing_of_its_own():
     found = jqnn.report(net, quantized({"match": "b", "skip": True}), [ROWS], variables=PARAMS)
     last = found.layers[-1]
-    assert (last.name, last.sqnr_alone_db, last.nbytes) == ("b", math.inf, 4 * 33 * 32)
+    assert (last.name, last.sqnr_alone_db, last.packed_nbytes) == ("b", math.inf, 4 * 33 * 32)
     assert 20 < last.sqnr_accumulated_db < 50
     assert {last.weight_bits, last.input_bits, last.input_clipped, last.output_clipped} == {None}
     assert re.search(r"\nb +1 +inf +[\d.]+ +- +- +float +4,224\n", str(found))

@@ -1,9 +1,11 @@
 """Computing now whatever does not depend on the inputs."""
 
+import math
 from typing import Any
 
 import jax
 
+from jqnn import _limits as limits
 from jqnn.graph.builder import Builder, Values, has_effects, on_host
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
@@ -74,6 +76,9 @@ def fold_constants(graph: Graph, values: Values, keep: tuple[str, ...] = ()) -> 
                     None if v is None else values.constants[builder[v]] for v in node.inputs
                 ]
                 path = _main_path(operands, values)
+                shapes: list[Any] = [values.shape(value) for value in node.outputs]
+                count = sum(math.prod(shape) for shape in shapes)
+                limits.require_memory(f"the constant result of {node.op!r}", count)
                 with jax.ensure_compile_time_eval():
                     results = runner.call(node, contents)
                 folded[key] = tuple(values.constant(on_host(x), path) for x in results)

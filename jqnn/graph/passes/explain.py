@@ -90,7 +90,7 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
     if node.op == "map" and not coded_inputs(node, values) and values.is_float(node.input):
         return "it can be too steep for a rounded input"
     if not coded_inputs(node, values):
-        return "it has no integer form"
+        return "quantize_model does not run this op on integers"
     return (
         "no integer layer reads its result" if node.output in from_codes else "its input is float"
     )

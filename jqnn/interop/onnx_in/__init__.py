@@ -38,6 +38,12 @@ def from_onnx(
     shapes: Any = None,
     constraints: Sequence[str] = (),
 ) -> QModel:
+    """An ONNX file, quantized or float, as a model that gives ONNX Runtime's integers.
+
+    Args:
+        outputs: The tensors to give in place of the file's own outputs.
+        shapes, constraints: Fix, rename or bound the inputs' sizes, as in `jax.export`.
+    """
     graph = read_graph(path)
     graph = graph.giving(graph.outputs if outputs is None else _tensor_names(graph, outputs))
     require_supported(repr(str(path)), [*interpreter.refusals(graph), *_refused_types(graph)])

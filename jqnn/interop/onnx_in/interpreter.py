@@ -16,10 +16,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_in import (
     attention,
+    conversions,
     elementwise,
     indexing,
     layers,
@@ -32,7 +34,10 @@ from jqnn.interop.onnx_in.reading import Graph, Node
 from jqnn.interop.onnx_in.values import Value, is_known, is_symbolic, known
 from jqnn.interop.operators import Refusal, at_node
 
-_TABLES = (quantized, layers, elementwise, reductions, shapes, indexing, resizing, attention)
+_TABLES = (
+    *(conversions, quantized, layers, elementwise, reductions),
+    *(shapes, indexing, resizing, attention),
+)
 OPERATORS = MappingProxyType({op: row for table in _TABLES for op, row in table.OPERATORS.items()})
 OLDEST_OPSET = 7  # broadcasting had other rules before
 
@@ -61,6 +66,10 @@ def run(graph: Graph, given: Mapping[str, Value]) -> list[Value]:
             results = _results(node, inputs, tensors)
             if len(results) < _used(node.outputs):
                 raise ValueError(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+            for y in results:
+                limits.require_shape(y.shape)
+                if isinstance(y, np.ndarray):  # it may be a view, which a later node would fill
+                    limits.require_memory("its result", y.nbytes)
             tensors.update(zip(node.outputs, results, strict=False))
     return list(map(value, graph.outputs))
 

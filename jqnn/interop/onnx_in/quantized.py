@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, quantize
-from jqnn.core.formats import FORMATS, format_of
+from jqnn.core.convert import dequantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop import integer
 from jqnn.interop.integer import IntegerOps, channels_first, same_rank
+from jqnn.interop.onnx_in.conversions import dynamic_quantize, output_of, tensor_of
 from jqnn.interop.onnx_in.layers import PADDING, Window, conv_operands, matmul, pooling_of, swapped
-from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.shapes import flatten
 from jqnn.interop.onnx_in.values import (
     Value,
@@ -24,76 +23,9 @@ from jqnn.interop.onnx_in.values import (
     traced,
 )
 from jqnn.interop.operators import Operator
-from jqnn.numerics.exact import divide
 
 _OPS = IntegerOps("onnx")
-_CODE_TYPES = (0, 2, 3, 4, 5, 17, 18, 19, 20, 21, 22, 23, 25, 26)  # 0 is that of the zero point
-_FLOAT_TYPES = (0, 1, 10, 16)
-_EXPONENT = np.dtype(jnp.float8_e8m0fnu)
-_MX = {"float4_e2m1fn": "mxfp4", "float8_e4m3fn": "mxfp8"}  # what such scales make of them
 _ONE = np.ones((), np.float32)
-
-
-def _qparams(scale: Value, zero: Value, dtype: Any, axis: int = -1, block_size: int = 0) -> QParams:
-    if np.dtype(dtype).name not in FORMATS:
-        raise ValueError(f"jqnn does not support codes of the type {np.dtype(dtype)}")
-    format = format_of(dtype)
-    zero = np.zeros((), format.codes) if zero is None else zero.astype(format.codes)
-    if scale.dtype == _EXPONENT:
-        scale, format = scale.astype(np.float32), FORMATS[_MX.get(format.name, format.name)]
-    scale, zero = (x.reshape(()) if x.size == 1 and not block_size else x for x in (scale, zero))
-    return QParams(scale, zero, format.dtype, axis=axis, block_size=block_size or None)
-
-
-def _tensor(codes: Value, scale: Value, zero: Value, *granularity: int) -> QTensor:
-    dtype = codes.dtype if zero is None else zero.dtype
-    qparams = _qparams(scale, zero, dtype, *granularity)
-    return QTensor(codes.astype(qparams.format.codes) if codes.dtype == dtype else codes, qparams)
-
-
-def _output(scale: Value, zero: Value, like: Any) -> QParams:
-    return _qparams(scale, zero, like.dtype if zero is None else zero.dtype)
-
-
-def _quantize(
-    x: Value,
-    scale: Value,
-    zero: Value = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
-    saturate: int = 1,
-) -> Array:
-    dtype = numpy_type(output_dtype or 2) if zero is None else zero.dtype
-    if not saturate and dtype.name.startswith("float8"):
-        raise ValueError("saturate=0 is not supported")
-    return quantize(traced(x), _qparams(scale, zero, dtype, axis, block_size)).values
-
-
-def _dequantize(
-    x: Value,
-    scale: Value,
-    zero: Value = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-) -> Value:
-    q = _tensor(x, scale, zero, axis, block_size)
-    dtype = numpy_type(output_dtype) if output_dtype else scale.dtype
-    if dtype == _EXPONENT:
-        raise ValueError(f"its scale is {dtype}, so it needs an output_dtype")
-    return q if dtype == np.float32 and not checks.is_traced(q) else dequantize(q, dtype)
-
-
-def _dynamic_quantize(x: Value) -> tuple[Array, Array, Array]:
-    x = traced(x)
-    low, high = jnp.minimum(x.min(), 0), jnp.maximum(x.max(), 0)
-    scale = jnp.where(low == high, 1, divide(high - low, jnp.float32(255)))
-    zero = jnp.round(jnp.clip(divide(-low, scale), 0, 255)).astype(jnp.uint8)
-    return quantize(x, QParams(scale, zero, jnp.uint8)).values, scale, zero
 
 
 def _bias(codes: Value, x: QTensor, w: QTensor) -> QTensor | None:
@@ -102,12 +34,12 @@ def _bias(codes: Value, x: QTensor, w: QTensor) -> QTensor | None:
         return None
     scales = [q.qparams.scale for q in (x, w)]
     a, b = scales if checks.is_traced(scales) else map(np.asarray, scales)
-    return _tensor(codes.reshape(-1), a * b, None)
+    return tensor_of(codes.reshape(-1), a * b, None)
 
 
 def _conv(*inputs: Value, group: int = 1, **window: Unpack[Window]) -> Array:
-    x, w = _tensor(*inputs[:3]), _tensor(*inputs[3:6], 0)
-    bias, out = _bias((*inputs, None)[8], x, w), _output(inputs[6], inputs[7], x)
+    x, w = tensor_of(*inputs[:3]), tensor_of(*inputs[3:6], 0)
+    bias, out = _bias((*inputs, None)[8], x, w), output_of(inputs[6], inputs[7], x)
     x, w, geometry = conv_operands(x, w, group, window)
     return channels_first(_OPS.conv(x, w, bias, out, geometry).values)
 
@@ -121,13 +53,13 @@ def _conv_integer(
     group: int = 1,
     **window: Unpack[Window],
 ) -> Array:
-    x, w, geometry = conv_operands(traced(x), _tensor(w, _ONE, w_zero, 0), group, window)
+    x, w, geometry = conv_operands(traced(x), tensor_of(w, _ONE, w_zero, 0), group, window)
     if not _is_dynamic(x_zero, w):
-        x = _tensor(x, _ONE, x_zero)
+        x = tensor_of(x, _ONE, x_zero)
         return channels_first(_OPS.conv(x, w, None, None, geometry, dtype="int32"))
     x = lax.pad(x, x_zero.reshape(()), [(0, 0, 0), *((*p, 0) for p in geometry.padding), (0, 0, 0)])
     geometry = geometry._replace(padding=((0, 0),) * (x.ndim - 2))
-    sums = _OPS.conv(_tensor(x, _ONE, None), w, None, None, geometry, dtype="int32")
+    sums = _OPS.conv(tensor_of(x, _ONE, None), w, None, None, geometry, dtype="int32")
     return channels_first(_less_zero(sums, x_zero, w))
 
 
@@ -153,15 +85,15 @@ def _product(a: QTensor, b: QTensor, out: QParams | None, **ending: Any) -> Arra
 
 
 def _matmul(*inputs: Value) -> Array:
-    a, b = _tensor(*inputs[:3], -2), _tensor(*inputs[3:6])
-    return _product(a, b, _output(inputs[6], inputs[7], a))
+    a, b = tensor_of(*inputs[:3], -2), tensor_of(*inputs[3:6])
+    return _product(a, b, output_of(inputs[6], inputs[7], a))
 
 
 def _matmul_integer(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Array:
-    w = _tensor(b, _ONE, b_zero)
+    w = tensor_of(b, _ONE, b_zero)
     if w.ndim == 2 and _is_dynamic(a_zero, w):
-        return _less_zero(_product(_tensor(a, _ONE, None), w, None, dtype="int32"), a_zero, w)
-    return _product(_tensor(a, _ONE, a_zero, -2), w, None, dtype="int32")
+        return _less_zero(_product(tensor_of(a, _ONE, None), w, None, dtype="int32"), a_zero, w)
+    return _product(tensor_of(a, _ONE, a_zero, -2), w, None, dtype="int32")
 
 
 def matmul_to_float(
@@ -173,24 +105,24 @@ def matmul_to_float(
     b_zero: Value = None,
     bias: Value = None,
 ) -> Array:
-    y = _product(_tensor(a, a_scale, a_zero, -2), _tensor(b, b_scale, b_zero), None)
+    y = _product(tensor_of(a, a_scale, a_zero, -2), tensor_of(b, b_scale, b_zero), None)
     return y if bias is None else jnp.add(*same_rank(y, traced(bias)))
 
 
 def _dynamic_matmul(
     x: Value, b: Value, b_scale: Value, b_zero: Value = None, bias: Value = None
 ) -> Array:
-    a, a_scale, a_zero = _dynamic_quantize(x)
+    a, a_scale, a_zero = dynamic_quantize(x)
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 def _gemm(*inputs: Value, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
     a, b = (
-        _tensor(swapped(inputs[0], transA), *inputs[1:3]),
-        _tensor(swapped(inputs[3], transB), *inputs[4:6]),
+        tensor_of(swapped(inputs[0], transA), *inputs[1:3]),
+        tensor_of(swapped(inputs[3], transB), *inputs[4:6]),
     )
     bias, scale, zero = (*inputs, None, None, None)[6:9]
-    y = _OPS.linear(a, b, _bias(bias, a, b), None if scale is None else _output(scale, zero, a))
+    y = _OPS.linear(a, b, _bias(bias, a, b), None if scale is None else output_of(scale, zero, a))
     return y if scale is None else y.values
 
 
@@ -224,8 +156,8 @@ def _matmul_n_bits(
 
 
 def _combine(op: str, *inputs: Value) -> Array:
-    a, b = _tensor(*inputs[:3]), _tensor(*inputs[3:6])
-    out = _output(inputs[6], (*inputs, None)[7], a)
+    a, b = tensor_of(*inputs[:3]), tensor_of(*inputs[3:6])
+    out = output_of(inputs[6], (*inputs, None)[7], a)
     # The kernel takes an operand that is constant along its innermost loop second.
     inner = next(
         (p for p in zip(*(q.shape[::-1] for q in same_rank(a, b)), strict=False) if p != (1, 1)), ()
@@ -236,8 +168,8 @@ def _combine(op: str, *inputs: Value) -> Array:
 
 
 def _unary(inputs: tuple[Value, ...]) -> tuple[QTensor, QParams]:
-    x = _tensor(*inputs[:3])
-    return x, _output(inputs[3], (*inputs, None)[4], x)
+    x = tensor_of(*inputs[:3])
+    return x, output_of(inputs[3], (*inputs, None)[4], x)
 
 
 def _activation(activation: Any, *inputs: Value) -> Array:
@@ -274,28 +206,18 @@ def _average_pool(
 
 
 def _concat(scale: Value, zero: Value, *inputs: Value, axis: int) -> Array:
-    parts = [_tensor(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
-    return _OPS.concatenate(parts, axis, _output(scale, zero, parts[0])).values
+    parts = [tensor_of(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+    return _OPS.concatenate(parts, axis, output_of(scale, zero, parts[0])).values
 
 
 def _where(condition: Value, *inputs: Value) -> Array:
-    out = _output(inputs[6], inputs[7], inputs[0])
-    a, b = (_OPS.requantize(_tensor(*inputs[i : i + 3]), out).values for i in (0, 3))
+    out = output_of(inputs[6], inputs[7], inputs[0])
+    a, b = (_OPS.requantize(tensor_of(*inputs[i : i + 3]), out).values for i in (0, 3))
     condition, a, b = same_rank(traced(condition), a, b)
     return jnp.where(condition, a, b)
 
 
-_CODES = "float8, float4, and integer codes of 2 to 16 bits"
-_CONVERSIONS = {
-    "QuantizeLinear": Operator(
-        _quantize,
-        f"{_CODES}. It always saturates",
-        {"output_dtype": _CODE_TYPES, "precision": (0,)},
-    ),
-    "DequantizeLinear": Operator(_dequantize, f"{_CODES} or of 32", {"output_dtype": _FLOAT_TYPES}),
-}
 _MICROSOFT = {
-    **_CONVERSIONS,
     "QLinearAdd": Operator(functools.partial(_combine, "add")),
     "QLinearMul": Operator(functools.partial(_combine, "mul")),
     "QLinearSigmoid": Operator(functools.partial(_activation, "sigmoid")),
@@ -313,8 +235,6 @@ _MICROSOFT = {
     ),
 }
 OPERATORS = {
-    **_CONVERSIONS,
-    "DynamicQuantizeLinear": Operator(_dynamic_quantize),
     "QLinearConv": Operator(_conv, allowed=PADDING),
     "QLinearMatMul": Operator(_matmul),
     "ConvInteger": Operator(_conv_integer, allowed=PADDING),

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, first_line
 from jqnn.interop import files
 
@@ -91,12 +92,31 @@ def read_model(path: PathLike) -> onnx.ModelProto:
 def read_graph(path: PathLike) -> Graph:
     model = read_model(path)
     try:
+        _require_within_limits(model)
         model = inliner.inline_local_functions(model) if model.functions else model
         opsets = {_domain(each.domain): each.version for each in model.opset_import}
         return _Reader(Path(path), opsets).graph(model.graph)
     except (ValueError, TypeError, KeyError, RuntimeError, onnx.checker.ValidationError) as error:
         cause = first_line(error).removeprefix("ValueError: ")
         raise ValueError(f"cannot read {str(path)!r}: {cause}") from error
+
+
+def _require_within_limits(model: onnx.ModelProto) -> None:
+    """Counts each function wherever it is called, since a few can stand for billions of nodes."""
+    functions, count = {(f.domain, f.name, f.overload): f for f in model.functions}, 0
+
+    def visit(nodes: Any, depth: int) -> None:
+        nonlocal count
+        limits.NESTING.require("its graph", depth)
+        limits.NODES.require("its graph", count := count + len(nodes))
+        for node in nodes:
+            if (function := functions.get((node.domain, node.op_type, node.overload))) is not None:
+                visit(function.node, depth + 1)
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.GRAPH:
+                    visit(attribute.g.node, depth + 1)
+
+    visit(model.graph.node, 0)
 
 
 def _domain(name: str) -> str:
@@ -170,6 +190,7 @@ class _Reader:
         length = int(entries.get("length", size - start))
         if not 0 <= start <= start + length <= size:
             raise ValueError(f"{what} is cut short: it has {size:,} of {start + length:,} bytes")
+        limits.require_memory(what, length)
         with file.open("rb") as stream:
             stream.seek(start)
             return stream.read(length)

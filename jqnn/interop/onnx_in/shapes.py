@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
+from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.integer import transposed_weight
@@ -112,6 +113,8 @@ def _stretched(x: Value, shape: Any) -> Value:
     """Only what could be a shape is made now. The rest would take room in the model."""
     if is_known(x) and all(isinstance(size, int) for size in shape) and math.prod(shape) <= 64:
         return np.broadcast_to(x, shape)
+    if is_known(x) and all(isinstance(size, int) for size in shape):
+        limits.require_memory("its result", x.dtype.itemsize * math.prod(shape))
     return jnp.broadcast_to(traced(x), shape)
 
 
@@ -129,6 +132,7 @@ def _tile(x: Value, repeats: Value) -> Value:
     if len(counts) != x.ndim:
         raise ValueError(f"its repeats {counts} do not fit a tensor of shape {x.shape}")
     if is_known(x) and not is_symbolic(repeats):
+        limits.require_memory("its result", x.nbytes * math.prod(counts))
         return np.tile(x, counts)
     pairs = list(zip(counts, x.shape, strict=True))
     spaced = traced(x).reshape([size for _, n in pairs for size in (1, n)])
@@ -140,6 +144,7 @@ def _range(start: Value, limit: Value, delta: Value) -> Value:
     first, end, step = (setting(*pair).item() for pair in pairs)
     if not any(map(is_symbolic, (start, limit, delta))):
         count = max(0, math.ceil((end - first) / step))
+        limits.require_memory("its result", 8 * count)
         return (first + step * np.arange(count)).astype(start.dtype)
     if any(isinstance(x, RealSize | float) for x in (first, end, step)):
         count = (

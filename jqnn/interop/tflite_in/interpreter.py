@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
 from jqnn.interop.operators import Refusal, at_node
@@ -53,7 +54,7 @@ def evaluate(
             step = Step(node, [tensor and value(tensor) for tensor in node.inputs], inexact)
             values = _run(step)
             if _is_foldable(step) and not all(map(on_host, values)):
-                # Only now, since tracing has shown that the results are of a sane size.
+                limits.require_memory("its result", sum(y.size * y.dtype.itemsize for y in values))
                 with jax.ensure_compile_time_eval():
                     values = list(map(np.asarray, _run(step)))
             known.update(zip(node.outputs, values, strict=True))
@@ -81,6 +82,7 @@ def _checked(step: Step, y: Any, tensor: Tensor) -> Any:
         if has_open_sizes(y) and any(map(jax.export.is_symbolic_dim, y.flat)):
             return y
         y = y.astype(dtype, copy=False)
+    limits.require_shape(y.shape)
     step.require_plausible(y.shape, tensor)
     if y.dtype != dtype:
         raise ValueError(f"it gives {y.dtype}, but {tensor.name!r} is {tensor.type}")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tflite
 
+from jqnn import _limits as limits
 from jqnn._util import PathLike, first_line
 from jqnn.interop import files
 from jqnn.interop.tflite_in.model import CODE_TYPES, TYPES, Model, Node, Tensor, storage
@@ -57,6 +58,8 @@ def _model(content: _Content) -> Model:
     operators = [_operator_name(code, content) for code in _each(root, "OperatorCodes")]
     subgraphs = list(_each(root, "Subgraphs"))
     main = _pick(subgraphs, 0, "subgraph")
+    if max(main.OperatorsLength(), main.TensorsLength()) > limits.NODES.most:
+        raise _Fault(f"it lists more than jqnn's limit of {limits.NODES.most:,} nodes or tensors")
     entries = list(_each(main, "Tensors"))
     names = _unique([_text(entry.Name()) for entry in entries])
     tensors = [_tensor(*pair, buffers) for pair in zip(entries, names, strict=True)]

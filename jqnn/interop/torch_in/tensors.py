@@ -22,15 +22,15 @@ def type_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensor_from_torch(t: Any) -> QTensor:
+def tensor_from_torch(tensor: Any) -> QTensor:
     """A copy of a quint8, qint8 or qint32 tensor, quantized per tensor or per channel.
 
     Scales become float32, which is the precision that PyTorch's kernels use.
     """
-    if not isinstance(t, pytorch().Tensor) or not t.is_quantized:
-        raise TypeError(f"t must be a quantized torch.Tensor, got {_brief(t)}")
-    qparams = qparams_of(t)
-    return QTensor(t.int_repr().cpu().numpy(), qparams)
+    if not isinstance(tensor, pytorch().Tensor) or not tensor.is_quantized:
+        raise TypeError(f"tensor must be a quantized torch.Tensor, got {_brief(tensor)}")
+    qparams = qparams_of(tensor)
+    return QTensor(tensor.int_repr().cpu().numpy(), qparams)
 
 
 def tensor_to_torch(q: QTensor) -> Any:

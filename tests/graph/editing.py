@@ -1,0 +1,22 @@
+"""Files whose checksum is right and whose description is not."""
+
+import json
+
+import safetensors
+import safetensors.numpy
+
+from jqnn.graph import file
+
+
+def edit_description(path, edit):
+    """`edit` changes the description in place."""
+    with safetensors.safe_open(path, "numpy") as opened:
+        model = json.loads(opened.metadata()["jqnn.model"])
+    edit(model)
+    replace_description(path, json.dumps(model))
+
+
+def replace_description(path, text):
+    tensors = safetensors.numpy.load(path.read_bytes())
+    header = {"jqnn.version": "1", "jqnn.model": text, "jqnn.sha256": file._checksum(text, tensors)}
+    path.write_bytes(safetensors.numpy.save(tensors, header))

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jqnn
+from tests.models import normal, weight
+from tests.workflows import transformers
+
+PICTURES = np.abs(normal(0, 4, 5, 5, 4))  # so that the zero point meets the weights' sums
+PARAMS = {"conv": weight(0, 3, 3, 4, 8), "fc": weight(1, 72, 4)}
+
+
+def net(params, x):
+    y = jax.lax.conv_general_dilated(
+        x, params["conv"], (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return y.reshape(x.shape[0], -1) @ params["fc"]
+
+
+def quantized(preset, params=PARAMS):
+    recipe = jqnn.Recipe.load(preset).to_dict()
+    recipe["default"] |= {"correct_bias": False, "rescale": "none"}
+    return jqnn.quantize_model(net, [PICTURES], recipe, variables=params)
+
+
+@pytest.mark.parametrize(("preset", "names"), [("w8a8", ["fc"]), ("w4", ["conv", "fc"])])
+def test_it_is_the_model_that_those_weights_would_give(preset, names):
+    others = PARAMS | {name: 2 * PARAMS[name][::-1] for name in names}
+    qmodel, expected = quantized(preset), quantized(preset, others)
+    before = qmodel(PICTURES)
+    changed = qmodel.with_weights({name: expected.layers[name].weight for name in names})
+    np.testing.assert_array_equal(changed(PICTURES), expected(PICTURES))
+    np.testing.assert_array_equal(qmodel(PICTURES), before)
+
+
+def test_widths_under_vmap():
+    qmodel = quantized("w8a8")
+
+    def outputs(bits):
+        qparams = jqnn.choose_qparams(PARAMS["conv"], symmetric=True, axis=-1, bits=bits)
+        return qmodel.with_weights({"conv": jqnn.quantize(PARAMS["conv"], qparams)})(PICTURES)
+
+    narrow, wide = jax.jit(jax.vmap(outputs))(jnp.int32([4, 8]))
+    np.testing.assert_array_equal(wide, qmodel(PICTURES))
+    np.testing.assert_array_equal(narrow, outputs(4))
+    assert 10 < jqnn.compare(wide, narrow).sqnr_db < 30
+
+
+@pytest.mark.parametrize("granularity", [{}, {"axis": -2, "block_size": 2}, {"axis": 0}])
+def test_a_mixed_layer_takes_any_granularity(granularity):
+    weights = {
+        name: jqnn.quantize(w, jqnn.choose_qparams(w, **granularity)) for name, w in PARAMS.items()
+    }
+    expected = net({name: jqnn.dequantize(w) for name, w in weights.items()}, PICTURES)
+    np.testing.assert_allclose(quantized("w8").with_weights(weights)(PICTURES), expected, atol=1e-5)
+
+
+def test_stacked_layers_and_tables():
+    tokens = transformers.tokens(2, 4)
+    qmodel, other = (
+        jqnn.quantize_model(transformers.scanned, [tokens], "w4", variables=transformers.weights(i))
+        for i in (0, 1)
+    )
+    changed = qmodel.with_weights({name: layer.weight for name, layer in other.layers.items()})
+    np.testing.assert_array_equal(changed(tokens), other(tokens))
+    name, w = next((k, x.weight) for k, x in qmodel.layers.items() if x.weight.ndim == 3)
+    with pytest.raises(ValueError, match="is stacked"):
+        qmodel.with_weights({name: jqnn.requantize(w, jqnn.QParams(1.0, 0, w.qparams.dtype))})
+
+
+def test_weights_that_do_not_fit():
+    qmodel = quantized("w8a8")
+    w = qmodel.layers["fc"].weight
+    for wrong in (PARAMS["fc"], w.T, jqnn.requantize(w, jqnn.QParams(1.0, 0, "uint8"))):
+        with pytest.raises(ValueError, match=r"weights\['fc'\] must be like"):
+            qmodel.with_weights({"fc": wrong})
+    with pytest.raises(KeyError, match="Did you mean 'fc'"):
+        qmodel.with_weights({"fc1": w})
