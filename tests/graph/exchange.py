@@ -22,34 +22,45 @@ def save(folder):
         ("float-linen", linen, (pictures,), {"variables": variables, "shapes": "b, h, w, 3"}),
         ("float-everything", models.everything, models.everything_batch(8), {}),
     ):
-        qmodel = jqnn.quantize_model(model, [args], **options)
-        jqnn.save(qmodel, folder / f"{name}.jqnn", metadata={"jax": jax.__version__})
-        inputs = [x[:3] for x in jax.tree.leaves(args)]
-        outputs = jax.tree.leaves(qmodel(*arguments(inputs)))
-        np.savez(folder / f"{name}.in.npz", *inputs)
-        np.savez(folder / f"{name}.out.npz", *outputs)
+        write(folder, name, jqnn.quantize_model(model, [args], **options), args)
 
 
-def arguments(inputs):
-    return (inputs[0], *({"token": x} for x in inputs[1:]))
+def write(folder, name, model, args):
+    jqnn.save(model, folder / f"{name}.jqnn", metadata={"jax": jax.__version__})
+    inputs = [np.asarray(x[:3]) for x in jax.tree.leaves(args)]
+    np.savez(folder / f"{name}.in.npz", *inputs)
+    np.savez(folder / f"{name}.out.npz", *outputs_of(model, inputs))
+
+
+def outputs_of(model, inputs):
+    args = (inputs[0], *({"token": x} for x in inputs[1:]))
+    if isinstance(model, jqnn.EntryPoints):
+        from jqnn.zoo.generation import Decoder
+
+        logits, cache = model["step"](*args, Decoder(model).cache(*args[0].shape))
+        return [model["score"](*args), logits, cache[0].length]
+    return jax.tree.leaves(model(*args))
+
+
+def check_file(file, is_exact):
+    with (
+        np.load(file.with_suffix(".in.npz")) as inputs,
+        np.load(file.with_suffix(".out.npz")) as outputs,
+    ):
+        found = outputs_of(jqnn.load(file), list(inputs.values()))
+        for a, b in zip(found, outputs.values(), strict=True):
+            np.testing.assert_allclose(a, b, *((0, 0) if is_exact else (1e-5, 1e-5)))
 
 
 def check(folder):
     files = sorted(folder.glob("*.jqnn"))
     assert files, f"{folder} holds no models"
+    version = jqnn.load(files[0]).metadata["jax"]
     for file in files:
-        qmodel = jqnn.load(file)
-        with (
-            np.load(file.with_suffix(".in.npz")) as inputs,
-            np.load(file.with_suffix(".out.npz")) as outputs,
-        ):
-            found = jax.tree.leaves(qmodel(*arguments(list(inputs.values()))))
-            # Float ops such as exp may round differently in another release of XLA.
-            is_exact = qmodel.metadata["jax"] == jax.__version__ or "float" not in file.name
-            for a, b in zip(found, outputs.values(), strict=True):
-                np.testing.assert_allclose(a, b, *((0, 0) if is_exact else (1e-5, 1e-5)))
+        # Float ops such as exp may round differently in another release of XLA.
+        check_file(file, is_exact=version == jax.__version__ or "float" not in file.name)
     assert not {"flax", "equinox", "tests.models"} & sys.modules.keys()
-    print(f"{len(files)} models from JAX {qmodel.metadata['jax']} run on JAX {jax.__version__}")
+    print(f"{len(files)} models from JAX {version} run on JAX {jax.__version__}")
 
 
 if __name__ == "__main__":
