@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs a wheel, and the last commit by its URL, each in a clean environment outside the checkout.
+# The argument is the Python to use.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$(command -v "${1:-python3}")
+python=$(cd "$(dirname "$python")" && pwd)/$(basename "$python")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+
+check() {
+    "$python" -m venv "$1"
+    "$1/bin/python" -m pip install --quiet --no-compile "$2"
+    "$1/bin/jqnn" demo --recipe "$3"
+    "$1/bin/python" - "$root"/configs/*.yaml <<'PYTHON'
+import sys
+from pathlib import Path
+
+import jqnn
+
+assert Path(jqnn.__file__).is_relative_to(sys.prefix), jqnn.__file__
+assert Path(jqnn.__file__).with_name("py.typed").exists()
+for file in map(Path, sys.argv[1:]):
+    assert jqnn.Recipe.load(file.stem) == jqnn.Recipe.load(file), file
+PYTHON
+}
+
+"$python" -m pip wheel --quiet --no-deps --wheel-dir dist "$root"
+check from-wheel dist/jqnn-*.whl w8a8 &
+check from-git "git+file://$root" w4a8-dynamic
+wait $!
