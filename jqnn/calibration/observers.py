@@ -57,7 +57,7 @@ class MinMax:
     def update(self, state: Range, x: Any) -> Range:
         x = _values(x)
         # The minimum and maximum of some XLA back ends pass over NaN.
-        spoiled = jnp.where(jnp.isnan(x).any(), jnp.float32(jnp.nan), 0)
+        spoiled = jnp.where(jnp.isnan(x).any(), np.float32(np.nan), 0)
         ends = x.min(initial=jnp.inf), x.max(initial=-jnp.inf)
         return self.merge(state, Range(*(end + spoiled for end in ends)))
 

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import math
 import re
 import weakref
@@ -148,6 +149,7 @@ def test_a_saved_model_streams_in_pieces_of_one_size(qmodel, result, tmp_path, m
 
     def batches():
         for rows in np.split(ROWS * 1.5, [23, 23, 24, 40]):
+            gc.collect()
             assert not any(earlier() is not None for earlier in given[:-2])
             given.append(weakref.ref(batch := rows.copy()))
             yield batch, "labels"

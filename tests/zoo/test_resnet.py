@@ -9,10 +9,11 @@ from tests.compiled import contraction_operands
 
 
 def assert_only_int8_contractions(qmodel, layers):
-    for batch in (1, 16):
+    # One row does not pay for a matmul kernel, so at batch 1 the head is a loop instead.
+    for batch, count in ((1, layers - 1), (16, layers)):
         x = jax.ShapeDtypeStruct((batch, 224, 224, 3), np.float32)
         operands = contraction_operands(lambda model, x: model(x), qmodel, x)
-        assert operands == [("s8", "s8")] * layers
+        assert operands == [("s8", "s8")] * count
 
 
 def test_every_contraction_of_resnet18_takes_int8(rng):

@@ -79,7 +79,8 @@ def fold_constants(graph: Graph, values: Values, keep: tuple[str, ...] = ()) -> 
                 shapes: list[Any] = [values.shape(value) for value in node.outputs]
                 count = sum(math.prod(shape) for shape in shapes)
                 limits.require_memory(f"the constant result of {node.op!r}", count)
-                with jax.ensure_compile_time_eval():
+                # A NaN that only fills in for bad input, as in `jnp.take`, is no fault.
+                with jax.ensure_compile_time_eval(), jax.debug_nans(False):
                     results = runner.call(node, contents)
                 folded[key] = tuple(values.constant(on_host(x), path) for x in results)
                 arrays = {value for value in operands if set(values.shape(value)) - {1}}

@@ -240,7 +240,8 @@ def _start(calibration: Calibration, value: int, coding: Coding) -> tuple[Array,
         _around_zero(calibration.range(value, each))
         for each in (coding, coding._replace(ranging=coding.ranging.averaged()))
     )
-    share = jnp.clip(jnp.where(wanted * usual > 0, wanted / usual, 1), *_SHARE_LIMITS)
+    agree = wanted * usual > 0
+    share = jnp.clip(jnp.where(agree, wanted, 1) / jnp.where(agree, usual, 1), *_SHARE_LIMITS)
     return share, wanted / share
 
 
