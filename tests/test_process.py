@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -46,6 +47,20 @@ def test_debug_nans_finds_nothing(preset, tmp_path):
         found = jqnn.load(tmp_path / "m.jqnn")(rows)
         assert jqnn.report(models.mlp, qmodel, [rows]).sqnr_db > 10
     np.testing.assert_array_equal(found, qmodel(rows))
+
+
+@pytest.mark.parametrize("preset", ["w8a8", "w8a8-dynamic"])
+def test_debug_nans_passes_over_a_nan_that_only_marks_bad_input(preset, tmp_path):
+    def model(x):
+        y = models.mlp(x) + jnp.take(ROWS[:1], np.arange(4), axis=1)
+        return jnp.where(x[:, :1] < 100, y, jnp.nan)
+
+    with jax.debug_nans(True):
+        jqnn.save(jqnn.quantize_model(model, [ROWS], preset), tmp_path / "m.jqnn")
+        qmodel = jqnn.load(tmp_path / "m.jqnn")
+        assert jqnn.report(model, qmodel, [ROWS]).sqnr_db > 10
+        with pytest.raises(FloatingPointError):
+            qmodel(ROWS + 200)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint4", "nf4", "fp8", "mxfp4"])

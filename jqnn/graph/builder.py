@@ -164,3 +164,9 @@ def on_host(array: Any) -> Any:
     if isinstance(array, QParams | QTensor) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
         return array
     return np.asarray(array)
+
+
+def on_device(constants: Any) -> Any:
+    """Constants as JAX arrays. A NaN among them is a model's marker for bad input, not a fault."""
+    with jax.debug_nans(False):
+        return jax.tree.map(jnp.asarray, constants)

@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -18,6 +17,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import explicit_mesh, following, on_auto_axes, spec_of
 from jqnn.graph import chunks
+from jqnn.graph.builder import on_device
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import Layer, Layers, held_by_layers
 from jqnn.graph.run import Runner, Watcher, prepare_all
@@ -53,7 +53,7 @@ class QModel:
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
         held = {value: constants[value] for value in program.constants}
-        self._constants = jax.tree.map(jnp.asarray, held)
+        self._constants = on_device(held)
         sizes = dict(program.signature.example)
         self._prepared = prepare_all(program.graph, self._constants, sizes)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,6 +12,7 @@ from jqnn.calibration.weights import quantize_bias, weight_qparams
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.builder import on_device
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import group_count
 from jqnn.graph.qmodel import Program
@@ -91,7 +91,7 @@ class _Cursor:
         held = (*self._live[0], *(value for node in nodes for value in node.outputs))
         part = Graph(tuple(self._live[0]), nodes, tuple(value for value in held if value in later))
         # Not compiled: a layer checks its weights for overflow only while they are concrete.
-        constants = jax.tree.map(jnp.asarray, {v: self._constants[v] for v in part.constants})
+        constants = on_device({v: self._constants[v] for v in part.constants})
         for index, sizes in enumerate(self.sizes):
             results = Runner(constants, sizes).run(part, *self._live[index].values())
             self._live[index] = dict(zip(part.outputs, results, strict=True))

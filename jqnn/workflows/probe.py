@@ -22,6 +22,7 @@ from jqnn.calibration.observers import (
     Percentile,
     Range,
 )
+from jqnn.graph.builder import on_device
 from jqnn.graph.chunks import can_split
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
@@ -90,7 +91,7 @@ class Probe:
         }
         read = (*tensors, *(layer.input for layer in self._layers), *self._addends.values())
         self._graph = Graph(graph.inputs, graph.nodes, read)
-        self._constants = jax.tree.map(jnp.asarray, traced.values.constants if read else {})
+        self._constants = on_device(traced.values.constants if read else {})
         self._copies: dict[Devices, Any] = {}
         self._can_split = can_split(self._graph, self._signature)
         self._compiled = jax.jit(self._measure)

@@ -13,6 +13,7 @@ from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.data.batches import example_count
+from jqnn.graph.builder import on_device
 from jqnn.graph.chunks import can_split
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import addend_before_relu
@@ -55,7 +56,7 @@ class Meter:
             for pair, graph in zip(paired.layers, self._alone, strict=True)
         ]
         self._held = (
-            jax.tree.map(jnp.asarray, dict(paired.constants)),
+            on_device(dict(paired.constants)),
             (dict(constants), prepare_all(program.graph, constants, sizes)),
             [(pair.input_qparams, own) for pair, own in zip(paired.layers, prepared, strict=True)],
         )

@@ -12,7 +12,7 @@ from jax import export
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.graph import jaxpr
-from jqnn.graph.builder import Values
+from jqnn.graph.builder import Values, on_device
 from jqnn.graph.dims import Sizes, names_in
 from jqnn.graph.ir import Graph
 from jqnn.graph.passes import integerize as integer_pass
@@ -102,7 +102,7 @@ def _run(closed: Any, arguments: list[Any], strict: bool, numerics: str) -> Sequ
     graph = integer_pass.integerize(graph, values, trial, numerics, faithful=True)
     if strict:
         _require_integers(graph, values, trial)
-    constants = jax.tree.map(jnp.asarray, {v: values.constants[v] for v in graph.constants})
+    constants = on_device({v: values.constants[v] for v in graph.constants})
 
     @jax.custom_jvp
     def run(constants: Any, inputs: list[Any]) -> list[Any]:

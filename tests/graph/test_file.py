@@ -38,6 +38,7 @@ def round_trip(model, args, folder):
     return qmodel, jqnn.load(folder / "m.jqnn")
 
 
+@pytest.mark.thorough
 def test_a_new_process_gives_identical_outputs_without_the_models_code(tmp_path):
     exchange.save(tmp_path)
     command = [sys.executable, "-m", "tests.graph.exchange", "check", tmp_path]

@@ -56,6 +56,7 @@ def test_a_mixed_layer_takes_any_granularity(granularity):
     np.testing.assert_allclose(quantized("w8").with_weights(weights)(PICTURES), expected, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_stacked_layers_and_tables():
     tokens = transformers.tokens(2, 4)
     qmodel, other = (

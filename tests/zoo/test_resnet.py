@@ -16,6 +16,7 @@ def assert_only_int8_contractions(qmodel, layers):
         assert operands == [("s8", "s8")] * count
 
 
+@pytest.mark.thorough
 def test_every_contraction_of_resnet18_takes_int8(rng):
     model = zoo.ResNet(rngs=nnx.Rngs(0))
     model.eval()

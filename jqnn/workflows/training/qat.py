@@ -15,7 +15,7 @@ from jqnn.core import checks
 from jqnn.core.convert import fake_quantize
 from jqnn.core.qparams import QParams
 from jqnn.graph import jaxpr, trees
-from jqnn.graph.builder import Values
+from jqnn.graph.builder import Values, on_device
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.qmodel import QModel
@@ -181,9 +181,7 @@ class QAT:
             graph, values, data, self._positions(graph.inputs), results, self._anchors
         )
         graph = self._taps.insert(strands, quantize, run_layer)
-        outputs = Runner(jax.tree.map(jnp.asarray, values.constants), {}).run(
-            graph, *weights, key, *leaves
-        )
+        outputs = Runner(on_device(values.constants), {}).run(graph, *weights, key, *leaves)
         outputs, changed = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         if not train:
             return outputs, None
