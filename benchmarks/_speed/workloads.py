@@ -64,7 +64,8 @@ def multiplications(workload: Any) -> int | None:
         case Layer(op=Conv() | Linear()):
             return networks.multiplications((workload.op,), workload.shape)[0]
         case Mapped():
-            return MAPPED * (multiplications(workload.layer) or 0)
+            times = 1 if workload.over == "scales" else MAPPED  # scales share the integer sums
+            return times * (multiplications(workload.layer) or 0)
     return None
 
 
