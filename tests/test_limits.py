@@ -138,6 +138,19 @@ def test_constants_and_files_larger_than_the_memory(tmp_path, saved):
     assert lines.count("of memory that this process may use") == len(files), lines
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the cap")
+def test_a_transposed_convolution_with_a_huge_stride(tmp_path):
+    def spread(model):
+        conv = next(node for node in model["graph"]["nodes"] if node["op"] == "q.conv")
+        conv["options"]["geometry"][3] = [1, 2**40]
+
+    path = shutil.copyfile(ROOT / "tests/graph/version_1/nnx.jqnn", tmp_path / "m.jqnn")
+    edit_description(path, spread)
+    line = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, path], text=True, cwd=ROOT)
+    assert "m.jqnn" in line
+    assert "elements in a tensor" in line
+
+
 def test_the_docs_state_each_limit():
     page = (ROOT / "docs" / "limits.md").read_text("utf-8")
     for limit in vars(limits).values():

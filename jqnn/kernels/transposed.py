@@ -16,6 +16,8 @@ from jqnn.kernels.conv import conv
 from jqnn.kernels.conv_forms import Sliding
 from jqnn.kernels.windows import Pairs, extent
 
+_MOST_PHASES = 4096  # each is traced, and a stride costs a file nothing to declare
+
 
 class _Phase(NamedTuple):
     taps: range  # those that meet values, not gaps
@@ -46,7 +48,7 @@ def transposed(
     is_empty = any(isinstance(size, int) and size <= 0 for size in (*space, *x.shape, *w.shape))
     if (
         is_empty
-        or math.prod(gaps) == 1
+        or not 1 < math.prod(gaps) <= _MOST_PHASES
         or math.prod(sliding.strides) > 1
         or min(map(min, padding)) < 0
     ):

@@ -164,6 +164,12 @@ def test_conv_transpose_matches_jax(seed, padding, flips):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+def test_conv_transpose_with_a_stride_of_thousands(rng):
+    x, w = random_qtensor(rng, (1, 3, 2), np.uint8), random_qtensor(rng, (3, 2, 2), axis=-1)
+    expected = jax.lax.conv_transpose(*(np.float32(reals(q)) for q in (x, w)), [5000], "VALID")
+    np.testing.assert_allclose(ops.conv_transpose(x, w, strides=5000), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("subscripts", "a", "b"),
     [
