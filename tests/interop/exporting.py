@@ -1,6 +1,8 @@
 """Exporting a model, and seeing what ONNX Runtime makes of the file."""
 
 import collections
+import functools
+import re
 import warnings
 
 import jax
@@ -11,12 +13,13 @@ import onnxruntime
 from jqnn.interop import to_onnx
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
+INTEGER_LAYER = re.compile("(Q|Quantize|QLinear)(Conv|Gemm|MatMul)|Integer")
 
 
 class Exported:
-    """A checked file in a session. `kernels` counts the operators of the optimized graph."""
+    """A checked file in a default session. `kernels` counts the optimized graph's operators."""
 
-    def __init__(self, qmodel, folder, exact_sums=True, **options):
+    def __init__(self, qmodel, folder, **options):
         self.qmodel, self.path = qmodel, folder / "model.onnx"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -25,17 +28,33 @@ class Exported:
         onnx.checker.check_model(self.path, full_check=True)
         self.file = onnx.load(self.path)
         assert {node.domain for node in self.file.graph.node} == {""}
+        self.session = onnxruntime.InferenceSession(self.path)
 
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = 1, 3
-        settings.optimized_model_filepath = str(folder / "optimized.onnx")
-        # Without VNNI, its default kernels saturate pairs of products.
-        settings.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
-        # Its default kernel for weight-only layers rounds their input to int8.
-        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        self.session = onnxruntime.InferenceSession(self.path, settings, ["CPUExecutionProvider"])
-        optimized = onnx.load(folder / "optimized.onnx", load_external_data=False)
-        self.kernels = collections.Counter(node.op_type for node in optimized.graph.node)
+    @functools.cached_property
+    def optimized(self):
+        """The graph that the session runs, as a second one writes it out."""
+        settings, file = onnxruntime.SessionOptions(), self.path.with_name("optimized.onnx")
+        settings.log_severity_level, settings.optimized_model_filepath = 3, str(file)
+        onnxruntime.InferenceSession(self.path, settings)
+        return onnx.load(file).graph
+
+    @property
+    def kernels(self):
+        return collections.Counter(node.op_type for node in self.optimized.node)
+
+    @property
+    def saturating(self):
+        """The kernels in which a pair of uint8 x int8 products can pass int16, without VNNI."""
+        constants = {each.name: each for each in self.optimized.initializer}
+
+        def can_saturate(name):
+            if name not in constants or constants[name].data_type != onnx.TensorProto.INT8:
+                return False
+            weights = onnx.numpy_helper.to_array(constants[name]).astype(int)
+            return weights.ndim > 1 and 2 * 255 * abs(weights).max() >= 2**15
+
+        layers = (node for node in self.optimized.node if INTEGER_LAYER.search(node.op_type))
+        return [node.op_type for node in layers if any(map(can_saturate, node.input))]
 
     def __call__(self, *args):
         feeds = zip(self.result.input_names, jax.tree.leaves(args), strict=True)

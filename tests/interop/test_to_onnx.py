@@ -64,7 +64,7 @@ def test_a_residual_network_runs_wholly_on_integers_at_another_batch_size(tmp_pa
     assert (exported.result.float_ops, exported.warnings) == ((), [])
     assert "all of it on integers" in str(exported.result)
     assert not any("Integer" in node.op_type for node in exported.file.graph.node)
-    assert Exported(exported.qmodel, tmp_path, exact_sums=False).kernels == exported.kernels
+    assert Exported(exported.qmodel, tmp_path, exact=False).kernels == exported.kernels
 
 
 def test_a_leaky_relu_stack_runs_on_integer_kernels(tmp_path):
@@ -231,15 +231,21 @@ def test_another_runtime_s_rounding_is_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("choice", "expected"),
-    [("auto", ["uint8", "int8", "int8"]), ("int8", ["int8"] * 3), ("uint8", ["uint8"] * 3)],
+    ("options", "expected"),
+    [
+        ({}, ["uint8"] * 3),
+        ({"exact": False}, ["uint8", "int8", "int8"]),
+        ({"weight_dtype": "int8"}, ["int8"] * 3),
+        ({"weight_dtype": "uint8", "exact": False}, ["uint8"] * 3),
+    ],
 )
-def test_the_type_of_the_weights_can_be_chosen(small, choice, expected, tmp_path):
-    # Unsigned weights are exact in a default session too.
-    exported = Exported(small, tmp_path, exact_sums=choice != "uint8", weight_dtype=choice)
-    exported.assert_identical(normal(1, *PICTURES))
+def test_the_type_of_the_weights_can_be_chosen(small, options, expected, tmp_path):
+    exported, x = Exported(small, tmp_path, **options), normal(1, *PICTURES)
     arrays = map(onnx.numpy_helper.to_array, exported.file.graph.initializer)
     assert [array.dtype.name for array in arrays if array.ndim > 1] == expected
+    assert len(exported.saturating) == expected.count("int8")
+    # What a session gives for int8 weights depends on the CPU. What the file means does not.
+    np.testing.assert_array_equal(from_onnx(exported.path)(x), small(x))
 
 
 def test_a_file_imports_back_as_the_same_integer_model(small, tmp_path):
@@ -304,6 +310,7 @@ def test_one_error_lists_every_op_that_cannot_be_written(tmp_path):
         ({"input_names": ["a", "b"]}, ValueError, r"input_names=\['a', 'b'\] must give"),
         ({"output_names": ["input"]}, ValueError, "no other input or output"),
         ({"weight_dtype": "int4"}, ValueError, "weight_dtype='int4' is not one of"),
+        ({"exact": "no"}, TypeError, "exact must be True or False, got 'no'"),
     ],
 )
 def test_bad_arguments_are_named(small, change, error, message, tmp_path):

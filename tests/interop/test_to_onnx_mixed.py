@@ -117,11 +117,19 @@ def test_a_look_up_reads_packed_rows_and_fills_as_jax_does(dtype, rng, tmp_path)
     assert exported.result.nbytes < table.size
 
 
-def test_4_bit_weights_stay_packed_in_external_data(rng, tmp_path):
+@pytest.mark.parametrize("preset", ["w4", "w8"])
+def test_weight_only_layers_keep_their_size_and_their_float_input(preset, rng, tmp_path):
+    w, x = normal(rng, 256, 64), normal(rng, 4, 256)
+    exported = Exported(jqnn.quantize_model(lambda x: x @ w, [x], preset), tmp_path)
+    assert_agrees(exported, x)
+    assert exported.result.nbytes < w.size * int(preset[1]) / 8 + 6000
+
+
+def test_the_quick_file_keeps_4_bit_weights_packed_in_external_data(rng, tmp_path):
     w, x = normal(rng, 256, 65), normal(rng, 4, 256)
     qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "w4")
-    exported = Exported(qmodel, tmp_path, external_data=True)
-    assert_agrees(exported, x)
+    exported = Exported(qmodel, tmp_path, external_data=True, exact=False)
+    assert jqnn.compare(qmodel(x), exported(x)[0]).sqnr_db > 35  # its input is rounded to int8
     assert exported.kernels["MatMulNBits"] == 1
     (codes,) = (each for each in exported.file.graph.initializer if list(each.dims) == [256, 65])
     assert (codes.data_type, len(codes.raw_data)) == (onnx.TensorProto.INT4, w.size // 2)

@@ -25,6 +25,7 @@ def to_onnx(
     output_names: Sequence[str] | None = None,
     weight_dtype: str = "auto",
     external_data: bool | None = None,
+    exact: bool = True,
 ) -> OnnxExport:
     """Write the model in QDQ form, with its open sizes, and say what will run in float.
 
@@ -35,13 +36,16 @@ def to_onnx(
             it was imported from, or else come from its arguments' structure.
         output_names: The same for the arrays that it returns.
         weight_dtype: How the layers' codes are stored. On x86, "int8" is the faster, but without
-            VNNI its sums can saturate; those of "uint8" never do. "auto" is uint8 for a
-            convolution of up to 4 channels, and otherwise the model's own type.
+            VNNI its sums can saturate; those of "uint8" never do. "auto" follows `exact`.
         external_data: Whether the weights go beside it, to `path` + ".data". By default they do
             if one file cannot hold them, at 2 GB.
+        exact: Whether the file gives the model's results in a default session on any CPU. With
+            False it uses ONNX Runtime's quickest kernels, which saturate or round otherwise.
     """
     (program, constants), file = parts(require_qmodel(qmodel)), writable_file(path)
     lookup("weight_dtype", weight_dtype, dict.fromkeys(("auto", "int8", "uint8")))
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, got {exact!r}")
     arguments, results = map(
         trees.skeleton, (program.signature.arguments, program.signature.results)
     )
@@ -50,7 +54,7 @@ def to_onnx(
     outputs = _names("output", output_names, results, qmodel, taken=inputs)
 
     nodes = Nodes(reserved=(*inputs, *outputs))
-    walk = Walk(program, constants, nodes, inputs, weight_dtype)
+    walk = Walk(program, constants, nodes, inputs, weight_dtype, exact)
     given, found = walk.run()
     for y, name in zip(found, outputs, strict=True):
         nodes.expose(str(y.source), name)

@@ -131,15 +131,12 @@ def _suits_qdq(x: Tensor, kernel: Tensor, bias: _Bias, dtype: str) -> bool:
 
 
 def _is_signed(w: Writer, x: Tensor, kernel: Tensor) -> bool:
-    """Whether to store the weights as int8, for kernels that saturate without VNNI."""
     if kernel.content is None or _zero_point(kernel).content is None:
         return False
-    if w.weight_dtype != "auto":
-        return w.weight_dtype == "int8"
     # A stem reads pictures, whose codes are large enough to saturate all the time. It is also a
     # small part of the work.
     is_stem = kernel.ndim > 2 and x.shape[-1] <= _STEM_CHANNELS
-    return kernel.dtype == np.int8 and not is_stem
+    return w.stores_signed(signed(kernel), kernel.dtype == np.int8 and not is_stem)
 
 
 def _reals(w: Writer, x: Tensor, kernel: Tensor, bias: _Bias) -> list[Tensor | None]:

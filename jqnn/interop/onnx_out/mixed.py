@@ -23,7 +23,7 @@ from jqnn.ops.convolution import Geometry
 _INT32 = np.dtype(np.int32)
 _MOST_TERMS = 2**31 // 255**2
 _WEIGHT_ONLY = "float in jqnn too: only its weights are quantized"
-_ROUNDS_INPUT = "; a session may round its input unless session.qdq_matmulnbits_accuracy_level is 1"
+_ROUNDS_INPUT = "; with exact=False a session rounds its input to int8"
 
 
 class _Rounded(NamedTuple):
@@ -173,17 +173,14 @@ def _on_reals(
         kernel = w("reshape", columns, shape=_kernel_shape(x, rows, window, geometry))
         return w("conv", x, kernel, None, geometry=geometry, dtype="float32", precision=None)
     left, right, shaped = contractions.matrices(w, x, columns, (((x.ndim - 1,), (0,)), ((), ())))
-    # Without a fence ONNX Runtime can keep the weights as codes, in its MatMulNBits kernel.
-    if rows.format.is_integer and rows.format.bits in (4, 8) and not rows.is_table:
+    if rows.suits_nbits and not w.exact:
         w.float_reasons[""] += _ROUNDS_INPUT
     return shaped(product_of(w.emit("MatMul", unfused(w, left), right), left, right))
 
 
 def _sums(w: Writer, x: _Rounded, rows: Rows) -> Tensor:
     """MatMulInteger takes one zero point for its input, so each token's is taken off afterwards."""
-    is_signed = w.weight_dtype == "int8" or (
-        w.weight_dtype == "auto" and rows.format.codes == np.int8
-    )
+    is_signed = w.stores_signed(rows.bytes(is_signed=True)[0], rows.format.codes == np.int8)
     weights, zeros = rows.bytes(is_signed and not rows.is_table)
     codes, zero_point = x.bytes(w)
     like = Tensor("", weights.T.shape, weights.dtype, (0, 1))

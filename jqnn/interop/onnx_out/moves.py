@@ -23,10 +23,9 @@ def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Ten
     # An axis of length 1 can lie anywhere.
     spanning = [axis for axis in x.order if x.shape[axis] != 1]
     x = x if spanning == sorted(spanning) else w.arranged(x)
-    if 0 in shape:
+    if sum(not is_static(size) for size in shape) > 1:  # one may be 0 when the model runs
         return like.held_in(w.emit("Reshape", x, w.sizes(shape), allowzero=1))
-    if sum(not is_static(size) for size in shape) == 1:
-        shape = [size if is_static(size) else -1 for size in shape]
+    shape = [size if is_static(size) else -1 for size in shape]
     return like.held_in(w.emit("Reshape", x, w.sizes(shape)))
 
 
@@ -72,11 +71,13 @@ def _split(
 
 
 def _concatenate(w: Writer, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
-    operands, order = w.aligned(*parts)
+    operands, order = w.aligned(*(x for x in parts if not x.is_empty))
     return like.held_in(w.emit("Concat", *operands, axis=order.index(axis % like.ndim)), order)
 
 
 def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]) -> Tensor:
+    if x.is_empty:
+        return w("broadcast", fill, shape=like.shape)
     for axis, (_, _, gap) in enumerate(widths):
         x = _spread(w, x, fill, axis, gap) if gap else x
     before, after = ([width[side] for width in widths] for side in (0, 1))

@@ -32,7 +32,7 @@ class Nodes:
     def constant(self, array: np.ndarray, stem: str) -> str:
         array = np.asarray(array, order="C")
         key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest())
-        # With exact sums switched on, ONNX Runtime fails on int8 that two layers share.
+        # With `session.x64quantprecision`, ONNX Runtime fails on int8 that two layers share.
         if key not in self._written or array.dtype == np.int8:
             self._written[key] = self._fresh(stem)
             self._constants[self._written[key]] = array

@@ -1,13 +1,14 @@
 """Rules for the ops that reduce, scan or order values along axes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jqnn.interop.onnx_out.elementwise import computed
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
 
 _OPERATORS = {
@@ -15,7 +16,6 @@ _OPERATORS = {
     "reduce_prod": "ReduceProd",
     "reduce_max": "ReduceMax",
     "reduce_min": "ReduceMin",
-    "mean": "ReduceMean",
 }
 
 
@@ -25,6 +25,15 @@ def _reduce(op: str, w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int])
     dtype, places = working_type(like.dtype), integers(*(x.places[axis] for axis in axes))
     name = w.emit(op, w.unpacked(x, dtype), places, keepdims=0)
     return w.packed(name, dtype, like.replace(order=_order_without(x, axes)))
+
+
+def _mean(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in axes)
+    if is_static(count) and count:
+        return _reduce("ReduceMean", w, like, x, axes=axes)
+    # ReduceMean of nothing is 0, not NaN.
+    sums = w("reduce_sum", w("convert", x, dtype=working_type(like.dtype).name), axes=axes)
+    return w("convert", w("div", sums, count), dtype=like.dtype.name)
 
 
 def _logical(op: str, w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
@@ -77,6 +86,7 @@ def _sort(w: Writer, likes: list[Tensor], *inputs: Tensor, axis: int, keys: int)
 
 RULES: dict[str, Rule] = {
     **{op: functools.partial(_reduce, name) for op, name in _OPERATORS.items()},
+    "mean": _mean,
     "reduce_and": functools.partial(_logical, "ReduceMin"),
     "reduce_or": functools.partial(_logical, "ReduceMax"),
     "argmax": functools.partial(_index_of, "ArgMax"),

@@ -27,9 +27,15 @@ class Rows:
         self.zero_point = np.round(zero_point.astype(np.float64)).astype(np.int32)
         self.block = layout.block[1] if layout.block else 1 if layout.varies(1) else None
 
+    @property
+    def suits_nbits(self) -> bool:
+        """Whether DequantizeLinear would bring on MatMulNBits, which rounds its input to int8."""
+        return self.format.is_integer and self.format.bits in (4, 8) and not self.is_table
+
     def columns(self, w: Writer) -> Tensor:
         """The real values as `(depth, out)`."""
-        if self.is_table or not self.format.name.startswith(_NATIVE):
+        is_native = self.format.name.startswith(_NATIVE) and not (w.exact and self.suits_nbits)
+        if self.is_table or not is_native:
             return w("transpose", self.reals(w), order=(1, 0))
         out, dtype = (
             self.q.shape[0],

@@ -2,12 +2,13 @@
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax import export
 
+from jqnn.graph.dims import Dim
 from jqnn.graph.signature import Signature, solve
 from jqnn.interop.onnx_out.tensors import is_static
 
@@ -15,6 +16,7 @@ _OPERATORS = {
     ast.Add: "Add",
     ast.Sub: "Sub",
     ast.Mult: "Mul",
+    ast.Mod: "Mod",
     "mod": "Mod",
     "max": "Max",
     "min": "Min",
@@ -36,12 +38,43 @@ class Sizes:
         scope = export.SymbolicScope()
         shapes = [tuple(export.symbolic_shape(s, scope=scope)[0] for s in each) for each in axes]
         self._named = solve([declared.shape for declared in signature.types], shapes)
+        self._declared = {
+            symbol: (size, given)
+            for each, declared, shape in zip(axes, signature.types, shapes, strict=True)
+            for symbol, size, given in zip(each, declared.shape, shape, strict=True)
+        }
 
     def __call__(self, sizes: Sequence[Any]) -> str | np.ndarray:
         if is_static(*sizes):
             return np.array(sizes, np.int64)
         entries = [self._written(_parsed(size), False) for size in sizes]
         return entries[0] if len(entries) == 1 else self._emit("Concat", *entries, axis=0)
+
+    def misfits(self) -> Iterator[tuple[str, str]]:
+        """What an open axis must be, and by how much it is not, unless it always is."""
+        for symbol, (size, given) in self._declared.items():
+            if isinstance(size, Dim) and size.evaluate(self._named) != given:
+                name, axis = self._axes[symbol]
+                gap = self._emit("Sub", self([size]), self._written(_parsed(symbol), True))
+                yield f"axis {axis} of {name} to be {size}", self._excess(ast.Eq(), gap)
+
+    def breach(self, condition: Dim) -> str:
+        """0 if the comparison holds, and else a positive number."""
+        match _parsed(condition):
+            case ast.Compare(left, [op], [right]):
+                return self._excess(op, self._written(ast.BinOp(left, ast.Sub(), right), False))
+        raise ValueError(f"the constraint {condition.text!r} is not a comparison of two sizes")
+
+    def _excess(self, op: ast.cmpop, gap: str) -> str:
+        """In arithmetic alone, which `from_onnx` can follow with open sizes."""
+        emit, zero, one = self._emit, np.zeros(1, np.int64), np.ones(1, np.int64)
+        if isinstance(op, ast.Eq | ast.NotEq):
+            gap = emit("Max", gap, emit("Neg", gap))
+        if isinstance(op, ast.GtE | ast.Gt | ast.NotEq):
+            gap = emit("Neg", gap)
+        if isinstance(op, ast.Lt | ast.Gt | ast.NotEq):
+            gap = emit("Add", gap, one)
+        return emit("Max", gap, zero)
 
     def _written(self, tree: ast.expr, is_solved: bool) -> Any:
         """`is_solved` says that names stand for axes of the inputs, not for the model's sizes."""
@@ -58,6 +91,8 @@ class Sizes:
                 return emit("Neg", written(operand))
             case ast.BinOp(base, ast.Pow(), ast.Constant(value=int(power))):
                 return functools.reduce(functools.partial(emit, "Mul"), [written(base)] * power)
+            case ast.BinOp(left, ast.FloorDiv(), right):
+                return written(ast.Call(ast.Name("floordiv"), [left, right], []))
             case ast.BinOp(left, op, right):
                 return emit(_OPERATORS[type(op)], written(left), written(right))
             case ast.Call(ast.Name(id="floordiv"), operands):

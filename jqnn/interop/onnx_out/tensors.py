@@ -49,6 +49,10 @@ class Tensor:
         return bool(jnp.issubdtype(self.dtype, jnp.floating))
 
     @property
+    def is_empty(self) -> bool:
+        return any(is_static(size) and size == 0 for size in self.shape)
+
+    @property
     def content(self) -> Any:
         """A constant's values in the natural order, or else None."""
         return None if isinstance(self.source, str) else self.source.transpose(self.places)

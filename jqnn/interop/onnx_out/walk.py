@@ -29,6 +29,7 @@ from jqnn.interop.onnx_out import (
     reductions,
 )
 from jqnn.interop.onnx_out.codes import movable
+from jqnn.interop.onnx_out.conditions import checked
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import FloatStep
 from jqnn.interop.onnx_out.rows import Rows
@@ -65,12 +66,13 @@ class Walk:
         nodes: Nodes,
         inputs: Sequence[str],
         weight_dtype: str,
+        exact: bool,
     ) -> None:
         self._graph, self._constants = program.graph, dict(constants)
         self._sizes = symbolic_sizes(program.signature)
         self._inputs = symbolic_inputs(program.signature, self._sizes)
-        self._names = inputs
-        self._writer = Writer(OPERATORS, nodes, program.signature, inputs, weight_dtype)
+        self._names, self._signature = inputs, program.signature
+        self._writer = Writer(OPERATORS, nodes, program.signature, inputs, weight_dtype, exact)
         self.float_ops: list[FloatStep] = []
         self.float_layers: dict[str, Node] = {}
 
@@ -95,8 +97,9 @@ class Walk:
             lines = (printable(f"  {op}: {', '.join(places)}") for op, places in refusals.items())
             raise ValueError("\n".join(["to_onnx cannot write these ops:", *lines]))
         w.place = "output"
-        outputs = (w.arranged(self._value(value, known)) for value in self._graph.outputs)
-        return inputs, [y.held_in(w.name(w.unpacked(y, y.dtype))) for y in outputs]
+        outputs = [w.arranged(self._value(value, known)) for value in self._graph.outputs]
+        names = checked(w, self._signature, [w.name(w.unpacked(y, y.dtype)) for y in outputs])
+        return inputs, list(map(Tensor.held_in, outputs, names))
 
     def _entering(self, x: Tensor) -> Tensor:
         self._writer.place = str(x.source)

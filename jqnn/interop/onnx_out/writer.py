@@ -29,6 +29,7 @@ Rule = Callable[..., Any]
 _BETWEEN_PAIRS = ("MaxPool", "Reshape", "Transpose")
 # ONNX Runtime's optimizer moves other nodes across these.
 _TRANSPARENT = (*_BETWEEN_PAIRS, "Slice", "Squeeze", "Unsqueeze", "Cast")
+_SAFE_WEIGHT = np.iinfo(np.int16).max // (2 * 255)
 
 
 class Writer:
@@ -45,8 +46,10 @@ class Writer:
         signature: Signature,
         inputs: Sequence[str],
         weight_dtype: str,
+        exact: bool,
     ) -> None:
-        self.nodes, self._rules, self.weight_dtype = nodes, rules, weight_dtype
+        self.nodes, self._rules = nodes, rules
+        self._weight_dtype, self.exact = weight_dtype, exact
         self.sizes = Sizes(signature, inputs, self.emit)
         self.place = ""  # what new nodes are named after
         # Why the integer op at hand will run in float, under "", or why a named part of it will.
@@ -65,6 +68,8 @@ class Writer:
                 raise NoOnnxForm("ONNX does not compute on complex numbers")
         params = tensors[0].params if ARRAY_OPS[op].kind is Kind.MOVE else None
         like = jax.tree.map(lambda x: Tensor.of("", x).replace(params=params), like)
+        if all(y.is_empty for y in jax.tree.leaves(like)):
+            return jax.tree.map(self.empty, like)
         return self._rules[op](self, like, *tensors, **options)
 
     def emit(self, op: str, *inputs: Operand, **attributes: Any) -> str:
@@ -139,6 +144,21 @@ class Writer:
             node = self.nodes.producers.get(node.input[0])
         is_exposed = node is not None and node.op_type in producers
         return x.held_in(self.emit("Max", x)) if is_exposed else x
+
+    def empty(self, like: Tensor) -> Tensor:
+        """A tensor without elements. ONNX Runtime's optimizer mistakes ops that make one."""
+        nothing = carried(np.zeros(0, like.dtype))
+        return like.held_in(self.emit("Reshape", nothing, self.sizes(like.shape), allowzero=1))
+
+    def stores_signed(self, steps: np.ndarray, is_quick: bool) -> bool:
+        """Whether weights go into the file as int8, given as that type holds them.
+
+        Without VNNI, ONNX Runtime adds pairs of uint8 x int8 products in a saturating int16.
+        """
+        if self._weight_dtype != "auto":
+            return self._weight_dtype == "int8"
+        is_safe = steps.min(initial=0) >= -_SAFE_WEIGHT and steps.max(initial=0) <= _SAFE_WEIGHT
+        return bool(is_safe) or (is_quick and not self.exact)
 
     def _number(self, number: Any, dtype: Any) -> Tensor:
         if export.is_symbolic_dim(number):
