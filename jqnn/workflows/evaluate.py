@@ -1,19 +1,17 @@
 """Measuring a quantized model against its float original."""
 
 import dataclasses
-import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jqnn.core import checks
-from jqnn.core.compare import sqnr_db
 from jqnn.graph.qmodel import QModel
 from jqnn.graph.trace import Traceable, weight_bytes
+from jqnn.workflows.fidelity import Fidelity, output_sums
 
 Arrays = tuple[np.ndarray, ...]
 Axes = list[int | None]
@@ -30,49 +28,6 @@ class Evaluation:
     quantized_ms: float
 
 
-def fidelity_sums(
-    expected: Sequence[Any], found: Sequence[Any], real: Callable[[Any], Any]
-) -> list[Any]:
-    """Signal, noise, equal top-1 choices and all choices. `real` gives NumPy's floats or JAX's."""
-    pairs = [(a, b) for a, b in zip(expected, found, strict=True) if _holds_numbers(a)]
-    # Indices and labels count only if there is nothing else to go by.
-    reals = [(a, b) for a, b in pairs if checks.is_float(a)]
-    signal = noise = equal = choices = 0
-    for a, b in ((real(a), real(b)) for a, b in reals or pairs):
-        # A masked logit is neither signal nor noise.
-        xp = a.__array_namespace__()
-        signal += xp.square(xp.where(xp.isinf(a), 0, a)).sum()
-        noise += xp.square(xp.where(a == b, 0, a) - xp.where(a == b, 0, b)).sum()
-    for a, b in reals[:1]:
-        if a.ndim > 1 and a.shape[-1] > 1:
-            equal, choices = (a.argmax(-1) == b.argmax(-1)).sum(), math.prod(a.shape[:-1])
-    return [signal, noise, equal, choices]
-
-
-class Fidelity:
-    """How near a model's outputs are to the float model's, over any number of batches."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros(4)
-
-    def add(self, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> None:
-        self._sums += fidelity_sums(expected, found, lambda x: np.asarray(x, np.float64))
-
-    @property
-    def sqnr_db(self) -> float:
-        return sqnr_db(*self._sums[:2])
-
-    @property
-    def agreement(self) -> float | None:
-        """The share of equal top-1 choices along the last axis of the first float output."""
-        equal, choices = self._sums[2:].tolist()
-        return equal / choices if choices else None
-
-
-def _holds_numbers(x: np.ndarray) -> bool:
-    return checks.is_float(x) or checks.is_integer(x) or x.dtype == bool
-
-
 def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: int) -> Evaluation:
     """Agreement and SQNR over all the batches, and the time of each model on the first."""
     weights, apply = jax.device_put(list(model.weights)), jax.jit(model.apply)
@@ -82,7 +37,7 @@ def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: 
     for args, count, axes in _filled(qmodel, batches, size):
         first = first or args
         expected, found = (_trimmed(jax.tree.leaves(call(*args)), count, axes) for call in calls)
-        fidelity.add(expected, found)
+        fidelity.add(output_sums(expected, found))
     float_ms, quantized_ms = _median_ms(calls, jax.device_put(first))
     # A function may close over weights, which only tracing finds.
     held = weight_bytes(model, first)

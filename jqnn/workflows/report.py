@@ -9,7 +9,6 @@ import jax
 from jqnn._text import byte_size, counted, percent, printable, shortened, table
 from jqnn._util import PathLike, replacing
 from jqnn.core import checks
-from jqnn.core.compare import sqnr_db
 from jqnn.core.packing import packed_nbytes
 from jqnn.data.batches import arguments
 from jqnn.graph.qmodel import QModel
@@ -42,7 +41,7 @@ class Report:
     """The result of `report`. It prints as a table, and shows with plots in a notebook."""
 
     layers: tuple[LayerReport, ...]  # the lowest `sqnr_alone_db` first
-    sqnr_db: float  # of the model's outputs
+    sqnr_db: float  # of the model's worst output, without masks and large offsets
     agreement: float | None  # the share of equal top-1 choices; None if the outputs are not scores
     examples: int
     packed_nbytes: int  # of the whole model, as saved
@@ -124,8 +123,8 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
         name=pair.quantized.layer,
         op=pair.exact.op,
         index=index,
-        sqnr_alone_db=sqnr_db(tally.signal, tally.noise_alone),
-        sqnr_accumulated_db=sqnr_db(tally.signal, tally.noise_accumulated),
+        sqnr_alone_db=tally.errors.sqnr_db(0),
+        sqnr_accumulated_db=tally.errors.sqnr_db(1),
         input_clipped=share(pair.input_qparams, tally.inputs_clipped, tally.inputs),
         output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
         weight_bits=bits(getattr(pair.weight, "qparams", None)),

@@ -20,7 +20,7 @@ from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner, prepare_all
 from jqnn.numerics.exact import as_float
-from jqnn.workflows.evaluate import Fidelity
+from jqnn.workflows import fidelity
 from jqnn.workflows.probe import as_far_as_it_matters
 from jqnn.workflows.report_pairs import MismatchError, Pair, Paired
 
@@ -31,11 +31,9 @@ _INPUT, _QPARAMS, _CODES = -1, -2, -3
 
 
 class Tally(NamedTuple):
-    """One layer's sums of squares, and counts of elements."""
+    """One layer's errors, alone and then accumulated, and counts of elements."""
 
-    signal: Any
-    noise_alone: Any
-    noise_accumulated: Any
+    errors: fidelity.Meter
     inputs_clipped: Any
     inputs: Any
     outputs_clipped: Any
@@ -63,32 +61,37 @@ class Meter:
         self._can_split = all(can_split(g, self._signature) for g in (paired.graph, program.graph))
         self._piece_sizes: dict[Any, int] = {}
         self._compiled = jax.jit(self._measure)
-        self._sums = np.zeros((len(paired.layers), len(Tally._fields)))
-        self.fidelity, self.examples = Fidelity(), 0
+        # Codes between layers have one range, and a channel that is lost in it may well be unused.
+        self._errors = [fidelity.Meter(pair.output_qparams is None) for pair in paired.layers]
+        self._counts = np.zeros((len(paired.layers), len(Tally._fields) - 1))
+        self.fidelity, self.examples = fidelity.Fidelity(), 0
 
     def add(self, index: int, leaves: Sequence[Any]) -> None:
         self.examples += example_count(leaves)
         for piece, rows in self._pieces(leaves):
-            tallies, *outputs = jax.device_get(self._compiled(*self._held, *piece))
-            for pair, sums, tally in zip(self._paired.layers, self._sums, tallies, strict=True):
-                sums += [np.sum(field[rows], dtype=np.float64) for field in tally]
-                if not np.isfinite(sums).all():
+            layers, outputs = jax.device_get(self._compiled(*self._held, rows, *piece))
+            for at, (sums, counts) in enumerate(layers):
+                self._counts[at] += [np.sum(each[:rows], dtype=np.float64) for each in counts]
+                if sums is not None:
+                    self._errors[at].add(sums)
+                if not self._errors[at].is_finite:
                     raise ValueError(
-                        f"batch {index} makes the model compute NaN, infinity or values "
-                        f"too large to square, first in layer {pair.exact.layer!r}"
+                        f"batch {index} makes the model compute NaN or values too large to "
+                        f"square, first in layer {self._paired.layers[at].exact.layer!r}"
                     )
-            expected, found = ([ys[i][rows] for i in self._paired.output_order] for ys in outputs)
-            if any(np.isnan(y).any() for y in expected):
-                raise ValueError(f"batch {index} makes the float model return NaN")
-            self.fidelity.add(expected, found)
+            try:
+                self.fidelity.add(outputs)
+            except ValueError as error:
+                raise ValueError(f"batch {index}: {error}") from None
 
     def tallies(self) -> Iterator[tuple[Pair, Tally]]:
-        return zip(self._paired.layers, map(Tally._make, self._sums), strict=True)
+        tallies = map(Tally, self._errors, *self._counts.T)
+        return zip(self._paired.layers, tallies, strict=True)
 
-    def _pieces(self, leaves: Sequence[Any]) -> Iterator[tuple[Sequence[Any], Any]]:
-        """Inputs, and which rows of the results count. A short piece is filled, not compiled."""
+    def _pieces(self, leaves: Sequence[Any]) -> Iterator[tuple[Sequence[Any], int | None]]:
+        """Inputs, and how many of their rows count. A short piece is filled, not compiled."""
         if not self._can_split:
-            yield leaves, ...
+            yield leaves, None
             return
         batch, shapes = len(leaves[0]), tuple(x.shape[1:] for x in leaves)
         most = max(1, _MOST_INPUT_BYTES * batch // max(1, sum(x.nbytes for x in leaves)))
@@ -96,9 +99,9 @@ class Meter:
         self._piece_sizes[shapes] = size
         for start in range(0, batch, size):
             rows = np.minimum(np.arange(start, start + size), batch - 1)
-            yield [x[rows] for x in leaves], slice(batch - start)
+            yield [x[rows] for x in leaves], batch - start
 
-    def _measure(self, floats: Any, integers: Any, own: Any, *inputs: Array) -> tuple[Any, ...]:
+    def _measure(self, floats: Any, integers: Any, own: Any, rows: Any, *inputs: Array) -> Any:
         sizes, (constants, prepared) = self._signature.sizes([x.shape for x in inputs]), integers
         runner = Runner(constants, sizes, prepared)
         exact, expected = _run(Runner(floats, sizes), self._paired.graph, inputs)
@@ -120,9 +123,12 @@ class Meter:
                     as_far_as_it_matters(_reals(z), addend) for z in (y, alone, accumulated)
                 )
             counts = (*_clipped(x, qparams), *_clipped(y, out))
-            tallies.append(Tally._make((*_powers(y, alone, accumulated), *counts)))
+            results = [_reals(alone), _reals(accumulated)]
+            sums = fidelity.sums(y, results, rows, is_channels_last=True) if y.size else None
+            tallies.append((sums, counts))
         _require_same_shapes("the outputs", expected, found)
-        return tallies, *([_plain(y) for y in ys] for ys in (expected, found))
+        expected, found = ([ys[i] for i in self._paired.output_order] for ys in (expected, found))
+        return tallies, fidelity.output_sums(expected, found, rows)
 
 
 def _by_itself(pair: Pair, model: Graph) -> Graph:
@@ -175,20 +181,9 @@ def _reals(x: QTensor | Array) -> Array:
     return to_reals(x) if isinstance(x, QTensor) else as_float(x)
 
 
-def _plain(y: Array) -> Array:
-    """An output that NumPy can hold. A random key is nothing to compare."""
-    return jnp.zeros(y.shape, bool) if jnp.issubdtype(y.dtype, jax.dtypes.extended) else y
-
-
 def _by_row(x: Array) -> Array:
     """Sums for each example, which the host adds up in float64."""
     return jnp.atleast_1d(x.sum(tuple(range(1, x.ndim))))
-
-
-def _powers(exact: Array, *results: QTensor | Array) -> list[Array]:
-    """Of the signal, and of each result's error. A masked logit is neither."""
-    errors = (jnp.where(z == exact, 0, z - exact) for z in map(_reals, results))
-    return [_by_row(jnp.square(x)) for x in (jnp.where(jnp.isinf(exact), 0, exact), *errors)]
 
 
 def _clipped(x: Array, qparams: QParams | None) -> tuple[Array, Array]:

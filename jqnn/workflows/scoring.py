@@ -1,6 +1,7 @@
 """Scoring many quantized models against their float original, with one compiled function."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.compare import sqnr_db
 from jqnn.data.batches import arguments, example_count
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.stacking import stack
 from jqnn.graph.trace import Traceable
-from jqnn.numerics.exact import as_float
 from jqnn.workflows.calibrate import Calibration
-from jqnn.workflows.evaluate import fidelity_sums
+from jqnn.workflows.fidelity import Fidelity, output_sums
 from jqnn.workflows.quantize import build
 
 Metric = Callable[[Any, Any], Any]
@@ -74,16 +73,17 @@ class Scorer:
     def _scores(self, chunk: list[QModel], size: int) -> Iterator[Score]:
         stacked = stack([*chunk, *chunk[-1:] * (size - len(chunk))])
         counts = np.array([count for count, _ in self._cases], np.float64)
-        found = [jax.device_get(self._compiled(stacked, len(chunk), *c)) for _, c in self._cases]
-        sums, metrics = jax.tree.map(lambda *x: np.stack(x, -1).astype(np.float64), *found)
-        for index, qmodel in enumerate(chunk):
-            signal, noise, equal, choices = sums[index].sum(-1)
-            if not np.isfinite(signal):
-                raise ValueError("the float model returns NaN, or values too large to square")
-            noise = np.inf if np.isnan(noise) else noise
+        fidelities, found = [Fidelity() for _ in chunk], []
+        for _, case in self._cases:
+            sums, metric = jax.device_get(self._compiled(stacked, len(chunk), *case))
+            found.append(metric)
+            for index, fidelity in enumerate(fidelities):
+                fidelity.add(jax.tree.map(operator.itemgetter(index), sums))
+        metrics = jax.tree.map(lambda *x: np.stack(x, -1).astype(np.float64), *found)
+        for index, (qmodel, fidelity) in enumerate(zip(chunk, fidelities, strict=True)):
             metric = jax.tree.map(lambda x, at=index: x[at] @ counts / counts.sum(), metrics)
-            agreement = equal / choices if choices else np.nan
-            yield Score(sqnr_db(signal, noise), agreement, qmodel.packed_nbytes, metric)
+            agreement = np.nan if fidelity.agreement is None else fidelity.agreement
+            yield Score(fidelity.sqnr_db, agreement, qmodel.packed_nbytes, metric)
 
     def _measure_all(
         self, stacked: QModel, used: Array, args: Any, expected: Any, batch: Any
@@ -104,9 +104,9 @@ class Scorer:
         outputs = lax.platform_dependent(stacked, cpu=in_turn, default=each)
         return lax.map(lambda found: self._measure(found, expected, batch), outputs)
 
-    def _measure(self, outputs: Any, expected: Any, batch: Any) -> tuple[Array, Any]:
-        sums = fidelity_sums(jax.tree.leaves(expected), jax.tree.leaves(outputs), as_float)
-        return jnp.stack(list(map(as_float, sums))), self._metric and self._metric(outputs, batch)
+    def _measure(self, outputs: Any, expected: Any, batch: Any) -> tuple[Any, Any]:
+        sums = output_sums(jax.tree.leaves(expected), jax.tree.leaves(outputs))
+        return sums, self._metric and self._metric(outputs, batch)
 
 
 def _numbers(leaf: Any) -> Any:

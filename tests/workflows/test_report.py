@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import jqnn
-from jqnn.workflows import report_meter
+from jqnn.workflows import fidelity, report_meter
 from jqnn.workflows.report import LayerReport
 from tests import models
 from tests.models import normal, weight
@@ -210,10 +210,9 @@ def test_any_model(case):
     args = batch if isinstance(batch, tuple) else (batch,)
     call = getattr(model, "apply", model)
     outputs = (call(*args) if variables is None else call(variables, *args), qmodel(*args))
-    exact, own = (
-        np.concatenate([np.ravel(y) for y in jax.tree.leaves(o)], dtype=float) for o in outputs
-    )
-    assert found.sqnr_db == pytest.approx(db(exact, own), abs=0.5 if case == "bfloat16" else 0.01)
+    direct = fidelity.Fidelity()
+    direct.add(fidelity.output_sums(*map(jax.tree.leaves, outputs)))
+    assert found.sqnr_db == pytest.approx(direct.sqnr_db, abs=0.5 if case == "bfloat16" else 0.01)
 
 
 @jax.tree_util.register_dataclass

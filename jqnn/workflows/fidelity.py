@@ -1,0 +1,288 @@
+"""How near results are to the float model's: the one measure of reports, sweeps and the command.
+
+It is the plain SQNR, unless that would credit the signal with a mask or a large offset, or let
+large values hide the errors in small ones. `sums` runs on the device, and the host adds its
+results up in float64.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqnn.core import checks
+from jqnn.core.compare import sqnr_db
+from jqnn.numerics.exact import as_float
+
+# A mask lies beyond these, and so many times as far from 0 as any other value.
+_MASK_BELOW, _MASK_ABOVE, _MASK_GAP = -64.0, 8192.0, 10.0
+_MOST_OFFSET = 4.0  # the power, over that of the variation, up to which an offset is all signal
+# Columns are measured apart where their power falls so far from the last or a group's first.
+_STEP, _SPAN = 16.0, 1024.0
+_LEAST_VALUES = 8  # that are not 0, for columns to be measured by themselves
+_ROUNDING = 1e-13  # of float32, as a share of the power
+
+
+class Moments(NamedTuple):
+    """Of each column, about a point near its mean, so that an offset costs no precision."""
+
+    origin: Any
+    first: Any
+    second: Any
+
+
+class Columns(NamedTuple):
+    """For each index along one axis, sums over the float values that are no masks."""
+
+    size: Any
+    nonzero: Any
+    low: Any
+    high: Any
+    values: Moments
+    centred: Moments  # the same, less the mean of each row
+    noise: Any  # (results, columns)
+
+
+class Sums(NamedTuple):
+    """One batch of a tensor and of some results that stand for it."""
+
+    axes: tuple[Columns, ...]
+    masks: Any
+    mask_noise: Any  # for each result, in units of the masks
+    choices: Any
+    equal: Any  # for each result
+
+
+@jax.jit(static_argnames="is_channels_last")
+def sums(
+    exact: Array, results: Sequence[Array], rows: Any = None, is_channels_last: bool = False
+) -> Sums:
+    """What `Meter.add` takes. Only the first `rows` count, if that is given."""
+    dtype = exact.dtype if checks.is_float(exact) else jnp.float32
+    a, found = _matrix(exact), [_matrix(b) for b in results]
+    valid = jnp.ones(a.shape, bool)
+    if rows is not None:
+        valid = lax.broadcasted_iota(jnp.int32, a.shape, 0) < jnp.int32(rows)
+    masked = _masks(a) & valid
+    kept = valid & ~masked
+
+    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
+    level = jnp.where(masked, jnp.clip(a, -largest, largest), 1)
+    drifts = [jnp.where(masked, jnp.clip(b, -largest, largest) / level - 1, 0) for b in found]
+    # Where a result has lost the mask, the whole difference is noise.
+    counted = [kept | ~(abs(drift) < 0.5) for drift in drifts]
+    errors = [jnp.where(c, b, 0) - jnp.where(c, a, 0) for c, b in zip(counted, found, strict=True)]
+
+    is_choice = kept.any(-1) & (a.max(-1, initial=-jnp.inf) != a.min(-1, initial=jnp.inf))
+    equal = [is_choice & (a.argmax(-1) == b.argmax(-1)) & ~jnp.isnan(b).any(-1) for b in found]
+    axes = [a.ndim - 1] if is_channels_last or a.ndim < 3 else [a.ndim - 1, 1]
+    return Sums(
+        tuple(_columns(jnp.where(kept, a, 0), kept, errors, axis) for axis in axes),
+        as_float(masked).sum(),
+        jnp.stack([jnp.square(drift).sum() for drift in drifts]),
+        is_choice.sum(),
+        jnp.stack([each.sum() for each in equal]),
+    )
+
+
+def _matrix(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        x = jnp.concatenate([jnp.atleast_1d(x.real), jnp.atleast_1d(x.imag)], -1)
+    return as_float(x if x.ndim > 1 else x.reshape(-1, 1))
+
+
+def _masks(a: Array) -> Array:
+    """Infinities, and values at a few levels that lie far beyond all the others."""
+    is_endless = abs(a) > 1e38
+    size = jnp.where(is_endless | jnp.isnan(a), -1, abs(a))
+    is_far = (a <= _MASK_BELOW) | (a >= _MASK_ABOVE)
+    near = jnp.where(is_far, -1, size).max(initial=-1)
+
+    def peeled(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        top, bound, _ = state
+        rest = jnp.where(size < 0.8 * top, size, -1).max(initial=-1)
+        is_gap = (rest >= 0) & (rest * _MASK_GAP < top)
+        return rest, jnp.where(is_gap, 0.8 * top, bound), rest < 0.7 * top
+
+    top = size.max(initial=-1)
+    start = top, jnp.float32(jnp.inf), jnp.bool(True)
+    _, bound, _ = lax.while_loop(lambda s: s[2] & (s[0] > jnp.maximum(near, 0)), peeled, start)
+    is_filled = (a.shape[-1] > 1) & ((size == top) | is_endless).all()  # a batch of padding
+    return is_endless | (is_far & ((size >= bound) | is_filled))
+
+
+def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Columns:
+    over, width = tuple(other for other in range(x.ndim) if other != axis), x.shape[axis]
+    count = as_float(kept).sum(over, keepdims=True)
+
+    def moments(x: Array) -> Moments:
+        origin = x.sum(over, keepdims=True) / jnp.maximum(count, 1)
+        x = jnp.where(kept, x - origin, 0)
+        return Moments(origin.ravel(), x.sum(over), jnp.square(x).sum(over))
+
+    values = centred = moments(x)
+    # What the few channels of a picture share is its brightness, which is no offset.
+    if axis == x.ndim - 1 and width > (4 if x.ndim > 3 else 1):
+        each = as_float(kept).sum(-1, keepdims=True)
+        spread = x - x.sum(-1, keepdims=True) / jnp.maximum(each, 1)
+        centred = moments(jnp.where(kept, spread * jnp.sqrt(each / jnp.maximum(each - 1, 1)), 0))
+    return Columns(
+        count.ravel(),
+        as_float(x != 0).sum(over),
+        x.min(over, initial=jnp.inf, where=kept),
+        x.max(over, initial=-jnp.inf, where=kept),
+        values,
+        centred,
+        jnp.stack([jnp.square(error).sum(over) for error in errors]),
+    )
+
+
+class _Totals(NamedTuple):
+    """`Columns` over any number of batches. `first` and `second` are about 0, for both views."""
+
+    low: np.ndarray
+    high: np.ndarray
+    size: np.ndarray
+    nonzero: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+    noise: np.ndarray
+
+    @classmethod
+    def of(cls, found: Columns) -> "_Totals":
+        origin, first, second = np.stack([found.values, found.centred], 1)
+        moments = first + found.size * origin, second + origin * (2 * first + found.size * origin)
+        return cls(found.low, found.high, found.size, found.nonzero, *moments, found.noise)
+
+    def plus(self, other: "_Totals") -> "_Totals":
+        if len(self.low) != len(other.low):  # an open size has no columns
+            return self.pooled().plus(other.pooled())
+        ends = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return _Totals(*ends, *map(np.add, self[2:], other[2:]))
+
+    def pooled(self) -> "_Totals":
+        ends = self.low.min(keepdims=True), self.high.max(keepdims=True)
+        return _Totals(*ends, *(x.sum(-1, keepdims=True) for x in self[2:]))
+
+    def variation(self) -> np.ndarray:
+        """The power of each column about its own mean, for both views."""
+        about_mean = np.maximum(self.second - self.first**2 / np.maximum(self.size, 1), 0)
+        unbiased = about_mean * self.size / np.maximum(self.size - 1, 1)
+        return np.where(self.low < self.high, np.minimum(unbiased, self.second), 0)
+
+    def parts(self, splits: bool) -> Iterator[tuple[float, np.ndarray]]:
+        """The signal and the noise of each group of columns of like size."""
+        variation, power = self.variation(), self.second[0]
+        if len(power) > 1 and not variation[0].any():  # one example, or copies of one
+            yield from self.pooled().parts(splits)
+            return
+        for group in self._groups(_credited(variation[0], power)) if splits else [slice(None)]:
+            total, own = power[group].sum(), variation[:, group].sum(1)
+            common = self.first[0, group].sum() ** 2 / max(self.size[group].sum(), 1)
+            # The power that is left without a common offset, and without one for each row.
+            left = np.clip([total - common, self.second[1, group].sum()], own, total)
+            signals = _credited(_credited(own, left), total)[own > _ROUNDING * total]
+            yield min(signals, default=total), self.noise[:, group].sum(1)
+
+    def _groups(self, signal: np.ndarray) -> list[np.ndarray]:
+        size = signal / np.maximum(self.nonzero, 1)
+        # Probabilities have one unit, however rare a class is.
+        is_share = (self.low >= 0) & (self.high <= 1) & (size > 0)
+        size = np.where(is_share, size.max(initial=0, where=is_share), size)
+        order = np.argsort(-size, kind="stable")
+        size = size[order]
+        left = np.cumsum((self.nonzero[order] * (size > 0))[::-1])[::-1]
+        starts = [0]
+        for at in np.flatnonzero(left >= _LEAST_VALUES)[1:].tolist():
+            if size[at] < max(size[at - 1] / _STEP, size[starts[-1]] / _SPAN):
+                starts.append(at)
+        return np.split(order, starts[1:])
+
+
+def _credited(variation: Any, power: Any) -> Any:
+    """The signal in `power`. The rest of it is an offset, which fades out once it is large."""
+    offset, most = np.maximum(power - variation, np.finfo(float).tiny), _MOST_OFFSET * variation
+    return variation + np.minimum(offset, most * np.minimum(most / offset, 1))
+
+
+class Meter:
+    """One tensor over any number of batches. With `splits`, its worst columns decide."""
+
+    def __init__(self, splits: bool = True) -> None:
+        self._splits, self._axes = splits, list[_Totals]()
+        self._counts: Any = 0, 0, 0, 0
+
+    @np.errstate(all="ignore")
+    def add(self, found: Sums) -> None:
+        axes, *counts = jax.tree.map(lambda x: np.asarray(x, np.float64), found)
+        new = list(map(_Totals.of, axes))
+        self._axes = list(map(_Totals.plus, self._axes, new)) or new
+        self._counts = tuple(map(np.add, self._counts, counts))
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the float values were free of NaN, and small enough to square."""
+        return all(np.isfinite(each.second).all() for each in self._axes)
+
+    @np.errstate(all="ignore")
+    def parts(self, result: int) -> list[tuple[float, float]]:
+        """The signal and the noise of everything that is measured by itself."""
+        parts = [part for each in self._axes for part in each.parts(self._splits)]
+        parts += [self._counts[:2]] if self._counts[0] else []
+        return [(float(signal), float(noise[result])) for signal, noise in parts]
+
+    def sqnr_db(self, result: int = 0) -> float:
+        return _worst(self.parts(result))
+
+    def agreement(self) -> float | None:
+        choices, equal = self._counts[2:]
+        return float(equal[0] / choices) if choices else None
+
+
+def _worst(parts: Sequence[tuple[float, float]]) -> float:
+    """Noise where the float model gives only zeros is held against the weakest signal."""
+    stray = sum(noise for signal, noise in parts if signal == 0)
+    (least, noise), *others = sorted(p for p in parts if p[0] != 0) or [(0.0, 0.0)]
+    figures = [sqnr_db(*part) for part in ((least, noise + stray), *others)]
+    return min(-math.inf if math.isnan(figure) else figure for figure in figures)
+
+
+def output_sums(expected: Sequence[Any], found: Sequence[Any], rows: Any = None) -> list[Any]:
+    """What `Fidelity.add` takes, for the leaves of both models' outputs."""
+    pairs = list(zip(expected, found, strict=True))
+    reals = [(a, b) for a, b in pairs if jnp.issubdtype(a.dtype, jnp.inexact)]
+    # Indices and labels count only if there is nothing else to go by.
+    labels = [(a, b) for a, b in pairs if checks.is_integer(a) or a.dtype == bool]
+    each = [sums(a, [b], rows) if a.size else None for a, b in reals or labels]
+    if each and each[0] is not None and not (reals and checks.is_float(reals[0][0])):
+        each[0] = each[0]._replace(choices=0)
+    return each
+
+
+class Fidelity:
+    """How near a model's outputs are to the float model's, over any number of batches."""
+
+    def __init__(self) -> None:
+        self._meters: list[Meter] = []
+
+    def add(self, found: Sequence[Sums | None]) -> None:
+        self._meters = self._meters or [Meter() for _ in found]
+        for meter, each in zip(self._meters, found, strict=True):
+            if each is not None:
+                meter.add(each)
+        if not all(meter.is_finite for meter in self._meters):
+            raise ValueError("the float model returns NaN, or values too large to square")
+
+    @property
+    def sqnr_db(self) -> float:
+        """Of the output that is furthest from float."""
+        return _worst([part for meter in self._meters for part in meter.parts(0)])
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of equal top-1 choices along the last axis of the first float output."""
+        return self._meters[0].agreement() if self._meters else None
