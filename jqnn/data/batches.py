@@ -47,7 +47,8 @@ def _array(name: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     given = np.asarray(leaf)
-    if not (checks.is_float(given) or checks.is_integer(given) or given.dtype == bool):
+    is_inexact = jnp.issubdtype(given.dtype, jnp.inexact)
+    if not (is_inexact or checks.is_integer(given) or given.dtype == bool):
         raise TypeError(
             f"{name} is {checks.brief(leaf)}, not an array of numbers. "
             "Pick the model's arguments with inputs=, as in inputs=lambda batch: batch[0]"
@@ -55,7 +56,7 @@ def _array(name: str, leaf: Any) -> Any:
     with np.errstate(over="ignore"):
         native = given.dtype if given.dtype.isnative else given.dtype.newbyteorder()
         array = given.astype(jax.dtypes.canonicalize_dtype(native), copy=False)
-    if checks.is_float(array):
+    if is_inexact:
         checks.require_all(name, given, np.isfinite(array), "finite, with no NaN or infinity")
     elif array is not given:
         checks.require_all(name, given, array == given, f"within {array.dtype}")

@@ -33,9 +33,9 @@ SIMPLE_ELEMENTWISE = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "lgamma", "digamma"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-REDUCTIONS = tuple(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or"))
+REDUCTIONS = tuple(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor"))
 SCANS = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-SCATTERS = ("scatter", "scatter_add", "scatter_mul", "scatter_min", "scatter_max")
+SCATTERS = ("scatter", "scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max")
 
 
 def usable(dtype: str) -> Any:
@@ -77,6 +77,13 @@ def _linear(x: Array, w: Array, bias: Array | None, *, dtype: str, precision: An
 
 def _dot(a: Array, b: Array, *, axes: Any, dtype: str, precision: Any) -> Array:
     return lax.dot_general(a, b, axes, precision, usable(dtype))
+
+
+def _ragged_dot(
+    a: Array, b: Array, group_sizes: Array, *, axes: Any, dtype: str, precision: Any
+) -> Array:
+    numbers = lax.RaggedDotDimensionNumbers(*axes)
+    return lax.ragged_dot_general(a, b, group_sizes, numbers, precision, usable(dtype))
 
 
 def _avg_pool(x: Array, *, pooling: Sequence[Any], counts_padding: bool) -> Array:
@@ -178,12 +185,14 @@ ARRAY_OPS: dict[str, Op] = {
     "conv": Op(_conv),
     "linear": Op(_linear),
     "dot": Op(_dot),
+    "ragged_dot": Op(_ragged_dot),
     "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x)),
     "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x)),
     "softmax": Op(lambda x, *, axis: jax.nn.softmax(x, axis)),
     "barrier": Op(lambda *xs: list(lax.optimization_barrier(xs))),
     "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest))),
     "map": Op(lambda x, *, body: body(x)),
+    "call": Op(lambda *inputs, body: body(*inputs)),
     "mean": Op(lambda x, *, axes: jnp.mean(x, axes)),
     "avg_pool": Op(_avg_pool),
     "sum_pool": Op(lambda x, *, pooling: plain_window_sum(x, Pooling(*pooling))),
@@ -198,6 +207,11 @@ ARRAY_OPS: dict[str, Op] = {
     ),
     "sort": Op(lambda *xs, axis, keys: list(lax.sort(xs, axis, True, keys))),
     "top_k": Op(lambda x, *, k, axis: list(lax.top_k(x, k, axis=axis))),
+    "approx_top_k": Op(
+        lambda x, *, largest, settings: list(
+            (lax.approx_max_k if largest else lax.approx_min_k)(x, *settings)
+        )
+    ),
     "iota": Op(lambda *, shape, axis, dtype: lax.broadcasted_iota(usable(dtype), shape, axis)),
     "size": Op(lambda *, size, dtype: jnp.asarray(size, usable(dtype))),
     "bitcast": Op(lambda x, *, dtype: lax.bitcast_convert_type(x, usable(dtype))),

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import msgspec
 
 from jqnn import _limits as limits
@@ -15,7 +14,14 @@ from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import FOREIGN, OPS
 from jqnn.graph.signature import Signature
-from jqnn.graph.stored import Constant, Tensors, decode_constant, encode_constant
+from jqnn.graph.stored import (
+    Constant,
+    Tensors,
+    decode_constant,
+    encode_constant,
+    named_type,
+    type_name,
+)
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -60,7 +66,6 @@ def describe(
     program: Program, constants: Mapping[int, Any], stored: Mapping[int, int], tensors: Tensors
 ) -> Description:
     """Its tensors join `tensors`, under the numbers in `stored` or else under their own."""
-    consistency.require_within_limits(program.graph)
     signature = program.signature
     shapes = [[d.text if isinstance(d, Dim) else d for d in t.shape] for t in signature.types]
     return Description(
@@ -69,7 +74,9 @@ def describe(
             v: encode_constant(stored.get(v, v), constants[v], tensors) for v in sorted(constants)
         },
         arguments=trees.encode(trees.skeleton(signature.arguments)),
-        inputs=[_Input(s, str(t.dtype)) for s, t in zip(shapes, signature.types, strict=True)],
+        inputs=[
+            _Input(s, type_name(t.dtype)) for s, t in zip(shapes, signature.types, strict=True)
+        ],
         constraints=[constraint.text for constraint in signature.constraints],
         example=dict(signature.example),
         results=trees.encode(trees.skeleton(signature.results)),
@@ -92,7 +99,7 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
     signature = Signature(
         arguments,
         tuple(
-            Type(tuple(Dim(d) if isinstance(d, str) else d for d in x.shape), jnp.dtype(x.dtype))
+            Type(tuple(Dim(d) if isinstance(d, str) else d for d in x.shape), named_type(x.dtype))
             for x in inputs
         ),
         tuple(map(Dim, description.constraints)),
@@ -147,6 +154,8 @@ def _encode_option(option: Any) -> Any:
             return {"graph": _encode_graph(option)}
         case float() if not math.isfinite(option):
             return {"float": str(option)}
+        case complex():
+            return {"complex": str(option)}
     return option
 
 
@@ -160,6 +169,8 @@ def _decode_option(option: Any) -> Any:
             return _decode_graph(msgspec.convert(graph, _Graph))
         case {"float": str(text)}:
             return float(text)
+        case {"complex": str(text)}:
+            return complex(text)
         case dict():
             raise ValueError(f"{option!r} is not an option")
     return option

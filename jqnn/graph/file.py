@@ -15,11 +15,14 @@ import safetensors.numpy
 from jqnn import _limits as limits
 from jqnn._util import PathLike, existing_file, first_line, replacing, warn
 from jqnn.core import checks
-from jqnn.graph import trees
+from jqnn.graph import consistency, trees
 from jqnn.graph.description import Description, Tensors, describe, rebuild
 from jqnn.graph.entries import EntryPoints, places
+from jqnn.graph.ir import Graph
 from jqnn.graph.qmodel import Program, QModel, parts
 from jqnn.graph.run import FOREIGN
+from jqnn.graph.signature import Signature
+from jqnn.graph.stored import type_name
 
 FORMAT_VERSION = 1
 _VERSION, _MODEL, _CHECKSUM = "jqnn.version", "jqnn.model", "jqnn.sha256"
@@ -42,7 +45,8 @@ def save(
 
     def described(model: QModel, stored: Mapping[int, int]) -> Description:
         program, constants = parts(model)
-        _require_portable(program)
+        require_savable(program.graph, program.signature, constants)
+        _warn_of_classes(program.signature)
         program = dataclasses.replace(program, metadata=tuple(texts.items()))
         return describe(program, constants, stored, tensors)
 
@@ -143,14 +147,19 @@ def _checksum(text: str, tensors: Tensors) -> str:
     return digest.hexdigest()
 
 
-def _require_portable(program: Program) -> None:
-    foreign = {node.options["primitive"] for node in program.graph.walk() if node.op == FOREIGN}
+def require_savable(graph: Graph, signature: Signature, constants: Mapping[int, Any]) -> None:
+    foreign = {node.options["primitive"] for node in graph.walk() if node.op == FOREIGN}
     if foreign:
         raise ValueError(
             f"cannot save a model that uses {', '.join(map(repr, sorted(foreign)))}: the file "
             "format has no op for that. Apply that step outside the function that you quantize"
         )
-    signature = program.signature
+    consistency.require_within_limits(graph)
+    for held in (*signature.types, *jax.tree.leaves(constants)):
+        type_name(held.dtype)
+
+
+def _warn_of_classes(signature: Signature) -> None:
     custom = trees.custom_types(signature.arguments) + trees.custom_types(signature.results)
     if custom:
         names = ", ".join(sorted({cls.__name__ for cls in custom}))

@@ -11,9 +11,11 @@ from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.integer_ops import INTEGER_OPS
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.math_ops import MATH_OPS
 from jqnn.graph.mixed_ops import MIXED_OPS
 from jqnn.graph.moves import MOVE_OPS, move
 from jqnn.graph.op import Kind, Op
+from jqnn.graph.random_ops import RANDOM_OPS
 
 # A primitive that jqnn has no op for. It runs through its `call`, but cannot be saved.
 FOREIGN = "foreign"
@@ -22,8 +24,10 @@ OPS = MappingProxyType(
     {
         **ARRAY_OPS,
         **INTEGER_OPS,
+        **MATH_OPS,
         **MIXED_OPS,
         **MOVE_OPS,
+        **RANDOM_OPS,
         FOREIGN: Op(lambda *inputs, call, params, **_: call(inputs, params)),
     }
 )

@@ -70,8 +70,9 @@ class Signature:
         array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(plain(leaf))
         if array.dtype == dtype:
             return array
-        if checks.is_float(array) and jnp.issubdtype(dtype, jnp.floating):
-            return array.astype(dtype)
+        for kind in (jnp.floating, jnp.complexfloating):
+            if jnp.issubdtype(array.dtype, kind) and jnp.issubdtype(dtype, kind):
+                return array.astype(dtype)
         if checks.is_integer(array) and jnp.issubdtype(dtype, jnp.integer):
             if np.can_cast(array.dtype, dtype):
                 return array.astype(dtype)

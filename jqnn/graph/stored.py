@@ -12,6 +12,7 @@ from jqnn.core.formats import format_of
 from jqnn.core.packing import pack, packed_width, unpack
 from jqnn.core.qparams import QParams, fitted
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.random_ops import GENERATORS, generator_of, is_key
 
 Tensors = dict[str, np.ndarray]
 _EXPONENT_BIAS = 127  # of E8M0, the type of an MX scale
@@ -41,7 +42,7 @@ class Constant(_Strict):
     qparams: _QParams | None = None
     packing: _Packing | None = None  # for 8-bit codes that use fewer bits
     spare: int | None = None  # for codes that are packed in memory too
-    view: str | None = None  # the values' type, if safetensors holds them as uint8
+    view: str | None = None  # the values' type, if safetensors holds them as another
 
     def tensor_names(self, name: int | str) -> list[str]:
         parameters = ("scale", "zero_point", "bits") if self.qparams else ()
@@ -55,11 +56,16 @@ def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant
     if entry.has_values:
         if isinstance(content, QTensor):
             entry.spare = content.tree_flatten()[1]
-        array = np.asarray(content if qparams is None else content.data, order="C")
+        data = content if qparams is None else content.data
+        if is_key(data.dtype):
+            data, entry.view = jax.random.key_data(data), type_name(data.dtype)
+        array = np.asarray(data, order="C")
         if (width := packed_width(content)) is not None:
             array, entry.packing = pack(array, width), _Packing(width, content.shape)
         elif _is_small(array.dtype):
             array, entry.view = array.view(np.uint8), array.dtype.name
+        elif array.dtype.kind == "c":
+            array, entry.view = np.stack([array.real, array.imag], -1), array.dtype.name
         tensors[f"{name}/values"] = array
     if qparams is not None:
         entry.qparams = _encode_qparams(name, qparams, tensors)
@@ -72,9 +78,7 @@ def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
         return qparams
     array = tensors[f"{name}/values"]
     if entry.view is not None:
-        if array.dtype != np.uint8 or not _is_small(np.dtype(entry.view)):
-            raise ValueError(f"{checks.brief(array)} does not hold values of {entry.view}")
-        array = array.view(entry.view)
+        array = _viewed(array, named_type(entry.view))
     if qparams is None:
         return array
     if entry.packing is not None:
@@ -91,6 +95,29 @@ def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
         )
     shape = (*array.shape[:-1], array.shape[-1] * count - entry.spare)
     return QTensor.tree_unflatten(entry.spare, (jnp.asarray(array), fitted(qparams, shape)))
+
+
+def type_name(dtype: Any) -> str:
+    if not is_key(dtype):
+        return str(dtype)
+    if (generator := generator_of(dtype)) is None:
+        raise ValueError(f"a file cannot hold keys of the type {dtype}")
+    return f"key<{generator}>"
+
+
+def named_type(name: str) -> Any:
+    generator = name.removeprefix("key<").removesuffix(">")
+    return jax.random.key_dtype(generator) if generator in GENERATORS else jnp.dtype(name)
+
+
+def _viewed(array: np.ndarray, dtype: Any) -> Any:
+    if is_key(dtype):
+        return jax.random.wrap_key_data(array, impl=generator_of(dtype))
+    if dtype.kind == "c" and array.dtype == np.finfo(dtype).dtype and array.shape[-1:] == (2,):
+        return array.view(dtype)[..., 0]
+    if array.dtype != np.uint8 or not _is_small(dtype):
+        raise ValueError(f"{checks.brief(array)} does not hold values of {dtype}")
+    return array.view(dtype)
 
 
 def _is_small(dtype: np.dtype) -> bool:

@@ -12,6 +12,7 @@ from jqnn._util import warn
 from jqnn.calibration.observers import MinMax, Range
 from jqnn.data.batches import arguments, example_count
 from jqnn.graph.entries import digest
+from jqnn.graph.file import require_savable
 from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
@@ -132,7 +133,12 @@ class Calibrator:
                 "len(x). If it takes one example at a time, quantize jax.vmap(model); else see "
                 "shapes= and constraints="
             )
-        diagnose.warn_of_training(stage.traced.graph, stage.traced.values)
+        traced = stage.traced
+        try:
+            require_savable(traced.graph, traced.signature, traced.values.constants)
+        except ValueError as error:
+            warn(f"the model will run, but jqnn.save will refuse it ({error})")
+        diagnose.warn_of_training(traced.graph, traced.values)
         stage.plans[0].warn_of_floats()
         if any(plan.has_ranges for plan in stage.plans):
             diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)

@@ -22,7 +22,7 @@ def warn_of_training(graph: Graph, values: Values) -> None:
     for node in graph.nodes:
         is_fed = bool(from_inputs.intersection(node.operands))
         from_inputs.update(node.outputs if is_fed else ())
-        if node.options.get("primitive") == "random_bits" and not is_fed:
+        if node.op == "random_bits" and not is_fed:
             return warn(f"the model draws random numbers, as in training mode. {TRAINING_REMEDY}")
     feeds_layer: set[int] = set()
     for node in reversed(graph.nodes):

@@ -90,11 +90,12 @@ def test_containers(tmp_path):
 
 def test_an_unknown_primitive_runs_but_is_refused_by_name(saved):
     def model(x):
-        return abs(jnp.fft.fft(models.mlp(x).astype(jnp.complex64)))
+        return jax.lax.reduce(models.mlp(x), np.float32(0), lambda a, b: jnp.hypot(a, b), (1,))
 
-    before, qmodel = saved.read_bytes(), jqnn.quantize_model(model, [ROWS])
+    with pytest.warns(UserWarning, match="jqnn.save will refuse"):
+        before, qmodel = saved.read_bytes(), jqnn.quantize_model(model, [ROWS])
     assert jqnn.compare(model(ROWS[:3]), qmodel(ROWS[:3])).sqnr_db > 30
-    with pytest.raises(ValueError, match="cannot save a model that uses 'fft'"):
+    with pytest.raises(ValueError, match="cannot save a model that uses 'reduce'"):
         jqnn.save(qmodel, saved)
     assert saved.read_bytes() == before
 

@@ -13,12 +13,27 @@ from jqnn.graph.array_ops import REDUCTIONS, SCANS, SCATTERS, SIMPLE_ELEMENTWISE
 from jqnn.graph.builder import Builder
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Node, Type
+from jqnn.graph.math_ops import LINEAR_ALGEBRA, SPECIAL, TOTAL_ORDER
+from jqnn.graph.random_ops import generator_of
 from jqnn.graph.run import FOREIGN
 
 Params = Mapping[str, Any]
 Call = tuple[str, dict[str, Any]]
 
-_RENAMED = {"add_any": "add", **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}}
+_RENAMED = {
+    "add_any": "add",
+    "regularized_incomplete_beta": "betainc",
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
+}
+_WITHOUT_OPTIONS = (*SIMPLE_ELEMENTWISE, *SPECIAL, *TOTAL_ORDER, "log2")
+_HALF_PRODUCTS = {
+    "BF16_BF16_F32": ["bfloat16", "bfloat16", "float32"],
+    "F16_F16_F32": ["float16", "float16", "float32"],
+}
+_APPROXIMATE_TOP_K = (
+    *("k", "reduction_dimension", "recall_target"),
+    *("reduction_input_size_override", "aggregate_to_topk"),
+)
 
 
 class NeedsFixedShapes(Exception):
@@ -49,16 +64,41 @@ def _dtype(eqn: Any) -> str:
 
 def _contraction(eqn: Any) -> dict[str, Any] | None:
     precision = eqn.params["precision"]
-    if precision is not None:
-        if not isinstance(precision, tuple):
-            return None
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        # Float32 sums of half floats need no name, and some CPU compilers refuse theirs.
+        types = [str(var.aval.dtype) for var in (*eqn.invars[:2], *eqn.outvars)]
+        precision = None if _HALF_PRODUCTS.get(precision.name) == types else precision.name
+    elif isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
         precision = tuple(side.name.lower() for side in precision)
+    elif precision is not None:
+        return None
     return {"dtype": _dtype(eqn), "precision": precision}
 
 
 def _dot(eqn: Any, p: Params) -> Call | None:
     options = _contraction(eqn)
     return (options and ("dot", {**options, "axes": p["dimension_numbers"]})) or None
+
+
+def _ragged_dot(eqn: Any, p: Params) -> Call | None:
+    options, numbers = _contraction(eqn), p["ragged_dot_dimension_numbers"]
+    if options is None or p["group_offset"] is not None:
+        return None
+    ragged = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    return "ragged_dot", {**options, "axes": (numbers.dot_dimension_numbers, *ragged)}
+
+
+def _new_keys(op: str) -> Callable[[Any, Params], Call | None]:
+    def rule(eqn: Any, p: Params) -> Call | None:
+        generator = generator_of(eqn.outvars[0].aval.dtype)
+        return None if generator is None else (op, {"generator": generator})
+
+    return rule
+
+
+def _random_bits(eqn: Any, p: Params) -> Call | None:
+    options = {"shape": p["shape"], "dtype": _dtype(eqn)}
+    return ("random_bits", options) if len(eqn.outvars) == 1 else None
 
 
 def _pool(op: str) -> Callable[[Any, Params], Call | None]:
@@ -109,6 +149,22 @@ _SINGLE: dict[str, Callable[[Any, Params], Call | None]] = {
     **{name: _scatter(name) for name in SCATTERS},
     **{name: _index_of(name) for name in ("argmax", "argmin")},
     **{f"reduce_window_{name}": _pool(f"{name}_pool") for name in ("max", "min", "sum")},
+    **{name: _renaming(name, **{k: k for k in keys}) for name, keys in LINEAR_ALGEBRA.items()},
+    **{name: _renaming(name) for name in ("conj", "random_unwrap", "random_fold_in")},
+    **{name: _new_keys(name) for name in ("random_seed", "random_wrap")},
+    "random_split": _renaming("random_split", shape="shape"),
+    "random_bits": _random_bits,
+    "random_gamma": _renaming("random_gamma", log_space="log_space"),
+    "random_poisson": lambda eqn, p: ("random_poisson", {"dtype": _dtype(eqn)}),
+    "fft": lambda eqn, p: (
+        "fft",
+        {"kind": lax.FftType(p["fft_type"]).name.lower(), "lengths": p["fft_lengths"]},
+    ),
+    "approx_top_k": lambda eqn, p: (
+        "approx_top_k",
+        {"largest": p["is_max_k"], "settings": [p[key] for key in _APPROXIMATE_TOP_K]},
+    ),
+    "ragged_dot_general": _ragged_dot,
     mark_p.name: lambda eqn, p: (p["op"].name, dict(p["op"].options)),
     "optimization_barrier": _renaming("barrier"),
     "dot_general": _dot,
@@ -144,7 +200,7 @@ _SINGLE: dict[str, Callable[[Any, Params], Call | None]] = {
 def single_op(name: str, eqn: Any) -> Call | None:
     """The one op that does what the equation does, if there is one."""
     name = _RENAMED.get(name, name)
-    if name in SIMPLE_ELEMENTWISE:
+    if name in _WITHOUT_OPTIONS:
         return (name, {}) if all(value is None for value in eqn.params.values()) else None
     return _SINGLE[name](eqn, eqn.params) if name in _SINGLE else None
 

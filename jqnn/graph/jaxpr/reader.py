@@ -17,6 +17,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values, on_host
 from jqnn.graph.calls import OpCall, call_p
 from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.jaxpr.expansions import expansion
 from jqnn.graph.jaxpr.primitives import (
     COMPOUND,
     Call,
@@ -36,9 +37,14 @@ _WRAPPERS = {
 }
 # Primitives that return their inputs, and matter only to gradients, placement or the compiler.
 _IDENTITIES = (
-    *("copy", "stop_gradient", "name"),
+    *("copy", "stop_gradient", "name", "random_clone"),
     *("device_put", "sharding_constraint", "reshard", "mesh_cast"),
 )
+_OWN_GRADIENTS = (
+    *("stop_gradient", "scan", "while", "cond"),
+    *("custom_linear_solve", "call_hi_primitive"),
+)
+_PLATFORMS = frozenset({"cpu", "cuda", "rocm", "tpu"})
 _CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
 
 
@@ -89,7 +95,7 @@ def operations(jaxpr: Any) -> Iterator[tuple[str, list[Type]]]:
 def _is_kept(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name not in ("custom_jvp_call", "custom_vjp_call"):
-        return name in ("stop_gradient", "scan", "while", "cond")
+        return name in _OWN_GRADIENTS
     if any(op in _CONTRACTIONS.values() for op, _ in operations(eqn.params[_WRAPPERS[name]])):
         warn(
             "a custom_jvp or custom_vjp of the model holds a convolution or matmul. Training has "
@@ -97,6 +103,18 @@ def _is_kept(eqn: Any) -> bool:
         )
         return False
     return True
+
+
+def _expanded(name: str, eqn: Any) -> Any:
+    """A jaxpr of plainer steps that stands for the equation, if there is one."""
+    platforms = eqn.params.get("branches_platforms") if name == "cond" else None
+    if platforms and platforms[-1] is None:
+        named = {platform for each in platforms[:-1] for platform in each}
+        return None if named & _PLATFORMS else eqn.params["branches"][-1]
+    if (function := expansion(name, eqn)) is None:
+        return None
+    types = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
+    return jax.make_jaxpr(lambda *operands: function(*operands))(*types)
 
 
 class _Reader:
@@ -167,6 +185,10 @@ class _Reader:
             return [self._called(call, type_of(eqn.outvars[0]), inputs)]
         if eqn.primitive is call_p:
             return [self._called(eqn.params["call"], type_of(eqn.outvars[0]), inputs)]
+        if (jaxpr := _expanded(name, eqn)) is not None:
+            return self.inline(jaxpr, inputs[name == "cond" :], self.builder.scope)
+        if name == "custom_linear_solve":
+            return self._solved(eqn, inputs)
         if name in COMPOUND and (results := COMPOUND[name](self.builder, eqn, inputs)):
             return results
         op, options = (
@@ -174,10 +196,19 @@ class _Reader:
             or single_op(name, eqn)
             or foreign_op(eqn, self._keeps_sizes)
         )
+        return self._node(op, inputs, eqn, {key: plain(each) for key, each in options.items()})
+
+    def _node(self, op: str, inputs: list[int], eqn: Any, options: dict[str, Any]) -> list[int]:
         outputs = [self.new(var) for var in eqn.outvars]
-        options = {key: plain(option) for key, option in options.items()}
         self.builder.add(Node(op, tuple(inputs), tuple(outputs), options, self.builder.scope))
         return outputs
+
+    def _solved(self, eqn: Any, inputs: list[int]) -> list[int]:
+        """The solver stays one step, so that the matrix of an equation is not taken for a layer."""
+        counts, body = eqn.params["const_lengths"], self.subgraph(eqn.params["jaxprs"].solve)
+        first = counts.matvec + counts.vecmat
+        own = [*inputs[first : first + counts.solve], *inputs[sum(counts) :]]
+        return self._node("call", own, eqn, {"body": body})
 
     def _kept(self, eqn: Any, jaxpr: Any, inputs: list[int]) -> list[int]:
         reader = _Reader(self.values, self._captured)
@@ -189,10 +220,8 @@ class _Reader:
             alone = jaxpr.replace(constvars=[], invars=[*places], outvars=eqn.outvars, eqns=[eqn])
             return jax.core.eval_jaxpr(alone, [], *(given[i] for i in places.values()))
 
-        outputs = [self.new(var) for var in eqn.outvars]
         options = {"primitive": eqn.primitive.name, "call": call, "params": (), "computes": body}
-        self.builder.add(Node(FOREIGN, tuple(inputs), tuple(outputs), options, self.builder.scope))
-        return outputs
+        return self._node(FOREIGN, inputs, eqn, options)
 
     def _called(self, call: OpCall, result: Type, leaves: list[int]) -> int:
         """One of the graph's own ops, whose operands a jaxpr holds as separate arrays."""
