@@ -8,4 +8,4 @@ default:
   rescale: awq
 
 rules:
-  - {match: ":head", weights: {dtype: int8, rounding: nearest}}
+  - {match: ":head", weights: {dtype: int8, bits: 8, rounding: nearest}}

@@ -6,4 +6,4 @@ default:
   correct_bias: false
 
 rules:
-  - {match: ":head", weights: {dtype: int8}}
+  - {match: ":head", weights: {dtype: int8, bits: 8}}

@@ -8,4 +8,4 @@ default:
   correct_bias: false
 
 rules:
-  - {match: ":head", weights: {dtype: int8, symmetric: true, granularity: channel}}
+  - {match: ":head", weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel}}

@@ -17,8 +17,9 @@ from jqnn.graph.passes.placement import Coding
 from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
 from jqnn.workflows.distributed import Peers, Shards
+from jqnn.workflows.effects import require_effects
 from jqnn.workflows.mixed_plan import needs_data
-from jqnn.workflows.plan import Plan, Planner, Purpose
+from jqnn.workflows.plan import Plan, Planner, Purpose, compensated_layers
 from jqnn.workflows.probe import Needs, Probe, Statistics
 from jqnn.workflows.recipe import Recipe
 from jqnn.workflows.shapes import Tracer
@@ -40,11 +41,19 @@ class Calibration(NamedTuple):
 
 
 class Calibrator:
-    """Calibrates one model for several recipes, on as many sets of batches as it is given."""
+    """Calibrates one model for several recipes, on as many sets of batches as it is given.
+
+    `review` sees the plans before any batch runs, and may refuse them.
+    """
 
     def __init__(
-        self, tracer: Tracer, recipes: Sequence[Recipe], purpose: Purpose = "model"
+        self,
+        tracer: Tracer,
+        recipes: Sequence[Recipe],
+        purpose: Purpose = "model",
+        review: Callable[[Sequence[Plan]], None] | None = require_effects,
     ) -> None:
+        self._review = review
         self._tracer, self._recipes, self._purpose = tracer, recipes, purpose
         self._main: _Stage | None = None
 
@@ -121,6 +130,8 @@ class Calibrator:
                 f"batch {index} has new sizes, with which the model runs other ops than before. "
                 "Name the sizes that vary in shapes=, or give batches of one shape"
             )
+        if self._main is None and self._review is not None:
+            self._review(stage.plans)
         if traced is self._tracer.traced:
             self._main = stage
         return stage
@@ -146,17 +157,6 @@ class Calibrator:
 
 def keeps_samples(plan: Plan) -> bool:
     return bool(compensated_layers(plan)) or any(needs_data(plan.settings[n]) for n in plan.mixed)
-
-
-def compensated_layers(plan: Plan) -> list[str]:
-    """The layers with `rounding: gptq`. A weight that several share has no one input to suit."""
-    return [
-        name
-        for name, layer in plan.layers.items()
-        if plan.settings[name].weights.rounding == "gptq"
-        and len(plan.traced.graph.readers[layer.operands[1]]) == 1
-        and layer not in plan.placement.tables.values()
-    ]
 
 
 class _Stage:

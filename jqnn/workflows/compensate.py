@@ -18,8 +18,8 @@ from jqnn.graph.passes.rules import group_count
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import Runner
 from jqnn.graph.signature import Signature
-from jqnn.workflows.calibrate import Calibration, compensated_layers
-from jqnn.workflows.plan import Plan
+from jqnn.workflows.calibrate import Calibration
+from jqnn.workflows.plan import Plan, compensated_layers
 from jqnn.workflows.probe import geometry_of
 
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # that `observer: mse` tries

@@ -74,7 +74,7 @@ class Planner:
 
 class Plan:
     def __init__(self, planner: Planner, recipe: Recipe) -> None:
-        self._planner, self.recipe = planner, recipe
+        self._planner, self.recipe, self.purpose = planner, recipe, planner.purpose
         self.roles = planner.equalized(frozenset())[2].roles
         self.settings = layer_settings(recipe, self.roles, planner.purpose != "entry point")
         equalized = frozenset(n for n, s in self.settings.items() if s.equalize and not s.skip)
@@ -121,6 +121,12 @@ class Plan:
         diagnose.warn_of_float_weights(
             explained, values, unasked, {*decided, *self.placement.tables}
         )
+
+    @functools.cached_property
+    def equalized(self) -> frozenset[str]:
+        """The layers whose weights equalization has changed."""
+        before = self._planner.equalized(frozenset())[2].layers
+        return frozenset(n for n, s in self._inventory.layers.items() if s.node != before[n].node)
 
     @property
     def has_ranges(self) -> bool:
@@ -207,6 +213,17 @@ class Plan:
         if is_deep and can_overflow(self.rounded(layer, 1.0, self.weight_clip(layer))):
             return "its sums could overflow int32"
         return ""
+
+
+def compensated_layers(plan: Plan) -> list[str]:
+    """The layers with `rounding: gptq`. A weight that several share has no one input to suit."""
+    return [
+        name
+        for name, layer in plan.layers.items()
+        if plan.settings[name].weights.rounding == "gptq"
+        and len(plan.traced.graph.readers[layer.operands[1]]) == 1
+        and layer not in plan.placement.tables.values()
+    ]
 
 
 def _coding(settings: Any) -> Coding:

@@ -19,9 +19,10 @@ from jqnn.graph.qmodel import QModel
 from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.compensate import compensate
 from jqnn.workflows.distributed import Peers
+from jqnn.workflows.effects import require_effects
 from jqnn.workflows.mix import Fits, Mixer
 from jqnn.workflows.models import traceable
-from jqnn.workflows.plan import Purpose
+from jqnn.workflows.plan import Plan, Purpose
 from jqnn.workflows.recipe import Recipe, as_recipe, layer_settings
 from jqnn.workflows.shapes import Tracer
 
@@ -66,12 +67,13 @@ def _quantized(model: Any, variables: Any, recipe: Recipe, peers: Peers, **data:
         model: Any, batches: Any, inputs: Any, shapes: Any, constraints: Any, purpose: Purpose
     ) -> Calibration:
         tracer = Tracer(traceable(model, variables), shapes, constraints or ())
-        return Calibrator(tracer, [recipe], purpose)(batches, inputs, peers)[0]
+        review = require_effects if purpose == "model" else None
+        return Calibrator(tracer, [recipe], purpose, review)(batches, inputs, peers)[0]
 
     if not isinstance(model, Mapping) or callable(model):
         return build(calibrated(model, **data, purpose="model"))
     given = _by_entry(model, **data)
-    mixers, fits, names = {}, Fits(), list[str]()
+    mixers, fits, plans = {}, Fits(), list[Plan]()
     for name, arguments in given.items():
         try:
             calibration = calibrated(model[name], **arguments, purpose="entry point")
@@ -79,8 +81,10 @@ def _quantized(model: Any, variables: Any, recipe: Recipe, peers: Peers, **data:
             error.args = (f"entry point {name!r}: {error}",)
             raise
         mixers[name] = _calibrated_mixer(calibration, fits)
-        names += calibration.plan.settings
-    layer_settings(recipe, names)  # a rule has to fit a layer of one of them
+        plans.append(calibration.plan)
+    # A rule has to fit a layer of one of them, and a setting has to have an effect in one.
+    layer_settings(recipe, [name for plan in plans for name in plan.settings])
+    require_effects(plans)
     return EntryPoints({name: mixer.model() for name, mixer in mixers.items()})
 
 

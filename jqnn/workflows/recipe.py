@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -86,7 +86,7 @@ class Rule(Settings, frozen=True, kw_only=True):
 
 
 _CODES: dict[str, Any] = {"dtype": "int8", "bits": 8, "clip": 1.0, "learn": True}
-_BASE = Settings(
+DEFAULTS = Settings(
     skip=False,
     correct_bias=True,
     equalize=False,
@@ -176,21 +176,50 @@ class Roles(NamedTuple):
     embeddings: Sequence[str] = ()
     heads: Sequence[str] = ()  # the layers that score each entry of an embedding table
 
+    @property
+    def ends(self) -> dict[str, Sequence[str]]:
+        ends = {":first": self.layers[:1], ":last": self.layers[-1:]}
+        return ends | {":head": self.heads, ":embeddings": self.embeddings}
+
+    def matched(self, rule: Rule) -> Sequence[str]:
+        if rule.match in self.ends:
+            return self.ends[rule.match]
+        return list(filter(rule.matches, dict.fromkeys((*self.layers, *self.embeddings))))
+
 
 def layer_settings(
     recipe: Recipe, names: Roles | Iterable[str], is_whole: bool = True
 ) -> dict[str, Any]:
     """The complete `Settings` of each layer. In a whole model, each rule has to fit some layer."""
-    layers, embeddings, heads = names if isinstance(names, Roles) else Roles(list(names))
-    settings = dict.fromkeys((*layers, *embeddings), _merged(_BASE, recipe.default))
-    ends = {":first": layers[:1], ":last": layers[-1:], ":head": heads, ":embeddings": embeddings}
+    *_, (_, _, settings) = sections(recipe, names, is_whole)
+    return settings
+
+
+def sections(
+    recipe: Recipe, names: Roles | Iterable[str], is_whole: bool = True
+) -> Iterator[tuple[Settings, Sequence[str], dict[str, Any]]]:
+    """The default and each rule, with the layers that it fits and all settings once it holds."""
+    roles = names if isinstance(names, Roles) else Roles(list(names))
+    settings = dict.fromkeys((*roles.layers, *roles.embeddings), _merged(DEFAULTS, recipe.default))
+    yield recipe.default, list(settings), settings
     for index, rule in enumerate(recipe.rules):
-        matched = ends.get(rule.match, list(filter(rule.matches, settings)))
-        if is_whole and not matched and rule.match not in ends:
+        matched = roles.matched(rule)
+        if is_whole and not matched and rule.match not in roles.ends:
             hint = suggest(rule.match, settings) or "The model has no layers."
             raise ValueError(f"recipe rules[{index}]: match={rule.match!r} fits no layer. {hint}")
-        settings |= {name: _merged(settings[name], rule) for name in matched}
-    return settings
+        settings = settings | {name: _merged(settings[name], rule) for name in matched}
+        yield rule, matched, settings
+
+
+def dotted(settings: _Section, prefix: str = "") -> dict[str, Any]:
+    """The settings that are given, as in `{"weights.bits": 4}`."""
+    found = {}
+    for name, value in msgspec.structs.asdict(settings).items():
+        if isinstance(value, _Section):
+            found |= dotted(value, f"{name}.")
+        elif value is not UNSET and name != "match":
+            found[prefix + name] = value
+    return found
 
 
 def code_bits(settings: Any) -> int | None:
@@ -226,7 +255,8 @@ def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Rec
     """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
     content, current = recipe.to_dict(), layer_settings(recipe, roles)
     names = list(current)
-    wanted = {n: overlaid(msgspec.to_builtins(current[n]), changes.get(n, {})) for n in names}
+    given = {name: msgspec.convert(changes.get(name, {}), Settings) for name in names}
+    wanted = {name: msgspec.to_builtins(_merged(current[name], given[name])) for name in names}
     # A name also matches the layers within it, whose own rules come later.
     for name in sorted(names):
         if change := _difference(msgspec.to_builtins(current[name]), wanted[name]):
@@ -238,6 +268,17 @@ def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Rec
     return Recipe.from_dict(content)
 
 
+def with_default(recipe: Recipe, change: Settings) -> Recipe:
+    """`recipe`, with its default changed as a rule would change it."""
+    old, given = _merged(DEFAULTS, recipe.default), msgspec.to_builtins(change)
+    given.pop("match", None)
+    content = overlaid(
+        overlaid(msgspec.to_builtins(recipe.default), given),
+        _difference(msgspec.to_builtins(old), msgspec.to_builtins(_merged(old, change))),
+    )
+    return msgspec.structs.replace(recipe, default=msgspec.convert(content, Settings))
+
+
 def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as dicts, one over the other."""
     inner = {k: overlaid(base.get(k, {}), v) for k, v in change.items() if isinstance(v, Mapping)}
@@ -245,7 +286,10 @@ def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, An
 
 
 def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """What turns `old` into `new`. It spells out whatever a change would imply otherwise."""
     changed = {key: value for key, value in new.items() if value != old.get(key)}
+    for key, implied in (("dtype", "bits"), ("block_size", "granularity")):
+        changed |= {implied: new[implied]} if key in changed else {}
     return {k: _difference(old[k], v) if isinstance(v, Mapping) else v for k, v in changed.items()}
 
 
@@ -265,7 +309,7 @@ def _implied(base: Any, changed: Mapping[str, Any]) -> dict[str, Any]:
     """What has to change too, for a setting to have any effect."""
     implied: dict[str, Any] = {"granularity": "block"} if "block_size" in changed else {}
     old, new = format_of(base.dtype), format_of(changed.get("dtype", base.dtype))
-    if new.bits != old.bits:
+    if new.bits != old.bits or not new.is_integer:
         implied["bits"] = new.bits
     elif old.is_integer and changed.get("bits", 0) > old.bits:
         implied["dtype"] = "uint8" if base.dtype.startswith("u") else "int8"

@@ -1,20 +1,22 @@
 """Which layers need their bits: `sensitivity`, and `search_recipe` on the same measurements."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
 from jqnn._util import PathLike
 from jqnn.core import checks
 from jqnn.graph.layers import held_by_layers
 from jqnn.graph.qmodel import QModel, parts
+from jqnn.workflows import effects
 from jqnn.workflows.calibrate import Calibration, Calibrator
 from jqnn.workflows.models import traceable
 from jqnn.workflows.quantize import build
-from jqnn.workflows.recipe import Recipe, as_recipe, with_layers
+from jqnn.workflows.recipe import Recipe, Settings, as_recipe, dotted, with_layers
 from jqnn.workflows.scoring import Metric, Scorer, kept
 from jqnn.workflows.shapes import Tracer
 from jqnn.workflows.sweeps import Sweep, axes_of, nested
@@ -40,27 +42,49 @@ def sensitivity(
     """A `sweep` in which one layer at a time takes the settings of `over`.
 
     By default that is `{"weights.bits": [4]}`. The first axis of the result is `"layer"`, from
-    the layer that costs the outputs the most to the one that costs them the least.
+    the layer that costs the outputs the most to the one that costs them the least. A layer that
+    would not read the settings has no row.
     """
     axes = axes_of({"weights.bits": [4]} if over is None else over)
     study = _Study(model, batches, recipe, variables, inputs, shapes, constraints)
     scorer = study.scorer(evaluation, metric, chunk_size)
-    shape = (len(study.units), *map(len, axes.values()))
-    recipes = np.empty(shape, object)
-    for at in np.ndindex(shape[1:]):
-        change = nested({key: axes[key][i] for key, i in zip(axes, at, strict=True)})
-        recipes[:, *at] = [study.recipe({unit: change}) for unit in study.units]
-    if all(each == study.recipe({}) for each in recipes.flat):
+    changes = [nested(dict(zip(axes, at, strict=True))) for at in itertools.product(*axes.values())]
+    tried = [study.recipe({unit: change}) for unit in study.units for change in changes]
+    if all(each == study.recipe({}) for each in tried):
         raise ValueError(f"over={axes} changes no layer: the recipe has those settings already")
-    scores = scorer.of_calibrations(study.calibrations(list(recipes.flat)), recipes.size)
+    units = _affected(study.units, changes, iter(study.calibrations(tried)))
+    calibrations = [each for own in units.values() for each in own]
+    shape = (len(units), *map(len, axes.values()))
+    recipes = np.array([effects.pruned(each.plan) for each in calibrations]).reshape(shape)
+    scores = scorer.of_calibrations(calibrations, recipes.size)
     noise = -np.array([score.sqnr_db for score in scores]).reshape(shape[0], -1).mean(1)
     order = np.argsort(-noise, kind="stable")
 
     def arranged(*values: Any) -> np.ndarray:
         return np.array(values).reshape(*shape, *np.shape(values[0]))[order]
 
-    names = tuple(list(study.units)[index] for index in order)
+    names = tuple(list(units)[index] for index in order)
     return Sweep({"layer": names, **axes}, recipes[order], *jax.tree.map(arranged, *scores))
+
+
+def _affected(
+    units: Mapping[str, list[str]], changes: Sequence[Any], calibrations: Iterator[Calibration]
+) -> dict[str, list[Calibration]]:
+    """For each unit that reads all the changes, its calibration with each."""
+    found, refusals = {}, []
+    for unit, names in units.items():
+        own = list(itertools.islice(calibrations, len(changes)))
+        unused = [
+            f"over[{key!r}]={value!r} has no effect on any one layer: {why}"
+            for change, each in zip(changes, own, strict=True)
+            for key, value in dotted(msgspec.convert(change, Settings)).items()
+            if (why := effects.why_unused(each.plan, names, key, value))
+        ]
+        found |= {} if unused else {unit: own}
+        refusals += unused
+    if not found:
+        raise ValueError(refusals[0])
+    return found
 
 
 def search_recipe(
@@ -139,11 +163,11 @@ class _Study:
         shapes: Any,
         constraints: Sequence[str],
     ) -> None:
-        self._base, self._model = as_recipe(recipe), traceable(model, variables)
+        base, self._model = as_recipe(recipe), traceable(model, variables)
         self._batches, self._inputs = kept(batches), inputs
         self._tracer = Tracer(self._model, shapes, constraints)
-        plan = Calibrator(self._tracer, [self._base])(self._batches, inputs)[0].plan
-        self._roles = plan.roles
+        plan = Calibrator(self._tracer, [base])(self._batches, inputs)[0].plan
+        self._base, self._roles = effects.pruned(plan), plan.roles
         by_weight: dict[int, list[str]] = {}
         for name in filter({**plan.layers, **plan.mixed}.__contains__, plan.roles.layers):
             layer = plan.layers.get(name) or plan.mixed[name].node
@@ -162,7 +186,7 @@ class _Study:
         return with_layers(self._base, self._roles, by_layer)
 
     def calibrations(self, recipes: Sequence[Recipe]) -> list[Calibration]:
-        return Calibrator(self._tracer, recipes)(self._batches, self._inputs)
+        return Calibrator(self._tracer, recipes, review=None)(self._batches, self._inputs)
 
 
 def _with_layers_of(qmodel: QModel, other: QModel, names: Sequence[str]) -> QModel:

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
 from jqnn._text import table
 from jqnn._util import PathLike
 from jqnn.core import checks
+from jqnn.workflows import effects
 from jqnn.workflows.calibrate import Calibrator
 from jqnn.workflows.models import traceable
-from jqnn.workflows.recipe import Recipe, Settings, as_recipe, overlaid
+from jqnn.workflows.plan import Plan
+from jqnn.workflows.recipe import Recipe, Rule, Settings, as_recipe, dotted, overlaid, with_default
 from jqnn.workflows.scoring import Metric, Scorer, kept
 from jqnn.workflows.settings_file import convert
 from jqnn.workflows.shapes import Tracer
@@ -83,10 +86,16 @@ def sweep(
     points = [dict(zip(axes, at, strict=True)) for at in np.ndindex(shape)]
     first = [point for point in points if point.get(_CALIBRATION, 0) == 0]
     base = as_recipe(recipe)
-    recipes = [_changed(base, {key: axes[key][i] for key, i in p.items()}) for p in first]
+    changes = [_Change(base, {key: axes[key][i] for key, i in p.items()}) for p in first]
+    recipes = list[Recipe]()
+
+    def review(plans: Sequence[Plan]) -> None:
+        _require_effects(changes, plans)
+        recipes[:] = map(effects.pruned, plans)
 
     original, batches = traceable(model, variables), kept(batches)
-    calibrator = Calibrator(Tracer(original, shapes, constraints), recipes)
+    tracer = Tracer(original, shapes, constraints)
+    calibrator = Calibrator(tracer, [change.recipe for change in changes], review=review)
     runs: Any = (calibrator(each, inputs) for each in ([batches] if sets is None else sets))
     runs = itertools.chain([next(runs)], runs)  # its errors say the most, so it comes first
     scorer = Scorer(
@@ -128,20 +137,47 @@ def nested(point: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in point.items():
         section, _, name = key.partition(".")
         own = {section: {name: value} if name else value}
-        convert(own, Settings, f"over[{key!r}]")
-        settings = overlaid(settings, own)
+        checked = convert(own, Settings, f"over[{key!r}]")
+        if twice := dotted(checked).keys() & dotted(msgspec.convert(settings, Settings)).keys():
+            raise ValueError(f"over gives {min(twice)!r} twice")
+        settings = overlaid(settings, msgspec.to_builtins(checked))
     return settings
 
 
-def _changed(recipe: Recipe, point: Mapping[str, Any]) -> Recipe:
-    """A setting for all layers changes the default, so that the recipe's own rules still hold."""
-    content = as_recipe(point.get(_RECIPE, recipe)).to_dict()
-    for key, value in point.items():
-        match, _, path = key.rpartition(":")
-        if match:
-            content["rules"].append({"match": match, **nested({path: value})})
-        elif key in content:
-            content[key] = value
-        elif key not in (_CALIBRATION, _RECIPE):
-            content["default"] = overlaid(content["default"], nested({key: value}))
-    return Recipe.from_dict(content)
+class _Change:
+    """One combination. A setting for all layers changes the default, so the rules still hold."""
+
+    def __init__(self, recipe: Recipe, point: Mapping[str, Any]) -> None:
+        content = as_recipe(point.get(_RECIPE, recipe)).to_dict()
+        by_match = dict[str, dict[str, Any]]({"": {}})
+        for key, value in point.items():
+            match, _, path = key.rpartition(":")
+            if key not in (*content, _CALIBRATION, _RECIPE):
+                by_match.setdefault(match, {})[path] = value
+        content |= {key: point[key] for key in ("default", "rules") if key in point}
+        self.base = Recipe.from_dict(content)
+        self._own = {k: point[k] for k in content if k in point and k not in ("default", "rules")}
+        self._rules = [
+            msgspec.convert({"match": match, **nested(own)}, Rule)
+            for match, own in by_match.items()
+        ]
+        changed = with_default(Recipe.from_dict(content | self._own), self._rules[0])
+        self.recipe = msgspec.structs.replace(changed, rules=(*changed.rules, *self._rules[1:]))
+
+    def require_effects(self, plan: Plan) -> None:
+        for rule in self._rules:
+            names = plan.roles.matched(rule) if rule.match else plan.settings
+            for key, value in (dotted(rule) | ({} if rule.match else self._own)).items():
+                if why := effects.why_unused(plan, names, key, value):
+                    key = f"{rule.match}:{key}" if rule.match else key
+                    raise ValueError(f"over[{key!r}]={value!r} has no effect: {why}")
+
+
+def _require_effects(changes: Sequence[_Change], plans: Sequence[Plan]) -> None:
+    """A swept value has to count in every row, and the recipe's own settings in one."""
+    by_base: dict[Recipe, list[dict[effects.Place, str]]] = {}
+    for change, plan in zip(changes, plans, strict=True):
+        change.require_effects(plan)
+        by_base.setdefault(change.base, []).append(effects.ignored([plan], plan.recipe))
+    for base, (first, *others) in by_base.items():
+        effects.refuse(base, {p: why for p, why in first.items() if all(p in o for o in others)})

@@ -1,5 +1,6 @@
 """`prepare_qat`, and the pure functions that it gives."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from jqnn.graph.qmodel import QModel
 from jqnn.graph.run import Runner
 from jqnn.graph.trace import retrace
 from jqnn.workflows.calibrate import Calibration, Calibrator
+from jqnn.workflows.effects import require_effects
 from jqnn.workflows.plan import Plan, Planner
 from jqnn.workflows.recipe import Recipe, as_recipe
 from jqnn.workflows.shapes import Tracer
@@ -57,11 +59,13 @@ def prepare_qat(
             `deterministic` are found without it.
         seed: Starts the random numbers for dropout, unless the model holds its own.
     """
-    content, seed = as_recipe(recipe).to_dict(), checks.integer("seed", seed)
+    given, seed = as_recipe(recipe), checks.integer("seed", seed)
+    content = given.to_dict()
     recipe = Recipe.from_dict(content | {"rules": [*content["rules"], {"match": "*", **_UNUSED}]})
     found = modes(model, variables, flags)
     tracer = Tracer(found.evaluated(found.params, found.state), shapes, constraints)
-    (calibration,) = Calibrator(tracer, [recipe], "training")(batches, inputs)
+    review = functools.partial(require_effects, recipe=given)
+    (calibration,) = Calibrator(tracer, [recipe], "training", review)(batches, inputs)
     return QAT(found, calibration, seed)
 
 
