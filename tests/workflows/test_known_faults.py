@@ -26,7 +26,7 @@ def converted(model, params, x):
     params=[
         pytest.param(calibrated("w8a8"), id="nearest"),
         pytest.param(
-            calibrated({"default": {"equalize": True, "weights": {"rounding": "gptq"}}}),
+            calibrated({"default": {"weights": {"rounding": "gptq"}}}),
             id="gptq",
             marks=pytest.mark.thorough,
         ),
