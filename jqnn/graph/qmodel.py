@@ -22,7 +22,8 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import Layer, Layers, held_by_layers
 from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
-from jqnn.graph.summary import Call, Summary, summarize
+from jqnn.graph.summary import Summary, summarize
+from jqnn.graph.work import Call
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import written
 
@@ -106,7 +107,7 @@ class QModel:
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
         held = {node.layer: list(map(get, values)) for node, values in held_by_layers(graph)}  # type: ignore[arg-type]
-        return summarize(graph, self._program.signature, calls, self.nbytes, held)
+        return summarize(graph, self._program.signature, calls, self._constants, self.nbytes, held)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))

@@ -2,20 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jqnn._text import byte_size, table
 from jqnn.core.packing import packed_width
-from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import kernel_shape
-from jqnn.graph.passes import control
 from jqnn.graph.signature import Signature
+from jqnn.graph.work import Call, input_dtype, steps
 
 _MOST_FLOAT_ROWS = 20
-
-Call = tuple[Node, list[Any], list[Any]]  # with the shapes and types of its inputs and results
+_OPS = {"map": "elementwise", "call": "linear_solve"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +49,7 @@ class Summary:
     nbytes: int
     multiply_adds: int
     integer_share: float  # of the multiply-adds, from 0 to 1
+    has_open_loops: bool = False  # whose length depends on data, so that they count as one step
 
     def __repr__(self) -> str:
         header = (
@@ -81,8 +80,12 @@ class Summary:
             f"{len(self.layers)} layers, {byte_size(self.nbytes)}. {share:.1%} of "
             f"{self.multiply_adds:,} multiply-adds are in integers, for {', '.join(self.inputs)}.",
         ]
+        if self.has_open_loops:
+            lines.append("A loop whose length depends on the data counts as one step.")
         if not self.float_ops:
-            return "\n".join([*lines, "Nothing stayed float."])
+            is_whole = self.integer_share == 1 or not self.multiply_adds
+            rest = "The others are in layers whose inputs or weights are no integers."
+            return "\n".join([*lines, "Nothing stayed float." if is_whole else rest])
         floats = _float_rows(self.float_ops)
         return "\n".join(
             [*lines, "", "Stayed float:", table(("where", "op", "count", "reason"), floats)]
@@ -105,47 +108,31 @@ def summarize(
     graph: Graph,
     signature: Signature,
     calls: Sequence[Call],
+    constants: Mapping[int, Any],
     nbytes: int,
     held: Mapping[str, Sequence[Any]],
 ) -> Summary:
     """`held` has each layer's weight first, then its bias and the like."""
-    by_node = {id(call[0]): call for call in calls}
-    layers, float_ops, total, integer, place = [], [], 0, 0, "at the start"
-    for node, times in _with_repeats(graph, dict(signature.example)):
-        if id(node) not in by_node:
-            continue
-        _, inputs, results = by_node[id(node)]
-        work = times * _multiply_adds(node, inputs, results)
-        total += work
-        integer += work if _is_on_integers(node, inputs) else 0
+    layers, float_ops, place = [], [], "at the start"
+    found = list(steps(graph, calls, constants, dict(signature.example)))
+    for (node, inputs, results), work, _ in found:
         if node.layer:
-            layers.append(_layer(node, inputs, results, work, held[node.layer]))
+            layers.append(_layer(node, inputs, results, work.total, held[node.layer]))
             place = f"after {node.layer}"
-        if node.why_float:
-            op = "elementwise" if node.op == "map" else node.options.get("primitive", node.op)
-            float_ops.append(FloatOp(node.layer or node.scope or place, op, node.why_float, work))
-    shown = tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs())
-    share = integer / total if total else 0.0
-    return Summary(shown, tuple(layers), tuple(float_ops), nbytes, total, share)
-
-
-def _with_repeats(graph: Graph, sizes: Sizes, times: int = 1) -> Iterator[tuple[Node, int]]:
-    """A scan counts every step, a while loop one step, and each branch once."""
-    for node in graph.nodes:
-        yield node, times
-        for body in node.subgraphs if node.op in control.OPS else ():
-            steps = resolve(node.options.get("length", 1), sizes)
-            yield from _with_repeats(body, sizes, times * steps)
-
-
-def _input_dtype(node: Node, inputs: list[Any]) -> str:
-    return str((node.options.get("codes") or [inputs[0].dtype])[0])
-
-
-def _is_on_integers(node: Node, inputs: list[Any]) -> bool:
-    if node.op in ("mixed.linear", "mixed.conv"):
-        return "int" in _input_dtype(node, inputs) and inputs[1].qparams.format.is_integer
-    return not node.why_float
+        if node.why_float or (work.integer < work.total and not node.layer):
+            op = _OPS.get(node.op, node.options.get("primitive", node.op))
+            why = node.why_float or "its operands are no integers"
+            float_ops.append(FloatOp(node.layer or node.scope or place, op, why, work.total))
+    total, integer = (sum(step.work[side] for step in found) for side in range(2))
+    return Summary(
+        tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs()),
+        tuple(layers),
+        tuple(float_ops),
+        nbytes,
+        total,
+        integer / total if total else 0.0,
+        any(step.is_open and step.work.total for step in found),
+    )
 
 
 def _layer(
@@ -153,16 +140,8 @@ def _layer(
 ) -> LayerSummary:
     # A float layer in a loop may compute its weight there.
     w = inputs[1] if held[0] is None else held[0]
-    dtypes = _input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
+    dtypes = input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
     parts = (t for t in (w, *held[1:]) if t is not None)
     nbytes = sum(t.nbytes if hasattr(t, "nbytes") else t.size * t.dtype.itemsize for t in parts)
     shape = kernel_shape(node, w.shape)
     return LayerSummary(node.layer, node.base, shape, *dtypes, packed_width(w), nbytes, work)
-
-
-def _multiply_adds(node: Node, inputs: list[Any], results: list[Any]) -> int:
-    if node.base in ("conv", "linear"):
-        return results[0].size * math.prod(kernel_shape(node, inputs[1].shape)[:-1])
-    if node.base == "dot":
-        return results[0].size * math.prod(inputs[0].shape[a] for a in node.options["axes"][0][0])
-    return 0

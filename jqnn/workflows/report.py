@@ -115,8 +115,8 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
     def bits(qparams: Any) -> int | None:
         return None if qparams is None else int(qparams.bits.max())
 
-    def share(qparams: Any, clipped: float, size: float) -> float | None:
-        return None if qparams is None else float(clipped / max(size, 1))
+    def share(has_range: Any, clipped: float, size: float) -> float | None:
+        return float(clipped / max(size, 1)) if has_range else None
 
     codes = pair.quantized.options.get("codes")
     return LayerReport(
@@ -125,7 +125,9 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
         index=index,
         sqnr_alone_db=tally.errors.sqnr_db(0),
         sqnr_accumulated_db=tally.errors.sqnr_db(1),
-        input_clipped=share(pair.input_qparams, tally.inputs_clipped, tally.inputs),
+        input_clipped=share(
+            pair.input_qparams or pair.has_span, tally.inputs_clipped, tally.inputs
+        ),
         output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
         weight_bits=bits(getattr(pair.weight, "qparams", None)),
         input_bits=bits(pair.input_qparams) if codes is None else codes[2] or 8,

@@ -16,6 +16,7 @@ from jqnn.data.batches import example_count
 from jqnn.graph.builder import on_device
 from jqnn.graph.chunks import can_split
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.mixed_ops import InputCoding, rescaled
 from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner, prepare_all
@@ -122,7 +123,7 @@ class Meter:
                 y, alone, accumulated = (
                     as_far_as_it_matters(_reals(z), addend) for z in (y, alone, accumulated)
                 )
-            counts = (*_clipped(x, qparams), *_clipped(y, out))
+            counts = (*_clipped(*_rounded_input(x, qparams, pair, constants)), *_clipped(y, out))
             results = [_reals(alone), _reals(accumulated)]
             sums = fidelity.sums(y, results, rows, is_channels_last=True) if y.size else None
             tallies.append((sums, counts))
@@ -186,10 +187,23 @@ def _by_row(x: Array) -> Array:
     return jnp.atleast_1d(x.sum(tuple(range(1, x.ndim))))
 
 
+def _rounded_input(
+    x: Array, qparams: QParams | None, pair: Pair, constants: Mapping[Any, Any]
+) -> tuple[Array, QParams | None]:
+    """What a layer rounds, and to which codes. A mixed layer holds their range."""
+    if not pair.has_span:
+        return x, qparams
+    shift, gain, span = map(constants.get, pair.quantized.inputs[3:6])
+    x = rescaled(x, shift, gain)
+    return x, InputCoding(*pair.quantized.options["codes"]).rounded(x, span).qparams
+
+
 def _clipped(x: Array, qparams: QParams | None) -> tuple[Array, Array]:
     """How many values would round to a code past the range, and how many values there are."""
     outside = jnp.zeros(x.shape, bool)
-    if qparams is not None:
+    if qparams is not None and not qparams.format.is_integer:
+        outside = abs(as_float(x) / qparams.scale) > qparams.format.reach
+    elif qparams is not None:
         target = grid(fitted(qparams, x.shape), x.shape)
         steps, z = as_float(x) / as_float(target.scale), target.zero_point
         outside = (steps < as_float(target.low - z) - 0.5) | (

@@ -4,19 +4,27 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from jqnn.graph.builder import Values
-from jqnn.graph.dims import resolve
+from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.passes import control
 from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, coded_inputs, moves_values
 from jqnn.graph.run import FOREIGN, kind
+from jqnn.graph.work import OPAQUE, summed_product
 
 _SMALL_TABLE = 4096  # values: too few to be worth a warning
+_PRODUCTS = (
+    *CONTRACTIONS,
+    "ragged_dot",
+    "ragged_dot_general",
+    "conv_general_dilated",
+    "dot_general",
+)
 
 
 def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> Graph:
     """Set `why_float` on the nodes that compute in floats. `skipped` has the layers' reasons."""
-    from_codes = set[int]()
+    from_codes, producers = set[int](), _producers(graph)
 
     def explained(node: Node) -> Node:
         inputs = coded_inputs(node, values)
@@ -27,10 +35,16 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
         if node.layer in skipped:
             return node.replace(why_float=skipped[node.layer])
         if node.op not in control.OPS and computes_floats(node, values):
+            if summed_product(node, producers, values.shape):
+                return node.replace(why_float="it is a product written as a sum, not as a matmul")
             return node.replace(why_float=_reason(node, values, from_codes))
         return node
 
     return control.map_nodes(graph, explained)
+
+
+def _producers(graph: Graph) -> dict[int, Node]:
+    return {value: node for node in graph.walk() for value in node.outputs}
 
 
 def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
@@ -41,6 +55,20 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
     def is_weight(value: int) -> bool:
         return value in weights or values.is_weight(value)
 
+    def is_large(value: int) -> bool:
+        shape = values.shape(value)
+        return is_weight(value) and is_fixed(shape) and math.prod(shape) > _SMALL_TABLE
+
+    def has_weight(node: Node) -> bool:
+        if node.options.get("primitive", node.op) in _PRODUCTS:
+            return not node.layer and any(map(is_weight, node.operands))
+        if pair := summed_product(node, producers, values.shape):
+            # Rows against a matrix are a layer at any size.
+            is_matrix = values.shape(pair.output) not in map(values.shape, pair.operands)
+            return any(map(is_weight if is_matrix else is_large, pair.operands))
+        return node.op in (*OPAQUE, "call") and any(map(is_large, node.operands))
+
+    producers = _producers(graph)
     for node in graph.walk():
         steps: list[tuple[Sequence[int], Sequence[int]]] = []
         if node.op in control.OPS:
@@ -54,7 +82,7 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
                 yield node
         elif kind(node) in (Kind.MOVE, Kind.ELEMENTWISE):
             steps = [(node.operands[: 1 if kind(node) is Kind.MOVE else None], node.outputs)]
-        elif node.op in CONTRACTIONS and not node.layer and any(map(is_weight, node.operands)):
+        elif has_weight(node):
             yield node
         for sources, results in steps:
             if known.issuperset(sources):
@@ -81,6 +109,8 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
         return "the table is no embedding of whole rows, or is skipped or trained"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
+    if node.op == "ragged_dot":
+        return "jqnn has no integer op for a ragged product"
     if node.op in CONTRACTIONS:
         if any(map(values.is_weight, node.operands)):
             if not all(map(values.is_float, node.operands)):
