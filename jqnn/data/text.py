@@ -47,6 +47,8 @@ class Tokenizer:
         """The text of one sequence, without special tokens."""
         tokens = np.asarray(tokens)
         checks.rank("tokens", tokens, 1, "one sequence")
+        known = [t >= 0 and self._tokenizer.id_to_token(t) is not None for t in tokens.tolist()]
+        checks.require_all("tokens", tokens, known, "in the tokenizer's vocabulary")
         return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=True)
 
     def windows(self, path: PathLike, length: int, count: int | None = None) -> np.ndarray:

@@ -20,8 +20,8 @@ DEFAULT_RECIPE = "w8a8-dynamic"
 class LanguageModel(nnx.Module):
     """A decoder whose output head is its embedding table.
 
-    A token past the `context`, or past the cache's capacity, is an error. Where it cannot be,
-    because the position is traced, its logits are NaN.
+    A token outside the vocabulary, or past the `context` or the cache's capacity, is an error.
+    Where it cannot be, because it is traced, the logits of its sequence are NaN from there on.
 
     Attributes:
         context: The longest sequence that it takes.
@@ -37,7 +37,7 @@ class LanguageModel(nnx.Module):
         """`(batch, length)` tokens to float32 logits of shape `(batch, length, vocabulary)`."""
         tokens = self.checked(tokens)
         positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
-        x, _ = self._hidden(tokens, positions, [None] * self.cache_shape[0])
+        x, _ = self._hidden(self._rows(tokens), positions, [None] * self.cache_shape[0])
         return self._logits(x, positions < self.context)
 
     def step(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -49,7 +49,7 @@ class LanguageModel(nnx.Module):
             )
         held = 0 if checks.is_traced(cache[0].length) else int(np.asarray(cache[0].length).max())
         tokens = self.checked(tokens, held)
-        x, caches = self._hidden(tokens, cache[0].positions(tokens.shape[1]), cache)
+        x, caches = self._hidden(self._rows(tokens), cache[0].positions(tokens.shape[1]), cache)
         length = caches[0].length
         fits = (length <= self.context) & (length <= caches[0].capacity)
         return self._logits(x[:, -1:][:, 0], fits), tuple(caches)
@@ -61,6 +61,12 @@ class LanguageModel(nnx.Module):
         layers, heads, size = self.cache_shape
         dtype = self._table().dtype if dtype is None else dtype
         return tuple(KVCache.create(batch, capacity, heads, size, dtype) for _ in range(layers))
+
+    def _rows(self, tokens: Array) -> Array:
+        """A table gives NaN for a row past its end, but would count a negative one from there."""
+        rows = tokens if tokens.dtype.itemsize > 4 else tokens.astype(jnp.int32)
+        vocabulary = len(self._table())
+        return jnp.where((rows >= 0) & (rows < vocabulary), rows, vocabulary).astype(jnp.int32)
 
     def _table(self) -> Array:
         raise NotImplementedError
@@ -89,6 +95,13 @@ class LanguageModel(nnx.Module):
                 f"but the model takes 1 to {self.context} in all"
             )
         return tokens
+
+
+def int32_tokens(name: str, tokens: Array) -> np.ndarray:
+    checks.integers(name, tokens)
+    given = np.asarray(tokens)
+    checks.require_all(name, given, given == given.astype(np.int32), "within int32")
+    return given.astype(np.int32)
 
 
 def require_known(name: str, tokens: np.ndarray, vocabulary: int) -> None:

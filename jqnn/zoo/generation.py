@@ -16,9 +16,10 @@ from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.graph.dims import resolve
 from jqnn.graph.qmodel import QModel, parts
-from jqnn.zoo.decoder import require_known
+from jqnn.zoo.decoder import int32_tokens, require_known
 from jqnn.zoo.language import STEP
 
+_FLOAT32 = np.finfo(np.float32)
 _ROOM = 64  # capacities are multiples of this, so that texts of like length share compiled code
 
 
@@ -85,22 +86,30 @@ def generate(
     count, top_k = (
         checks.integer(n, v, minimum=1) for n, v in (("count", count), ("top_k", top_k))
     )
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be above 0, got {temperature}. For none, use top_k=1")
+    if not _FLOAT32.tiny.item() <= temperature <= _FLOAT32.max.item():
+        raise ValueError(
+            f"temperature must be above 0 and within float32, got {temperature}. "
+            "For none, use top_k=1"
+        )
+    if not -(2**31) <= checks.integer("seed", seed) < 2**32:
+        raise ValueError(f"seed must fit 32 bits, got {seed}")  # JAX would drop the others
     given = checks.exact_array("prompt", prompt)
     if given.ndim not in (1, 2) or not given.size:
         raise ValueError(f"prompt must be (length,) or (batch, length) tokens, got {given.shape}")
-    checks.integers("prompt", given)
-    rows, decoder = np.atleast_2d(np.asarray(given, np.int32)), Decoder(model, cache_dtype)
+    rows, decoder = np.atleast_2d(int32_tokens("prompt", given)), Decoder(model, cache_dtype)
     logits, cache = decoder(rows, decoder.cache(len(rows), rows.shape[1] + count - 1))
     require_known("prompt", rows, logits.shape[-1])
+    if stop is not None:
+        require_known("stop", np.asarray(checks.integer("stop", stop)), logits.shape[-1])
 
-    key, top_k = jax.random.key(checks.integer("seed", seed)), min(top_k, logits.shape[-1])
+    key, top_k = jax.random.key(seed), min(top_k, logits.shape[-1])
     columns, has_ended = list[np.ndarray](), np.zeros(len(rows), bool)
     while True:
         drawn, key = _sample(logits, key, np.float32(temperature), top_k)
         if (tokens := np.asarray(drawn)).min() < 0:
-            raise ValueError(f"the model's logits for new token {len(columns)} hold NaN")
+            raise ValueError(
+                f"the model's logits for new token {len(columns)} hold NaN or infinity"
+            )
         if stop is not None:
             tokens = np.where(has_ended, np.int32(stop), tokens)
             has_ended = tokens == stop
@@ -132,8 +141,8 @@ def _step(structure: Any, weights: list[Array], tokens: Array, cache: Any) -> tu
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample(logits: Array, key: Array, temperature: Array, k: int) -> tuple[Array, Array]:
-    """A token for each row, or -1 where the row holds NaN."""
+    """A token for each row, or -1 where its chances are NaN. A logit of -inf only bans a token."""
     (key, own), (best, tokens) = jax.random.split(key), ops.top_k(logits.astype(jnp.float32), k)
     choice = jax.random.categorical(own, (best - best[:, :1]) / temperature)
     drawn = jnp.take_along_axis(tokens, choice[:, None], axis=1)[:, 0]
-    return jnp.where(jnp.isnan(logits).any(-1), -1, drawn), key
+    return jnp.where(jnp.isnan(logits).any(-1) | jnp.isinf(best[:, 0]), -1, drawn), key

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 from flax import nnx
 from jax.typing import DTypeLike
+from PIL import Image
 
 from jqnn._util import first_line, lookup
 from jqnn.data.pictures import Preprocessing
@@ -44,6 +45,24 @@ _VIT_NAMES = {
     "fc1": "intermediate.dense",
     "fc2": "output.dense",
 }
+# Keys of a config that change a model, with the one value that ours has. Each is the default too.
+_RESNET_FIXED = {"global_pool": "avg", "model_args": {}}
+_VIT_FIXED = {"hidden_act": "gelu", "qkv_bias": True, "num_channels": 3}
+_VIT_PICTURES_FIXED = {
+    **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
+    "do_center_crop": False,
+    "rescale_factor": 1 / 255,
+}
+_GPT2_FIXED = {
+    **dict.fromkeys(("scale_attn_weights", "tie_word_embeddings"), True),
+    **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), False),
+    "activation_function": "gelu_new",
+}
+_LLAMA_FIXED = {
+    **dict.fromkeys(("attention_bias", "mlp_bias", "rope_interleaved"), False),
+    **dict.fromkeys(("rope_scaling", "rope_parameters", "sliding_window")),
+    "hidden_act": "silu",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +73,23 @@ class _Entry:
     dtypes: tuple[str, ...] = ("float32", "bfloat16")
 
 
-def _resnet(depths: tuple[int, ...], bottleneck: bool) -> _Entry:
+def _require(name: str, config: Config, fixed: Config) -> None:
+    for key, value in fixed.items():
+        if config.get(key) not in (None, value):
+            raise ValueError(
+                f"the config of {name!r} has {key}={config[key]!r}, "
+                f"but the zoo's model is built for {value!r}"
+            )
+
+
+def _resnet(architecture: str, depths: tuple[int, ...], bottleneck: bool) -> _Entry:
     def maker(name: str, config: Config) -> Maker:
         pictures = config["pretrained_cfg"]
+        _require(name, config, {**_RESNET_FIXED, "architecture": architecture})
+        side = pictures["input_size"][-1]
+        _require(name, pictures, {"crop_mode": "center", "input_size": [3, side, side]})
         preprocessing = Preprocessing(
-            size=pictures["input_size"][-1],
+            size=side,
             crop_fraction=pictures["crop_pct"],
             mean=tuple(pictures["mean"]),
             std=tuple(pictures["std"]),
@@ -72,10 +103,15 @@ def _resnet(depths: tuple[int, ...], bottleneck: bool) -> _Entry:
 
 def _vit(name: str, config: Config) -> Maker:
     pictures = json.loads(_text(name, "preprocessor_config.json"))
+    side = config["image_size"]
+    size = {"height": side, "width": side} if isinstance(pictures["size"], dict) else side
+    _require(name, config, _VIT_FIXED)
+    _require(name, pictures, {**_VIT_PICTURES_FIXED, "size": size})
     mean, std = (tuple(pictures[key]) for key in ("image_mean", "image_std"))
+    interpolation = Image.Resampling(pictures.get("resample", Image.Resampling.BILINEAR)).name
     return functools.partial(
         ViT,
-        size=config["image_size"],
+        size=side,
         patch=config["patch_size"],
         width=config["hidden_size"],
         hidden=config["intermediate_size"],
@@ -83,11 +119,12 @@ def _vit(name: str, config: Config) -> Maker:
         heads=config["num_attention_heads"],
         num_classes=len(config["id2label"]),
         epsilon=config["layer_norm_eps"],
-        preprocessing=Preprocessing(config["image_size"], 1.0, mean, std, "bilinear"),
+        preprocessing=Preprocessing(side, 1.0, mean, std, interpolation.lower(), crop=False),
     )
 
 
 def _gpt2(name: str, config: Config) -> Maker:
+    _require(name, config, {**_GPT2_FIXED, "n_inner": 4 * config["n_embd"]})
     return functools.partial(
         GPT2,
         vocabulary=config["vocab_size"],
@@ -101,6 +138,9 @@ def _gpt2(name: str, config: Config) -> Maker:
 
 
 def _llama(name: str, config: Config) -> Maker:
+    size = config["hidden_size"] // config["num_attention_heads"]
+    given = {"tie_word_embeddings": False, **config}
+    _require(name, given, {**_LLAMA_FIXED, "head_dim": size, "tie_word_embeddings": True})
     return functools.partial(
         Llama,
         vocabulary=config["vocab_size"],
@@ -117,8 +157,8 @@ def _llama(name: str, config: Config) -> Maker:
 
 
 _MODELS = {
-    "timm/resnet18.a1_in1k": _resnet((2, 2, 2, 2), bottleneck=False),
-    "timm/resnet50.a1_in1k": _resnet((3, 4, 6, 3), bottleneck=True),
+    "timm/resnet18.a1_in1k": _resnet("resnet18", (2, 2, 2, 2), bottleneck=False),
+    "timm/resnet50.a1_in1k": _resnet("resnet50", (3, 4, 6, 3), bottleneck=True),
     "google/vit-base-patch16-224": _Entry(_vit, _VIT_NAMES),
     "openai-community/gpt2": _Entry(_gpt2, outputs_first=False),
     "distilbert/distilgpt2": _Entry(_gpt2, {"^": "transformer."}, outputs_first=False),

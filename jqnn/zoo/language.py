@@ -17,7 +17,7 @@ from jqnn.graph.entries import EntryPoints
 from jqnn.ops.cache import KVCache
 from jqnn.workflows.quantize import quantize_model
 from jqnn.workflows.recipe import Recipe
-from jqnn.zoo.decoder import DEFAULT_RECIPE, LanguageModel, require_known
+from jqnn.zoo.decoder import DEFAULT_RECIPE, LanguageModel, int32_tokens, require_known
 
 SCORE, STEP = "score", "step"
 _PROMPT = 8  # tokens that show `step` its shapes; `score` sees all the data
@@ -82,11 +82,10 @@ def perplexity(model: Callable[[Any], Array] | Mapping[str, Any], windows: Itera
 
 def _batch(index: int, window: Any) -> np.ndarray:
     name = f"window {index}"
-    tokens = checks.exact_array(name, window)
-    checks.integers(name, tokens)
+    tokens = int32_tokens(name, checks.exact_array(name, window))
     if tokens.shape[:-1] not in ((), (1,)) or not tokens.ndim:
         raise ValueError(f"{name} must be one sequence of tokens, got shape {tokens.shape}")
-    return np.asarray(tokens, np.int32).reshape(1, -1)
+    return tokens.reshape(1, -1)
 
 
 @jax.jit

@@ -35,6 +35,38 @@ def test_steps_give_the_logits_of_the_whole_sequence(model):
         model.step(TOKENS[:, :1], cache)
 
 
+@pytest.mark.parametrize("token", [-1, 31])
+def test_a_traced_token_outside_the_vocabulary_spoils_only_its_sequence(model, token):
+    tokens = TOKENS.copy()
+    tokens[1, 5] = token
+    found, others = np.asarray(score(model, tokens)), [0, 2, 3]
+    assert np.isnan(found[1, 5:]).all()
+    np.testing.assert_array_equal(found[others], np.asarray(score(model, TOKENS))[others])
+    _, cache = step(model, tokens[:, :10], model.cache(4, 12))
+    logits, _ = step(model, tokens[:, 10:11], cache)
+    assert np.isnan(logits).sum(1).tolist() == [0, 31, 0, 0]
+
+
+@pytest.mark.parametrize("logits", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
+def test_no_token_is_sampled_from_chances_that_are_nan(logits):
+    class Broken(nnx.Module):
+        context = 8
+
+        def cache(self, *_):
+            return ()
+
+        def step(self, tokens, cache):
+            return jnp.float32([logits]), cache
+
+    with pytest.raises(ValueError, match="hold NaN"):
+        zoo.generate(Broken(), [0], 2)
+
+
+def test_tokens_of_64_bits_do_not_wrap(small):
+    with jax.enable_x64(True), pytest.raises(ValueError, match="prompt must be within int32"):
+        zoo.generate(small, np.int64([2**32 + 1]), 1)
+
+
 def test_open_sizes_need_no_constraints_and_overruns_are_nan(model):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), np.int32)
     exported = jax.export.export(jax.jit(lambda tokens: model(tokens)))(spec)
@@ -82,6 +114,10 @@ def test_sampling_stays_within_the_top_k(small):
         (lambda m: zoo.generate(m, [], 1), "prompt must be"),
         (lambda m: zoo.generate(m, TOKENS, 1, temperature=0), "temperature must be above 0"),
         (lambda m: zoo.generate(m, -TOKENS[:, :4], 8), "prompt must be from 0 to 30"),
+        (lambda m: zoo.generate(m, TOKENS, 1, temperature=1e-50), "within float32"),
+        (lambda m: zoo.generate(m, TOKENS, 1, seed=2**32), "seed must fit 32 bits"),
+        (lambda m: zoo.generate(m, TOKENS[:, :4], 8, stop=31), "stop must be from 0 to 30"),
+        (lambda m: m.tokenizer.decode([1, 31]), "vocabulary, got 31"),
         (lambda m: zoo.perplexity(m, TOKENS[0]), "window 0 must be one sequence"),
         (lambda m: zoo.perplexity(m, TOKENS + 30), "window 0 must be from 0 to 30"),
         (lambda m: zoo.quantize(m, []), "no sequence"),
