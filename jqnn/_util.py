@@ -5,6 +5,7 @@ import difflib
 import fnmatch
 import importlib
 import inspect
+import mimetypes
 import os
 import re
 import secrets
@@ -16,6 +17,19 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+
+# The formats of models, arrays and settings, which `mimetypes` may not know.
+_FORMAT_SUFFIXES = frozenset(
+    f".{name}"
+    for names in (
+        "jqnn safetensors onnx onnxtxt ort tflite lite litertlm task stablehlo mlir hlo",
+        "gguf ggml pt pth pt2 pte ptl ckpt torchscript keras h5 hdf5 pb pbtxt msgpack eqx",
+        "mlmodel mlpackage engine trt plan tensorrt rknn dlc hef mnn nnef caffemodel openvino",
+        "npy npz mat pkl pickle joblib parquet arrow feather jsonl xlsx docx",
+        "yaml yml toml md ipynb gz tgz bz2 xz zst 7z",
+    )
+    for name in names.split()
+)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -85,7 +99,26 @@ def writable_file(path: PathLike) -> Path:
         raise IsADirectoryError(f"cannot write {str(path)!r}: it is a folder")
     if not file.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(path)!r}: its folder does not exist")
+    if file.exists() and not file.is_file():
+        raise OSError(f"cannot write {str(path)!r}: it is a device or a pipe, not a file")
+    if not os.access(file.parent, os.W_OK):
+        raise PermissionError(f"cannot write {str(path)!r}: its folder is read-only")
     return file
+
+
+def names_format(path: PathLike) -> bool:
+    """Whether its suffix stands for a file format, as ".pt" does and ".bin" or ".v2" do not."""
+    suffix = Path(path).suffix.lower()
+    kind = mimetypes.MimeTypes().types_map[True].get(suffix)
+    return suffix in _FORMAT_SUFFIXES or kind not in (None, "application/octet-stream")
+
+
+def require_other_file(what: str, path: PathLike, inputs: Iterable[Path]) -> None:
+    """Raise if `path` is one of `inputs`, by any name or link."""
+    target = Path(path).resolve()
+    for given in inputs if target.is_file() else ():
+        if given.is_file() and target.samefile(given):
+            raise ValueError(f"{what} {str(path)!r} would overwrite the input {str(given)!r}")
 
 
 @contextlib.contextmanager

@@ -2,15 +2,26 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from jqnn import _limits as limits
-from jqnn._util import PathLike, existing_file, replacing, suggest, warn, writable_file
+from jqnn._util import (
+    PathLike,
+    existing_file,
+    names_format,
+    replacing,
+    require_other_file,
+    suggest,
+    warn,
+    writable_file,
+)
 from jqnn.calibration.coding import WeightCoding, coded_slabs, joined, slab_spans
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
@@ -59,7 +70,8 @@ def quantize_checkpoint(
 
     Args:
         source: A safetensors file, an index of shards, or a folder that holds either.
-        recipe: Its rules match the tensors' names. Only `weights` and `skip` apply.
+        recipe: Its rules match the tensors' names. It may set only what needs no model: `weights`
+            and `skip`.
         out_axis: Where a weight has its output channels: 0 for PyTorch's `(out, in, *window)`,
             or -1 for Flax's `(*window, in, out)`.
         embeddings: Patterns for the embedding tables, which are `(entries, width)` with either
@@ -67,9 +79,17 @@ def quantize_checkpoint(
     """
     if checks.integer("out_axis", out_axis) not in (0, -1):
         raise ValueError(f"out_axis must be 0 (PyTorch's layout) or -1 (Flax's), got {out_axis}")
-    tensors, target = files.read_source(source), writable_file(destination)
-    if target.exists() and any(map(target.samefile, {each.file for each in tensors.values()})):
+    (tensors, parts), target = files.read_source(source), writable_file(destination)
+    if target.exists() and any(map(target.samefile, parts)):
         raise ValueError(f"destination={str(destination)!r} is a part of the source")
+    if isinstance(recipe, str | os.PathLike):
+        require_other_file("destination", destination, [Path(recipe)])
+    suffix = Path(destination).suffix.lower()
+    if suffix not in (".safetensors", ".jqnn") and names_format(destination):
+        raise ValueError(
+            f"destination={str(destination)!r} names the format {suffix}, "
+            "but a checkpoint is written as .safetensors"
+        )
     weights = {name: tensor for name, tensor in tensors.items() if _is_weight(tensor)}
     tables = _tables(weights, embeddings)
     jobs = {
@@ -158,7 +178,34 @@ def _codings(
                 "needs the model and data. Use jqnn.quantize_model, or a recipe such as 'w4'"
             )
         codings[name] = weight_coding(own)
+    _require_effect(recipe, rules, weights)
     return codings
+
+
+def _require_effect(recipe: Recipe, rules: Sequence[Rule], weights: Mapping[str, Stored]) -> None:
+    """Refuse each setting that rounding weights alone would pass over."""
+    content, usual = recipe.to_dict(), Recipe().to_dict()
+    sections = {"default": content.pop("default")}
+    sections |= {f"rules[{index}]": rule for index, rule in enumerate(content.pop("rules"))}
+    unused = {key: value for key, value in content.items() if value != usual[key]}
+    for place, section in sections.items():
+        activations = section.get("activations", {}).items()
+        unused |= {f"{place}.activations.{k}": v for k, v in activations if v != "float"}
+        if section.get("correct_bias"):
+            unused[f"{place}.correct_bias"] = True
+        if section.get("weights", {}).get("learn"):
+            unused[f"{place}.weights.learn"] = True
+    for key, value in unused.items():
+        raise ValueError(
+            f"the recipe sets {key} to {value!r}, which has no effect on a checkpoint, where only "
+            "weights are rounded. Use jqnn.quantize_model, or a recipe such as 'w4' or 'w8'"
+        )
+    for index, rule in enumerate(rules):
+        if rule.weights and not rule.match.startswith(":") and not any(map(rule.matches, weights)):
+            raise ValueError(
+                f"recipe rules[{index}]: match={rule.match!r} fits no float matrix or kernel, "
+                "and only those are quantized"
+            )
 
 
 def _job(tensor: Stored, coding: WeightCoding, out_axis: int) -> tuple[Rows, WeightCoding]:

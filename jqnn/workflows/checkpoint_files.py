@@ -120,12 +120,12 @@ def read_header(file: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     return tensors, metadata
 
 
-def read_source(source: PathLike) -> dict[str, Stored]:
-    """The tensors of a file, of the shards that an index names, or of a folder of either."""
+def read_source(source: PathLike) -> tuple[dict[str, Stored], list[Path]]:
+    """The tensors of a file, of an index's shards or of a folder of either, and all its files."""
     path = Path(source)
     if not path.is_dir():
         is_index = existing_file(path, "the source").suffix == ".json"
-        return _indexed(path) if is_index else _shards([path])
+        return _indexed(path) if is_index else (_shards([path]), [path])
     if len(indices := sorted(path.glob(_INDEX))) > 1:
         names = ", ".join(index.name for index in indices)
         raise ValueError(f"the source {str(path)!r} has several indices. Give one of {names}")
@@ -135,14 +135,14 @@ def read_source(source: PathLike) -> dict[str, Stored]:
     files = [f for f in sorted(path.glob("*.safetensors")) if not _is_ours(read_header(f)[1])]
     if not files:
         raise FileNotFoundError(f"the source {str(path)!r} holds no .safetensors checkpoint")
-    return _shards(files)
+    return _shards(files), files
 
 
 def _is_ours(metadata: dict[str, str]) -> bool:
     return any(key.startswith(OURS) for key in metadata)
 
 
-def _indexed(index: Path) -> dict[str, Stored]:
+def _indexed(index: Path) -> tuple[dict[str, Stored], list[Path]]:
     try:
         places = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
     except msgspec.DecodeError as error:
@@ -151,12 +151,13 @@ def _indexed(index: Path) -> dict[str, Stored]:
     for shard in shards:
         if Path(shard).anchor or ".." in Path(shard).parts:
             raise ValueError(f"{str(index)!r} names the shard {shard!r}, outside its own folder")
-    tensors = _shards([existing_file(index.parent / shard, "the shard") for shard in shards])
+    files = [existing_file(index.parent / shard, "the shard") for shard in shards]
+    tensors = _shards(files)
     if missing := [name for name in places if name not in tensors]:
         raise ValueError(
             f"{str(index)!r} puts tensor {missing[0]!r} in {places[missing[0]]!r}, which lacks it"
         )
-    return tensors
+    return tensors, [index, *files]
 
 
 def _shards(files: Iterable[Path]) -> dict[str, Stored]:

@@ -180,13 +180,17 @@ def test_shards_by_folder_and_by_index(tmp_path, result):
         ({"recipe": recipe({"match": "w", "rescale": "awq"})}, "rescale: awq"),
         ({"recipe": recipe({"match": ":last", "skip": True})}, "which layer is ':last'"),
         ({"recipe": recipe({"match": "v", "skip": True})}, "match='v' fits no"),
+        ({"recipe": "w8a8"}, "sets default.activations.dtype to 'int8', which has no effect"),
+        ({"recipe": recipe({"match": "w", "correct_bias": True})}, r"rules\[0\].correct_bias"),
+        ({"recipe": recipe() | {"numerics": "litert"}}, "sets numerics"),
+        ({"recipe": recipe({"match": "b", "weights": {"bits": 3}})}, "fits no float matrix"),
         ({"out_axis": 1}, "out_axis must be 0 .* got 1"),
         ({"embeddings": ["v"]}, "embeddings: 'v' fits no matrix"),
     ],
 )
 def test_bad_arguments_are_named(through, result, options, message):
     with pytest.raises(ValueError, match=message):
-        through({"w": normal(0, 11, 21)}, **options)
+        through({"w": normal(0, 11, 21), "b": normal(1, 11)}, **options)
     assert not result.exists()
 
 
@@ -204,6 +208,20 @@ def test_a_failure_leaves_the_files_as_they_were(through, source, result, tmp_pa
     assert set(tmp_path.iterdir()) == {source, result}
     with pytest.warns(UserWarning, match="nothing was quantized"):
         through({"bias": w[0]})
+
+
+def test_the_destination_is_no_input_and_no_other_format(source, tmp_path):
+    save_file({"w": normal(0, 11, 21)}, source)
+    index, settings = tmp_path / "model.safetensors.index.json", tmp_path / "recipe"
+    index.write_text(text := json.dumps({"weight_map": {"w": source.name}}))
+    settings.write_text("rules: []")
+    with pytest.raises(ValueError, match="is a part of the source"):
+        jqnn.quantize_checkpoint(tmp_path, index)
+    with pytest.raises(ValueError, match="would overwrite the input"):
+        jqnn.quantize_checkpoint(source, settings, settings)
+    with pytest.raises(ValueError, match=r"names the format \.gguf"):
+        jqnn.quantize_checkpoint(source, tmp_path / "model.gguf")
+    assert (index.read_text(), settings.read_text()) == (text, "rules: []")
 
 
 def test_other_and_damaged_files_are_refused(through, source, result):
