@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import msgspec
 import numpy as np
 from typer import Argument, Option
 
 import jqnn
 from jqnn._text import printable
-from jqnn._util import replacing, writable_file
-from jqnn.cli import output, sources, text
-from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, tracked_batches
+from jqnn._util import replacing
+from jqnn.cli import model_files, output, sources, targets, text
+from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, fixed_batch_size, tracked_batches
 from jqnn.cli.options import (
     BatchSize,
     Data,
@@ -29,10 +30,10 @@ from jqnn.cli.options import (
     Window,
     app,
     refuse,
-    require_other_file,
 )
+from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import from_arrays
-from jqnn.graph import trees
+from jqnn.graph import chunks, trees
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop.opening import open_any
 from jqnn.interop.ports import ports
@@ -70,7 +71,7 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float, or perplexity."""
-    require_other_file("--out", out, data, eval_data, Path(recipe or ""), sources.file_of(model))
+    targets.require_safe("--out", out, targets.MODELS, data, eval_data, recipe, model=model)
     job = Job(model, recipe, out, calibrate_every, batch_size)
     options = text.Options(eval_data, window, calibration_windows, eval_windows, int8_cache or None)
     module, variables = sources.load_model(model)
@@ -81,7 +82,7 @@ def quantize(
         return
     options.refuse(data)
     examples, metadata = sources.examples_for_model(
-        module, data, key or (), sources.picture_changes(image_size, mean, std)
+        module, variables, data, key or (), sources.picture_changes(image_size, mean, std)
     )
     output.show(job.run(module, variables, examples, metadata), as_json)
 
@@ -117,40 +118,42 @@ def report(
                 f"{option} {value} cannot change {str(file)!r}, which is already quantized: "
                 "leave out one of the two"
             )
-    if html is not None:
-        writable_file(html)
-    require_other_file("--html", html, data, file or Path(recipe or ""), sources.file_of(model))
+    targets.require_safe("--html", html, targets.PAGES, data, file, recipe, model=model)
     saved = None
     if file is None:
         refuse("picks an entry point of FILE, but there is no FILE", entry=entry)
     else:
-        found = open_any(file)
-        saved = sources.pick(found, file, entry or text.scoring_entry(found))
-    job = Job(model, recipe, None, calibrate_every, batch_size)
+        found = model_files.read(file)
+        saved = sources.pick(found, file, text.scoring_entry(found) if entry is None else entry)
+        fixed_batch_size(saved, "--batch-size", batch_size)
+    if recipe is not None:
+        jqnn.Recipe.load(recipe)
     module, variables = sources.load_model(model)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
         examples = text.examples(module, data, window)
-        job.batch_size = batch_size or 1
+        batch_size = batch_size or 1
     else:
         text.Options(window=window).refuse(data)
-        examples, _ = sources.examples_for_model(
-            module, data, key or (), sources.picture_changes(image_size, mean, std), saved
-        )
+        changes = sources.picture_changes(image_size, mean, std)
+        examples, _ = sources.examples_for_model(module, variables, data, key or (), changes, saved)
     if saved is None:
+        job = Job(model, recipe, None, calibrate_every, batch_size)
         qmodel, _, examples = job.quantize(module, variables, examples)
     else:
         qmodel = saved
 
-    if size := _fixed_batch_size(qmodel):
+    if size := fixed_batch_size(qmodel):
         if len(examples) < size:
             raise ValueError(f"the model takes batches of {size}, but has {len(examples)} examples")
         examples = examples.only(examples.indices[: len(examples) // size * size])
-    batches = tracked_batches(examples, size or job.batch_size, "Comparing")
-    result = jqnn.report(module, qmodel, batches, variables=variables)
+    size, ranges = size or batch_size or BATCH_SIZE, RangeCheck(qmodel)
+    batches = tracked_batches(examples, size, "Comparing", joins_last=True)
+    result = jqnn.report(module, qmodel, ranges.watching(batches), variables=variables)
+    findings = {"out_of_range": ranges.findings(examples.keys)}
     if html is not None:
         result.save_html(html)
-    output.show(result, as_json)
+    output.show(msgspec.to_builtins(result) | findings if as_json else result, as_json)
 
 
 @app.command()
@@ -158,6 +161,7 @@ def demo(recipe: RecipeName = None, out: Out = None, as_json: Json = False) -> N
     """Train a small CNN on handwritten digits and quantize it. Needs no network and no files."""
     from jqnn.zoo import digits
 
+    targets.require_safe("--out", out, targets.MODELS, recipe)
     job = Job("a CNN for handwritten digits", recipe, out, CALIBRATE_EVERY, 100)
     model, pictures = digits.train(lambda epochs: output.tracked(epochs, "Training"))
     output.show(job.run(model, None, from_arrays([pictures], "the digits"), {}), as_json)
@@ -179,39 +183,43 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model file on pictures or arrays, or find its perplexity on a text."""
-    require_other_file("--out", out, data, file)
-    found, options = open_any(file), text.Options(window=window, eval_windows=eval_windows)
+    targets.require_safe("--out", out, targets.ARRAYS, data, file)
+    found, options = model_files.read(file), text.Options(window=window, eval_windows=eval_windows)
     if text.is_text_for(found, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
         refuse(_NOT_FOR_TEXT, out=out, batch_size=batch_size, entry=entry)
         text.score(found, data, options, as_json)
         return
     options.refuse(data)
-    qmodel = sources.pick(found, file, entry or text.scoring_entry(found))
+    qmodel = sources.pick(found, file, text.scoring_entry(found) if entry is None else entry)
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
     if len(own := [port.name for port in ports(qmodel, "outputs")]) == len(set(own)) == len(names):
         names = own
-    if out is not None and writable_file(out).suffix != ".npz" and len(names) > 1:
+    if out is not None and out.suffix.lower() != ".npz" and len(names) > 1:
         raise ValueError(f"--out {str(out)!r} must be a .npz file, to hold the outputs {names}")
     examples = sources.examples_for_saved(
         qmodel, data, key or (), sources.picture_changes(image_size, mean, std)
     )
-    size = _fixed_batch_size(qmodel) or min(batch_size or BATCH_SIZE, len(examples))
+    fixed = fixed_batch_size(qmodel, "--batch-size", batch_size)
+    size = fixed or min(batch_size or BATCH_SIZE, len(examples))
+    # Copies that fill a short batch would change the results of examples that affect each other.
+    fills = fixed is not None or chunks.can_split(parts(qmodel)[0].graph, signature)
 
     def call(*arrays: np.ndarray) -> Any:
         is_complete = len(arrays) == len(signature.types)
         return qmodel(*(signature.arguments.unflatten(arrays) if is_complete else arrays))
 
-    results = predict(call, tracked_batches(examples, size, "Running"), size)
+    ranges = RangeCheck(qmodel)
+    batches = ranges.watching(tracked_batches(examples, size, "Running"), size if fills else None)
+    results, findings = predict(call, batches, size, fills), ranges.findings(examples.keys)
     outputs = dict(zip(names, jax.tree.leaves(results), strict=True))
     if out is not None:
         _write(out, outputs)
     labels = list(map(examples.name, examples.indices))
     if as_json:
-        output.show(
-            {"examples": labels, "outputs": {n: y.tolist() for n, y in outputs.items()}}, True
-        )
+        values = {name: y.tolist() for name, y in outputs.items()}
+        output.show({"examples": labels, "outputs": values, "out_of_range": findings}, True)
     else:
         print(output.predictions(labels, outputs) if out is None else f"wrote {printable(out)}")
 
@@ -227,14 +235,9 @@ def inspect(file: File, entry: Entry = None, as_json: Json = False) -> None:
         output.show(summaries if as_json else output.entries(summaries, found.nbytes), as_json)
 
 
-def _fixed_batch_size(qmodel: QModel) -> int | None:
-    leading = parts(qmodel)[0].signature.types[0].shape[:1]
-    return leading[0] if leading and isinstance(leading[0], int) else None
-
-
 def _write(path: Path, outputs: dict[str, Any]) -> None:
     with replacing(path) as stream:
-        if path.suffix == ".npz":
+        if path.suffix.lower() == ".npz":
             np.savez(stream, **outputs)
         else:
             np.save(stream, *outputs.values())

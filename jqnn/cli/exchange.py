@@ -6,16 +6,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-import jqnn
 from jqnn._text import byte_size, printable
-from jqnn._util import lookup, writable_file
-from jqnn.cli import output, sources
-from jqnn.cli.options import Entry, File, ImageSize, Json, Keys, Mean, Std, app, require_other_file
-from jqnn.graph.qmodel import parts
-from jqnn.interop.opening import open_any, open_model
+from jqnn._util import lookup
+from jqnn.cli import model_files, output, sources, targets
+from jqnn.cli.job import fixed_batch_size
+from jqnn.cli.options import Entry, File, ImageSize, Json, Keys, Mean, Std, app, refuse
 from jqnn.interop.verification import require_foreign, verify_imported
 
-_FORMATS = {".onnx": "onnx", ".stablehlo": "stablehlo", ".jqnn": "jqnn"}
+_SUFFIXES = (".onnx", ".stablehlo", ".jqnn")
 
 
 @app.command()
@@ -26,21 +24,23 @@ def export(
     ] = None,
     out: Annotated[Path | None, Option(help="The same as OUT.")] = None,
     entry: Entry = None,
+    weight_dtype: Annotated[
+        str | None,
+        Option(help="For ONNX: int8 is quicker, but is inexact on x86 CPUs without VNNI."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, as StableHLO for CPU, CUDA and TPU, or in jqnn's own format."""
     if (path := target or out) is None or (target and out):
         raise ValueError("name the file to write once, as in: jqnn export model.jqnn model.onnx")
-    kind = lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), _FORMATS)
-    writable_file(path)
-    require_other_file("the output", path, file)
-    found, written = open_any(file), None
-    if kind == "jqnn":
-        jqnn.save(found if entry is None else sources.pick(found, file, entry), path)
-    elif kind == "onnx":
-        written = jqnn.interop.to_onnx(sources.pick(found, file, entry), path)
-    else:
-        jqnn.interop.to_stablehlo(sources.pick(found, file, entry), path)
+    lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), dict.fromkeys(_SUFFIXES))
+    targets.require_safe("the output", path, _SUFFIXES, file)
+    if (kind := model_files.format_for(path)) != "onnx":
+        refuse(f"is for ONNX files, unlike {str(path)!r}", weight_dtype=weight_dtype)
+    found = model_files.read(file)
+    model = found if kind == "jqnn" and entry is None else sources.pick(found, file, entry)
+    options = {} if weight_dtype is None else {"weight_dtype": weight_dtype}
+    written = model_files.write(model, path, model.metadata, **options)
     nbytes = written.nbytes if written else path.stat().st_size
     if as_json:
         floats = {"float_ops": [op._asdict() for op in written.float_ops]} if written else {}
@@ -51,6 +51,7 @@ def export(
 
 @app.command()
 def verify(
+    context: typer.Context,
     file: Annotated[Path, Argument(metavar="FILE", help="A .onnx or .tflite file.")],
     data: Annotated[
         Path | None, Option(help="Pictures, or a .npy or .npz file. By default, random examples.")
@@ -67,11 +68,18 @@ def verify(
     changes = sources.picture_changes(image_size, mean, std)
     if data is None and (key or changes):
         raise ValueError("--key, --image-size, --mean and --std need --data")
-    qmodel, inputs = open_model(require_foreign(file)), tuple[Any, ...]()
+    source = context.get_parameter_source("examples")
+    asked = examples if source and source.name == "COMMANDLINE" else None
+    if data is None:
+        refuse("needs --data", examples=asked)
+    qmodel = sources.pick(model_files.read(require_foreign(file)), file, None)
+    inputs = tuple[Any, ...]()
     if data is not None:
         found = sources.examples_for_saved(qmodel, data, key or (), changes)
-        leading = parts(qmodel)[0].signature.types[0].shape[0]
-        inputs = found.read(found.indices[: leading if isinstance(leading, int) else examples])
+        if asked is not None and asked > len(found):
+            refuse(f"is more than the {len(found)} that {str(data)!r} holds", examples=asked)
+        count = fixed_batch_size(qmodel, "--examples", asked) or examples
+        inputs = found.read(found.indices[:count])
     result = verify_imported(file, qmodel, inputs)
     output.show(result, as_json)
     if strict and result.first_difference is not None:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import jqnn
-from jqnn._util import writable_file
-from jqnn.cli import output
+from jqnn._util import extra
+from jqnn.cli import model_files, output
+from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import Arrays, Examples
-from jqnn.graph.qmodel import QModel
+from jqnn.graph.qmodel import QModel, parts
 from jqnn.workflows.evaluate import evaluate
 from jqnn.workflows.models import traceable
 
@@ -28,11 +29,11 @@ class Job:
         batch_size: int | None,
     ) -> None:
         self._name, self._recipe, self._out = name, recipe, out
-        self._every, self.batch_size = every or CALIBRATE_EVERY, batch_size or BATCH_SIZE
+        self._every, self._batch_size = every or CALIBRATE_EVERY, batch_size
         if recipe is not None:
             jqnn.Recipe.load(recipe)
-        if out is not None:
-            writable_file(out)
+        if out is not None and model_files.format_for(out) == "onnx":
+            extra("onnx", "onnx")
 
     def recipe(self, model: Any) -> str:
         """The zoo's transformers name a default, since no fixed range suits their activations."""
@@ -48,7 +49,8 @@ class Job:
             )
         calibration = examples.only(examples.indices[:: self._every])
         others = examples.only([index for index in examples.indices if index % self._every])
-        batches = tracked_batches(calibration, self.batch_size, "Calibrating")
+        size = self._batch_size or BATCH_SIZE
+        batches = tracked_batches(calibration, size, "Calibrating", joins_last=True)
         qmodel = jqnn.quantize_model(model, batches, self.recipe(model), variables=variables)
         return qmodel, calibration, others
 
@@ -56,11 +58,14 @@ class Job:
         self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
     ) -> output.Outcome:
         qmodel, calibration, others = self.quantize(model, variables, examples)
-        size = min(self.batch_size, len(calibration))
+        size = fixed_batch_size(qmodel) or self._batch_size or min(BATCH_SIZE, len(calibration))
         original, summary = traceable(model, variables), qmodel.summary()
-        measured = evaluate(original, qmodel, tracked_batches(others, size, "Comparing"), size)
+        ranges = RangeCheck(qmodel)
+        batches = ranges.watching(tracked_batches(others, size, "Comparing"), size)
+        measured, file_bytes = evaluate(original, qmodel, batches, size), None
         if self._out is not None:
-            jqnn.save(qmodel, self._out, metadata=metadata)
+            export = model_files.write(qmodel, self._out, metadata)
+            file_bytes = export.nbytes if export else self._out.stat().st_size
         return output.Outcome(
             model=self._name,
             recipe=self.recipe(model),
@@ -69,14 +74,28 @@ class Job:
             quantized_bytes=qmodel.nbytes,
             packed_bytes=qmodel.packed_nbytes,
             file=None if self._out is None else str(self._out),
-            file_bytes=None if self._out is None else self._out.stat().st_size,
+            file_bytes=file_bytes,
             integer_share=summary.integer_share,
             float_ops=len(summary.float_ops),
             speedup=measured.float_ms / measured.quantized_ms,
+            out_of_range=ranges.findings(examples.keys),
             **dataclasses.asdict(measured),
         )
 
 
-def tracked_batches(examples: Examples, size: int, verb: str) -> Iterator[Arrays]:
+def tracked_batches(
+    examples: Examples, size: int, verb: str, joins_last: bool = False
+) -> Iterator[Arrays]:
+    """`joins_last` avoids a last batch of one, for which a model's code may do something else."""
+    groups = examples.groups(size, joins_last)
     description = f"{verb} on {len(examples)} examples"
-    return output.tracked(examples.batches(size), description, -(-len(examples) // size))
+    return output.tracked(map(examples.read, groups), description, len(groups))
+
+
+def fixed_batch_size(qmodel: QModel, option: str = "", given: int | None = None) -> int | None:
+    """The size of batch, if the model takes only one. `option` may not ask for another."""
+    leading = parts(qmodel)[0].signature.types[0].shape[:1]
+    size = leading[0] if leading and isinstance(leading[0], int) else None
+    if size is not None and given not in (None, size):
+        raise ValueError(f"{option} {given} cannot apply: the model takes only batches of {size}")
+    return size

@@ -36,8 +36,8 @@ RecipeName = Annotated[
     str | None,
     Option(help="A preset's name or a YAML file (w8a8; w8a8-dynamic for a transformer)."),
 ]
-Out = Annotated[Path | None, Option(help="Save the quantized model to this file.")]
-ImageSize = Annotated[int | None, Option(min=1, help="Resize and crop pictures to this.")]
+Out = Annotated[Path | None, Option(help="Save the quantized model as .jqnn, .onnx or .stablehlo.")]
+ImageSize = Annotated[int | None, Option(min=1, help="Bring pictures to this size.")]
 Mean = Annotated[str | None, Option(help="Subtract these from pictures of 0 to 1: R,G,B or grey.")]
 Std = Annotated[str | None, Option(help="Then divide by these.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Examples in each batch (16).")]
@@ -61,9 +61,3 @@ def refuse(why: str, **options: object) -> None:
             raise ValueError(
                 f"--{name.replace('_', '-')}{'' if value is True else f' {value}'} {why}"
             )
-
-
-def require_other_file(option: str, out: Path | None, *inputs: Path | None) -> None:
-    for given in filter(None, inputs):
-        if out is not None and out.is_file() and given.is_file() and out.samefile(given):
-            raise ValueError(f"{option} {str(out)!r} would overwrite the input {str(given)!r}")

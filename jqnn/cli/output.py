@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jqnn._text import byte_size, counted, printable, table
+from jqnn.cli.ranges import OutOfRange
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Outcome:
     speedup: float
     agreement: float | None
     sqnr_db: float
+    out_of_range: list[OutOfRange]
 
     def __str__(self) -> str:
         times = (
@@ -132,6 +134,7 @@ def predictions(names: list[str], outputs: dict[str, np.ndarray]) -> str:
         rows = [(name, f"{y.dtype}{list(y.shape)}") for name, y in outputs.items()]
         return f"{table(('output', 'type'), rows)}\nWrite the values with --out or --json."
     best = [
-        (name, int(y.argmax()), f"{y.max():.4g}") for name, y in zip(names, scores, strict=True)
+        (name, "none" if np.isnan(y).any() else int(y.argmax()), f"{y.max():.4g}")
+        for name, y in zip(names, scores, strict=True)
     ]
     return table(("example", "top-1", "score"), best)

@@ -13,19 +13,17 @@ from typing import Any
 import msgspec
 
 from jqnn._util import existing_file, first_line, lookup, suggest
+from jqnn.cli import model_files
+from jqnn.cli.model_files import ARRAYS, PREPROCESSING
 from jqnn.data.examples import Examples, holds_pictures, open_examples
+from jqnn.data.names import InputNames
 from jqnn.data.pictures import Preprocessing
+from jqnn.graph import trees
 from jqnn.graph.entries import EntryPoints
 from jqnn.graph.qmodel import QModel, parts
-from jqnn.interop.opening import names_model_file, open_model
+from jqnn.interop.opening import names_model_file
 from jqnn.interop.ports import ports
-
-_PREPROCESSING = "preprocessing"
-
-
-def file_of(name: str) -> Path:
-    """The file that a MODEL argument reads, if it reads one."""
-    return Path(name if names_model_file(name) else name.rpartition(":")[0])
+from jqnn.workflows.models import is_module
 
 
 def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
@@ -36,13 +34,15 @@ def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
         return found
     if entry is None and len(found) > 1:
         raise ValueError(f"{str(file)!r} has the entry points {list(found)}: pick one with --entry")
-    return lookup("--entry", entry or next(iter(found)), found)
+    return lookup("--entry", next(iter(found)) if entry is None else entry, found)
 
 
 def load_model(name: str) -> tuple[Any, Any]:
     """The model and its variables, from a file, the zoo or `module:factory`."""
     if names_model_file(name):
-        return open_model(name), None
+        if isinstance(found := model_files.read(name), EntryPoints):
+            raise ValueError(f"{name!r} is already quantized, into the entry points {list(found)}")
+        return found, None
     if ":" not in name:
         from jqnn import zoo
 
@@ -96,29 +96,37 @@ def picture_changes(size: int | None, mean: str | None, std: str | None) -> dict
 
 def examples_for_model(
     model: Any,
+    variables: Any,
     data: Path,
     keys: Sequence[str],
     changes: Mapping[str, Any],
     saved: QModel | None = None,
 ) -> tuple[Examples, dict[str, str]]:
-    """The examples, and the metadata with which `jqnn run` prepares pictures the same way.
+    """The examples, and the metadata with which `jqnn run` reads its data the same way.
 
-    If the model has been quantized and `saved`, pictures are prepared as they were then.
+    If the model has been quantized and `saved`, the data is read as it was then.
     """
+    _require_pictures(data, changes)
     is_file = isinstance(model, QModel)
-    own = _preprocessing_of(model) if is_file else getattr(model, _PREPROCESSING, None)
-    preprocess = (saved and _preprocessing_of(saved)) or own or Preprocessing()
-    if not isinstance(preprocess, Preprocessing):
-        if changes:
-            raise ValueError(
-                "--image-size, --mean and --std cannot change the model's own preprocessing"
-            )
-        return open_examples(data, preprocess, keys), {}
-    preprocess = _changed(preprocess, changes)
     metadata = dict(model.metadata) if is_file else {}
-    if own is not None or holds_pictures(data):
-        metadata[_PREPROCESSING] = msgspec.json.encode(preprocess).decode()
-    return open_examples(data, preprocess, keys, _input_names(model) if is_file else ()), metadata
+    own = _preprocessing_of(model) if is_file else getattr(model, "preprocessing", None)
+    preprocess = (saved and _preprocessing_of(saved)) or own or Preprocessing()
+    if isinstance(preprocess, Preprocessing):
+        preprocess = _changed(preprocess, changes)
+        if own is not None or holds_pictures(data):
+            metadata[PREPROCESSING] = msgspec.json.encode(preprocess).decode()
+    elif changes:
+        raise ValueError(
+            "--image-size, --mean and --std cannot change the model's own preprocessing"
+        )
+    names = _input_names(model) if is_file else _parameters(model, variables)
+    examples = open_examples(data, preprocess, keys, (_input_names(saved) if saved else []) + names)
+    count = len(examples.read(examples.indices[:1]))
+    # The data's own names come first, so they decide where the two disagree.
+    known = [tuple(examples.keys), *(tuple(each.names[:count]) for each in names)]
+    if usable := [each for each in dict.fromkeys(known) if len(each) == count and all(each)]:
+        metadata[ARRAYS] = msgspec.json.encode(usable).decode()
+    return examples, metadata
 
 
 def examples_for_saved(
@@ -132,13 +140,45 @@ def examples_for_saved(
             )
         return _changed(known, changes)(picture)
 
-    if changes and not holds_pictures(data):
-        raise ValueError(f"--image-size, --mean and --std are for pictures, unlike {str(data)!r}")
+    _require_pictures(data, changes)
     return open_examples(data, preprocess, keys, _input_names(qmodel))
 
 
-def _input_names(qmodel: QModel) -> list[str]:
-    return [port.name for port in ports(qmodel, "inputs")]
+def _require_pictures(data: Path, changes: Mapping[str, Any]) -> None:
+    if changes and data.exists() and not holds_pictures(data):
+        raise ValueError(f"--image-size, --mean and --std are for pictures, unlike {str(data)!r}")
+
+
+def _input_names(qmodel: QModel) -> list[InputNames]:
+    """As when it was quantized, as in the file that it came from, and as the keys of a dict."""
+    try:
+        known = msgspec.json.decode(qmodel.metadata.get(ARRAYS, "[]"), type=list[list[str]])
+    except msgspec.DecodeError:  # the user's own text under that key
+        known = []
+    known.append([port.name for port in ports(qmodel, "inputs")])
+    paths = trees.leaf_names(trees.skeleton(parts(qmodel)[0].signature.arguments))
+    keys = [path.rpartition("/")[2] for path in paths]
+    keys = keys if len(set(keys)) == len(keys) else [path.partition("/")[2] for path in paths]
+    keys = ["" if key.isdecimal() else key for key in keys]
+    found = [InputNames(names) for names in known if len(names) == len(paths)]
+    return [*found, InputNames(keys, is_binding=all(keys))] if any(keys) else found
+
+
+def _parameters(model: Any, variables: Any) -> list[InputNames]:
+    """The names of the arguments that a factory's model takes by position."""
+    is_linen = is_module(model, "flax.linen")
+    try:
+        parameters = list(
+            inspect.signature(model.__call__ if is_linen else model).parameters.values()
+        )
+    except (TypeError, ValueError):  # it has no signature, or is no function
+        return []
+    own = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    if own and own[0].kind is not own[0].VAR_POSITIONAL and variables is not None and not is_linen:
+        del own[0]
+    names = ["" if p.kind is p.VAR_POSITIONAL else p.name for p in own]
+    optional = sum(p.default is not p.empty or p.kind is p.VAR_POSITIONAL for p in own)
+    return [InputNames(names, optional, is_binding=False)]
 
 
 def _changed(preprocess: Preprocessing, changes: Mapping[str, Any]) -> Preprocessing:
@@ -151,7 +191,7 @@ def _changed(preprocess: Preprocessing, changes: Mapping[str, Any]) -> Preproces
 
 def _preprocessing_of(qmodel: QModel) -> Preprocessing | None:
     """What it was saved with or, for an imported model, what its one input looks like."""
-    if (text := qmodel.metadata.get(_PREPROCESSING)) is not None:
+    if (text := qmodel.metadata.get(PREPROCESSING)) is not None:
         return msgspec.json.decode(text, type=Preprocessing)
     types = parts(qmodel)[0].signature.types
     if not ports(qmodel, "inputs") or len(types) != 1 or len(types[0].shape) != 4:

@@ -16,7 +16,7 @@ from typer import Argument, Option
 
 import jqnn
 from jqnn._text import printable
-from jqnn.cli import output, sources
+from jqnn.cli import model_files, output, sources
 from jqnn.cli.options import Json, app, refuse
 from jqnn.data.examples import Examples, from_arrays
 from jqnn.data.text import Tokenizer
@@ -72,9 +72,14 @@ def _split(model: Any, data: Path, options: Options) -> tuple[np.ndarray, np.nda
     length, tokenizer = _window(model, options.window), model.tokenizer
     first = options.calibration_windows or _CALIBRATION_WINDOWS
     rest = options.eval_windows or _EVAL_WINDOWS
-    other = options.eval_data
-    if other is not None and not (other.exists() and data.exists() and other.samefile(data)):
-        return tokenizer.windows(data, length, first), tokenizer.windows(other, length, rest)
+    if (other := options.eval_data) is not None:
+        windows = tokenizer.windows(data, length, first)
+        if other.exists() and other.samefile(data):
+            refuse("is --data itself. Leave it out to compare on the rest", eval_data=other)
+        if len(windows) < first:
+            why = f"is more than the {len(windows)} windows of {length} tokens in {str(data)!r}"
+            refuse(why, calibration_windows=options.calibration_windows)
+        return windows, tokenizer.windows(other, length, rest)
     windows = tokenizer.windows(data, length, first + rest)
     if options.calibration_windows is None:
         first = min(first, max(1, len(windows) // 2, len(windows) - rest))
@@ -92,6 +97,9 @@ def quantize(
 ) -> output.TextOutcome:
     from jqnn import zoo
 
+    if out is not None and model_files.format_for(out) != "jqnn":
+        why = "cannot hold a language model's tokenizer and two entry points"
+        refuse(f"{why}. Save it as .jqnn, then use jqnn export with --entry", out=out)
     calibration, others = _split(model, data, options)
     dtype = "int8" if options.int8_cache else None
     entries = zoo.quantize(model, _tracked(calibration, "Calibrating"), recipe, cache_dtype=dtype)

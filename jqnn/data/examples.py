@@ -1,7 +1,7 @@
 """Sets of examples on disk: a folder of pictures, or a NumPy file."""
 
+import contextlib
 import dataclasses
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +11,12 @@ import jax
 import numpy as np
 
 from jqnn import _limits as limits
-from jqnn._util import PathLike, first_line, lookup
+from jqnn._util import PathLike, first_line
 from jqnn.core import checks
+from jqnn.data.names import InputNames, are_named, matched
 from jqnn.data.pictures import find_pictures, is_picture
 
 Arrays = tuple[np.ndarray, ...]
-
-_LABEL_NAME = re.compile(r"(\w+_)?(y|labels?|targets?|class(es)?)(_\w+)?", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Examples:
     indices: Sequence[int]
     name: Callable[[int], str]
     read: Callable[[Sequence[int]], Arrays]  # one array for each argument of the model
+    keys: Sequence[str] = ()  # the names of those arrays, if their file has any
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -34,9 +34,12 @@ class Examples:
     def only(self, indices: Sequence[int]) -> Self:
         return dataclasses.replace(self, indices=indices)
 
-    def batches(self, size: int) -> Iterator[Arrays]:
-        for start in range(0, len(self), size):
-            yield self.read(self.indices[start : start + size])
+    def groups(self, size: int, joins_last: bool = False) -> list[Sequence[int]]:
+        """The examples of each batch. With `joins_last`, a lone last one joins those before it."""
+        groups = [self.indices[start : start + size] for start in range(0, len(self), size)]
+        if joins_last and len(groups) > 1 and len(groups[-1]) == 1 < size:
+            return [*groups[:-2], [*groups[-2], *groups[-1]]]
+        return groups
 
 
 def holds_pictures(path: PathLike) -> bool:
@@ -47,11 +50,11 @@ def open_examples(
     path: PathLike,
     preprocess: Callable[[Path], Any],
     keys: Sequence[str] = (),
-    names: Sequence[str] = (),
+    names: Sequence[InputNames] = (),
 ) -> Examples:
     """The pictures or arrays at `path`. `keys` picks the model's arguments from a `.npz` file.
 
-    By default those are the `names` of its inputs, if the file has them all.
+    By default they are matched to the `names` of its inputs.
     """
     source = Path(path)
     if not source.exists():
@@ -62,7 +65,9 @@ def open_examples(
         return _from_pictures(find_pictures(source), preprocess)
     if is_picture(source):
         return _from_pictures([source], preprocess)
-    return from_arrays(_read_arrays(source, keys, names), repr(str(path)))
+    arrays, picked = _read_arrays(source, keys, names)
+    examples = from_arrays(arrays, repr(str(path)))
+    return dataclasses.replace(examples, keys=picked if are_named(picked) else ())
 
 
 def from_arrays(arrays: Sequence[np.ndarray], source: str) -> Examples:
@@ -107,37 +112,39 @@ def _from_pictures(files: Sequence[Path], preprocess: Callable[[Path], Any]) -> 
     return Examples(range(len(files)), lambda index: str(files[index]), read)
 
 
-def _read_arrays(file: Path, keys: Sequence[str], names: Sequence[str]) -> list[np.ndarray]:
+def _read_arrays(
+    file: Path, keys: Sequence[str], names: Sequence[InputNames]
+) -> tuple[list[np.ndarray], list[str]]:
     name = repr(str(file))
     with file.open("rb") as stream:
         if not stream.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError(f"{name} is not a folder of pictures, a .npy file or a .npz file")
-    try:
+    with _reading(name):
         content = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            arrays = {"": content}
-        else:
-            with content:
-                limits.require_memory("it", sum(part.file_size for part in content.zip.infolist()))
-                keys = keys or (names if set(names) <= set(content) else ())
-                arrays = {
-                    key: np.asarray(content[key]) for key in content if key in keys or not keys
-                }
-                arrays |= {key: np.empty(0) for key in content if key not in arrays}
+    if isinstance(content, np.ndarray):
+        if keys:
+            raise ValueError(f"--key picks arrays of a .npz file, but {name} holds a single array")
+        return [content], []
+
+    def array(key: str) -> np.ndarray:
+        with _reading(name):
+            return np.asarray(content[key])
+
+    with content:
+        if not (held := list(content)):
+            raise ValueError(f"{name} holds no arrays")
+        with _reading(name):
+            limits.require_memory("it", sum(part.file_size for part in content.zip.infolist()))
+        picked = matched(name, held, keys, names, lambda key: _are_labels(array(key)))
+        return list(map(array, picked)), picked
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise ValueError(f"cannot read {name}: {first_line(error)}") from error
-    if not arrays:
-        raise ValueError(f"{name} holds no arrays")
-    if keys and "" in arrays:
-        raise ValueError(f"--key picks arrays of a .npz file, but {name} holds a single array")
-    if keys:
-        return [lookup("--key", key, arrays) for key in keys]
-    inputs = [
-        array
-        for key, array in arrays.items()
-        if not _LABEL_NAME.fullmatch(key) or not _are_labels(array)
-    ]
-    return inputs or list(arrays.values())
 
 
 def _are_labels(array: np.ndarray) -> bool:

@@ -7,6 +7,7 @@ from jqnn._util import PathLike, existing_file
 
 ONNX, TFLITE, JQNN = "an ONNX model", "a TFLite model", "a safetensors file"
 LFS_POINTER = "a Git LFS pointer (fetch the real file with git lfs pull)"
+WEB_PAGE = "a web page or XML (the download may have failed)"
 
 _HINTS = {
     ONNX: "use from_onnx",
@@ -20,7 +21,7 @@ _OTHERS = {
     b"\x1f\x8b": "a gzip archive",
     b"GGUF": "a GGUF model",
     b"\x93NUMPY": "a NumPy array",
-    b"<": "a web page or XML (the download may have failed)",
+    b"<": WEB_PAGE,
 }
 
 

@@ -44,8 +44,8 @@ def evaluate(model: Traceable, qmodel: QModel, batches: Iterable[Arrays], size: 
     return Evaluation(fidelity.agreement, fidelity.sqnr_db, held, size, float_ms, quantized_ms)
 
 
-def predict(model: Callable[..., Any], batches: Iterable[Arrays], size: int) -> Any:
-    """The model's outputs for all the batches, joined."""
+def predict(model: Callable[..., Any], batches: Iterable[Arrays], size: int, fills: bool) -> Any:
+    """The model's outputs for all the batches, joined. Unless it `fills`, short ones stay short."""
     parts: list[list[np.ndarray]] = []
     for args, count, axes in _filled(model, batches, size):
         if parts and None in axes:
@@ -53,7 +53,7 @@ def predict(model: Callable[..., Any], batches: Iterable[Arrays], size: int) -> 
                 f"output {axes.index(None)} of the model has no axis of examples, so "
                 f"batches of {size} cannot be joined. Give a --batch-size that holds all examples"
             )
-        leaves, structure = jax.tree.flatten(model(*args))
+        leaves, structure = jax.tree.flatten(model(*(x if fills else x[:count] for x in args)))
         parts.append(_trimmed(leaves, count, axes))
     columns = zip(zip(*parts, strict=True), axes, strict=True)
     joined = (ys[0] if axis is None else np.concatenate(ys, axis) for ys, axis in columns)

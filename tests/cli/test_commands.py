@@ -56,6 +56,28 @@ def test_run_finds_the_axis_of_examples(command):
     assert "has no axis of examples" in command("run m.jqnn --data x.npy --batch-size 4")[2]
 
 
+def test_run_does_not_fill_a_batch_whose_examples_affect_each_other(command):
+    rows = normal(0, 7, 16)
+    np.save("x.npy", rows)
+    jqnn.save(qmodel := jqnn.quantize_model(lambda x: mlp(x - x.mean(0)[None]), [rows]), "m.jqnn")
+    assert command("run m.jqnn --data x.npy --batch-size 4 --out y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy")[4:], qmodel(rows[4:]))
+
+
+def test_batches_have_the_size_asked_for_and_none_ends_alone(command, tmp_path):
+    np.save("x.npy", normal(0, 33, 16))
+    (tmp_path / "mine.py").write_text(
+        "from tests.models import mlp\n"
+        "make = lambda: lambda x: mlp(x) if x.shape[0] == 1 else mlp(x - x.mean(0)[None])\n"
+    )
+    status, out, err = command("quantize mine.py:make --data x.npy --batch-size 4 --out m.jqnn")
+    assert status == 0, err
+    status, out, err = command("report mine.py:make m.jqnn --data x.npy")
+    assert (status, "on 33 examples" in out) == (0, True), err
+    out = command("quantize mine.py:make --data x.npy --batch-size 12 --json")[1]
+    assert json.loads(out)["batch_size"] == 12
+
+
 def test_report_of_a_recipe_and_of_its_file(command, tmp_path):
     np.save("x.npy", normal(0, 40, 16))
     (tmp_path / "mine.py").write_text("from tests.models import mlp\nmake = lambda: mlp\n")

@@ -13,6 +13,7 @@ MODEL = "tests.language:shallow"
 @pytest.fixture(autouse=True)
 def text(tmp_path):
     (tmp_path / "a.txt").write_text(language.TEXT * 2, "utf-16")
+    (tmp_path / "b.txt").write_text(language.TEXT, "utf-8")
 
 
 @pytest.mark.thorough
@@ -63,6 +64,12 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
         (f"quantize {MODEL} --data pictures/00.png", "is not text"),
         (f"quantize {MODEL} --data x --eval-data a.txt --out a.txt", "would overwrite"),
         ("quantize tests.models:nnx_net --data x.npy --int8-cache", "--int8-cache is for a lang"),
+        (f"quantize {MODEL} --data a.txt --out m.onnx", "use jqnn export with --entry"),
+        (f"quantize {MODEL} --data a.txt --eval-data a.txt", "is --data itself"),
+        (
+            f"quantize {MODEL} --data a.txt --eval-data b.txt --calibration-windows 6",
+            "--calibration-windows 6 is more than the 5 windows",
+        ),
         ("generate tests.models:nnx_net hello", "is not a language model"),
     ],
 )

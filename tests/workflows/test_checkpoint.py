@@ -180,7 +180,7 @@ def test_shards_by_folder_and_by_index(tmp_path, result):
         ({"recipe": recipe({"match": "w", "rescale": "awq"})}, "rescale: awq"),
         ({"recipe": recipe({"match": ":last", "skip": True})}, "which layer is ':last'"),
         ({"recipe": recipe({"match": "v", "skip": True})}, "match='v' fits no"),
-        ({"recipe": "w8a8"}, "sets default.activations.dtype to 'int8', which has no effect"),
+        ({"recipe": "w8a8"}, "sets default.activations.* has no effect on a checkpoint"),
         ({"recipe": recipe({"match": "w", "correct_bias": True})}, r"rules\[0\].correct_bias"),
         ({"recipe": recipe() | {"numerics": "litert"}}, "sets numerics"),
         ({"recipe": recipe({"match": "b", "weights": {"bits": 3}})}, "fits no float matrix"),
