@@ -24,6 +24,10 @@ def export(
     ] = None,
     out: Annotated[Path | None, Option(help="The same as OUT.")] = None,
     entry: Entry = None,
+    inexact: Annotated[
+        bool,
+        Option("--inexact", help="For ONNX: its quickest kernels, which may give other results."),
+    ] = False,
     weight_dtype: Annotated[
         str | None,
         Option(help="For ONNX: int8 is quicker, but is inexact on x86 CPUs without VNNI."),
@@ -36,10 +40,14 @@ def export(
     lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), dict.fromkeys(_SUFFIXES))
     targets.require_safe("the output", path, _SUFFIXES, file)
     if (kind := model_files.format_for(path)) != "onnx":
-        refuse(f"is for ONNX files, unlike {str(path)!r}", weight_dtype=weight_dtype)
+        why = f"is for ONNX files, unlike {str(path)!r}"
+        refuse(why, inexact=inexact or None, weight_dtype=weight_dtype)
     found = model_files.read(file)
     model = found if kind == "jqnn" and entry is None else sources.pick(found, file, entry)
-    options = {} if weight_dtype is None else {"weight_dtype": weight_dtype}
+    options = {
+        "exact": not inexact,
+        "weight_dtype": "auto" if weight_dtype is None else weight_dtype,
+    }
     written = model_files.write(model, path, model.metadata, **options)
     nbytes = written.nbytes if written else path.stat().st_size
     if as_json:

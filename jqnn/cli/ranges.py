@@ -127,7 +127,8 @@ def _range(node: Node, x: Array, constants: Mapping[Any, Any]) -> tuple[Array, .
     if node.op == "quantize":
         qparams = constants[node.inputs[1]]
     else:
-        shift, gain, span = (constants.get(value) for value in node.inputs[-3:])
+        shift, gain = map(constants.get, node.inputs[-3:-1])
+        span = constants[node.inputs[-1]]
         x = rescaled(x, shift, gain)
         qparams = InputCoding(*node.options["codes"]).rounded(x, span).qparams
         if not qparams.format.is_integer:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import jqnn
-from tests.models import mlp, normal
+from tests.models import linen_net, mlp, normal
 
 PICTURES = normal(0, 40, 8, 8, 3)
 
@@ -17,7 +17,11 @@ def test_quantize_inspect_and_run(command):
     status, out, err = command("quantize tests.models:linen_net --data xy.npz --out m.jqnn --json")
     report = json.loads(out)
     assert (status, report["calibration_examples"], report["evaluation_examples"]) == (0, 5, 35)
-    assert report["sqnr_db"] > 25
+    (model, variables), others = linen_net(), np.delete(PICTURES, np.s_[::8], 0)
+    qmodel = jqnn.load("m.jqnn")
+    assert jqnn.compare(model.apply(variables, others), qmodel(others)).sqnr_db > 25
+    expected = jqnn.report(model, qmodel, [others], variables=variables)
+    assert report["sqnr_db"] == pytest.approx(expected.sqnr_db, abs=1e-2)
     assert report["agreement"] > 0.8
     assert "Calibrating on 5 examples" in err
 
@@ -59,7 +63,7 @@ def test_run_finds_the_axis_of_examples(command):
 def test_run_does_not_fill_a_batch_whose_examples_affect_each_other(command):
     rows = normal(0, 7, 16)
     np.save("x.npy", rows)
-    jqnn.save(qmodel := jqnn.quantize_model(lambda x: mlp(x - x.mean(0)[None]), [rows]), "m.jqnn")
+    jqnn.save(qmodel := jqnn.quantize_model(lambda x: mlp(x - x.max(0)[None]), [rows]), "m.jqnn")
     assert command("run m.jqnn --data x.npy --batch-size 4 --out y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy")[4:], qmodel(rows[4:]))
 

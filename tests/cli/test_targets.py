@@ -151,13 +151,20 @@ def test_a_pipe_is_not_replaced(command):
     assert Path("pipe").is_fifo()
 
 
-def test_export_offers_the_weights_type(command):
+def test_export_offers_the_quicker_files(command):
     jqnn.save(qmodel := jqnn.quantize_model(mlp, [ROWS]), "m.jqnn")
-    for dtype in ("int8", "uint8"):
-        assert command(f"export m.jqnn m.onnx --weight-dtype {dtype}")[0] == 0
-        jqnn.interop.to_onnx(qmodel, f"{dtype}.onnx", weight_dtype=dtype)
-        assert Path("m.onnx").read_bytes() == Path(f"{dtype}.onnx").read_bytes()
-    assert Path("int8.onnx").read_bytes() != Path("uint8.onnx").read_bytes()
+    choices = {
+        "": {},
+        "--weight-dtype int8": {"weight_dtype": "int8"},
+        "--inexact": {"exact": False},
+    }
+    found = []
+    for option, arguments in choices.items():
+        assert command(f"export m.jqnn m.onnx {option}")[0] == 0
+        jqnn.interop.to_onnx(qmodel, "own.onnx", **arguments)
+        found.append(Path("m.onnx").read_bytes())
+        assert found[-1] == Path("own.onnx").read_bytes()
+    assert found[0] not in found[1:]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +180,7 @@ def test_export_offers_the_weights_type(command):
         ("verify f.onnx --examples 8", "--examples 8 needs --data"),
         ("verify f.onnx --data pictures --examples 19", "is more than the 18"),
         ("export f.onnx m.jqnn --weight-dtype int8", "--weight-dtype int8 is for ONNX"),
+        ("export f.onnx m.stablehlo --inexact", "--inexact is for ONNX"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(command, line, message):
