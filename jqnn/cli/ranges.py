@@ -1,17 +1,18 @@
 """Noticing data that lies outside the ranges that a model was calibrated for."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jqnn._util import warn
 from jqnn.core import checks
-from jqnn.core.qparams import fitted, grid
+from jqnn.core.qparams import fitted, grid, spread
 from jqnn.data.examples import Arrays
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.mixed_ops import InputCoding, rescaled
@@ -42,98 +43,150 @@ class OutOfRange:
         )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Meeting:
+    """The values that reach one of a model's first quantizers, and its range."""
+
+    values: Array
+    low: Array
+    high: Array
+    step: Array
+    inputs: frozenset[int] = dataclasses.field(metadata={"static": True})
+    after_float_steps: bool = dataclasses.field(metadata={"static": True})
+
+
+class _Known(NamedTuple):
+    content: Any
+    inputs: frozenset[int] = frozenset()  # the model's inputs that it comes from
+    is_computed: bool = False  # or else only moved
+
+
 class RangeCheck:
     """Runs a model's float steps up to its first quantizers, and counts what those clip."""
 
     def __init__(self, qmodel: QModel) -> None:
-        program, self._constants = parts(qmodel)
-        self._signature = program.signature
-        self._steps, self._quantizers = _first_quantizers(program.graph, self._constants)
-        self._counts, self._ends = np.zeros((2, len(self._quantizers), 2))
+        self._program, self._constants = parts(qmodel)
+        self._counts: dict[Any, np.ndarray] = {}
+        self._ends: dict[Any, np.ndarray] = {}
 
     def watching(self, batches: Iterable[Arrays], size: int | None = None) -> Iterator[Arrays]:
         """`batches`, each counted once the model has taken it. Short ones are filled to `size`."""
-        measure = jax.jit(self._measure)
+        measure, signature = jax.jit(self._measure), self._program.signature
+        has_ranges = any(map(_is_quantizer, self._program.graph.walk()))
         for arrays in batches:
             yield arrays
-            if self._quantizers:
+            if has_ranges:
                 count = len(arrays[0])
                 filled = [x[np.arange(size or count) % count] for x in arrays]
-                inputs = self._signature.leaves(self._signature.arguments.unflatten(filled))
-                counts, self._ends = np.asarray(measure(self._constants, inputs), np.float64)
-                self._counts += counts * count / len(filled[0])
+                inputs = signature.leaves(signature.arguments.unflatten(filled))
+                for key, figures in measure(self._constants, inputs).items():
+                    counts, self._ends[key] = np.asarray(figures, np.float64)
+                    self._counts[key] = self._counts.get(key, 0) + counts * count / len(filled[0])
 
     def findings(self, names: Sequence[str]) -> list[OutOfRange]:
         """The worst for each input, with a warning. `names` are those of the arrays, if known."""
         worst: dict[int, OutOfRange] = {}
-        rows = zip(self._quantizers, self._counts.tolist(), self._ends.tolist(), strict=True)
-        for (node, index, _), (outside, nonzero), (low, high) in rows:
-            least = worst[index].share if index in worst else _MOST
-            if outside > least * nonzero:
-                name = f"input {names[index]!r}" if names else self._signature.names[index]
-                is_later = node.op != "quantize" or not self._only_moves(node.input)
+        for key, counts in self._counts.items():
+            (index, _, is_later), (outside, nonzero) = key, counts.tolist()
+            if outside > nonzero * (worst[index].share if index in worst else _MOST):
+                name = f"input {names[index]!r}" if names else self._program.signature.names[index]
+                low, high = self._ends[key].tolist()
                 worst[index] = OutOfRange(name, outside / nonzero, low, high, is_later)
         for finding in worst.values():
             warn(str(finding))
         return list(worst.values())
 
-    def _only_moves(self, value: int) -> bool:
-        node = self._steps.producers.get(value)
-        return node is None or (kind(node) is Kind.MOVE and self._only_moves(node.input))
+    def _measure(self, constants: Mapping[int, Any], inputs: list[Array]) -> dict[Any, Array]:
+        runner = Runner(constants, self._program.signature.sizes([x.shape for x in inputs]))
 
-    def _measure(self, constants: Mapping[int, Any], inputs: list[Array]) -> Array:
-        runner = Runner(constants, self._signature.sizes([x.shape for x in inputs]))
-        counts, ends = [], []
-        values = runner.run(self._steps, *inputs)
-        for place, (node, index, is_shared) in enumerate(self._quantizers):
-            counted = values[place] != 0
-            if is_shared and checks.is_float(inputs[index]):
-                # Where inputs are joined, NaN shows which values come from this one.
-                marked = [x * np.nan if i == index else x for i, x in enumerate(inputs)]
-                counted &= jnp.isnan(runner.run(self._steps, *marked)[place])
-            x, low, high, step = _range(node, values[place], constants)
-            outside = counted & ((x < low - step / 2) | (x > high + step / 2))
-            counts.append([outside.sum(dtype=jnp.float32), counted.sum(dtype=jnp.float32)])
-            ends.append([low.min(), high.max()])
-        return jnp.array([counts, ends])
+        @functools.cache
+        def meetings(marked: int | None) -> list[_Meeting]:
+            arrays = (x * np.nan if index == marked else x for index, x in enumerate(inputs))
+            given = [_Known(x, frozenset([index])) for index, x in enumerate(arrays)]
+            return _meetings(self._program.graph, given, constants, runner)
+
+        found = {}
+        for place, each in enumerate(meetings(None)):
+            x, margin = each.values, each.step / 2
+            for index in each.inputs:
+                counted = x != 0
+                if len(each.inputs) > 1 and checks.is_float(inputs[index]):
+                    # Where inputs are joined, NaN shows which values come from this one.
+                    counted &= jnp.isnan(meetings(index)[place].values)
+                outside = counted & ((x < each.low - margin) | (x > each.high + margin))
+                counts = [mask.sum(dtype=jnp.float32) for mask in (outside, counted)]
+                ends = [each.low.min(), each.high.max()]
+                found[index, place, each.after_float_steps] = jnp.array([counts, ends])
+        return found
 
 
-def _first_quantizers(
-    graph: Graph, constants: Mapping[int, Any]
-) -> tuple[Graph, list[tuple[Node, int, bool]]]:
-    """The float steps, and each quantizer after them with an input and whether others join it."""
-    sources = {value: {index} for index, value in enumerate(graph.inputs)}
-    steps, found = [], []
+def _meetings(
+    graph: Graph, given: Sequence[_Known | None], constants: Mapping[int, Any], runner: Runner
+) -> list[_Meeting]:
+    """Runs each node that no quantizer stands before. An input of None comes from one."""
+    known = {value: _Known(constants[value]) for value in graph.constants}
+    known |= {v: each for v, each in zip(graph.inputs, given, strict=True) if each is not None}
+    found = []
     for node in graph.nodes:
-        if not all(value in sources or value in constants for value in node.operands):
+        operands = [known.get(value) for value in node.operands]
+        if any(_is_quantizer(inner) for body in node.subgraphs for inner in body.walk()):
+            found += _in_scan(node, operands, constants, runner) if node.op == "scan" else []
             continue
-        own = set[int]().union(*(sources.get(value, ()) for value in node.operands))
-        if _has_fixed_range(node, constants):
-            found += [(node, index, len(own) > 1) for index in sorted(own)]
-        elif kind(node) is not Kind.INTEGER:
-            steps.append(node)
-            sources |= dict.fromkeys(node.outputs, own)
-    return Graph(graph.inputs, tuple(steps), tuple(node.input for node, _, _ in found)), found
+        if len(own := [each for each in operands if each is not None]) < len(operands):
+            continue
+        arguments = [None if value is None else known[value].content for value in node.inputs]
+        inputs = frozenset[int]().union(*(each.inputs for each in own))
+        is_computed = any(each.is_computed and each.inputs for each in own)
+        if _is_quantizer(node):
+            if inputs and not own[-1].inputs:  # or else its range follows the data
+                is_computed |= any(each is not None for each in arguments[3:5])
+                found.append(_Meeting(*_range(node, arguments), inputs, is_computed))
+        elif kind(node) is not Kind.INTEGER or not inputs:
+            is_computed |= kind(node) is not Kind.MOVE
+            results = (_Known(y, inputs, is_computed) for y in runner.call(node, arguments))
+            known.update(zip(node.outputs, results, strict=True))
+    return found
 
 
-def _has_fixed_range(node: Node, constants: Mapping[Any, Any]) -> bool:
-    if node.op == "quantize":
-        return node.inputs[1] in constants and constants[node.inputs[1]].format.is_integer
-    return node.op in ("mixed.linear", "mixed.conv") and node.inputs[-1] in constants
+def _in_scan(
+    node: Node, operands: Sequence[_Known | None], constants: Mapping[int, Any], runner: Runner
+) -> list[_Meeting]:
+    """The first step's state and weights, with every step's data."""
+    start = node.options["fixed"] + node.options["carried"]
+    stacks = {i: each for i, each in enumerate(operands) if i >= start and each is not None}
+    data = {place: each.content for place, each in stacks.items() if each.inputs}
+
+    def step(rows: dict[int, Any]) -> list[_Meeting]:
+        given, first = list(operands), -1 if node.options["reverse"] else 0
+        for place, each in stacks.items():
+            given[place] = each._replace(
+                content=rows[place] if place in rows else each.content[first]
+            )
+        return _meetings(node.options["body"], given, constants, runner)
+
+    return jax.vmap(step)(data) if data else step({})
 
 
-def _range(node: Node, x: Array, constants: Mapping[Any, Any]) -> tuple[Array, ...]:
+def _is_quantizer(node: Node) -> bool:
+    is_static = node.op in ("mixed.linear", "mixed.conv") and node.inputs[-1] is not None
+    return is_static or node.op == "quantize"
+
+
+def _range(node: Node, arguments: Sequence[Any]) -> tuple[Array, Array, Array, Array]:
     """The values that `node` rounds, the ends of its range, and the step between its codes."""
     if node.op == "quantize":
-        qparams = constants[node.inputs[1]]
+        x, qparams = arguments
     else:
-        shift, gain = map(constants.get, node.inputs[-3:-1])
-        span = constants[node.inputs[-1]]
+        x, _, _, shift, gain, span = arguments
         x = rescaled(x, shift, gain)
         qparams = InputCoding(*node.options["codes"]).rounded(x, span).qparams
-        if not qparams.format.is_integer:
-            return x, -abs(span).max(), abs(span).max(), jnp.float32(0)
-    codes = grid(fitted(qparams, x.shape), x.shape)
-    step = as_float(codes.scale)
-    low, high = (as_float(end - codes.zero_point) * step for end in (codes.low, codes.high))
+    qparams = fitted(qparams, x.shape)
+    step = as_float(spread(qparams, qparams.scale, x.shape))
+    if qparams.format.is_integer:
+        codes = grid(qparams, x.shape)
+        ends = [as_float(end - codes.zero_point) for end in (codes.low, codes.high)]
+    else:
+        ends = [jnp.float32(sign * qparams.format.largest) for sign in (-1, 1)]
+    low, high, step = (lax.broadcast_to_rank(y, x.ndim) for y in (*(e * step for e in ends), step))
     return as_float(x), low, high, step

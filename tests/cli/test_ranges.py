@@ -16,6 +16,17 @@ FIRST = weight(3, 16, 16)
 STATIC_IN_BLOCKS = {"default": {"weights": {"dtype": "int4", "block_size": 8}}}
 
 
+def recurrent(x):
+    def step(state, row):
+        return jnp.tanh(row @ FIRST[:4] + state @ FIRST), None
+
+    return jax.lax.scan(step, jnp.zeros_like(x), x.reshape(-1, 4, 4).swapaxes(0, 1))[0]
+
+
+def stacked(x):
+    return jax.lax.scan(lambda x, w: (x @ w, None), x, np.stack([FIRST / 9, FIRST.T]))[0]
+
+
 def notices(command, line):
     status, out, err = command(f"{line} --json")
     assert status == 0, err
@@ -34,9 +45,12 @@ def notices(command, line):
             {"rules": [{"match": ":first", "skip": True}]},
             True,
         ),
-        (mlp, STATIC_IN_BLOCKS, True),
+        (mlp, STATIC_IN_BLOCKS, False),
+        (mlp, {"default": {"activations": {"dtype": "fp8", "symmetric": True}}}, False),
+        (recurrent, "w8a8", False),
+        (stacked, "w8a8", False),
     ],
-    ids=["plain", "float steps", "float layer", "mixed layer"],
+    ids=["plain", "float steps", "float layer", "mixed layer", "fp8", "recurrent", "stacked"],
 )
 def test_run_notices_pixels_of_another_scale(command, model, recipe, is_later):
     jqnn.save(jqnn.quantize_model(model, [PIXELS], recipe), "m.jqnn")
