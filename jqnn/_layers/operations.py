@@ -130,11 +130,16 @@ class Lookup(Weighted):
         rows = ops.embedding(
             table, ids, out_qparams=ending["out_qparams"], numerics=ending["numerics"]
         )
-        return dequantize(rows) if ending["out_qparams"] is None else rows
+        return self._found(ids, dequantize(rows)) if ending["out_qparams"] is None else rows
 
     def on_reals(self, *operands: Any) -> Array:
         ids, table, _ = operands
-        return jnp.take(table, ids, axis=0, mode="clip")
+        return self._found(ids, jnp.take(table, ids, axis=0, mode="clip"))
+
+    def _found(self, ids: Array, rows: Array) -> Array:
+        """A traced index cannot be refused, so one past the table gives NaN."""
+        ids = jnp.asarray(ids).astype(int)[..., None]
+        return jnp.where((ids >= 0) & (ids < self.entries), rows, jnp.nan)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jqnn import ops
 from jqnn._layers.convolution import Sizes, padding_of, sizes, window_of
 from jqnn._layers.operations import Operation, batched
-from jqnn._layers.tensor import FakeQTensor, require_quantized, steered, with_gradient
+from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, steered, with_gradient
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
@@ -109,4 +109,4 @@ def to_floats(x: Any, dtype: DTypeLike) -> Array:
         raise TypeError(f"inputs must be quantized, got {checks.brief(x)}")
     if isinstance(x, QTensor):
         return dequantize(x, dtype)
-    return with_gradient(dequantize(x.codes, dtype), x.reals.astype(dtype))
+    return with_gradient(keeping_nan(dequantize(x.codes, dtype), x.reals), x.reals.astype(dtype))

@@ -13,7 +13,7 @@ from jqnn.calibration.observers import MovingAverage, Range
 from jqnn.calibration.weights import weight_qparams
 from jqnn.core import checks
 from jqnn.core.formats import format_of
-from jqnn.core.qparams import QParams, checked_bits, is_uniform
+from jqnn.core.qparams import QParams, checked_bits, is_uniform, with_scale
 from jqnn.numerics.exact import as_float, product
 
 Arrays = dict[str, Array]
@@ -105,8 +105,7 @@ class Outputs:
         """Traced parameters have a NaN scale unless finite values have been observed."""
         span = Range(*self.observer.finish(self._state(ranges)))
         found = span.qparams(self.dtype, symmetric=self.symmetric, bits=self.bits)
-        is_sound = jnp.isfinite(span.low) & jnp.isfinite(span.high)
-        return self.qparams(jnp.where(is_sound, found.scale, jnp.nan), found.zero_point)
+        return self.qparams(found.scale, found.zero_point)
 
     def qparams(self, scale: Array, zero_point: Array) -> QParams:
         return QParams(scale, zero_point, self.dtype, bits=self.bits, narrow=self.symmetric)
@@ -165,10 +164,9 @@ def stretched(qparams: QParams, log_factor: Array | None) -> QParams:
     """`qparams` with a learned factor on the scale. As a logarithm it cannot change sign."""
     if log_factor is None:
         return qparams
-    (scale, *rest), structure = jax.tree.flatten(qparams)
     # XLA's constant folding has another exp, which would move the scale by a last bit.
     factor = jnp.exp(lax.optimization_barrier(as_float(log_factor)))
-    return jax.tree.unflatten(structure, [product(scale, factor), *rest])
+    return with_scale(qparams, product(qparams.scale, factor))
 
 
 def _named(state: Any) -> Arrays:
@@ -192,6 +190,8 @@ def _normalize(settings: Weights | Outputs, most_bits: int) -> None:
     if dtype.itemsize * 8 > most_bits:
         raise ValueError(f"dtype must have at most {most_bits} bits, got {dtype}")
     bits = None if settings.bits is None else checks.integer("bits", settings.bits)
+    for name in ("symmetric", "learn"):
+        object.__setattr__(settings, name, checks.flag(name, getattr(settings, name)))
     object.__setattr__(settings, "dtype", dtype.name)
     object.__setattr__(settings, "bits", int(checked_bits(bits, dtype)))
 

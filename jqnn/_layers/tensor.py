@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NoReturn, Self
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
@@ -27,7 +28,7 @@ class FakeQTensor:
     @classmethod
     def rounding(cls, x: Array, qparams: QParams, numerics: str) -> Self:
         codes = quantize(*lax.stop_gradient((x, qparams)), numerics=numerics)
-        return cls(codes, fake_quantize(x, qparams, numerics=numerics))
+        return cls(codes, simulated(x, qparams, numerics))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,6 +74,16 @@ class FakeQTensor:
         return f"FakeQTensor({checks.brief(self.reals)})"
 
 
+def simulated(x: Array, qparams: QParams, numerics: str) -> Array:
+    """`fake_quantize` for training, where NaN has to reach the loss."""
+    return keeping_nan(fake_quantize(x, qparams, numerics=numerics), x)
+
+
+def keeping_nan(value: Array, source: Array) -> Array:
+    """`value`, but NaN where `source` is. No code stands for that."""
+    return jnp.where(jnp.isnan(source), source.astype(value.dtype), value)
+
+
 def codes_of(x: Any) -> Any:
     """What the integer form gets in place of `x`."""
     return x.codes if isinstance(x, FakeQTensor) else lax.stop_gradient(x)
@@ -93,9 +104,10 @@ def require_quantized(name: str, x: Any) -> Any:
     return x
 
 
-def steered(exact: QTensor | Array, simulated: Any) -> FakeQTensor | Array:
+def steered(exact: QTensor | Array, simulation: Any) -> FakeQTensor | Array:
     """The result of an integer op, with the gradient of its simulation in floats."""
-    reals = with_gradient(reals_of(exact), reals_of(simulated))
+    guide = reals_of(simulation)
+    reals = with_gradient(keeping_nan(reals_of(exact), guide), guide)
     return FakeQTensor(exact, reals) if isinstance(exact, QTensor) else reals
 
 

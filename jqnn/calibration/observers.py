@@ -2,7 +2,7 @@
 
 `init()` gives the state, `update(state, x)` adds a batch, `merge(a, b)` joins two streams, and
 `finish(state)` gives the `Range` to cover. NaN or infinity in the data is never hidden: the range
-is then not finite, and neither is that of no data.
+is then not finite, and neither is that of no data, or of a traced setting that is not valid.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax import Array, lax
 from jqnn.calibration import histogram
 from jqnn.core import checks
 from jqnn.core.choose import qparams_for_range
-from jqnn.core.qparams import QParams, checked_bits, grid
+from jqnn.core.qparams import NO_BITS, QParams, checked_bits, grid
 from jqnn.numerics.exact import as_float
 
 # The shares of each extreme that `MSE` tries: 1 down to 1/256, in steps of 2%.
@@ -38,6 +38,8 @@ class Range(NamedTuple):
         for end in () if checks.is_traced(ends) else map(np.asarray, ends):
             requirement = "finite (the observer saw NaN, infinity or no data)"
             checks.require_all("the range", end, np.isfinite(end), requirement)
+        if checks.is_traced(ends):  # infinity leaves no valid scale
+            ends[1] = jnp.where(jnp.isfinite(ends[0]) & jnp.isfinite(ends[1]), ends[1], np.inf)
         axis = -1 if ends[0].ndim else None
         return qparams_for_range(ends[0], ends[1], dtype, symmetric=symmetric, axis=axis, bits=bits)
 
@@ -84,7 +86,10 @@ class MovingAverage:
     momentum: Any = 0.9
 
     def __post_init__(self) -> None:
-        _require_between("momentum", self.momentum, 0, 1)
+        self._is_valid()
+
+    def _is_valid(self) -> Any:
+        return _is_between("momentum", self.momentum, 0, 1)
 
     def init(self) -> Averages:
         return Averages(jnp.float32(0), MinMax().init(), MinMax().init())
@@ -106,7 +111,7 @@ class MovingAverage:
         return Averages(a.batches + b.batches, first, current)
 
     def finish(self, state: Averages) -> Range:
-        return state.current
+        return _if_valid(self._is_valid(), state.current)
 
 
 class Distribution(NamedTuple):
@@ -133,10 +138,13 @@ class Percentile(_FromDistribution):
     percentile: Any = 99.99
 
     def __post_init__(self) -> None:
-        _require_between("percentile", self.percentile, 50, 100)
+        self._is_valid()
+
+    def _is_valid(self) -> Any:
+        return _is_between("percentile", self.percentile, 50, 100)
 
     def finish(self, state: Distribution) -> Range:
-        return _trimmed(state, as_float((100 - self.percentile) / 100))
+        return _if_valid(self._is_valid(), _trimmed(state, as_float((100 - self.percentile) / 100)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -150,7 +158,8 @@ class MSE(_FromDistribution):
         checked_bits(self.bits, np.dtype(np.int16))
 
     def finish(self, state: Distribution) -> Range:
-        return _least_error(state, jnp.asarray(self.bits, jnp.int32), bool(self.symmetric))
+        bits = checked_bits(self.bits, np.dtype(np.int16))
+        return _if_valid(bits != NO_BITS, _least_error(state, bits, bool(self.symmetric)))
 
 
 @jax.jit
@@ -203,8 +212,16 @@ def _values(x: Any) -> Array:
     return lax.stop_gradient(as_float(checks.real_array("x", x)))
 
 
-def _require_between(name: str, value: Any, least: int, most: int) -> None:
+def _is_between(name: str, value: Any, least: int, most: int) -> Any:
+    """A concrete value that is not between them is an error."""
     array = checks.numbers(name, value)
+    valid = (array >= least) & (array <= most)
     if not checks.is_traced(array):
-        valid = (array >= least) & (array <= most)
         checks.require_all(name, array, valid, f"from {least} to {most}")
+    return valid
+
+
+def _if_valid(valid: Any, found: Range) -> Range:
+    if not checks.is_traced(valid):
+        return found
+    return Range(*(jnp.where(valid, end, np.float32(np.nan)) for end in found))

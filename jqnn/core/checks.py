@@ -98,6 +98,13 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    """`value` as a Python bool. Text would be true, whatever it says."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {brief(value)}")
+    return bool(value)
+
+
 def size(name: str, value: Any, minimum: int = 0) -> Any:
     """`value` as a Python int, or as the symbolic size that it is."""
     return value if jax.export.is_symbolic_dim(value) else integer(name, value, minimum)

@@ -48,6 +48,8 @@ def choose_qparams(
     if not checks.is_traced(x):
         values = np.asarray(x)
         checks.require_all("x", values, np.isfinite(values), "finite")
+    else:  # a maximum may pass over NaN, but infinity leaves no valid scale
+        x = jnp.where(jnp.isnan(x), np.inf, as_float(x))
     low, high = placed(lambda x: value_range(x, axis, block_size), (x,), tuple)
     return qparams_for_range(
         low, high, dtype, symmetric=symmetric, axis=axis, block_size=block_size, bits=bits

@@ -1,6 +1,7 @@
 """`QParams`: how codes stand for real numbers."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any, Self
@@ -13,7 +14,9 @@ from jax import Array
 from jqnn.core import checks
 from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, storage_bits, storage_dtype
 from jqnn.numerics.base import Grid
+from jqnn.numerics.exact import as_float, power_of_two_below
 
+NO_BITS = 0  # stands for a traced width that the type does not have
 _LEAVES = ("scale", "zero_point", "bits")
 _STATIC = ("dtype", "axis", "block_size", "narrow", "_rank")
 
@@ -27,11 +30,12 @@ class QParams:
 
     `scale`, `zero_point` and `bits` are pytree leaves of one shape; the rest is static. Leading
     dimensions that `vmap` or stacking adds to the leaves are stack dimensions: they line up with
-    the leading dimensions of the tensor.
+    the leading dimensions of the tensor. A value that is not valid is an error or, if it is traced,
+    makes the scale NaN.
 
     Args:
         scale: A scalar; a vector, with `axis`; or an array of the tensor's rank, with `block_size`.
-        zero_point: The code for 0. A float is trainable, and is rounded on use.
+        zero_point: The code for 0. A float is trainable, and is rounded and clamped on use.
         dtype: The format of the codes: a JAX type, or a name such as "int4", "nf4" or "mxfp4".
         axis: The axis along which the parameters vary. Ignored for scalar parameters.
         block_size: How many neighbours along `axis` share parameters. The last block may be short.
@@ -68,7 +72,14 @@ class QParams:
         leaves = [_checked_scale(scale, format), checks.numbers("zero_point", zero_point), bits]
         shape = _common_shape(leaves)
         leaves = [_broadcast(leaf, shape) for leaf in leaves]
-        leaves[1] = _checked_zero_point(leaves[1], leaves[2], format)
+        scale, zero_point, bits = leaves
+        leaves[1] = _checked_zero_point(zero_point, bits, format)
+        if sound := _traced_checks(scale, zero_point, bits, format):
+            # A traced value cannot be refused, so all that is computed with it is NaN.
+            is_sound = functools.reduce(jnp.logical_and, sound)
+            leaves[0] = jnp.where(is_sound, scale, np.array(np.nan, scale.dtype))
+        if checks.is_traced(bits):
+            leaves[2] = jnp.where(bits == NO_BITS, format.bits, bits)
         if shape == () or (shape == (1,) and axis is None and block_size is None):
             shape, axis, block_size = (), None, None
         else:
@@ -149,6 +160,12 @@ def with_axis(qparams: QParams, axis: int) -> QParams:
     return QParams.tree_unflatten((dtype, axis, *rest), leaves)
 
 
+def with_scale(qparams: QParams, scale: Array) -> QParams:
+    """The same parameters with another scale, which is not checked."""
+    (_, *rest), static = qparams.tree_flatten()
+    return QParams.tree_unflatten(static, (scale, *rest))
+
+
 def is_uniform(qparams: QParams) -> bool:
     """Whether one scale and zero point serve a tensor of any shape."""
     return qparams.scale.ndim == 0
@@ -209,12 +226,14 @@ def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
 
 
 def checked_bits(bits: Any, dtype: Any) -> Any:
-    """A `bits=` argument as int32."""
+    """A `bits=` argument as int32. A traced one that is not valid becomes `NO_BITS`."""
     most = storage_bits(dtype)
     least = MIN_BITS if format_of(dtype).is_integer else most
     array = checks.numbers("bits", most if bits is None else bits)
     if checks.is_traced(array):
-        return jnp.clip(array.astype(jnp.int32), least, most)
+        array = as_float(array)
+        valid = (array >= least) & (array <= most) & (array == jnp.round(array))
+        return jnp.where(valid, array, NO_BITS).astype(jnp.int32)
     valid = (array >= least) & (array <= most) & (array == np.round(array))
     span = f"a whole number from {least} to {most}" if least < most else most
     checks.require_all("bits", array, valid, f"{span} ({dtype})")
@@ -249,11 +268,29 @@ def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
         span = f"from {np.max(low)} to {np.min(high)} ({dtype})" if rounded.size else ""
         checks.require_all("zero_point", zero_point, (rounded >= low) & (rounded <= high), span)
     elif checks.is_integer(zero_point):
-        # A traced value cannot be refused, but it must not wrap.
         zero_point = zero_point.astype(jnp.int8) if zero_point.dtype.kind == "V" else zero_point
         given, stored = jnp.iinfo(zero_point.dtype), jnp.iinfo(dtype)
         zero_point = jnp.clip(zero_point, max(given.min, stored.min), min(given.max, stored.max))
     return zero_point.astype(np.float32 if checks.is_float(zero_point) else format.codes)
+
+
+def _traced_checks(scale: Any, zero_point: Any, bits: Any, format: Format) -> list[Array]:
+    """Where each requirement holds that the checks of concrete values could not see."""
+    sound, is_open = [], checks.is_traced(bits)
+    if checks.is_traced(scale):
+        limits, wide = np.finfo(np.float32), as_float(scale)
+        sound.append((wide >= limits.tiny) & (wide <= limits.max))
+        sound += [power_of_two_below(wide) == wide] if format.is_mx else []
+    sound += [bits != NO_BITS] if is_open else []
+    if is_open or checks.is_traced(zero_point):
+        if not format.is_integer:
+            sound.append(as_float(zero_point) == 0)
+        elif checks.is_float(zero_point):  # training may push it past an end
+            sound.append(jnp.isfinite(zero_point))
+        elif is_open or zero_point.dtype != format.dtype or np.any(bits < format.bits):
+            low, high = map(as_float, code_range(format.dtype, bits, narrow=False))
+            sound.append((as_float(zero_point) >= low) & (as_float(zero_point) <= high))
+    return sound
 
 
 def _common_shape(leaves: list[Any]) -> tuple[int, ...]:

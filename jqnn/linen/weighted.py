@@ -167,7 +167,7 @@ class Embed(Holder):
     weights: Weights = WEIGHTS
 
     def __call__(self, inputs: Any) -> Any:
-        """The rows at the integers `inputs`. A traced one is clamped."""
+        """The rows at the integers `inputs`. A traced one past the table gives NaN as a float."""
         return self._with_table(inputs, attends=False)
 
     def attend(self, query: Any) -> Array:

@@ -56,6 +56,7 @@ class _Kernel(Holder):
 
     @classmethod
     def _like(cls, layer: Any, fields: tuple[str, ...], batch_norm: Any, options: Any) -> Self:
+        _require_copied(options)
         names = ("in_features", "out_features", "use_bias", *fields)
         made = cls(
             **{name: getattr(layer, name) for name in names},
@@ -176,7 +177,7 @@ class Embed(Holder):
         super().__init__(layer, {"embedding": nnx.Param(table)}, num_embeddings)
 
     def __call__(self, inputs: Any) -> Any:
-        """The rows at the integers `inputs`. A traced one is clamped."""
+        """The rows at the integers `inputs`. A traced one past the table gives NaN as a float."""
         return self._apply(inputs)
 
     def attend(self, query: Any) -> Array:
@@ -187,9 +188,15 @@ class Embed(Holder):
     def from_float(cls, layer: nnx.Embed, **options: Any) -> Self:
         """The trainable form of Flax's layer, which is copied."""
         require_plain("layer", layer, nnx.Embed)
+        _require_copied(options)
         shape, zeros = (layer.num_embeddings, layer.features), nnx.initializers.zeros
         made = cls(*shape, **options, embedding_init=zeros, rngs=nnx.Rngs(0))
         return _with_params(made, layer, ["embedding"])
+
+
+def _require_copied(options: Any) -> None:
+    for name in options.keys() & {"param_dtype", "bias_init"}:
+        raise TypeError(f"from_float copies the layer's parameters, so it takes no {name}")
 
 
 def _with_params(made: Any, layer: nnx.Module, names: list[str]) -> Any:

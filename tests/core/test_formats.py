@@ -246,6 +246,6 @@ def test_assertions_count_levels():
     with pytest.raises(AssertionError, match="type mxfp4, got float4_e2m1fn"):
         testing.assert_equal(q, QTensor([0.5, 4.0], QParams(2.0, dtype="float4_e2m1fn")))
     with pytest.raises(AssertionError, match="scale must be a power of two"):
-        testing.assert_valid(jax.jit(lambda s: QTensor([0.5], QParams(s, dtype="mxfp4")))(3.0))
+        testing.assert_valid(jax.tree.map(lambda x: x * 1.5 if x.dtype == "float32" else x, q))
     with pytest.raises(AssertionError, match="values must be finite"):
         testing.assert_valid(jqnn.quantize([np.nan], QParams(1.0, dtype="fp8")))

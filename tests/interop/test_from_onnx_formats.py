@@ -44,3 +44,10 @@ def test_exponent_scales_make_mx(tmp_path):
     qmodel = from_onnx(net.save(tmp_path / "model.onnx", net.Mul(net.input(["n", 3]), w)))
     assert qmodel(np.ones((1, 3), "float32")).tolist() == [[2, -24, 0.375]]
     assert qmodel.nbytes == 4
+
+
+def test_a_scale_that_is_computed_may_be_negative(tmp_path):
+    net = Net(opset=21)
+    scale = net.Neg(net.ReduceMax(net.input(["n", 3]), keepdims=0))
+    path = net.save(tmp_path / "model.onnx", net.DequantizeLinear(np.int8([[1, -2, 3]]), scale))
+    assert from_onnx(path)(np.float32([[0, 2, 1]])).tolist() == [[-2, 4, -6]]

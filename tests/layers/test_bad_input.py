@@ -99,3 +99,12 @@ def test_settings_compare_by_value():
 def test_importing_jqnn_does_not_import_flax():
     code = "import sys, jqnn; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_no_argument_is_ignored_or_taken_for_another():
+    with pytest.raises(TypeError, match="symmetric must be True or False, got 'false'"):
+        qnn.Weights(symmetric="false")
+    with pytest.raises(TypeError, match="bits must be an integer"):
+        jax.jit(lambda bits: qnn.Outputs(bits=bits).bits)(12)
+    with pytest.raises(TypeError, match="takes no param_dtype"):
+        qnn.Linear.from_float(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), param_dtype="bfloat16")

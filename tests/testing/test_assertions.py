@@ -19,7 +19,7 @@ def with_scale(scale):
     [
         (QTensor([9], QParams(1.0, bits=4)), "q.values must be within bits and narrow, got 9"),
         ({"w": QTensor([-128], QParams(1.0, narrow=True))}, r"q\['w'\].values .* got -128"),
-        (jax.jit(with_scale)(-1.0), "q.qparams.scale must be positive.* got -1"),
+        (jax.jit(with_scale)(-1.0), "q.qparams.scale must be positive.* got nan"),
         (jax.tree.map(lambda x: x.astype(float), Q), "q.values"),
         (np.zeros(3), "holds no QTensor"),
     ],

@@ -9,7 +9,7 @@ from jax import Array
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.formats import FORMATS, format_of
-from jqnn.core.qparams import QParams
+from jqnn.core.qparams import QParams, with_scale
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.values import (
@@ -35,7 +35,12 @@ def qparams_of(
     if scale.dtype == _EXPONENT:
         scale, format = scale.astype(np.float32), FORMATS[_MX.get(format.name, format.name)]
     scale, zero = (x.reshape(()) if x.size == 1 and not block_size else x for x in (scale, zero))
-    return QParams(scale, zero, format.dtype, axis=axis, block_size=block_size or None)
+    qparams = QParams(scale, zero, format.dtype, axis=axis, block_size=block_size or None)
+    if not checks.is_traced(scale):
+        return qparams
+    # The runtime computes with a scale of any sign, where jqnn's own would be NaN.
+    given = jnp.broadcast_to(scale.astype(qparams.scale.dtype), qparams.scale.shape)
+    return with_scale(qparams, given)
 
 
 def tensor_of(codes: Value, scale: Value, zero: Value, *granularity: int) -> QTensor:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn._layers.tensor import simulated
 from jqnn._util import PathLike
 from jqnn.calibration.observers import MinMax, Range
 from jqnn.calibration.weights import quantize_bias
 from jqnn.core import checks
-from jqnn.core.convert import fake_quantize
 from jqnn.core.qparams import QParams
 from jqnn.graph import jaxpr, trees
 from jqnn.graph.builder import Values, on_device
@@ -166,7 +166,7 @@ class QAT:
 
         def quantize(name: str, x: Array) -> Array:
             seen[name] = MinMax().update(seen.get(name, MinMax().init()), x)
-            return fake_quantize(x, qparams[name], numerics=plan.recipe.numerics)
+            return simulated(x, qparams[name], plan.recipe.numerics)
 
         def run_layer(name: str, node: Node, *inputs: Any) -> Array:
             layer, clip = plan.layers[name], self._share(params, f"{self._owner(name)}/weight")

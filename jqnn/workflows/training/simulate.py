@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._layers.norm import unfolded
+from jqnn._layers.tensor import simulated
 from jqnn.calibration.observers import Range
 from jqnn.calibration.weights import quantize_bias, weight_qparams
-from jqnn.core.convert import dequantize, fake_quantize, quantize
+from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.graph.builder import Builder
 from jqnn.graph.dims import Sizes, resolve
@@ -89,7 +90,7 @@ class FakeLayer:
         held, clip = lax.stop_gradient(folded), coding.pop("clip")
         plain = weight_qparams(held, bias, fixed.scale, clip=lax.stop_gradient(clip), **coding)
         qparams = _with_gradients(plain, clip, 0 * plain.scale)
-        rounded = unfolded(fake_quantize(folded, qparams, numerics=numerics), matrix, gain)
+        rounded = unfolded(simulated(folded, qparams, numerics), matrix, gain)
         inputs[place] = rounded.reshape(arranged.shape).transpose(np.argsort(order)).astype(w.dtype)
         (y,) = Runner({}, {}).call(node, inputs)
         if is_look_up:
