@@ -33,7 +33,7 @@ def can_split(graph: Graph, signature: Signature) -> bool:
     if not batch or not isinstance(batch[0], Dim) or not batch[0].text.isidentifier():
         return False
     return (
-        not signature.constraints
+        batch[0].text not in names_in(signature.constraints)
         and all(_leads(batch[0], t.shape) for t in signature.types)
         and graph.constants.isdisjoint(graph.outputs)
         and all(_keeps_examples_apart(node, batch[0], graph) for node in graph.nodes)

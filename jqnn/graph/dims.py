@@ -24,6 +24,7 @@ _OPERATORS: Mapping[Any, Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.GtE: operator.ge,
     ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "max": max_dim,
@@ -66,6 +67,15 @@ def resolve(value: Any, sizes: Sizes) -> Any:
     if type(value) is tuple:
         return tuple(resolve(item, sizes) for item in value)
     return value
+
+
+def for_jax(constraint: str) -> str:
+    """A constraint as `jax.export` takes it, which has no `!=`."""
+    left, differs, right = constraint.partition("!=")
+    if not differs:
+        return constraint
+    a, b = export.symbolic_shape(f"{left}, {right}")
+    return f"max({a - b}, {b - a}) >= 1"
 
 
 def names_in(value: Any) -> frozenset[str]:

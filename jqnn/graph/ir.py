@@ -101,6 +101,14 @@ class Graph:
         nested = (graph.constants for node in self.nodes for graph in node.subgraphs)
         return frozenset(read.difference(self.inputs, self.producers)).union(*nested)
 
+    @functools.cached_property
+    def from_inputs(self) -> frozenset[int]:
+        """The values that depend on the inputs' contents, and not only on their sizes."""
+        found = set(self.inputs)
+        for node in self.nodes:
+            found.update(() if found.isdisjoint(node.operands) else node.outputs)
+        return frozenset(found)
+
     def sole_reader(self, value: int) -> Node | None:
         """The node that reads `value`, if nothing else does."""
         readers = self.readers.get(value, [])

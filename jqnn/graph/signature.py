@@ -1,5 +1,6 @@
 """What a model takes and returns, and the check of each call against that."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from jqnn.core import checks
 from jqnn.graph import trees
-from jqnn.graph.dims import Dim, Shape, names_in, resolve
+from jqnn.graph.dims import Dim, Shape, for_jax, names_in, resolve
 from jqnn.graph.ir import Type
 
 
@@ -51,9 +52,7 @@ class Signature:
                     f"{expected.shape}{known}. Other sizes need shapes= when the model is made"
                 )
         for constraint in self.constraints:
-            is_symbolic = any(export.is_symbolic_dim(sizes[name]) for name in constraint.names)
-            if not is_symbolic and not constraint.evaluate(sizes):
-                raise ValueError(f"the model needs {constraint}, but the inputs have {sizes}")
+            _require(constraint, sizes)
         return sizes
 
     def _matched_by_name(self, args: tuple[Any, ...]) -> list[Any]:
@@ -81,6 +80,19 @@ class Signature:
                 checks.require_all(self.names[index], host, host == host.astype(dtype), str(dtype))
                 return host.astype(dtype)
         raise TypeError(f"{self.names[index]} is {array.dtype}, but the model takes {dtype}")
+
+
+def _require(constraint: Dim, sizes: Mapping[str, Any]) -> None:
+    """Symbolic sizes, as under `jax.export`, have to meet it whatever they will be."""
+    is_symbolic = any(export.is_symbolic_dim(sizes[name]) for name in constraint.names)
+    bound = Dim(for_jax(constraint.text)) if is_symbolic else constraint
+    with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+        if bound.evaluate(sizes):
+            return
+    hint = ". Its Python code takes another branch there" if "!=" in constraint.text else ""
+    if is_symbolic:
+        hint = f". Give those sizes the constraint {bound.text!r}, in their own names"
+    raise ValueError(f"the model needs {constraint}, but the inputs have {sizes}{hint}")
 
 
 def plain(tree: Any) -> Any:

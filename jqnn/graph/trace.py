@@ -9,7 +9,7 @@ from jax import export
 
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values, on_host
-from jqnn.graph.dims import Dim, is_fixed
+from jqnn.graph.dims import Dim, for_jax, is_fixed
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
 from jqnn.graph.signature import Signature, solve
@@ -52,7 +52,7 @@ def trace(
     passes: Callable[[Graph, Values], Graph] = simplify,
 ) -> Traced:
     """The simplified float graph. `shapes` and `constraints` are `jax.export`'s; None fixes all."""
-    specs = export.symbolic_args_specs(args, shapes, constraints=tuple(constraints))
+    specs = export.symbolic_args_specs(args, shapes, constraints=tuple(map(for_jax, constraints)))
     read, results = _read(model, specs)
     values = read.values.copy()
     _require_open_reshapes(read.graph, values)

@@ -6,7 +6,7 @@ import jax
 from jax import export
 
 from jqnn.core import checks
-from jqnn.graph.dims import names_in, resolve
+from jqnn.graph.dims import for_jax, names_in, resolve
 from jqnn.graph.qmodel import QModel
 from jqnn.graph.signature import Signature
 
@@ -22,7 +22,7 @@ def require_qmodel(qmodel: Any) -> QModel:
 def symbolic_sizes(signature: Signature) -> dict[str, Any]:
     """Each named size, in one scope that holds the model's constraints."""
     names = sorted(names_in(tuple(each.shape for each in signature.types)))
-    scope = export.SymbolicScope([constraint.text for constraint in signature.constraints])
+    scope = export.SymbolicScope([for_jax(constraint.text) for constraint in signature.constraints])
     return {name: export.symbolic_shape(name, scope=scope)[0] for name in names}
 
 

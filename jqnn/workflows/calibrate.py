@@ -40,6 +40,10 @@ class Calibration(NamedTuple):
         return Range(low * np.float32(coding.ranging.clip), high * np.float32(coding.ranging.clip))
 
 
+class _OtherSteps(ValueError):
+    """What was gathered so far does not fit the trace for a later batch."""
+
+
 class Calibrator:
     """Calibrates one model for several recipes, on as many sets of batches as it is given.
 
@@ -71,7 +75,13 @@ class Calibrator:
         for index, args in enumerate(map(variety.see, arguments(batches, shards))):
             if not example_count(args):
                 continue
-            current = self._stage(index, args, current)
+            try:
+                current = self._stage(index, args, current)
+            except _OtherSteps:
+                if type(batches) not in (list, tuple) or self._tracer.why_fixed:
+                    raise
+                self._main = None  # the wider trace takes the earlier batches too
+                return self(batches, inputs, peers)
             for place, probe in enumerate(current.probes):
                 new = probe(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
@@ -126,7 +136,7 @@ class Calibrator:
         known = (stage for stage in (self._main, last) if stage and stage.traced is traced)
         stage = next(known, None) or _Stage(traced, self._recipes, self._purpose)
         if self._main is not None and stage.labels != self._main.labels:
-            raise ValueError(
+            raise _OtherSteps(
                 f"batch {index} has new sizes, with which the model runs other ops than before. "
                 "Name the sizes that vary in shapes=, or give batches of one shape"
             )

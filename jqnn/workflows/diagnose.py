@@ -18,11 +18,8 @@ from jqnn.workflows.models import TRAINING_REMEDY
 
 def warn_of_training(graph: Graph, values: Values) -> None:
     """A function can hide its mode, but not what training does. A model may also mean to do it."""
-    from_inputs = set(graph.inputs)
     for node in graph.nodes:
-        is_fed = bool(from_inputs.intersection(node.operands))
-        from_inputs.update(node.outputs if is_fed else ())
-        if node.op == "random_bits" and not is_fed:
+        if node.op == "random_bits" and node.output not in graph.from_inputs:
             return warn(f"the model draws random numbers, as in training mode. {TRAINING_REMEDY}")
     feeds_layer: set[int] = set()
     for node in reversed(graph.nodes):

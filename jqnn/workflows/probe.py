@@ -170,7 +170,7 @@ def label(graph: Graph, input_names: list[str], value: int) -> str:
     while (node := graph.producers.get(value)) is not None:
         if node.layer:
             return f"{relation} layer {node.layer!r}"
-        sources = [v for v in node.operands if v not in graph.constants]
+        sources = [v for v in node.operands if v in graph.from_inputs]
         if not sources:
             return f"the output of {node.op}"
         value = sources[0]

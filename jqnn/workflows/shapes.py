@@ -1,26 +1,20 @@
 """Tracing a model for batches whose shapes are learned one batch at a time."""
 
-import zlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jqnn._util import first_line
-from jqnn.core import checks
-from jqnn.core.compare import compare
-from jqnn.graph.dims import Sizes, resolve
-from jqnn.graph.ir import Node
-from jqnn.graph.run import Runner
-from jqnn.graph.signature import argument_names
+from jqnn.graph.signature import Signature, argument_names
 from jqnn.graph.trace import Traceable, Traced, open_shapes, trace
+from jqnn.workflows.branches import other_branch, require_same_branches, trace_open
 from jqnn.workflows.models import TrainingModeError
 
 Shapes = list[tuple[int, ...]]
 
 _MOST_CHECKS = 8  # each new shape costs a trace
-_SAME_DB = 35  # two traces of one bfloat16 function are at least this near
 
 
 class Tracer:
@@ -49,9 +43,13 @@ class Tracer:
         except (TypeError, ValueError) as error:
             raise type(error)(f"batch {index}: {error}") from None
         for known in (self.traced, self._last):
-            if known is not None and _fits(known, shapes):
+            if known is not None and _fits(
+                dataclasses.replace(known.signature, constraints=()), shapes
+            ):
+                if not _fits(known.signature, shapes):
+                    raise other_branch(f"batch {index}", shapes)
                 if shapes not in self.seen and len(self.seen) < _MOST_CHECKS:
-                    self._require_same_branches(known, args, f"batch {index}")
+                    require_same_branches(self._model, known, args, f"batch {index}")
                 self._remember(shapes)
                 return known
 
@@ -78,8 +76,7 @@ class Tracer:
         if self._shapes is None:
             return self._open(args) or self._fixed(args, "batch 0")
         try:
-            traced = trace(self._model, args, self._shapes, self._constraints)
-            return self._require_same_branches(traced, args, "batch 0")
+            return trace_open(self._model, args, self._shapes, self._constraints, "batch 0")
         except TrainingModeError:
             raise
         except Exception as error:
@@ -93,31 +90,13 @@ class Tracer:
         for shapes in open_shapes(self.seen):
             try:
                 named = jax.tree.unflatten(jax.tree.structure(args), shapes)
-                return self._require_same_branches(trace(self._model, args, named), args, "a batch")
+                return trace_open(self._model, args, named, (), "a batch")
             except TrainingModeError:
                 raise
             except Exception as error:  # the model's own code can raise anything
                 cause = first_line(error)
         self.why_fixed = self.why_fixed or cause
         return None
-
-    def _require_same_branches(self, traced: Traced, args: tuple[Any, ...], batch: str) -> Traced:
-        """An open size is never equal to a number, so `if n == 6` silently takes its other side."""
-        leaves = traced.signature.leaves(args)
-        sizes = traced.signature.sizes([leaf.shape for leaf in leaves])
-        if not sizes:
-            return traced
-        fixed = trace(self._model, jax.tree.unflatten(traced.signature.arguments, leaves))
-        if _steps(traced, sizes) == _steps(fixed, sizes):
-            return traced
-        expected, found = (_outputs(each, sizes, leaves) for each in (fixed, traced))
-        is_alike = [y.shape for y in expected] == [y.shape for y in found]
-        if is_alike and not compare(expected, found).sqnr_db < _SAME_DB:
-            return traced
-        raise ValueError(
-            f"the model's code branches on a size, and takes another branch for {batch} "
-            f"with {_show([leaf.shape for leaf in leaves])} than for sizes that stay open"
-        )
 
     def _fixed(self, args: tuple[Any, ...], batch: str, contrast: str = "") -> Traced:
         try:
@@ -139,32 +118,9 @@ class Tracer:
             ) from error
 
 
-def _steps(traced: Traced, sizes: Sizes) -> list[Any]:
-    def known(value: int | None) -> Any:
-        if value is None:
-            return None
-        content = traced.values.constants.get(value)
-        checksum = isinstance(content, np.ndarray) and zlib.crc32(content.tobytes())
-        return resolve(traced.values.shape(value), sizes), checksum
-
-    def settings(node: Node) -> list[Any]:
-        return [resolve(option, sizes) for option in node.options.values() if not node.subgraphs]
-
-    steps = [(n.op, n.layer, settings(n), list(map(known, n.inputs))) for n in traced.graph.walk()]
-    return [*steps, *map(known, traced.graph.outputs)]
-
-
-def _outputs(traced: Traced, sizes: Sizes, inputs: list[Any]) -> list[Any]:
-    def run(constants: Any, *inputs: Any) -> list[Any]:
-        results = Runner(constants, sizes).run(traced.graph, *inputs)
-        return [y for y in results if checks.is_float(y) or checks.is_integer(y)]
-
-    return jax.jit(run)(traced.values.constants, *inputs)
-
-
-def _fits(traced: Traced, shapes: Shapes) -> bool:
+def _fits(signature: Signature, shapes: Shapes) -> bool:
     try:
-        traced.signature.sizes(shapes)
+        signature.sizes(shapes)
     except ValueError:
         return False
     return True
