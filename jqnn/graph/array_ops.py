@@ -156,6 +156,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "round": lambda x, *, to_even: lax.round(x, lax.RoundingMethod(int(to_even))),
     "reduce_precision": lambda x, *, bits: lax.reduce_precision(x, *bits),
     "select": _select,
+    "nan_where": lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan)),
 }
 
 _MOVES: dict[str, Callable[..., Any]] = {

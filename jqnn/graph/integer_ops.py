@@ -29,7 +29,7 @@ from jqnn.ops.pooling import window_mean
 Output = QParams | None
 
 
-def _function(activation: Any, dtype: str) -> Function | None:
+def activation_of(activation: Any, dtype: str) -> Function | None:
     """The function of an `activation` option."""
     match activation:
         case str(name):
@@ -47,7 +47,7 @@ def _function(activation: Any, dtype: str) -> Function | None:
 def _ending(
     out: Output, *, activation: Any, dtype: str, numerics: str, within_step: bool = False
 ) -> Ending:
-    function = _function(activation, dtype)
+    function = activation_of(activation, dtype)
     return Ending(function, out, runtime(numerics), within_step, keeps_sums=dtype == "int32")
 
 
@@ -96,7 +96,7 @@ def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **opt
 
 
 def _map(q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str) -> Any:
-    function = _function(activation, dtype) or Clamp()
+    function = activation_of(activation, dtype) or Clamp()
     return functions.map_codes(q, function, out, runtime(numerics))
 
 
@@ -154,6 +154,11 @@ def _concatenate(*inputs: Any, axis: int, numerics: str) -> Any:
     return ops.concatenate(inputs[:-1], axis, out_qparams=inputs[-1], numerics=numerics)
 
 
+def _products(x: Array, *w: Any, precision: str | None = None, **options: Any) -> Array:
+    with coded.at_precision(precision):
+        return coded.products(x, coded.Matrix(*w, **options))
+
+
 def _qparams(
     *leaves: Array, dtype: str, axis: Any, block_size: Any, narrow: bool, rank: int
 ) -> Any:
@@ -166,7 +171,7 @@ INTEGER_OPS: dict[str, Op] = {
     "codes": Op(lambda q: q.values),
     "pack": Op(lambda codes, *, dtype: subbyte.packed(codes, format_of(dtype))),
     "unpack": Op(lambda data, *, dtype, spare: subbyte.unpacked(data, format_of(dtype), spare)),
-    "products": Op(lambda x, *w, **options: coded.products(x, coded.Matrix(*w, **options))),
+    "products": Op(_products),
     "quantize": Op(quantize, Kind.INTEGER),
     "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
     "q.requantize": Op(requantize, Kind.INTEGER),

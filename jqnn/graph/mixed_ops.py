@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core.choose import qparams_for_range
-from jqnn.core.convert import as_real, to_codes, to_reals
+from jqnn.core.convert import as_real, has_kernels, to_codes, to_reals
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
 from jqnn.graph.op import Op
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
 from jqnn.ops import mixed
+from jqnn.ops.coded import at_precision
 from jqnn.ops.convolution import Geometry
 
 
@@ -48,7 +49,7 @@ def rescaled(x: Array, shift: Array | None, gain: Array | None) -> Array:
     return x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim)
 
 
-@jax.jit(static_argnames=("codes", "dtype", "window", "geometry"))
+@jax.jit(static_argnames=("codes", "dtype", "window", "geometry", "precision"))
 def _layer(
     x: Array,
     rows: QTensor,
@@ -61,14 +62,17 @@ def _layer(
     dtype: str,
     window: tuple[int, ...] = (),
     geometry: Any = None,
+    precision: str | None = None,
 ) -> Array:
     x = rescaled(x, shift, gain)
     axes = (-1,) if geometry is None else range(1, x.ndim)
     given = x if codes is None else InputCoding(*codes).rounded(x, span, axes)
-    if geometry is None:
-        y = mixed.project(given, rows)
-    else:
-        y = mixed.convolve(given, rows, window, Geometry(*geometry))
+    is_exact = isinstance(given, QTensor) and has_kernels(given.qparams, rows.qparams)
+    with at_precision(None if is_exact else precision):
+        if geometry is None:
+            y = mixed.project(given, rows)
+        else:
+            y = mixed.convolve(given, rows, window, Geometry(*geometry))
     return as_real(y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim), usable(dtype))
 
 

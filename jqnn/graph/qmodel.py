@@ -8,15 +8,17 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import jax
-from jax import Array
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jqnn import _limits as limits
+from jqnn.core import checks
 from jqnn.core.packing import packed_nbytes
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import explicit_mesh, following, on_auto_axes, spec_of
-from jqnn.graph import chunks
+from jqnn.graph import chunks, drift, straight_through
 from jqnn.graph.builder import on_device
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import Layer, Layers, held_by_layers
@@ -47,8 +49,8 @@ class QModel:
     """A quantized model, made by `quantize_model` or `load`.
 
     Call it as the original was called. It compiles on the first call with each shape, works under
-    `jit` and `vmap`, and is a pytree. Some leaves are computed from others, so change its weights
-    only through `with_weights`.
+    `jit`, `vmap` and `grad`, and is a pytree. Some leaves are computed from others, so change its
+    weights only through `with_weights`.
     """
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
@@ -80,12 +82,20 @@ class QModel:
     def with_weights(self, weights: Mapping[str, QTensor | Array]) -> "QModel":
         """A copy in which these layers have other weights, each like its `Layer.weight`.
 
-        It works under `jit` and `vmap`. Biases and the activations' ranges stay as they are.
+        It works under `jit` and `vmap`. Biases and the activations' ranges stay as they are, so
+        weights that no longer suit those ranges are refused. If they are traced, the model's float
+        outputs are NaN instead.
         """
         program, constants = parts(self)
-        return QModel(
-            program, {**constants, **Layers(program.graph, constants, {}).stored(weights)}
-        )
+        changed = {**constants, **Layers(program.graph, constants, {}).stored(weights)}
+        if (suits := drift.suits_ranges(program.graph, constants, weights)) is not None:
+            inputs = program.signature.example_inputs()
+            outputs = jax.eval_shape(lambda model, *x: model._run(x), _abstract(self), *inputs)
+            defined = (value for node in program.graph.walk() for value in node.outputs)
+            flag = 1 + max(*defined, *program.graph.inputs, *constants)
+            graph = drift.with_nan_outputs(program.graph, list(map(checks.is_float, outputs)), flag)
+            program, changed[flag] = dataclasses.replace(program, graph=graph), ~suits
+        return QModel(program, changed)
 
     @property
     def nbytes(self) -> int:
@@ -167,13 +177,39 @@ def _outputs(model: QModel, *inputs: Array) -> list[Array]:
         sums = (results[0] for node, _, results in model._calls(inputs) if node.layer)
         size = chunks.chunk_size(batch, 4 * max((y.size for y in sums), default=0), model.nbytes)
         if size < batch:
-            return chunks.in_chunks(lambda *part: model._run(part), inputs, size)
-    return model._run(inputs)
+            return chunks.in_chunks(functools.partial(_differentiable, model), inputs, size)
+    return _differentiable(model, *inputs)
 
 
 @jax.jit
 def _whole_batch(model: QModel, *inputs: Array) -> list[Array]:
+    return _differentiable(model, *inputs)
+
+
+def _differentiable(model: QModel, *inputs: Array) -> list[Array]:
+    rounds = straight_through.applies(model._program.graph)
+    return _rounding(model, inputs) if rounds else model._run(inputs)
+
+
+@jax.custom_jvp
+def _rounding(model: QModel, inputs: tuple[Array, ...]) -> list[Array]:
     return model._run(inputs)
+
+
+@functools.partial(_rounding.defjvp, symbolic_zeros=True)
+def _rounding_jvp(primals: Any, tangents: Any) -> Any:
+    (leaves, structure), slopes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    moving = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+
+    def run(*moved: Array) -> list[Array]:
+        given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        model, inputs = structure.unflatten(given.values())
+        program, prepared = model._program, lax.stop_gradient(model._prepared)
+        sizes = program.signature.sizes([x.shape for x in inputs])
+        runner = straight_through.StraightThrough(written(model._constants), sizes, prepared)
+        return runner.run(program.graph, *inputs)
+
+    return jax.jvp(run, [leaves[at] for at in moving], [slopes[at] for at in moving])
 
 
 def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Array]) -> list[Any]:

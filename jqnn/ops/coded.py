@@ -1,5 +1,6 @@
 """Products with a weight of any format and granularity: laying it out, and choosing a kernel."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -98,7 +99,10 @@ def products(x: Array, w: Matrix) -> Array:
     The leading axes of `w` are those of `x`. It is one primitive, so that `vmap` adds to the rows
     of `x` before a kernel is chosen.
     """
-    options = {"spare": w.spare, "is_transposed": w.is_transposed}
+    options: dict[str, Any] = {"spare": w.spare, "is_transposed": w.is_transposed}
+    # The body is traced later, outside the caller's `jax.default_matmul_precision`.
+    if checks.is_float(x) and (precision := jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
+        options["precision"] = precision
     is_single = w.data.ndim == 2
     return marked("products", _stacked, x, w.qparams, w.data, broadcasts=is_single, **options)[0]
 
@@ -114,7 +118,12 @@ def _stacked(x: Array, qparams: QParams, data: Array, **options: Any) -> list[Ar
         return [jnp.zeros(shape, jnp.float32)]
     # Tied to the input, the decoding can neither be done early nor leave a loop over tokens.
     x, data = lax.optimization_barrier((x.reshape(math.prod(shape[:-1]), x.shape[-1]), data))
-    return [_of_matrix(x, Matrix(qparams, data, **options), shape[-1]).reshape(shape)]
+    with at_precision(options.pop("precision", None)):
+        return [_of_matrix(x, Matrix(qparams, data, **options), shape[-1]).reshape(shape)]
+
+
+def at_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
 
 
 def _of_matrix(x: Array, w: Matrix, out: int) -> Array:

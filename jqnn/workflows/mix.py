@@ -36,6 +36,8 @@ from jqnn.workflows.recipe import code_bits, observer_of, weight_coding
 
 Fits = dict[Any, Fitted]  # by the weight and its settings, so that entry points can share them
 
+_PRECISIONS = ("default", "high", "highest")
+
 
 class _Use(NamedTuple):
     layer: str
@@ -171,6 +173,9 @@ class Mixer:
         site, coding = self._plan.mixed[name], self._coding(name)
         options = {"codes": coding and dataclasses.astuple(coding)}
         options["dtype"] = site.node.options["dtype"]
+        if precision := site.node.options["precision"]:
+            is_pair = isinstance(precision, tuple)
+            options["precision"] = max(precision, key=_PRECISIONS.index) if is_pair else precision
         if site.node.op == "conv":
             options["window"] = site.weight.shape[len(site.steps) : -2]
             options["geometry"] = site.node.options["geometry"]

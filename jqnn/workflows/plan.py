@@ -16,6 +16,7 @@ from jqnn.graph.ir import Node
 from jqnn.graph.passes.embeddings import is_lookup
 from jqnn.graph.passes.explain import explain_floats
 from jqnn.graph.passes.integerize import integerize
+from jqnn.graph.passes.nans import carry_nans
 from jqnn.graph.passes.nested import Site, sites
 from jqnn.graph.passes.placement import Coding, insert_quantizers, place
 from jqnn.graph.passes.trial import Trial
@@ -185,12 +186,14 @@ class Plan:
             numerics,
         )
         gains = tuple((name, values.constant(gain)) for name, gain in self._gains.items())
-        key = (graph, gains, tuple(self.mixed), jax.tree.structure(values.constants))
+        rounding = tuple(n for n in self.mixed if self.settings[n].activations.mode == "static")
+        key = (graph, gains, tuple(self.mixed), rounding, jax.tree.structure(values.constants))
         if key not in self._planner.programs:
             trial = Trial(values, dict(self.traced.signature.example), compares_values=False)
             # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
             graph = integerize(graph, values, trial, "onnx-qdq" if numerics == "onnx" else numerics)
             graph = explain_floats(graph, values, self._skipped | dict.fromkeys(self.mixed, ""))
+            graph = carry_nans(graph, values, rounding)
             self._planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
         return self._planner.programs[key], values.constants
 

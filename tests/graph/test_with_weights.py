@@ -78,3 +78,50 @@ def test_weights_that_do_not_fit():
             qmodel.with_weights({"fc": wrong})
     with pytest.raises(KeyError, match="Did you mean 'fc'"):
         qmodel.with_weights({"fc1": w})
+
+
+def scaled(w, gain):
+    w = jqnn.dequantize(w) * jnp.asarray(gain, "float32")
+    return jqnn.quantize(w, jqnn.choose_qparams(w, symmetric=True, axis=-1))
+
+
+ONE_CHANNEL = np.float32([[[[1, 1, 4, 1, 1, 1, 1, 1]]]])
+
+
+@pytest.mark.parametrize("gain", [4, 1 / 8, -1, ONE_CHANNEL], ids=str)
+def test_weights_that_the_ranges_do_not_suit_are_refused(gain):
+    qmodel = quantized("w8a8")
+    with pytest.raises(ValueError, match=r"weights\['conv'\] is too far.*call quantize_model"):
+        qmodel.with_weights({"conv": scaled(qmodel.layers["conv"].weight, gain)})
+
+
+def test_traced_weights_that_the_ranges_do_not_suit_give_nan():
+    qmodel = quantized("w8a8")
+
+    def outputs(gain):
+        return qmodel.with_weights({"conv": scaled(qmodel.layers["conv"].weight, gain)})(PICTURES)
+
+    near, far = jax.jit(jax.vmap(outputs))(jnp.float32([1.05, 4]))
+    assert jqnn.compare(1.05 * net(PARAMS, PICTURES), near).sqnr_db > 30
+    assert np.isnan(far).all()
+
+
+def test_growth_adds_up_over_layers():
+    def deep(params, x):
+        for w in params:
+            x = x @ w
+        return x
+
+    params = [weight(seed, 16, 16) for seed in range(5)]
+    qmodel = jqnn.quantize_model(deep, [normal(0, 64, 16)], variables=params)
+    with pytest.raises(ValueError, match="is too far"):
+        qmodel.with_weights({n: scaled(layer.weight, 1.2) for n, layer in qmodel.layers.items()})
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("axis", [None, -1])
+def test_any_rounding_or_pruning_suits(bits, axis):
+    qmodel, w = quantized("w8a8"), PARAMS["conv"]
+    for kept in (w, w * (abs(w) > np.median(abs(w)))):
+        q = jqnn.quantize(kept, jqnn.choose_qparams(kept, symmetric=True, axis=axis, bits=bits))
+        jqnn.testing.assert_equal(qmodel.with_weights({"conv": q}).layers["conv"].weight, q)

@@ -60,7 +60,8 @@ def test_a_residual_network_runs_wholly_on_integers_at_another_batch_size(tmp_pa
     exported = Exported(quantized(models.nnx_net()), tmp_path)
     exported.assert_identical(normal(1, 5, 8, 8, 3))
     kernels = {"QuantizeLinear": 1, "QLinearConv": 2, "QLinearAdd": 1, "NhwcMaxPool": 1, "QGemm": 1}
-    assert exported.kernels == {**kernels, "Reshape": 1}
+    nan_check = {"Abs": 1, "Less": 1, "Not": 1, "Cast": 2, "ReduceMax": 1, "Where": 1}
+    assert exported.kernels == {**kernels, **nan_check, "Reshape": 2}
     assert (exported.result.float_ops, exported.warnings) == ((), [])
     assert "all of it on integers" in str(exported.result)
     assert not any("Integer" in node.op_type for node in exported.file.graph.node)
@@ -251,7 +252,8 @@ def test_the_type_of_the_weights_can_be_chosen(small, options, expected, tmp_pat
 def test_a_file_imports_back_as_the_same_integer_model(small, tmp_path):
     imported, x = from_onnx(to_onnx(small, tmp_path / "model.onnx").path), normal(1, *PICTURES)
     np.testing.assert_array_equal(imported(x), small(x))
-    assert (len(imported.layers), imported.summary().float_ops) == (3, ())
+    in_float = {op.name.partition("/")[0] for op in imported.summary().float_ops}
+    assert (len(imported.layers), in_float) == (3, {"is_finite", "nan_where"})
     Exported(imported, tmp_path).assert_identical(x)
 
 

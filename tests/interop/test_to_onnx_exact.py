@@ -2,11 +2,9 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import jqnn
@@ -16,7 +14,7 @@ from jqnn.interop import from_onnx
 from jqnn.interop.building import build
 from tests.interop.exporting import Exported
 from tests.interop.test_to_onnx import conv, dense
-from tests.models import normal, weight
+from tests.models import normal
 
 
 @pytest.mark.parametrize("recipe", ["w8a8", "w8a8-dynamic"])

@@ -2,11 +2,14 @@
 
 import math
 
+import jax
+import numpy as np
+
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
 from jqnn.graph.passes.rules import ACTIVATIONS
-from jqnn.graph.run import kind
+from jqnn.graph.run import Runner, kind
 
 
 def group_activations(graph: Graph, values: Values) -> Graph:
@@ -22,8 +25,8 @@ def group_activations(graph: Graph, values: Values) -> Graph:
     }
     builder = Builder(values)
     for node in graph.nodes:
-        if ends.intersection(node.outputs):
-            body = _region(graph, node.output, roots, ends, values)
+        body = _region(graph, node.output, roots, ends, values) if ends & {*node.outputs} else None
+        if body is not None and not _replaces_nan(body, values):
             _add_activation(builder, body, node)
         else:
             builder.add(node)
@@ -58,6 +61,19 @@ def _region(
         return _region(graph, end, roots, set(), values)
     ordered = sorted(nodes.values(), key=lambda node: graph.positions[node.output])
     return Graph(tuple(inputs), tuple(ordered), (end,))
+
+
+def _replaces_nan(body: Graph, values: Values) -> bool:
+    """Such a function, as `jnp.nan_to_num` is, has to read floats: codes hold no NaN."""
+    if not any(
+        node.op == "is_finite" or (node.op in ("eq", "ne") and len(set(node.operands)) == 1)
+        for node in body.nodes
+    ):
+        return False
+    nan = np.array(np.nan, values.dtype(body.inputs[0]))
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False):
+        (result,) = Runner(values.constants, {}).run(body, nan)
+    return not np.isnan(result).all()
 
 
 def _add_activation(builder: Builder, body: Graph, last: Node) -> None:

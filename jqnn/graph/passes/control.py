@@ -1,5 +1,6 @@
 """Loops and branches: how values enter and leave their subgraphs, and carrying codes across."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,17 @@ def flows(node: Node) -> Iterator[tuple[int, int]]:
         if graph is not node.options.get("test"):
             yield from zip(graph.outputs, node.outputs, strict=True)
             yield from zip(graph.outputs, map(inner.__getitem__, carried(node)), strict=False)
+
+
+def edges(
+    graph: Graph, passes: Callable[[Node], bool] = lambda node: True
+) -> Iterator[tuple[int, int]]:
+    """Each value with each one that it leads to, through the nodes that `passes` accepts."""
+    for node in graph.walk():
+        if node.op in OPS:
+            yield from flows(node)
+        elif passes(node):
+            yield from itertools.product(node.operands, node.outputs)
 
 
 def with_subgraphs(node: Node, graphs: Sequence[Graph]) -> Node:

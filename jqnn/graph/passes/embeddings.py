@@ -53,11 +53,6 @@ def is_embedding(lookup: Node, graph: Graph, values: Values) -> bool:
 def _reached(graph: Graph, starts: set[int], passes: Callable[[Node], bool]) -> set[int]:
     """The values that `starts` lead to, through the nodes that `passes` accepts."""
     steps: dict[int, list[int]] = {}
-    for node in graph.walk():
-        if node.op in control.OPS:
-            pairs = list(control.flows(node))
-        else:
-            pairs = [(a, b) for a in node.operands for b in node.outputs] if passes(node) else []
-        for a, b in pairs:
-            steps.setdefault(a, []).append(b)
+    for a, b in control.edges(graph, passes):
+        steps.setdefault(a, []).append(b)
     return reached(starts, steps)

@@ -15,6 +15,11 @@ CONTRACTIONS = ("conv", "linear", "dot")
 ACTIVATIONS = ("clamp", "leaky_relu", "map")
 GATHERS = ("gather", "gather_or_fill")
 _TAKES_ACTIVATION = ("conv", "linear", "add")
+# Each has a pole, or gives NaN for part of a range.
+_STEEP = (
+    *("log", "log1p", "sqrt", "rsqrt", "cbrt", "pow", "tan"),
+    *("asin", "acos", "acosh", "atanh", "erf_inv", "lgamma", "digamma"),
+)
 
 
 def group_count(layer: Node) -> int:
@@ -56,7 +61,7 @@ def coded_inputs(node: Node, values: Values) -> tuple[int, ...]:
 def _can_be_steep(body: Graph, values: Values) -> bool:
     """Whether a function may have a pole, beside which one step of its input is far too coarse."""
     return any(
-        node.op in ("log", "sqrt", "rsqrt", "cbrt", "pow", "tan")
+        node.op in _STEEP
         or (node.op == "div" and node.operands[1] not in values.constants)
         or (node.op == "integer_pow" and node.options["power"] < 0)
         for node in body.nodes

@@ -155,6 +155,7 @@ RULES: dict[str, Rule] = {
     "round": _round,
     "convert": _convert,
     "select": _select,
+    "nan_where": lambda w, _, x, mask: w("select", mask, x, math.nan),
     "clamp": _clamp,
     "iota": _iota,
     "size": _size,

@@ -59,6 +59,7 @@ def _layer(
     dtype: str,
     window: tuple[int, ...] = (),
     geometry: Any = None,
+    precision: str | None = None,  # ONNX Runtime's CPU kernels have only the highest
 ) -> Tensor:
     x = _rescaled(w, w("convert", x, dtype="float32"), shift, gain)
     geometry = geometry and Geometry(*geometry)
