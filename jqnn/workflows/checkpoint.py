@@ -29,13 +29,25 @@ from jqnn.graph.file import loading, require_version
 from jqnn.graph.stored import Constant, Tensors, decode_constant, encode_constant
 from jqnn.workflows import checkpoint_files as files
 from jqnn.workflows.checkpoint_files import Rows, Stored
-from jqnn.workflows.recipe import Recipe, Roles, Rule, as_recipe, layer_settings, weight_coding
+from jqnn.workflows.effects import IDLE, Place, refuse, unread_by_weights
+from jqnn.workflows.recipe import (
+    DEFAULTS,
+    Recipe,
+    Roles,
+    Rule,
+    as_recipe,
+    dotted,
+    layer_settings,
+    sections,
+    weight_coding,
+)
 
 FORMAT_VERSION = 1
 _VERSION, _CONTENTS = "jqnn.checkpoint.version", "jqnn.checkpoint"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _TABLE = re.compile(r"(^|[./])(wte|wpe|\w*embed\w*)([./](weight|embedding))?$", re.IGNORECASE)
 _HEAD = re.compile(r"(^|[./])lm_head([./](weight|kernel))?$")
+_ONLY_WEIGHTS = "in a checkpoint only weights are rounded. Use jqnn.quantize_model"
 _LEAST_BLOCK = 16  # in a kernel with fewer input channels, scales for blocks would outweigh codes
 _PIECE_BYTES = 800  # the most that a slab adds to the header, besides its name and shape
 
@@ -70,8 +82,7 @@ def quantize_checkpoint(
 
     Args:
         source: A safetensors file, an index of shards, or a folder that holds either.
-        recipe: Its rules match the tensors' names. It may set only what needs no model: `weights`
-            and `skip`.
+        recipe: Its rules match the tensors' names. It may set only `weights` and `skip`.
         out_axis: Where a weight has its output channels: 0 for PyTorch's `(out, in, *window)`,
             or -1 for Flax's `(*window, in, out)`.
         embeddings: Patterns for the embedding tables, which are `(entries, width)` with either
@@ -162,7 +173,8 @@ def _codings(
     heads = list(filter(_HEAD.search, weights)) or tied
     rules = tuple(_DottedRule(**msgspec.structs.asdict(rule)) for rule in recipe.rules)
     roles = Roles(list(tensors), [name for name in tables if name not in heads], heads)
-    settings = layer_settings(msgspec.structs.replace(recipe, rules=rules), roles)
+    with_dots = msgspec.structs.replace(recipe, rules=rules)
+    settings = layer_settings(with_dots, roles)
 
     codings = {}
     for name in (name for name in weights if not settings[name].skip):
@@ -178,34 +190,34 @@ def _codings(
                 "needs the model and data. Use jqnn.quantize_model, or a recipe such as 'w4'"
             )
         codings[name] = weight_coding(own)
-    _require_effect(recipe, rules, weights)
+    if weights:
+        refuse(recipe, _ignored(with_dots, roles, weights))
     return codings
 
 
-def _require_effect(recipe: Recipe, rules: Sequence[Rule], weights: Mapping[str, Stored]) -> None:
-    """Refuse each setting that rounding weights alone would pass over."""
-    content, usual = recipe.to_dict(), Recipe().to_dict()
-    sections = {"default": content.pop("default")}
-    sections |= {f"rules[{index}]": rule for index, rule in enumerate(content.pop("rules"))}
-    unused = {key: value for key, value in content.items() if value != usual[key]}
-    for place, section in sections.items():
-        activations = section.get("activations", {}).items()
-        unused |= {f"{place}.activations.{k}": v for k, v in activations if v != "float"}
-        if section.get("correct_bias"):
-            unused[f"{place}.correct_bias"] = True
-        if section.get("weights", {}).get("learn"):
-            unused[f"{place}.weights.learn"] = True
-    for key, value in unused.items():
-        raise ValueError(
-            f"the recipe sets {key} to {value!r}, which has no effect on a checkpoint, where only "
-            "weights are rounded. Use jqnn.quantize_model, or a recipe such as 'w4' or 'w8'"
-        )
-    for index, rule in enumerate(rules):
-        if rule.weights and not rule.match.startswith(":") and not any(map(rule.matches, weights)):
-            raise ValueError(
-                f"recipe rules[{index}]: match={rule.match!r} fits no float matrix or kernel, "
-                "and only those are quantized"
-            )
+def _ignored(recipe: Recipe, roles: Roles, weights: Mapping[str, Stored]) -> dict[Place, str]:
+    """The settings that rounding weights alone would pass over, each with the reason."""
+    found, usual, steps = {}, dotted(DEFAULTS), list(sections(recipe, roles))
+    for key in ("numerics", "fuse_activations", "samples"):
+        if (value := getattr(recipe, key)) != getattr(Recipe(), key):
+            found[Place(None, key)] = f"{value!r} has no effect: {_ONLY_WEIGHTS}"
+    for index, (section, names, settings) in enumerate(steps):
+        stages = [(name, each[name]) for name in names for each in (steps[-1][2], settings)]
+        for key, value in dotted(section).items():
+            if key == "skip" or IDLE.get(key) == value or (index == 0 and usual.get(key) == value):
+                continue
+            reasons = [_why_unread(key, name in weights, own) for name, own in stages]
+            if reasons and all(reasons):
+                found[Place(index, key)] = f"{value!r} has no effect: {reasons[0]}"
+    return found
+
+
+def _why_unread(key: str, is_weight: bool, settings: Any) -> str:
+    if not key.startswith("weights.") or key == "weights.learn":
+        return _ONLY_WEIGHTS
+    if settings.skip or not is_weight:
+        return "it fits no float matrix or kernel that is quantized"
+    return next((why for keys, why in unread_by_weights(settings.weights) if key in keys), "")
 
 
 def _job(tensor: Stored, coding: WeightCoding, out_axis: int) -> tuple[Rows, WeightCoding]:

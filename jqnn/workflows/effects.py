@@ -16,7 +16,7 @@ _RANGING = [f"activations.{key}" for key in ("observer", "percentile", "momentum
 _LEARN = ["weights.learn", "activations.learn"]
 _FITTING = ["correct_bias", "equalize", "weights.rounding"]
 # Values that ask for nothing, which is what a layer does that does not read them.
-_IDLE = {
+IDLE = {
     "skip": True,
     "correct_bias": False,
     "equalize": False,
@@ -128,7 +128,7 @@ class _Reader:
 
     def why(self, name: str, settings: Any, key: str, value: Any) -> str:
         """Why a layer with these complete settings does not go by `value`, if it does not."""
-        if key == "skip" or _IDLE.get(key, msgspec.UNSET) == value:
+        if key == "skip" or IDLE.get(key, msgspec.UNSET) == value:
             return ""
         return next((why for keys, why in self._unread(name, settings) if key in keys), "")
 
@@ -155,14 +155,9 @@ class _Reader:
             if activations.observer != observer and not (trains and key == "momentum"):
                 why = f"activations.observer is {activations.observer}, and it needs {observer}"
                 yield [f"activations.{key}"], why
-        for part, own in (("weights", weights), ("activations", activations)):
-            if not (own.symmetric or format_of(own.dtype).is_integer):
-                yield [f"{part}.symmetric"], f"{own.dtype} is always symmetric"
-        if format_of(weights.dtype).is_mx:
-            if weights.granularity != "block":
-                yield ["weights.granularity"], f"{weights.dtype} is always in blocks"
-        elif weights.granularity != "block":
-            yield ["weights.block_size"], f"weights.granularity is {weights.granularity}"
+        if not (activations.symmetric or format_of(activations.dtype).is_integer):
+            yield ["activations.symmetric"], f"{activations.dtype} is always symmetric"
+        yield from unread_by_weights(weights)
 
         final = plan.settings[name]
         if final.equalize and not final.skip and name not in plan.equalized:
@@ -171,3 +166,14 @@ class _Reader:
         is_compensated = name in plan.layers and final.weights.rounding == "gptq"
         if is_compensated and name not in compensated_layers(plan):
             yield ["weights.rounding"], f"{name!r} shares its weight, so it is rounded to nearest"
+
+
+def unread_by_weights(weights: Any) -> Iterator[tuple[Iterable[str], str]]:
+    """The keys that these complete settings leave without effect, with the reason."""
+    if not (weights.symmetric or format_of(weights.dtype).is_integer):
+        yield ["weights.symmetric"], f"{weights.dtype} is always symmetric"
+    if format_of(weights.dtype).is_mx:
+        if weights.granularity != "block":
+            yield ["weights.granularity"], f"{weights.dtype} is always in blocks"
+    elif weights.granularity != "block":
+        yield ["weights.block_size"], f"weights.granularity is {weights.granularity}"

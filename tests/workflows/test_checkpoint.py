@@ -87,7 +87,7 @@ def test_scales_for_channels_and_tensors(through, monkeypatch, weights, out_axis
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["uint2", "nf4", "float8_e5m2", "mxfp4", "mxfp8"])
 def test_every_format_comes_back_as_it_was_rounded(through, dtype):
-    w, settings = normal(0, 11, 21), BLOCKS | {"dtype": dtype, "symmetric": False}
+    w, settings = normal(0, 11, 21), BLOCKS | {"dtype": dtype, "symmetric": dtype != "uint2"}
     expected = jqnn.fake_quantize(w, jqnn.choose_qparams(w, dtype, axis=1, block_size=8))
     assert_holds(through({"w": w}, recipe(**settings))["w"], np.asarray(expected))
 
@@ -180,9 +180,10 @@ def test_shards_by_folder_and_by_index(tmp_path, result):
         ({"recipe": recipe({"match": "w", "rescale": "awq"})}, "rescale: awq"),
         ({"recipe": recipe({"match": ":last", "skip": True})}, "which layer is ':last'"),
         ({"recipe": recipe({"match": "v", "skip": True})}, "match='v' fits no"),
-        ({"recipe": "w8a8"}, "sets default.activations.* has no effect on a checkpoint"),
-        ({"recipe": recipe({"match": "w", "correct_bias": True})}, r"rules\[0\].correct_bias"),
-        ({"recipe": recipe() | {"numerics": "litert"}}, "sets numerics"),
+        ({"recipe": {"default": {"activations": {"bits": 4}}}}, "activations.bits=4 has no effect"),
+        ({"recipe": recipe({"match": "w", "correct_bias": True})}, "correct_bias=True has no"),
+        ({"recipe": recipe() | {"numerics": "litert"}}, "numerics=.* has no effect"),
+        ({"recipe": recipe(granularity="tensor", block_size=8)}, "block_size=8 has no effect"),
         ({"recipe": recipe({"match": "b", "weights": {"bits": 3}})}, "fits no float matrix"),
         ({"out_axis": 1}, "out_axis must be 0 .* got 1"),
         ({"embeddings": ["v"]}, "embeddings: 'v' fits no matrix"),
