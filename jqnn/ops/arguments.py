@@ -1,5 +1,6 @@
 """Arguments that several ops share, normalized once at the door."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,6 +93,25 @@ def output_grid(out_qparams: QParams | None, shape: tuple[int, ...]) -> Grid | N
     if is_wide(fitting):
         raise TypeError(f"out_qparams must have codes of at most 16 bits, got {fitting.dtype}")
     return grid(fitting, shape)
+
+
+def require_rescalable(inputs: Sequence[Any], out: Any, *, adds: bool = False) -> None:
+    """Raise if the op's multiplier would leave float32. Each argument has a `scale`, or is None.
+
+    The inputs' scales multiply, unless the op `adds`.
+    """
+    if checks.is_traced([each.scale for each in (*inputs, out) if each is not None]):
+        return
+    scales = [float(np.asarray(each.scale).astype(np.float64).max(initial=0)) for each in inputs]
+    unit = max(scales) if adds else math.prod(scales)
+    step = 1.0 if out is None else np.asarray(out.scale).astype(np.float64).min(initial=np.inf)
+    # A sum of scaled codes cancels, so it needs far more room than a product does.
+    most, info = 2.0**64 if adds and out is not None else 2.0**127, np.finfo(np.float32)
+    is_lost = out is not None and unit < float(info.tiny) and unit * 2**31 > step
+    if is_lost or unit > float(info.max) or unit / step > most:
+        given = " and ".join(f"{scale:.3g}" for scale in scales)
+        result = "" if out is None else f" and out_qparams.scale={step:.3g}"
+        raise ValueError(f"the inputs' scales {given}{result} give a multiplier outside float32")
 
 
 def parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,7 @@ from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics.base import Add, Grid, Numerics
-from jqnn.ops.arguments import has_levels, narrow_codes, output_grid
+from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, Ending, integer_target
 
 
@@ -70,6 +70,7 @@ def combine(
     overflows = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
     if ending.out_qparams is None or target is None or overflows:
         return ending.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
+    require_rescalable([a.qparams, b.qparams], ending.out_qparams, adds=op != "mul")
     return QTensor(_codes(on_codes, a, b, target, ending.numerics), ending.out_qparams)
 
 

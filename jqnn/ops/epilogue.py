@@ -25,7 +25,7 @@ from jqnn.kernels.lanes import any_in_batch, per_channel, written
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
-from jqnn.ops.arguments import narrow_codes, require_uniform
+from jqnn.ops.arguments import narrow_codes, require_rescalable, require_uniform
 from jqnn.ops.functions import Ending, integer_target
 from jqnn.ops.totals import INT32_MAX, WIDEST_STEP, Totals
 
@@ -114,6 +114,7 @@ def prepare(
 ) -> Epilogue:
     """Everything that `finish` needs. `source` is the grid of the input."""
     w, bias = checked_weights(w), checked_bias(bias, w.shape[-1])
+    require_rescalable([source, w.qparams], out)
     target = integer_target(out, ending.function, ending.numerics)
     coarsest: Any = None if out is None else np.float32(np.inf)
     if ending.within_step:

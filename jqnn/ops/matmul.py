@@ -23,6 +23,7 @@ from jqnn.ops.arguments import (
     has_levels,
     narrow_codes,
     output_grid,
+    require_rescalable,
     require_uniform,
     varies,
 )
@@ -166,6 +167,7 @@ def contract(
     # A function may hold arrays of the result's shape, so it runs in that shape.
     fused = ending.function if ending.is_integer else None
     out = require_qparams("out_qparams", ending.out_qparams) if ending.is_integer else None
+    require_rescalable([a.qparams, b.qparams], out)
     y = (jax.vmap(run) if stack else run)(
         matrix(a, (*a_batch, *a_free, *a_inner), (m, depth)),
         matrix(b, (*b_batch, *b_inner, *b_free), (depth, n)),

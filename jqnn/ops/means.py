@@ -16,7 +16,13 @@ from jqnn.kernels.lanes import written
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Grid, Numerics
 from jqnn.numerics.exact import as_float, product, ratio
-from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_uniform
+from jqnn.ops.arguments import (
+    has_levels,
+    narrow_codes,
+    output_grid,
+    require_rescalable,
+    require_uniform,
+)
 from jqnn.ops.functions import finish_reals
 
 
@@ -47,7 +53,7 @@ def mean_over(
     count = math.prod(q.shape[axis] for axis in axes)
     if count == 0:
         raise ValueError(f"axis={axes} of shape {q.shape} has no values to average")
-    require_summable(count, q)
+    require_summable(count, q, out_qparams)
     return _mean(q, axes, keepdims, how, out_qparams, numerics)
 
 
@@ -55,7 +61,7 @@ def sum_over(
     q: QTensor, axes: tuple[int, ...], out_qparams: QParams | None, numerics: Numerics
 ) -> QTensor | Array:
     require_uniform("q", narrow_codes("q", q, 16), axes)
-    require_summable(math.prod(q.shape[axis] for axis in axes), q)
+    require_summable(math.prod(q.shape[axis] for axis in axes), q, out_qparams)
     return _mean(q, axes, False, Average("mean", len(axes)), out_qparams, numerics, divides=False)
 
 
@@ -63,8 +69,10 @@ def sum_fits_int32(count: int, bits: int) -> bool:
     return count << bits <= 2**31
 
 
-def require_summable(count: int, q: QTensor) -> None:
+def require_summable(count: int, q: QTensor, out_qparams: QParams | None) -> None:
     """A symbolic count passes: `from_sums` deals with it when it runs."""
+    if isinstance(out_qparams, QParams):
+        require_rescalable([q.qparams], out_qparams)
     format = q.qparams.format
     if format.is_integer and isinstance(count, int) and not sum_fits_int32(count, format.bits):
         raise ValueError(

@@ -108,7 +108,7 @@ def adaptive_avg_pool(
     def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
         sizes = _adaptive_sizes(narrow_codes("q", q, 16), size)
         spans = [n if m == 1 else n // m + 2 for n, m in zip(q.shape[1:], sizes, strict=False)]
-        require_summable(math.prod(spans), q)
+        require_summable(math.prod(spans), q, out_qparams)
         total = functools.partial(_adaptive, sizes=sizes, reduce=_sum, neutral=0)
         count = total(jnp.ones((1, *q.shape[1:-1], 1), jnp.int32))
         if has_levels(q.qparams, out_qparams):
@@ -170,7 +170,7 @@ def window_mean(
     is_global = pooling.window[1:-1] == q.shape[1:-1] and pooling.window[0] == 1
     if is_global and pooling.window[-1] == 1 and not any(map(any, pooling.padding)):
         return mean_over(q, axes, True, how, out_qparams, numerics)
-    require_summable(math.prod(pooling.window), q)
+    require_summable(math.prod(pooling.window), q, out_qparams)
     return _window_mean(q, pooling, counts_padding, overhang, how, out_qparams, numerics)
 
 
