@@ -5,6 +5,7 @@ primitives do change between releases.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core.qtensor import QTensor, stacked
+from jqnn.graph.exact_steps import ARITHMETIC, arithmetic, converted, multiply_add
 from jqnn.graph.op import Kind, Op
 from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
@@ -86,9 +88,22 @@ def _ragged_dot(
     return lax.ragged_dot_general(a, b, group_sizes, numbers, precision, usable(dtype))
 
 
-def _avg_pool(x: Array, *, pooling: Sequence[Any], counts_padding: bool) -> Array:
-    sizes = window_sizes(x.shape, Pooling(*pooling), counts_padding)
-    return plain_window_sum(x, Pooling(*pooling)) / sizes.astype(x.dtype)
+def _convert(x: Array, *, dtype: str, exact: bool = False) -> Array:
+    return converted(x, dtype) if exact else lax.convert_element_type(x, usable(dtype))
+
+
+def _mean(x: Array, *, axes: Sequence[int], exact: bool = False) -> Array:
+    if not exact:
+        return jnp.mean(x, axes)
+    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    return arithmetic("div", x.sum(axes), count, exact=True)
+
+
+def _avg_pool(
+    x: Array, *, pooling: Sequence[Any], counts_padding: bool, exact: bool = False
+) -> Array:
+    sizes = window_sizes(x.shape, Pooling(*pooling), counts_padding).astype(x.dtype)
+    return arithmetic("div", plain_window_sum(x, Pooling(*pooling)), sizes, exact=exact)
 
 
 def _window_min(x: Array, *, pooling: Sequence[Any]) -> Array:
@@ -151,7 +166,9 @@ def _index_of(name: str) -> Op:
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in SIMPLE_ELEMENTWISE},
-    "convert": lambda x, *, dtype: lax.convert_element_type(x, usable(dtype)),
+    **{name: functools.partial(arithmetic, name) for name in ARITHMETIC},
+    "fma": multiply_add,
+    "convert": _convert,
     "integer_pow": lambda x, *, power: lax.integer_pow(x, power),
     "round": lambda x, *, to_even: lax.round(x, lax.RoundingMethod(int(to_even))),
     "reduce_precision": lambda x, *, bits: lax.reduce_precision(x, *bits),
@@ -194,7 +211,7 @@ ARRAY_OPS: dict[str, Op] = {
     "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest))),
     "map": Op(lambda x, *, body: body(x)),
     "call": Op(lambda *inputs, body: body(*inputs)),
-    "mean": Op(lambda x, *, axes: jnp.mean(x, axes)),
+    "mean": Op(_mean),
     "avg_pool": Op(_avg_pool),
     "sum_pool": Op(lambda x, *, pooling: plain_window_sum(x, Pooling(*pooling))),
     "min_pool": Op(_window_min),

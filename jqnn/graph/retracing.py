@@ -19,6 +19,8 @@ class _Plain(Runner):
         with jax.named_scope(node.scope or node.op):
             if node.op == "max_pool" and not isinstance(arguments[0], QTensor):
                 return [plain_window_max(arguments[0], Pooling(*self.options(node)["pooling"]))]
+            if node.op == "fma":
+                return [arguments[0] * arguments[1] + arguments[2]]
             return super().call(node, arguments)
 
 

@@ -7,8 +7,10 @@ import jax
 
 from jqnn import _limits as limits
 from jqnn._util import first_line, warn
-from jqnn.graph.ir import Graph
-from jqnn.graph.passes import simplify_imported
+from jqnn.graph.builder import Values
+from jqnn.graph.exact_steps import ARITHMETIC
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes import control, simplify_imported
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.explain import computes_floats
 from jqnn.graph.passes.integerize import integerize
@@ -39,10 +41,11 @@ def build(
     for array in jax.tree.leaves(args):
         limits.require_shape(array.shape)
     model = Traceable(lambda _, *arrays: function(*arrays))
-    traced = trace(model, args, shapes, constraints, simplify_imported)
+    traced = trace(model, args, shapes, constraints, _simplified)
     graph, values = traced.graph, traced.values
     if fuse_as is not None:
         graph = integerize(graph, values, Trial(values, dict(traced.signature.example)), fuse_as)
+    graph = _as_written(graph, values, ("mean", "avg_pool"))
     graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
     nodes = (
         node.replace(why_float="the original does it in float")
@@ -52,6 +55,23 @@ def build(
     )
     graph = Graph(graph.inputs, tuple(nodes), graph.outputs)
     return QModel(Program(graph, traced.signature, tuple(metadata.items())), values.constants)
+
+
+def _simplified(graph: Graph, values: Values) -> Graph:
+    return simplify_imported(_as_written(graph, values, (*ARITHMETIC, "convert")), values)
+
+
+def _as_written(graph: Graph, values: Values, ops: tuple[str, ...]) -> Graph:
+    """These ops round as in a runtime, since their last bit can move a code or a floor."""
+
+    def exact(node: Node) -> Node:
+        if node.op not in ops or not values.is_float(node.output):
+            return node
+        if node.op == "convert" and values.dtype(node.output).itemsize > 2:
+            return node
+        return node.replace(options={**node.options, "exact": True})
+
+    return control.map_nodes(graph, exact)
 
 
 def build_for_any_batch(

@@ -18,6 +18,7 @@ from jqnn.core.qparams import QParams, with_axis
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.calls import call
 from jqnn.kernels.pool import Pooling, plain_window_max
+from jqnn.ops.arguments import require_rescalable
 from jqnn.ops.convolution import Geometry
 
 Output = QParams | None
@@ -44,6 +45,7 @@ class IntegerOps:
         """`numpy.matmul`, of matrices or stacks of them."""
         if b.ndim == 2 and not checks.is_traced(b):
             return self.linear(a, b, None, out, **ending)
+        require_rescalable([a.qparams, b.qparams], out)
         stack = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (
             QTensor(jnp.broadcast_to(q.values, stack + q.shape[-2:]), q.qparams) for q in (a, b)
@@ -54,6 +56,7 @@ class IntegerOps:
 
     def combine(self, op: str, a: QTensor, b: QTensor, out: QParams, **ending: Any) -> QTensor:
         """The `op` add, sub or mul, with broadcasting."""
+        require_rescalable([a.qparams, b.qparams], out, adds=op != "mul")
         return call(f"q.{op}", *same_rank(a, b), out, **self._ending(**ending))
 
     def elementwise(self, q: QTensor, activation: Activation, out: QParams) -> QTensor:
@@ -75,6 +78,7 @@ class IntegerOps:
     ) -> Any:
         """`how` is the kind of `Average`."""
         axes = tuple(sorted({checks.axis_index("axis", axis, q.ndim) for axis in axes}))
+        require_rescalable([q.qparams], out)
         y = call("q.mean", q, out, axes=axes, how=how, numerics=self.numerics)
         return y.reshape([1 if a in axes else n for a, n in enumerate(q.shape)]) if keepdims else y
 
@@ -118,6 +122,19 @@ def transposed_weight(w: Any, order: Sequence[int]) -> Any:
     axis = w.qparams.axis
     qparams = w.qparams if axis is None else with_axis(w.qparams, list(order).index(axis % w.ndim))
     return QTensor(np.asarray(w.values).transpose(order), qparams)
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """As in ONNX Runtime and PyTorch on x86, a float becomes an int32 first, and then wraps."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not (checks.is_float(x) and jnp.issubdtype(dtype, jnp.integer)):
+        return x.astype(dtype)
+    through = np.iinfo(np.int64 if dtype.itemsize > 4 else np.int32)
+    x = x if x.dtype.itemsize > 2 else x.astype(np.float32)
+    whole = jnp.where(abs(x) < -float(through.min), x.astype(through.dtype), through.min)
+    if dtype.kind == "u" and dtype.itemsize == through.dtype.itemsize:
+        return jnp.where(x > 0, x.astype(dtype), whole.astype(dtype))
+    return whole.astype(dtype)
 
 
 def same_rank(*tensors: Any) -> list[Any]:

@@ -24,12 +24,22 @@ def pin(x: Array) -> Array:
     return jnp.where(x == 0, jnp.zeros_like(x), x)
 
 
+def hold(x: Array) -> Array:
+    """`pin` for a model's own floats: at 0 it keeps the sign and the gradient."""
+    return jnp.where(x == x, x, jnp.full_like(x, jnp.nan))
+
+
 def divide(x: Array, divisor: Array) -> Array:
-    """A true division. A divisor that depends on `x` cannot be inverted ahead of time."""
+    """A true division, rounded before anything else uses it."""
+    return pin(quotient(x, divisor))
+
+
+def quotient(x: Array, divisor: Array) -> Array:
+    """`x / divisor`. A divisor that depends on `x` cannot be inverted ahead of time."""
     # Nor may it be a broadcast along any axis, as it would be if `x` were one.
     position = sum(lax.broadcasted_iota(jnp.int32, x.shape, axis) for axis in range(x.ndim))
     is_number = (x == x) & (position != -1)
-    return pin(x / jnp.where(is_number, divisor, jnp.ones_like(divisor)))
+    return x / jnp.where(is_number, divisor, jnp.ones_like(divisor))
 
 
 def ratio(a: ArrayLike, b: ArrayLike) -> Array:

@@ -69,8 +69,10 @@ def test_other_files_are_named(tmp_path, content, message):
         (lambda net, x: net.Reshape(x, net.Cast(x, to=7)), "shape must follow from constants"),
         (lambda net, x: net.Add(x, "nowhere"), "nothing defines the tensor 'nowhere'"),
         (lambda net, x: net.Add(net.Cast(x, to=7), 2**40), "within int32, got 1099511627776"),
+        (lambda net, x: net.Mul(net.Cast(x, to=7), 1_000_003), "by up to 1,000,003.*X64"),
+        (lambda net, x: net.Div(net.Cast(x, to=6), np.int32(0)), "divides an integer by zero"),
         (lambda net, x: net.Gather(x, 2), "indices 2 pass 2 values"),
-        (lambda net, x: net.QuantizeLinear(x, -1.0), "scale must be positive"),
+        (lambda net, x: net.QuantizeLinear(x, 0.0), "scale must be positive"),
     ],
 )
 def test_a_node_that_cannot_run_is_named(tmp_path, make, message):
@@ -82,13 +84,13 @@ def test_a_node_that_cannot_run_is_named(tmp_path, make, message):
 
 def test_what_may_differ_from_the_runtime_warns(tmp_path):
     net = Net()
-    x, codes = net.input([2], "int64"), net.input([2, 1, 3, 3], "uint8")
+    codes = net.input([2, 1, 3, 3], "uint8")
     grown = net.Resize(codes, None, np.float32([1, 1, 2, 2]), mode="linear")
-    path = net.save(tmp_path / "near.onnx", net.Mul(x, 1_000_003), grown)
-    with pytest.warns(UserWarning, match="may wrap"), pytest.warns(UserWarning, match="step off"):
+    path = net.save(tmp_path / "near.onnx", grown)
+    with pytest.warns(UserWarning, match="step off"):
         model = from_onnx(path)
-    feeds = np.array([1, 2]), net.codes(2, 1, 3, 3, dtype="uint8")
-    np.testing.assert_allclose(model(*feeds)[1].astype(int), in_runtime(path, *feeds)[1], atol=1)
+    x = net.codes(2, 1, 3, 3, dtype="uint8")
+    np.testing.assert_allclose(model(x).astype(int), in_runtime(path, x)[0], atol=1)
 
 
 def test_an_open_size_times_an_uneven_scale_is_refused(tmp_path):

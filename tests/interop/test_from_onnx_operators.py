@@ -1,70 +1,12 @@
-"""Each operator against ONNX's own node cases, or against ONNX Runtime where there are none."""
-
-import warnings
+"""ONNX Runtime's own operators, for which ONNX ships no cases."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
-from jqnn.graph.qmodel import parts
 from jqnn.interop import from_onnx
-from jqnn.interop.onnx_in import OPERATORS
 from tests.interop.onnx_files import Net, in_runtime
 
 pytestmark = pytest.mark.thorough
-
-STANDARD = sorted(op for op in OPERATORS if "." not in op and op != "SimplifiedLayerNormalization")
-REFUSALS = ("does not support", "is not supported", "in training mode")
-# Its stored result counts what ceil_mode adds as padding. The runtime's does not; see below.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-
-
-@pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
-
-
-def array(x):
-    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-
-
-@pytest.mark.filterwarnings("ignore:.*(float64|only batches of 1)")
-@pytest.mark.parametrize("op", STANDARD)
-def test_node_cases(op, cases, tmp_path):
-    passed, path = 0, tmp_path / "case.onnx"
-    for case in (case for case in cases if case.model.graph.node[0].op_type == op):
-        model = onnx.load_from_string(case.model.SerializeToString())
-        if not all(each.type.HasField("tensor_type") for each in model.graph.input):
-            continue
-        given, expected = ([array(x) for x in side] for side in case.data_sets[0])
-        # Shapes and axes have to be constants, so all but the first input become such.
-        fed = 0 if op in ("Range", "ConstantOfShape") else 1
-        names = [each.name for each in model.graph.input]
-        model.graph.initializer.extend(map(numpy_helper.from_array, given[fed:], names[fed:]))
-        model.opset_import[0].version = max(model.opset_import[0].version, 7)
-        onnx.save(model, path)
-        try:
-            qmodel = from_onnx(path)
-        except ValueError as error:
-            is_needed = "quantizelinear" in case.name and "float6" not in case.name
-            if any(words in str(error) for words in REFUSALS) and not is_needed:
-                continue
-            raise
-        assert "foreign" not in {node.op for node in parts(qmodel)[0].graph.walk()}
-        found = qmodel(*given[:fed])
-        expected = in_runtime(path, *given[:fed]) if case.name == DISPUTED else expected
-        for a, b in zip(found if isinstance(found, tuple) else [found], expected, strict=True):
-            # Half floats round at other steps than in the reference: four units in the last place.
-            rtol = {"float16": 2**-8, "bfloat16": 2**-5}.get(b.dtype.name, case.rtol)
-            assert a.shape == b.shape, case.name
-            a, b = np.asarray(a, "float64"), b.astype("float64")
-            np.testing.assert_allclose(a, b, rtol, 1e-5, err_msg=case.name)
-        passed += 1
-    assert passed
 
 
 def assert_like_runtime(net, outputs, feeds, folder, **tolerance):

@@ -58,7 +58,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         ("RESHAPE", [5], r"node 'reshape_0_0' \(RESHAPE\)"),
         ("RESHAPE", Tensor("int32", shape=(1,)), "corrupted: nothing gives 't1' a value"),
         ("TILE", [2**20, 2**10], r"corrupted: .* would need the shape \(1048576, 4096\)"),
-        ("GATHER", [1], "an index lies outside the 1 values of axis 0"),
+        ("GATHER", [1], "its indices .1. pass 1 values"),
         ("ADD", Tensor("float32", shape=(9**9,), data=b"1234"), "corrupted: .* has 4 bytes"),
         ("ADD", constant(np.int8([[1, 2]]), [1, 2], axis=0), "corrupted: .* 2 scales for axis 0"),
         ("ADD", constant(np.int8([1]), np.nan), "corrupted: .* not finite"),

@@ -53,17 +53,15 @@ def test_other_draws_match_the_runtime(litert, case, seed, tmp_path):
     assert differences(pairs(drawn(case, seed), tmp_path)) == {}
 
 
-@pytest.mark.thorough
-def test_inexact_softmaxes_warn_and_stay_within_a_step(litert, tmp_path):
-    f = Draw("int8", 2)
-    x = f.x(200, 9)
-    f.op("LOG_SOFTMAX", [x], Tensor("int8", 1 / 16, 127))
-    f.op("SOFTMAX", [x], Tensor("int8", 1 / 256, -128), beta=0.3)
-    with pytest.warns(UserWarning, match="SOFTMAX at '.*softmax_.*one step off") as caught:
-        results = pairs(f, tmp_path)
-    assert len(caught) == 2
-    for y, expected in results.values():
-        assert np.abs(y.astype(int) - expected).max() <= 1
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_log_softmax_and_any_beta_give_the_runtimes_codes(litert, dtype, tmp_path):
+    f, info = File(), np.iinfo(dtype)
+    codes = np.random.default_rng(0).integers(info.min, info.max, (1, 4000, 9), dtype, True)
+    for scale in (0.003, 0.031, 0.0617, 0.21):
+        x = f.input(codes, scale, 3)
+        f.op("LOG_SOFTMAX", [x], Tensor(dtype, 1 / 16, info.max))
+        f.op("SOFTMAX", [x], Tensor(dtype, 1 / 256, info.min), beta=0.3)
+    assert differences(pairs(f, tmp_path)) == {}
 
 
 @pytest.mark.thorough

@@ -49,6 +49,13 @@ def test_pin_keeps_a_product_out_of_an_fma(compile_, x):
     np.testing.assert_array_equal(found, x * f32(0.3) + f32(0.7))
 
 
+def test_hold_does_what_pin_does_and_leaves_zeros_alone(compile_, x):
+    found = compile_(lambda x: exact.hold(exact.hold(x * f32(0.3)) * f32(0.9)) + f32(0.7))(x)
+    np.testing.assert_array_equal(found, x * f32(0.3) * f32(0.9) + f32(0.7))
+    assert np.signbit(exact.hold(jnp.float32(-0.0)))
+    assert jax.grad(exact.hold)(0.0) == 1
+
+
 def test_pin_keeps_constants_apart(compile_, x):
     found = compile_(lambda x: exact.pin(x * f32(0.3)) * f32(0.7))(x)
     np.testing.assert_array_equal(found, x * f32(0.3) * f32(0.7))

@@ -49,10 +49,12 @@ def from_onnx(
     require_supported(repr(str(path)), [*interpreter.refusals(graph), *_refused_types(graph)])
     if _has_doubles(graph) and usable(np.float64) != np.float64:
         warn(f"{str(path)!r} uses float64, which runs as float32 unless JAX_ENABLE_X64=1 is set")
-    names = [each.name for each in graph.inputs]
+    types = {each.name: each.dtype for each in graph.inputs}
+    names = list(types)
 
     def function(*arrays: Any) -> Any:
-        results = tuple(map(traced, interpreter.run(graph, dict(zip(names, arrays, strict=True)))))
+        given = dict(zip(names, arrays, strict=True))
+        results = tuple(map(traced, interpreter.run(graph, given, types)))
         return results[0] if outputs is None and len(results) == 1 else results
 
     options: dict[str, Any] = {

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.interop.faults import Faults
 from jqnn.interop.integer import same_rank
 from jqnn.interop.onnx_in.layers import matmul
 from jqnn.interop.onnx_in.quantized import matmul_to_float
@@ -117,19 +118,25 @@ def _in_integers(*inputs: Value) -> tuple[Array, Value]:
     return matmul_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias), mask
 
 
+def _rows(table: Value, ids: Value, faults: Faults) -> Array:
+    faults.note_indices(ids, table.shape[0], wraps=False)
+    return jnp.take(traced(table), traced(ids), 0, mode="clip")
+
+
 def _rotary_embedding(
     x: Value,
     cos: Value,
     sin: Value,
     positions: Value = None,
     *,
+    faults: Faults,
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Array:
     heads, cos, sin = _heads(x, num_heads), traced(cos), traced(sin)
     if positions is not None:
-        cos, sin = (jnp.take(table, traced(positions), 0, mode="clip") for table in (cos, sin))
+        cos, sin = (_rows(table, positions, faults) for table in (cos, sin))
     half = (rotary_embedding_dim or heads.shape[3]) // 2
     cos, sin = cos[:, None, :, :half], sin[:, None, :, :half]
     turned, rest = heads[..., : 2 * half], heads[..., 2 * half :]
@@ -161,14 +168,14 @@ def _skip_rms_norm(
 
 
 def _embed_layer_norm(
-    *inputs: Value, epsilon: float = 1e-12, mask_index_type: int = 1
+    *inputs: Value, faults: Faults, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> list[Array]:
     ids, kinds, words, places, segments, scale, shift = inputs[:7]
     mask, positions = (*inputs, None, None)[7:9]
     positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
     total = _sum(
         *(
-            jnp.take(traced(table), traced(rows), 0, mode="clip")
+            _rows(table, rows, faults)
             for table, rows in ((words, ids), (places, positions), (segments, kinds))
             if rows is not None
         )

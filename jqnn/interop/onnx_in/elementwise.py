@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.errors import InconclusiveDimensionOperation
 
-from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import same_rank
+from jqnn.interop.faults import Faults
+from jqnn.interop.integer import cast, same_rank
 from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
@@ -51,8 +51,6 @@ def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) ->
             except InconclusiveDimensionOperation:
                 pass  # it depends on the sizes of each call
             a, b = traced(a), traced(b)
-        if name == "multiply" and is_known(a) != is_known(b):
-            _warn_of_wrapping(a if is_known(a) else b)
         xp, *operands = library(a, b)
         return _SPECIAL.get(name, lambda xp, *both: getattr(xp, name)(*both))(
             xp, *same_rank(*operands)
@@ -63,14 +61,6 @@ def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) ->
 
 def _reals(x: np.ndarray) -> Any:
     return np.frompyfunc(RealSize.of, 1, 1)(x)
-
-
-def _warn_of_wrapping(factor: np.ndarray) -> None:
-    if factor.dtype == np.int64 != usable(np.int64) and np.any(abs(factor) >= 2**15):
-        warn(
-            f"the model multiplies int64 data by up to {abs(factor).max():,}. That runs as int32 "
-            "and may wrap, unless JAX_ENABLE_X64=1 is set"
-        )
 
 
 def _rounding(name: str) -> Operator:
@@ -125,8 +115,19 @@ _MAX, _MIN = _extreme("maximum", jax.core.max_dim), _extreme("minimum", jax.core
 _ADD = _arithmetic("add", operator.add)
 
 
-def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return (_arithmetic("fmod") if fmod else _arithmetic("mod", _remainder_of_sizes)).run(a, b)
+def _dividing(row: Operator, a: Value, b: Value, faults: Faults) -> Value:
+    if not isinstance(b, QTensor) and checks.is_integer(b):
+        faults.note_divisor(b)
+    return row.run(a, b)
+
+
+def _div(a: Value, b: Value, *, faults: Faults) -> Value:
+    return _dividing(_arithmetic("divide", _quotient_of_sizes), a, b, faults)
+
+
+def _mod(a: Value, b: Value, *, faults: Faults, fmod: int = 0) -> Value:
+    row = _arithmetic("fmod") if fmod else _arithmetic("mod", _remainder_of_sizes)
+    return _dividing(row, a, b, faults)
 
 
 def _pow(x: Value, exponent: Value) -> Array:
@@ -138,7 +139,8 @@ def _pow(x: Value, exponent: Value) -> Array:
     if jnp.issubdtype(dtype, jnp.floating):
         return jnp.power(x.astype(dtype), exponent.astype(dtype)).astype(x.dtype)
     # Squaring and multiplying: the exponent of an integer is below its width, or it overflows.
-    result = jnp.ones_like(x)
+    result = jnp.where((exponent < 0) & (abs(x) > 1), 0, jnp.ones_like(x))
+    exponent = jnp.minimum(abs(exponent), 62 + (exponent & 1))
     for bit in range(6):
         result, x = jnp.where(exponent >> bit & 1 == 1, result * x, result), x * x
     return result
@@ -162,7 +164,7 @@ def _clip(
 
 
 def _cast_to(x: Value, dtype: np.dtype) -> Value:
-    if byte_sized(dtype) != dtype:
+    if byte_sized(dtype) != dtype or (dtype.itemsize == 1 and dtype.name.startswith("float")):
         raise ValueError(f"a cast to {dtype} is not supported")
     if isinstance(x, QTensor) and dtype == np.float32:
         return x
@@ -173,15 +175,15 @@ def _cast_to(x: Value, dtype: np.dtype) -> Value:
             return each(RealSize.truncated, _reals(x))
     if is_known(x) and not is_symbolic(x):
         return x.astype(dtype)
-    return traced(x).astype(usable(dtype))
+    return cast(traced(x), dtype)
 
 
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
     return _cast_to(x, numpy_type(to))
 
 
-def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> Value:
-    return _cast_to(x, (like if is_known(like) and not is_symbolic(like) else traced(like)).dtype)
+def _cast_like(x: Value, _: Value, *, types: Any, saturate: int = 1, round_mode: str = "") -> Value:
+    return _cast_to(x, types[1])
 
 
 def _dropout(
@@ -242,7 +244,7 @@ def _unary(function: Callable[[Array], Array]) -> Operator:
 
 _NUMPY_NAMES = {
     **{name: name.lower() for name in ("Abs", "Round", "Sign", "IsNaN")},
-    **{name: name.lower() for name in ("Exp", "Log", "Sqrt", "Reciprocal")},
+    **{name: name.lower() for name in ("Exp", "Log", "Sqrt")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh")},
     **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "Not": "logical_not",
@@ -262,10 +264,10 @@ OPERATORS = {
     "Neg": Operator(lambda x: -(traced(x) if is_real(x) else library(x)[1])),
     "Add": _ADD,
     "Sum": _ADD,
-    "Mean": Operator(lambda *operands: traced(_ADD.run(*operands)) / len(operands)),
+    "Mean": Operator(lambda *operands: traced(_ADD.run(*operands)) * (1 / len(operands))),
     "Sub": _arithmetic("subtract", operator.sub),
     "Mul": _arithmetic("multiply", operator.mul),
-    "Div": _arithmetic("divide", _quotient_of_sizes),
+    "Div": Operator(_div),
     "Mod": Operator(_mod),
     "Pow": Operator(_pow),
     "Max": _MAX,
@@ -277,11 +279,12 @@ OPERATORS = {
     "Identity": Operator(lambda x: x),
     "Dropout": Operator(_dropout, "not in training mode"),
     "IsInf": Operator(_is_inf),
+    "Reciprocal": _unary(lambda x: 1 / x),
     "Erf": _unary(lax.erf),
     "Relu": _unary(lambda x: jnp.maximum(x, 0)),
     "Sigmoid": _unary(jax.nn.sigmoid),
     "Softplus": _unary(jax.nn.softplus),
-    "Softsign": _unary(jax.nn.soft_sign),
+    "Softsign": _unary(lambda x: 1 / (1 + abs(x)) * x),
     "Mish": _unary(jax.nn.mish),
     "HardSwish": _unary(_hard_swish),
     "HardSigmoid": Operator(_hard_sigmoid),

@@ -1,6 +1,5 @@
 """ONNX's operators that pick values or place them."""
 
-import contextlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,13 +9,13 @@ from jax.core import max_dim, min_dim
 from jax.errors import InconclusiveDimensionOperation
 
 from jqnn.core import checks
+from jqnn.interop.faults import OUT_OF_RANGE, Faults
 from jqnn.interop.onnx_in.bounds import NeedsBound
 from jqnn.interop.onnx_in.values import Value, is_known, is_symbolic, listed, single, traced
 from jqnn.interop.operators import Operator
 
 _TO_THE_END = 2**31 - 2  # exporters write the largest integer of some type
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
-_CLAMPED = "an index from the data that is out of range is clamped"
 
 
 def _position(index: Any, size: Any, lowest: int) -> Any:
@@ -58,54 +57,62 @@ def _slice(
 
 
 def _from_front(indices: Value, size: Any) -> Array:
-    if is_known(indices) and not is_symbolic(indices):
-        with contextlib.suppress(InconclusiveDimensionOperation):
-            if indices.size and not -size <= int(indices.min()) <= int(indices.max()) < size:
-                raise ValueError(f"its indices {checks.brief(indices.tolist())} pass {size} values")
     positions = traced(indices).astype(jnp.int32)
     return jnp.where(positions < 0, positions + jnp.asarray(size, jnp.int32), positions)
 
 
-def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+def _inside(indices: Value, size: Any, faults: Faults) -> Array:
+    faults.note_indices(traced(indices) if is_symbolic(indices) else indices, size, wraps=True)
+    return _from_front(indices, size)
+
+
+def _gather(x: Value, indices: Value, *, faults: Faults, axis: int = 0) -> Value:
     axis = checks.axis_index("axis", axis, x.ndim)
     if is_known(x, indices) and not is_symbolic(indices):
         return np.take(x, indices.reshape(-1), axis).reshape(
             x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         )
-    x = traced(x)
-    # The runtime would raise. NaN shows the fault, where a clamped index would hide it.
-    mode = "fill" if checks.is_float(x) and not is_known(indices) else "clip"
-    return jnp.take(x, _from_front(indices, x.shape[axis]), axis, mode=mode)
+    return jnp.take(traced(x), _inside(indices, x.shape[axis], faults), axis, mode="clip")
 
 
-def _element_indices(x: Value, indices: Value, axis: int) -> tuple[Array, ...]:
+def _elements(x: Value, indices: Value, axis: int, faults: Faults) -> Any:
     axis = checks.axis_index("axis", axis, x.ndim)
     others = [lax.broadcasted_iota(jnp.int32, indices.shape, each) for each in range(x.ndim)]
-    return (*others[:axis], _from_front(indices, x.shape[axis]), *others[axis + 1 :])
+    places = _inside(indices, x.shape[axis], faults)
+    return traced(x).at[(*others[:axis], places, *others[axis + 1 :])]
 
 
-def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Array:
-    return traced(x).at[_element_indices(x, indices, axis)].get(mode="clip")
+def _gather_elements(x: Value, indices: Value, *, faults: Faults, axis: int = 0) -> Array:
+    return _elements(x, indices, axis, faults).get(mode="clip")
 
 
-def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Array:
+def _gather_nd(x: Value, indices: Value, *, faults: Faults, batch_dims: int = 0) -> Array:
     batch = (lax.broadcasted_iota(jnp.int32, indices.shape[:-1], a) for a in range(batch_dims))
-    return traced(x).at[(*batch, *_columns(indices))].get(mode="clip")
+    columns = _columns(indices, x.shape[batch_dims:], faults)
+    return traced(x).at[(*batch, *columns)].get(mode="clip")
 
 
-def _columns(indices: Value) -> tuple[Array, ...]:
-    return tuple(jnp.unstack(traced(indices).astype(jnp.int32), axis=-1))
+def _columns(indices: Value, sizes: Any, faults: Faults) -> tuple[Array, ...]:
+    return tuple(_inside(indices[..., a], sizes[a], faults) for a in range(indices.shape[-1]))
 
 
-def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Array:
-    places = traced(x).at[_columns(indices)]
+def _scatter_nd(
+    x: Value, indices: Value, updates: Value, *, faults: Faults, reduction: str = "none"
+) -> Array:
+    places = traced(x).at[_columns(indices, x.shape, faults)]
     return getattr(places, _UPDATES[reduction])(traced(updates), mode="clip")
 
 
 def _scatter_elements(
-    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    faults: Faults,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> Array:
-    places = traced(x).at[_element_indices(x, indices, axis)]
+    places = _elements(x, indices, axis, faults)
     return getattr(places, _UPDATES[reduction])(traced(updates), mode="clip")
 
 
@@ -120,10 +127,10 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
 
 OPERATORS = {
     "Slice": Operator(_slice),
-    "Gather": Operator(_gather, f"{_CLAMPED} for integers, and gives NaN for floats"),
-    "GatherElements": Operator(_gather_elements, _CLAMPED),
-    "GatherND": Operator(_gather_nd, _CLAMPED),
-    "ScatterND": Operator(_scatter_nd, _CLAMPED, {"reduction": tuple(_UPDATES)}),
-    "ScatterElements": Operator(_scatter_elements, _CLAMPED, {"reduction": tuple(_UPDATES)}),
+    "Gather": Operator(_gather, OUT_OF_RANGE),
+    "GatherElements": Operator(_gather_elements, OUT_OF_RANGE),
+    "GatherND": Operator(_gather_nd, OUT_OF_RANGE),
+    "ScatterND": Operator(_scatter_nd, OUT_OF_RANGE, {"reduction": tuple(_UPDATES)}),
+    "ScatterElements": Operator(_scatter_elements, OUT_OF_RANGE, {"reduction": tuple(_UPDATES)}),
     "OneHot": Operator(_one_hot),
 }

@@ -4,7 +4,9 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim
 
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.calls import call
@@ -28,6 +30,7 @@ from jqnn.ops.pooling import spatial_pooling, window_sizes
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 PADDING = {"auto_pad": ("NOTSET", *_AUTO_PADS)}
+_POOL_LIMIT = "not with both dilations and SAME padding"
 
 
 class Window(TypedDict, total=False):
@@ -55,18 +58,47 @@ def _sliding(space: Any, taps: Any, window: Window) -> tuple[Any, Pairs, Any]:
     )
 
 
+def _from_first_window(x: Any, taps: Any, window: Window, lag: int) -> Any:
+    """A channels-last tensor, from where its first window starts.
+
+    Strides that are wider than the window make the padding of SAME negative, and the runtime skips
+    about half of that. Its convolutions have a `lag` of one beside its pools.
+    """
+    if not (mode := window.get("auto_pad", "")).startswith("SAME"):
+        return x
+    lag += mode == "SAME_LOWER"
+    strides = per_axis("strides", window.get("strides", 1), len(taps))
+    codes = x.values if isinstance(x, QTensor) else x
+    for axis, (span, stride) in enumerate(zip(taps, strides, strict=True), 1):
+        if stride - span - lag > 1:
+            size = x.shape[axis]
+            start = max_dim(0, (size - 1) % stride + 1 - span - lag) // 2
+            # Its end is filled up, so that an open size stays as it is. No window gets there.
+            widths = [(0, stride * (a == axis), 0) for a in range(x.ndim)]
+            filled = lax.pad(traced(codes), np.zeros((), codes.dtype), widths)
+            codes = lax.slice_in_dim(filled, start, start + size, axis=axis)
+    return QTensor(codes, x.qparams) if isinstance(x, QTensor) else codes
+
+
 def conv_operands(x: Any, w: Any, group: int, window: Window) -> tuple[Any, Any, Geometry]:
     """Channels last."""
     geometry = Geometry(*_sliding(x.shape[2:], w.shape[2:], window), (1,) * (x.ndim - 2), group)
-    return channels_last(x), transposed_weight(w, (*range(2, w.ndim), 1, 0)), geometry
+    spans = list(map(extent, w.shape[2:], geometry.dilation))
+    x = _from_first_window(channels_last(x), spans, window, lag=1)
+    return x, transposed_weight(w, (*range(2, w.ndim), 1, 0)), geometry
 
 
-def pooling_of(x: Any, ceil_mode: int, window: Window) -> tuple[Pooling, tuple[int, ...]]:
-    """For a channels-last tensor, with how much of each axis' padding `ceil_mode` added."""
-    taps = window["kernel_shape"]
+def pooling_of(x: Any, ceil_mode: int, window: Window) -> tuple[Any, Pooling, tuple[int, ...]]:
+    """For a channels-last tensor: what to pool, how, and the padding that `ceil_mode` added."""
+    taps, is_same = window["kernel_shape"], window.get("auto_pad", "").startswith("SAME")
     strides, pairs, dilation = _sliding(x.shape[1:-1], taps, window)
-    is_same = window.get("auto_pad", "").startswith("SAME")
-    return spatial_pooling(taps, strides, pairs, dilation, ceil_mode and not is_same)
+    if is_same and any(gap > 1 < size for gap, size in zip(dilation, taps, strict=True)):
+        raise ValueError(
+            f"dilations={dilation} with auto_pad={window['auto_pad']!r} is not supported: "
+            "ONNX Runtime pads that otherwise than the standard"
+        )
+    pooling, overhang = spatial_pooling(taps, strides, pairs, dilation, ceil_mode and not is_same)
+    return _from_first_window(x, taps, window, lag=0), pooling, overhang
 
 
 def _is_weight(value: Value) -> bool:
@@ -99,14 +131,15 @@ def _conv_transpose(
     (inputs, width, *taps), space, rank = w.shape, x.shape[2:], x.ndim - 2
     mode = window.pop("auto_pad", "NOTSET")
     strides, cuts, dilation = _sliding(space, taps, window)
-    if output_shape is None and mode.startswith("SAME"):
-        output_shape = [size * stride for size, stride in zip(space, strides, strict=True)]
     padding = []
     for axis, (before, after) in enumerate(cuts):
         reach = extent(taps[axis], dilation[axis]) - 1
         extra = output_padding[axis] if output_padding else 0
-        if output_shape is not None:
-            cut = extent(space[axis], strides[axis]) + reach + extra - output_shape[axis - rank]
+        if output_shape is not None or mode.startswith("SAME"):
+            whole = extent(space[axis], strides[axis]) + reach + extra
+            # For SAME the runtime only cuts, even where that leaves less than size * stride.
+            same = max(0, reach + extra + 1 - strides[axis])
+            cut = same if output_shape is None else whole - output_shape[axis - rank]
             before = max(0, cut // 2 if mode == "SAME_UPPER" else cut - cut // 2)
             after = cut - before
         padding.append((reach - before, reach - after + extra))
@@ -123,7 +156,7 @@ def matmul(a: Value, b: Value, bias: Value = None) -> Array:
     a, bias = traced(a), None if bias is None else traced(bias)
     if _is_weight(b) and b.ndim == 2:
         return float_linear(a, traced(b), bias)
-    b = traced(b)
+    b = traced(b).astype(a.dtype)
     y = jnp.matmul(*(same_rank(a, b) if min(a.ndim, b.ndim) > 1 else (a, b)))
     return y if bias is None else jnp.add(*same_rank(y, bias))
 
@@ -152,15 +185,14 @@ def _gemm(
 def _max_pool(
     x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **window: Unpack[Window]
 ) -> Array:
-    x = channels_last(traced(x))
-    return channels_first(max_pool(x, pooling_of(x, ceil_mode, window)[0]))
+    x, pooling, _ = pooling_of(channels_last(traced(x)), ceil_mode, window)
+    return channels_first(max_pool(x, pooling))
 
 
 def _average_pool(
     x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Unpack[Window]
 ) -> Array:
-    x = channels_last(traced(x))
-    pooling, overhang = pooling_of(x, ceil_mode, window)
+    x, pooling, overhang = pooling_of(channels_last(traced(x)), ceil_mode, window)
     counts_padding = bool(count_include_pad) and any(
         sum(pair) > extra for pair, extra in zip(pooling.padding, overhang, strict=True)
     )
@@ -180,8 +212,8 @@ OPERATORS = {
     "MatMul": Operator(lambda a, b: matmul(a, b)),
     "Gemm": Operator(_gemm),
     "Einsum": Operator(lambda *xs, equation: jnp.einsum(equation, *map(traced, xs))),
-    "MaxPool": Operator(_max_pool, allowed={**PADDING, "outputs": (1,)}),
-    "AveragePool": Operator(_average_pool, allowed=PADDING),
+    "MaxPool": Operator(_max_pool, _POOL_LIMIT, {**PADDING, "outputs": (1,)}),
+    "AveragePool": Operator(_average_pool, _POOL_LIMIT, PADDING),
     "GlobalAveragePool": _global(jnp.mean),
     "GlobalMaxPool": _global(jnp.max),
     "com.microsoft.FusedMatMul": Operator(

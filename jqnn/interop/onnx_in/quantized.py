@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop import integer
@@ -28,18 +27,17 @@ _OPS = IntegerOps("onnx")
 _ONE = np.ones((), np.float32)
 
 
-def _bias(codes: Value, x: QTensor, w: QTensor) -> QTensor | None:
+def _bias(codes: Value, *scales: Value) -> QTensor | None:
     """int32, in units of the sums."""
     if codes is None:
         return None
-    scales = [q.qparams.scale for q in (x, w)]
-    a, b = scales if checks.is_traced(scales) else map(np.asarray, scales)
+    a, b = (scale.reshape(-1) for scale in scales)
     return tensor_of(codes.reshape(-1), a * b, None)
 
 
 def _conv(*inputs: Value, group: int = 1, **window: Unpack[Window]) -> Array:
     x, w = tensor_of(*inputs[:3]), tensor_of(*inputs[3:6], 0)
-    bias, out = _bias((*inputs, None)[8], x, w), output_of(inputs[6], inputs[7], x)
+    bias, out = _bias((*inputs, None)[8], inputs[1], inputs[4]), output_of(inputs[6], inputs[7], x)
     x, w, geometry = conv_operands(x, w, group, window)
     return channels_first(_OPS.conv(x, w, bias, out, geometry).values)
 
@@ -122,7 +120,8 @@ def _gemm(*inputs: Value, alpha: float = 1.0, transA: int = 0, transB: int = 0) 
         tensor_of(swapped(inputs[3], transB), *inputs[4:6]),
     )
     bias, scale, zero = (*inputs, None, None, None)[6:9]
-    y = _OPS.linear(a, b, _bias(bias, a, b), None if scale is None else output_of(scale, zero, a))
+    out = None if scale is None else output_of(scale, zero, a)
+    y = _OPS.linear(a, b, _bias(bias, inputs[1], inputs[4]), out)
     return y if scale is None else y.values
 
 
@@ -149,10 +148,10 @@ def _matmul_n_bits(
         return (parts & np.uint8(2**bits - 1)).reshape(N, -1)[:, :length].T
 
     scale = setting("scales", scales).reshape(N, -1).T
-    zero = 2 ** (bits - 1) if zeros is None else unpacked("zero points", zeros, len(scale))
-    qparams = QParams(scale, zero, f"uint{bits}", axis=0, block_size=block_size)
-    w = QTensor(unpacked("weights", packed, K), qparams)
-    return matmul(x, w if x.dtype == np.float32 else dequantize(w, x.dtype), bias)
+    middle = np.uint8(2 ** (bits - 1))
+    zero = np.asarray(middle) if zeros is None else unpacked("zero points", zeros, len(scale))
+    codes, dtype = unpacked("weights", packed, K), jnp.dtype(f"uint{bits}")
+    return matmul(x, tensor_of(codes, scale, zero, 0, block_size, dtype=dtype), bias)
 
 
 def _combine(op: str, *inputs: Value) -> Array:
@@ -200,7 +199,7 @@ def _average_pool(
 ) -> Array:
     x, out = _unary(inputs)
     x = x if channels_last else integer.channels_last(x)
-    pooling, overhang = pooling_of(x, ceil_mode, window)
+    x, pooling, overhang = pooling_of(x, ceil_mode, window)
     y = _OPS.avg_pool(x, pooling, bool(count_include_pad), out, overhang=overhang).values
     return y if channels_last else channels_first(y)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,22 @@ class Graph:
     @property
     def reads(self) -> set[str]:
         return set(self.outputs).union(*(node.reads for node in self.nodes)).difference(self.names)
+
+    @functools.cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @functools.cached_property
+    def readings(self) -> Counter[str]:
+        """How many nodes read each tensor. Being an output counts as one."""
+        return Counter([*self.outputs, *(name for node in self.nodes for name in node.reads)])
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """A weight, or the tensor of a Constant node."""
+        node = self.producers.get(name)
+        if node is not None and node.op == "Constant":
+            return node.attributes.get("value")
+        return self.constants.get(name)
 
     def giving(self, outputs: tuple[str, ...]) -> "Graph":
         """With these outputs, and only the nodes that they need."""

@@ -40,7 +40,7 @@ def _reduction(reduce: Callable[..., Array]) -> Operator:
         if is_known(x) and x.dtype in (object, np.int64) and reduce in _ON_SIZES:
             return known(_ON_SIZES[reduce](x, over, keepdims=bool(keepdims)))
         x = traced(x)
-        return reduce(_widened(x), axis=over, keepdims=bool(keepdims)).astype(x.dtype)
+        return reduce(x, axis=over, keepdims=bool(keepdims)).astype(x.dtype)
 
     return Operator(run)
 
@@ -58,11 +58,6 @@ def _sum_of_squares(x: Array, **options: Any) -> Array:
 
 def _real(x: Array) -> Array:
     return x if checks.is_float(x) else x.astype(jnp.float32)
-
-
-def _widened(x: Array) -> Array:
-    """Sums of half floats would overflow."""
-    return x.astype(jnp.float32) if checks.is_float(x) and x.dtype.itemsize < 4 else x
 
 
 def _extreme(reduce: Callable[..., Array], sign: int) -> Operator:
@@ -110,16 +105,15 @@ def _over_axis(function: Callable[[Array, int], Array]) -> Operator:
     def run(x: Value, *, opset: int, axis: int | None = None) -> Array:
         x = traced(x)
         if opset >= 13 or axis in (-1, x.ndim - 1):
-            return function(_widened(x), -1 if axis is None else axis).astype(x.dtype)
-        rows = flatten(_widened(x), axis=1 if axis is None else axis)
-        return function(rows, 1).reshape(x.shape).astype(x.dtype)
+            return function(x, -1 if axis is None else axis)
+        rows = flatten(x, axis=1 if axis is None else axis)
+        return function(rows, 1).reshape(x.shape)
 
     return Operator(run)
 
 
 def normalized(x: Array, axes: Any, epsilon: float, centres: bool = True) -> list[Array]:
-    """With its mean and inverse deviation, all in float32 at least."""
-    x = _widened(x)
+    """With its mean and inverse deviation."""
     mean = x.mean(axes, keepdims=True)
     x = x - mean if centres else x
     inverse = lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
@@ -184,7 +178,8 @@ def _batch_norm(
 ) -> Array:
     x = traced(x)
     scale, bias, mean, variance = (along(v, 1, x.ndim).astype(x.dtype) for v in parameters)
-    return (x - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+    gain = 1 / jnp.sqrt(variance + epsilon) * scale  # in the runtime's order
+    return x * gain + (bias - mean * gain)
 
 
 def _lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Array:
@@ -194,11 +189,11 @@ def _lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Array:
 
 
 def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
-    dtype, x, ones = traced(x).dtype, _widened(traced(x)), (1,) * (x.ndim - 2)
+    x, ones = traced(x), (1,) * (x.ndim - 2)
     padding = ((0, 0), ((size - 1) // 2, size // 2), *((0, 0),) * len(ones))
     zero = np.zeros((), x.dtype)
     power = lax.reduce_window(x * x, zero, lax.add, (1, size, *ones), (1, 1, *ones), padding)
-    return (x / (bias + alpha / size * power) ** beta).astype(dtype)
+    return x / (bias + alpha / size * power) ** beta
 
 
 OPERATORS = {

@@ -54,6 +54,13 @@ def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
     return w.packed(name, dtype, like.replace(order=order))
 
 
+def _fma(w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+    """ONNX has none, but the product of two float32 is exact in float64."""
+    operands, order = w.aligned(*inputs)
+    a, b, c = (w.cast(w.name(x), np.dtype(np.float64)) for x in operands)
+    return like.held_in(w.cast(w.emit("Add", w.emit("Mul", a, b), c), like.dtype), order)
+
+
 def _pow(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name))
 
@@ -141,6 +148,7 @@ RULES: dict[str, Rule] = {
     ),
     "ne": lambda w, _, a, b: w("bitwise_not", w("eq", a, b)),
     "is_finite": lambda w, _, x: w("lt", w("abs", x), math.inf),
+    "fma": _fma,
     "square": lambda w, _, x: w("mul", x, x),
     "rsqrt": lambda w, like, x: computed("Reciprocal", w, like, w("sqrt", x)),
     "cbrt": lambda w, _, x: w("mul", w("sign", x), w("pow", w("abs", x), 1 / 3)),

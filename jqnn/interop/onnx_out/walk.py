@@ -131,6 +131,7 @@ class Walk:
             for place, value in enumerate(node.inputs)
         ]
         options = {name: self._bound(option) for name, option in node.options.items()}
+        options.pop("exact", None)  # each of ONNX's nodes rounds by itself
         if kind(node) is Kind.MOVE:
             inputs[0] = movable(w, inputs[0])
         if node.op in ARRAY_OPS and node.op != "map":

@@ -33,7 +33,7 @@ def leaky_relu(step: Step) -> Any:
 
 def hard_swish(step: Step) -> Any:
     if not step.has_codes:
-        return jax.nn.hard_swish(step[0])
+        return step[0] * jnp.clip(step[0] + 3, 0, 6) / 6
     return LITERT.elementwise(step.q(0), "hardswish", step.out.qparams)
 
 
@@ -87,16 +87,22 @@ def _every_real(step: Step) -> np.ndarray:
     return (every_code(source) - source.zero_point).astype(np.float32) * source.scale
 
 
+def _note_negative(step: Step) -> None:
+    step.faults.note(step.centred(0) < 0, "it takes the root of a negative number")
+
+
 def sqrt(step: Step) -> Array:
     if not step.has_codes:
         return jnp.sqrt(step[0])
+    _note_negative(step)
     roots = np.sqrt(np.maximum(_every_real(step), 0))
     return step.look_up(np.trunc(roots / step.out.scale) + step.out.zero_point)
 
 
 def rsqrt(step: Step) -> Array:
     if not step.has_codes:
-        return jax.lax.rsqrt(step[0])
+        return 1 / jnp.sqrt(step[0])
+    _note_negative(step)
     source = step.tensor(0)
     steps = every_code(source) - source.zero_point
     with jax.ensure_compile_time_eval():
@@ -131,4 +137,7 @@ def dequantize(step: Step) -> Any:
 def cast(step: Step) -> Any:
     if has_open_sizes(step[0]):
         return step[0] if step.dtype.kind == "i" else traced(step[0], step.dtype)
+    if step.tensor(0).type == "float32" and step.dtype.kind in "iu":
+        # It saturates as JAX does, but NaN goes to the top.
+        return jnp.where(jnp.isnan(step[0]), jnp.inf, step[0]).astype(step.dtype)
     return step[0].astype(step.dtype)

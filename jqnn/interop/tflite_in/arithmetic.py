@@ -27,9 +27,22 @@ def add_n(step: Step) -> Array:
     return functools.reduce(jnp.add, step.values)
 
 
+def _note_divisor(step: Step) -> None:
+    if step.dtype.kind != "f" and not has_open_sizes(step.given[1]):
+        step.faults.note_divisor(step.centred(1) if step.has_codes else step[1])
+
+
+def floored(name: str, step: Step) -> Any:
+    _note_divisor(step)
+    return plain(name, step)
+
+
 def divide(step: Step) -> Array:
+    _note_divisor(step)
     if step.is_constant and any(map(has_open_sizes, step.values)):
         return plain("floor_divide", step)
+    if step.dtype.kind == "f":
+        return plain("divide", step)
     if not step.has_codes:
         return step.clamped(lax.div(*same_rank(step[0], step[1])))
     a, b = same_rank(step.centred(0), step.centred(1))

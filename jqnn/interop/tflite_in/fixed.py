@@ -53,3 +53,22 @@ def inverse_sqrt(x: Array) -> Multiplier:
         estimate = shift_left(multiply(estimate, jnp.int32(3 << 27)) - multiply(half, cube), 3)
     mantissa = multiply(estimate, jnp.int32(round(2**30.5))) << jnp.maximum(pairs - 11, 0)
     return Multiplier(jnp.where(x > 1, mantissa, _LARGEST), jnp.minimum(pairs - 11, 0))
+
+
+def logarithm(x: Array) -> Array:
+    """log(x) in Q5, for x >= 1 in Q12.
+
+    x is split into r * 2**n, with n an odd number of quarters and r near 2**-0.25, where a ratio
+    of polynomials is accurate.
+    """
+    centre, root = jnp.int32(round(2**30.75)), jnp.int32(round(2**30.5))
+    length, lower = bit_length(x), bit_length(multiply(x, root))
+    r = jnp.minimum(shift_left(multiply(x << 31 - length, root), 1), shift_left(x, 31 - lower))
+    n = jnp.maximum(4 * length - 79, 4 * lower - 77) << 23  # Q6
+    mean, q = (r >> 1) + (centre >> 1) + ((r | centre) & 1), 2 * (r - centre)
+    square = multiply(q, q)
+    above = multiply(q, r) + multiply(multiply(q, square), jnp.int32(117049297))
+    below = multiply(mean, 1057819769 + q + multiply(square, jnp.int32(127690142)))
+    inverse = one_over_one_plus(below + multiply(q, jnp.int32(638450708)))
+    whole = multiply(n, jnp.int32(round(math.log(2) * 2**31)))
+    return shift_left(whole + multiply(shift_right(above, 6), inverse), 1)

@@ -13,6 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
 from jqnn.graph.qmodel import QModel
 from jqnn.interop.building import Function, build_for_any_batch
+from jqnn.interop.faults import Faults
 from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
 from jqnn.interop.tflite_in import interpreter
@@ -52,13 +53,14 @@ def from_tflite(
             else x
             for tensor, x in zip(model.inputs, arrays, strict=True)
         }
-        values = interpreter.evaluate(nodes, inputs, results, inexact)
+        values = interpreter.evaluate(nodes, inputs, results, inexact, faults := Faults())
         ys = [
             dequantize(QTensor(y, tensor.qparams))
             if is_converted(tensor)
             else traced(y, tensor.dtype)
             for tensor, y in zip(results, values, strict=True)
         ]
+        ys = list(map(faults.shown, ys))
         if model.takes_one_example:  # a scalar needs an axis for the examples
             ys = list(map(jnp.atleast_1d, ys))
         return ys[0] if outputs is None and len(ys) == 1 else tuple(ys)

@@ -14,6 +14,8 @@ from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
 def slice_of(step: Step) -> Any:
     x, sizes = step[0], step.numbers(2)
     if not on_host(step[1]):
+        for axis, size in enumerate(sizes):
+            step.faults.note_indices(step[1][axis], x.shape[axis] - size + 1, wraps=False)
         return lax.dynamic_slice(x, list(step[1]), sizes)
     spans = zip(step.numbers(1), sizes, strict=True)
     return x[tuple(slice(start, None if size == -1 else start + size) for start, size in spans)]
@@ -47,6 +49,7 @@ def gather(step: Step) -> Any:
     shared += indices.ndim if shared < 0 else 0
     if not 0 <= shared <= axis:
         raise ValueError(f"batch_dims={shared} must be from 0 to axis={axis}")
+    step.faults.note_indices(indices, x.shape[axis], wraps=False)
     if not shared:
         return _take(step.xp, x, indices, axis)
 
@@ -59,17 +62,18 @@ def gather(step: Step) -> Any:
 
 
 def _take(xp: Any, x: Any, indices: Any, axis: int) -> Any:
-    if on_host(indices) and np.any((indices < 0) | (indices >= x.shape[axis])):
-        raise ValueError(f"an index lies outside the {x.shape[axis]} values of axis {axis}")
     return xp.take(x, indices.astype(np.int32), axis, mode="clip")
 
 
 def gather_nd(step: Step) -> Array:
+    for axis in range(step[1].shape[-1]):
+        step.faults.note_indices(step[1][..., axis], step[0].shape[axis], wraps=False)
     places = tuple(jnp.moveaxis(step[1].astype(np.int32), -1, 0))
     return jnp.asarray(step[0]).at[places].get(mode="clip")
 
 
 def embedding_lookup(step: Step) -> Array:
+    step.faults.note_indices(step[0], step[1].shape[0], wraps=False)
     table, rows = step.tensor(1), _take(jnp, step[1], step[0], 0)
     if table.dtype == step.out.dtype:
         return rows

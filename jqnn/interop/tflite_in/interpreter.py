@@ -1,5 +1,6 @@
 """Running a model's nodes on arrays that are being traced."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 from jqnn import _limits as limits
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
+from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.operators import Refusal, at_node
 from jqnn.interop.tflite_in.model import Node, Tensor
 from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
 from jqnn.interop.tflite_in.table import OPERATORS
+
+_GROWING = ("ADD", "ADD_N", "SUB", "MUL", "SUM", "REDUCE_PROD", "CUMSUM", "CAST")
 
 
 def refusals(node: Node) -> Iterator[Refusal]:
@@ -23,7 +27,9 @@ def refusals(node: Node) -> Iterator[Refusal]:
     typed |= dict(zip(("output_type",), node.outputs, strict=False))
     settings = {**node.options, **{key: tensor.type for key, tensor in typed.items() if tensor}}
     lacks = (why_unsupported(tensor) for tensor in (*node.operands, *node.outputs))
-    if reason := next(filter(None, lacks), "") or OPERATORS[node.operator].why_not(settings):
+    if node.unknown:
+        yield Refusal(node.operator, node.name, node.unknown)
+    elif reason := next(filter(None, lacks), "") or OPERATORS[node.operator].why_not(settings):
         yield Refusal(node.operator, node.name, reason)
 
 
@@ -39,6 +45,7 @@ def evaluate(
     inputs: Mapping[Tensor, Any],
     results: Sequence[Tensor],
     inexact: list[Node],
+    faults: Faults,
 ) -> list[Any]:
     known = dict(inputs)
 
@@ -50,15 +57,31 @@ def evaluate(
         return tensor.data.astype(usable(tensor.dtype.name), copy=False)
 
     for node in nodes:
-        with at_node(node.name, node.operator):
-            step = Step(node, [tensor and value(tensor) for tensor in node.inputs], inexact)
+        with at_node(node.name, node.operator), np.errstate(all="ignore"):
+            step = Step(node, [tensor and value(tensor) for tensor in node.inputs], inexact, faults)
             values = _run(step)
+            if node.operator in _GROWING and step.out.type == "int64" and holds_int64_in_32_bits():
+                _note_overflow(step)
             if _is_foldable(step) and not all(map(on_host, values)):
                 limits.require_memory("its result", sum(y.size * y.dtype.itemsize for y in values))
                 with jax.ensure_compile_time_eval():
                     values = list(map(np.asarray, _run(step)))
             known.update(zip(node.outputs, values, strict=True))
     return list(map(value, results))
+
+
+def _note_overflow(step: Step) -> None:
+    operator = step.node.operator
+    is_widening = operator == "CAST" and step.tensor(0).type not in ("float32", "uint32")
+    if is_widening or (step.is_constant and any(map(has_open_sizes, step.given))):
+        return
+    if operator == "MUL" and not step.is_constant:
+        for factor in filter(on_host, step.values):
+            require_small_factor(factor)
+    node = dataclasses.replace(step.node, outputs=(dataclasses.replace(step.out, type="float32"),))
+    count = len(step.given) if operator in ("ADD", "ADD_N", "SUB", "MUL") else 1
+    reals = [*(x.astype(np.float32) for x in step.values[:count]), *step.given[count:]]
+    step.faults.note_overflow(_run(dataclasses.replace(step, node=node, given=reals))[0])
 
 
 def _is_foldable(step: Step) -> bool:

@@ -76,6 +76,7 @@ class Node:
     inputs: tuple[Tensor | None, ...]  # None where an optional one is left out
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any]
+    unknown: str  # a field that it has and jqnn cannot read, if any
 
     @property
     def operands(self) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """From the bytes of a TFLite file to a `Model`. Nothing in the file is trusted."""
 
+import functools
 import inspect
 import math
 import re
@@ -7,6 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import flatbuffers
 import numpy as np
 import tflite
 
@@ -23,6 +25,8 @@ _ENUMS = {
     "weights_format": tflite.FullyConnectedOptionsWeightsFormat,
     "mode": tflite.MirrorPadMode,
 }
+# Fields of schemas that are newer than the `tflite` package, by their table and place.
+_NEWER_FIELDS = {("FullyConnectedOptions", 5): "quant_spec", ("Tensor", 10): "external_buffer"}
 
 
 class _Fault(Exception):
@@ -108,6 +112,26 @@ def _numbers(table: Any, field: str) -> np.ndarray:
     return np.zeros(0, np.uint8) if is_absent else getattr(table, f"{field}AsNumpy")()
 
 
+@functools.cache
+def _field_count(kind: str) -> int:
+    builder = flatbuffers.Builder(0)
+    getattr(tflite, f"{kind}Start")(builder)
+    return len(builder.current_vtable)
+
+
+def _unknown_field(*readers: Any) -> str:
+    """The first field that these tables have and the schema lacks. It may change the result."""
+    for reader in filter(None, readers):
+        kind, table = type(reader).__name__, reader._tab
+        start = table.Pos - struct.unpack_from("<i", table.Bytes, table.Pos)[0]
+        count = struct.unpack_from("<H", table.Bytes, start)[0] // 2 - 2
+        for place in range(_field_count(kind), count):
+            name, offset = _NEWER_FIELDS.get((kind, place)), table.Offset(4 + 2 * place)
+            if offset and (name != "quant_spec" or table.VectorLen(offset)):
+                return f"the field {name}" if name else f"the unknown field {place} of {kind}"
+    return ""
+
+
 def _pick(items: Sequence[Any], index: int, kind: str) -> Any:
     if not 0 <= index < len(items):
         raise _Fault(f"it refers to {kind} {index:,}, and has {len(items):,}")
@@ -167,6 +191,7 @@ def _tensor(entry: Any, name: str, buffers: Sequence[np.ndarray]) -> Tensor:
         "blockwise or custom quantization": quantization and quantization.DetailsType(),
     }
     unsupported = next((what for what, is_needed in lacks.items() if is_needed), "")
+    unsupported = unsupported or _unknown_field(entry, quantization)
     raw = _pick(buffers, entry.Buffer(), "buffer") if entry.Buffer() else np.zeros(0, np.uint8)
     is_constant = not unsupported and (raw.size > 0 or 0 in shape)
     has_codes = not unsupported and type_name in CODE_TYPES
@@ -211,22 +236,29 @@ def _parameters(
 def _node(entry: Any, operators: Sequence[str], tensors: Sequence[Tensor]) -> Node:
     inputs, outputs = (_numbers(entry, side).tolist() for side in ("Inputs", "Outputs"))
     _numbers(entry, "CustomOptions")
+    options = _options_table(entry)
     return Node(
         _pick(operators, entry.OpcodeIndex(), "operator code"),
         tuple(None if index == -1 else _pick(tensors, index, "tensor") for index in inputs),
         tuple(_pick(tensors, index, "tensor") for index in outputs),
-        _options(entry),
+        _options(options) if options else {},
+        _unknown_field(entry, options),
     )
 
 
-def _options(entry: Any) -> dict[str, Any]:
-    """Every field of the node's options, under the schema's name for it."""
+def _options_table(entry: Any) -> Any:
     kind = getattr(tflite, _enum_name(tflite.BuiltinOptions, entry.BuiltinOptionsType()), None)
     table = entry.BuiltinOptions()
     if kind is None or table is None:
-        return {}
-    reader, options = kind(), dict[str, Any]()
+        return None
+    reader = kind()
     reader.Init(table.Bytes, table.Pos)
+    return reader
+
+
+def _options(reader: Any) -> dict[str, Any]:
+    """Every field of a node's options, under the schema's name for it."""
+    kind, options = type(reader), dict[str, Any]()
     for field, method in vars(kind).items():
         key = re.sub("(?<=.)(?=[A-Z])", "_", field).lower()
         if hasattr(kind, f"{field}AsNumpy"):

@@ -2,15 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, quantize
-from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.interop import integer
 from jqnn.interop.tflite_in.fixed import inverse_sqrt, multiplier
 from jqnn.interop.tflite_in.layers import window_padding
@@ -91,25 +86,6 @@ def cumsum(step: Step) -> Array:
             x, step.dtype.type(0), [shift if a == axis else (0, 0, 0) for a in range(x.ndim)]
         )
     return lax.cumsum(x, axis, reverse)
-
-
-def softmax(step: Step) -> Any:
-    beta = step.option("beta", 0.0)
-    if not step.has_codes:
-        return jax.nn.softmax(step[0] * beta)
-    source, scale = step.tensor(0), float(step.tensor(0).scale) * beta
-    if float(np.float32(scale)) != scale:
-        step.inexact.append(step.node)
-    q = QTensor(step[0], QParams(scale, source.zero_point, source.dtype))
-    # The kernel has these parameters, whatever the file says.
-    return LITERT.softmax(q, -1, QParams(1 / 256, np.iinfo(step.dtype).min, step.dtype))
-
-
-def log_softmax(step: Step) -> Any:
-    if not step.has_codes:
-        return jax.nn.log_softmax(step[0])
-    step.inexact.append(step.node)
-    return quantize(jax.nn.log_softmax(dequantize(step.q(0))), step.out.qparams, numerics="litert")
 
 
 def l2_normalization(step: Step) -> Array:

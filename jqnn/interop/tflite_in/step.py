@@ -13,6 +13,7 @@ from jax import Array, export
 
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
+from jqnn.interop.faults import Faults
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.tflite_in.model import Node, Tensor
 
@@ -40,6 +41,7 @@ class Step:
     node: Node
     given: Sequence[Any]
     inexact: list[Node]  # a function adds its node here if codes can differ, as its note says
+    faults: Faults
 
     @functools.cached_property
     def values(self) -> Sequence[Any]:

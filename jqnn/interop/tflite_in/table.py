@@ -10,6 +10,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
 from jqnn.interop.tflite_in import (
     activations,
@@ -19,6 +20,7 @@ from jqnn.interop.tflite_in import (
     moves,
     reductions,
     resizing,
+    softmaxes,
 )
 from jqnn.interop.tflite_in.step import CLAMPS
 
@@ -35,7 +37,7 @@ _WINDOW: dict[str, Any] = {**_FUSED, "padding": ("SAME", "VALID")}
 
 _HYBRID = "With float inputs and integer weights, the input is rounded to int8 as the model runs."
 _OVERFLOW = "A quotient of codes under half a step is 0 in jqnn, where LiteRT's shift can overflow."
-_CLIPPED = "An index out of range, where LiteRT stops, takes the nearest entry."
+_NEGATIVE = "A negative code, where LiteRT stops, spoils its example."
 
 
 def _on(
@@ -80,10 +82,8 @@ _REDUCTIONS = {
     "ARG_MIN": Operator(partial(reductions.index_of, "argmin")),
     "TOPK_V2": Operator(reductions.top_k),
     "CUMSUM": _on(_PLAIN, reductions.cumsum),
-    "SOFTMAX": _on(
-        _CODES, reductions.softmax, "Codes can be one step off, unless beta is a power of two."
-    ),
-    "LOG_SOFTMAX": _on(_CODES, reductions.log_softmax, "Codes can be one step off."),
+    "SOFTMAX": _on(_CODES, softmaxes.softmax),
+    "LOG_SOFTMAX": _on(_CODES, softmaxes.log_softmax),
     "L2_NORMALIZATION": _on(_CODES, reductions.l2_normalization, **_UNFUSED),
 }
 
@@ -98,8 +98,8 @@ _ARITHMETIC = {
     "MAXIMUM": Operator(partial(arithmetic.plain, "maximum")),
     "MINIMUM": Operator(partial(arithmetic.plain, "minimum")),
     "POW": _plain("power", (*_FLOAT, "int32")),
-    "FLOOR_DIV": _plain("floor_divide", _PLAIN),
-    "FLOOR_MOD": _plain("mod", _PLAIN),
+    "FLOOR_DIV": _on(_PLAIN, partial(arithmetic.floored, "floor_divide")),
+    "FLOOR_MOD": _on(_PLAIN, partial(arithmetic.floored, "mod")),
     "ATAN2": _plain("arctan2"),
     "EQUAL": _comparison("equal"),
     "NOT_EQUAL": _comparison("not_equal"),
@@ -127,8 +127,8 @@ _ACTIVATIONS = {
     "ELU": _on(_INT8, activations.elu),
     "EXP": _on(_INT8, activations.exp),
     "LOG": _on(_INT8, activations.log),
-    "SQRT": _on(_INT8, activations.sqrt, "A negative code, where LiteRT stops, counts as 0."),
-    "RSQRT": _on(_INT8, activations.rsqrt, "A negative code, where LiteRT stops, counts as 0."),
+    "SQRT": _on(_INT8, activations.sqrt, _NEGATIVE),
+    "RSQRT": _on(_INT8, activations.rsqrt, _NEGATIVE),
     "ABS": _on((*_INT8, "int32"), activations.absolute),
     "NEG": _plain("negative", _PLAIN),
     "SIGN": _plain("sign", _PLAIN),
@@ -172,12 +172,12 @@ _MOVES = {
 }
 
 _INDEXING = {
-    "SLICE": Operator(indexing.slice_of),
+    "SLICE": Operator(indexing.slice_of, OUT_OF_RANGE),
     "STRIDED_SLICE": Operator(indexing.strided_slice, "Its bounds must not depend on the data."),
     "DYNAMIC_UPDATE_SLICE": Operator(indexing.dynamic_update_slice),
-    "GATHER": Operator(indexing.gather, _CLIPPED),
-    "GATHER_ND": Operator(indexing.gather_nd, _CLIPPED),
-    "EMBEDDING_LOOKUP": Operator(indexing.embedding_lookup, _CLIPPED),
+    "GATHER": Operator(indexing.gather, OUT_OF_RANGE),
+    "GATHER_ND": Operator(indexing.gather_nd, OUT_OF_RANGE),
+    "EMBEDDING_LOOKUP": Operator(indexing.embedding_lookup, OUT_OF_RANGE),
     "ONE_HOT": Operator(indexing.one_hot),
     "SHAPE": Operator(indexing.shape),
     "RANK": Operator(indexing.rank),

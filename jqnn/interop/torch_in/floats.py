@@ -8,11 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
-from jqnn.interop.integer import channels_first, channels_last, float_conv, float_linear
+from jqnn.graph.exact_steps import multiply_add
+from jqnn.interop.faults import OUT_OF_RANGE
+from jqnn.interop.integer import (
+    cast,
+    channels_first,
+    channels_last,
+    float_conv,
+    float_linear,
+    same_rank,
+)
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.layers import convolution
 from jqnn.interop.torch_in.steps import Call
-from jqnn.numerics.exact import divide
 
 
 def per_channel(x: Array, rank: int) -> Array:
@@ -31,15 +39,40 @@ def _times(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
-def _divide(call: Call, a: Any, b: Any, rounding: str | None = None) -> Array:
-    a, b = (jnp.asarray(_number(x)).astype(call.dtype) for x in (a, b))
+def _plus_product(c: Any, a: Any, b: Any) -> Array:
+    """PyTorch's vector loops fuse the two."""
+    if jnp.result_type(a, b, c) != jnp.float32:
+        return c + a * b
+    return multiply_add(*same_rank(*(jnp.asarray(x, jnp.float32) for x in (a, b, c))))
+
+
+def _add(a: Any, b: Any, alpha: Any) -> Array:
+    return jnp.add(a, b) if alpha == 1 else _plus_product(a, b, alpha)
+
+
+def _subtract(a: Any, b: Any, alpha: Any) -> Array:
+    return jnp.subtract(a, b) if alpha == 1 else _plus_product(a, b, -alpha)
+
+
+def _dividing(function: Callable[..., Array]) -> Operator:
+    def run(call: Call, a: Any, b: Any, *rounding: Any) -> Array:
+        if not jnp.issubdtype(call.dtype, jnp.floating) and not export.is_symbolic_dim(b):
+            call.faults.note_divisor(b)
+        return function(*(jnp.asarray(_number(x)).astype(call.dtype) for x in (a, b)), *rounding)
+
+    return Operator(run)
+
+
+def _divide(a: Array, b: Array, rounding: str | None = None) -> Array:
     if rounding == "floor":
         return a // b
-    if not jnp.issubdtype(call.dtype, jnp.floating):
-        return lax.div(*jnp.broadcast_arrays(a, b))
-    # A product with the reciprocal is a bit off, and that moves codes in the next quantizer.
-    quotient = divide(*jnp.broadcast_arrays(a, b))
+    quotient = lax.div(*same_rank(a, b))
     return jnp.trunc(quotient) if rounding else quotient
+
+
+def _embedding(call: Call, table: Array, ids: Array, *_: Any) -> Array:
+    call.faults.note_indices(ids, table.shape[0], wraps=False)
+    return jnp.take(table, ids, 0, mode="clip")
 
 
 def _reduction(function: Callable[..., Array]) -> Operator:
@@ -93,8 +126,9 @@ def _batch_norm(
     x: Array, weight: Any, bias: Any, mean: Array, variance: Array, *rest: Any
 ) -> Array:
     _, _, epsilon, _ = rest
-    gain = _affine(lax.rsqrt(variance + epsilon), weight, None)
-    return _channel_affine(x, gain, _affine(-mean, gain, bias))
+    gain = _affine(1 / jnp.sqrt(variance + epsilon), weight, None)
+    shift = _plus_product(0 if bias is None else bias, -mean, gain)
+    return _plus_product(per_channel(shift, x.ndim), x, per_channel(gain, x.ndim))
 
 
 def _convolution(x: Array, w: Array, bias: Array | None, *settings: Any) -> Array:
@@ -146,16 +180,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(jnp, name)
         for name in (
-            *("abs", "sign", "floor", "ceil", "sqrt", "square", "reciprocal", "exp", "expm1"),
+            *("abs", "floor", "ceil", "sqrt", "square", "exp", "expm1"),
             *("log", "log1p", "log2", "sin", "cos", "tanh", "isnan", "isinf", "maximum", "minimum"),
             *("logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or"),
-            *("bitwise_not", "remainder", "floor_divide", "pow", "where", "tril", "triu", "matmul"),
+            *("bitwise_not", "pow", "where", "tril", "triu", "matmul"),
             "stack",
         )
     },
     **{name: getattr(jax.nn, name) for name in ("relu", "relu6", "sigmoid", "silu", "mish")},
     "neg": jnp.negative,
+    "sign": lambda x: jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
     "round": jnp.round,
+    "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "erf": lax.erf,
     "eq": jnp.equal,
@@ -164,9 +200,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "le": jnp.less_equal,
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
-    "add": lambda a, b, alpha: jnp.add(a, _times(b, alpha)),
-    "sub": lambda a, b, alpha: a - _times(b, alpha),
-    "rsub": lambda a, b, alpha: b - _times(a, alpha),
+    "add": _add,
+    "sub": _subtract,
+    "rsub": lambda a, b, alpha: _subtract(b, a, alpha),
     "mul": jnp.multiply,
     **dict.fromkeys(("clamp", "hardtanh"), jnp.clip),
     "clamp_min": jnp.maximum,
@@ -176,7 +212,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "prelu": lambda x, slopes: jnp.where(x > 0, x, x * per_channel(slopes, x.ndim)),
     "elu": lambda x, alpha, gain, rate: gain * jnp.where(x > 0, x, alpha * jnp.expm1(x * rate)),
     "gelu": lambda x, form: jax.nn.gelu(x, approximate=form == "tanh"),
-    "hardswish": jax.nn.hard_swish,
+    "hardswish": lambda x: x * jnp.clip(x + 3, 0, 6) / 6,
     "hardsigmoid": jax.nn.hard_sigmoid,
     "softplus": lambda x, beta, top: jnp.where(x * beta > top, x, jax.nn.softplus(x * beta) / beta),
     "glu": jax.nn.glu,
@@ -195,11 +231,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm"), jnp.matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "einsum": lambda equation, operands, _: jnp.einsum(equation, *operands),
-    "embedding": lambda table, ids, *_: jnp.take(table, ids, 0),
     "cat": _cat,
     "copy": lambda x, source, _: jnp.broadcast_to(source, x.shape),
-    # The interpreter gives each result its type.
-    **dict.fromkeys(("_to_copy", "dequantize"), lambda x, *_: x),
+    "dequantize": lambda x: x,
 }
 
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "any", "all")
@@ -214,7 +248,11 @@ OPERATORS = {
     "aten::fill": _filled(0, None),
     "aten::zero": _filled(0, 0),
     "aten::arange": Operator(_arange),
-    "aten::div": Operator(_divide),
+    "aten::_to_copy": Operator(lambda call, x, *_: cast(x, call.dtype)),
+    "aten::div": _dividing(_divide),
+    "aten::remainder": _dividing(jnp.remainder),
+    "aten::floor_divide": _dividing(jnp.floor_divide),
+    "aten::embedding": Operator(_embedding, OUT_OF_RANGE),
     "aten::cumsum": Operator(lambda call, x, axis, _: jnp.cumsum(x, axis, call.dtype)),
     "aten::batch_norm": _plain(_batch_norm, training=(False,)),
     "aten::scaled_dot_product_attention": _plain(_attention, dropout_p=(0,)),

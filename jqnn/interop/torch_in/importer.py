@@ -14,14 +14,17 @@ from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.jaxpr import plain
 from jqnn.graph.qmodel import QModel
+from jqnn.graph.signature import solve
 from jqnn.graph.trace import open_shapes
 from jqnn.interop.building import build
 from jqnn.interop.operators import NodeError, require_supported
 from jqnn.interop.torch_in.engines import Engine, find_engine
 from jqnn.interop.torch_in.interpreter import have_same_constants, replay
 from jqnn.interop.torch_in.packed import under
+from jqnn.interop.torch_in.pretending import Pretence, far_sizes
 from jqnn.interop.torch_in.probes import other_shapes, resized
 from jqnn.interop.torch_in.recording import record
+from jqnn.interop.torch_in.sizes import Formulas
 from jqnn.interop.torch_in.steps import Run, leaves, mapped
 from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
 
@@ -136,10 +139,11 @@ class _Importer:
         ]
         probes = other_shapes(symbolic, self._shapes, constraints)
         runs = [self.first, *map(self._record, probes)]
+        formulas = Formulas(trusts_runs)
 
         def function(*inputs: Any) -> Any:
             tensors = jax.tree.leaves(inputs, is_leaf=_is_coded)
-            return replay(runs, self._engine.numerics, trusts_runs, tensors)
+            return replay(runs, self._engine.numerics, formulas, tensors)
 
         # The parameters of a quantized input have no open sizes.
         specs = [
@@ -147,13 +151,30 @@ class _Importer:
             for shape, x in zip(shapes, args, strict=True)
         ]
         metadata = {"format": "torch", "numerics": self._engine.numerics}
-        return build(
+        model = build(
             function,
             self._args,
             jax.tree.unflatten(structure, specs),
             constraints,
             metadata=metadata,
         )
+        if any(map(export.is_symbolic_dim, formulas.reads)):
+            for sizes in far_sizes(solve(symbolic, self._shapes), constraints):
+                self._require_same_steps(formulas, sizes)
+        return model
+
+    def _require_same_steps(self, formulas: Formulas, sizes: dict[str, int]) -> None:
+        pretence = Pretence(self.first, formulas, sizes)
+        args = mapped(lambda t: resized(t, tuple(t.shape)), self._examples)
+        try:
+            with under(self._engine.name):
+                run = record(self._module, args, pretence)
+            is_same = pretence.repeats(run) and have_same_constants(self.first, run)
+        except Exception:  # the module need not accept those sizes
+            is_same = True
+        if pretence.has_strayed or not is_same:
+            shown = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            raise ValueError(f"the code takes other steps at other sizes, such as {shown}")
 
     def _record(self, shapes: Sequence[tuple[int, ...]]) -> Run:
         # JAX lists a dict's values by their keys, but the module may depend on their own order.

@@ -1,6 +1,7 @@
 """Repeating recorded runs in JAX."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ import numpy as np
 
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.operators import at_node
+from jqnn.interop.torch_in import floats, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
 from jqnn.interop.torch_in.steps import Call, Result, Run, Step, Value, leaves
@@ -18,13 +21,26 @@ from jqnn.interop.torch_in.table import OPERATORS
 from jqnn.interop.torch_in.tensors import from_any, pytorch
 
 _OTHER_STEPS = "the code takes other steps at other sizes"
+_HALVES = ("float16", "bfloat16")
+# PyTorch computes half floats in float32, and rounds each operator's result. Weights stay small.
+_WIDENING = {*floats.OPERATORS, *spatial.OPERATORS}.difference(
+    f"aten::{name}" for name in ("linear", "convolution", "embedding", "cat", "stack", "_to_copy")
+)
+# Operators whose integers can grow.
+_GROWING = tuple(
+    f"aten::{name}"
+    for name in (
+        *("add", "sub", "rsub", "mul", "square", "pow", "sum", "cumsum"),
+        *("mm", "bmm", "matmul", "addmm", "baddbmm", "einsum"),
+    )
+)
 
 
-def replay(runs: Sequence[Run], numerics: str, trusts_runs: bool, inputs: Sequence[Any]) -> Any:
+def replay(runs: Sequence[Run], numerics: str, formulas: Formulas, inputs: Sequence[Any]) -> Any:
     """What the module computes. The runs differ in their sizes, where `inputs` leave those open."""
     # PyTorch promotes freely. Each result then gets the type that it had there.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return _Interpreter(runs, IntegerOps(numerics), Formulas(trusts_runs)).run(inputs)
+        return _Interpreter(runs, IntegerOps(numerics), formulas).run(inputs)
 
 
 def have_same_constants(a: Run, b: Run) -> bool:
@@ -40,6 +56,7 @@ class _Interpreter:
         self._constants = dict(runs[0].constants)
         self._values: dict[Value, Any] = {}
         self._unpacked: dict[int, Any] = {}
+        self._faults = Faults()
 
     def run(self, inputs: Sequence[Any]) -> Any:
         for x, *results in zip(inputs, *(run.inputs for run in self._runs), strict=True):
@@ -65,6 +82,7 @@ class _Interpreter:
             use = step.operator.removeprefix(SIZE_USE)
             return self._formulas.check_use(use, [s.arguments for s in steps])
         arguments = self._merged([s.arguments for s in steps])
+        self._formulas.arguments.append(arguments)
         if all(map(self._is_fixed, leaves(arguments))):
             return self._constants.update({r.value: r.content for r in step.results})
         if step.operator not in OPERATORS:
@@ -76,8 +94,16 @@ class _Interpreter:
 
         first = step.results[0] if step.results else None
         dtype, out = (_dtype(first), first.qparams) if first else (None, None)
-        call = Call(self._ops, step.layout, dtype, out)
-        y = OPERATORS[step.operator].run(call, *jax.tree.map(self._operand, arguments))
+        call, run = (
+            Call(self._ops, step.layout, dtype, out, self._faults),
+            OPERATORS[step.operator].run,
+        )
+        operands = jax.tree.map(self._operand, arguments)
+        if first and first.dtype in _HALVES and step.operator in _WIDENING:
+            call, operands = _in_float32(call, operands, lambda x: x.dtype.name in _HALVES)
+        y = run(call, *operands)
+        if first and first.dtype == "int64" and holds_int64_in_32_bits():
+            self._note_overflow(step.operator, call, arguments, operands)
         outputs = y if isinstance(y, tuple | list) else [y]
         for output, *results in zip(outputs, *(s.results for s in steps), strict=True):
             if isinstance(output, jax.Array):
@@ -85,6 +111,16 @@ class _Interpreter:
             if output is not None:
                 self._keep(output, results)
         return None
+
+    def _note_overflow(self, operator: str, call: Call, arguments: Any, operands: Any) -> None:
+        if operator == "aten::mul":
+            for factor in filter(self._is_fixed, arguments):
+                require_small_factor(np.asarray(self._constants.get(factor, factor)))
+        is_cast = operator == "aten::_to_copy" and checks.is_float(operands[0])
+        if is_cast or operator in _GROWING:
+            call, reals = _in_float32(call, operands, lambda _: True)
+            if any(checks.is_traced(x) and x.dtype != bool for x in leaves(operands)):
+                self._faults.note_overflow(OPERATORS[operator].run(call, *reals))
 
     def _keep(self, x: Any, results: Sequence[Result]) -> None:
         if any(len(result.shape) != x.ndim for result in results):
@@ -127,13 +163,20 @@ class _Interpreter:
     def _output(self, x: Any) -> Any:
         y = self._operand(x)
         if isinstance(y, QTensor | jax.Array):
-            return y
+            return self._faults.shown(y)
         if not isinstance(y, int | float) and not jax.export.is_symbolic_dim(y):
             raise TypeError(
                 f"the module returns {checks.brief(y)}, but a QModel returns only tensors and "
                 "numbers, in tuples, lists and dicts"
             )
         return jnp.asarray(y)
+
+
+def _in_float32(call: Call, operands: Any, is_chosen: Callable[[Any], bool]) -> tuple[Call, Any]:
+    def converted(x: Any) -> Any:
+        return x.astype(np.float32) if isinstance(x, jax.Array) and is_chosen(x) else x
+
+    return dataclasses.replace(call, dtype=np.dtype(np.float32)), jax.tree.map(converted, operands)
 
 
 def _dtype(result: Result) -> Any:

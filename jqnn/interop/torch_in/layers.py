@@ -12,6 +12,7 @@ from jax import Array
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.integer import channels_first, channels_last, float_linear, transposed_weight
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.packed import Table, Weights
@@ -127,9 +128,10 @@ def _half_linear(is_relu: bool, _: Call, x: Array, layer: Weights) -> Array:
     return jax.nn.relu(y) if is_relu else y
 
 
-def _embedding(_: Call, table: Table, ids: Array, is_pruned: bool) -> Array:
+def _embedding(call: Call, table: Table, ids: Array, is_pruned: bool) -> Array:
+    call.faults.note_indices(ids, len(table.codes), wraps=False)
     codes, scales, offsets = (
-        jnp.take(part, ids, 0) for part in (table.codes, table.scales, table.offsets)
+        jnp.take(part, ids, 0, mode="clip") for part in (table.codes, table.scales, table.offsets)
     )
     return fma(as_float(codes), scales[..., None], offsets[..., None])
 
@@ -169,7 +171,5 @@ OPERATORS = {
     "quantized::linear_relu_dynamic": _row(_dynamic_linear, "relu", _DYNAMIC),
     "quantized::linear_dynamic_fp16": _row(_half_linear, False, "In float32."),
     "quantized::linear_relu_dynamic_fp16": _row(_half_linear, True, "In float32."),
-    "quantized::embedding_byte": Operator(
-        _embedding, "An index past the end gives NaN.", {"pruned_weights": (False,)}
-    ),
+    "quantized::embedding_byte": Operator(_embedding, OUT_OF_RANGE, {"pruned_weights": (False,)}),
 }

@@ -12,6 +12,7 @@ from jax import Array, export, lax
 from jqnn.core.convert import quantize
 from jqnn.core.qparams import is_uniform
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.steps import Call, Span
 from jqnn.ops.ordering import ranked
@@ -87,7 +88,7 @@ def _pixel_shuffle(x: Array, factor: int) -> Array:
 
 def _gather(x: Array, axis: int, indices: Array, *_: Any) -> Array:
     spans = [slice(None if a == axis % x.ndim else n) for a, n in enumerate(indices.shape)]
-    return jnp.take_along_axis(x[tuple(spans)], indices, axis)
+    return jnp.take_along_axis(x[tuple(spans)], indices, axis, mode="clip")
 
 
 def _index(key: Any) -> Any:
@@ -103,12 +104,40 @@ def _index(key: Any) -> Any:
     return entries
 
 
+def _picking(move: Callable[..., Array], wraps: bool) -> Operator:
+    def run(call: Call, x: Any, axis: int, indices: Any, *rest: Any) -> Any:
+        if x.ndim and not export.is_symbolic_dim(indices):
+            call.faults.note_indices(indices, x.shape[axis], wraps=wraps)
+        return on_codes(move)(call, x, axis, indices, *rest)
+
+    return Operator(run, OUT_OF_RANGE)
+
+
+def _checked_index(call: Call, x: Any, key: Any) -> Any:
+    """`_index`, once each tensor of indices in it has been compared with its axis."""
+    entries, axis = _index(key), 0
+    taken = [
+        0 if e is None or e is ... else e.ndim if getattr(e, "dtype", None) == jnp.bool_ else 1
+        for e in entries
+    ]
+    for entry, count in zip(entries, taken, strict=True):
+        if type(entry) is int or (isinstance(entry, Array) and entry.dtype != jnp.bool_):
+            call.faults.note_indices(entry, x.shape[axis], wraps=True)
+        axis += x.ndim - sum(taken) if entry is ... else count
+    return entries
+
+
+def _get_item(call: Call, x: Any, key: Any) -> Any:
+    entries = _checked_index(call, x, key)
+    return on_codes(lambda x: x[entries])(call, x)
+
+
 def _set_item(call: Call, x: Any, key: Any, value: Any) -> Array:
     if isinstance(x, QTensor) or isinstance(value, QTensor):
         raise ValueError("it assigns to or from a quantized tensor")
     if getattr(key, "dtype", None) == jnp.bool_ and not jnp.ndim(value):
         return jnp.where(key.reshape(key.shape + (1,) * (x.ndim - key.ndim)), value, x)
-    return x.at[_index(key)].set(jnp.asarray(value).astype(call.dtype))
+    return x.at[_checked_index(call, x, key)].set(jnp.asarray(value).astype(call.dtype))
 
 
 def pad(call: Call, x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any:
@@ -166,9 +195,6 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
     "flip": jnp.flip,
     "roll": lambda x, shifts, axes: jnp.roll(x, shifts, axes or None),
     "slice": _slice,
-    "select": _along,
-    "index_select": _along,
-    "gather": _gather,
     "split": _split,
     "split_with_sizes": _split_with_sizes,
     "chunk": lambda x, count, axis: _split(x, -(-x.shape[axis] // count), axis),
@@ -180,11 +206,11 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
 OPERATORS = {
     **COPIES,
     **{f"aten::{name}": Operator(on_codes(move)) for name, move in _OF_ARRAYS.items()},
-    "Tensor.__getitem__": Operator(
-        on_codes(lambda x, key: x[_index(key)]),
-        "Not by a mask. An index out of range is clamped, where PyTorch raises an error.",
-    ),
-    "Tensor.__setitem__": Operator(_set_item, "Not on quantized tensors."),
+    "aten::select": _picking(_along, wraps=True),
+    "aten::index_select": _picking(_along, wraps=False),
+    "aten::gather": _picking(_gather, wraps=False),
+    "Tensor.__getitem__": Operator(_get_item, f"Not by a mask. {OUT_OF_RANGE}"),
+    "Tensor.__setitem__": Operator(_set_item, f"Not on quantized tensors. {OUT_OF_RANGE}"),
     "aten::pad": Operator(pad),
     "aten::constant_pad_nd": Operator(
         lambda call, x, widths, value: pad(call, x, widths, "constant", value)

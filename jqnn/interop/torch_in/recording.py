@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.memory import Memory
 from jqnn.interop.torch_in.moves import COPIES
+from jqnn.interop.torch_in.pretending import Pretence
 from jqnn.interop.torch_in.sizes import SIZE_USE, Size, plain
 from jqnn.interop.torch_in.steps import Layout, Result, Run, Span, Step, Value, leaves, mapped
 from jqnn.interop.torch_in.table import OPERATORS, is_spelled_out, operator_key
@@ -29,10 +31,10 @@ _BYPASSES = (
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")  # so do these, given a list
 
 
-def record(module: Any, args: tuple[Any, ...]) -> Run:
+def record(module: Any, args: tuple[Any, ...], pretence: Pretence | None = None) -> Run:
     """`args` may be written to. The module and the random state are left as they were."""
     torch = pytorch()
-    recorder = _Recorder(module)
+    recorder = _Recorder(module, pretence)
     with (
         torch.inference_mode(),  # or autograd would take operators apart before they are seen
         torch.random.fork_rng(devices=[]),
@@ -46,7 +48,8 @@ def record(module: Any, args: tuple[Any, ...]) -> Run:
 
 
 class _Recorder:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, pretence: Pretence | None) -> None:
+        self._pretence = pretence
         self.run, self._torch, self._memory = Run(), pytorch(), Memory()
         self._root = type(module).__name__
         self._paths = {id(child): path for path, child in module.named_modules()}
@@ -62,7 +65,7 @@ class _Recorder:
             name = getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
         if name == "data":
             return args[0].detach()  # the same, but through the dispatcher
-        if any(isinstance(x, Size) for x in leaves((args, kwargs))):
+        if any(isinstance(x, Size | slice) for x in leaves((args, kwargs))):
             args, kwargs = mapped(plain, (args, kwargs))
         if name in ("__getitem__", "__setitem__"):
             written = args[0] if name == "__setitem__" else None
@@ -77,10 +80,15 @@ class _Recorder:
             return self._step(label, {"of": args}, None, lambda _: function(*args, **kwargs))
         result = function(*args, **kwargs)
         if name == "__len__":
-            self._report("len", result)
-        elif name in ("size", "shape", "numel", "nelement"):
-            sizes = mapped(lambda n: Size(n, self._report), result)
+            self.report("len", result)
+            return self._read(result)
+        if name in ("size", "shape", "numel", "nelement"):
+            sizes = mapped(lambda n: Size(self._read(n), self), result)
             return self._torch.Size(sizes) if isinstance(result, tuple) else sizes
+        if name == "interpolate" and (factors := kwargs.get("scale_factor")) is not None:
+            space = args[0].shape[2:]
+            for size, factor in zip(space, np.broadcast_to(factors, len(space)), strict=True):
+                self.report("scale", size, float(factor))
         return result
 
     def on_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -149,8 +157,11 @@ class _Recorder:
     ) -> Any:
         self._is_inside = True
         try:
+            key = operator_key(name, self._is_quantized(named))
+            if self._pretence is not None and name not in COPIES:
+                named = self._pretence.restored(key, named)
             settings = mapped(self.argument, named)
-            arguments, key = tuple(settings.values()), operator_key(name, self._is_quantized(named))
+            arguments = tuple(settings.values())
             values = [x for x in leaves(arguments) if isinstance(x, Value)]
             is_live = is_random or not self._live.isdisjoint(values)
             why_not = OPERATORS[key].why_not(settings) if key in OPERATORS else ""
@@ -176,8 +187,16 @@ class _Recorder:
         finally:
             self._is_inside = False
 
-    def _report(self, use: str, *operands: Any) -> None:
+    def report(self, use: str, *operands: Any) -> None:
         self.run.steps.append(Step(SIZE_USE + use, self._node(), operands))
+
+    def real_size(self, number: int) -> int:
+        self.run.sizes.append(number)
+        return number if self._pretence is None else self._pretence.real_size()
+
+    def _read(self, size: int) -> int:
+        self.report("read", size)
+        return size if self._pretence is None else self._pretence.read()
 
     def _refuse(self, operator: str, setting: str = "") -> None:
         refusal = Refusal(operator, self._node(), setting)

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
 from jax import export
 from jax.errors import InconclusiveDimensionOperation
@@ -24,31 +24,41 @@ _DIVISIONS = ("floordiv", "mod")
 _OPAQUE = ("int", "float", "hash", "truediv", "pow", "divmod", "and", "or", "lshift", "rshift")
 
 
+class Watcher(Protocol):
+    def report(self, use: str, *operands: Any) -> None: ...
+
+    def real_size(self, number: int) -> int: ...
+
+
 class Size(int):
-    """A size, or a sum or product of sizes, that calls `report(use, *operands)`."""
+    """A size, or a sum or product of sizes, that reports its uses."""
 
-    report: Callable[..., None]
+    watcher: Watcher
+    actual: int  # what PyTorch gets: itself, but in a `Pretence`
 
-    def __new__(cls, number: int, report: Callable[..., None]) -> "Size":
+    def __new__(cls, number: int, watcher: Watcher) -> "Size":
         size = super().__new__(cls, number)
-        size.report = report
+        size.watcher, size.actual = watcher, watcher.real_size(number)
         return size
 
 
 def plain(x: Any) -> Any:
-    return int.__int__(x) if isinstance(x, Size) else x
+    if isinstance(x, slice):
+        return slice(plain(x.start), plain(x.stop), plain(x.step))
+    return x.actual if isinstance(x, Size) else x
 
 
 def _method(name: str, is_reflected: bool) -> Callable[..., Any]:
     def method(self: Size, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
-        operands = list(map(plain, (*others, self) if is_reflected else (self, *others)))
+        given = (*others, self) if is_reflected else (self, *others)
+        operands = [int.__int__(x) if isinstance(x, Size) else x for x in given]
         builtins: dict[str, Any] = {"int": int, "float": float, "hash": hash, "divmod": divmod}
         result = (builtins.get(name) or getattr(operator, f"__{name}__"))(*operands)
         if name in (*_TESTS, *_DIVISIONS, *_OPAQUE) or isinstance(result, float):
-            self.report(name, *operands)
-        return Size(result, self.report) if type(result) is int and name not in _OPAQUE else result
+            self.watcher.report(name, *operands)
+        return Size(result, self.watcher) if type(result) is int and name not in _OPAQUE else result
 
     return method
 
@@ -66,6 +76,8 @@ class Formulas:
     def __init__(self, trusts_runs: bool) -> None:
         self._known: dict[History, Any] = {}
         self._trusts_runs = trusts_runs  # where a size becomes a plain number
+        self.reads: list[Any] = []  # each size that the code read
+        self.arguments: list[Any] = []  # those of each operator
 
     def learn(self, history: History, size: Any) -> None:
         known = history[0] if len(set(history)) == 1 else self._known.setdefault(history, size)
@@ -87,9 +99,15 @@ class Formulas:
     def check_use(self, use: str, operands: Sequence[Sequence[Any]]) -> None:
         """That what Python did with sizes in these runs, it would do with any."""
         sizes = [self.find(values) for values in zip(*operands, strict=True)]
-        if not any(map(export.is_symbolic_dim, sizes)):
+        if use == "read":
+            self.reads += sizes
+        elif not any(map(export.is_symbolic_dim, sizes)):
             return
-        if use in _TESTS and all(isinstance(x, int) for x in operands[0]):
+        elif use == "scale":
+            numerator, denominator = sizes[1].as_integer_ratio()
+            if sizes[0] * numerator % denominator != 0:
+                raise ValueError(f"{sizes[1]} times the open size {sizes[0]} rounds unevenly")
+        elif use in _TESTS and all(isinstance(x, int) for x in operands[0]):
             if not _is_decided(use, *sizes):
                 test = f"{sizes[0]} {_TESTS[use]} {sizes[1]}"
                 raise ValueError(f"the code tests whether {test}, which depends on the input")
@@ -104,8 +122,8 @@ class Formulas:
             )
 
     def _products(self) -> Iterator[tuple[History, Any]]:
-        """Each known size, then the products of two and three."""
-        for count in (1, 2, 3):
+        """Each known size, then the products of up to four."""
+        for count in (1, 2, 3, 4):
             for factors in itertools.combinations_with_replacement(self._known.items(), count):
                 histories, sizes = zip(*factors, strict=True)
                 yield tuple(map(math.prod, zip(*histories, strict=True))), math.prod(sizes)

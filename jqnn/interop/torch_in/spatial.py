@@ -96,27 +96,48 @@ def _adaptive_max_pool(call: Call, x: Any, sizes: Sizes) -> tuple[Any, None]:
     return pool(call, x, sizes), None
 
 
-def _step(n: Any, m: Any, factor: float | None) -> Array:
+def _step(n: Any, m: Any, factor: float | None, follows_sizes: Any) -> Array:
     """How far the input moves for each output."""
-    return as_float(1 / factor) if factor else ratio(jnp.asarray(n), jnp.asarray(m))
+    by_sizes = ratio(jnp.asarray(n), jnp.asarray(m))
+    return jnp.where(follows_sizes, by_sizes, np.float32(1 / factor)) if factor else by_sizes
 
 
-def _nearest(offset: float, x: Array, sizes: Sizes, *factors: float | None) -> Array:
+def _are_equal(these: Sizes, those: Sizes) -> Array:
+    """Open sizes are compared when the model runs."""
+    return (jnp.stack([jnp.asarray(a - b) for a, b in zip(these, those, strict=True)]) == 0).all()
+
+
+def _nearest(offset: float, call: Call, x: Any, sizes: Sizes, *factors: float | None) -> Any:
+    """Some kernels ignore a factor that leaves a size as it is, or that only doubles it."""
+    is_coded, y = isinstance(x, QTensor), x
+    has_shortcuts = call.layout.is_channels_last and x.shape[1] > 3
+    if len(sizes) == 2 and not has_shortcuts:
+        has_shortcuts = jnp.asarray(sum(sizes)) <= 128
     for axis, (m, factor) in enumerate(zip(sizes, factors, strict=True), 2):
         n = x.shape[axis]
-        positions = product(as_float(jnp.arange(m)) + offset, _step(n, m, factor))
-        x = jnp.take(x, positions.astype(jnp.int32), axis, mode="clip")
-    return x
+        if is_coded:
+            follows_sizes = _are_equal(sizes, x.shape[2:])
+        else:
+            is_plain = _are_equal([m], [n]) | _are_equal([m], [2 * n])
+            follows_sizes = is_plain & has_shortcuts & (offset == 0)
+        step = _step(n, m, factor, follows_sizes)
+        positions = product(as_float(jnp.arange(m)) + offset, step).astype(jnp.int32)
+        y = on_codes(functools.partial(jnp.take, mode="clip"))(call, y, positions, axis)
+    return y
 
 
-def _linear(_: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | None) -> Any:
+def _linear(call: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | None) -> Any:
     y = as_float(x.values) if isinstance(x, QTensor) else x
     for axis, (m, factor) in reversed(list(enumerate(zip(sizes, factors, strict=True), 2))):
         n, i = x.shape[axis], as_float(jnp.arange(m))
         if aligns:
             positions = product(i, ratio(jnp.asarray(n - 1), jnp.maximum(jnp.asarray(m - 1), 1)))
         else:
-            positions = jnp.maximum(product(i + 0.5, _step(n, m, factor)) - 0.5, 0)
+            # Floats keep each axis whose size stays. Codes are kept only whole, and channels first.
+            is_kept = _are_equal([m], [n])
+            if isinstance(x, QTensor):
+                is_kept = _are_equal(sizes, x.shape[2:]) & (not call.layout.is_channels_last)
+            positions = jnp.maximum(product(i + 0.5, _step(n, m, factor, is_kept)) - 0.5, 0)
         below = positions.astype(jnp.int32)
         low, high = (jnp.take(y, index, axis, mode="clip") for index in (below, below + 1))
         y = low + (high - low) * lax.broadcast_in_dim(positions - below, low.shape, (axis,))
@@ -143,7 +164,7 @@ OPERATORS = {
         for n in (1, 2, 3)
     },
     **{
-        f"aten::{name}{n}d": Operator(on_codes(functools.partial(_nearest, offset)))
+        f"aten::{name}{n}d": Operator(functools.partial(_nearest, offset))
         for name, offset in (("upsample_nearest", 0.0), ("_upsample_nearest_exact", 0.5))
         for n in (1, 2, 3)
     },

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.faults import Faults
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.operators import Refusal
 
@@ -54,6 +55,7 @@ class Run:
     steps: list[Step] = dataclasses.field(default_factory=list)
     constants: dict[Value, Any] = dataclasses.field(default_factory=dict)  # the module's tensors
     refusals: list[Refusal] = dataclasses.field(default_factory=list)
+    sizes: list[int] = dataclasses.field(default_factory=list)  # that its code read or computed
     outputs: Any = None
 
 
@@ -65,6 +67,7 @@ class Call:
     layout: Layout
     dtype: Any  # of the first result
     out: Any  # its parameters, if it is quantized
+    faults: Faults
 
     def uses_qnnpack(self, q: QTensor) -> bool:
         """Whether that engine's own kernels take `q`. PyTorch's general ones take the rest."""
