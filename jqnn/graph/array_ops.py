@@ -173,7 +173,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "round": lambda x, *, to_even: lax.round(x, lax.RoundingMethod(int(to_even))),
     "reduce_precision": lambda x, *, bits: lax.reduce_precision(x, *bits),
     "select": _select,
-    "nan_where": lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan)),
+    # Compiled, so that `jax_debug_nans` sees only the result.
+    "nan_where": jax.jit(lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan))),
 }
 
 _MOVES: dict[str, Callable[..., Any]] = {

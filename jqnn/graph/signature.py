@@ -89,7 +89,7 @@ def _require(constraint: Dim, sizes: Mapping[str, Any]) -> None:
     with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
         if bound.evaluate(sizes):
             return
-    hint = ". Its Python code takes another branch there" if "!=" in constraint.text else ""
+    hint = ". Its code fails or takes another branch there" if "!=" in constraint.text else ""
     if is_symbolic:
         hint = f". Give those sizes the constraint {bound.text!r}, in their own names"
     raise ValueError(f"the model needs {constraint}, but the inputs have {sizes}{hint}")

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import export
 
-from jqnn.graph.dims import Dim, Sizes, resolve
+from jqnn.graph.dims import Dim, Sizes, names_in, resolve
 from jqnn.graph.ir import Node
 from jqnn.graph.jaxpr.comparisons import Equality, watching
 from jqnn.graph.random_ops import is_key
@@ -34,6 +34,10 @@ def trace_open(
     signature = traced.signature
     leaves = signature.leaves(args)
     sizes = signature.sizes([leaf.shape for leaf in leaves])
+    # Nothing shows `if n:`, which matters wherever an empty input can give results.
+    results = [names_in(traced.values.shape(value)) for value in traced.graph.outputs]
+    empty = [(name, "0") for name in sizes if not all(name in names for names in results)]
+    equalities = list(dict.fromkeys(equalities + empty))
     checker = _Checker(model, traced, leaves, equalities)
     specs, given = symbolic_shapes(signature)
     added = [

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
+from flax import linen as nn
 from jax import export
 
 import jqnn
 from jqnn.graph.jaxpr.comparisons import watching
+from jqnn.workflows.models import traceable
+from jqnn.workflows.shapes import Tracer
 from tests.models import normal, weight
 
 A, B = weight(0, 16, 32), weight(1, 32, 4)
@@ -84,13 +87,28 @@ def test_sizes_that_matter_only_together():
     assert refused_sizes(model, qmodel, inputs) == [(3, 2, 2)]
 
 
-def test_a_branch_for_nothing():
+@pytest.mark.parametrize("has_past", [lambda t: t > 0, bool])
+def test_a_branch_for_nothing(has_past):
     def model(x, past):
-        return mlp(x + past.mean(1) if past.shape[1] > 0 else x)
+        return mlp(x + past.sum(1) + 1 if has_past(past.shape[1]) else x)
 
     qmodel = jqnn.quantize_model(model, [(X, normal(0, 101, 3, 16))], shapes=("b, 16", "b, t, 16"))
     with pytest.raises(ValueError, match="needs t != 0"):
         qmodel(X, np.zeros((101, 0, 16), "float32"))
+
+
+def test_flax_layers_refuse_nothing():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.MultiHeadDotProductAttention(2)(nn.Conv(8, (3,), (2,))(x))
+            return nn.RNN(nn.GRUCell(4))(nn.GroupNorm(2)(x))
+
+    x = normal(0, 4, 6, 16)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        variables = Net().init(jax.random.key(0), x)
+        traced = Tracer(traceable(Net(), variables), "b, 2*t, 16", ()).for_batch(0, (x,))
+    assert traced.signature.constraints == ()
 
 
 def test_branches_that_change_nothing_refuse_nothing():
