@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jqnn._text import byte_size, table
-from jqnn.core.packing import packed_width
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import kernel_shape
 from jqnn.graph.signature import Signature
@@ -135,6 +135,13 @@ def summarize(
     )
 
 
+def _narrowed(w: Any) -> int | None:
+    if not isinstance(w, QTensor) or not w.size:
+        return None
+    bits = int(w.qparams.bits.max())
+    return bits if bits < w.qparams.format.bits else None
+
+
 def _layer(
     node: Node, inputs: list[Any], results: list[Any], work: int, held: Sequence[Any]
 ) -> LayerSummary:
@@ -144,4 +151,4 @@ def _layer(
     parts = (t for t in (w, *held[1:]) if t is not None)
     nbytes = sum(t.nbytes if hasattr(t, "nbytes") else t.size * t.dtype.itemsize for t in parts)
     shape = kernel_shape(node, w.shape)
-    return LayerSummary(node.layer, node.base, shape, *dtypes, packed_width(w), nbytes, work)
+    return LayerSummary(node.layer, node.base, shape, *dtypes, _narrowed(w), nbytes, work)

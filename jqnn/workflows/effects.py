@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jqnn.core.formats import format_of
+from jqnn.graph.passes.placement import place
 from jqnn.workflows.mixed_plan import needs_data
 from jqnn.workflows.plan import Plan, compensated_layers
 from jqnn.workflows.recipe import DEFAULTS, Recipe, dotted, presets, sections
@@ -53,12 +54,12 @@ def ignored(plans: Sequence[Plan], recipe: Recipe) -> dict[Place, str]:
     """The settings that have no effect in any of the plans, each with its value and the reason."""
     found, used = dict[Place, str](), set[Place]()
     for plan in plans:
-        for place, value, why in _verdicts(plan, recipe):
+        for at, value, why in _verdicts(plan, recipe):
             if why:
-                found.setdefault(place, f"{value!r} has no effect: {why}")
+                found.setdefault(at, f"{value!r} has no effect: {why}")
             else:
-                used.add(place)
-    return {place: why for place, why in found.items() if place not in used}
+                used.add(at)
+    return {at: why for at, why in found.items() if at not in used}
 
 
 def pruned(plan: Plan) -> Recipe:
@@ -117,9 +118,16 @@ def _unread_by_all(plan: Plan, is_strict: bool) -> dict[str, str]:
         unread["fuse_activations"] = "only layers that pass codes on fuse, and the model has none"
         if not any(each.activations.mode == "static" for each in mixed):
             unread["numerics"] = "no layer has static activations, which a runtime would round"
+    elif is_strict and not _can_fuse_more(plan):
+        unread["fuse_activations"] = "no activation between two layers is more than a clamp"
     if not compensated_layers(plan) and not (any(map(needs_data, mixed)) if is_strict else mixed):
         unread["samples"] = "only rounding: gptq and mixed layers that need data keep samples"
     return unread
+
+
+def _can_fuse_more(plan: Plan) -> bool:
+    given = plan.traced.graph, plan.traced.values, plan.placement.layers
+    return place(*given, True).observed != place(*given, False).observed
 
 
 class _Reader:

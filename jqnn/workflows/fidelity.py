@@ -54,14 +54,15 @@ class Sums(NamedTuple):
     masks: Any
     mask_noise: Any  # for each result, in units of the masks
     choices: Any
-    equal: Any  # for each result
+    equal: Any  # in the first result
 
 
-@jax.jit(static_argnames="is_channels_last")
-def sums(
-    exact: Array, results: Sequence[Array], rows: Any = None, is_channels_last: bool = False
-) -> Sums:
-    """What `Meter.add` takes. Only the first `rows` count, if that is given."""
+@jax.jit(static_argnames="is_layer")
+def sums(exact: Array, results: Sequence[Array], rows: Any = None, is_layer: bool = False) -> Sums:
+    """What `Meter.add` takes. Only the first `rows` count, if that is given.
+
+    A layer's output has its channels last, and makes no choices.
+    """
     dtype = exact.dtype if checks.is_float(exact) else jnp.float32
     a, found = _matrix(exact), [_matrix(b) for b in results]
     valid = jnp.ones(a.shape, bool)
@@ -77,16 +78,20 @@ def sums(
     counted = [kept | ~(abs(drift) < 0.5) for drift in drifts]
     errors = [jnp.where(c, b, 0) - jnp.where(c, a, 0) for c, b in zip(counted, found, strict=True)]
 
-    is_choice = kept.any(-1) & (a.max(-1, initial=-jnp.inf) != a.min(-1, initial=jnp.inf))
-    equal = [is_choice & (a.argmax(-1) == b.argmax(-1)) & ~jnp.isnan(b).any(-1) for b in found]
-    axes = [a.ndim - 1] if is_channels_last or a.ndim < 3 else [a.ndim - 1, 1]
+    axes = [a.ndim - 1] if is_layer or a.ndim < 3 else [a.ndim - 1, 1]
     return Sums(
         tuple(_columns(jnp.where(kept, a, 0), kept, errors, axis) for axis in axes),
         as_float(masked).sum(),
         jnp.stack([jnp.square(drift).sum() for drift in drifts]),
-        is_choice.sum(),
-        jnp.stack([each.sum() for each in equal]),
+        *((0, 0) if is_layer else _choices(a, found[0], kept)),
     )
+
+
+def _choices(a: Array, b: Array, kept: Array) -> tuple[Array, Array]:
+    """How many rows have a best entry, and in how many of them `b` has the same."""
+    is_choice = kept.any(-1) & (a.max(-1) != a.min(-1))
+    is_equal = (a.argmax(-1) == b.argmax(-1)) & ~jnp.isnan(b).any(-1)
+    return is_choice.sum(), (is_choice & is_equal).sum()
 
 
 def _matrix(x: Array) -> Array:
@@ -240,7 +245,7 @@ class Meter:
 
     def agreement(self) -> float | None:
         choices, equal = self._counts[2:]
-        return float(equal[0] / choices) if choices else None
+        return float(equal / choices) if choices else None
 
 
 def _worst(parts: Sequence[tuple[float, float]]) -> float:

@@ -213,7 +213,7 @@ def sections(
 
 def dotted(settings: _Section, prefix: str = "") -> dict[str, Any]:
     """The settings that are given, as in `{"weights.bits": 4}`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in msgspec.structs.asdict(settings).items():
         if isinstance(value, _Section):
             found |= dotted(value, f"{name}.")

@@ -125,7 +125,7 @@ class Meter:
                 )
             counts = (*_clipped(*_rounded_input(x, qparams, pair, constants)), *_clipped(y, out))
             results = [_reals(alone), _reals(accumulated)]
-            sums = fidelity.sums(y, results, rows, is_channels_last=True) if y.size else None
+            sums = fidelity.sums(y, results, rows, is_layer=True) if y.size else None
             tallies.append((sums, counts))
         _require_same_shapes("the outputs", expected, found)
         expected, found = ([ys[i] for i in self._paired.output_order] for ys in (expected, found))

@@ -71,7 +71,7 @@ def _affected(
     units: Mapping[str, list[str]], changes: Sequence[Any], calibrations: Iterator[Calibration]
 ) -> dict[str, list[Calibration]]:
     """For each unit that reads all the changes, its calibration with each."""
-    found, refusals = {}, []
+    found, refusals = dict[str, list[Calibration]](), list[str]()
     for unit, names in units.items():
         own = list(itertools.islice(calibrations, len(changes)))
         unused = [

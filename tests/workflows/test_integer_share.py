@@ -115,6 +115,11 @@ def test_layers_that_multiply_floats_are_not_called_integer(recipe):
     assert "Nothing stayed float" not in str(found)
 
 
+def test_the_summary_has_the_bits_of_narrowed_int4():
+    found, _ = summary(lambda y: y, {"default": {"weights": {"dtype": "int4", "bits": 3}}})
+    assert found.layers[0].weight_bits == 3
+
+
 def test_the_report_has_the_clipped_share_of_a_mixed_layer():
     def model(x):
         return x @ W

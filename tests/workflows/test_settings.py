@@ -45,6 +45,7 @@ def quantized(recipe):
         ("w8", "samples", [8, 64]),
         ("w4", "numerics", ["onnx", "litert"]),
         ("w8a8-dynamic", "fuse_activations", ["runtime", "all"]),
+        ("w8a8", "fuse_activations", ["runtime", "all"]),
         ("fp8", "weights.symmetric", [True, False]),
         ("w4a8", "weights.bits", [2, 4]),  # rules decide for both layers
         ("w8a8", ":head:weights.bits", [4]),
@@ -65,6 +66,14 @@ def test_a_sweep_widens_the_type_for_more_bits():
         ("int8", 8),
     ]
     assert swept.sqnr_db[1] > swept.sqnr_db[0] + 20
+
+
+def test_a_sweep_fuses_a_smooth_activation():
+    def model(x):
+        return jax.nn.gelu(x @ PARAMS["a"]) @ PARAMS["b"]
+
+    apart, fused = jqnn.sweep(model, [X], over={"fuse_activations": ["runtime", "all"]}).sqnr_db
+    assert fused > apart
 
 
 def test_a_head_keeps_its_bits_when_the_rest_is_widened():

@@ -56,7 +56,7 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
         return value in weights or values.is_weight(value)
 
     def is_large(value: int) -> bool:
-        shape = values.shape(value)
+        shape: tuple = values.shape(value)
         return is_weight(value) and is_fixed(shape) and math.prod(shape) > _SMALL_TABLE
 
     def has_weight(node: Node) -> bool:
