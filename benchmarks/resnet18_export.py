@@ -12,6 +12,8 @@ from typing import Any
 
 import _timing
 
+_QUICK = "`exact=False`"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -46,11 +48,10 @@ def main() -> None:
         print(exported := jqnn.interop.to_onnx(qmodel, folder / "exported.onnx"))
         onnx.checker.check_model(exported.path, full_check=True)
         print("It passes onnx.checker with full_check.\n")
-        signed = jqnn.interop.to_onnx(qmodel, folder / "signed.onnx", weight_dtype="int8")
+        quick = jqnn.interop.to_onnx(qmodel, folder / "quick.onnx", exact=False)
         runs = {
-            "exported": _runner(exported.path, options.cores, exact_sums=False),
-            "exported, exact sums": _runner(exported.path, options.cores, exact_sums=True),
-            'exported, `weight_dtype="int8"`': _runner(signed.path, options.cores, False),
+            "the default": _runner(exported.path, options.cores),
+            _QUICK: _runner(quick.path, options.cores),
         }
         imported = jqnn.interop.from_onnx(exported.path)
         first = [_onnx_int8.channels_first(calibration[0])]
@@ -68,8 +69,8 @@ def main() -> None:
 
     print(f"\n{_timing.processor()}, {options.cores} pinned core(s), {options.rounds} rounds")
     print(f"ONNX Runtime {onnxruntime.__version__}\n")
-    print("| Batch | Model | Median ms | Time against its own int8 model |")
-    print("|---|---|---|---|")
+    print("| Batch | Model | Median ms | Against the quick file | Against its own int8 model |")
+    print("|---|---|---|---|---|")
     for batch in (1, 16):
         x = scored[0][:batch]
         calls = {
@@ -78,18 +79,17 @@ def main() -> None:
         }
         ms = _timing.median_ms(calls, options.rounds)
         for name, time in ms.items():
-            print(f"| {batch} | {name} | {time:.1f} | {time / ms['its own int8']:.2f} |")
+            ratios = (f"{time / ms[other]:.2f}" for other in (_QUICK, "its own int8"))
+            print(f"| {batch} | {name} | {time:.1f} | {' | '.join(ratios)} |")
 
 
-def _runner(path: Path, threads: int, exact_sums: bool) -> Callable[[Any], Any]:
+def _runner(path: Path, threads: int) -> Callable[[Any], Any]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take cores from the peer whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if exact_sums:
-        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda x: session.run(None, {"input": x})[0]
 

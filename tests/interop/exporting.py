@@ -6,14 +6,29 @@ import re
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
 
 from jqnn.interop import to_onnx
+from jqnn.interop.building import build
 
 FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "FusedMatMul"}
 INTEGER_LAYER = re.compile("(Q|Quantize|QLinear)(Conv|Gemm|MatMul)|Integer")
+CONDITIONS = {
+    "t >= 3": lambda b, t: t >= 3,
+    "t <= 2*b": lambda b, t: t <= 2 * b,
+    "b*t >= 6": lambda b, t: b * t >= 6,
+    "mod(t, 2) == 0": lambda b, t: t % 2 == 0,
+    "floordiv(t, 2) == b - 1": lambda b, t: t // 2 == b - 1,
+}
+
+
+def counting(condition):
+    """A model of an input `(b, t)`, whose result depends on those sizes alone."""
+    x = np.zeros((3, 4), np.float32)
+    return build(lambda x: jnp.arange(x.size), (x,), ("b, t",), [condition], metadata={})
 
 
 class Exported:

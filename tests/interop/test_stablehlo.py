@@ -11,6 +11,7 @@ import jqnn
 from jqnn.interop import to_stablehlo
 from jqnn.interop.building import build
 from tests import models
+from tests.interop.exporting import CONDITIONS, counting
 from tests.models import normal, weight
 
 WITHOUT_JQNN = """
@@ -50,6 +51,26 @@ def test_open_picture_sizes_keep_their_constraints():
     np.testing.assert_array_equal(exported.call(x), qmodel(x))
     with pytest.raises(ValueError, match="h <= 16"):
         exported.call(normal(0, 1, 17, 8, 3))
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_call_fails_just_where_a_condition_does_not_hold(condition):
+    restored = jax.export.deserialize(to_stablehlo(counting(condition)).serialize())
+    for b, t in [(1, 2), (2, 3), (2, 5), (3, 4)]:
+        if CONDITIONS[condition](b, t):
+            np.testing.assert_array_equal(restored.call(normal(0, b, t)), np.arange(b * t))
+        else:
+            with pytest.raises(ValueError, match="shape") as error:
+                restored.call(normal(0, b, t))
+            assert condition in f"{error.value} {error.value.__cause__}"
+
+
+def test_a_call_fails_on_sizes_that_do_not_fit_their_names():
+    args = (normal(0, 3, 4), normal(1, 3, 1))
+    exported = to_stablehlo(build(lambda x, _: -x, args, ("b, 2*h", "b, 1"), metadata={}))
+    for first, second in [((2, 5), (2, 1)), ((2, 6), (1, 1))]:
+        with pytest.raises(ValueError, match="do not match the polymorphic shapes"):
+            exported.call(normal(0, *first), normal(1, *second))
 
 
 def test_custom_containers_become_dicts():

@@ -60,7 +60,7 @@ def test_a_residual_network_runs_wholly_on_integers_at_another_batch_size(tmp_pa
     exported = Exported(quantized(models.nnx_net()), tmp_path)
     exported.assert_identical(normal(1, 5, 8, 8, 3))
     kernels = {"QuantizeLinear": 1, "QLinearConv": 2, "QLinearAdd": 1, "NhwcMaxPool": 1, "QGemm": 1}
-    nan_check = {"Abs": 1, "Less": 1, "Not": 1, "Cast": 2, "ReduceMax": 1, "Where": 1}
+    nan_check = {"Abs": 1, "Less": 1, "Not": 1, "Cast": 1, "ReduceMax": 1, "Greater": 1, "Where": 1}
     assert exported.kernels == {**kernels, **nan_check, "Reshape": 2}
     assert (exported.result.float_ops, exported.warnings) == ((), [])
     assert "all of it on integers" in str(exported.result)
@@ -77,8 +77,12 @@ def test_a_leaky_relu_stack_runs_on_integer_kernels(tmp_path):
 
 
 @thorough
-def test_activations_fused_before_rounding_are_reported_and_warned_of(tmp_path):
-    exported = Exported(quantized(leaky_stack, recipe={"fuse_activations": "all"}), tmp_path)
+def test_activations_fused_before_rounding_are_float_layers_only_in_the_quick_file(tmp_path):
+    qmodel = quantized(leaky_stack, recipe={"fuse_activations": "all"})
+    exported = Exported(qmodel, tmp_path)
+    exported.assert_identical(normal(1, *PICTURES))
+    assert (exported.float_layer_count, exported.warnings) == (0, [])
+    exported = Exported(qmodel, tmp_path, exact=False)
     assert exported.result.float_layers == ("conv_0", "conv_1")
     assert exported.float_layer_count == 2
     (warning,) = exported.warnings
@@ -120,9 +124,13 @@ def test_each_kind_of_codes_gives_identical_results(name, tmp_path):
 
 
 @thorough
-def test_convolutions_with_a_zero_point_for_each_channel_run_in_float(tmp_path):
-    recipe = {"default": {"weights": {"symmetric": False}}}
-    exported = Exported(quantized(small_cnn, recipe=recipe), tmp_path)
+def test_convolutions_with_a_zero_point_for_each_channel(tmp_path):
+    for bits, kernel in ((4, "QLinearConv"), (8, "ConvInteger")):
+        recipe = {"default": {"weights": {"symmetric": False, "bits": bits}}}
+        exported = Exported(quantized(small_cnn, recipe=recipe), tmp_path)
+        exported.assert_identical(normal(1, *PICTURES))
+        assert (exported.float_layer_count, kernel in exported.kernels) == (0, True)
+    exported = Exported(exported.qmodel, tmp_path, exact=False, weight_dtype="uint8")
     assert (exported.result.float_layers, exported.float_layer_count) == (("conv_0", "conv_1"), 2)
     assert "zero points" in exported.warnings[0]
     exported.assert_close(normal(1, 2, 8, 8, 3))
@@ -167,6 +175,9 @@ def test_open_picture_sizes_and_a_transposed_convolution(tmp_path):
         return dense(jax.nn.relu(x).mean((1, 2)), 3, 4)
 
     exported = Exported(quantized(model, shapes="b, h, w, 3"), tmp_path)
+    exported.assert_identical(normal(1, 2, 7, 10, 3))
+    assert exported.float_layer_count == 0
+    exported = Exported(exported.qmodel, tmp_path, exact=False, weight_dtype="uint8")
     assert (exported.result.float_layers, exported.float_layer_count) == (("conv_1",), 1)
     assert "ConvTranspose" in exported.warnings[0]
     exported.assert_close(normal(1, 2, 7, 10, 3))
@@ -220,15 +231,6 @@ def test_bfloat16_rounds_where_the_model_does(tmp_path):
 def test_half_float_inputs_and_outputs_keep_their_type(tmp_path):
     x = normal(0, 4, 3).astype(np.float16)
     Exported(build(lambda x: x * x, (x,), metadata={}), tmp_path).assert_identical(x)
-
-
-def test_another_runtime_s_rounding_is_warned_of(tmp_path):
-    def model(x):
-        return jqnn.quantize(x, jqnn.QParams(0.1), numerics="litert").values
-
-    qmodel = build(model, (normal(0, 2),), metadata={})
-    with pytest.warns(UserWarning, match="rounds as 'litert'.*a step apart"):
-        to_onnx(qmodel, tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(
@@ -302,6 +304,17 @@ def test_one_error_lists_every_op_that_cannot_be_written(tmp_path):
     for line in ("scan: memory", "lgamma: head", "bits of float32 as int8): head", "qr: head"):
         assert line in str(error.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_keys_and_complex_numbers_are_refused_by_name(tmp_path):
+    def model(x, key, z):
+        return x + jax.random.uniform(key, x.shape), z
+
+    args = (normal(0, 3), jax.random.key(0), normal(1, 3).astype("complex64"))
+    with pytest.raises(
+        ValueError, match=r"no type key<fry>\): input_1\n.*complex numbers\): input_2"
+    ):
+        to_onnx(build(model, args, metadata={}), tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(

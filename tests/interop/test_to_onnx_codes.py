@@ -53,7 +53,7 @@ def test_ops_with_integer_kernels_give_identical_codes_and_are_not_listed(tmp_pa
             call("q.fused", q, OUT, body=lambda x: [x * x], dtypes=("float32",), numerics="onnx"),
             OPS.concatenate([q, scaled], 1, QParams(0.07)),
             *(OPS.mean(q, axes, False, OUT) for axes in [(3,), (0, 1, 2, 3)]),
-            OPS.avg_pool(q, ceiling, True, OUT, overhang=(0, 1, 0, 0)),
+            IntegerOps("onnx-qdq").avg_pool(q, ceiling, True, OUT, overhang=(0, 1, 0, 0)),
             OPS.adaptive_avg_pool(q, (1, 1), OUT),
             OPS.matmul(q, other.transpose(0, 1, 3, 2), QParams(1.3)),
         ]
@@ -94,6 +94,8 @@ def test_ops_without_one_are_listed(tmp_path):
         ]
 
     result = exported(model, tmp_path)
+    result.assert_identical(CODES)
+    result = Exported(result.qmodel, tmp_path, exact=False)  # which has no tables
     result.assert_identical(CODES)
     others = ["add", "reduce_sum", "requantize", "sub"]
     assert listed(result) == sorted(others + ["elementwise"] * (len(names) + 2))
@@ -177,6 +179,9 @@ def test_softmax_and_adaptive_pools_are_within_a_step(tmp_path):
         return [*softmaxes, *(OPS.adaptive_avg_pool(q, size, OUT) for size in [(4, 2), (3, 1)])]
 
     result = exported(model, tmp_path)
+    for found, expected in result.pairs(CODES)[2:]:
+        np.testing.assert_array_equal(found, expected)
+    result = Exported(result.qmodel, tmp_path, exact=False)
     for found, expected in result.pairs(CODES):
         assert jqnn.compare(found, expected).max_abs_diff <= 1
     assert (listed(result), result.kernels["QLinearSoftmax"]) == (["adaptive_avg_pool"], 2)

@@ -1,18 +1,19 @@
 """What a default session of ONNX Runtime would get wrong, had the file not seen to it."""
 
-import dataclasses
+import itertools
+import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import jqnn
-from jqnn.graph.dims import Dim
-from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop import from_onnx
 from jqnn.interop.building import build
-from tests.interop.exporting import Exported
+from tests.interop.exporting import CONDITIONS, Exported, counting
 from tests.interop.test_to_onnx import conv, dense
 from tests.models import normal
 
@@ -45,6 +46,14 @@ def test_padding_before_a_convolution(mode, tmp_path):
     exported.assert_identical(x)
 
 
+def test_a_layer_on_what_is_left_of_a_strided_length(tmp_path):
+    x = normal(0, 4, 9, 4)
+    qmodel = jqnn.quantize_model(
+        lambda x: dense(x[:, ::2][:, ::2][:, 1:], 0, 3), [x], shapes="b, t, 4"
+    )
+    Exported(qmodel, tmp_path).assert_identical(x[:3, :7])
+
+
 def test_tensors_without_elements(tmp_path):
     def model(x):
         none, rest = x[:, :, :0], x[:, 1:]  # the second is empty at a length of 1
@@ -64,6 +73,77 @@ def test_tensors_without_elements(tmp_path):
         exported.assert_close(normal(1, 2, length, 4))
 
 
+@pytest.mark.parametrize("fuse_as", [None, "onnx-qdq"])
+def test_the_optimizer_drops_no_rounding_and_adds_none(fuse_as, tmp_path):
+    def rounded(x, *grid):
+        return jqnn.dequantize(jqnn.quantize(x, jqnn.QParams(*grid)))
+
+    def model(x):
+        coarse = rounded(x, 0.3)
+        return [
+            *(rounded(y, 0.07) for y in (coarse, coarse + 0.0, coarse[:, 1:], coarse.mT - 0.0)),
+            *(rounded(layer(coarse + 0.0, 0, 4), 0.07) for layer in (conv, dense)),
+            rounded(jax.nn.softmax(coarse), 0.3),
+            rounded(jnp.where(x > 0, coarse, rounded(-x, 0.2)), 0.07),
+            x @ rounded(normal(1, 16, 32), 0.03),
+        ]
+
+    x = normal(0, 3, 5, 16)
+    Exported(build(model, (x,), metadata={}, fuse_as=fuse_as), tmp_path).assert_close(x)
+
+
+SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, 5, -9, 20, -20, -80, 1e-20])
+
+
+def assert_same_on_all_pairs(function, values, folder):
+    pairs = tuple(np.meshgrid(values, values))
+    for found, expected in Exported(build(function, pairs, metadata={}), folder).pairs(*pairs):
+        if found.dtype.kind == "f":
+            tiny = np.finfo(np.float32).tiny  # XLA takes what is less for 0
+            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=tiny, strict=True)
+        else:
+            np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_nan_and_infinity_in_maxima_and_sorts(tmp_path):
+    def model(x, y):
+        finders = (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.sort, jnp.argsort, jax.nn.softmax)
+        stacks = {axis: jnp.stack([x, y, y], axis) for axis in (0, 2)}
+        return [
+            *(f(stack, axis) for f in finders for axis, stack in stacks.items()),
+            *lax.top_k(stacks[2], 2),
+            *(jqnn.ops.top_k(stacks[2], 2, largest=side)[1] for side in (True, False)),
+            *(x.at[np.arange(len(x))[::-1]].max(y), x.at[np.arange(len(x))[::-1]].min(y)),
+            lax.reduce_window(stacks[2], -np.inf, lax.max, (1, 1, 2), (1, 1, 1), "SAME"),
+            lax.reduce_window(stacks[0], np.inf, lax.min, (2, 1, 1), (1, 1, 1), "VALID"),
+            *(jnp.maximum(x, y), jax.nn.relu(x), jax.nn.relu6(x), jnp.arctan2(x, y)),
+        ]
+
+    assert_same_on_all_pairs(model, SPECIAL, tmp_path)
+
+
+def test_the_tails_of_functions_keep_their_digits(tmp_path):
+    x = np.linspace(-9, 9, 1001, dtype="f4")
+    model = build(lambda x: (lax.erfc(x), lax.logistic(9 * x)), (x,), metadata={})
+    erfc, logistic = Exported(model, tmp_path)(x)
+    np.testing.assert_allclose(erfc, list(map(math.erfc, x)), rtol=1e-5)
+    np.testing.assert_allclose(logistic, 1 / (1 + np.exp(-np.float64(9 * x))), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_integers_wrap_divide_and_index_as_in_jax(dtype, tmp_path):
+    def model(x, y):
+        stack, table = jnp.stack([x, y, y]), y[:, 0]
+        return [
+            *(stack.sum(0), stack.prod(0), lax.div(x, y), lax.rem(x, y), table[x]),
+            *(jnp.take(table, x, mode=mode) for mode in ("clip", "fill")),
+            jax.vmap(lambda i: lax.dynamic_slice(table, (i,), (2,)))(x[0]),
+        ]
+
+    values = np.int32([0, 1, 3, 100, -1, -7, 2**31 - 1, -(2**31)]).astype(dtype)
+    assert_same_on_all_pairs(model, values, tmp_path)
+
+
 def test_a_run_past_a_constraint_fails(tmp_path):
     def model(x):
         return dense(x[:, :8].mean(1), 0, 3)
@@ -77,22 +157,11 @@ def test_a_run_past_a_constraint_fails(tmp_path):
     np.testing.assert_array_equal(from_onnx(exported.path)(x[:, :5]), qmodel(x[:, :5]))
 
 
-def with_condition(qmodel, condition):
-    program, constants = parts(qmodel)
-    signature = dataclasses.replace(program.signature, constraints=(Dim(condition),))
-    return QModel(dataclasses.replace(program, signature=signature), constants)
-
-
-CONDITIONS = ["t >= 3", "t <= 2*b", "mod(t, 2) == 0", "b*t >= 6", "t == b + 1"]
-
-
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_a_run_fails_just_where_a_condition_does_not_hold(condition, tmp_path):
-    # The result depends on the sizes alone.
-    qmodel = build(lambda x: jnp.arange(x.size), (normal(0, 3, 4),), ("b, t",), metadata={})
-    exported = Exported(with_condition(qmodel, condition), tmp_path)
-    for b, t in [(b, t) for b in (1, 2, 3) for t in range(1, 6)]:
-        if eval(condition, {"b": b, "t": t, "mod": np.mod}):
+    exported = Exported(counting(condition), tmp_path)
+    for b, t in itertools.product((1, 2, 3), range(1, 6)):
+        if CONDITIONS[condition](b, t):
             np.testing.assert_array_equal(exported(normal(0, b, t))[0], np.arange(b * t))
         else:
             with pytest.raises(InvalidArgument, match="the model needs"):

@@ -72,9 +72,17 @@ def _from_bits(w: Writer, bits: Tensor) -> Tensor:
     return w("mul", size, w("sub", 1, w("mul", w("convert", w("lt", bits, 0), dtype="float32"), 2)))
 
 
+def _leading_zeros(w: Writer, x: Tensor) -> Tensor:
+    width = 8 * x.dtype.itemsize
+    unsigned = w("convert", x, dtype=f"uint{width}")
+    tests = (w("convert", w("lt", unsigned, 2**n), dtype=x.dtype.name) for n in range(width))
+    return functools.reduce(functools.partial(w, "add"), tests)
+
+
 RULES: dict[str, Rule] = {
     "shift_left": functools.partial(_shift, "left"),
     "shift_right_arithmetic": functools.partial(_shift, "arithmetic"),
     "shift_right_logical": functools.partial(_shift, "logical"),
+    "clz": _leading_zeros,
     "bitcast": _bitcast,
 }

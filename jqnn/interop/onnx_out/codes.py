@@ -31,8 +31,10 @@ def signed(x: Tensor) -> np.ndarray:
     return np.asarray(carried(np.asarray(x.source)) ^ np.uint8(INT8_OFFSET)).view(np.int8)
 
 
-def quantized(w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> Tensor:
-    """The codes for `x` clamped to `bounds`.
+def quantized(
+    w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED, in_steps: bool = False
+) -> Tensor:
+    """The codes for `x` clamped to `bounds`. `in_steps` says that it is divided by the scale.
 
     Clamping commutes with rounding, so it comes afterwards, where it cannot hinder a fusion.
     """
@@ -48,6 +50,8 @@ def quantized(w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> 
     elif bounds != UNBOUNDED:
         x = w("clamp", x, bounds=bounds)
     scale, zero_point, layout = _grid(w, out, x)
+    if in_steps:
+        scale = constant(FLOAT.type(1))
     name = w.emit("QuantizeLinear", w.unpacked(x, FLOAT), scale, zero_point, **layout)
     return clipped(w, x.replace(source=name, dtype=out.dtype, params=out), low, high)
 

@@ -2,20 +2,34 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import Tensor
+from jqnn.interop.onnx_out.tensors import Tensor, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
 
 
 def computed(op: str, w: Writer, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
     """One ONNX operator on operands of one type."""
+    if kept := _unchanged(op, like, *inputs):
+        return kept
     operands, order = w.aligned(*inputs)
     dtype = working_type(inputs[-1].dtype)
     name = w.emit(op, *(w.unpacked(x, dtype) for x in operands), **attributes)
     return w.packed(name, bool if op in _TESTS else dtype, like.replace(order=order))
+
+
+def _unchanged(op: str, like: Tensor, *inputs: Tensor) -> Tensor | None:
+    """The operand of a step such as `x + 0`. ONNX Runtime drops that, so it keeps nothing apart."""
+    if op not in _NEUTRAL:
+        return None
+    for x, other in (inputs, inputs[::-1])[: 1 + (op in ("Add", "Mul"))]:
+        is_number = other.content is not None and other.content.size == 1
+        if is_number and other.content == _NEUTRAL[op] and x.shape == like.shape:
+            return x.replace(params=None)
+    return None
 
 
 def _bitwise(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
@@ -61,6 +75,66 @@ def _fma(w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
     return like.held_in(w.cast(w.emit("Add", w.emit("Mul", a, b), c), like.dtype), order)
 
 
+def is_nan(w: Writer, x: Tensor) -> Tensor:
+    return x.replace(source=w.emit("IsNaN", x), dtype=np.dtype(bool))
+
+
+def _divide(op: str, w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """XLA defines the two integer divisions on which the processor would stop the process."""
+    attributes = {"fmod": 1} if op == "Mod" else {}
+    traps = (0, -1) if y.dtype.kind == "i" else (0,)
+    if x.is_float or (y.content is not None and not np.isin(y.content, traps).any()):
+        return computed(op, w, like, x, y, **attributes)
+    is_zero, all_ones = w("eq", y, 0), constant(np.array(-1).astype(y.dtype))
+    is_flip = w("eq", y, traps[-1])
+    result = computed(
+        op, w, like, x, w("select", w("bitwise_or", is_zero, is_flip), y, 1), **attributes
+    )
+    if op == "Mod":
+        return w("select", is_zero, result, x)
+    return w("select", is_zero, w("select", is_flip, result, w("neg", result)), all_ones)
+
+
+def _logistic(w: Writer, like: Tensor, x: Tensor) -> Tensor:
+    """Only the absolute error of ONNX Runtime's Sigmoid is small: it is 0 below -18."""
+    if not w.exact:
+        return computed("Sigmoid", w, like, x)
+    return _in_one_rounding(
+        w, x, lambda x: computed("Reciprocal", w, x, w("add", w("exp", w("neg", x)), 1))
+    )
+
+
+@functools.cache
+def _erfc_polynomial() -> np.ndarray:
+    """P in erfc(x) = t exp(P(t) - x^2), where t = 2 / (2 + x), as far as float32 reaches."""
+
+    def exponent(t: float) -> float:
+        x = 2 / t - 2
+        return math.log(math.erfc(x) / t) + x * x
+
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(exponent), 9, domain=(0.15, 1))
+    return fit.convert(kind=np.polynomial.Polynomial).coef[::-1]
+
+
+def _erfc(w: Writer, like: Tensor, x: Tensor) -> Tensor:
+    """Unlike 1 - erf(x), this stays accurate as it nears 0."""
+
+    def erfc(x: Tensor) -> Tensor:
+        t, (total, *coefficients) = w("div", 2, w("add", w("abs", x), 2)), _erfc_polynomial()
+        for coefficient in coefficients:
+            total = w("add", w("mul", t, total), coefficient)
+        tail = w("mul", t, w("exp", w("sub", total, w("square", x))))
+        return w("select", w("lt", x, 0), tail, w("sub", 2, tail))
+
+    return _in_one_rounding(w, x, erfc) if w.exact else w("sub", 1, w("erf", x))
+
+
+def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) -> Tensor:
+    """Half floats would be rounded after each step."""
+    y = steps(w("convert", x, dtype=working_type(x.dtype).name))
+    return w("convert", y, dtype=x.dtype.name)
+
+
 def _pow(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name))
 
@@ -98,7 +172,10 @@ def is_negative(w: Writer, x: Tensor) -> Tensor:
 
 
 def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    angle = w("select", w("eq", y, 0), w("atan", w("div", y, x)), y)
+    is_diagonal = w("eq", w("abs", x), w("abs", y))  # also where both are infinite
+    slope = w("select", is_diagonal, w("div", y, x), w("mul", w("sign", y), w("sign", x)))
+    is_flat = w("bitwise_and", w("eq", y, 0), w("eq", x, x))
+    angle = w("select", is_flat, w("atan", slope), y)
     turned = w("select", is_negative(w, y), w("add", angle, math.pi), w("sub", angle, math.pi))
     return w("select", is_negative(w, x), angle, turned)
 
@@ -126,23 +203,24 @@ def _scalar(like: Tensor) -> Tensor:
     return like.replace(shape=(), order=())
 
 
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _NAMESAKES = (
-    *("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign", "floor", "ceil", "sqrt"),
+    *("add", "sub", "mul", "max", "min", "neg", "abs", "sign", "floor", "ceil", "sqrt"),
     *("exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 _OPERATORS = {
     **{op: op.title() for op in _NAMESAKES},
     **dict(zip(("eq", "lt", "le", "gt", "ge"), _TESTS, strict=True)),
-    "logistic": "Sigmoid",
 }
 
 RULES: dict[str, Rule] = {
     **{op: functools.partial(computed, name) for op, name in _OPERATORS.items()},
     **{f"bitwise_{op.lower()}": functools.partial(_bitwise, op) for op in ("And", "Or", "Xor")},
     "bitwise_not": functools.partial(_bitwise, "Not"),
-    "rem": functools.partial(computed, "Mod", fmod=1),
+    "div": functools.partial(_divide, "Div"),
+    "rem": functools.partial(_divide, "Mod"),
     "leaky_relu": lambda w, like, x, *, slope: computed(
         "LeakyRelu", w, like, x, alpha=float(slope)
     ),
@@ -155,7 +233,8 @@ RULES: dict[str, Rule] = {
     "exp2": lambda w, _, x: w("pow", 2, x),
     # Unlike exp(x) - 1, this stays accurate near 0.
     "expm1": lambda w, _, x: w("mul", w("tanh", w("mul", x, 0.5)), w("add", w("exp", x), 1)),
-    "erfc": lambda w, _, x: w("sub", 1, w("erf", x)),
+    "erfc": _erfc,
+    "logistic": _logistic,
     "log1p": _log1p,
     "atan2": _atan2,
     "pow": _pow,

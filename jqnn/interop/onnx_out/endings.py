@@ -11,8 +11,10 @@ from jqnn.interop.onnx_out.writer import Writer
 from jqnn.ops.functions import FUNCTIONS, Clamp
 
 # What ONNX Runtime runs on integers, between DequantizeLinear and QuantizeLinear of 8-bit codes.
-_FUSED = ("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Softmax")
-_FUSED_POOLS = ("AveragePool", "GlobalAveragePool")
+FUSED = (
+    *("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Softmax"),
+    *("AveragePool", "GlobalAveragePool"),
+)
 
 _NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
     "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
@@ -53,9 +55,9 @@ class Ending:
         """The op's result, from its exact one in float32."""
         if self.out is not None and self.bounds is not None:
             return quantized(w, y, self.out, self.bounds)
-        y = self._activated(w, y)
+        y = self.activated(w, y)
         if self.out is not None:
-            return quantized(w, y, self.out)
+            return quantized(w, w.fenced(y, "DequantizeLinear"), self.out)
         return y if callable(self.activation) else as_real(w, y, self.dtype)
 
     def noted(self, w: Writer, y: Tensor, *inputs: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class Ending:
             w.float_reasons[""] = "ONNX Runtime has no integer kernel for it"
         return result
 
-    def _activated(self, w: Writer, y: Tensor) -> Tensor:
+    def activated(self, w: Writer, y: Tensor) -> Tensor:
         if self.bounds is not None:
             return y if self.bounds == UNBOUNDED else w("clamp", y, bounds=self.bounds)
         match self.activation:
@@ -78,7 +80,9 @@ class Ending:
             case ("elu", alpha):
                 return computed("Elu", w, y, y, alpha=float(alpha))
             case "silu":
-                return w("mul", y, w("logistic", y))
+                return w("mul", y, computed("Sigmoid", w, y, y) if self.out else w("logistic", y))
+            case "sigmoid" if self.out is None:
+                return w("logistic", y)
             case str(name) if name in _NAMED:
                 return computed(_NAMED[name][0], w, y, y, **_NAMED[name][1])
             case body if callable(body):
@@ -93,6 +97,6 @@ def _is_fused(w: Writer, codes: str) -> bool:
     while node.op_type != "QuantizeLinear":
         node = producers[node.input[0]]
     node = producers[node.input[0]]
-    return node.op_type in (*_FUSED, *_FUSED_POOLS) and all(
+    return node.op_type in FUSED and all(
         name in producers and producers[name].op_type == "DequantizeLinear" for name in node.input
     )

@@ -12,6 +12,7 @@ from jqnn.graph.qmodel import Program, QModel, parts
 from jqnn.interop.onnx_out import layers
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import OnnxExport
+from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.walk import Walk
 from jqnn.interop.ports import ports
 from jqnn.interop.symbolic import require_qmodel
@@ -63,7 +64,7 @@ def to_onnx(
         for names, tensors in ((inputs, given), (outputs, found))
     ]
     nbytes = sum(f.stat().st_size for f in nodes.save(file, sides[0], sides[1], external_data))
-    _warn_of_differences(program, walk)
+    _warn_of_differences(program, walk, exact)
     floats = tuple(walk.float_ops), tuple(walk.float_layers)
     return OnnxExport(Path(path), nbytes, inputs, outputs, *floats)
 
@@ -94,7 +95,7 @@ def _names(
     return tuple(next((names for names in choices if are_usable(names)), numbered))
 
 
-def _warn_of_differences(program: Program, walk: Walk) -> None:
+def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
     coded = {
         node: InputCoding(*c) for node in program.graph.walk() if (c := node.options.get("codes"))
     }
@@ -112,8 +113,8 @@ def _warn_of_differences(program: Program, walk: Walk) -> None:
         )
     used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
     used |= {coding.numerics for coding in coded.values()}
-    if others := sorted(used - {"onnx", "onnx-qdq"}):
+    if not exact and (others := sorted(used.difference(ROUND_AS_ONNX))):
         warn(
-            f"the model rounds as {' and '.join(map(repr, others))}, but the file rounds as ONNX "
-            "does, so each op's results can be a step apart. To match, quantize with numerics: onnx"
+            f"the model rounds as {' and '.join(map(repr, others))}, but with exact=False the file "
+            "rounds as ONNX does, so each op's results can be a step apart"
         )

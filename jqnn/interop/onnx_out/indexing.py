@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jqnn.interop.onnx_out.elementwise import is_nan
 from jqnn.interop.onnx_out.moves import sliced
 from jqnn.interop.onnx_out.tensors import Tensor, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer, working_type
@@ -75,11 +76,19 @@ def _starts(
     w: Writer, x: Tensor, indices: Tensor, numbers: Any, sizes: Sequence[Any]
 ) -> dict[int, tuple[Tensor, Any]]:
     """For each indexed axis, where the windows start, and the last start that stays inside."""
-    indices, last = w("convert", indices, dtype="int32"), indices.ndim - 1
+    indices, last = _narrowed(w, indices), indices.ndim - 1
     return {
         axis: (sliced(w, indices, {last: (index, index + 1)}), x.shape[axis] - sizes[axis])
         for index, axis in enumerate(numbers.start_index_map)
     }
+
+
+def _narrowed(w: Writer, indices: Tensor) -> Tensor:
+    """In int32. An index too large for it must not wrap around into the table."""
+    if not np.can_cast(indices.dtype, np.int32):
+        indices = w("min", indices, np.iinfo(np.int32).max)
+        indices = w("max", indices, -1) if indices.dtype.kind == "i" else indices
+    return w("convert", indices, dtype="int32")
 
 
 def _gather_or_fill(
@@ -111,7 +120,7 @@ def _dynamic_slice(
 ) -> Tensor:
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if size != x.shape[axis]:
-            inside = w("min", w("max", w("convert", start, dtype="int32"), 0), x.shape[axis] - size)
+            inside = w("min", w("max", _narrowed(w, start), 0), x.shape[axis] - size)
             places = w("add", w("iota", shape=(size,), axis=0, dtype="int32"), inside)
             x = x.held_in(w.emit("Gather", x, places, axis=x.places[axis]))
     return x.replace(shape=like.shape)
@@ -158,7 +167,11 @@ def _scatter(
     sizes = [1 if axis in dropped else updates.shape[next(windows)] for axis in range(x.ndim)]
     op, outside = ("gather", {"mode": mode}) if mode == "clip" else ("gather_or_fill", {"fill": -1})
     positions = w(op, _positions(w, x), indices, axes=axes, sizes=sizes, **outside)
-    return _updated(w, x, positions, updates, reduction)
+    y = _updated(w, x, positions, updates, reduction)
+    if not (reduction in ("min", "max") and x.is_float and w.exact):
+        return y
+    nans = [w("convert", is_nan(w, each), dtype="int32") for each in (x, updates)]
+    return w("select", w("gt", _updated(w, nans[0], positions, nans[1], "max"), 0), y, math.nan)
 
 
 RULES: dict[str, Rule] = {

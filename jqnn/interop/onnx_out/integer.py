@@ -21,11 +21,14 @@ from jqnn.interop.onnx_out.codes import (
     padded,
     quantized,
 )
-from jqnn.interop.onnx_out.endings import Ending
+from jqnn.interop.onnx_out.endings import FUSED, Ending
 from jqnn.interop.onnx_out.indexing import filled
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.kernels.pool import Pooling
+
+# ONNX Runtime would merge a rounding with these: into an integer kernel, or with the one before.
+_ABSORBING = (*FUSED, "DequantizeLinear", "Gemm", "MatMul", "Where", "Relu", "Clip")
 
 
 def _qparams(
@@ -60,8 +63,7 @@ def _codes(w: Writer, q: Tensor) -> Tensor:
 
 
 def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
-    # ONNX Runtime would merge this rounding with the one before, or into a kernel for real results.
-    return quantized(w, w.fenced(x, "DequantizeLinear", "Gemm"), out)
+    return quantized(w, w.fenced(x, *_ABSORBING), out)
 
 
 def _map(w: Writer, q: Tensor, out: Params, *, activation: Any, dtype: str, **_: Any) -> Tensor:

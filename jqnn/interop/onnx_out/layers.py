@@ -12,7 +12,7 @@ import numpy as np
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out import contractions
-from jqnn.interop.onnx_out.codes import FLOAT, dequantized, is_plain, signed
+from jqnn.interop.onnx_out.codes import FLOAT, UNBOUNDED, dequantized, is_plain, quantized, signed
 from jqnn.interop.onnx_out.contractions import per_feature, product_of, unfused, with_bias
 from jqnn.interop.onnx_out.endings import Ending
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, constant
@@ -45,29 +45,61 @@ def _conv(
     ending, geometry = Ending(out, activation, dtype), Geometry(*geometry)
     if not is_plain(x.params) or kernel.params is None:
         return _in_float(w, "conv", _VARYING, ending, x, kernel, bias, geometry=geometry)
-    zero = kernel.params.zero_point.content
-    if not kernel.params.is_uniform and (zero is None or np.ptp(zero)):
+    kernel = _centred(kernel)
+    zero = _zero_point(kernel).content
+    zeros_differ = not _params(kernel).is_uniform and (zero is None or np.ptp(zero) > 0)
+    if zeros_differ and not w.exact:
         reason = "the zero points of its weights differ between channels"
         return _in_float(w, "conv", reason, ending, x, kernel, bias, geometry=geometry)
 
     parts = _split_bias(w, x, kernel, bias, ending, within_step)
-    like, is_qdq = (
-        contractions.conv_result(x, kernel, geometry),
-        _suits_qdq(x, kernel, parts, dtype),
-    )
-    transposed = is_qdq and contractions.transposed_operands(w, x, kernel, geometry)
+    like = contractions.conv_result(x, kernel, geometry)
+    is_qdq = _suits_qdq(x, kernel, parts, dtype) and not zeros_differ
+    may_be_float = is_qdq and not w.exact
+    transposed = may_be_float and contractions.transposed_operands(w, x, kernel, geometry)
     x, kernel, attributes = transposed or contractions.conv_operands(w, x, kernel, geometry)
     if transposed:
         w.float_reasons[""] = "ONNX Runtime has no integer ConvTranspose"
-    elif is_qdq and out is not None and ending.bounds is None:
+    elif may_be_float and out is not None and ending.bounds is None:
         w.float_reasons[""] = "its activation comes before its rounding (fuse_activations: all)"
     elif not (is_qdq and ending.is_direct):
-        # Its kernel is fast only with unsigned weights, and takes one zero point.
-        zeros = _zero_point(x), _zero_point(kernel) if zero is None else constant(zero.flat[0])
-        sums = like.replace(source=w.emit("ConvInteger", x, kernel, *zeros, **attributes))
-        return _rescaled(w, sums.replace(dtype=_INT32), x, kernel, parts, ending)
+        sums = _conv_sums(w, like.replace(dtype=_INT32), x, kernel, attributes)
+        return _rescaled(w, sums, x, kernel, parts, ending)
     op = "ConvTranspose" if transposed else "Conv"
     return ending.of(w, like.held_in(w.emit(op, *_reals(w, x, kernel, parts), **attributes)))
+
+
+def _centred(kernel: Tensor) -> Tensor:
+    """With zero points of 0, if they differ and the codes have room. Conv kernels take only one."""
+    params = _params(kernel)
+    if kernel.content is None or not params.is_constant or not np.ptp(params.zero_point.content):
+        return kernel
+    steps = kernel.content.astype(np.int16) - params.zero_point.content
+    if np.any(steps != steps.astype(np.int8)):
+        return kernel
+    return constant(QTensor(steps.astype(np.int8), QParams(params.scale.content, axis=-1)))
+
+
+def _conv_sums(
+    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, attributes: dict[str, Any]
+) -> Tensor:
+    """ConvInteger is fast only with unsigned weights, and takes one zero point for them all."""
+
+    def convolved(weights: Tensor, zero: Tensor | None) -> Tensor:
+        return like.held_in(w.emit("ConvInteger", x, weights, _zero_point(x), zero, **attributes))
+
+    zeros = _zero_point(kernel)
+    if not zeros.ndim or (zeros.content is not None and not np.ptp(zeros.content)):
+        return convolved(kernel, constant(zeros.content.flat[0]) if zeros.ndim else zeros)
+    # Σ (x - zx)(w - zw) = Σ (x - zx) w - zw Σ (x - zx), and the last sum is a group's own.
+    groups, zero = attributes["group"], constant(np.zeros((), kernel.dtype))
+    ones = w.arranged(constant(np.ones((*kernel.shape[:-1], groups), kernel.dtype)), kernel.order)
+    totals = convolved(ones, zero).replace(shape=(*like.shape[:-1], groups))
+    if 1 < groups < like.shape[-1]:
+        owners = np.arange(groups).repeat(like.shape[-1] // groups)
+        totals = like.held_in(w.emit("Gather", totals, owners, axis=1))
+    excess = per_feature(w, "mul", totals, w("convert", zeros, dtype="int32"))
+    return w("sub", convolved(kernel, zero), excess)
 
 
 def _linear(
@@ -155,7 +187,13 @@ def _rescaled(
         return sums
     scales = [w("convert", _params(q).scale, dtype="float32") for q in (x, kernel)]
     unit = constant(_unit(x, kernel)) if _has_constant_params(x, kernel) else w("mul", *scales)
-    y = per_feature(w, "mul", w("convert", sums, dtype="float32"), unit)
+    y, out = w("convert", sums, dtype="float32"), ending.out
+    if out is not None and ending.is_direct and unit.content is not None:
+        # One multiplier, as in jqnn. Two steps would round some ties the other way.
+        y = per_feature(w, "mul", y, constant(unit.content / out.scale.content))
+        y = with_bias(w, y, bias.reals and w("div", bias.reals, out.scale))
+        return quantized(w, y, out, ending.bounds or UNBOUNDED, in_steps=True)
+    y = per_feature(w, "mul", y, unit)
     return _apart(w, with_bias(w, y, bias.reals), ending)
 
 

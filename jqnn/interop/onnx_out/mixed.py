@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqnn.core.choose import qparams_for_range
+from jqnn.core.convert import to_codes
 from jqnn.core.formats import Format, code_range, format_of
 from jqnn.graph.mixed_ops import InputCoding
-from jqnn.interop.onnx_out import contractions
+from jqnn.interop.onnx_out import contractions, reductions
 from jqnn.interop.onnx_out.codes import FLOAT, as_real
 from jqnn.interop.onnx_out.contractions import per_feature, product_of, unfused, with_bias
+from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rows import Rows
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET, NoOnnxForm, Params, Tensor, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.numerics import runtime
 from jqnn.ops.convolution import Geometry
 
 _INT32 = np.dtype(np.int32)
@@ -112,6 +115,9 @@ def _rounded(
         scale, zero_point = (
             constant(np.asarray(a, FLOAT)) for a in (known.scale, known.zero_point)
         )
+        if w.exact and coding.numerics not in ROUND_AS_ONNX and format.is_integer:
+            codes = w.traced(lambda x: to_codes(x, known, runtime(coding.numerics)).values, x)
+            return _Rounded(w("convert", codes, dtype="float32"), zero_point, scale, format)
     steps = w("div", x, scale)
     if is_float8:
         grid = np.float32(1), np.zeros((), format.codes)
@@ -133,14 +139,14 @@ def _cover(
     format, shape = format_of(coding.dtype), [1 if a in axes else n for a, n in enumerate(x.shape)]
 
     def reduced(op: str, x: Tensor) -> Tensor:
-        return w("reshape", w(op, x, axes=axes), shape=tuple(shape))
+        return w("reshape", reductions.reduced(op, w, x, axes), shape=tuple(shape))
 
     first, last = _bounds(coding) if format.is_integer else (-format.largest, format.largest)
     is_centred = coding.symmetric or not format.is_integer
     if is_centred:
-        reach = reduced("reduce_max", w("abs", x))
+        reach = reduced("ReduceMax", w("abs", x))
     else:
-        low, high = w("min", reduced("reduce_min", x), 0), w("max", reduced("reduce_max", x), 0)
+        low, high = w("min", reduced("ReduceMin", x), 0), w("max", reduced("ReduceMax", x), 0)
         reach = w("sub", w("mul", high, 0.5), w("mul", low, 0.5))
     scale = w("div", reach, (last - first) / 2)
     is_zero = w("lt", scale, np.finfo(FLOAT).tiny)
@@ -151,7 +157,7 @@ def _cover(
         zero_point = w("round", w("sub", first, w("div", low, scale)), to_even=True)
         zero_point = w("clamp", zero_point, bounds=(first, last))
     # This is 0 unless a value is not finite. A maximum may pass over NaN.
-    return w("add", scale, reduced("reduce_sum", w("sub", x, x))), zero_point
+    return w("add", scale, reduced("ReduceSum", w("sub", x, x))), zero_point
 
 
 def _why_float(format: Format, rows: Rows, geometry: Geometry | None) -> str:

@@ -1,5 +1,6 @@
 """Rules for pooling. ONNX pools all axes but the first two, so those have to hold still."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqnn.interop.onnx_out.codes import dequantized, padded
+from jqnn.interop.onnx_out.elementwise import is_nan
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, constant, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.kernels.pool import Pooling
@@ -77,6 +79,16 @@ def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> 
             raise NoOnnxForm(f"ONNX cannot pool {x.dtype}")
         maxima = w("max_pool", w("convert", x, dtype="float32"), pooling=pooling)
         return w("convert", maxima, dtype=x.dtype.name).replace(params=x.params)
+    y = _maxima(w, like, x, pooling)
+    if not (x.is_float and w.exact):
+        return y
+    # MaxPool passes over NaN, and never gives less than the lowest finite number.
+    kinds = w("select", is_nan(w, x), w("convert", w("gt", x, -math.inf), dtype="uint8"), 2)
+    found = w("max_pool", kinds, pooling=pooling)
+    return w("select", w("eq", found, 2), w("select", w("eq", found, 0), y, -math.inf), math.nan)
+
+
+def _maxima(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
     if not _fits(pooling):
         lowest = -math.inf if x.is_float else jnp.iinfo(x.dtype).min
         x, pooling = _padded_apart(pooling, lambda widths: w("pad", x, lowest, widths=widths))
@@ -130,9 +142,24 @@ def adaptive_average(w: Writer, x: Tensor, size: Sequence[int]) -> Tensor:
 
 def _sum_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
     if not x.is_float:
-        raise NoOnnxForm(f"ONNX has no sliding sum of {x.dtype}")
+        return _sum_of_slices(w, like, x, Pooling(*pooling))
     means = average(w, like, x, pooling=pooling, counts_padding=True)
     return w("mul", means, math.prod(Pooling(*pooling).window))
+
+
+def _sum_of_slices(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
+    if not is_static(*pooling.window):
+        raise NoOnnxForm(f"ONNX needs a window of fixed size, got {pooling.window}")
+    x = w("pad", x, 0, widths=[(*pair, 0) for pair in pooling.padding])
+    for axis in pooling.axes:
+        stride, gap = pooling.strides[axis], pooling.dilation[axis]
+        reach, whole = (like.shape[axis] - 1) * stride + 1, [(0, size, 1) for size in x.shape]
+        taps = [
+            w("slice", x, ranges=[*whole[:axis], (i, i + reach, stride), *whole[axis + 1 :]])
+            for i in range(0, pooling.window[axis] * gap, gap)
+        ]
+        x = functools.reduce(functools.partial(w, "add"), taps)
+    return x
 
 
 RULES: dict[str, Rule] = {

@@ -12,6 +12,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 
 INT8_OFFSET = 128
+ASK_INEXACT = "exact=False accepts that"
 
 # ONNX Runtime on x86 fuses only unsigned activations, and has few kernels for half floats.
 _CARRIERS = {"int8": "uint8", "bfloat16": "float32", "float16": "float32"}

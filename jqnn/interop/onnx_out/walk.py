@@ -1,7 +1,8 @@
 """Writing a model's graph, one node at a time."""
 
+import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -10,10 +11,13 @@ import jax
 from jqnn._text import printable
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph import jaxpr
 from jqnn.graph.array_ops import ARRAY_OPS
+from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.op import Kind
+from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
 from jqnn.graph.qmodel import Program
 from jqnn.graph.run import Runner, kind
 from jqnn.interop.onnx_out import (
@@ -32,9 +36,10 @@ from jqnn.interop.onnx_out.codes import movable
 from jqnn.interop.onnx_out.conditions import checked
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import FloatStep
+from jqnn.interop.onnx_out.rounding import Rounding
 from jqnn.interop.onnx_out.rows import Rows
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, carrier, constant
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Rule, Writer, require_type
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
 
 OPERATORS: Mapping[str, Rule] = MappingProxyType(
@@ -72,7 +77,9 @@ class Walk:
         self._sizes = symbolic_sizes(program.signature)
         self._inputs = symbolic_inputs(program.signature, self._sizes)
         self._names, self._signature = inputs, program.signature
-        self._writer = Writer(OPERATORS, nodes, program.signature, inputs, weight_dtype, exact)
+        self._writer = Writer(
+            OPERATORS, nodes, program.signature, inputs, weight_dtype, exact, self._traced
+        )
         self.float_ops: list[FloatStep] = []
         self.float_layers: dict[str, Node] = {}
 
@@ -80,7 +87,12 @@ class Walk:
         """The model's inputs and outputs, in their own types and layouts."""
         w, refusals, place = self._writer, dict[str, dict[str, None]](), "at the start"
         inputs = list(map(Tensor.of, self._names, self._inputs))
-        known = {v: self._entering(x) for v, x in zip(self._graph.inputs, inputs, strict=True)}
+        known = dict(zip(self._graph.inputs, inputs, strict=True))
+        for value, x in known.items():
+            try:
+                known[value] = self._entering(x)
+            except NoOnnxForm as error:
+                refusals.setdefault(f"input ({error})", {})[str(x.source)] = None
         for node in self._graph.nodes:
             where = node.layer or node.scope or place
             w.place, w.float_reasons = node.layer or node.scope or node.op, {}
@@ -102,6 +114,7 @@ class Walk:
         return inputs, list(map(Tensor.held_in, outputs, names))
 
     def _entering(self, x: Tensor) -> Tensor:
+        require_type(x.dtype)
         self._writer.place = str(x.source)
         return x if carrier(x.dtype) == x.dtype else self._writer.packed(x.source, x.dtype, x)
 
@@ -109,9 +122,8 @@ class Walk:
         if value is None or value in known:
             return known.get(value)  # type: ignore[arg-type]
         content = self._constants[value]
-        is_array = not isinstance(content, QTensor | QParams)
-        if is_array and jax.dtypes.issubdtype(content.dtype, jax.dtypes.extended):
-            raise NoOnnxForm(f"ONNX has no type {content.dtype}")
+        if not isinstance(content, QTensor | QParams):
+            require_type(content.dtype)
         return constant(content)
 
     def _write(self, node: Node, known: dict[int, Any]) -> None:
@@ -136,6 +148,9 @@ class Walk:
             inputs[0] = movable(w, inputs[0])
         if node.op in ARRAY_OPS and node.op != "map":
             results = w(node.op, *inputs, **options)
+        elif w.exact and "numerics" in options:
+            rounding = Rounding(w, node, self._constants, self._sizes, inputs, options)
+            results = rounding.written(OPERATORS[node.op])
         else:
             results = OPERATORS[node.op](w, *inputs, **options)
         results = results if isinstance(results, list) else [results]
@@ -173,6 +188,14 @@ class Walk:
         for node in body.nodes:
             self._write(node, known)
         return [self._value(value, known) for value in body.outputs]
+
+    def _traced(self, function: Callable[..., Any], *tensors: Tensor) -> Tensor:
+        values, types = Values(), (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors)
+        graph = jaxpr.read(jax.make_jaxpr(function)(*types), [], values)
+        graph = fold_constants(postpone_broadcasts(graph, values), values)
+        inner = copy.copy(self)
+        inner._graph, inner._constants = graph, values.constants
+        return inner._inline(graph, *(x.replace(params=None) for x in tensors))[0]
 
     def _note_floats(self, node: Node, where: str) -> None:
         reasons = self._writer.float_reasons

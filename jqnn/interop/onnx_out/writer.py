@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import export
 
+from jqnn._util import first_line
 from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.op import Kind
 from jqnn.graph.signature import Signature
@@ -47,9 +48,11 @@ class Writer:
         inputs: Sequence[str],
         weight_dtype: str,
         exact: bool,
+        traced: Callable[..., Tensor],
     ) -> None:
         self.nodes, self._rules = nodes, rules
         self._weight_dtype, self.exact = weight_dtype, exact
+        self.traced = traced  # writes a JAX function of tensors, step by step
         self.sizes = Sizes(signature, inputs, self.emit)
         self.place = ""  # what new nodes are named after
         # Why the integer op at hand will run in float, under "", or why a named part of it will.
@@ -62,10 +65,9 @@ class Writer:
             x if x is None or isinstance(x, Tensor) else self._number(x, dtype) for x in inputs
         ]
         types = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
-        like = jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types)
+        like = _result(op, types, options)
         for leaf in jax.tree.leaves((types, like)):
-            if np.dtype(leaf.dtype).kind == "c":
-                raise NoOnnxForm("ONNX does not compute on complex numbers")
+            require_type(leaf.dtype)
         params = tensors[0].params if ARRAY_OPS[op].kind is Kind.MOVE else None
         like = jax.tree.map(lambda x: Tensor.of("", x).replace(params=params), like)
         if all(y.is_empty for y in jax.tree.leaves(like)):
@@ -164,6 +166,22 @@ class Writer:
         if export.is_symbolic_dim(number):
             return self("size", size=number, dtype=dtype.name)
         return constant(np.array(number, dtype))
+
+
+def _result(op: str, types: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if op == "reshape":  # JAX cannot always tell that a product of sizes is not negative
+        return jax.ShapeDtypeStruct(tuple(options["shape"]), types[0].dtype)
+    try:
+        return jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types)
+    except jax.errors.InconclusiveDimensionOperation as error:
+        raise NoOnnxForm(f"its sizes need constraints: {first_line(error)}") from None
+
+
+def require_type(dtype: Any) -> None:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        raise NoOnnxForm(f"ONNX has no type {dtype}")
+    if np.dtype(dtype).kind == "c":
+        raise NoOnnxForm("ONNX does not compute on complex numbers")
 
 
 def working_type(dtype: np.dtype) -> np.dtype:
