@@ -155,7 +155,7 @@ def require_sound(where: str, integer: Arrays) -> None:
     }
     for name, reason in reasons.items():
         array = integer.get(name, 0)
-        if not checks.is_traced(array) and not np.isfinite(array).all():
+        if not checks.is_traced(array) and not np.isfinite(np.asarray(array)).all():
             raise ValueError(f"{where} {reason}")
 
 

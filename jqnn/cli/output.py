@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from jqnn._text import byte_size, counted, printable, table
+from jqnn._text import byte_size, counted, percent, printable, table
 from jqnn.cli.ranges import OutOfRange
 
 T = TypeVar("T")
@@ -49,8 +49,10 @@ class Outcome:
             f"compared with float on {self.evaluation_examples} others",
             "size": _sizes(self),
             "speed": f"{times} ({self.speedup:.1f}x as fast)",
-            "integer": f"{self.integer_share:.1%} of multiply-adds{floats}",
-            "agreement": None if self.agreement is None else f"{self.agreement:.1%} same top-1",
+            "integer": f"{percent(self.integer_share)} of multiply-adds{floats}",
+            "agreement": None
+            if self.agreement is None
+            else f"{percent(self.agreement)} same top-1",
             "SQNR": f"{self.sqnr_db:.1f} dB",
         }
         return _lines(self, rows)
@@ -108,7 +110,21 @@ def _lines(outcome: Outcome | TextOutcome, rows: Mapping[str, str | None]) -> st
 
 
 def show(result: Any, as_json: bool) -> None:
-    print(msgspec.json.format(msgspec.json.encode(result)).decode() if as_json else result)
+    if as_json:
+        result = msgspec.json.encode(_with_failures(msgspec.to_builtins(result)))
+    print(msgspec.json.format(result).decode() if as_json else result)
+
+
+def _with_failures(data: Any) -> Any:
+    """JSON has only null for infinities, which would make the worst SQNR look like the best."""
+    if isinstance(data, list | tuple):
+        return list(map(_with_failures, data))
+    if not isinstance(data, dict):
+        return data
+    return {
+        key: "-inf" if key.endswith("_db") and value == -np.inf else _with_failures(value)
+        for key, value in data.items()
+    }
 
 
 def entries(summaries: Mapping[str, Any], nbytes: int) -> str:

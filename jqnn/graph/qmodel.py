@@ -203,7 +203,7 @@ def _rounding_jvp(primals: Any, tangents: Any) -> Any:
 
     def run(*moved: Array) -> list[Array]:
         given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-        model, inputs = structure.unflatten(given.values())
+        model, inputs = jax.tree.unflatten(structure, given.values())
         program, prepared = model._program, lax.stop_gradient(model._prepared)
         sizes = program.signature.sizes([x.shape for x in inputs])
         runner = straight_through.StraightThrough(written(model._constants), sizes, prepared)

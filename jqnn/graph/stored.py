@@ -112,7 +112,7 @@ def named_type(name: str) -> Any:
 
 def _viewed(array: np.ndarray, dtype: Any) -> Any:
     if is_key(dtype):
-        return jax.random.wrap_key_data(array, impl=generator_of(dtype))
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=generator_of(dtype))
     if dtype.kind == "c" and array.dtype == np.finfo(dtype).dtype and array.shape[-1:] == (2,):
         return array.view(dtype)[..., 0]
     if array.dtype != np.uint8 or not _is_small(dtype):

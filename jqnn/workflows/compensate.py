@@ -63,7 +63,7 @@ def _rounded(
 
     groups = group_count(layer)
     codes, shift = compensated(weight, groups, inputs, pieces, ranges, settings.correct_bias)
-    if not np.isfinite(shift).all():
+    if not np.isfinite(np.asarray(shift)).all():
         raise ValueError(
             f"the inputs of layer {layer.layer!r} are too large for rounding: gptq, which squares "
             "them in float32. Give that layer rounding: nearest"

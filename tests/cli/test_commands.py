@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import jqnn
+from jqnn.cli.output import show
 from tests.models import linen_net, mlp, normal
 
 PICTURES = normal(0, 40, 8, 8, 3)
@@ -205,3 +206,8 @@ def test_demo(command):
     assert (status, report["integer_share"], report["float_ops"]) == (0, 1.0, 0)
     assert report["agreement"] > 0.99
     assert report["float_bytes"] > 3.5 * report["quantized_bytes"]
+
+
+def test_json_tells_the_worst_sqnr_from_the_best(capsys):
+    show({"layers": [{"sqnr_db": np.inf}, {"sqnr_db": -np.inf}]}, as_json=True)
+    assert json.loads(capsys.readouterr().out)["layers"] == [{"sqnr_db": None}, {"sqnr_db": "-inf"}]

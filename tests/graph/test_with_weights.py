@@ -106,6 +106,15 @@ def test_traced_weights_that_the_ranges_do_not_suit_give_nan():
     assert np.isnan(far).all()
 
 
+def test_traced_widths_that_do_not_exist_give_nan():
+    def outputs(bits):
+        qparams = jqnn.choose_qparams(PARAMS["conv"], symmetric=True, axis=-1, bits=bits)
+        return qmodel.with_weights({"conv": jqnn.quantize(PARAMS["conv"], qparams)})(PICTURES)
+
+    qmodel = quantized("w8a8")
+    assert np.isnan(jax.vmap(outputs)(jnp.int32([2, 12]))).all((1, 2)).tolist() == [False, True]
+
+
 def test_growth_adds_up_over_layers():
     def deep(params, x):
         for w in params:

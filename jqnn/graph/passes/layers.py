@@ -117,7 +117,11 @@ def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int], is_tied
     while (node := graph.sole_reader(value)) is not None:
         if node.op not in ("reshape", "convert") or not values.is_float(node.output):
             step = _affine_step(node, value, features, values)
-            if step is None or not np.isfinite(step).all() or (is_tied and np.any(step[0] != 1)):
+            if (
+                step is None
+                or not np.isfinite(np.stack(step)).all()
+                or (is_tied and np.any(step[0] != 1))
+            ):
                 break
             gain, shift = gain * step[0], shift * step[0] + step[1]
             has_bias |= node.op in ("add", "sub")
