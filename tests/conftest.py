@@ -1,9 +1,13 @@
+import os
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+# jqnn follows these kernels of PyTorch. Its AVX-512 ones break some ties in pools otherwise.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
