@@ -5,6 +5,7 @@ importer notes each such place, and the outputs of that example show it.
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -70,11 +71,15 @@ class Faults:
         """An output, where each faulty example is NaN, or else the lowest value of its type."""
         if isinstance(y, QTensor):
             return QTensor(self.shown(y.values), y.qparams)
-        for flag in self._flags:
-            is_by_example = flag.ndim == 1 and flag.shape == y.shape[:1]
-            mask = flag.reshape(flag.shape + (1,) * (y.ndim - 1)) if is_by_example else flag.any()
-            y = jnp.where(mask, _marker(y), y)
-        return y
+        if not self._flags:
+            return y
+        masks = (
+            flag.reshape(flag.shape + (1,) * (y.ndim - 1))
+            if flag.ndim == 1 and flag.shape == y.shape[:1]
+            else flag.any()
+            for flag in self._flags
+        )
+        return jnp.where(functools.reduce(jnp.logical_or, masks), _marker(y), y)
 
 
 def _marker(y: Array) -> np.ndarray:

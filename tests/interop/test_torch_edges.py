@@ -119,6 +119,7 @@ HIDDEN = {
     "a number": lambda x: x * min(1.0, 200.0 / x.shape[0]),
     "a count": lambda x: (x + 1, x - 1)[x.shape.numel() > 400],
     "len": lambda x: -x if len(x) > 50 else x,
+    "one length": lambda x: -x if len(x) in (51, 77) else x,
 }
 
 

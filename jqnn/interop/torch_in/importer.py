@@ -159,7 +159,7 @@ class _Importer:
             metadata=metadata,
         )
         if any(map(export.is_symbolic_dim, formulas.reads)):
-            for sizes in far_sizes(solve(symbolic, self._shapes), constraints):
+            for sizes in far_sizes(solve(symbolic, self._shapes), constraints, self.first.literals):
                 self._require_same_steps(formulas, sizes)
         return model
 

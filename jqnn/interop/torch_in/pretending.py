@@ -6,7 +6,7 @@ not give. PyTorch still computes at the example's sizes, so a size of thousands 
 """
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jax import export
@@ -16,11 +16,13 @@ from jqnn.graph.jaxpr import plain
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
 from jqnn.interop.torch_in.steps import Run, Step, Value, leaves
 
-_GOALS = (1, 11, 37, 101, 331, 1009, 65537)
+_GOALS = (1, 11, 37, 100, 360, 1024, 65537)
 
 
-def far_sizes(example: Mapping[str, int], constraints: Sequence[str]) -> list[dict[str, int]]:
-    """Sizes from the least to very large ones, each as near to its goal as the constraints let."""
+def far_sizes(
+    example: Mapping[str, int], constraints: Sequence[str], named: Collection[int]
+) -> list[dict[str, int]]:
+    """From the least sizes to very large ones, and the `named`, as far as the constraints let."""
     bounds, found = list(map(Dim, constraints)), [dict(example)]
 
     def moved(sizes: dict[str, int], name: str, goal: int) -> int:
@@ -31,7 +33,7 @@ def far_sizes(example: Mapping[str, int], constraints: Sequence[str]) -> list[di
 
         return way[max(0, bisect.bisect(way, False, key=fails) - 1)]
 
-    for goal in _GOALS:
+    for goal in sorted({*_GOALS, *(n for n in named if 0 < n < _GOALS[-1])}):
         sizes = dict(example)
         for name in (*example, *example):  # again, for a size that another one held back
             sizes[name] = moved(sizes, name, goal)

@@ -189,6 +189,13 @@ class _Recorder:
 
     def report(self, use: str, *operands: Any) -> None:
         self.run.steps.append(Step(SIZE_USE + use, self._node(), operands))
+        frame = inspect.currentframe() if use in ("len", "int") else None
+        while frame is not None and frame.f_code is not record.__code__:
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jqnn", "torch"):
+                self.run.literals.update(
+                    n for n in leaves(frame.f_code.co_consts) if type(n) is int
+                )
+            frame = frame.f_back
 
     def real_size(self, number: int) -> int:
         self.run.sizes.append(number)

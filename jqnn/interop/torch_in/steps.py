@@ -56,6 +56,7 @@ class Run:
     constants: dict[Value, Any] = dataclasses.field(default_factory=dict)  # the module's tensors
     refusals: list[Refusal] = dataclasses.field(default_factory=list)
     sizes: list[int] = dataclasses.field(default_factory=list)  # that its code read or computed
+    literals: set[int] = dataclasses.field(default_factory=set)  # near a size made a plain int
     outputs: Any = None
 
 
