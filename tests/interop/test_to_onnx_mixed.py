@@ -127,7 +127,8 @@ def test_weight_only_layers_keep_their_size_and_their_float_input(preset, rng, t
 
 def test_the_quick_file_keeps_4_bit_weights_packed_in_external_data(rng, tmp_path):
     w, x = normal(rng, 256, 65), normal(rng, 4, 256)
-    qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "w4")
+    bias = normal(rng, 1, 65)
+    qmodel = jqnn.quantize_model(lambda x: jax.nn.relu(x @ w + bias), [x], "w4")
     exported = Exported(qmodel, tmp_path, external_data=True, exact=False)
     assert jqnn.compare(qmodel(x), exported(x)[0]).sqnr_db > 35  # its input is rounded to int8
     assert exported.kernels["MatMulNBits"] == 1

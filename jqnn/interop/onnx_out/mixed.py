@@ -180,9 +180,11 @@ def _on_reals(
         kernel = w("reshape", columns, shape=_kernel_shape(x, rows, window, geometry))
         return w("conv", x, kernel, None, geometry=geometry, dtype="float32", precision=None)
     left, right, shaped = contractions.matrices(w, x, columns, (((x.ndim - 1,), (0,)), ((), ())))
+    y = product_of(w.emit("MatMul", unfused(w, left), right), left, right)
     if rows.suits_nbits and not w.exact:
         w.float_reasons[""] += _ROUNDS_INPUT
-    return shaped(product_of(w.emit("MatMul", unfused(w, left), right), left, right))
+        y = w.fenced(y, "MatMul")  # joined to the next step, it would decode its weights each run
+    return shaped(y)
 
 
 def _sums(w: Writer, x: _Rounded, rows: Rows) -> Tensor:

@@ -8,6 +8,7 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT
+from jqnn.interop.onnx_out.moves import sliced
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET, Tensor, carried, constant
 from jqnn.interop.onnx_out.writer import Writer
 
@@ -34,8 +35,9 @@ class Rows:
 
     def columns(self, w: Writer) -> Tensor:
         """The real values as `(depth, out)`."""
-        is_native = self.format.name.startswith(_NATIVE) and not (w.exact and self.suits_nbits)
-        if self.is_table or not is_native:
+        if w.exact and self.suits_nbits:
+            return self._folded(w)
+        if self.is_table or not self.format.name.startswith(_NATIVE):
             return w("transpose", self.reals(w), order=(1, 0))
         out, dtype = (
             self.q.shape[0],
@@ -50,6 +52,21 @@ class Rows:
         codes = np.asarray(self.q.values).T.astype(dtype)
         name = w.emit("DequantizeLinear", codes, *leaves[: 1 + self.format.is_integer], **layout)
         return Tensor(name, codes.shape, FLOAT, (0, 1))
+
+    def _folded(self, w: Writer) -> Tensor:
+        """`columns` in few steps, since ONNX Runtime holds the result of each while it loads."""
+        out, depth = self.q.shape
+        block = min(self.block or depth, depth)
+        codes = np.pad(np.asarray(self.q.values).T, ((0, -depth % block), (0, 0)))
+        codes = codes.reshape((-1, block, out) if self.block else (depth, out))
+        y = w.cast(codes.astype(self.format.dtype), FLOAT)
+        zero_point, scale = (
+            x.T[:, None] if self.block else x.T for x in (self.zero_point, self.scale)
+        )
+        if zero_point.any():
+            y = w.emit("Sub", y, w.cast(zero_point.astype(self.format.dtype), FLOAT))
+        reals = Tensor.of(w.emit("Mul", y, scale.astype(FLOAT)), codes).replace(dtype=FLOAT)
+        return sliced(w, w("reshape", reals, shape=(codes.size // out, out)), {0: (0, depth)})
 
     def reals(self, w: Writer, ids: Tensor | None = None) -> Tensor:
         """The real values, or only those of the rows `ids`, in plain arithmetic."""
