@@ -43,6 +43,7 @@ def integers(x):
         *(lax.select_n(wide % 3, x, -x, x * 2), lax.bitcast_convert_type(n, jnp.uint8)),
         *(jnp.pad(mask, 1), jnp.pad(n.astype(jnp.int16), 1), wide @ wide[0, 0].T, mask.argmax(1)),
         lax.reduce_window(n, np.int8(127), lax.min, (1, 2, 2, 1), (1, 1, 1, 1), "SAME"),
+        lax.reduce_window(wide, 0, lax.add, (1, 2, 3, 1), (1, 1, 2, 1), "SAME"),
     ]
 
 

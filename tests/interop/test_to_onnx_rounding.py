@@ -20,10 +20,11 @@ from tests.models import normal
 # Scales in simple ratios put many results on and beside ties.
 SOURCE, OTHER, OUT = QParams(0.03, -7), QParams(0.045, 20), QParams(0.06, 11)
 SQUARES = Pooling((1, 2, 2, 1), (1, 1, 1, 1), ((0, 0), (1, 0), (0, 1), (0, 0)), (1,) * 4)
-QUICK = ("litert", "torch-fbgemm")
-NUMERICS = [
-    pytest.param(name, marks=() if name in QUICK else pytest.mark.thorough) for name in RUNTIMES
-]
+
+
+def but_thorough(*quick):
+    """Every runtime, of which only these are in the default run."""
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.thorough) for n in RUNTIMES]
 
 
 def exported(function, folder, shape="b, 6, 5, 8"):
@@ -33,7 +34,7 @@ def exported(function, folder, shape="b, 6, 5, 8"):
     return Exported(build(model, (CODES,), (shape,), metadata={}), folder)
 
 
-@pytest.mark.parametrize("numerics", NUMERICS)
+@pytest.mark.parametrize("numerics", but_thorough("onnx", "litert"))
 def test_layers(numerics, tmp_path):
     ops, bias = IntegerOps(numerics), normal(1, 4)
     kernel, matrix = weights(3, 3, 8, 4, symmetric=True, axis=3), weights(8, 4)
@@ -44,6 +45,7 @@ def test_layers(numerics, tmp_path):
             ops.conv(q, kernel, bias, OUT, SAME, activation="relu"),
             ops.conv(q, whole, None, OUT, SAME),
             ops.conv(q, weights(3, 3, 8, 4, axis=3), bias, OUT, SAME),
+            ops.conv(q, weights(3, 3, 4, 4, axis=3), bias, OUT, SAME._replace(groups=2)),
             *(ops.linear(q, matrix, bias, OUT, activation=f) for f in (None, 0.1)),
             ops.matmul(q, other.transpose(0, 1, 3, 2), QParams(0.27)),
         ]
@@ -53,7 +55,7 @@ def test_layers(numerics, tmp_path):
     assert (result.float_layer_count, result.saturating, result.warnings) == (0, [], [])
 
 
-@pytest.mark.parametrize("numerics", [*NUMERICS[1:], "onnx"])
+@pytest.mark.parametrize("numerics", but_thorough("onnx", "torch-fbgemm"))
 def test_other_ops(numerics, tmp_path):
     ops = IntegerOps(numerics)
 

@@ -110,7 +110,7 @@ class Rounding:
         def of_tensors(*arrays: Any) -> Any:
             given = iter(arrays)
             filled = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            return function(*structure.unflatten(filled))
+            return function(*jax.tree.unflatten(structure, filled))
 
         return self.w.traced(of_tensors, *tensors)
 
