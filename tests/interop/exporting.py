@@ -18,6 +18,7 @@ FLOAT_LAYERS = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatM
 INTEGER_LAYER = re.compile("(Q|Quantize|QLinear)(Conv|Gemm|MatMul)|Integer")
 CONDITIONS = {
     "t >= 3": lambda b, t: t >= 3,
+    "b != 1": lambda b, t: b != 1,
     "t <= 2*b": lambda b, t: t <= 2 * b,
     "b*t >= 6": lambda b, t: b * t >= 6,
     "mod(t, 2) == 0": lambda b, t: t % 2 == 0,

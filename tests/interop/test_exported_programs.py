@@ -9,6 +9,9 @@ from jqnn.interop import to_stablehlo
 from tests.interop.exporting import Exported
 from tests.interop.random_programs import program
 
+# A random program may well compute a constant, and that must export too.
+pytestmark = pytest.mark.filterwarnings("ignore:a tensor after .* is constant")
+
 
 def seeds(count, quick):
     return [pytest.param(n, marks=() if n < quick else pytest.mark.thorough) for n in range(count)]

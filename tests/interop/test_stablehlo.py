@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jqnn
+from jqnn.graph.dims import for_jax
 from jqnn.interop import to_stablehlo
 from jqnn.interop.building import build
 from tests import models
@@ -62,7 +63,7 @@ def test_a_call_fails_just_where_a_condition_does_not_hold(condition):
         else:
             with pytest.raises(ValueError, match="shape") as error:
                 restored.call(normal(0, b, t))
-            assert condition in f"{error.value} {error.value.__cause__}"
+            assert for_jax(condition) in f"{error.value} {error.value.__cause__}"
 
 
 def test_a_call_fails_on_sizes_that_do_not_fit_their_names():

@@ -5,6 +5,7 @@ and any other is traced to plain arithmetic. A layer keeps its integer sums.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -145,8 +146,12 @@ class Rounding:
             QTensor((codes + np.iinfo(x.dtype).min).astype(x.dtype), _as_tree(x.params))
             for x, codes in zip(operands, grids, strict=True)
         ]
-        table = np.asarray(self._run(*every, _as_tree(out)))
-        is_kept = np.array_equal(table, self._run(*every, _as_tree(out), numerics="onnx-qdq"))
+        # Compiled, as the model is: XLA may round a function otherwise than its steps alone do.
+        table, in_runtime = (
+            np.asarray(jax.jit(functools.partial(self._run, numerics=name))(*every, _as_tree(out)))
+            for name in (self.options["numerics"], "onnx-qdq")
+        )
+        is_kept = np.array_equal(table, in_runtime)
         if is_kept and (is_arithmetic or self._is_clear_of_ties(every, _as_tree(out))):
             return y
         w.float_reasons.clear()
