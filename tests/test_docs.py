@@ -8,7 +8,7 @@ import pytest
 import jqnn
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 SAMPLES = {
     name: samples
     for name, page in PAGES.items()
