@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
+import math
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from jqnn.graph.dims import Dim, Sizes, names_in, resolve
+from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, resolve
 from jqnn.graph.ir import Node
 from jqnn.graph.jaxpr.comparisons import Equality, watching
 from jqnn.graph.random_ops import is_key
@@ -19,8 +23,9 @@ from jqnn.graph.run import Runner
 from jqnn.graph.trace import Traceable, Traced, symbolic_shapes, trace
 
 # Each check costs a trace, and perhaps a run. What is beyond these limits is refused unchecked.
-_MOST_CHECKS = 16
-_LARGEST_SIZE = 256
+_MOST_CHECKS = 128
+_LARGEST_SIZE = 8192
+_MOST_INPUT_VALUES = 1 << 24
 # The mean relative difference of two traces of one function, by the bytes of its narrowest float.
 _ROUNDING = {2: 1e-2, 4: 1e-4}
 
@@ -38,12 +43,12 @@ def trace_open(
     results = [names_in(traced.values.shape(value)) for value in traced.graph.outputs]
     empty = [(name, "0") for name in sizes if not all(name in names for names in results)]
     equalities = list(dict.fromkeys(equalities + empty))
-    checker = _Checker(model, traced, leaves, equalities)
+    checker = _Checker(model, traced, leaves)
     specs, given = symbolic_shapes(signature)
     added = [
         Dim(" != ".join(equality))
         for equality in equalities
-        if not checker.is_harmless(equality, specs, given, sizes)
+        if not checker.is_harmless(equality, specs, given, sizes, equalities)
     ]
     if not all(constraint.evaluate(sizes) for constraint in added):
         raise other_branch(batch, (leaf.shape for leaf in leaves))
@@ -64,7 +69,7 @@ def require_same_branches(
     sizes = traced.signature.sizes([leaf.shape for leaf in leaves])
     if sizes:
         fixed = trace(model, traced.signature.arguments.unflatten(leaves))
-        if not _agree(traced, fixed, sizes, leaves):
+        if not _agree(traced, fixed, sizes, [leaves]):
             raise other_branch(batch, (leaf.shape for leaf in leaves))
 
 
@@ -93,18 +98,25 @@ def _watched_trace(
 
 
 class _Checker:
-    def __init__(
-        self, model: Traceable, traced: Traced, leaves: list[Any], known: Collection[Equality]
-    ) -> None:
+    def __init__(self, model: Traceable, traced: Traced, leaves: list[Any]) -> None:
         self._model, self._traced, self._leaves = model, traced, leaves
-        self._known, self._checks_left = known, _MOST_CHECKS
+        self._checks_left = _MOST_CHECKS
 
     def is_harmless(
-        self, equality: Equality, specs: Any, constraints: list[str], sizes: Sizes
+        self,
+        equality: Equality,
+        specs: Any,
+        constraints: list[str],
+        sizes: Sizes,
+        known: list[Equality],
     ) -> bool:
-        """Whether the model, traced with the equality assumed, gives the same results."""
+        """Whether the model, traced with the equality assumed, gives the same results.
+
+        That includes the tests which the code only reaches then. Those in `known` are checked
+        by themselves.
+        """
         condition = Dim(" == ".join(equality))
-        solutions = list(_solutions([condition, *map(Dim, constraints)], sizes))
+        solutions = [*itertools.islice(_solutions([condition, *map(Dim, constraints)], sizes), 2)]
         if not solutions or not self._checks_left:
             return False
         self._checks_left -= 1
@@ -112,21 +124,31 @@ class _Checker:
         assumed = _as_constraint(equality) if len(solutions) > 1 or len(condition.names) > 1 else []
         if not assumed:
             pinned = re.compile(rf"\b({'|'.join(condition.names)})\b")
-            specs = jax.tree.map(lambda spec: pinned.sub(lambda m: str(sizes[m[0]]), spec), specs)
+            pin = functools.partial(pinned.sub, lambda match: str(sizes[match[0]]))
+            specs, known = jax.tree.map(pin, (specs, known))
         signature = self._traced.signature
-        shapes = (resolve(each.shape, sizes) for each in signature.types)
+        shapes = [resolve(each.shape, sizes) for each in signature.types]
+        if sum(map(math.prod, shapes)) > _MOST_INPUT_VALUES + sum(x.size for x in self._leaves):
+            return False
         try:
             leaves = list(map(_resized, self._leaves, shapes))
             args, constraints = signature.arguments.unflatten(leaves), [*constraints, *assumed]
             other, further = _watched_trace(self._model, args, specs, constraints)
-            agrees = _agree(self._traced, other, sizes, leaves)
+            agrees = _agree(self._traced, other, sizes, _varied(leaves))
+            known = _respelled(known, constraints)
         except Exception:  # the model's own code can raise anything
             return False
         return agrees and all(
-            self.is_harmless(each, specs, constraints, sizes)
+            self.is_harmless(each, specs, constraints, sizes, known + further)
             for each in further
-            if each not in self._known
+            if each not in known
         )
+
+
+def _respelled(equalities: list[Equality], constraints: list[str]) -> list[Equality]:
+    """As a trace under these constraints writes them."""
+    scope = export.SymbolicScope(tuple(map(for_jax, constraints)))
+    return jax.tree.map(lambda side: str(*export.symbolic_shape(side, scope=scope)), equalities)
 
 
 def _solutions(conditions: Sequence[Dim], near: Sizes) -> Iterator[Sizes]:
@@ -159,15 +181,37 @@ def _resized(x: Any, shape: tuple[int, ...]) -> Any:
     return x
 
 
-def _agree(a: Traced, b: Traced, sizes: Sizes, inputs: list[Any]) -> bool:
+def _varied(inputs: list[Any]) -> Iterator[list[Any]]:
+    """The data, then noise, since an empty cache or a mask of ones can make two branches agree."""
+    random = np.random.default_rng(0)
+
+    def noise(x: Any, gain: float) -> Any:
+        if is_key(x.dtype) or not x.size:
+            return x
+        x = np.asarray(x)
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            y = random.normal(0, gain * max(1, float(np.median(abs(x)))), x.shape)
+            return (y if np.any(x.real < 0) else abs(y)).astype(x.dtype)
+        low, high = min(int(x.min()), 0), max(int(x.max()), 1)
+        y = random.integers(low, high, x.shape, endpoint=True)
+        y.flat[0] = low if x.flat[0] == high else high
+        return y.astype(x.dtype)
+
+    yield inputs
+    yield from ([noise(x, gain) for x in inputs] for gain in (1, 100))
+
+
+def _agree(a: Traced, b: Traced, sizes: Sizes, batches: Iterable[list[Any]]) -> bool:
     if a.signature.results != b.signature.results:
         return False
     if _steps(a, sizes) == _steps(b, sizes):
         return True
     floats = [t.dtype for v, t in enumerate(a.values.types) if t.dtype and a.values.is_float(v)]
     rounding = _ROUNDING[min([4, *(dtype.itemsize for dtype in floats)])]
-    pairs = zip(_outputs(a, sizes, inputs), _outputs(b, sizes, inputs), strict=True)
-    return all(_is_near(x, y, rounding) for x, y in pairs)
+    first, second = _compiled(a, sizes), _compiled(b, sizes)
+    pairs = (pair for x in batches for pair in zip(first(x), second(x), strict=True))
+    with jax.debug_nans(False):
+        return all(_is_near(np.asarray(x), np.asarray(y), rounding) for x, y in pairs)
 
 
 def _is_near(x: np.ndarray, y: np.ndarray, rounding: float) -> bool:
@@ -203,10 +247,9 @@ def _steps(traced: Traced, sizes: Sizes) -> list[Any]:
     return [*steps, *map(known, traced.graph.outputs)]
 
 
-def _outputs(traced: Traced, sizes: Sizes, inputs: list[Any]) -> list[np.ndarray]:
-    def run(constants: Any, *inputs: Any) -> list[Any]:
+def _compiled(traced: Traced, sizes: Sizes) -> Callable[[list[Any]], list[Any]]:
+    def run(constants: Any, inputs: list[Any]) -> list[Any]:
         results = Runner(constants, sizes).run(traced.graph, *inputs)
         return [jax.random.key_data(y) if is_key(y.dtype) else y for y in results]
 
-    with jax.debug_nans(False):
-        return list(map(np.asarray, jax.jit(run)(traced.values.constants, *inputs)))
+    return functools.partial(jax.jit(run), traced.values.constants)

@@ -12,7 +12,6 @@ from flax import linen as nn
 from jax import export
 
 import jqnn
-from jqnn.graph.jaxpr.comparisons import watching
 from jqnn.workflows.models import traceable
 from jqnn.workflows.shapes import Tracer
 from tests.models import normal, weight
@@ -32,6 +31,7 @@ def centred(x):
 class Settings:
     def __init__(self):
         self.gains = {2: -1, 7: 3}
+        self.by_mode = {"test": {"gains": {7: 3}}}
 
 
 SETTINGS = Settings()
@@ -63,6 +63,7 @@ def test_a_branch_for_one_row():
         (lambda n: -1 if n in (2, 100) else 1, [2, 100]),
         (lambda n: -1 if n in {1, 7} else 1, [1, 7]),
         (lambda n: SETTINGS.gains.get(n, 1), [2, 7]),
+        (lambda n, mode="test": SETTINGS.by_mode[mode]["gains"].get(n, 1), [7]),
         (lambda n: 1 if n % 2 else -1, [2, 100]),
         (lambda n: 1 if n - 1 else -1, [1]),
         (lambda n: -1 if n % 50 == 0 else 1, [100]),
@@ -77,13 +78,20 @@ def test_ways_to_test_a_size(gain, refused):
     assert refused_sizes(model, qmodel, {n: X[:n] for n in (1, 2, 7, 100)}) == refused
 
 
-def test_sizes_that_matter_only_together():
+@pytest.mark.parametrize(
+    "is_special",
+    [
+        lambda batch, height, width: height == width and batch == 3,
+        lambda *sizes: sizes[1:] == (2, 2),
+        lambda *sizes: not any(size - 2 for size in sizes[1:]),
+    ],
+)
+def test_sizes_that_matter_only_together(is_special):
     def model(x):
-        batch, height, width, _ = x.shape
-        return mlp(x) * (-1 if height == width and batch == 3 else 1)
+        return mlp(x) * (-1 if is_special(*x.shape[:3]) else 1)
 
     qmodel = jqnn.quantize_model(model, [normal(0, 8, 4, 5, 16)], shapes="b, h, w, 16")
-    inputs = {shape: normal(1, *shape, 16) for shape in [(3, 2, 2), (3, 2, 4)]}
+    inputs = {shape: normal(1, *shape, 16) for shape in [(3, 2, 2), (3, 3, 4)]}
     assert refused_sizes(model, qmodel, inputs) == [(3, 2, 2)]
 
 
@@ -123,6 +131,69 @@ def test_branches_that_change_nothing_refuse_nothing():
     assert refused_sizes(model, qmodel, {t: normal(1, 8, t, 16) for t in (1, 4, 5)}) == []
 
 
+def masked_mean(x, mask):
+    y = mlp(x) if x.shape[1] == 1 else mlp(x) * mask[..., None]
+    return y.mean(1)
+
+
+def idle_clip(x, _):
+    return mlp(x if x.shape[1] == 1 else jnp.clip(x, -50, 50))
+
+
+def shifted(x, past):
+    return mlp(x if x.shape[1] == 1 else x + past.astype("float32"))
+
+
+@pytest.mark.parametrize(
+    ("model", "idle", "spec"),
+    [
+        (masked_mean, np.ones((8, 5), "float32"), "b, t"),
+        (idle_clip, np.int32(0), ""),
+        (shifted, np.int32(0), ""),
+    ],
+)
+def test_branches_that_agree_only_on_the_calibration_data(model, idle, spec):
+    x = normal(0, 8, 5, 16)
+    qmodel = jqnn.quantize_model(model, [(x, idle)], shapes=("b, t, 16", spec))
+    with pytest.raises(ValueError, match="needs t != 1"):
+        qmodel(x[:, :1], idle[:, :1] if spec else idle)
+
+
+def padded_to(length):
+    return lambda x: mlp(jnp.pad(x, ((0, 0), (0, length(x.shape[1])), (0, 0)))).mean(1)
+
+
+def pyramid(x):
+    for _ in range(3):
+        x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, (2 - x.shape[2] % 2) % 2), (0, 0)))
+        x = nn.max_pool(x, (2, 2), (2, 2), "SAME")
+    return mlp(x).mean((1, 2))
+
+
+NAMES = dict.fromkeys(range(1000), "a class")
+
+
+def with_a_memo(x):
+    memo = {}
+    gain = memo.setdefault(x.shape[1], 2.0)
+    return mlp(x).mean(1) * gain * len(NAMES[0])
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes", "constraints"),
+    [
+        (padded_to(lambda t: 600 - t), "b, t, 16", ["t <= 600"]),
+        (padded_to(lambda t: -t % 320), "b, t, 16", []),
+        (with_a_memo, "b, t, 16", []),
+        pytest.param(pyramid, "b, h, w, 16", [], marks=pytest.mark.thorough),
+    ],
+)
+def test_arithmetic_on_sizes_refuses_nothing(model, shapes, constraints):
+    x = normal(0, 2, *(8,) * (shapes.count(",") - 1), 16)
+    traced = Tracer(traceable(model, None), shapes, constraints).for_batch(0, (x,))
+    assert list(map(str, traced.signature.constraints)) == constraints
+
+
 def test_every_copy_of_the_model_refuses(tmp_path):
     qmodel = jqnn.quantize_model(centred, [X])
     jqnn.save(qmodel, tmp_path / "model.jqnn")
@@ -152,6 +223,8 @@ def test_symbolic_sizes_have_to_meet_the_constraints():
 
 def test_jax_still_shows_its_comparisons():
     """The canary: JAX does not promise that these are calls of Python functions."""
+    from jqnn.graph.jaxpr.comparisons import watching
+
     (n,), before = export.symbolic_shape("n"), sys.gettrace()
     with watching(n) as found:
         answers = [n == 3, n != 4, n > 0, bool(n % 2), n in {5, 6}, n + 1 == 0]

@@ -6,6 +6,7 @@ Python's tracing hook, for this thread and for one call of the model.
 """
 
 import contextlib
+import dis
 import itertools
 import numbers
 import sys
@@ -31,7 +32,7 @@ _ARITHMETIC = tuple(
 )
 # These are written for open sizes.
 _TRUSTED = frozenset({"jax", "jqnn", *sys.stdlib_module_names})
-_ATTRIBUTE_DEPTH = 3
+_LOOK_UP_DEPTH = 4  # of attributes and nested dicts
 
 
 @contextlib.contextmanager
@@ -99,13 +100,20 @@ def _can_be_zero(size: Any) -> bool:
 
 
 def _keys_in_reach(frame: FrameType) -> list[int]:
-    """The integer keys of the sets and dicts in which the code may be looking a size up."""
-    code = frame.f_code
-    objects = [*code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
-    newest = objects
-    for _ in range(_ATTRIBUTE_DEPTH):
-        spaces = (getattr(y, "__dict__", {}) for x in newest for y in (x, type(x)))
-        newest = [space[name] for space in spaces for name in code.co_names if name in space]
+    """The integer keys of the sets and dicts in which the current line may be looking a size up."""
+    steps = {step.offset: step for step in dis.get_instructions(frame.f_code)}
+    lines = {offset: step.positions or dis.Positions() for offset, step in steps.items()}
+    now = lines[max(offset for offset in steps if offset <= frame.f_lasti)]
+    span = range(now.lineno or 0, (now.end_lineno or sys.maxsize) + 1)
+    words = jax.tree.leaves([steps[at].argval for at in steps if (lines[at].lineno or 0) in span])
+    names = [word for word in words if isinstance(word, str)]
+    objects, newest = words, [frame.f_locals, frame.f_globals]
+    for depth in range(_LOOK_UP_DEPTH):
+        spaces = [getattr(y, "__dict__", {}) for x in newest for y in (x, type(x))]
+        nested = [y for x in newest if depth and isinstance(x, dict) for y in x.values()]
+        spaces += [x for x in newest if isinstance(x, Mapping)]
+        newest = [space[name] for space in spaces for name in names if name in space]
+        newest += [x for x in nested if isinstance(x, Mapping | Set)]
         objects = objects + newest
     keys = (key for x in objects if isinstance(x, Mapping | Set) for key in x)
     parts = (part for key in keys for part in (key if isinstance(key, tuple) else (key,)))
