@@ -24,23 +24,27 @@ from jqnn.graph.run import kind
 from jqnn.numerics.exact import as_float
 
 _MOST_GROWTH = 0.25  # of one output channel, and of all the layers together
+_MOST_SHIFT = 3.0  # of a channel's sum, in norms: about as many deviations of its output
 _LEAST_SIZE = 0.5  # halving a tensor wastes one bit of its range
 _SPAN = 5  # the place of a mixed layer's range among its inputs
 
 
 def suits_ranges(
-    graph: Graph, constants: Mapping[int, Any], weights: Mapping[str, Any]
+    graph: Graph, constants: Mapping[int, Any], weights: Mapping[str, tuple[Any, Any]]
 ) -> Array | None:
-    """Refuses weights that do not. For traced ones it gives the answer, as a traced scalar."""
+    """Refuses weights that do not. For traced ones it gives the answer, as a traced scalar.
+
+    `weights` has each changed layer's calibrated weight and its new one.
+    """
     layers, ranged = Layers(graph, constants, {}), _before_ranges(graph, constants)
     held = {node.layer: values[0] for node, values in held_by_layers(graph)}
     answers, total = [], jnp.float32(1)
     with jax.ensure_compile_time_eval():
-        for name, new in weights.items():
+        for name, (old, new) in weights.items():
             layer = layers[name]
             if held[name] not in ranged and layer.input_shift is None:
                 continue
-            is_near, growth = _drift(layer.weight, new)
+            is_near, growth = _drift(old, new)
             if held[name] in ranged:
                 total *= 1 + growth
                 is_near &= total <= 1 + _MOST_GROWTH
@@ -88,6 +92,10 @@ def _drift(old: QTensor | Array, new: QTensor | Array) -> tuple[Array, Array]:
     allowed = _MOST_GROWTH * jnp.maximum(sizes, jnp.median(sizes))
     is_large = (jnp.linalg.norm(jnp.abs(b) + slack) >= _LEAST_SIZE * norm) | jnp.all(b == 0)
     is_near = jnp.all(jnp.linalg.norm(excess, axis=0) <= allowed) & is_large
+    # Inputs of one sign add up every change of one sign, however small each is.
+    shift = jnp.sum(b - jnp.clip(b, a - slack, a + slack), axis=0)
+    room = _MOST_SHIFT * jnp.maximum(sizes, jnp.median(sizes)) + jnp.abs(a.sum(0))
+    is_near &= jnp.all(jnp.abs(shift) <= room)
     return is_near, jnp.sum(excess * a) / jnp.where(norm > 0, norm, 1) ** 2
 
 

@@ -53,6 +53,9 @@ class QModel:
     weights only through `with_weights`.
     """
 
+    # For layers that `with_weights` has changed, the weights that the ranges were made for.
+    _calibrated: Mapping[str, Any] = MappingProxyType({})
+
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
         held = {value: constants[value] for value in program.constants}
@@ -87,15 +90,21 @@ class QModel:
         outputs are NaN instead.
         """
         program, constants = parts(self)
-        changed = {**constants, **Layers(program.graph, constants, {}).stored(weights)}
-        if (suits := drift.suits_ranges(program.graph, constants, weights)) is not None:
+        layers = Layers(program.graph, constants, {})
+        changed = {**constants, **layers.stored(weights)}
+        present = {name: layers[name].weight for name in (*self._calibrated, *weights)}
+        calibrated = {**present, **self._calibrated}
+        pairs = {name: (calibrated[name], weights.get(name, w)) for name, w in present.items()}
+        if (suits := drift.suits_ranges(program.graph, constants, pairs)) is not None:
             inputs = program.signature.example_inputs()
             outputs = jax.eval_shape(lambda model, *x: model._run(x), _abstract(self), *inputs)
             defined = (value for node in program.graph.walk() for value in node.outputs)
             flag = 1 + max(*defined, *program.graph.inputs, *constants)
             graph = drift.with_nan_outputs(program.graph, list(map(checks.is_float, outputs)), flag)
             program, changed[flag] = dataclasses.replace(program, graph=graph), ~suits
-        return QModel(program, changed)
+        model = QModel(program, changed)
+        model._calibrated = calibrated
+        return model
 
     @property
     def nbytes(self) -> int:
@@ -230,9 +239,14 @@ def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Arra
 
 @jax.jit
 def _layer_outputs(model: QModel, *inputs: Array) -> list[Any]:
-    outputs: dict[str, Any] = {}
-    model._run(inputs, lambda node, _, results: outputs.update({node.layer: results}))
-    return [outputs[node.layer][0] for node in model._program.graph.nodes if node.layer]
+    outputs: dict[int, Any] = {}
+
+    def watch(node: Node, _: Any, results: list[Any]) -> None:
+        if node.layer or node.op == "nan_where":
+            outputs[node.output if node.layer else node.input] = results[0]
+
+    model._run(inputs, watch)
+    return [outputs[node.output] for node in model._program.graph.nodes if node.layer]
 
 
 _abstract = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -9,7 +9,7 @@ from jax import export
 
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values, on_host
-from jqnn.graph.dims import Dim, for_jax, is_fixed
+from jqnn.graph.dims import Dim, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
 from jqnn.graph.signature import Signature, solve
@@ -65,6 +65,10 @@ def trace(
     if BATCH in sizes and not constraints:
         sizes[BATCH] = 1
     bounds = tuple(map(Dim, constraints))
+    if unknown := names_in(bounds) - sizes.keys():
+        raise ValueError(
+            f"no shape is left with {min(unknown)!r}. If it equals other sizes, write them for it"
+        )
     signature = Signature(
         arguments, types, bounds, tuple(sizes.items()), jax.tree.structure(results)
     )

@@ -18,6 +18,7 @@ from jqnn.graph.trace import Traced
 from jqnn.workflows import diagnose
 from jqnn.workflows.distributed import Peers, Shards
 from jqnn.workflows.effects import require_effects
+from jqnn.workflows.look_ups import LookUps
 from jqnn.workflows.mixed_plan import needs_data
 from jqnn.workflows.plan import Plan, Planner, Purpose, compensated_layers
 from jqnn.workflows.probe import Needs, Probe, Statistics
@@ -82,6 +83,7 @@ class Calibrator:
                     raise
                 self._main = None  # the wider trace takes the earlier batches too
                 return self(batches, inputs, peers)
+            current.look_ups.require_within_tables(index, args)
             for place, probe in enumerate(current.probes):
                 new = probe(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
@@ -174,6 +176,7 @@ class _Stage:
 
     def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
         self.traced, planner = traced, Planner(traced, purpose)
+        self.look_ups = LookUps(traced)
         tracks = purpose == "training"  # it starts from a moving average of every tensor
         self.plans = [Plan(planner, recipe) for recipe in recipes]
         # Rounding codes to their own grid changes nothing, and lets the plans share a program.

@@ -20,6 +20,8 @@ from jqnn.numerics.exact import as_float
 
 # A mask lies beyond these, and so many times as far from 0 as any other value.
 _MASK_BELOW, _MASK_ABOVE, _MASK_GAP = -64.0, 8192.0, 10.0
+# Whatever the larger values are, those below such a gap are also measured without them.
+_GAP_FROM, _GAP = 16.0, 4.0
 _MOST_OFFSET = 4.0  # the power, over that of the variation, up to which an offset is all signal
 # Columns are measured apart where their power falls so far from the last or a group's first.
 _STEP, _SPAN = 16.0, 1024.0
@@ -79,8 +81,13 @@ def sums(exact: Array, results: Sequence[Array], rows: Any = None, is_layer: boo
     errors = [jnp.where(c, b, 0) - jnp.where(c, a, 0) for c, b in zip(counted, found, strict=True)]
 
     axes = [a.ndim - 1] if is_layer or a.ndim < 3 else [a.ndim - 1, 1]
+    views = [_columns(jnp.where(kept, a, 0), kept, errors, axis) for axis in axes]
+    if not is_layer:
+        small = kept & _below_gap(jnp.where(kept, abs(a), 0))
+        x, *own = (jnp.where(small, each, 0) for each in (a, *errors))
+        views.append(_columns(x, small, own, a.ndim - 1))
     return Sums(
-        tuple(_columns(jnp.where(kept, a, 0), kept, errors, axis) for axis in axes),
+        tuple(views),
         as_float(masked).sum(),
         jnp.stack([jnp.square(drift).sum() for drift in drifts]),
         *((0, 0) if is_layer else _choices(a, found[0], kept)),
@@ -118,6 +125,21 @@ def _masks(a: Array) -> Array:
     _, bound, _ = lax.while_loop(lambda s: s[2] & (s[0] > jnp.maximum(near, 0)), peeled, start)
     is_filled = (a.shape[-1] > 1) & ((size == top) | is_endless).all()  # a batch of padding
     return is_endless | (is_far & ((size >= bound) | is_filled))
+
+
+def _below_gap(size: Array) -> Array:
+    """The values under the lowest gap in their sizes, or none if there is no gap."""
+
+    def climbed(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        top = state[0]
+        reach = size.max(initial=0, where=size <= _GAP * top)
+        is_few = ((size > 0) & (size <= top)).sum() < _LEAST_VALUES
+        beyond = size.min(initial=jnp.inf, where=size > top)
+        return jnp.where(is_few, jnp.maximum(reach, beyond), reach), top
+
+    start = size.max(initial=0, where=size < _GAP_FROM), jnp.float32(-1)
+    top, _ = lax.while_loop(lambda state: state[0] > state[1], climbed, start)
+    return (size <= top) & (size > top).any()
 
 
 def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Columns:

@@ -13,7 +13,7 @@ from jqnn._text import table
 from jqnn._util import PathLike
 from jqnn.core import checks
 from jqnn.workflows import effects
-from jqnn.workflows.calibrate import Calibrator
+from jqnn.workflows.calibrate import Calibrator, keeps_samples
 from jqnn.workflows.models import traceable
 from jqnn.workflows.plan import Plan
 from jqnn.workflows.recipe import Recipe, Rule, Settings, as_recipe, dotted, overlaid, with_default
@@ -91,6 +91,8 @@ def sweep(
 
     def review(plans: Sequence[Plan]) -> None:
         _require_effects(changes, plans)
+        if sets is not None and not any(plan.has_ranges or keeps_samples(plan) for plan in plans):
+            raise ValueError("over['calibration'] has no effect: the recipe reads no data")
         recipes[:] = map(effects.pruned, plans)
 
     original, batches = traceable(model, variables), kept(batches)

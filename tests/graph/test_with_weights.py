@@ -125,6 +125,20 @@ def test_growth_adds_up_over_layers():
     qmodel = jqnn.quantize_model(deep, [normal(0, 64, 16)], variables=params)
     with pytest.raises(ValueError, match="is too far"):
         qmodel.with_weights({n: scaled(layer.weight, 1.2) for n, layer in qmodel.layers.items()})
+    (name, layer), (other, later), *_ = qmodel.layers.items()
+    grown = qmodel.with_weights({name: scaled(layer.weight, 1.2)})
+    for weights in ({name: scaled(layer.weight, 1.44)}, {other: scaled(later.weight, 1.2)}):
+        with pytest.raises(ValueError, match="is too far"):
+            grown.with_weights(weights)
+
+
+@pytest.mark.parametrize("change", [lambda w: w + 0.012, lambda w: np.maximum(w, 0)])
+def test_small_changes_of_one_sign_add_up(change):
+    w, last = weight(0, 512, 16), weight(1, 16, 4)
+    qmodel = jqnn.quantize_model(lambda x: x @ w @ last, [abs(normal(0, 64, 512))])
+    new = jqnn.quantize(change(w), jqnn.choose_qparams(change(w), symmetric=True, axis=-1))
+    with pytest.raises(ValueError, match="is too far"):
+        qmodel.with_weights({next(iter(qmodel.layers)): new})
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])

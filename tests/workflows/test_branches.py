@@ -221,6 +221,12 @@ def test_symbolic_sizes_have_to_meet_the_constraints():
         result()
 
 
+@pytest.mark.parametrize("constraint", ["t == b + 1", "u <= 3"])
+def test_a_constraint_on_a_size_that_no_shape_keeps(constraint):
+    with pytest.raises(ValueError, match=f"no shape is left with '{constraint[0]}'"):
+        jqnn.quantize_model(mlp, [normal(0, 4, 5, 16)], shapes="b, t, 16", constraints=[constraint])
+
+
 def test_jax_still_shows_its_comparisons():
     """The canary: JAX does not promise that these are calls of Python functions."""
     from jqnn.graph.jaxpr.comparisons import watching

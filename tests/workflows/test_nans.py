@@ -150,6 +150,44 @@ def test_a_look_up_that_asks_to_clamp():
     np.testing.assert_array_equal(qmodel(spoiled(TOKENS, 99)), qmodel(spoiled(TOKENS, 39)))
 
 
+def at_offset(x, offset):
+    return mlp(x + lax.dynamic_slice_in_dim(TABLE, offset, x.shape[0]))
+
+
+def test_a_window_past_a_table_of_positions():
+    def each(offsets):
+        return jax.vmap(at_offset)(X, offsets)
+
+    offsets = np.int32([0, 7, 32, 32, 5, 1])
+    qmodel = jqnn.quantize_model(each, [offsets], shapes="6")
+    assert_spoils_one(each, qmodel, offsets, spoiled(offsets, 33))
+    qmodel = jqnn.quantize_model(
+        at_offset, [(X[0], np.int32(3))], shapes=("t, 16", ""), constraints=["t <= 40"]
+    )
+    assert np.isfinite(qmodel(X[0, :5], 35)).all()
+    assert np.isnan(qmodel(X[0, :5], 36)).all()
+
+
+@pytest.mark.parametrize("name", ["index", "in a loop"])
+def test_calibration_data_that_relies_on_clamping_is_refused(name):
+    padded = np.where(TOKENS < 30, TOKENS, -100)
+    with pytest.raises(ValueError, match=r'batch 1 has an index past.*mode="clip"'):
+        jqnn.quantize_model(LOOK_UPS[name], [TOKENS, padded])
+
+
+def test_a_bad_index_that_the_model_discards():
+    def model(tokens):
+        return mlp(jnp.where(tokens[..., None] < 0, 0, jnp.asarray(TABLE)[tokens]))
+
+    padded = np.where(TOKENS < 30, TOKENS, -100)
+    assert jqnn.compare(model(padded), jqnn.quantize_model(model, [padded])(padded)).sqnr_db > 30
+
+
+def test_intermediates_in_floats_show_nan():
+    *_, last = jqnn.quantize_model(mlp, [X]).intermediates(spoiled(X, np.nan)).values()
+    assert np.isnan(last).any((1, 2)).tolist() == [False, False, True, False, False, False]
+
+
 def attend(x, cache):
     q, k, v = ((x @ w).reshape(*x.shape[:2], 2, 8) for w in (A, C, A.T))
     cache = cache.append(k, v)

@@ -58,6 +58,11 @@ def test_a_sweep_that_would_give_equal_rows_is_refused(recipe, key, values):
         sweep(recipe, {key: values})
 
 
+def test_a_sweep_over_data_that_the_recipe_never_reads_is_refused():
+    with pytest.raises(ValueError, match=r"over\['calibration'\] has no effect"):
+        sweep("w8", {"calibration": [[X[:8]], [X[8:]]]})
+
+
 def test_a_sweep_widens_the_type_for_more_bits():
     swept = sweep("w4", {"weights.bits": [4, 8]})
     weights = [quantized(recipe).layers["a"].weight for recipe in swept.recipes]

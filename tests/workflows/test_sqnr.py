@@ -88,6 +88,22 @@ def test_masks_are_left_out(places, level):
     assert figure(EXACT + mask, FOUND + mask) == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("offset", "level"),
+    [
+        (0, -50),
+        (0, 1000),
+        (-110, -1e3),
+        (0, -1e9 * np.linspace(0.5, 2, 64)[:, None]),
+        (0, -1e9 * np.random.default_rng(0).integers(1, 9, (64, 12))),
+    ],
+)
+def test_masks_of_any_level_do_not_flatter(offset, level):
+    masked = PLACES["by example"]
+    exact, found = (np.float32(np.where(masked, level, y + offset)) for y in (EXACT, FOUND))
+    assert figure(exact, found) == pytest.approx(db(EXACT[~masked], FOUND[~masked]), abs=0.5)
+
+
 def test_masks_that_add_up_or_fill_a_batch():
     first, second = PLACES["by example"], PLACES["causal"]
     mask = np.float32(-1e9) * first + np.float32(-1e9) * second

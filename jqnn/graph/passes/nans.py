@@ -15,7 +15,7 @@ import numpy as np
 
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values
-from jqnn.graph.dims import Shape, Size
+from jqnn.graph.dims import Dim, Shape, Size
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.op import Kind
 from jqnn.graph.passes import control
@@ -146,27 +146,24 @@ class _Masks:
         return self.builder.reshape(self.builder.transpose(mask, (*batch, *free, *inner)), placed)
 
     def _past_table(self, node: Node) -> int | None:
-        """Where a look-up's index is outside its table."""
+        """Where a look-up's row, or part of its window of rows, is outside its table."""
         values, options = self._values, node.options
         if not self._is_look_up(node):
             return None
         table, shape = values.shape(node.input), values.shape(node.output)
         if node.op == "dynamic_slice":
             picks = zip(node.operands[1:], table, options["sizes"], strict=True)
-            moving = ((i, n) for i, n, size in picks if size == 1 and i not in values.constants)
-            masks = (self._outside(index, length) for index, length in moving)
+            masks = (self._outside(*pick) for pick in picks if pick[0] not in values.constants)
             return self._either(self.builder.reshape(mask, (1,) * len(shape)) for mask in masks)
         (offsets, _, indexed, *_), indices = options["axes"], node.operands[1]
         *lead, count = values.shape(indices)
         found = []
         for place, axis in enumerate(indexed):
-            if options["sizes"][axis] == 1:
-                ranges = (*((0, size, 1) for size in lead), (place, place + 1, 1))
-                like = Type((*lead, 1), values.dtype(indices))
-                index = indices
-                if count != 1:
-                    index = self.builder.emit("slice", [indices], like, ranges=ranges)
-                found.append(self._outside(index, table[axis]))
+            ranges = (*((0, size, 1) for size in lead), (place, place + 1, 1))
+            index, like = indices, Type((*lead, 1), values.dtype(indices))
+            if count != 1:
+                index = self.builder.emit("slice", [indices], like, ranges=ranges)
+            found.append(self._outside(index, table[axis], options["sizes"][axis]))
         placed = [1 if axis in offsets else size for axis, size in enumerate(shape)]
         return self._either(self.builder.reshape(mask, placed) for mask in found)
 
@@ -181,13 +178,15 @@ class _Masks:
             return is_mapped_slice or node.options["mode"] == "promise_in_bounds"
         return node.op == "dynamic_slice"
 
-    def _outside(self, index: int, length: Size) -> int:
+    def _outside(self, index: int, length: Size, window: Size) -> int:
         shape, dtype = self._values.types[index]
         if dtype.itemsize < _INDEX.itemsize:  # which may not hold the length
             dtype = _INDEX
             index = self.builder.emit("convert", [index], Type(shape, dtype), dtype=str(dtype))
         below = self._emit("lt", [index, self._number(0, dtype)], shape)
-        beyond = self._emit("ge", [index, self._number(length, dtype)], shape)
+        is_known = isinstance(length, int) and isinstance(window, int)
+        last = length - window if is_known else Dim(f"{length} - ({window})")  # type: ignore[operator]
+        beyond = self._emit("gt", [index, self._number(last, dtype)], shape)
         return self._emit("bitwise_or", [below, beyond], shape)
 
     def _either(self, masks: Iterable[int | None]) -> int | None:
