@@ -107,7 +107,7 @@ def _keys_in_reach(frame: FrameType) -> list[int]:
     span = range(now.lineno or 0, (now.end_lineno or sys.maxsize) + 1)
     words = jax.tree.leaves([steps[at].argval for at in steps if (lines[at].lineno or 0) in span])
     names = [word for word in words if isinstance(word, str)]
-    objects, newest = words, [frame.f_locals, frame.f_globals]
+    objects, newest = words, list[Any]([frame.f_locals, frame.f_globals])
     for depth in range(_LOOK_UP_DEPTH):
         spaces = [getattr(y, "__dict__", {}) for x in newest for y in (x, type(x))]
         nested = [y for x in newest if depth and isinstance(x, dict) for y in x.values()]
