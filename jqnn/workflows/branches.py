@@ -117,28 +117,36 @@ class _Checker:
         """
         condition = Dim(" == ".join(equality))
         solutions = [*itertools.islice(_solutions([condition, *map(Dim, constraints)], sizes), 2)]
-        if not solutions or not self._checks_left:
+        if not solutions:
             return False
-        self._checks_left -= 1
-        sizes = solutions[0]
-        assumed = _as_constraint(equality) if len(solutions) > 1 or len(condition.names) > 1 else []
-        if not assumed:
-            pinned = re.compile(rf"\b({'|'.join(condition.names)})\b")
-            pin = functools.partial(pinned.sub, lambda match: str(sizes[match[0]]))
-            specs, known = jax.tree.map(pin, (specs, known))
-        signature = self._traced.signature
-        shapes = [resolve(each.shape, sizes) for each in signature.types]
-        if sum(map(math.prod, shapes)) > _MOST_INPUT_VALUES + sum(x.size for x in self._leaves):
-            return False
+        sizes, is_open = solutions[0], len(solutions) > 1 or len(condition.names) > 1
         try:
-            leaves = list(map(_resized, self._leaves, shapes))
-            args, constraints = signature.arguments.unflatten(leaves), [*constraints, *assumed]
-            other, further = _watched_trace(self._model, args, specs, constraints)
-            agrees = _agree(self._traced, other, sizes, _varied(leaves))
-            known = _respelled(known, constraints)
+            if is_open and (assumed := _as_constraint(equality)):
+                # Under an equality, JAX may spell one size in two ways and call them a mismatch.
+                with contextlib.suppress(TypeError):
+                    return self._agrees(specs, [*constraints, *assumed], sizes, known)
+            names = re.compile(rf"\b({'|'.join(condition.names)})\b")
+            pin = functools.partial(names.sub, lambda match: str(sizes[match[0]]))
+            left = [each for each in constraints if Dim(each).names - condition.names]
+            specs, left, known = jax.tree.map(pin, (specs, left, known))
+            return self._agrees(specs, left, sizes, known)
         except Exception:  # the model's own code can raise anything
             return False
-        return agrees and all(
+
+    def _agrees(
+        self, specs: Any, constraints: list[str], sizes: Sizes, known: list[Equality]
+    ) -> bool:
+        signature = self._traced.signature
+        shapes = [resolve(each.shape, sizes) for each in signature.types]
+        growth = sum(map(math.prod, shapes)) - sum(x.size for x in self._leaves)
+        self._checks_left -= 1
+        if self._checks_left < 0 or growth > _MOST_INPUT_VALUES:
+            return False
+        leaves = list(map(_resized, self._leaves, shapes))
+        args = signature.arguments.unflatten(leaves)
+        other, further = _watched_trace(self._model, args, specs, constraints)
+        known = _respelled(known, constraints)
+        return _agree(self._traced, other, sizes, _varied(leaves)) and all(
             self.is_harmless(each, specs, constraints, sizes, known + further)
             for each in further
             if each not in known

@@ -65,6 +65,7 @@ def test_a_branch_for_one_row():
         (lambda n: SETTINGS.gains.get(n, 1), [2, 7]),
         (lambda n, mode="test": SETTINGS.by_mode[mode]["gains"].get(n, 1), [7]),
         (lambda n: 1 if n % 2 else -1, [2, 100]),
+        (lambda n: -1 if n % 2 == 0 and n > 50 else 1, [2, 100]),
         (lambda n: 1 if n - 1 else -1, [1]),
         (lambda n: -1 if n % 50 == 0 else 1, [100]),
         (lambda n: -1 if (n, 16) == (2.0, 16) else 1, [2]),
@@ -170,6 +171,11 @@ def pyramid(x):
     return mlp(x).mean((1, 2))
 
 
+def with_a_crop(x):
+    y = jnp.repeat(nn.max_pool(x, (2,), (2,), "SAME"), 2, 1)
+    return mlp(x + (y if y.shape == x.shape else y[:, : x.shape[1]]))
+
+
 NAMES = dict.fromkeys(range(1000), "a class")
 
 
@@ -184,6 +190,7 @@ def with_a_memo(x):
     [
         (padded_to(lambda t: 600 - t), "b, t, 16", ["t <= 600"]),
         (padded_to(lambda t: -t % 320), "b, t, 16", []),
+        (with_a_crop, "b, t, 16", []),
         (with_a_memo, "b, t, 16", []),
         pytest.param(pyramid, "b, h, w, 16", [], marks=pytest.mark.thorough),
     ],
