@@ -181,7 +181,8 @@ def _half(x):
     return jax.nn.relu(x.astype(jnp.bfloat16) @ w) @ w
 
 
-PICTURES = normal(0, 8, 8, 8, 3)
+# Each has its own colour. Pooled noise is all offset, which a report does not count as signal.
+PICTURES = normal(0, 8, 8, 8, 3) + normal(1, 8, 1, 1, 3)
 FIRST = PICTURES.transpose(0, 3, 1, 2)
 CASES = {
     "nnx": lambda: (models.nnx_net(), None, PICTURES, "w8a8"),
