@@ -143,7 +143,8 @@ def _stored(
     if scales is None:
         return _written(held, new.astype(held.dtype), places), None
     new = new.astype(jnp.float32)
-    step = jnp.abs(new).max(-1) / _LARGEST_CODE
+    step = jnp.where(jnp.isnan(new), jnp.inf, jnp.abs(new)).max(-1) / _LARGEST_CODE
+    step = jnp.where(step < jnp.inf, step, jnp.nan)  # a maximum may pass over NaN itself
     codes = jnp.round(new / jnp.where(step > 0, step, 1)[..., None])
     codes = jnp.clip(codes, -_LARGEST_CODE, _LARGEST_CODE).astype(jnp.int8)
     return _written(held, codes, places), _written(scales, step, places)
