@@ -15,7 +15,7 @@ from jqnn.core import checks
 from jqnn.core.qparams import fitted, grid, spread
 from jqnn.data.examples import Arrays
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.mixed_ops import InputCoding, rescaled
+from jqnn.graph.mixed_ops import InputCoding, has_span, rescaled
 from jqnn.graph.op import Kind
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner, kind
@@ -169,8 +169,7 @@ def _in_scan(
 
 
 def _is_quantizer(node: Node) -> bool:
-    is_static = node.op in ("mixed.linear", "mixed.conv") and node.inputs[-1] is not None
-    return is_static or node.op == "quantize"
+    return has_span(node) or node.op == "quantize"
 
 
 def _range(node: Node, arguments: Sequence[Any]) -> tuple[Array, Array, Array, Array]:

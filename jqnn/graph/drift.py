@@ -17,6 +17,7 @@ from jqnn.core.qparams import QParams, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.layers import Layers, held_by_layers
+from jqnn.graph.mixed_ops import has_span
 from jqnn.graph.op import Kind
 from jqnn.graph.passes import control
 from jqnn.graph.passes.regions import reached
@@ -26,7 +27,6 @@ from jqnn.numerics.exact import as_float
 _MOST_GROWTH = 0.25  # of one output channel, and of all the layers together
 _MOST_SHIFT = 3.0  # of a channel's sum, in norms: about as many deviations of its output
 _LEAST_SIZE = 0.5  # halving a tensor wastes one bit of its range
-_SPAN = 5  # the place of a mixed layer's range among its inputs
 
 
 def suits_ranges(
@@ -75,7 +75,7 @@ def _before_ranges(graph: Graph, constants: Mapping[int, Any]) -> set[int]:
     for node in graph.walk():
         if kind(node) is Kind.INTEGER and isinstance(constants.get(node.inputs[-1]), QParams):  # type: ignore[arg-type]
             rounded.append(node.output)
-        elif node.options.get("codes") and node.inputs[_SPAN] is not None:
+        elif has_span(node):
             rounded.append(node.input)
     for earlier, later in control.edges(graph):
         sources.setdefault(later, []).append(earlier)

@@ -16,6 +16,7 @@ from jqnn.core.choose import qparams_for_range
 from jqnn.core.convert import as_real, has_kernels, to_codes, to_reals
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.array_ops import usable
+from jqnn.graph.ir import Node
 from jqnn.graph.op import Op
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
@@ -40,6 +41,11 @@ class InputCoding:
             return mixed.per_token(x, self.dtype, axes=tuple(axes), **coding)
         qparams = qparams_for_range(span[0], span[1], self.dtype, **coding)
         return to_codes(x, qparams, runtime(self.numerics))
+
+
+def has_span(node: Node) -> bool:
+    """Whether it is a mixed layer with a static range for its input."""
+    return node.op in ("mixed.linear", "mixed.conv") and node.inputs[5] is not None
 
 
 def rescaled(x: Array, shift: Array | None, gain: Array | None) -> Array:

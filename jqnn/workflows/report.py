@@ -11,6 +11,7 @@ from jqnn._util import PathLike, replacing
 from jqnn.core import checks
 from jqnn.core.packing import packed_nbytes
 from jqnn.data.batches import arguments
+from jqnn.graph.mixed_ops import has_span
 from jqnn.graph.qmodel import QModel
 from jqnn.workflows import report_page
 from jqnn.workflows.models import traceable
@@ -126,7 +127,7 @@ def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
         sqnr_alone_db=tally.errors.sqnr_db(0),
         sqnr_accumulated_db=tally.errors.sqnr_db(1),
         input_clipped=share(
-            pair.input_qparams or pair.has_span, tally.inputs_clipped, tally.inputs
+            pair.input_qparams or has_span(pair.quantized), tally.inputs_clipped, tally.inputs
         ),
         output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
         weight_bits=bits(getattr(pair.weight, "qparams", None)),

@@ -16,7 +16,7 @@ from jqnn.data.batches import example_count
 from jqnn.graph.builder import on_device
 from jqnn.graph.chunks import can_split
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.mixed_ops import InputCoding, rescaled
+from jqnn.graph.mixed_ops import InputCoding, has_span, rescaled
 from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.graph.qmodel import QModel, parts
 from jqnn.graph.run import Runner, prepare_all
@@ -191,7 +191,7 @@ def _rounded_input(
     x: Array, qparams: QParams | None, pair: Pair, constants: Mapping[Any, Any]
 ) -> tuple[Array, QParams | None]:
     """What a layer rounds, and to which codes. A mixed layer holds their range."""
-    if not pair.has_span:
+    if not has_span(pair.quantized):
         return x, qparams
     shift, gain, span = map(constants.get, pair.quantized.inputs[3:6])
     x = rescaled(x, shift, gain)

@@ -47,11 +47,6 @@ class Pair:
     output_qparams: QParams | None
     input_gain: Any = None
 
-    @property
-    def has_span(self) -> bool:
-        """Whether it is a mixed layer with a static range for its input."""
-        return self.quantized.op.startswith("mixed.") and self.quantized.inputs[5] is not None
-
 
 @dataclasses.dataclass(frozen=True)
 class Paired:
