@@ -49,11 +49,12 @@ def test_debug_nans_finds_nothing(preset, tmp_path):
     np.testing.assert_array_equal(found, qmodel(rows))
 
 
-@pytest.mark.parametrize("preset", ["w8a8", "w8a8-dynamic"])
+@pytest.mark.parametrize("preset", ["w8a8", "w8a8-accurate", "w8a8-dynamic"])
 def test_debug_nans_passes_over_a_nan_that_only_marks_bad_input(preset, tmp_path):
     def model(x):
-        y = models.mlp(x) + jnp.take(ROWS[:1], np.arange(4), axis=1)
-        return jnp.where(x[:, :1] < 100, y, jnp.nan)
+        is_good = x[:, :1] < 100
+        y = models.mlp(jnp.where(is_good, x, jnp.nan)) + jnp.take(ROWS[:1], np.arange(4), axis=1)
+        return jnp.where(is_good, y, jnp.nan)
 
     with jax.debug_nans(True):
         jqnn.save(jqnn.quantize_model(model, [ROWS], preset), tmp_path / "m.jqnn")

@@ -3,6 +3,7 @@
 from collections.abc import Container, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jqnn.graph.array_ops import advance_lanes
@@ -56,7 +57,8 @@ class Stepper:
                 return (yield from self._while(node, arguments, steps))
             if self._runner.options(node)["length"]:
                 return (yield from self._scan(node, arguments, steps))
-        return self._runner.call(node, arguments)
+        with jax.debug_nans(False):  # a step may hold a NaN that is never selected
+            return self._runner.call(node, arguments)
 
     def _is_stop(self, node: Node) -> bool:
         return bool(node.outputs) and node.output in self._stops

@@ -93,7 +93,8 @@ class _Cursor:
         # Not compiled: a layer checks its weights for overflow only while they are concrete.
         constants = on_device({v: self._constants[v] for v in part.constants})
         for index, sizes in enumerate(self.sizes):
-            results = Runner(constants, sizes).run(part, *self._live[index].values())
+            with jax.debug_nans(False):  # a step may hold a NaN that is never selected
+                results = Runner(constants, sizes).run(part, *self._live[index].values())
             self._live[index] = dict(zip(part.outputs, results, strict=True))
             x = self._live[index][layer.input]
             yield jax.block_until_ready(to_reals(x) if isinstance(x, QTensor) else x)

@@ -99,7 +99,8 @@ def _sites(
             return results[node.outputs.index(value)]
 
         run = functools.reduce(lambda function, _: jax.vmap(function), steps, at_step)
-        return np.asarray(run(*map(stack, moving)))
+        with jax.debug_nans(False):  # a step may hold a NaN that is never selected
+            return np.asarray(run(*map(stack, moving)))
 
     for node in graph.nodes:
         if node.layer or is_lookup(node, values):
