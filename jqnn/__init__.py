@@ -4,27 +4,27 @@ import importlib
 from types import ModuleType
 
 from jqnn import calibration, interop, ops, testing
+from jqnn.analysis.report import Report, report
+from jqnn.analysis.search import search_recipe, sensitivity
+from jqnn.analysis.sweeps import Sweep, sweep
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
 from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.entries import EntryPoints
-from jqnn.graph.file import load, save
-from jqnn.graph.layers import Layer
-from jqnn.graph.qmodel import QModel
-from jqnn.graph.sharding import shard
-from jqnn.graph.stacking import stack
-from jqnn.graph.summary import Summary
+from jqnn.model.entries import EntryPoints
+from jqnn.model.layers import Layer
+from jqnn.model.qmodel import QModel
+from jqnn.model.sharding import shard
+from jqnn.model.stacking import stack
+from jqnn.model.summary import Summary
 from jqnn.ops.cache import KVCache
-from jqnn.workflows.checkpoint import load_checkpoint, quantize_checkpoint
-from jqnn.workflows.quantize import quantize_model
-from jqnn.workflows.recipe import Recipe
-from jqnn.workflows.report import Report, report
-from jqnn.workflows.rewrite import integerize
-from jqnn.workflows.search import search_recipe, sensitivity
-from jqnn.workflows.sweeps import Sweep, sweep
-from jqnn.workflows.training.qat import QAT, prepare_qat
+from jqnn.ptq.checkpoint import load_checkpoint, quantize_checkpoint
+from jqnn.ptq.integerize import integerize
+from jqnn.ptq.quantize import quantize_model
+from jqnn.spec.recipe import Recipe
+from jqnn.storage.file import load, save
+from jqnn.training.qat import QAT, prepare_qat
 
 __version__ = "0.1.0"
 

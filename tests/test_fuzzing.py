@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jqnn
-from jqnn.workflows.recipe import presets
+from jqnn.spec.recipe import presets
 from tests.graph.editing import edit_description
 
 SAMPLES = Path(__file__).parent / "graph" / "version_1"

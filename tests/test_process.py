@@ -15,7 +15,7 @@ import safetensors.numpy
 
 import jqnn
 from jqnn import zoo
-from jqnn.workflows.recipe import presets
+from jqnn.spec.recipe import presets
 from tests import models
 
 ROWS = models.normal(0, 64, 16)

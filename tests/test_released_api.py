@@ -14,7 +14,7 @@ from jqnn.cli import app
 from jqnn.core.formats import FORMATS
 from jqnn.graph.run import FOREIGN, OPS
 from jqnn.numerics import RUNTIMES
-from jqnn.workflows.recipe import presets
+from jqnn.spec.recipe import presets
 
 RECORD = Path(__file__).with_name("released_api.txt")
 

@@ -15,7 +15,7 @@ from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.windows import Pairs, extent
 from jqnn.ops.arguments import padding_pairs, per_axis
-from jqnn.ops.convolution import transposed_padding
+from jqnn.ops.products.convolution import transposed_padding
 
 Sizes = int | Sequence[int] | None
 

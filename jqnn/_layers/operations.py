@@ -17,7 +17,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import narrow_codes, require_uniform
 from jqnn.ops.arithmetic import common_shape
-from jqnn.ops.epilogue import SAFE_DEPTH
+from jqnn.ops.products.epilogue import SAFE_DEPTH
 
 
 class Operation(abc.ABC):

@@ -14,7 +14,7 @@ from jax import Array
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import taps_along
 from jqnn.numerics.exact import as_float
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 
 
 class InputSums(NamedTuple):

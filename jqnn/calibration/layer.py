@@ -22,7 +22,7 @@ from jqnn.calibration.rescaling import MAGNITUDES, Rescaling, Use, best_rescalin
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 
 _SAMPLE_ROWS = 512
 _MOST_AT_ONCE = 2**24  # elements of gathered rows

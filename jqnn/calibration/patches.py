@@ -11,7 +11,7 @@ from jax import Array
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import window_count
 from jqnn.numerics.exact import as_float
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 
 
 def pick(

@@ -25,7 +25,7 @@ from jqnn.calibration import patches
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 
 MOST_DEPTH = 8192
 _PANEL = 64  # rows rounded one by one, between matrix products

@@ -11,6 +11,7 @@ from typer import Argument, Option
 import jqnn
 from jqnn._text import printable
 from jqnn._util import replacing
+from jqnn.analysis.evaluate import predict
 from jqnn.cli import model_files, output, sources, targets, text
 from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, fixed_batch_size, tracked_batches
 from jqnn.cli.options import (
@@ -33,11 +34,11 @@ from jqnn.cli.options import (
 )
 from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import from_arrays
-from jqnn.graph import chunks, trees
-from jqnn.graph.qmodel import QModel, parts
-from jqnn.interop.opening import open_any
+from jqnn.graph import trees
+from jqnn.interop.loading import open_any
 from jqnn.interop.ports import ports
-from jqnn.workflows.evaluate import predict
+from jqnn.model import chunks
+from jqnn.model.qmodel import QModel, parts
 
 _NOT_FOR_TEXT = "does not apply to a text"
 

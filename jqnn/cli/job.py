@@ -7,12 +7,12 @@ from typing import Any
 
 import jqnn
 from jqnn._util import extra
+from jqnn.analysis.evaluate import evaluate
 from jqnn.cli import model_files, output
 from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import Arrays, Examples
-from jqnn.graph.qmodel import QModel, parts
-from jqnn.workflows.evaluate import evaluate
-from jqnn.workflows.models import traceable
+from jqnn.frontend.models import traceable
+from jqnn.model.qmodel import QModel, parts
 
 CALIBRATE_EVERY, BATCH_SIZE = 8, 16
 

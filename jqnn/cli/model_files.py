@@ -7,10 +7,10 @@ from typing import Any
 
 import jqnn
 from jqnn._util import PathLike, extra, replacing
-from jqnn.graph.entries import EntryPoints
-from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop import files
-from jqnn.interop.opening import format_of, open_any
+from jqnn.interop.loading import format_of, open_any
+from jqnn.model.entries import EntryPoints
+from jqnn.model.qmodel import QModel, parts
 
 # Keys of a model's metadata: how pictures are prepared, and the names of its arrays.
 PREPROCESSING, ARRAYS = "preprocessing", "arrays"

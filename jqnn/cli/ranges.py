@@ -15,10 +15,10 @@ from jqnn.core import checks
 from jqnn.core.qparams import fitted, grid, spread
 from jqnn.data.examples import Arrays
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.mixed_ops import InputCoding, has_span, rescaled
-from jqnn.graph.op import Kind
-from jqnn.graph.qmodel import QModel, parts
+from jqnn.graph.ops.float_io import InputCoding, has_span, rescaled
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import Runner, kind
+from jqnn.model.qmodel import QModel, parts
 from jqnn.numerics.exact import as_float
 
 _MOST = 0.5

@@ -18,12 +18,12 @@ from jqnn.cli.model_files import ARRAYS, PREPROCESSING
 from jqnn.data.examples import Examples, holds_pictures, open_examples
 from jqnn.data.names import InputNames
 from jqnn.data.pictures import Preprocessing
+from jqnn.frontend.models import is_module
 from jqnn.graph import trees
-from jqnn.graph.entries import EntryPoints
-from jqnn.graph.qmodel import QModel, parts
-from jqnn.interop.opening import names_model_file
+from jqnn.interop.loading import names_model_file
 from jqnn.interop.ports import ports
-from jqnn.workflows.models import is_module
+from jqnn.model.entries import EntryPoints
+from jqnn.model.qmodel import QModel, parts
 
 
 def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:

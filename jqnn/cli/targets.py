@@ -8,9 +8,9 @@ from jqnn._util import names_format, require_other_file, writable_file
 from jqnn.cli import model_files
 from jqnn.core.qtensor import QTensor
 from jqnn.data.pictures import find_pictures, has_picture_suffix
-from jqnn.graph.qmodel import QModel
 from jqnn.interop import files
-from jqnn.interop.opening import format_of, names_model_file
+from jqnn.interop.loading import format_of, names_model_file
+from jqnn.model.qmodel import QModel
 
 MODELS = (".jqnn", ".onnx", ".stablehlo", ".safetensors")
 ARRAYS = (".npy", ".npz")

@@ -20,8 +20,8 @@ from jqnn.cli import model_files, output, sources
 from jqnn.cli.options import Json, app, refuse
 from jqnn.data.examples import Examples, from_arrays
 from jqnn.data.text import Tokenizer
-from jqnn.graph.entries import EntryPoints
-from jqnn.interop.opening import names_model_file, open_any
+from jqnn.interop.loading import names_model_file, open_any
+from jqnn.model.entries import EntryPoints
 
 _WINDOW, _CALIBRATION_WINDOWS, _EVAL_WINDOWS = 512, 16, 16
 _TIMED_TOKENS = 32

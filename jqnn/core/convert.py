@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbours
-from jqnn.core.marks import marked
+from jqnn.core.primitives import marked
 from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.core.sharding import beside_codes, placed, spec_of

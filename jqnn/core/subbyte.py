@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core.formats import Format, format_of
-from jqnn.core.marks import marked
+from jqnn.core.primitives import marked
 
 
 def spare_codes(shape: tuple[Any, ...], format: Format) -> int | None:

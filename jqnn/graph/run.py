@@ -7,15 +7,15 @@ from typing import Any
 
 from jqnn.core.qparams import QParams, is_uniform
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.dims import Sizes, resolve
-from jqnn.graph.integer_ops import INTEGER_OPS
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.math_ops import MATH_OPS
-from jqnn.graph.mixed_ops import MIXED_OPS
-from jqnn.graph.moves import MOVE_OPS, move
-from jqnn.graph.op import Kind, Op
-from jqnn.graph.random_ops import RANDOM_OPS
+from jqnn.graph.ops.arrays import ARRAY_OPS
+from jqnn.graph.ops.data_movement import MOVE_OPS, move
+from jqnn.graph.ops.float_io import MIXED_OPS
+from jqnn.graph.ops.integer import INTEGER_OPS
+from jqnn.graph.ops.keys import RANDOM_OPS
+from jqnn.graph.ops.op import Kind, Op
+from jqnn.graph.ops.special import MATH_OPS
 
 # A primitive that jqnn has no op for. It runs through its `call`, but cannot be saved.
 FOREIGN = "foreign"

@@ -7,17 +7,18 @@ import jax
 
 from jqnn import _limits as limits
 from jqnn._util import first_line, warn
+from jqnn.frontend.trace import BATCH, Traceable, trace
+from jqnn.graph import control
 from jqnn.graph.builder import Values
-from jqnn.graph.exact_steps import ARITHMETIC
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes import control, simplify_imported
+from jqnn.graph.ops.exact_steps import ARITHMETIC
+from jqnn.graph.passes import simplify_imported
 from jqnn.graph.passes.constants import fold_constants
-from jqnn.graph.passes.explain import computes_floats
-from jqnn.graph.passes.integerize import integerize
 from jqnn.graph.passes.layers import name_layers
-from jqnn.graph.passes.trial import Trial
-from jqnn.graph.qmodel import Program, QModel
-from jqnn.graph.trace import BATCH, Traceable, trace
+from jqnn.lowering.dry_run import Trial
+from jqnn.lowering.explain import computes_floats
+from jqnn.lowering.integerize import integerize
+from jqnn.model.qmodel import Program, QModel
 
 Function = Callable[..., Any]
 

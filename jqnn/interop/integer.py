@@ -19,7 +19,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.calls import call
 from jqnn.kernels.pool import Pooling, plain_window_max
 from jqnn.ops.arguments import require_rescalable
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 
 Output = QParams | None
 # A name of `jqnn.ops.elementwise`, a clamp's (low, high), a leaky slope, ("elu", alpha),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from jqnn.core.qparams import QParams, is_uniform
-from jqnn.graph.qmodel import QModel
+from jqnn.model.qmodel import QModel
 
 
 class Port(msgspec.Struct, frozen=True, omit_defaults=True):

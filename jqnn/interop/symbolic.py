@@ -7,8 +7,8 @@ from jax import export
 
 from jqnn.core import checks
 from jqnn.graph.dims import for_jax, names_in, resolve
-from jqnn.graph.qmodel import QModel
 from jqnn.graph.signature import Signature
+from jqnn.model.qmodel import QModel
 
 
 def require_qmodel(qmodel: Any) -> QModel:

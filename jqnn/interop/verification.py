@@ -11,10 +11,10 @@ from jqnn._util import PathLike
 from jqnn.core import checks
 from jqnn.core.compare import Comparison, compare
 from jqnn.graph.dims import resolve
-from jqnn.graph.qmodel import QModel, parts
 from jqnn.interop import files
-from jqnn.interop.opening import format_of, open_model
+from jqnn.interop.loading import format_of, open_model
 from jqnn.interop.ports import ports
+from jqnn.model.qmodel import QModel, parts
 
 _EXAMPLES = 4
 _FLOAT_NOISE = 1e-4  # of a tensor's largest value: runtimes add floats in different orders

@@ -19,8 +19,6 @@ from jqnn.ops.activations import (
     tanh,
 )
 from jqnn.ops.arithmetic import add, multiply, subtract
-from jqnn.ops.convolution import conv, conv_transpose
-from jqnn.ops.matmul import dot_general, linear
 from jqnn.ops.means import mean
 from jqnn.ops.normalization import layer_norm, rms_norm, softmax
 from jqnn.ops.ordering import argmax, argmin, argsort, sort, top_k
@@ -32,6 +30,9 @@ from jqnn.ops.pooling import (
     global_max_pool,
     max_pool,
 )
+from jqnn.ops.products.convolution import conv, conv_transpose
+from jqnn.ops.products.einsum import einsum
+from jqnn.ops.products.matmul import dot_general, linear
 from jqnn.ops.resizing import resize
 from jqnn.ops.shape import (
     broadcast_to,
@@ -47,7 +48,6 @@ from jqnn.ops.shape import (
     take_along_axis,
     transpose,
 )
-from jqnn.ops.subscripts import einsum
 
 __all__ = [
     "adaptive_avg_pool",

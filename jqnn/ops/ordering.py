@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
-from jqnn.core.marks import marked
+from jqnn.core.primitives import marked
 from jqnn.core.qtensor import QTensor, comparable, zero_codes
 from jqnn.kernels.order import order
 from jqnn.ops.arguments import varies

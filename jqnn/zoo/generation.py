@@ -15,7 +15,7 @@ from jqnn import ops
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.graph.dims import resolve
-from jqnn.graph.qmodel import QModel, parts
+from jqnn.model.qmodel import QModel, parts
 from jqnn.zoo.decoder import int32_tokens, require_known
 from jqnn.zoo.language import STEP
 

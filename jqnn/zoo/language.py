@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 
 from jqnn._util import PathLike, lookup
 from jqnn.core import checks
-from jqnn.graph.entries import EntryPoints
+from jqnn.model.entries import EntryPoints
 from jqnn.ops.cache import KVCache
-from jqnn.workflows.quantize import quantize_model
-from jqnn.workflows.recipe import Recipe
+from jqnn.ptq.quantize import quantize_model
+from jqnn.spec.recipe import Recipe
 from jqnn.zoo.decoder import DEFAULT_RECIPE, LanguageModel, int32_tokens, require_known
 
 SCORE, STEP = "score", "step"

@@ -7,7 +7,7 @@ import jqnn
 from jqnn.calibration import coding, rounding
 from jqnn.calibration.coding import WeightCoding, nearest
 from jqnn.calibration.layer import Sample, fit
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 from tests.models import normal, weight
 
 INT8 = WeightCoding()

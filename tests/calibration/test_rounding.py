@@ -5,7 +5,7 @@ from jax import lax
 
 import jqnn
 from jqnn.calibration import rounding
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products.convolution import Geometry
 from tests.models import normal, weight
 
 

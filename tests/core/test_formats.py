@@ -11,7 +11,7 @@ from jax.scipy.stats import norm
 import jqnn
 from jqnn import QParams, QTensor, testing
 from jqnn.core.qtensor import stacked
-from jqnn.graph import stored
+from jqnn.storage.tensors import decode_constant, encode_constant
 
 FLOATS = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn"]
 slow = pytest.mark.thorough
@@ -199,10 +199,10 @@ def test_a_file_holds_the_bytes_of_memory(dtype, rng):
     q = blocked(rng, dtype)
     for content in (q, stacked(q), stacked(q[0])):
         tensors = {}
-        entry = stored.encode_constant(0, content, tensors)
+        entry = encode_constant(0, content, tensors)
         assert all(x.dtype.isbuiltin == 1 for x in tensors.values())
         assert sum(x.nbytes for x in tensors.values()) <= content.nbytes + 5
-        again = stored.decode_constant(0, entry, tensors)
+        again = decode_constant(0, entry, tensors)
         assert jax.tree.structure(again) == jax.tree.structure(content)
         testing.assert_equal(content, again)
 

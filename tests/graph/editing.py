@@ -5,7 +5,7 @@ import json
 import safetensors
 import safetensors.numpy
 
-from jqnn.graph import file
+from jqnn.storage import file
 
 
 def edit_description(path, edit):

@@ -16,11 +16,10 @@ from onnxruntime.quantization import QuantFormat
 
 import jqnn
 from jqnn import interop, zoo
-from tests import language, models
+from tests import language, models, transformers
 from tests.graph import exchange
 from tests.interop import onnx_files
 from tests.interop.tflite_draws import Draw
-from tests.workflows import transformers
 
 _FORMATS = ("int4", "uint2", "nf4", "float8_e5m2", "mxfp4", "mxfp8")
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from jqnn.frontend.models import traceable
+from jqnn.frontend.trace import trace
 from jqnn.graph.dims import Dim
 from jqnn.graph.run import Runner
-from jqnn.graph.trace import trace
-from jqnn.workflows.models import traceable
 from tests.models import normal, weight
 
 

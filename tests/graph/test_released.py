@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jqnn.graph.file import FORMAT_VERSION
+from jqnn.storage.file import FORMAT_VERSION
 from tests.graph import exchange, released
 
 FOLDERS = [Path(__file__).with_name(f"version_{n + 1}") for n in range(FORMAT_VERSION)]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jqnn
+from tests import transformers
 from tests.models import normal, weight
-from tests.workflows import transformers
 
 PICTURES = np.abs(normal(0, 4, 5, 5, 4))  # so that the zero point meets the weights' sums
 PARAMS = {"conv": weight(0, 3, 3, 4, 8), "fc": weight(1, 72, 4)}

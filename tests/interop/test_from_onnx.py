@@ -6,9 +6,9 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from PIL import Image
 
 import jqnn
-from jqnn.graph.qmodel import parts
 from jqnn.interop import from_onnx, verify
 from jqnn.interop.onnx_in.runtime import observe
+from jqnn.model.qmodel import parts
 from tests.interop.onnx_files import Net, cnn, encoder, in_runtime, quantized_by_runtime
 
 PICTURES = np.random.default_rng(1).normal(size=(32, 3, 16, 16)).astype("float32")

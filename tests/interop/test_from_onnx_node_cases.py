@@ -13,9 +13,9 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from jqnn.graph.qmodel import parts
 from jqnn.interop import from_onnx
 from jqnn.interop.onnx_in import OPERATORS
+from jqnn.model.qmodel import parts
 from tests.interop.onnx_files import in_runtime
 
 pytestmark = pytest.mark.thorough

@@ -11,8 +11,8 @@ from jqnn.graph.calls import call
 from jqnn.interop.building import build
 from jqnn.interop.integer import IntegerOps
 from jqnn.kernels.pool import Pooling
-from jqnn.ops.convolution import Geometry
 from jqnn.ops.functions import FUNCTIONS
+from jqnn.ops.products.convolution import Geometry
 from tests.interop.exporting import Exported
 from tests.models import normal, weight
 

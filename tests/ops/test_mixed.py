@@ -11,8 +11,8 @@ import jqnn
 from jqnn import QParams, QTensor, ops
 from jqnn.core.formats import NF4_LEVELS
 from jqnn.core.qtensor import stacked
-from jqnn.ops import mixed
-from jqnn.ops.convolution import Geometry
+from jqnn.ops.products import float_io
+from jqnn.ops.products.convolution import Geometry
 from tests import reference
 from tests.compiled import contraction_operands
 
@@ -102,21 +102,21 @@ def test_project_matches_numpy(rng, x_dtype, dtype, block, depth, tokens):
         inputs(rng, (tokens, depth), x_dtype),
         weight(rng, (7, depth), dtype, block),
     )
-    assert_near(mixed.project(x, rows), x_reals @ reals.T)
+    assert_near(float_io.project(x, rows), x_reals @ reals.T)
 
 
 @pytest.mark.parametrize("x_dtype", [None, "uint8"])
 def test_a_weight_of_several_tiles(rng, x_dtype):
     x, x_reals = inputs(rng, (9, 1024), x_dtype)
     rows, reals = weight(rng, (1101, 1024), "int4", 128)
-    assert_near(mixed.project(x, rows), x_reals @ reals.T)
+    assert_near(float_io.project(x, rows), x_reals @ reals.T)
 
 
 @pytest.mark.parametrize("dtype", ["fp8", "e5m2", "mxfp4"])
 def test_every_small_float_is_decoded_exactly(dtype):
     every = np.arange(2 ** ml_dtypes.finfo(FLOATS[dtype]).bits, dtype=np.uint8).view(FLOATS[dtype])
     rows = QTensor(np.stack([every, np.zeros_like(every)], 1), QParams(1.0, dtype=dtype))
-    y = mixed.project(np.float32([1, 0]), rows)
+    y = float_io.project(np.float32([1, 0]), rows)
     np.testing.assert_array_equal(y, every.astype(np.float32))
 
 
@@ -129,7 +129,7 @@ def test_the_largest_sums_do_not_overflow(dtype, block, depth, tokens):
     rows = QTensor(np.full((2, depth), info.max), qparams)
     x = QTensor(np.full((tokens, depth), 255), QParams(1.0, 0, "uint8"))
     expected = np.full((tokens, 2), 255.0 * (info.max - info.min) * depth)
-    assert_near(mixed.project(x, rows), expected)
+    assert_near(float_io.project(x, rows), expected)
 
 
 @pytest.mark.parametrize("tokens", [4, pytest.param(12, marks=thorough)])
@@ -144,8 +144,8 @@ def test_tokens_do_not_affect_each_other(rng, dtype, symmetric, tokens):
 
     @jax.jit
     def layer(x):
-        codes = x if dtype is None else mixed.per_token(x, dtype, symmetric=symmetric)
-        return mixed.project(codes, rows)
+        codes = x if dtype is None else float_io.per_token(x, dtype, symmetric=symmetric)
+        return float_io.project(codes, rows)
 
     y = np.asarray(layer(x))
     assert not y[0].any()
@@ -159,7 +159,7 @@ def test_per_token_covers_each_range(rng, symmetric):
     x = (rng.normal(size=(2, 3, 16)) * [[1e-3], [1], [50]] + 0.5).astype(np.float32)
     low, high = np.minimum(x.min(-1), 0), np.maximum(x.max(-1), 0)
     step = (np.maximum(-low, high) / 31 if symmetric else (high - low) / 63)[..., None]
-    q = mixed.per_token(x, "int8", symmetric=symmetric, bits=6)
+    q = float_io.per_token(x, "int8", symmetric=symmetric, bits=6)
     np.testing.assert_allclose(q.qparams.scale, step, rtol=1e-6)
     assert (np.abs(jqnn.dequantize(q) - x) <= 0.501 * step).all()
 
@@ -191,8 +191,8 @@ def test_decoding_builds_no_wide_copy_of_a_weight(x_dtype, dtype, block, tokens)
 
     def decode(x, rows):
         def step(x, _):
-            codes = x if x_dtype is None else mixed.per_token(x, x_dtype, symmetric=True)
-            return jnp.tanh(mixed.project(codes, rows)).reshape(tokens, 8, 576).sum(1), None
+            codes = x if x_dtype is None else float_io.per_token(x, x_dtype, symmetric=True)
+            return jnp.tanh(float_io.project(codes, rows)).reshape(tokens, 8, 576).sum(1), None
 
         return lax.scan(step, x, length=3)[0]
 
@@ -213,7 +213,7 @@ def test_vmap_adds_rows_before_the_kernel_is_chosen(rng):
     (x, x_reals), (rows, reals) = inputs(rng, (20, 64), "int8"), weight(rng, (9, 64), "int4", 32)
 
     def mapped(x, rows):
-        return jax.vmap(lambda x: mixed.project(x, rows))(x)
+        return jax.vmap(lambda x: float_io.project(x, rows))(x)
 
     assert_near(jax.jit(mapped)(stacked(x), rows), x_reals @ reals.T)
     assert contraction_operands(mapped, stacked(x), rows) == [("s8", "s8")]
@@ -223,7 +223,7 @@ def test_vmap_over_weights(rng):
     x, x_reals = inputs(rng, (2, 64), None)
     pairs = [weight(rng, (3, 64), "int4", 32) for _ in range(2)]
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(rows for rows, _ in pairs))
-    y = jax.vmap(lambda rows: mixed.project(x, rows))(stack)
+    y = jax.vmap(lambda rows: float_io.project(x, rows))(stack)
     assert_near(y, np.stack([x_reals @ reals.T for _, reals in pairs]))
 
 
@@ -240,7 +240,7 @@ def test_export_for_every_platform_and_length(rng, x_dtype):
     rows, reals = weight(rng, (1100, 512), "int4", 128)
 
     def layer(x, rows):
-        return mixed.project(x if x_dtype is None else QTensor(x, QParams(0.5, 3)), rows)
+        return float_io.project(x if x_dtype is None else QTensor(x, QParams(0.5, 3)), rows)
 
     x = jax.ShapeDtypeStruct(export.symbolic_shape("b, t, 512"), x_dtype or jnp.float32)
     exported = export.export(jax.jit(layer), platforms=["cpu", "cuda", "tpu"])(x, rows)
@@ -348,7 +348,7 @@ def test_convolve_matches_numpy(rng, x_dtype, dtype, block, groups, size):
     rows, reals = weight(rng, (6, 24), dtype, block)
     settings = {"strides": (2, 1), "padding": ((1, 0), (1, 2)), "dilation": (1, 2)}
     geometry = Geometry(**settings, input_dilation=(1, 1), groups=groups)
-    y = jax.jit(lambda x, rows: mixed.convolve(x, rows, (3, 2), geometry))(x, rows)
+    y = jax.jit(lambda x, rows: float_io.convolve(x, rows, (3, 2), geometry))(x, rows)
     assert_near(y, reference.conv(x_reals, reals.T.reshape(3, 2, 4, 6), **settings, groups=groups))
 
 
@@ -377,10 +377,10 @@ def test_a_traced_function_keeps_its_weight_only_layer(rng):
 def test_bad_operands_are_named(rng):
     rows, _ = weight(rng, (3, 8), "int4", 4)
     with pytest.raises(ValueError, match=r"x must have shape \(..., 8\), got \(2, 7\)"):
-        mixed.project(np.ones((2, 7)), rows)
+        float_io.project(np.ones((2, 7)), rows)
     with pytest.raises(TypeError, match="x must be a QTensor or floats, got array int8"):
         ops.linear(np.ones((2, 8), np.int8), rows.T)
     with pytest.raises(ValueError, match="x must have the same parameters all along axis 1"):
-        mixed.project(rows, rows)
+        float_io.project(rows, rows)
     with pytest.raises(TypeError, match="w must have codes of at most 8 bits, got int16"):
-        mixed.project(inputs(rng, (2, 8), "int8")[0], weight(rng, (3, 8), "int16")[0])
+        float_io.project(inputs(rng, (2, 8), "int8")[0], weight(rng, (3, 8), "int16")[0])

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jqnn
 from jqnn import QParams, QTensor, ops
-from jqnn.ops import mixed
+from jqnn.ops.products import float_io
 
 thorough = pytest.mark.thorough
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -85,10 +85,10 @@ def test_a_layer_is_the_same_on_four_devices(rng, kind, split, codes, dtype, blo
 
     def run(x, w):
         if codes == "dynamic":
-            x = mixed.per_token(x, "int8", symmetric=False)
+            x = float_io.per_token(x, "int8", symmetric=False)
         elif codes is not None:
             x = jqnn.quantize(x, QParams(0.03, 120, codes))
-        return ops.linear(x, w) if layout == "linear" else mixed.project(x, w)
+        return ops.linear(x, w) if layout == "linear" else float_io.project(x, w)
 
     expected = jax.jit(run)(x, w)
     y = compiled(run, jax.device_put(x, on(None, "m")), jqnn.shard(w, on(*spec)), weight=w)
@@ -179,7 +179,7 @@ def test_a_layer_under_shard_map(rng):
     rows = quantized(rng.normal(size=(4400, 512)), "int4", 1, 128)  # two tiles for each device
 
     def run(x, rows):
-        return mixed.project(mixed.per_token(x, "int8", symmetric=True), rows)
+        return float_io.project(float_io.per_token(x, "int8", symmetric=True), rows)
 
     mapped = jax.shard_map(run, mesh=on().mesh, in_specs=(P(), P("m")), out_specs=P(None, "m"))
     assert_near(jax.jit(mapped)(x, rows), run(x, rows))

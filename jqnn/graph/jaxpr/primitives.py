@@ -8,13 +8,13 @@ from jax import export, lax
 from jax.extend import core
 
 from jqnn.core import checks
-from jqnn.core.marks import mark_p
-from jqnn.graph.array_ops import REDUCTIONS, SCANS, SCATTERS, SIMPLE_ELEMENTWISE
+from jqnn.core.primitives import mark_p
 from jqnn.graph.builder import Builder
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Node, Type
-from jqnn.graph.math_ops import LINEAR_ALGEBRA, SPECIAL, TOTAL_ORDER
-from jqnn.graph.random_ops import generator_of
+from jqnn.graph.ops.arrays import REDUCTIONS, SCANS, SCATTERS, SIMPLE_ELEMENTWISE
+from jqnn.graph.ops.keys import generator_of
+from jqnn.graph.ops.special import LINEAR_ALGEBRA, SPECIAL, TOTAL_ORDER
 from jqnn.graph.run import FOREIGN
 
 Params = Mapping[str, Any]

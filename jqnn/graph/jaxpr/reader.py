@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jqnn._util import warn
 from jqnn.core import checks
-from jqnn.core.marks import mark_p
+from jqnn.core.primitives import mark_p
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values, on_host

@@ -1,8 +1,8 @@
 """Rewrites of a graph. Each takes a graph and its `Values`, and returns the next graph."""
 
+from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph
-from jqnn.graph.passes import control
 from jqnn.graph.passes.activations import group_activations
 from jqnn.graph.passes.constants import fold_constants, inline_kept, postpone_broadcasts
 from jqnn.graph.passes.joining import join_codes

@@ -9,7 +9,7 @@ from jqnn import _limits as limits
 from jqnn.graph.builder import Builder, Values, has_effects, on_host
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import Runner, kind
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes import control
 from jqnn.graph.passes.regions import reached
 from jqnn.graph.passes.rules import GATHERS
 

@@ -7,7 +7,7 @@ import numpy as np
 from jqnn.core.qparams import QParams, is_uniform
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
 
 

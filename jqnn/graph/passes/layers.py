@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node, Type
-from jqnn.graph.passes import control
 from jqnn.graph.passes.rules import tied_tables
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jqnn.core.qparams import is_uniform
-from jqnn.graph.array_ops import REDUCTIONS
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.arrays import REDUCTIONS
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
 
 Axes = tuple[int | None, ...]  # None stands for an axis of length 1 that the other side lacks

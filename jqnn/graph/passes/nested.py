@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jqnn.graph import control
 from jqnn.graph.builder import Values, has_effects
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes import control
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.embeddings import is_embedding, is_lookup
 from jqnn.graph.passes.layers import find_linears

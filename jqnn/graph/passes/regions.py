@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values, rewrite_each
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
-from jqnn.graph.passes import control
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import CONTRACTIONS
 from jqnn.graph.run import kind
 

@@ -7,7 +7,7 @@ import numpy as np
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
 from jqnn.ops.means import sum_fits_int32
 

@@ -13,7 +13,6 @@ from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core import checks
 from jqnn.core.formats import FORMATS
 from jqnn.graph.dims import is_fixed, names_in
-from jqnn.graph.qmodel import QModel
 from jqnn.interop.building import build, build_for_any_batch
 from jqnn.interop.onnx_in import inputs, interpreter
 from jqnn.interop.onnx_in.bounds import NeedsSize, helpful_bounds
@@ -22,6 +21,7 @@ from jqnn.interop.onnx_in.reading import Graph, read_graph
 from jqnn.interop.onnx_in.values import traced, usable
 from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
+from jqnn.model.qmodel import QModel
 
 __all__ = ["OPERATORS", "from_onnx"]
 

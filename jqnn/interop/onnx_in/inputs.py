@@ -11,9 +11,9 @@ from jax import export
 
 from jqnn._util import first_line
 from jqnn.core import checks
+from jqnn.frontend.trace import BATCH
 from jqnn.graph.dims import Dim, names_in, resolve
 from jqnn.graph.jaxpr import plain
-from jqnn.graph.trace import BATCH
 from jqnn.interop.onnx_in.reading import Input
 from jqnn.interop.onnx_in.values import usable
 

@@ -21,7 +21,7 @@ from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
-from jqnn.interop.onnx_in import (
+from jqnn.interop.onnx_in.operators import (
     attention,
     conversions,
     elementwise,

@@ -12,7 +12,7 @@ import numpy as np
 
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_in import conversions, indexing, quantized, shapes
+from jqnn.interop.onnx_in.operators import conversions, indexing, quantized, shapes
 from jqnn.interop.onnx_in.reading import Node, numpy_type
 from jqnn.interop.onnx_in.values import Value, is_symbolic, usable
 

@@ -7,15 +7,15 @@ from typing import Any
 from jqnn._util import PathLike, lookup, warn, writable_file
 from jqnn.core.formats import format_of
 from jqnn.graph import trees
-from jqnn.graph.mixed_ops import InputCoding
-from jqnn.graph.qmodel import Program, QModel, parts
-from jqnn.interop.onnx_out import layers
+from jqnn.graph.ops.float_io import InputCoding
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import OnnxExport
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
+from jqnn.interop.onnx_out.rules import layers
 from jqnn.interop.onnx_out.walk import Walk
 from jqnn.interop.ports import ports
 from jqnn.interop.symbolic import require_qmodel
+from jqnn.model.qmodel import Program, QModel, parts
 
 
 def to_onnx(

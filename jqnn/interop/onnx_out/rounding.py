@@ -21,8 +21,8 @@ from jqnn.graph.dims import Sizes, is_fixed
 from jqnn.graph.ir import Node
 from jqnn.graph.run import OPS, Runner
 from jqnn.interop.onnx_out.codes import is_plain
-from jqnn.interop.onnx_out.endings import Ending
-from jqnn.interop.onnx_out.pools import covers_axes
+from jqnn.interop.onnx_out.rules.epilogue import Ending
+from jqnn.interop.onnx_out.rules.pools import covers_axes
 from jqnn.interop.onnx_out.tensors import (
     ASK_INEXACT,
     NoOnnxForm,

@@ -8,7 +8,7 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT
-from jqnn.interop.onnx_out.moves import sliced
+from jqnn.interop.onnx_out.rules.shapes import sliced
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET, Tensor, carried, constant
 from jqnn.interop.onnx_out.writer import Writer
 

@@ -12,35 +12,35 @@ from jqnn._text import printable
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import jaxpr
-from jqnn.graph.array_ops import ARRAY_OPS
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.arrays import ARRAY_OPS
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
-from jqnn.graph.qmodel import Program
 from jqnn.graph.run import Runner, kind
-from jqnn.interop.onnx_out import (
-    bits,
-    contractions,
-    elementwise,
-    indexing,
-    integer,
-    layers,
-    mixed,
-    moves,
-    pools,
-    reductions,
-)
 from jqnn.interop.onnx_out.codes import movable
 from jqnn.interop.onnx_out.conditions import checked
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import FloatStep
 from jqnn.interop.onnx_out.rounding import Rounding
 from jqnn.interop.onnx_out.rows import Rows
+from jqnn.interop.onnx_out.rules import (
+    bits,
+    contractions,
+    elementwise,
+    float_io,
+    indexing,
+    integer,
+    layers,
+    pools,
+    reductions,
+    shapes,
+)
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, carrier, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer, require_type
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
+from jqnn.model.qmodel import Program
 
 OPERATORS: Mapping[str, Rule] = MappingProxyType(
     {
@@ -48,14 +48,14 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
         for module in (
             elementwise,
             bits,
-            moves,
+            shapes,
             indexing,
             reductions,
             pools,
             contractions,
             layers,
             integer,
-            mixed,
+            float_io,
         )
         for op, rule in module.RULES.items()
     }
@@ -138,7 +138,7 @@ class Walk:
         w = self._writer
         inputs: list[Any] = [
             self._rows(value)
-            if place == 1 and node.op in mixed.RULES
+            if place == 1 and node.op in float_io.RULES
             else self._value(value, known)
             for place, value in enumerate(node.inputs)
         ]

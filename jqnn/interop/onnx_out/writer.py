@@ -9,8 +9,8 @@ import numpy as np
 from jax import export
 
 from jqnn._util import first_line
-from jqnn.graph.array_ops import ARRAY_OPS
-from jqnn.graph.op import Kind
+from jqnn.graph.ops.arrays import ARRAY_OPS
+from jqnn.graph.ops.op import Kind
 from jqnn.graph.signature import Signature
 from jqnn.interop.onnx_out.protos import Nodes, element_type
 from jqnn.interop.onnx_out.sizes import Sizes

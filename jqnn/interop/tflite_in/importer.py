@@ -10,8 +10,7 @@ from jqnn._text import counted
 from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.array_ops import usable
-from jqnn.graph.qmodel import QModel
+from jqnn.graph.ops.arrays import usable
 from jqnn.interop.building import Function, build_for_any_batch
 from jqnn.interop.faults import Faults
 from jqnn.interop.operators import Refusal, require_supported
@@ -21,6 +20,7 @@ from jqnn.interop.tflite_in.model import Model, Node, Tensor
 from jqnn.interop.tflite_in.reading import read
 from jqnn.interop.tflite_in.step import traced
 from jqnn.interop.tflite_in.table import OPERATORS
+from jqnn.model.qmodel import QModel
 
 _SIZE = "size"
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jqnn import _limits as limits
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.array_ops import usable
+from jqnn.graph.ops.arrays import usable
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.operators import Refusal, at_node
 from jqnn.interop.tflite_in.model import Node, Tensor

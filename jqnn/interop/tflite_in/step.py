@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, export
 
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.array_ops import usable
+from jqnn.graph.ops.arrays import usable
 from jqnn.interop.faults import Faults
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.tflite_in.model import Node, Tensor

@@ -12,14 +12,14 @@ from typing import Any
 
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
-from jqnn.interop.tflite_in import (
+from jqnn.interop.tflite_in.operators import (
     activations,
     arithmetic,
     indexing,
     layers,
-    moves,
     reductions,
     resizing,
+    shapes,
     softmaxes,
 )
 from jqnn.interop.tflite_in.step import CLAMPS
@@ -148,25 +148,25 @@ _ACTIVATIONS = {
 }
 
 _MOVES = {
-    "RESHAPE": Operator(moves.reshape),
-    "SQUEEZE": Operator(moves.squeeze),
-    "EXPAND_DIMS": Operator(moves.expand_dims),
-    "TRANSPOSE": Operator(moves.transpose),
-    "REVERSE_V2": Operator(moves.reverse),
-    "TILE": Operator(moves.tile),
-    "BROADCAST_TO": Operator(moves.broadcast_to),
-    "CONCATENATION": Operator(moves.concatenation, allowed=_UNFUSED),
-    "PACK": Operator(moves.pack),
-    "UNPACK": Operator(moves.unpack),
-    "SPLIT": Operator(moves.split),
-    "SPLIT_V": Operator(moves.split_v),
-    "PAD": Operator(moves.pad),
-    "PADV2": Operator(moves.pad),
-    "MIRROR_PAD": Operator(moves.mirror_pad, allowed={"mode": ("REFLECT", "SYMMETRIC")}),
-    "DEPTH_TO_SPACE": Operator(moves.depth_to_space),
-    "SPACE_TO_DEPTH": Operator(moves.space_to_depth),
-    "SPACE_TO_BATCH_ND": Operator(moves.space_to_batch),
-    "BATCH_TO_SPACE_ND": Operator(moves.batch_to_space),
+    "RESHAPE": Operator(shapes.reshape),
+    "SQUEEZE": Operator(shapes.squeeze),
+    "EXPAND_DIMS": Operator(shapes.expand_dims),
+    "TRANSPOSE": Operator(shapes.transpose),
+    "REVERSE_V2": Operator(shapes.reverse),
+    "TILE": Operator(shapes.tile),
+    "BROADCAST_TO": Operator(shapes.broadcast_to),
+    "CONCATENATION": Operator(shapes.concatenation, allowed=_UNFUSED),
+    "PACK": Operator(shapes.pack),
+    "UNPACK": Operator(shapes.unpack),
+    "SPLIT": Operator(shapes.split),
+    "SPLIT_V": Operator(shapes.split_v),
+    "PAD": Operator(shapes.pad),
+    "PADV2": Operator(shapes.pad),
+    "MIRROR_PAD": Operator(shapes.mirror_pad, allowed={"mode": ("REFLECT", "SYMMETRIC")}),
+    "DEPTH_TO_SPACE": Operator(shapes.depth_to_space),
+    "SPACE_TO_DEPTH": Operator(shapes.space_to_depth),
+    "SPACE_TO_BATCH_ND": Operator(shapes.space_to_batch),
+    "BATCH_TO_SPACE_ND": Operator(shapes.batch_to_space),
     "RESIZE_BILINEAR": _on(_CODES, resizing.bilinear),
     "RESIZE_NEAREST_NEIGHBOR": Operator(resizing.nearest),
 }

@@ -12,10 +12,9 @@ from jax import export
 from jqnn._util import first_line, warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.frontend.trace import open_shapes
 from jqnn.graph.jaxpr import plain
-from jqnn.graph.qmodel import QModel
 from jqnn.graph.signature import solve
-from jqnn.graph.trace import open_shapes
 from jqnn.interop.building import build
 from jqnn.interop.operators import NodeError, require_supported
 from jqnn.interop.torch_in.engines import Engine, find_engine
@@ -27,6 +26,7 @@ from jqnn.interop.torch_in.recording import record
 from jqnn.interop.torch_in.sizes import Formulas
 from jqnn.interop.torch_in.steps import Run, leaves, mapped
 from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
+from jqnn.model.qmodel import QModel
 
 
 def from_torch(

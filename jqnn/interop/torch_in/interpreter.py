@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.operators import at_node
-from jqnn.interop.torch_in import floats, spatial
+from jqnn.interop.torch_in.operators import floats, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
 from jqnn.interop.torch_in.steps import Call, Result, Run, Step, Value, leaves

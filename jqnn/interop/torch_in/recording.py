@@ -16,7 +16,7 @@ import numpy as np
 
 from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.memory import Memory
-from jqnn.interop.torch_in.moves import COPIES
+from jqnn.interop.torch_in.operators.shapes import COPIES
 from jqnn.interop.torch_in.pretending import Pretence
 from jqnn.interop.torch_in.sizes import SIZE_USE, Size, plain
 from jqnn.interop.torch_in.steps import Layout, Result, Run, Span, Step, Value, leaves, mapped

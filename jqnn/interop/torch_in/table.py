@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in import floats, layers, moves, quantized, spatial
+from jqnn.interop.torch_in.operators import floats, layers, quantized, shapes, spatial
 
 _QUANTIZED = " (quantized)"
 
 # They take floats and quantized tensors alike.
-_EITHER = {**moves.OPERATORS, **spatial.OPERATORS}
+_EITHER = {**shapes.OPERATORS, **spatial.OPERATORS}
 
 OPERATORS: Mapping[str, Operator] = MappingProxyType(
     {

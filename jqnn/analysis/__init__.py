@@ -1,0 +1,1 @@
+"""Measuring quantized models: the report, sweeps and searches."""

@@ -1,0 +1,1 @@
+"""From any JAX model and its batches to a graph."""

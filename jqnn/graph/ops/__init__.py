@@ -1,0 +1,1 @@
+"""The graph's ops. `graph.run.OPS` joins their rows into one table."""

@@ -1,0 +1,240 @@
+"""The graph's ops on plain arrays.
+
+Saved files hold these names and options, which are jqnn's own and never change meaning. JAX's
+primitives do change between releases.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.core.qtensor import QTensor, stacked
+from jqnn.graph.ops.exact_steps import ARITHMETIC, arithmetic, converted, multiply_add
+from jqnn.graph.ops.op import Kind, Op
+from jqnn.kernels.conv_forms import channels_last
+from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
+from jqnn.ops.functions import Clamp, leaky_relu
+from jqnn.ops.ordering import ranked
+from jqnn.ops.pooling import window_sizes
+
+Body = Callable[..., list[Array]]
+
+# Each is the `lax` function of that name.
+SIMPLE_ELEMENTWISE = (
+    *("add", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "nextafter"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+    *("shift_left", "shift_right_arithmetic", "shift_right_logical"),
+    *("neg", "abs", "sign", "floor", "ceil", "square", "sqrt", "rsqrt", "cbrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc", "erf_inv"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "lgamma", "digamma"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+REDUCTIONS = tuple(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor"))
+SCANS = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+SCATTERS = ("scatter", "scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max")
+
+
+def usable(dtype: str) -> Any:
+    """The type by that name, or its 32-bit form if 64-bit mode is off."""
+    return jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+
+
+def _select(which: Array, *cases: Array) -> Array:
+    shape = lax.broadcast_shapes(which.shape, *(case.shape for case in cases))
+    return lax.select_n(*(jnp.broadcast_to(x, shape) for x in (which, *cases)))
+
+
+def _with_bias(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
+
+
+def _conv(
+    x: Array, w: Array, bias: Array | None, *, geometry: Sequence[Any], dtype: str, precision: Any
+) -> Array:
+    strides, padding, dilation, input_dilation, groups = geometry
+    if any(jax.export.is_symbolic_dim(n) for pair in padding for n in pair):  # lax refuses those
+        widths = [(*pair, gap - 1) for pair, gap in zip(padding, input_dilation, strict=True)]
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *widths, (0, 0, 0)])
+        padding, input_dilation = "VALID", None
+    y = lax.conv_general_dilated(
+        *(x, w.astype(x.dtype), strides, padding, input_dilation, dilation),
+        dimension_numbers=channels_last(x.ndim),
+        feature_group_count=groups,
+        precision=precision,
+        preferred_element_type=usable(dtype),
+    )
+    return _with_bias(y, bias)
+
+
+def _linear(x: Array, w: Array, bias: Array | None, *, dtype: str, precision: Any) -> Array:
+    axes = (((x.ndim - 1,), (0,)), ((), ()))
+    return _with_bias(_dot(x, w.astype(x.dtype), axes=axes, dtype=dtype, precision=precision), bias)
+
+
+def _dot(a: Array, b: Array, *, axes: Any, dtype: str, precision: Any) -> Array:
+    return lax.dot_general(a, b, axes, precision, usable(dtype))
+
+
+def _ragged_dot(
+    a: Array, b: Array, group_sizes: Array, *, axes: Any, dtype: str, precision: Any
+) -> Array:
+    numbers = lax.RaggedDotDimensionNumbers(*axes)
+    return lax.ragged_dot_general(a, b, group_sizes, numbers, precision, usable(dtype))
+
+
+def _convert(x: Array, *, dtype: str, exact: bool = False) -> Array:
+    return converted(x, dtype) if exact else lax.convert_element_type(x, usable(dtype))
+
+
+def _mean(x: Array, *, axes: Sequence[int], exact: bool = False) -> Array:
+    if not exact:
+        return jnp.mean(x, axes)
+    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    return arithmetic("div", x.sum(axes), count, exact=True)
+
+
+def _avg_pool(
+    x: Array, *, pooling: Sequence[Any], counts_padding: bool, exact: bool = False
+) -> Array:
+    sizes = window_sizes(x.shape, Pooling(*pooling), counts_padding).astype(x.dtype)
+    return arithmetic("div", plain_window_sum(x, Pooling(*pooling)), sizes, exact=exact)
+
+
+def _window_min(x: Array, *, pooling: Sequence[Any]) -> Array:
+    window, strides, padding, dilation = pooling
+    highest = jnp.iinfo(x.dtype).max if jnp.issubdtype(x.dtype, jnp.integer) else jnp.inf
+    start = x.dtype.type(highest)
+    return lax.reduce_window(x, start, lax.min, window, strides, padding, None, dilation)
+
+
+def _gather(
+    x: Array, indices: Array, *, axes: Any, sizes: Any, mode: str, fill: Any = None
+) -> Array:
+    numbers = lax.GatherDimensionNumbers(*axes)
+    return lax.gather(x, indices, numbers, sizes, mode=mode, fill_value=fill)
+
+
+def _scatter(name: str, x: Array, indices: Array, updates: Array, *, axes: Any, mode: str) -> Array:
+    return getattr(lax, name)(x, indices, updates, lax.ScatterDimensionNumbers(*axes), mode=mode)
+
+
+def _scan(*inputs: Array, body: Body, fixed: int, carried: int, length: Any, reverse: bool) -> Any:
+    def step(carry: list[Array], slices: Sequence[Any]) -> tuple[list[Array], list[Array]]:
+        results = body(*inputs[:fixed], *carry, *slices)
+        return results[:carried], results[carried:]
+
+    rows = [stacked(x) if isinstance(x, QTensor) else x for x in inputs[fixed + carried :]]
+    final, outputs = lax.scan(
+        step, list(inputs[fixed : fixed + carried]), rows, None if rows else length, reverse
+    )
+    return [*final, *outputs]
+
+
+def _while(*inputs: Array, test: Body, body: Body, test_fixed: int, body_fixed: int) -> Any:
+    first = test_fixed + body_fixed
+
+    def step(state: list[Array]) -> list[Array]:
+        active = test(*inputs[:test_fixed], *state)[0]
+        return advance_lanes(active, body(*inputs[test_fixed:first], *state), state)
+
+    return lax.while_loop(
+        lambda state: test(*inputs[:test_fixed], *state)[0].any(), step, list(inputs[first:])
+    )
+
+
+def advance_lanes(active: Array, stepped: list[Array], state: list[Array]) -> list[Array]:
+    """A loop that `vmap` made has one test per lane, and finished lanes keep their state."""
+    if active.ndim == 0:
+        return stepped
+    masks = [lax.broadcast_in_dim(active, x.shape, range(active.ndim)) for x in state]
+    return list(map(lax.select, masks, stepped, state))
+
+
+def _by_axis(name: str) -> Op:
+    return Op(lambda x, *, axis, reverse: getattr(lax, name)(x, axis, reverse))
+
+
+def _index_of(name: str) -> Op:
+    return Op(lambda x, *, axis, dtype: getattr(lax, name)(x, axis, usable(dtype)))
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(lax, name) for name in SIMPLE_ELEMENTWISE},
+    **{name: functools.partial(arithmetic, name) for name in ARITHMETIC},
+    "fma": multiply_add,
+    "convert": _convert,
+    "integer_pow": lambda x, *, power: lax.integer_pow(x, power),
+    "round": lambda x, *, to_even: lax.round(x, lax.RoundingMethod(int(to_even))),
+    "reduce_precision": lambda x, *, bits: lax.reduce_precision(x, *bits),
+    "select": _select,
+    # Compiled, so that `jax_debug_nans` sees only the result.
+    "nan_where": jax.jit(lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan))),
+}
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "reshape": lambda x, *, shape: lax.reshape(x, shape),
+    "transpose": lambda x, *, order: lax.transpose(x, order),
+    "broadcast": lambda x, *, shape: jnp.broadcast_to(x, shape),
+    "tile": lambda x, *, repeats: jnp.tile(x, repeats),
+    "reverse": lambda x, *, axes: lax.rev(x, axes),
+    "slice": lambda x, *, ranges: lax.slice(x, *zip(*ranges, strict=True)) if ranges else x,
+    "split": lambda x, *, sizes, axis: list(lax.split(x, sizes, axis)),
+    "dynamic_slice": lambda x, *starts, sizes: lax.dynamic_slice(
+        x, starts, sizes, allow_negative_indices=False
+    ),
+    "gather": _gather,
+    "max_pool": lambda x, *, pooling: window_max(x, Pooling(*pooling)),
+    "reduce_max": lambda x, *, axes: lax.reduce_max(x, axes),
+    "reduce_min": lambda x, *, axes: lax.reduce_min(x, axes),
+}
+
+ARRAY_OPS: dict[str, Op] = {
+    **{name: Op(getattr(lax, name)) for name in REDUCTIONS},
+    **{name: _by_axis(name) for name in SCANS},
+    **{name: _index_of(name) for name in ("argmax", "argmin")},
+    **{name: Op(functools.partial(_scatter, name)) for name in SCATTERS},
+    **{name: Op(run, Kind.ELEMENTWISE) for name, run in _ELEMENTWISE.items()},
+    **{name: Op(run, Kind.MOVE) for name, run in _MOVES.items()},
+    "conv": Op(_conv),
+    "linear": Op(_linear),
+    "dot": Op(_dot),
+    "ragged_dot": Op(_ragged_dot),
+    "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x)),
+    "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x)),
+    "softmax": Op(lambda x, *, axis: jax.nn.softmax(x, axis)),
+    "barrier": Op(lambda *xs: list(lax.optimization_barrier(xs))),
+    "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest))),
+    "map": Op(lambda x, *, body: body(x)),
+    "call": Op(lambda *inputs, body: body(*inputs)),
+    "mean": Op(_mean),
+    "avg_pool": Op(_avg_pool),
+    "sum_pool": Op(lambda x, *, pooling: plain_window_sum(x, Pooling(*pooling))),
+    "min_pool": Op(_window_min),
+    "concatenate": Op(lambda *parts, axis: lax.concatenate(parts, axis)),
+    "pad": Op(lambda x, fill, *, widths: lax.pad(x, fill, widths)),
+    "gather_or_fill": Op(functools.partial(_gather, mode="fill")),
+    "dynamic_update_slice": Op(
+        lambda x, update, *starts: lax.dynamic_update_slice(
+            x, update, starts, allow_negative_indices=False
+        )
+    ),
+    "sort": Op(lambda *xs, axis, keys: list(lax.sort(xs, axis, True, keys))),
+    "top_k": Op(lambda x, *, k, axis: list(lax.top_k(x, k, axis=axis))),
+    "approx_top_k": Op(
+        lambda x, *, largest, settings: list(
+            (lax.approx_max_k if largest else lax.approx_min_k)(x, *settings)
+        )
+    ),
+    "iota": Op(lambda *, shape, axis, dtype: lax.broadcasted_iota(usable(dtype), shape, axis)),
+    "size": Op(lambda *, size, dtype: jnp.asarray(size, usable(dtype))),
+    "bitcast": Op(lambda x, *, dtype: lax.bitcast_convert_type(x, usable(dtype))),
+    "scan": Op(_scan),
+    "while": Op(_while),
+    "switch": Op(lambda index, *inputs, branches: lax.switch(index, branches, *inputs)),
+}

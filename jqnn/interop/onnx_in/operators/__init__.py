@@ -1,0 +1,1 @@
+"""ONNX's operators, as functions that JAX can trace."""

@@ -1,0 +1,1 @@
+"""How each of the graph's ops is written in ONNX."""

@@ -1,0 +1,102 @@
+"""How an integer op ends: its activation, its rounding, and whether ONNX Runtime fuses the lot."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jqnn.interop.onnx_out.codes import UNBOUNDED, Bounds, as_real, is_plain, quantized
+from jqnn.interop.onnx_out.rules.elementwise import computed
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.ops.functions import FUNCTIONS, Clamp
+
+# What ONNX Runtime runs on integers, between DequantizeLinear and QuantizeLinear of 8-bit codes.
+FUSED = (
+    *("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Softmax"),
+    *("AveragePool", "GlobalAveragePool"),
+)
+
+_NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
+    "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
+    "elu": ("Elu", {}),
+    "gelu": ("Gelu", {}),
+    "gelu_tanh": ("Gelu", {"approximate": "tanh"}),
+    "sigmoid": ("Sigmoid", {}),
+    "tanh": ("Tanh", {}),
+    "hardswish": ("HardSwish", {}),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    out: Params | None
+    activation: Any = None  # the option, in which a subgraph is a function of tensors
+    dtype: str = "float32"  # of the real values in the model
+
+    @property
+    def bounds(self) -> Bounds | None:
+        """Those of the activation, if it does no more than clamp."""
+        match self.activation:
+            case None:
+                return UNBOUNDED
+            case str(name) if isinstance(clamp := FUNCTIONS.get(name), Clamp):
+                return clamp.low, clamp.high
+            case (low, high) if not isinstance(low, str):
+                return low, high
+        return None
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether a QuantizeLinear that a kernel can absorb comes straight after the op."""
+        out = self.out
+        return out is not None and is_plain(out) and out.is_constant and self.bounds is not None
+
+    def of(self, w: Writer, y: Tensor) -> Tensor:
+        """The op's result, from its exact one in float32."""
+        if self.out is not None and self.bounds is not None:
+            return quantized(w, y, self.out, self.bounds)
+        y = self.activated(w, y)
+        if self.out is not None:
+            return quantized(w, w.fenced(y, "DequantizeLinear"), self.out)
+        return y if callable(self.activation) else as_real(w, y, self.dtype)
+
+    def noted(self, w: Writer, y: Tensor, *inputs: Tensor) -> Tensor:
+        """`of`, for an op on `inputs` that is not a layer, with a note if it will run in float."""
+        result = self.of(w, y)
+        if self.out is None:
+            w.float_reasons[""] = "its result is float"
+        elif not all(is_plain(x.params) for x in (*inputs, result)):
+            w.float_reasons[""] = "its codes are not 8 bits with one scale"
+        elif not _is_fused(w, w.name(result)):
+            w.float_reasons[""] = "ONNX Runtime has no integer kernel for it"
+        return result
+
+    def activated(self, w: Writer, y: Tensor) -> Tensor:
+        if self.bounds is not None:
+            return y if self.bounds == UNBOUNDED else w("clamp", y, bounds=self.bounds)
+        match self.activation:
+            case float(slope):
+                return w("leaky_relu", y, slope=slope)
+            case ("elu", alpha):
+                return computed("Elu", w, y, y, alpha=float(alpha))
+            case "silu":
+                return w("mul", y, computed("Sigmoid", w, y, y) if self.out else w("logistic", y))
+            case "sigmoid" if self.out is None:
+                return w("logistic", y)
+            case str(name) if name in _NAMED:
+                return computed(_NAMED[name][0], w, y, y, **_NAMED[name][1])
+            case body if callable(body):
+                return body(as_real(w, y, self.dtype))[0]
+        raise NoOnnxForm(f"ONNX has no form of the activation {self.activation!r}")
+
+
+def _is_fused(w: Writer, codes: str) -> bool:
+    """Whether a single operator with an integer kernel leads from other codes to these."""
+    producers = w.nodes.producers
+    node = producers[codes]
+    while node.op_type != "QuantizeLinear":
+        node = producers[node.input[0]]
+    node = producers[node.input[0]]
+    return node.op_type in FUSED and all(
+        name in producers and producers[name].op_type == "DequantizeLinear" for name in node.input
+    )

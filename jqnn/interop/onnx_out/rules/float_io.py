@@ -1,0 +1,238 @@
+"""Rules for mixed layers.
+
+ONNX has no operator that rounds each token with its own range, so that is written out. Codes of 8
+bits then meet in MatMulInteger or ConvInteger. Any other layer multiplies real values.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqnn.core.choose import qparams_for_range
+from jqnn.core.convert import to_codes
+from jqnn.core.formats import Format, code_range, format_of
+from jqnn.graph.ops.float_io import InputCoding
+from jqnn.interop.onnx_out.codes import FLOAT, as_real
+from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
+from jqnn.interop.onnx_out.rows import Rows
+from jqnn.interop.onnx_out.rules import contractions, reductions
+from jqnn.interop.onnx_out.rules.contractions import per_feature, product_of, unfused, with_bias
+from jqnn.interop.onnx_out.tensors import INT8_OFFSET, NoOnnxForm, Params, Tensor, constant
+from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.numerics import runtime
+from jqnn.ops.products.convolution import Geometry
+
+_INT32 = np.dtype(np.int32)
+_MOST_TERMS = 2**31 // 255**2
+_WEIGHT_ONLY = "float in jqnn too: only its weights are quantized"
+_ROUNDS_INPUT = "; with exact=False a session rounds its input to int8"
+
+
+class _Rounded(NamedTuple):
+    """A layer's input, as float32 tensors: `real = (codes - zero_point) * scale`."""
+
+    codes: Tensor
+    zero_point: Tensor
+    scale: Tensor
+    format: Format
+
+    def reals(self, w: Writer) -> Tensor:
+        return w("mul", w("sub", self.codes, self.zero_point), self.scale)
+
+    def bytes(self, w: Writer) -> tuple[Tensor, Tensor]:
+        """The codes in uint8, and their zero point in int32."""
+        offset = INT8_OFFSET * (self.format.codes == np.int8)
+        codes = w("convert", w("add", self.codes, offset), dtype="uint8")
+        if self.zero_point.content is not None:
+            return codes, constant(np.int32(self.zero_point.content + offset))
+        return codes, w("convert", w("add", self.zero_point, offset), dtype="int32")
+
+
+def _layer(
+    w: Writer,
+    x: Tensor,
+    rows: Rows,
+    bias: Tensor | None,
+    shift: Tensor | None,
+    gain: Tensor | None,
+    span: Tensor | None,
+    *,
+    codes: Sequence[Any] | None,
+    dtype: str,
+    window: tuple[int, ...] = (),
+    geometry: Any = None,
+    precision: str | None = None,  # ONNX Runtime's CPU kernels have only the highest
+) -> Tensor:
+    x = _rescaled(w, w("convert", x, dtype="float32"), shift, gain)
+    geometry = geometry and Geometry(*geometry)
+    axes = tuple(range(1 if geometry else x.ndim - 1, x.ndim))
+    given = None if codes is None else _rounded(w, x, span, InputCoding(*codes), axes)
+    reason = _WEIGHT_ONLY if given is None else _why_float(given.format, rows, geometry)
+    if reason or given is None:
+        w.float_reasons[""] = reason
+        y = _on_reals(w, x if given is None else given.reals(w), rows, window, geometry)
+    else:
+        sums = _conv_sums(w, given, rows, window, geometry) if geometry else _sums(w, given, rows)
+        y = w("mul", w("convert", sums, dtype="float32"), given.scale)
+        y = per_feature(w, "mul", y, constant(rows.scale.astype(FLOAT).reshape(-1)))
+    return as_real(w, with_bias(w, y, bias), dtype)
+
+
+def _embed(
+    w: Writer, indices: Tensor, table: Rows, gain: Tensor | None, *, row: Any, fill: Any, dtype: str
+) -> Tensor:
+    shape = indices.shape[:-1]
+    first = w("slice", indices, ranges=(*((0, size, 1) for size in shape), (0, 1, 1)))
+    ids = w("convert", w("reshape", first, shape=shape), dtype="int32")
+    kept = w("min", w("max", ids, 0), table.q.shape[0] - 1)
+    y = _rescaled(w, table.reals(w, kept), None, gain)
+    if fill is not None:
+        is_inside = w("reshape", w("eq", ids, kept), shape=(*shape, 1))
+        y = w("select", is_inside, fill, y)
+    return w("reshape", as_real(w, y, dtype), shape=(*shape, *row))
+
+
+def _rescaled(w: Writer, x: Tensor, shift: Tensor | None, gain: Tensor | None) -> Tensor:
+    x = x if shift is None else per_feature(w, "sub", x, shift)
+    return x if gain is None else per_feature(w, "div", x, gain)
+
+
+def _rounded(
+    w: Writer, x: Tensor, span: Tensor | None, coding: InputCoding, axes: tuple[int, ...]
+) -> _Rounded:
+    format = format_of(coding.dtype)
+    is_float8 = format.name.startswith("float8")
+    if not (is_float8 or (format.is_integer and format.bits <= 16)):
+        raise NoOnnxForm(f"ONNX cannot round its input to {format.name}")
+    if span is None:
+        scale, zero_point = _cover(w, x, coding, axes)
+    else:
+        low, high = span.content
+        known = qparams_for_range(
+            low, high, format.dtype, symmetric=coding.symmetric, bits=coding.bits
+        )
+        scale, zero_point = (
+            constant(np.asarray(a, FLOAT)) for a in (known.scale, known.zero_point)
+        )
+        if w.exact and coding.numerics not in ROUND_AS_ONNX and format.is_integer:
+            codes = w.traced(lambda x: to_codes(x, known, runtime(coding.numerics)).values, x)
+            return _Rounded(w("convert", codes, dtype="float32"), zero_point, scale, format)
+    steps = w("div", x, scale)
+    if is_float8:
+        grid = np.float32(1), np.zeros((), format.codes)
+        levels = w.emit("DequantizeLinear", w.emit("QuantizeLinear", steps, *grid), *grid)
+        return _Rounded(steps.held_in(levels), zero_point, scale, format)
+    codes = w("add", w("round", steps, to_even=True), zero_point)
+    return _Rounded(w("clamp", codes, bounds=_bounds(coding)), zero_point, scale, format)
+
+
+def _bounds(coding: InputCoding) -> tuple[int, int]:
+    format = format_of(coding.dtype)
+    return code_range(format.dtype, coding.bits or format.bits, coding.symmetric)
+
+
+def _cover(
+    w: Writer, x: Tensor, coding: InputCoding, axes: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of `ops.mixed.per_token`, step for step."""
+    format, shape = format_of(coding.dtype), [1 if a in axes else n for a, n in enumerate(x.shape)]
+
+    def reduced(op: str, x: Tensor) -> Tensor:
+        return w("reshape", reductions.reduced(op, w, x, axes), shape=tuple(shape))
+
+    first, last = _bounds(coding) if format.is_integer else (-format.largest, format.largest)
+    is_centred = coding.symmetric or not format.is_integer
+    if is_centred:
+        reach = reduced("ReduceMax", w("abs", x))
+    else:
+        low, high = w("min", reduced("ReduceMin", x), 0), w("max", reduced("ReduceMax", x), 0)
+        reach = w("sub", w("mul", high, 0.5), w("mul", low, 0.5))
+    scale = w("div", reach, (last - first) / 2)
+    is_zero = w("lt", scale, np.finfo(FLOAT).tiny)
+    scale = w("add", scale, w("convert", is_zero, dtype="float32"))
+    if is_centred:
+        zero_point = constant(np.float32((first + last) // 2))
+    else:
+        zero_point = w("round", w("sub", first, w("div", low, scale)), to_even=True)
+        zero_point = w("clamp", zero_point, bounds=(first, last))
+    # This is 0 unless a value is not finite. A maximum may pass over NaN.
+    return w("add", scale, reduced("ReduceSum", w("sub", x, x))), zero_point
+
+
+def _why_float(format: Format, rows: Rows, geometry: Geometry | None) -> str:
+    """Why ONNX's integer operators do not apply, or nothing if they do."""
+    for each in (format, rows.format):
+        if not (each.is_integer and each.bits <= 8) or (each is rows.format and each.bits < 8):
+            return f"ONNX has no integer product of {each.name} codes"
+    if rows.block:
+        return "ONNX has no integer product of weights in blocks"
+    if geometry and np.ptp(rows.zero_point):
+        return "the zero points of its weights differ between channels"
+    return "its sums could overflow int32" if rows.q.shape[1] > _MOST_TERMS else ""
+
+
+def _on_reals(
+    w: Writer, x: Tensor, rows: Rows, window: tuple[int, ...], geometry: Geometry | None
+) -> Tensor:
+    columns = rows.columns(w)
+    if geometry:
+        kernel = w("reshape", columns, shape=_kernel_shape(x, rows, window, geometry))
+        return w("conv", x, kernel, None, geometry=geometry, dtype="float32", precision=None)
+    left, right, shaped = contractions.matrices(w, x, columns, (((x.ndim - 1,), (0,)), ((), ())))
+    y = product_of(w.emit("MatMul", unfused(w, left), right), left, right)
+    if rows.suits_nbits and not w.exact:
+        w.float_reasons[""] += _ROUNDS_INPUT
+        y = w.fenced(y, "MatMul")  # joined to the next step, it would decode its weights each run
+    return shaped(y)
+
+
+def _sums(w: Writer, x: _Rounded, rows: Rows) -> Tensor:
+    """MatMulInteger takes one zero point for its input, so each token's is taken off afterwards."""
+    is_signed = w.stores_signed(rows.bytes(is_signed=True)[0], rows.format.codes == np.int8)
+    weights, zeros = rows.bytes(is_signed and not rows.is_table)
+    codes, zero_point = x.bytes(w)
+    like = Tensor("", weights.T.shape, weights.dtype, (0, 1))
+    left, _, shaped = contractions.matrices(w, codes, like, (((codes.ndim - 1,), (0,)), ((), ())))
+    columns = w.emit("Transpose", weights, perm=(1, 0)) if rows.is_table else weights.T
+    is_fixed = zero_point.content is not None
+    own = np.uint8(zero_point.content if is_fixed else 0)
+    name = w.emit("MatMulInteger", left, columns, own, zeros if np.ptp(zeros) else zeros[0])
+    sums = shaped(product_of(name, left, like, _INT32))
+    if is_fixed:
+        return sums
+    totals = weights.sum(1, dtype=_INT32) - zeros.astype(_INT32) * weights.shape[1]
+    return w("sub", sums, per_feature(w, "mul", zero_point, constant(totals)))
+
+
+def _conv_sums(
+    w: Writer, x: _Rounded, rows: Rows, window: tuple[int, ...], geometry: Geometry
+) -> Tensor:
+    weights, zeros = rows.bytes(is_signed=False)
+    codes, zero_point = x.bytes(w)
+    kernel = constant(weights.T.reshape(_kernel_shape(codes, rows, window, geometry)))
+
+    def convolved(codes: Tensor, zero: np.uint8) -> Tensor:
+        like = contractions.conv_result(codes, kernel, geometry)
+        params = Params(constant(np.float32(1)), constant(zero), np.array(0), np.array(255))
+        *operands, attributes = contractions.conv_operands(
+            w, codes.replace(params=params), kernel, geometry
+        )
+        name = w.emit("ConvInteger", *operands, zero, zeros[0], **attributes)
+        return like.replace(source=name, dtype=_INT32)
+
+    if zero_point.content is not None:
+        return convolved(codes, np.uint8(zero_point.content))
+    # Padding has no zero point to take off, so the weights' totals depend on the position.
+    ones = w("broadcast", constant(np.uint8(1)), shape=(1, *codes.shape[1:]))
+    totals = convolved(ones, np.uint8(0))
+    return w("sub", convolved(codes, np.uint8(0)), w("mul", totals, zero_point))
+
+
+def _kernel_shape(
+    x: Tensor, rows: Rows, window: tuple[int, ...], geometry: Geometry
+) -> tuple[int, ...]:
+    return (*window, x.shape[-1] // geometry.groups, rows.q.shape[0])
+
+
+RULES: dict[str, Rule] = {"mixed.linear": _layer, "mixed.conv": _layer, "mixed.embed": _embed}

@@ -1,0 +1,227 @@
+"""Rules for the other ops on codes. Most are their float namesake between two conversions."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqnn.core.formats import code_range
+from jqnn.graph.ops.arrays import ARRAY_OPS
+from jqnn.interop.onnx_out.codes import (
+    FLOAT,
+    as_real,
+    clipped,
+    dequantized,
+    is_plain,
+    movable,
+    padded,
+    quantized,
+)
+from jqnn.interop.onnx_out.rules import pools
+from jqnn.interop.onnx_out.rules.epilogue import FUSED, Ending
+from jqnn.interop.onnx_out.rules.indexing import filled
+from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
+from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.kernels.pool import Pooling
+
+# ONNX Runtime would merge a rounding with these: into an integer kernel, or with the one before.
+_ABSORBING = (*FUSED, "DequantizeLinear", "Gemm", "MatMul", "Where", "Relu", "Clip")
+
+
+def _qparams(
+    w: Writer,
+    scale: Tensor,
+    zero_point: Tensor,
+    bits: Tensor,
+    *,
+    dtype: str,
+    axis: Any,
+    block_size: Any,
+    narrow: bool,
+    rank: int,
+) -> Params:
+    if bits.content is None:
+        raise NoOnnxForm("its number of bits is computed when the model runs")
+    codes = integer_codes(dtype).name
+    low, high = code_range(np.dtype(dtype), bits.content, narrow)
+    if zero_point.is_float:
+        zero_point = w(
+            "clamp", w("round", zero_point, to_even=True), bounds=(low.min(), high.max())
+        )
+    if rank == 0 and scale.ndim == 1:
+        axis = 0  # one for each example
+    return Params(scale, w("convert", zero_point, dtype=codes), low, high, axis, block_size)
+
+
+def _codes(w: Writer, q: Tensor) -> Tensor:
+    if q.params is None:
+        raise NoOnnxForm("it reads codes with several scales after they were moved")
+    return q.replace(params=None)
+
+
+def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
+    return quantized(w, w.fenced(x, *_ABSORBING), out)
+
+
+def _map(w: Writer, q: Tensor, out: Params, *, activation: Any, dtype: str, **_: Any) -> Tensor:
+    ending, reals = Ending(out, activation, dtype), dequantized(w, q)
+    if ending.bounds is not None:
+        # A slope of 1 changes nothing, has an integer kernel, and keeps two roundings apart.
+        reals = w("leaky_relu", reals, slope=1.0)
+    return ending.noted(w, reals, q)
+
+
+def _clip(w: Writer, q: Tensor, out: Params) -> Tensor:
+    if q.params is None:
+        return quantized(w, q, out)
+    return clipped(w, q.replace(params=out), out.low, out.high)
+
+
+def _combine(
+    op: str, w: Writer, a: Tensor, b: Tensor, out: Params | None, *, activation: Any, **options: Any
+) -> Tensor:
+    rank = max(a.ndim, b.ndim)
+    ranked = [movable(w, x) for x in (a, b)]
+    ranked = [w("reshape", x, shape=(1,) * (rank - x.ndim) + x.shape) for x in ranked]
+    y = w(op, *(dequantized(w, x) for x in w.aligned(*ranked)[0]))
+    return Ending(out, activation, options["dtype"]).noted(w, y, a, b)
+
+
+def _concatenate(w: Writer, *inputs: Any, axis: int, **_: Any) -> Tensor:
+    *parts, out = inputs
+    aligned, _order = w.aligned(*(movable(w, x) for x in parts))
+    y = w("concatenate", *(dequantized(w, x) for x in aligned), axis=axis)
+    return Ending(out).noted(w, y, *parts)
+
+
+def _fused(
+    w: Writer, *inputs: Any, body: Callable[..., Any], dtypes: Sequence[str], **_: Any
+) -> Tensor:
+    *tensors, out = inputs
+    (y,) = body(
+        *(
+            as_real(w, dequantized(w, x), dtype) if x.params or x.is_float else x
+            for x, dtype in zip(tensors, dtypes, strict=True)
+        )
+    )
+    return Ending(out).noted(w, w.fenced(y, "DequantizeLinear"))
+
+
+def _between(
+    op: str, w: Writer, q: Tensor, out: Params | None, numerics: str, **options: Any
+) -> Any:
+    return Ending(out).noted(w, w(op, dequantized(w, q), **options), q)
+
+
+def _gather_or_fill(
+    w: Writer, q: Tensor, indices: Tensor, out: Params | None, *, axes: Any, sizes: Any, **rest: Any
+) -> Tensor:
+    picked = w("gather", movable(w, q), indices, axes=axes, sizes=sizes, mode="clip")
+    y = filled(w, dequantized(w, picked), q, indices, axes, sizes, rest["fill"])
+    return y if out is None else Ending(out).noted(w, y, q)
+
+
+def _mean(
+    w: Writer, q: Tensor, out: Params | None, *, axes: Sequence[int], numerics: str, **_: Any
+) -> Tensor:
+    """As a GlobalAveragePool, which has an integer kernel where ReduceMean has none."""
+    if not (is_plain(q.params) and is_plain(out)):
+        return _between("mean", w, q, out, numerics, axes=axes)
+    kept = [axis for axis in range(q.ndim) if axis not in axes]
+    x, shape = w("transpose", q, order=(*kept, *sorted(axes))), tuple(q.shape[a] for a in kept)
+    if len(kept) != 2 or not axes:
+        x = w("reshape", x, shape=(math.prod(shape), 1, math.prod(x.shape[len(kept) :])))
+    reals = dequantized(w, w.arranged(x))
+    y = reals.replace(shape=x.shape[:2] + (1,) * (x.ndim - 2))
+    y = Ending(out).noted(w, y.held_in(w.emit("GlobalAveragePool", reals)), q)
+    return w("reshape", y, shape=shape)
+
+
+def _avg_pool(
+    w: Writer,
+    q: Tensor,
+    out: Params | None,
+    *,
+    pooling: Any,
+    counts_padding: bool,
+    numerics: str,
+    overhang: Any = None,
+    **_: Any,
+) -> Tensor:
+    run = functools.partial(ARRAY_OPS["sum_pool"].run, pooling=pooling)
+    like = Tensor.of("", jax.eval_shape(run, jax.ShapeDtypeStruct(q.shape, FLOAT)))
+    if pools.covers_axes(q, Pooling(*pooling)) and Pooling(*pooling).window[1:-1] == q.shape[1:-1]:
+        means = _mean(w, q, out, axes=Pooling(*pooling).axes, numerics=numerics)
+        return w("reshape", movable(w, means), shape=like.shape)
+    options = {"pooling": pooling, "counts_padding": counts_padding, "overhang": overhang}
+    return Ending(out).noted(w, pools.average(w, like, movable(w, q), **options), q)
+
+
+def _adaptive_avg_pool(
+    w: Writer, q: Tensor, out: Params | None, *, size: Sequence[int], numerics: str
+) -> Tensor:
+    space = q.shape[1:-1]
+    if all(m == 1 or (is_static(n) and n % m == 0) for n, m in zip(space, size, strict=True)):
+        window = (1, *(n // m for n, m in zip(space, size, strict=True)), 1)
+        pooling = Pooling(window, window, ((0, 0),) * q.ndim, (1,) * q.ndim)
+        return _avg_pool(w, q, out, pooling=pooling, counts_padding=True, numerics=numerics)
+    return Ending(out).noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
+
+
+def _selecting(op: str, w: Writer, q: Tensor, *others: Tensor, **options: Any) -> Any:
+    """An array op whose first result, unless it holds indices, is picked from the codes."""
+    q = movable(w, q)
+    results = w(op, q, *others, **options)
+    if op in ("argmax", "argmin"):
+        return results
+    first, *rest = results if isinstance(results, list) else [results]
+    return [first.replace(params=q.params), *rest]
+
+
+def _relu(w: Writer, q: Tensor) -> Tensor:
+    q = movable(w, q)
+    if q.params is None or q.params.zero_point.content is None:
+        return w("max", q, q.params.zero_point if q.params else 0).replace(params=q.params)
+    return clipped(w, q, q.params.zero_point.content, np.iinfo(q.dtype).max)
+
+
+def _negative(w: Writer, q: Tensor) -> Tensor:
+    q = movable(w, q)
+    if q.params is None:
+        return w("neg", q)
+    zero = q.params.zero_point
+    zero = (
+        w("bitwise_not", zero) if zero.content is None else Tensor.of(np.array(~zero.content), zero)
+    )
+    params = Params(q.params.scale, zero, q.params.low, q.params.high)
+    return w("bitwise_not", q).replace(params=params)
+
+
+_SELECTING = ("rank", "top_k", "sort", "argmax", "argmin")
+
+RULES: dict[str, Rule] = {
+    **{f"q.{op}": functools.partial(_combine, op) for op in ("add", "sub", "mul")},
+    **{f"q.{op}": functools.partial(_between, op) for op in ("reduce_sum", "softmax")},
+    **{f"q.{op}": functools.partial(_selecting, op) for op in _SELECTING},
+    "qparams": _qparams,
+    "qtensor": lambda w, codes, params: codes.replace(params=params),
+    "codes": _codes,
+    "quantize": _quantize,
+    "dequantize": lambda w, q, *, dtype: as_real(w, dequantized(w, q), dtype),
+    "q.requantize": functools.partial(_map, activation=None, dtype="float32"),
+    "q.clip": _clip,
+    "q.map": _map,
+    "q.fused": _fused,
+    "q.gather_or_fill": _gather_or_fill,
+    "q.mean": _mean,
+    "q.avg_pool": _avg_pool,
+    "q.adaptive_avg_pool": _adaptive_avg_pool,
+    "q.concatenate": _concatenate,
+    "q.join": functools.partial(_selecting, "concatenate"),
+    "q.pad": lambda w, q, *, widths: padded(w, movable(w, q), widths),
+    "q.relu": _relu,
+    "q.neg": _negative,
+}

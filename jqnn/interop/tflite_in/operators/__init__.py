@@ -1,0 +1,1 @@
+"""TFLite's operators, as functions that JAX can trace."""

@@ -1,0 +1,1 @@
+"""PyTorch's operators, as functions that JAX can trace."""

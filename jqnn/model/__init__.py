@@ -1,0 +1,1 @@
+"""`QModel`, and all that can be asked of one."""

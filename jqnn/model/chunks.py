@@ -1,0 +1,97 @@
+"""Running a large batch a few examples at a time, so that its tensors stay in the CPU's cache."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.graph.dims import Dim, names_in
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.ops.arrays import REDUCTIONS
+from jqnn.graph.ops.op import Kind
+from jqnn.graph.run import OPS
+from jqnn.graph.signature import Signature
+
+_CACHE_BYTES = 14_000_000
+_PER_ELEMENT = (
+    "map",
+    "clamp",
+    "leaky_relu",
+    "relu",
+    "quantize",
+    "dequantize",
+    "requantize",
+    "clip",
+    "qtensor",
+    "codes",
+)
+
+
+def can_split(graph: Graph, signature: Signature) -> bool:
+    """Whether each example's results provably depend on that example alone."""
+    batch = signature.types[0].shape[:1] if signature.types else ()
+    if not batch or not isinstance(batch[0], Dim) or not batch[0].text.isidentifier():
+        return False
+    return (
+        batch[0].text not in names_in(signature.constraints)
+        and all(_leads(batch[0], t.shape) for t in signature.types)
+        and graph.constants.isdisjoint(graph.outputs)
+        and all(_keeps_examples_apart(node, batch[0], graph) for node in graph.nodes)
+    )
+
+
+def chunk_size(batch: int, peak_bytes: int, weight_bytes: int) -> int:
+    """As many examples as fit the cache, but enough to pay for reading the weights again."""
+    size = max(1, max(_CACHE_BYTES, weight_bytes) * batch // max(1, peak_bytes))
+    chunks = max(1, batch // size)
+    return -(-batch // chunks)
+
+
+def in_chunks(
+    function: Callable[..., list[Array]], inputs: Sequence[Array], size: int
+) -> list[Array]:
+    batch = inputs[0].shape[0]
+    count = -(-batch // size)
+
+    def split(x: Array) -> Array:
+        # Repeating the last example, unlike zeros, cannot produce a NaN of its own.
+        filler = jnp.repeat(x[-1:], count * size - batch, axis=0)
+        return jnp.concatenate([x, filler]).reshape(count, size, *x.shape[1:])
+
+    def chunked(*inputs: Array) -> list[Array]:
+        results = lax.map(lambda parts: function(*parts), list(map(split, inputs)))
+        return [y.reshape(count * size, *y.shape[2:])[:batch] for y in results]
+
+    return lax.platform_dependent(*inputs, cpu=chunked, default=function)
+
+
+def _leads(batch: Dim, shape: tuple) -> bool:
+    return shape[:1] == (batch,) and batch.text not in names_in(shape[1:])
+
+
+def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
+    """Whether the batch leads the results, given that it leads every input but the constants."""
+    op, options = node.base, node.options
+    if op in ("reshape", "broadcast"):
+        return _leads(batch, options["shape"]) and node.input not in graph.constants
+    if op == "slice":
+        return options["ranges"][0] == (0, batch, 1) and batch.text not in names_in(
+            options["ranges"][1:]
+        )
+    if batch.text in names_in(tuple(options.values())) or graph.constants.issuperset(node.operands):
+        return False
+    if op in ("conv", "linear", "embed"):
+        return node.operands[1] in graph.constants
+    if op in ("mean", *REDUCTIONS):
+        return 0 not in options["axes"]
+    if op in ("concatenate", "join", "split", "argmax", "argmin", "top_k", "softmax"):
+        return options["axis"] != 0
+    if op == "adaptive_avg_pool":
+        return True
+    if op.endswith("_pool"):
+        return tuple(setting[0] for setting in options["pooling"]) == (1, 1, (0, 0), 1)
+    if op == "pad":
+        return options["widths"][0] == (0, 0, 0)
+    if op == "transpose":
+        return options["order"][0] == 0
+    return op in _PER_ELEMENT or (op in OPS and OPS[op].kind is Kind.ELEMENTWISE)

@@ -1,0 +1,252 @@
+"""`QModel`: a quantized model as a callable pytree."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+import jax
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jqnn import _limits as limits
+from jqnn.core import checks
+from jqnn.core.packing import packed_nbytes
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+from jqnn.core.sharding import explicit_mesh, following, on_auto_axes, spec_of
+from jqnn.graph.builder import on_device
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.run import Runner, Watcher, prepare_all
+from jqnn.graph.signature import Signature
+from jqnn.kernels.devices import device_count
+from jqnn.kernels.lanes import written
+from jqnn.model import chunks, drift, straight_through
+from jqnn.model.layers import Layer, Layers, held_by_layers
+from jqnn.model.summary import Summary, summarize
+from jqnn.model.work import Call
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The static half of a model."""
+
+    graph: Graph
+    signature: Signature
+    metadata: tuple[tuple[str, str], ...] = ()
+    gains: tuple[tuple[str, int], ...] = ()  # the constant of each layer's `Layer.gain`
+
+    @property
+    def constants(self) -> frozenset[int]:
+        return self.graph.constants.union(value for _, value in self.gains)
+
+
+@jax.tree_util.register_pytree_node_class
+class QModel:
+    """A quantized model, made by `quantize_model` or `load`.
+
+    Call it as the original was called. It compiles on the first call with each shape, works under
+    `jit`, `vmap` and `grad`, and is a pytree. Some leaves are computed from others, so change its
+    weights only through `with_weights`.
+    """
+
+    # For layers that `with_weights` has changed, the weights that the ranges were made for.
+    _calibrated: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
+        self._program = program
+        held = {value: constants[value] for value in program.constants}
+        self._constants = on_device(held)
+        sizes = dict(program.signature.example)
+        self._prepared = prepare_all(program.graph, self._constants, sizes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise TypeError(
+                f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
+            )
+        signature = parts(self)[0].signature
+        return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
+
+    def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
+        """The output of each layer outside loops: channels last, and after a fused activation."""
+        outputs = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args))
+        names = (node.layer for node in self._program.graph.nodes if node.layer)
+        return dict(zip(names, outputs, strict=True))
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        """The layers by name, in the order in which they run."""
+        return Layers(self._program.graph, self._constants, dict(self._program.gains))
+
+    def with_weights(self, weights: Mapping[str, QTensor | Array]) -> "QModel":
+        """A copy in which these layers have other weights, each like its `Layer.weight`.
+
+        It works under `jit` and `vmap`. Biases and the activations' ranges stay as they are, so
+        weights that no longer suit those ranges are refused. If they are traced, the model's float
+        outputs are NaN instead.
+        """
+        program, constants = parts(self)
+        layers = Layers(program.graph, constants, {})
+        changed = {**constants, **layers.stored(weights)}
+        present = {name: layers[name].weight for name in (*self._calibrated, *weights)}
+        calibrated = {**present, **self._calibrated}
+        pairs = {name: (calibrated[name], weights.get(name, w)) for name, w in present.items()}
+        if (suits := drift.suits_ranges(program.graph, constants, pairs)) is not None:
+            inputs = program.signature.example_inputs()
+            outputs = jax.eval_shape(lambda model, *x: model._run(x), _abstract(self), *inputs)
+            defined = (value for node in program.graph.walk() for value in node.outputs)
+            flag = 1 + max(*defined, *program.graph.inputs, *constants)
+            graph = drift.with_nan_outputs(program.graph, list(map(checks.is_float, outputs)), flag)
+            program, changed[flag] = dataclasses.replace(program, graph=graph), ~suits
+        model = QModel(program, changed)
+        model._calibrated = calibrated
+        return model
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights, biases and quantization parameters."""
+        return sum(constant.nbytes for constant in self._constants.values())
+
+    @property
+    def packed_nbytes(self) -> int:
+        """The same as `save` writes them, where a code of 4 `bits` takes half a byte."""
+        return sum(map(packed_nbytes, self._constants.values()))
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The text that was passed to `save`."""
+        return MappingProxyType(dict(self._program.metadata))
+
+    def summary(self) -> Summary:
+        """Each layer's types and size, the share of integer work, and what stayed float and why."""
+        calls = self._calls(parts(self)[0].signature.example_inputs())
+        graph, get = self._program.graph, self._constants.get
+        held = {node.layer: list(map(get, values)) for node, values in held_by_layers(graph)}  # type: ignore[arg-type]
+        return summarize(graph, self._program.signature, calls, self._constants, self.nbytes, held)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(map(str, self._program.signature.types))
+        return f"QModel({inputs}; {len(self.layers)} layers)"
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], Program]:
+        return (self._constants, self._prepared), self._program
+
+    @classmethod
+    def tree_unflatten(cls, program: Program, children: Iterable[Any]) -> Self:
+        model = object.__new__(cls)
+        model._program, (model._constants, model._prepared) = program, children
+        return model
+
+    def _run(self, inputs: tuple[Array, ...], watch: Watcher | None = None) -> list[Array]:
+        sizes = self._program.signature.sizes([x.shape for x in inputs])
+        # Under `jax.jit(qmodel)` the weights are constants, which XLA would fold for minutes.
+        constants, prepared = written((self._constants, self._prepared))
+        return Runner(constants, sizes, prepared, watch).run(self._program.graph, *inputs)
+
+    def _calls(self, inputs: Sequence[Any]) -> list[Call]:
+        """Each node with the shapes and types that it takes and gives."""
+        calls: list[Call] = []
+
+        def watch(node: Node, arguments: list[Any], results: list[Any]) -> None:
+            for array in jax.tree.leaves(results):
+                limits.require_shape(array.shape)
+            calls.append((node, _abstract(arguments), _abstract(results)))
+
+        jax.eval_shape(lambda model, *x: model._run(x, watch), _abstract(self), *inputs)
+        return calls
+
+
+def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
+    """All that defines a model, which must be one and not a stack."""
+    (constants, _), program = model.tree_flatten()
+    for content in constants.values():
+        if isinstance(qparams := getattr(content, "qparams", content), QParams):
+            if qparams.stack_shape:
+                raise TypeError(
+                    f"this is a stack of {qparams.stack_shape[0]} models. Run it as "
+                    "jax.vmap(lambda qmodel: qmodel(x))(stack)"
+                )
+            break
+    return program, constants
+
+
+@jax.jit
+def _outputs(model: QModel, *inputs: Array) -> list[Array]:
+    if device_count(model, inputs) > 1:
+        return _on_mesh(_whole_batch, model, inputs)
+    program = model._program
+    sizes = program.signature.sizes([x.shape for x in inputs]).values()
+    is_concrete = all(isinstance(size, int) for size in sizes)
+    if is_concrete and chunks.can_split(program.graph, program.signature) and len(inputs[0]) > 1:
+        batch = len(inputs[0])
+        sums = (results[0] for node, _, results in model._calls(inputs) if node.layer)
+        size = chunks.chunk_size(batch, 4 * max((y.size for y in sums), default=0), model.nbytes)
+        if size < batch:
+            return chunks.in_chunks(functools.partial(_differentiable, model), inputs, size)
+    return _differentiable(model, *inputs)
+
+
+@jax.jit
+def _whole_batch(model: QModel, *inputs: Array) -> list[Array]:
+    return _differentiable(model, *inputs)
+
+
+def _differentiable(model: QModel, *inputs: Array) -> list[Array]:
+    rounds = straight_through.applies(model._program.graph)
+    return _rounding(model, inputs) if rounds else model._run(inputs)
+
+
+@jax.custom_jvp
+def _rounding(model: QModel, inputs: tuple[Array, ...]) -> list[Array]:
+    return model._run(inputs)
+
+
+@functools.partial(_rounding.defjvp, symbolic_zeros=True)
+def _rounding_jvp(primals: Any, tangents: Any) -> Any:
+    (leaves, structure), slopes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    moving = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+
+    def run(*moved: Array) -> list[Array]:
+        given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        model, inputs = jax.tree.unflatten(structure, given.values())
+        program, prepared = model._program, lax.stop_gradient(model._prepared)
+        sizes = program.signature.sizes([x.shape for x in inputs])
+        runner = straight_through.StraightThrough(written(model._constants), sizes, prepared)
+        return runner.run(program.graph, *inputs)
+
+    return jax.jvp(run, [leaves[at] for at in moving], [slopes[at] for at in moving])
+
+
+def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Array]) -> list[Any]:
+    """`run(model, *inputs)`, where `Explicit` axes need to be told how each result is split."""
+    mesh = explicit_mesh((model, inputs))
+    if mesh is None:
+        return run(model, *inputs)
+
+    def sharding(y: Any) -> Any:
+        # A state, such as a cache, stays as it came. Any other result follows the batch.
+        alike = (spec_of(x) for x in inputs if (x.shape, x.dtype) == (y.shape, y.dtype))
+        batched = (spec_of(x)[:1] for x in inputs if x.shape[:1] == y.shape[:1])
+        spec = next(itertools.chain(alike, batched), ())
+        return following(y, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return on_auto_axes(run, (model, *inputs), mesh, lambda ys: list(map(sharding, ys)))
+
+
+@jax.jit
+def _layer_outputs(model: QModel, *inputs: Array) -> list[Any]:
+    outputs: dict[int, Any] = {}
+
+    def watch(node: Node, _: Any, results: list[Any]) -> None:
+        if node.layer or node.op == "nan_where":
+            outputs[node.output if node.layer else node.input] = results[0]
+
+    model._run(inputs, watch)
+    return [outputs[node.output] for node in model._program.graph.nodes if node.layer]
+
+
+_abstract = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -1,0 +1,87 @@
+"""`shard`: putting a tensor or a model on a mesh."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jqnn._util import fits_layer, suggest
+from jqnn.core import checks
+from jqnn.core.qtensor import QTensor
+from jqnn.core.sharding import Spec, following, full_spec, placed
+from jqnn.graph.ir import Node
+from jqnn.model.entries import EntryPoints, places
+from jqnn.model.layers import held_by_layers, kernel_shape
+from jqnn.model.qmodel import QModel, parts
+
+T = TypeVar("T", QTensor, QModel, EntryPoints)
+
+
+def shard(x: T, sharding: NamedSharding | Mapping[str, NamedSharding]) -> T:
+    """`x` on a mesh, with scales, zero points and packed codes following their values.
+
+    Args:
+        x: A `QTensor`, a `QModel` or `EntryPoints`.
+        sharding: For a tensor, one `NamedSharding`. For a model, a dict from patterns of layer
+            names, as in recipes, to the sharding of each such layer's `weight` in Flax's layout.
+            The last pattern that fits a weight decides. All else is replicated.
+    """
+    if isinstance(x, QTensor):
+        target = _checked("sharding", sharding)
+        if checks.is_traced(x):
+            following(x, target)
+            return placed(lambda q: q, (x,), tuple, target)
+        return jax.device_put(x, following(x, target))
+    if not isinstance(x, QModel | EntryPoints):
+        raise TypeError(f"x must be a QTensor, a QModel or EntryPoints, got {checks.brief(x)}")
+    if not isinstance(sharding, Mapping) or not sharding:
+        raise TypeError(
+            "for a model, sharding must map patterns of layer names to NamedShardings, "
+            f"got {checks.brief(sharding)}"
+        )
+    meshes = {_checked(f"sharding[{key!r}]", each).mesh for key, each in sharding.items()}
+    if len(meshes) > 1:
+        raise ValueError(f"sharding must use one mesh, got {' and '.join(map(str, meshes))}")
+    whole = NamedSharding(meshes.pop(), PartitionSpec())
+    (constants, prepared), static = jax.tree.map(lambda _: whole, x).tree_flatten()
+    for place, own in _of_layers(x, sharding).items():
+        constants[place] = own
+    return jax.device_put(x, type(x).tree_unflatten(static, (constants, prepared)))
+
+
+def _checked(name: str, sharding: Any) -> NamedSharding:
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"{name} must be a NamedSharding, got {checks.brief(sharding)}")
+    return sharding
+
+
+def _of_layers(x: QModel | EntryPoints, rules: Mapping[str, NamedSharding]) -> dict[int, Any]:
+    """The shardings of the weights that the rules name, by their place among the constants."""
+    layers = []
+    for entry, model in x.items() if isinstance(x, EntryPoints) else [("", x)]:
+        program, constants = parts(model)
+        place = places(x)[entry] if isinstance(x, EntryPoints) else {v: v for v in constants}
+        for node, (value, *_) in held_by_layers(program.graph):
+            if value is not None and value in constants:
+                layers.append((node, place[value], constants[value]))
+    found = {}
+    for pattern, sharding in rules.items():
+        fitting = [layer for layer in layers if fits_layer(pattern, str(layer[0].layer))]
+        if not fitting:
+            names = [str(node.layer) for node, _, _ in layers]
+            raise ValueError(f"sharding[{pattern!r}] fits no layer. {suggest(pattern, names)}")
+        for node, at, weight in fitting:
+            name = f"sharding[{pattern!r}] of layer {node.layer!r}"
+            spec = _as_stored(node, full_spec(sharding, kernel_shape(node, weight.shape), name))
+            found[at] = following(weight, sharding.update(spec=PartitionSpec(*spec)), name)
+    return found
+
+
+def _as_stored(node: Node, spec: Spec) -> Spec:
+    """A mixed layer holds `(out, depth)`, where the depth is a window and its channels."""
+    if node.op not in ("mixed.linear", "mixed.conv"):
+        return spec
+    first = len(spec) - 2 - len(node.options.get("window", ()))
+    depth = tuple(jax.tree.leaves(tuple(spec[first:-1])))
+    return (*spec[:first], spec[-1], depth or None)

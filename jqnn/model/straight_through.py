@@ -1,0 +1,114 @@
+"""A model's derivative, which passes straight through each rounding that does not clamp."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.core import checks
+from jqnn.core.convert import to_reals
+from jqnn.core.qparams import QParams, spread
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.ops.arrays import ARRAY_OPS
+from jqnn.graph.ops.float_io import InputCoding, rescaled
+from jqnn.graph.ops.integer import activation_of
+from jqnn.graph.run import Runner
+from jqnn.numerics.exact import as_float
+
+_SAME_VALUES = ("quantize", "dequantize", "requantize", "clip", "map")
+_FLOAT_OPTIONS = ("axis", "axes", "geometry", "pooling", "counts_padding", "sizes", "fill")
+_IN_FLOATS: dict[str, Callable[..., Any]] = {
+    "q.pad": lambda x, *, widths: lax.pad(x, x.dtype.type(0), widths),
+    "q.relu": jax.nn.relu,
+    "q.join": ARRAY_OPS["concatenate"].run,
+    "q.neg": lax.neg,
+    **{f"q.{op}": ARRAY_OPS[op].run for op in ("rank", "top_k", "sort")},
+}
+
+
+class _Codes(NamedTuple):
+    """Codes, and their real values with the derivative that codes cannot have."""
+
+    q: QTensor
+    reals: Array
+
+
+def applies(graph: Graph) -> bool:
+    """Whether it rounds floats, and takes no codes apart to compute with the bare integers."""
+    nodes = list(graph.walk())
+    return any(node.op == "quantize" or node.options.get("codes") for node in nodes) and not any(
+        node.op in ("codes", "qtensor", "q.fused", "q.adaptive_avg_pool")
+        or (node.op.startswith("q.") and node.options.get("dtype") == "int32")
+        for node in nodes
+    )
+
+
+class StraightThrough(Runner):
+    """Gives the results that a `Runner` gives, each with the derivative of its op in floats."""
+
+    def call(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
+        coding = node.options.get("codes")
+        if not (coding or node.op == "quantize" or any(isinstance(x, _Codes) for x in arguments)):
+            return super().call(node, arguments)
+        given = [x.q if isinstance(x, _Codes) else x for x in arguments]
+        exact = super().call(node, lax.stop_gradient(given))
+        if node.base in ("argmax", "argmin"):
+            return exact
+        smooth = self._mixed(node, *arguments) if coding else self._in_floats(node, arguments)
+        return list(map(_with_derivative, exact, smooth))
+
+    def _mixed(self, node: Node, x: Array, rows: Any, bias: Any, *rest: Any) -> list[Any]:
+        (shift, gain, span), is_conv = rest, node.base == "conv"
+        x, axes = rescaled(x, shift, gain), range(1, x.ndim) if is_conv else (-1,)
+        q = InputCoding(*node.options["codes"]).rounded(*lax.stop_gradient((x, span)), axes)
+        on_floats = node.replace(options={**node.options, "codes": None})
+        return super().call(on_floats, [_with_derivative(q, x).reals, rows, bias, *[None] * 3])
+
+    def _in_floats(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
+        reals = list(map(_reals, arguments))
+        options: Mapping[str, Any] = self.options(node)
+        if node.op in _IN_FLOATS:
+            results = _IN_FLOATS[node.op](*reals, **options)
+            return results if isinstance(results, list) else [results]
+        if node.base in _SAME_VALUES:
+            y = reals[0]
+        elif not node.op.startswith("q."):  # a move
+            return super().call(node, reals)
+        else:
+            own = {key: options[key] for key in _FLOAT_OPTIONS if key in options}
+            if node.base in ("conv", "linear", "dot"):
+                own |= {"dtype": "float32", "precision": None}
+            y = ARRAY_OPS[node.base].run(*reals[:-1], **own)
+        function = "activation" in options and activation_of(
+            options["activation"], options["dtype"]
+        )
+        return [function(y) if function else y]
+
+
+def _reals(x: Any) -> Any:
+    if isinstance(x, _Codes):
+        return x.reals
+    if isinstance(x, QTensor):
+        return to_reals(x)
+    return None if isinstance(x, QParams) else x
+
+
+def _with_derivative(exact: Any, smooth: Array) -> Any:
+    if not isinstance(exact, QTensor):
+        return _following(exact, smooth.astype(exact.dtype)) if checks.is_float(exact) else exact
+    reals, smooth = to_reals(exact), as_float(smooth)
+    # A value further than a step from its code was clamped. A small float's steps grow with it.
+    step = as_float(spread(exact.qparams, exact.qparams.scale, exact.shape))
+    step = step if exact.qparams.format.is_integer else step + jnp.abs(reals) / 4
+    return _Codes(exact, _following(reals, jnp.where(jnp.abs(smooth - reals) <= step, smooth, 0)))
+
+
+@jax.custom_jvp
+def _following(value: Array, source: Array) -> Array:
+    return value
+
+
+_following.defjvps(None, lambda tangent, *_: tangent)

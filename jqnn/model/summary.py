@@ -1,0 +1,154 @@
+"""What a quantized model holds and computes, as data and as text."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jqnn._text import byte_size, table
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.signature import Signature
+from jqnn.model.layers import kernel_shape
+from jqnn.model.work import Call, input_dtype, steps
+
+_MOST_FLOAT_ROWS = 20
+_OPS = {"map": "elementwise", "call": "linear_solve"}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    op: str
+    weight_shape: tuple[int, ...]
+    input_dtype: str
+    weight_dtype: str
+    output_dtype: str
+    weight_bits: int | None  # None unless the codes are narrower than their type
+    nbytes: int
+    multiply_adds: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FloatOp:
+    """Work that stayed in floating point."""
+
+    name: str  # of the layer, or else of the place in the model
+    op: str
+    reason: str
+    multiply_adds: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table. Multiply-adds are counted for one call with the `inputs` shown."""
+
+    inputs: tuple[str, ...]
+    layers: tuple[LayerSummary, ...]
+    float_ops: tuple[FloatOp, ...]
+    nbytes: int
+    multiply_adds: int
+    integer_share: float  # of the multiply-adds, from 0 to 1
+    has_open_loops: bool = False  # whose length depends on data, so that they count as one step
+
+    def __repr__(self) -> str:
+        header = (
+            "layer",
+            "op",
+            "weight shape",
+            "input",
+            "weight",
+            "output",
+            "bytes",
+            "multiply-adds",
+        )
+        rows = [
+            (
+                *(layer.name, layer.op, "x".join(map(str, layer.weight_shape))),
+                layer.input_dtype,
+                f"{layer.weight_bits} bits" if layer.weight_bits else layer.weight_dtype,
+                layer.output_dtype,
+                *(layer.nbytes, layer.multiply_adds),
+            )
+            for layer in self.layers
+        ]
+        # Rounded down, so that 100% means all of them.
+        share = math.floor(self.integer_share * 1000) / 1000
+        lines = [
+            table(header, rows),
+            "",
+            f"{len(self.layers)} layers, {byte_size(self.nbytes)}. {share:.1%} of "
+            f"{self.multiply_adds:,} multiply-adds are in integers, for {', '.join(self.inputs)}.",
+        ]
+        if self.has_open_loops:
+            lines.append("A loop whose length depends on the data counts as one step.")
+        if not self.float_ops:
+            is_whole = self.integer_share == 1 or not self.multiply_adds
+            rest = "The others are in layers whose inputs or weights are no integers."
+            return "\n".join([*lines, "Nothing stayed float." if is_whole else rest])
+        floats = _float_rows(self.float_ops)
+        return "\n".join(
+            [*lines, "", "Stayed float:", table(("where", "op", "count", "reason"), floats)]
+        )
+
+
+def _float_rows(ops: Sequence[FloatOp]) -> list[tuple[Any, ...]]:
+    """A row for each op and reason. A long list names only the first place of each."""
+    is_long = len({(op.name, op.op, op.reason) for op in ops}) > _MOST_FLOAT_ROWS
+    places: dict[tuple[Any, ...], list[str]] = {}
+    for op in ops:
+        places.setdefault((is_long or op.name, op.op, op.reason), []).append(op.name)
+    return [
+        (names[0] + ", ..." * (len(set(names)) > 1), op, len(names), reason)
+        for (_, op, reason), names in places.items()
+    ]
+
+
+def summarize(
+    graph: Graph,
+    signature: Signature,
+    calls: Sequence[Call],
+    constants: Mapping[int, Any],
+    nbytes: int,
+    held: Mapping[str, Sequence[Any]],
+) -> Summary:
+    """`held` has each layer's weight first, then its bias and the like."""
+    layers, float_ops, place = [], [], "at the start"
+    found = list(steps(graph, calls, constants, dict(signature.example)))
+    for (node, inputs, results), work, _ in found:
+        if node.layer:
+            layers.append(_layer(node, inputs, results, work.total, held[node.layer]))
+            place = f"after {node.layer}"
+        if node.why_float or (work.integer < work.total and not node.layer):
+            op = _OPS.get(node.op, node.options.get("primitive", node.op))
+            why = node.why_float or "its operands are no integers"
+            float_ops.append(FloatOp(node.layer or node.scope or place, op, why, work.total))
+    total, integer = (sum(step.work[side] for step in found) for side in range(2))
+    return Summary(
+        tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs()),
+        tuple(layers),
+        tuple(float_ops),
+        nbytes,
+        total,
+        integer / total if total else 0.0,
+        any(step.is_open and step.work.total for step in found),
+    )
+
+
+def _narrowed(w: Any) -> int | None:
+    if not isinstance(w, QTensor) or not w.size:
+        return None
+    bits = int(w.qparams.bits.max())
+    return bits if bits < w.qparams.format.bits else None
+
+
+def _layer(
+    node: Node, inputs: list[Any], results: list[Any], work: int, held: Sequence[Any]
+) -> LayerSummary:
+    # A float layer in a loop may compute its weight there.
+    w = inputs[1] if held[0] is None else held[0]
+    dtypes = input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
+    parts = (t for t in (w, *held[1:]) if t is not None)
+    nbytes = sum(t.nbytes if hasattr(t, "nbytes") else t.size * t.dtype.itemsize for t in parts)
+    shape = kernel_shape(node, w.shape)
+    return LayerSummary(node.layer, node.base, shape, *dtypes, _narrowed(w), nbytes, work)

@@ -1,0 +1,264 @@
+"""Convolution in any number of dimensions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jqnn._util import lookup
+from jqnn.core import checks
+from jqnn.core.qparams import QParams, grid
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
+from jqnn.kernels.conv import suits_taps
+from jqnn.kernels.conv_forms import Sliding
+from jqnn.kernels.transposed import transposed
+from jqnn.kernels.windows import Pairs, extent, window_count
+from jqnn.numerics.base import Grid
+from jqnn.ops import shape
+from jqnn.ops.arguments import (
+    Padding,
+    PerAxis,
+    array_rank,
+    codes_or_floats,
+    in_channels_last,
+    narrow_codes,
+    output_grid,
+    padding_pairs,
+    per_axis,
+    require_uniform,
+)
+from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.products import epilogue, general_conv
+from jqnn.ops.products.matmul import is_static
+
+_MODES = {"zeros": "constant", "reflect": "reflect", "edge": "edge", "circular": "circular"}
+
+
+class Geometry(NamedTuple):
+    strides: tuple[int, ...]
+    padding: Pairs
+    dilation: tuple[int, ...]
+    input_dilation: tuple[int, ...]  # zeros between the inputs, for a transposed convolution
+    groups: int
+
+
+def conv(
+    x: QTensor | ArrayLike,
+    w: QTensor,
+    bias: Any = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    input_dilation: PerAxis = 1,
+    channels_first: bool = False,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """`activation(convolution(x, w) + bias)`. Integer codes meet in exact int32 sums.
+
+    Args:
+        x: Floats or codes, of shape `(batch, *space, in)`. Integer codes have at most 8 bits, and
+            are quantized per tensor.
+        w: Codes of shape `(*window, in // groups, out)`: per tensor, per output channel, or in
+            blocks along the input channels.
+        bias: Floats or an int32 `QTensor`, of shape `(out,)`.
+        strides: The step between windows: one number, or one per spatial axis.
+        padding: "VALID", "SAME", a number, or a number or `(before, after)` pair per axis.
+        dilation: The step between the taps of a window.
+        groups: How many independent sets the channels form.
+        padding_mode: What the padding holds: "zeros", "reflect", "edge" or "circular".
+        input_dilation: The step between the values of `x`, with zeros in the gaps.
+        channels_first: `x` is `(batch, in, *space)` and `w` is `(out, in // groups, *window)`.
+        out_qparams: The parameters of the result. Without them the result is float32.
+        activation: A name, or an elementwise function. It comes before the only rounding.
+        numerics: The runtime whose rounding to reproduce.
+    """
+    inputs = codes_or_floats("x", x)
+    w, rank = _kernel(inputs, w, channels_first)
+    strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
+    gaps, mode = (
+        per_axis("input_dilation", input_dilation, rank),
+        lookup("padding_mode", padding_mode, _MODES),
+    )
+    if mode != "constant" and max(gaps) > 1:
+        raise ValueError(f"padding_mode={padding_mode!r} needs input_dilation=1, got {gaps}")
+
+    def run(x: Any, w: QTensor, bias: Any, out_qparams: QParams | None) -> QTensor | Array:
+        space = list(map(extent, x.shape[1:-1], gaps))
+        pairs = padding_pairs(padding, space, list(map(extent, w.shape, dilation)), strides)
+        if mode != "constant":
+            x, pairs = _padded(x, ((0, 0), *pairs, (0, 0)), mode), ((0, 0),) * rank
+        geometry = Geometry(strides, pairs, dilation, gaps, groups)
+        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+
+    return _placed(run, (inputs, w, bias, out_qparams), channels_first)
+
+
+def conv_transpose(
+    x: QTensor | ArrayLike,
+    w: QTensor,
+    bias: Any = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    transpose_kernel: bool = False,
+    channels_first: bool = False,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
+) -> QTensor | Array:
+    """A transposed convolution, as `jax.lax.conv_transpose` defines it. See `conv`.
+
+    `strides` spreads the input out. "SAME" makes each axis `strides` times as long, and explicit
+    `padding` goes around the spread input. With `transpose_kernel`, `w` is the kernel of the
+    convolution whose gradient this is, `(*window, out // groups, in)`, as in PyTorch.
+    """
+    inputs = codes_or_floats("x", x)
+    w, rank = _kernel(inputs, w, channels_first)
+    strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
+    if isinstance(padding, str):
+        is_same = lookup("padding", padding.upper(), {"SAME": True, "VALID": False})
+        spans = zip(map(extent, w.shape, dilation), strides, strict=True)
+        padding = [transposed_padding(span, stride, is_same) for span, stride in spans]
+    if transpose_kernel:
+        w = _transposed_kernel(w, checks.integer("groups", groups, minimum=1))
+
+    def run(x: Any, w: QTensor, bias: Any, out_qparams: QParams | None) -> QTensor | Array:
+        ones = (1,) * rank
+        geometry = Geometry(
+            ones, padding_pairs(padding, ones, ones, ones), dilation, strides, groups
+        )
+        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+
+    return _placed(run, (inputs, w, bias, out_qparams), channels_first)
+
+
+def _placed(run: Callable[..., Any], operands: tuple[Any, ...], channels_first: bool) -> Any:
+    """`run` with channels last. On a mesh, the result is split by example and output channel."""
+    x, w, bias, out_qparams = operands
+
+    def natural() -> Spec:
+        claims = [(None, spec_of(x)[0]), *[(None, None)] * (x.ndim - 2)]
+        claims.insert(1 if channels_first else len(claims), (spec_of(w)[-1], None))
+        return joined_spec(claims)
+
+    def turned(x: Any, w: QTensor, bias: Any, out: QParams | None) -> Any:
+        return in_channels_last(lambda x, out: run(x, w, bias, out), x, out, channels_first)
+
+    return placed(turned, (x, w, epilogue.checked_bias(bias, w.shape[-1]), out_qparams), natural)
+
+
+def _of_any(x: Any, w: QTensor, bias: Any, geometry: Geometry, ending: Ending) -> QTensor | Array:
+    if is_static(x, w, range(w.ndim - 1), ending.out_qparams):
+        return convolve(x, w, bias, geometry, ending)
+    _check_channels(x, w, geometry.groups)
+    return epilogue.of_reals(general_conv.convolve(x, w, w.shape[:-2], geometry, -1), bias, ending)
+
+
+def _padded(x: Any, pairs: Pairs, mode: str) -> Any:
+    if isinstance(x, QTensor):
+        return shape.pad(x, pairs, mode=mode)
+    return jnp.pad(x, pairs, "wrap" if mode == "circular" else mode)
+
+
+def convolve(
+    x: QTensor,
+    w: QTensor,
+    bias: Any,
+    geometry: Geometry,
+    ending: Ending,
+    prepared: epilogue.Epilogue | None = None,
+) -> QTensor | Array:
+    """`conv` with its arguments normalized."""
+    x, w, groups = narrow_codes("x", x, 8), narrow_codes("w", w, 8), geometry.groups
+    _check_channels(x, w, groups)
+    require_uniform("x", x, range(x.ndim))
+    if prepared is None:
+        out = output_grid(ending.out_qparams, _output_shape(x, w, geometry))
+        prepared = prepare(grid(x.qparams, x.shape), w, bias, out, ending, geometry)
+
+    def input_sums() -> Array:
+        sums = _accumulate(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), geometry)
+        return sums if groups == 1 else jnp.repeat(sums, w.shape[-1] // groups, axis=-1)
+
+    weights = epilogue.signed(w.values)
+    if prepared.weight_zero is not None and suits_taps(w.shape, groups):
+        zero = lax.broadcast_to_rank(prepared.weight_zero.ravel(), w.ndim)
+        weights, prepared = weights.astype(jnp.int32) - zero, prepared._replace(weight_zero=None)
+    return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, ending)
+
+
+def prepare(
+    source: Grid, w: QTensor, bias: Any, out: Grid | None, ending: Ending, geometry: Geometry
+) -> epilogue.Epilogue:
+    is_transposed = max(geometry.input_dilation) > 1
+    return epilogue.prepare(
+        source, w, bias, out, ending, groups=geometry.groups, is_transposed=is_transposed
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
+    # Padding stands for the real value 0, so it holds the zero point.
+    zero = epilogue.signed_zero(grid(x.qparams, x.shape)).astype(jnp.int8).reshape(())
+    codes = epilogue.signed(x.values)
+    if x.shape[-1] < 16:
+        # Fused with the padding, the op before would loop over these few channels, unvectorized.
+        codes = lax.optimization_barrier(codes)
+    strides, padding, dilation, gaps, groups = geometry
+    return transposed(codes, zero, w, padding, gaps, Sliding(strides, dilation, groups))
+
+
+def _kernel(x: Any, w: QTensor, channels_first: bool) -> tuple[QTensor, int]:
+    """`w` in Flax's layout, and the number of spatial axes."""
+    rank = array_rank("x", x)
+    layout = "(out, in // groups, *window)" if channels_first else "(*window, in // groups, out)"
+    checks.rank("w", require_qtensor("w", w), x.ndim, f"{layout} for x of shape {x.shape}")
+    return w.transpose(*range(2, w.ndim), 1, 0) if channels_first else w, rank
+
+
+def transposed_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
+    """What "SAME" or "VALID" puts around the spread input."""
+    total = span + stride - 2 + (0 if is_same else max(span - stride, 0))
+    before = -(-total // 2) if is_same and stride < span else span - 1
+    return before, total - before
+
+
+def _transposed_kernel(w: QTensor, groups: int) -> QTensor:
+    *window, width, inputs = w.shape
+    if inputs % groups:
+        raise ValueError(f"groups={groups} must divide the {inputs} input channels of w")
+    rank = len(window)
+    split = shape.flip(w, range(rank)).reshape(*window, width, groups, inputs // groups)
+    swapped = split.transpose(*range(rank), rank + 2, rank + 1, rank)
+    return swapped.reshape(*window, inputs // groups, groups * width)
+
+
+def _check_channels(x: QTensor, w: QTensor, groups: int) -> None:
+    inputs, outputs = x.shape[-1], w.shape[-1]
+    if inputs % checks.integer("groups", groups, minimum=1) or outputs % groups:
+        raise ValueError(
+            f"groups={groups} must divide {inputs} input and {outputs} output channels"
+        )
+    if w.shape[-2] * groups != inputs:
+        raise ValueError(
+            f"with groups={groups}, w reads {w.shape[-2] * groups} channels, but x has {inputs}"
+        )
+
+
+def _output_shape(x: QTensor, w: QTensor, geometry: Geometry) -> tuple[int, ...]:
+    dilated = map(extent, x.shape[1:-1], geometry.input_dilation)
+    padded = [size + sum(pair) for size, pair in zip(dilated, geometry.padding, strict=True)]
+    space = map(window_count, padded, w.shape, geometry.strides, geometry.dilation)
+    return (x.shape[0], *space, w.shape[-1])

@@ -1,0 +1,247 @@
+"""Matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jqnn.core import checks
+from jqnn.core.layout import Layout
+from jqnn.core.qparams import QParams, grid, is_uniform, require_qparams
+from jqnn.core.qtensor import QTensor, require_qtensor
+from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
+from jqnn.kernels.matmul import is_vector, matmul, of_vector
+from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.numerics.base import Grid
+from jqnn.ops.arguments import (
+    codes_or_floats,
+    has_levels,
+    narrow_codes,
+    output_grid,
+    require_rescalable,
+    require_uniform,
+    varies,
+)
+from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.products import epilogue, general
+
+Axes = Sequence[int]
+
+
+def linear(
+    x: QTensor | ArrayLike,
+    w: QTensor,
+    bias: Any = None,
+    *,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
+    out_sharding: Any = None,
+) -> QTensor | Array:
+    """`activation(x @ w + bias)`. Integer codes meet in exact int32 sums.
+
+    Args:
+        x: Floats or codes, of shape `(..., in)`. Integer codes have at most 8 bits, and are
+            quantized per tensor or per row.
+        w: Codes of shape `(in, out)`: per tensor, per column, or in blocks along `in`.
+        bias: Floats or an int32 `QTensor`, of shape `(out,)`.
+        out_qparams: The parameters of the result. Without them the result is float32.
+        activation: A name, or an elementwise function. It comes before the only rounding.
+        numerics: The runtime whose rounding to reproduce.
+        out_sharding: A `NamedSharding` or a `PartitionSpec` for the result.
+    """
+    inputs, ending = codes_or_floats("x", x), Ending.of(activation, out_qparams, numerics)
+    _check_shapes(inputs, require_qtensor("w", w))
+    axes = ((), tuple(range(inputs.ndim - 1)), (inputs.ndim - 1,)), ((), (1,), (0,))
+
+    def run(x: Any, w: QTensor, bias: Any, out: QParams | None) -> QTensor | Array:
+        own = ending._replace(out_qparams=out)
+        if is_static(x, w, [0], out):
+            return project(x, w, bias, own)
+        return epilogue.of_reals(general.contract(x, w, *axes, "xw"), bias, own)
+
+    operands = (inputs, w, epilogue.checked_bias(bias, w.shape[1]), out_qparams)
+    return placed(run, operands, lambda: product_spec(inputs, w, *axes), out_sharding)
+
+
+def dot_general(
+    a: QTensor | ArrayLike,
+    b: QTensor,
+    dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]],
+    *,
+    out_qparams: QParams | None = None,
+    activation: Activation = None,
+    numerics: str = "onnx",
+    out_sharding: Any = None,
+) -> QTensor | Array:
+    """`jax.lax.dot_general`, where `a` and `b` are as the `x` and `w` of `linear`."""
+    first, ending = codes_or_floats("a", a), Ending.of(activation, out_qparams, numerics)
+    axes = _split_axes(first, require_qtensor("b", b), dimension_numbers)
+
+    def run(a: Any, b: QTensor, out: QParams | None) -> QTensor | Array:
+        return multiply(a, b, dimension_numbers, ending._replace(out_qparams=out))
+
+    return placed(run, (first, b, out_qparams), lambda: product_spec(first, b, *axes), out_sharding)
+
+
+def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = None) -> bool:
+    """Whether one integer sum makes each result, so that a runtime's own rounding applies."""
+    if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, out_qparams):
+        return False
+    return not any(varies(w, axis) for axis in inner)
+
+
+def multiply(
+    a: Any, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+) -> QTensor | Array:
+    """`contract` for operands of any kind."""
+    a_axes, b_axes = _split_axes(a, b, dimension_numbers)
+    if is_static(a, b, b_axes[2], ending.out_qparams):
+        return contract(a, b, dimension_numbers, ending, order)
+    y = general.contract(a, b, a_axes, b_axes, "ab")
+    return ending.of_reals(y if order is None else y.transpose(order))
+
+
+def product_spec(a: Any, b: QTensor, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
+    """How a product is split, unless it is told."""
+    left, right = spec_of(a), spec_of(b)
+    batch = [(right[j], left[i]) for i, j in zip(a_axes[0], b_axes[0], strict=True)]
+    rows, columns = [(None, left[i]) for i in a_axes[1]], [(right[j], None) for j in b_axes[1]]
+    return joined_spec([*batch, *rows, *columns])
+
+
+def project(
+    x: QTensor, w: QTensor, bias: Any, ending: Ending, prepared: epilogue.Epilogue | None = None
+) -> QTensor | Array:
+    """`linear` with its arguments normalized."""
+    x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
+    _check_shapes(x, w)
+    require_uniform("x", x, [-1])
+    if prepared is None:
+        out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
+        if checks.is_traced(w) and is_vector(x.values, w.values):
+            return _in_one_pass(x, w, bias, out, ending)
+        prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, ending)
+    if isinstance(w.shape[0], int) or ending.keeps_sums:
+        return _at_once(x, w, prepared, ending)
+    return lax.cond(
+        jnp.asarray(w.shape[0]) <= SAFE_DEPTH,
+        lambda: _at_once(x, w, prepared, ending),
+        lambda: _in_parts(x, w, bias, ending),
+    )
+
+
+def contract(
+    a: QTensor, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+) -> QTensor | Array:
+    """`dot_general` as a stack of `linear`s. The axes of its result come in `order`, if given."""
+    a, b = narrow_codes("a", a, 8), narrow_codes("b", b, 8)
+    (a_batch, a_free, a_inner), (b_batch, b_free, b_inner) = _split_axes(a, b, dimension_numbers)
+    require_uniform("a", a, a_inner)
+    require_uniform("b", b, b_inner)
+    batch, rows, columns = _sizes(a, a_batch), _sizes(a, a_free), _sizes(b, b_free)
+    natural = (*batch, *rows, *columns)
+    order = list(range(len(natural)) if order is None else order)
+    shape = tuple(natural[axis] for axis in order)
+    stack, depth = (math.prod(batch),) * bool(batch), math.prod(_sizes(a, a_inner))
+    m, n = math.prod(rows), math.prod(columns)
+
+    def arranged(qparams: QParams, own: Any, axes: Axes, sizes: tuple[int, int]) -> QParams:
+        if is_uniform(qparams) and not stack:
+            return qparams
+        layout = Layout.of(qparams, own, "out_qparams").transpose(axes)
+        return layout.reshape((*stack, *sizes)).qparams(len(stack))
+
+    def matrix(q: QTensor, axes: Axes, sizes: tuple[int, int]) -> QTensor:
+        codes = q.values.transpose(axes).reshape(*stack, *sizes)
+        return QTensor(codes, arranged(q.qparams, q.shape, axes, sizes))
+
+    def run(x: QTensor, w: QTensor, out: QParams | None) -> Any:
+        y = project(x, w, None, ending._replace(function=fused, out_qparams=out))
+        return y.values if isinstance(y, QTensor) else y
+
+    # A function may hold arrays of the result's shape, so it runs in that shape.
+    fused = ending.function if ending.is_integer else None
+    out = require_qparams("out_qparams", ending.out_qparams) if ending.is_integer else None
+    require_rescalable([a.qparams, b.qparams], out)
+    y = (jax.vmap(run) if stack else run)(
+        matrix(a, (*a_batch, *a_free, *a_inner), (m, depth)),
+        matrix(b, (*b_batch, *b_inner, *b_free), (depth, n)),
+        out and arranged(out, shape, [order.index(axis) for axis in range(len(order))], (m, n)),
+    )
+    y = y.reshape(natural).transpose(order)
+    return ending.of_reals(y) if out is None else QTensor(y, out)
+
+
+def _check_shapes(x: Any, w: QTensor) -> None:
+    if w.ndim != 2:
+        raise ValueError(f"w must be (in, out), got {w.shape}")
+    if x.shape[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"x must have shape (..., {w.shape[0]}) for w of shape {w.shape}, got {x.shape}"
+        )
+
+
+def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, ending: Ending) -> Any:
+    codes = epilogue.signed(x.values)
+    sums = matmul(codes, epilogue.signed(w.values))
+    return epilogue.finish(
+        sums, lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True), prepared, ending
+    )
+
+
+def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, ending: Ending) -> Any:
+    """The kernel takes off the zero point, so the weights are not read again for their sums."""
+    source, codes = grid(x.qparams, x.shape), epilogue.signed(x.values)
+    zero = epilogue.signed_zero(source).reshape(())
+    centred = source.replace(zero_point=jnp.int32(0), dtype=codes.dtype)
+    return epilogue.finish(
+        of_vector(codes, zero, epilogue.signed(w.values)),
+        lambda: source.steps(x.values).sum(-1, dtype=jnp.int32, keepdims=True),
+        epilogue.prepare(centred, w, bias, out, ending),
+        ending,
+    )
+
+
+def _in_parts(x: QTensor, w: QTensor, bias: Any, ending: Ending) -> Any:
+    """For a symbolic depth that turns out too long for int32: exact parts, added as floats."""
+    source, plain = grid(x.qparams, x.shape), Ending(None, None, ending.numerics)
+    prepared = epilogue.prepare(source, w, None, None, plain)
+    parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // SAFE_DEPTH
+
+    def add_part(part: Array, total: Array) -> Array:
+        codes = jnp.where(parts == part, x.values, source.zero_point.astype(source.dtype))
+        return total + _at_once(QTensor(codes, x.qparams), w, prepared, plain)
+
+    start = jnp.broadcast_to(epilogue.bias_reals(bias, w.shape[1]), (*x.shape[:-1], w.shape[1]))
+    return ending.of_reals(lax.fori_loop(jnp.int32(0), parts.max(initial=0) + 1, add_part, start))
+
+
+def _sizes(q: QTensor, axes: Axes) -> tuple[int, ...]:
+    return tuple(q.shape[axis] for axis in axes)
+
+
+def _split_axes(a: Any, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
+    """The batch, free and contracted axes of each operand."""
+    try:
+        (a_inner, b_inner), (a_batch, b_batch) = numbers
+        given = [(a, list(a_batch), list(a_inner)), (b, list(b_batch), list(b_inner))]
+    except (TypeError, ValueError):
+        raise TypeError(
+            "dimension_numbers must be ((a's contracted axes, b's), (a's batch axes, b's)), "
+            f"got {numbers!r}"
+        ) from None
+    split: list[tuple[Axes, Axes, Axes]] = []
+    for q, batch, inner in given:
+        used = checks.axis_indices("dimension_numbers", batch + inner, q.ndim)
+        free = [axis for axis in range(q.ndim) if axis not in used]
+        split.append((used[: len(batch)], tuple(free), used[len(batch) :]))
+    if any(_sizes(a, split[0][part]) != _sizes(b, split[1][part]) for part in (0, 2)):
+        raise ValueError(
+            f"dimension_numbers={numbers} pairs axes of unequal lengths in {a.shape} and {b.shape}"
+        )
+    return split

@@ -1,0 +1,1 @@
+"""Post-training quantization: planning, calibrating and fitting a model."""

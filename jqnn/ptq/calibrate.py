@@ -1,0 +1,254 @@
+"""Calibration: one pass over the batches, for any number of recipes."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn._util import warn
+from jqnn.calibration.observers import MinMax, Range
+from jqnn.data.batches import arguments, example_count
+from jqnn.frontend.shapes import Tracer
+from jqnn.frontend.trace import Traced
+from jqnn.lowering.placement import Coding
+from jqnn.model.entries import digest
+from jqnn.ptq import diagnose
+from jqnn.ptq.distributed import Peers, Shards
+from jqnn.ptq.effects import require_effects
+from jqnn.ptq.look_ups import LookUps
+from jqnn.ptq.mixed_plan import needs_data
+from jqnn.ptq.plan import Plan, Planner, Purpose, compensated_layers
+from jqnn.ptq.statistics import Needs, Probe, Statistics
+from jqnn.spec.recipe import Recipe
+from jqnn.storage.file import require_savable
+
+
+class Calibration(NamedTuple):
+    """All that building a model needs."""
+
+    plan: Plan
+    statistics: Statistics
+    samples: list[list[Any]]  # some of the graph's inputs, if the recipe's rounding needs them
+
+    def range(self, value: int, coding: Coding) -> Range:
+        """What an observed tensor has to cover."""
+        origins = enumerate(self.plan.placement.measured.values())
+        found = (self.statistics.range(at, coding) for at, origin in origins if origin == value)
+        low, high = functools.reduce(MinMax().merge, found)
+        return Range(low * np.float32(coding.ranging.clip), high * np.float32(coding.ranging.clip))
+
+
+class _OtherSteps(ValueError):
+    """What was gathered so far does not fit the trace for a later batch."""
+
+
+class Calibrator:
+    """Calibrates one model for several recipes, on as many sets of batches as it is given.
+
+    `review` sees the plans before any batch runs, and may refuse them.
+    """
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        recipes: Sequence[Recipe],
+        purpose: Purpose = "model",
+        review: Callable[[Sequence[Plan]], None] | None = require_effects,
+    ) -> None:
+        self._review = review
+        self._tracer, self._recipes, self._purpose = tracer, recipes, purpose
+        self._main: _Stage | None = None
+
+    def __call__(
+        self,
+        batches: Iterable[Any],
+        inputs: Callable[[Any], Any] | None,
+        peers: Peers | None = None,
+    ) -> list[Calibration]:
+        """With `peers`, it is as if the batches of all of them had come one after another."""
+        peers = peers or Peers()
+        variety, current, shards = diagnose.Variety(), self._main, Shards(inputs, peers)
+        found: dict[int, Statistics] = {}
+        samples = {r.samples: _Reservoir(r.samples, peers.index) for r in self._recipes}
+        for index, args in enumerate(map(variety.see, arguments(batches, shards))):
+            if not example_count(args):
+                continue
+            try:
+                current = self._stage(index, args, current)
+            except _OtherSteps:
+                if type(batches) not in (list, tuple) or self._tracer.why_fixed:
+                    raise
+                self._main = None  # the wider trace takes the earlier batches too
+                return self(batches, inputs, peers)
+            current.look_ups.require_within_tables(index, args)
+            for place, probe in enumerate(current.probes):
+                new = probe(index, args, shards.devices)
+                found[place] = found[place].merge(new) if place in found else new
+            if current is self._main and any(map(keeps_samples, current.plans)):
+                for reservoir in samples.values():
+                    reservoir.add(current.probes[0].pieces(args))
+        if self._main is None or not found:
+            raise ValueError(
+                "batches is empty: calibration needs at least one batch of typical inputs"
+            )
+        if peers.count > 1:
+            found = self._merged(peers, self._main, found, variety)
+            for reservoir in samples.values():
+                reservoir.share(peers)
+        self._diagnose(self._main, found[0], variety)
+        pairs = zip(self._main.plans, self._main.places, strict=True)
+        return [Calibration(p, found[at], samples[p.recipe.samples].pieces) for p, at in pairs]
+
+    def _merged(
+        self, peers: Peers, stage: "_Stage", found: dict[int, Statistics], variety: diagnose.Variety
+    ) -> dict[int, Statistics]:
+        """The statistics of all processes, for a trace that takes the shapes of all of them."""
+        signature = stage.traced.signature
+        subjects = peers.share(_subject(stage))
+        for index, subject in enumerate(subjects):
+            if differing := [name for name, own in subject.items() if own != subjects[0][name]]:
+                raise ValueError(
+                    f"distributed=True needs the same {differing[0]} in every process, "
+                    f"but process {index} differs from process 0"
+                )
+        leaves, structure = jax.tree.flatten(found)
+        shared = peers.share((leaves, self._tracer.seen, variety.constants is None))
+        for index, (_, seen, varies) in enumerate(shared):
+            variety.constants = None if varies else variety.constants
+            for shapes in ([tuple(shape) for shape in each] for each in seen):
+                if shapes not in self._tracer.seen:
+                    zeros = map(jnp.zeros, shapes, (t.dtype for t in signature.types))
+                    try:
+                        self._stage(0, jax.tree.unflatten(signature.arguments, zeros), None)
+                    except ValueError as error:
+                        raise ValueError(f"process {index} has other shapes: {error}") from error
+            if self._tracer.why_fixed and seen[0] != shared[0][1][0]:
+                raise ValueError(
+                    f"the model's code needs fixed sizes, but the first batch of process {index} "
+                    f"has the shapes {seen[0]}, and that of process 0 has {shared[0][1][0]}"
+                )
+        each = [jax.tree.unflatten(structure, leaves) for leaves, _, _ in shared]
+        return {at: functools.reduce(Statistics.merge, (own[at] for own in each)) for at in found}
+
+    def _stage(self, index: int, args: tuple[Any, ...], last: "_Stage | None") -> "_Stage":
+        traced = self._tracer.for_batch(index, args)
+        known = (stage for stage in (self._main, last) if stage and stage.traced is traced)
+        stage = next(known, None) or _Stage(traced, self._recipes, self._purpose)
+        if self._main is not None and stage.labels != self._main.labels:
+            raise _OtherSteps(
+                f"batch {index} has new sizes, with which the model runs other ops than before. "
+                "Name the sizes that vary in shapes=, or give batches of one shape"
+            )
+        if self._main is None and self._review is not None:
+            self._review(stage.plans)
+        if traced is self._tracer.traced:
+            self._main = stage
+        return stage
+
+    def _diagnose(self, stage: "_Stage", found: Statistics, variety: diagnose.Variety) -> None:
+        if self._tracer.why_fixed:
+            warn(
+                f"the model takes only {', '.join(map(str, stage.traced.signature.types))}, since "
+                f"its code needs fixed sizes ({self._tracer.why_fixed}). Write x.shape[0] for "
+                "len(x). If it takes one example at a time, quantize jax.vmap(model); else see "
+                "shapes= and constraints="
+            )
+        traced = stage.traced
+        try:
+            require_savable(traced.graph, traced.signature, traced.values.constants)
+        except ValueError as error:
+            warn(f"the model will run, but jqnn.save will refuse it ({error})")
+        diagnose.warn_of_training(traced.graph, traced.values)
+        stage.plans[0].warn_of_floats()
+        if any(plan.has_ranges for plan in stage.plans):
+            diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
+
+
+def keeps_samples(plan: Plan) -> bool:
+    return bool(compensated_layers(plan)) or any(needs_data(plan.settings[n]) for n in plan.mixed)
+
+
+class _Stage:
+    """The plans for one trace, and a probe for each set of tensors that some of them measure."""
+
+    def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
+        self.traced, planner = traced, Planner(traced, purpose)
+        self.look_ups = LookUps(traced)
+        tracks = purpose == "training"  # it starts from a moving average of every tensor
+        self.plans = [Plan(planner, recipe) for recipe in recipes]
+        # Rounding codes to their own grid changes nothing, and lets the plans share a program.
+        requantized = frozenset().union(*(plan.placement.requantized for plan in self.plans))
+        groups: dict[Any, list[Plan]] = {}
+        for plan in self.plans:
+            plan.requantize(requantized)
+            groups.setdefault(_measures(plan), []).append(plan)
+        self.places = [list(groups).index(_measures(plan)) for plan in self.plans]
+        self.probes = [
+            Probe(plans[0].traced, tensors, _needs(plans, tracks))
+            for (_, tensors), plans in groups.items()
+        ]
+        self.labels = [probe.labels for probe in self.probes]
+
+
+def _subject(stage: _Stage) -> dict[str, Any]:
+    """What processes must agree on, for their statistics to mean the same."""
+    first = stage.plans[0]
+    weights = [first.floats(layer)[0] for layer in first.layers.values()]
+    weights += [site.weight for site in first.mixed.values()]
+    return {
+        "recipe": [plan.recipe.to_yaml() for plan in stage.plans],
+        "model": [stage.labels, [list(plan.settings) for plan in stage.plans]],
+        "weights": [digest(weight)[-1] for weight in weights],
+    }
+
+
+def _measures(plan: Plan) -> tuple[int, tuple[int, ...]]:
+    return id(plan.traced), tuple(plan.placement.measured)
+
+
+def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
+    histograms, momentums, input_sums = set[int](), set[float](), set[str]()
+    for plan in plans:
+        placement = plan.placement
+        asked = map(placement.input_of, plan.layers.values())
+        for origin, coding in (*placement.observed.items(), *asked):
+            ranging = coding.ranging
+            if ranging.observer in ("mse", "percentile"):
+                histograms.update(v for v, own in placement.measured.items() if own == origin)
+            if ranging.observer == "moving_average" or tracks:
+                momentums.add(ranging.momentum)
+        input_sums.update(name for name in plan.layers if plan.settings[name].correct_bias)
+    return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
+
+
+class _Reservoir:
+    """A seeded choice among all the pieces of batches: the fewest that hold `size` examples."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._random = size, np.random.default_rng(seed)
+        self._held: list[tuple[float, list[Any]]] = []
+
+    @property
+    def pieces(self) -> list[list[Any]]:
+        return [piece for _, piece in self._held]
+
+    def add(self, pieces: Iterable[list[Any]]) -> None:
+        for piece in pieces:
+            # A copy, since a loader may fill the same array again.
+            own = [x.copy() for x in piece]
+            self._held = sorted([*self._held, (self._random.random(), own)], key=lambda e: e[0])
+            del self._held[self._needed([example_count(inputs) for inputs in self.pieces]) :]
+
+    def share(self, peers: Peers) -> None:
+        """Make the choice among the pieces of all processes. Only those chosen are sent."""
+        offers = peers.share([(rank, example_count(piece)) for rank, piece in self._held])
+        ranked = sorted(offer for own in offers for offer in own)
+        chosen = {rank for rank, _ in ranked[: self._needed([count for _, count in ranked])]}
+        sent = peers.share([entry for entry in self._held if entry[0] in chosen])
+        self._held = sorted(((r, piece) for own in sent for r, piece in own), key=lambda e: e[0])
+
+    def _needed(self, counts: Sequence[int]) -> int:
+        return int(np.searchsorted(np.cumsum(counts), self._size)) + 1

@@ -1,0 +1,181 @@
+"""Running the float graph on a batch, to learn what quantization needs to know."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jqnn.calibration import histogram
+from jqnn.calibration.bias import InputSums, sums_per_example
+from jqnn.calibration.observers import (
+    MSE,
+    Averages,
+    Distribution,
+    MinMax,
+    MovingAverage,
+    Percentile,
+    Range,
+)
+from jqnn.frontend.trace import Traced
+from jqnn.graph.builder import on_device
+from jqnn.graph.dims import Sizes, resolve
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import ACTIVATIONS, addend_before_relu
+from jqnn.graph.run import Runner
+from jqnn.lowering.placement import Coding
+from jqnn.model.chunks import can_split
+from jqnn.numerics.exact import as_float
+from jqnn.ops.products.convolution import Geometry
+
+# A larger batch runs in pieces, since a model's tensors take many times the memory of its input.
+_MOST_INPUT_BYTES = 16_000_000
+
+Devices = tuple[Any, ...]
+
+
+class Needs(NamedTuple):
+    """What to gather besides each tensor's minimum and maximum."""
+
+    histograms: frozenset[int]  # of these tensors
+    momentums: frozenset[float]  # a moving average with each
+    input_sums: frozenset[str]  # of these layers
+
+
+class Statistics(NamedTuple):
+    """What some batches have shown. Its size does not depend on how many there were."""
+
+    ranges: Range  # with one entry for each tensor
+    counts: dict[int, Array]  # by the tensor's position
+    averages: dict[float, Averages]  # by momentum
+    input_sums: dict[str, InputSums]  # by layer
+
+    def merge(self, later: "Statistics") -> "Statistics":
+        return Statistics(
+            MinMax().merge(self.ranges, later.ranges),
+            {position: own + later.counts[position] for position, own in self.counts.items()},
+            {m: MovingAverage(m).merge(own, later.averages[m]) for m, own in self.averages.items()},
+            {name: own.merge(later.input_sums[name]) for name, own in self.input_sums.items()},
+        )
+
+    def range(self, position: int, coding: Coding) -> Range:
+        """What the observer of `coding` makes of one tensor."""
+        ranging = coding.ranging
+        is_averaged = ranging.observer == "moving_average"
+        ranges = self.averages[ranging.momentum].current if is_averaged else self.ranges
+        found = Range(*(np.asarray(ends)[position] for ends in ranges))  # type: ignore[arg-type]
+        if ranging.observer == "mse":
+            observer = MSE(coding.bits, not coding.asymmetric)
+            return observer.finish(Distribution(found, self.counts[position]))
+        if ranging.observer == "percentile":
+            return Percentile(ranging.percentile).finish(Distribution(found, self.counts[position]))
+        return found
+
+
+class Probe:
+    """A compiled function from one batch to the `Statistics` of `tensors`."""
+
+    def __init__(self, traced: Traced, tensors: Sequence[int], needs: Needs) -> None:
+        graph, self._signature, self._needs = traced.graph, traced.signature, needs
+        self._layers = [node for node in graph.nodes if node.layer in needs.input_sums]
+        self.labels = [label(graph, self._signature.names, value) for value in tensors]
+        self._addends = {
+            value: addend
+            for value in needs.histograms
+            if (addend := addend_before_relu(value, graph)) is not None
+        }
+        read = (*tensors, *(layer.input for layer in self._layers), *self._addends.values())
+        self._graph = Graph(graph.inputs, graph.nodes, read)
+        self._constants = on_device(traced.values.constants if read else {})
+        self._copies: dict[Devices, Any] = {}
+        self._can_split = can_split(self._graph, self._signature)
+        self._compiled = jax.jit(self._measure)
+
+    def __call__(self, index: int, args: tuple[Any, ...], devices: Devices = ()) -> Statistics:
+        """With several `devices`, each takes its share of the examples."""
+        pieces = self.pieces(args, len(devices) or 1)
+        parts = (self._statistics(index, piece, devices) for piece in pieces)
+        found = functools.reduce(Statistics.merge, parts)
+        once = Averages(jnp.float32(1), found.ranges, found.ranges)
+        return found._replace(averages=dict.fromkeys(self._needs.momentums, once))
+
+    def pieces(self, args: tuple[Any, ...], multiple: int = 1) -> Iterator[list[Any]]:
+        """The graph's inputs for each part of a batch, in a `multiple` of examples if it can be."""
+        leaves = self._signature.leaves(args)
+        pieces = -(-sum(x.nbytes for x in leaves) // _MOST_INPUT_BYTES) if self._can_split else 1
+        if pieces <= 1:
+            yield leaves
+        else:
+            batch, size = len(leaves[0]), -(-len(leaves[0]) // (pieces * multiple)) * multiple
+            yield from ([x[at : at + size] for x in leaves] for at in range(0, batch, size))
+
+    def _run(self, inputs: list[Any], devices: Devices) -> Any:
+        if len(devices) < 2:
+            return self._compiled(self._constants, *inputs)
+        mesh = Mesh(np.array(devices), ("examples",), axis_types=(AxisType.Auto,))
+        whole, split = (NamedSharding(mesh, spec) for spec in (P(), P("examples")))
+        places = [split if x.ndim and len(x) % len(devices) == 0 else whole for x in inputs]
+        with jax.set_mesh(mesh):  # in place of the caller's, which may span other devices
+            if devices not in self._copies:
+                self._copies = {devices: jax.device_put(self._constants, whole)}
+            return self._compiled(self._copies[devices], *jax.device_put(inputs, places))
+
+    def _statistics(self, index: int, inputs: list[Any], devices: Devices) -> Statistics:
+        ranges, finite, counts, sums = jax.device_get(self._run(inputs, devices))
+        if not finite.all():
+            raise ValueError(
+                f"batch {index} makes the model compute NaN or infinity, "
+                f"first in {self.labels[finite.argmin()]}"
+            )
+        totals = {n: InputSums(x.sum(0, np.float64), int(uses)) for n, (x, uses) in sums.items()}
+        return Statistics(ranges, counts, {}, totals)
+
+    def _measure(self, constants: Any, *inputs: Array) -> tuple[Any, ...]:
+        sizes = self._signature.sizes([x.shape for x in inputs])
+        results = Runner(constants, sizes).run(self._graph, *inputs) if self._graph.outputs else []
+        observer = MinMax()
+        found = dict(zip(self._graph.outputs, results, strict=True))
+        ranges, counts, sums = [], {}, {}
+        for position, value in enumerate(self._graph.outputs[: len(self.labels)]):
+            ranges.append(observer.update(observer.init(), x := as_float(found[value])))
+            if value in self._addends:
+                x = as_far_as_it_matters(x, found[self._addends[value]])
+            if value in self._needs.histograms:
+                counts[position] = histogram.counts(x)
+        for layer in self._layers:
+            window, geometry = constants[layer.inputs[1]].shape[:-2], geometry_of(layer, sizes)
+            sums[layer.layer] = sums_per_example(found[layer.input], window, geometry)
+        low, high = jnp.array([r.low for r in ranges]), jnp.array([r.high for r in ranges])
+        return Range(low, high), (low > -jnp.inf) & (high < jnp.inf), counts, sums
+
+
+def as_far_as_it_matters(x: Array, addend: Array) -> Array:
+    """The values nearest to 0 that give the same relu(x + addend)."""
+    return jnp.maximum(x, jnp.minimum(-as_float(addend), 0)) if x.shape == addend.shape else x
+
+
+def geometry_of(layer: Node, sizes: Sizes) -> Geometry | None:
+    geometry = resolve(layer.options.get("geometry"), sizes)
+    return geometry and Geometry(*geometry)
+
+
+def label(graph: Graph, input_names: list[str], value: int) -> str:
+    """A tensor as a message names it: by the nearest layer or input before it."""
+    relation = "the output of"
+    while (node := graph.producers.get(value)) is not None:
+        if node.layer:
+            return f"{relation} layer {node.layer!r}"
+        sources = [v for v in node.operands if v in graph.from_inputs]
+        if not sources:
+            return f"the output of {node.op}"
+        value = sources[0]
+        relation = (
+            relation if node.op in (*ACTIVATIONS, "reshape", "transpose") else "a tensor after"
+        )
+    name = input_names[graph.inputs.index(value)]
+    return name if relation == "the output of" else f"{relation} {name}"

@@ -1,0 +1,173 @@
+"""Saving and loading: one safetensors file, whose metadata describes the graph."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jqnn import _limits as limits
+from jqnn._util import PathLike, existing_file, first_line, replacing, warn
+from jqnn.core import checks
+from jqnn.graph import trees
+from jqnn.graph.ir import Graph
+from jqnn.graph.run import FOREIGN
+from jqnn.graph.signature import Signature
+from jqnn.model.entries import EntryPoints, places
+from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.storage import consistency
+from jqnn.storage.description import Description, Tensors, describe, rebuild
+from jqnn.storage.tensors import type_name
+
+FORMAT_VERSION = 1
+_VERSION, _MODEL, _CHECKSUM = "jqnn.version", "jqnn.model", "jqnn.sha256"
+_ENTRY_POINTS = "jqnn.entry_points"
+
+
+def save(
+    qmodel: QModel | EntryPoints, path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write a model to one file. If that fails, a file that was there stays whole.
+
+    `metadata` is text of your own, which comes back as `qmodel.metadata`.
+    """
+    if not isinstance(qmodel, QModel | EntryPoints):
+        raise TypeError(f"qmodel must be a QModel, got {checks.brief(qmodel)}")
+    texts = {**qmodel.metadata, **(metadata or {})}
+    if not all(isinstance(text, str) for pair in texts.items() for text in pair):
+        raise TypeError(f"metadata must map strings to strings, got {checks.brief(metadata)}")
+    tensors = Tensors()
+
+    def described(model: QModel, stored: Mapping[int, int]) -> Description:
+        program, constants = parts(model)
+        require_savable(program.graph, program.signature, constants)
+        _warn_of_classes(program.signature)
+        program = dataclasses.replace(program, metadata=tuple(texts.items()))
+        return describe(program, constants, stored, tensors)
+
+    content: Any
+    if isinstance(qmodel, QModel):
+        key, content = _MODEL, described(qmodel, {})
+    else:
+        key = _ENTRY_POINTS
+        content = {name: described(qmodel[name], own) for name, own in places(qmodel).items()}
+    text = msgspec.json.encode(content).decode()
+    header = {_VERSION: str(FORMAT_VERSION), key: text, _CHECKSUM: _checksum(text, tensors)}
+    with replacing(path) as stream:
+        stream.write(safetensors.numpy.save(tensors, header))
+
+
+def load(path: PathLike) -> Any:
+    """The saved `QModel` or `EntryPoints`. It needs no model code, and runs none from the file."""
+    key, text, tensors = _read(path)
+
+    def rebuilt(description: Description) -> QModel:
+        program, constants = rebuild(description, tensors)
+        _require_types(program, tensors)
+        qmodel = QModel(program, constants)
+        qmodel.summary()  # traces every node, so a graph that does not fit its tensors fails now
+        return qmodel
+
+    with loading(path):
+        if key == _MODEL:
+            description = msgspec.json.decode(text, type=Description)
+            _require_described(tensors, [description])
+            return rebuilt(description)
+        entries = msgspec.json.decode(text, type=dict[str, Description])
+        _require_described(tensors, entries.values())
+        return EntryPoints({name: rebuilt(each) for name, each in entries.items()})
+
+
+@contextlib.contextmanager
+def loading(path: PathLike) -> Iterator[None]:
+    """Names the file in any error, since a description can hold anything."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = first_line(error).removeprefix("ValueError: ")
+        if isinstance(error, RecursionError):
+            cause = "its description is nested too deeply"
+        raise ValueError(f"cannot load {str(path)!r}: {cause}") from error
+
+
+def require_version(path: PathLike, found: str | None, known: int, kind: str) -> None:
+    name = repr(str(path))
+    if found is None:
+        raise ValueError(f"{name} is a safetensors file, but not {kind}")
+    if found != str(known):
+        raise ValueError(
+            f"{name} has format version {found!r}, but this jqnn reads version {known}. "
+            "Upgrade jqnn"
+        )
+
+
+def _read(path: PathLike) -> tuple[str, str, Tensors]:
+    name, source = repr(str(path)), existing_file(path, "the model file")
+    limits.require_memory(name, source.stat().st_size)
+    try:
+        with safetensors.safe_open(source, "numpy") as file:
+            header = file.metadata() or {}
+            require_version(path, header.get(_VERSION), FORMAT_VERSION, "a model that jqnn saved")
+            with loading(path):
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{name} is not a jqnn model, or is cut short ({error})") from error
+    key = _ENTRY_POINTS if _ENTRY_POINTS in header else _MODEL
+    text = header.get(key, "")
+    if header.get(_CHECKSUM) != _checksum(text, tensors):
+        raise ValueError(f"{name} is damaged: its content does not match its checksum")
+    return key, text, tensors
+
+
+def _require_described(tensors: Tensors, descriptions: Iterable[Description]) -> None:
+    named = {
+        name
+        for each in descriptions
+        for value, constant in each.constants.items()
+        for name in constant.tensor_names(each.stored.get(value, value))
+    }
+    for name in sorted(named - tensors.keys()):
+        raise ValueError(f"its description needs the tensor {name!r}, which it lacks")
+    for name in sorted(tensors.keys() - named):
+        raise ValueError(f"its description has no place for its tensor {name!r}")
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def require_savable(graph: Graph, signature: Signature, constants: Mapping[int, Any]) -> None:
+    foreign = {node.options["primitive"] for node in graph.walk() if node.op == FOREIGN}
+    if foreign:
+        raise ValueError(
+            f"cannot save a model that uses {', '.join(map(repr, sorted(foreign)))}: the file "
+            "format has no op for that. Apply that step outside the function that you quantize"
+        )
+    consistency.require_within_limits(graph)
+    for held in (*signature.types, *jax.tree.leaves(constants)):
+        type_name(held.dtype)
+
+
+def _warn_of_classes(signature: Signature) -> None:
+    custom = trees.custom_types(signature.arguments) + trees.custom_types(signature.results)
+    if custom:
+        names = ", ".join(sorted({cls.__name__ for cls in custom}))
+        warn(f"a file cannot hold the class {names}: the loaded model has a dict of its fields")
+
+
+def _require_types(program: Program, tensors: Tensors) -> None:
+    dtypes = [t.dtype for t in program.signature.types] + [x.dtype for x in tensors.values()]
+    if np.float64 in dtypes and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise ValueError("the model computes in float64, which needs JAX_ENABLE_X64=1")

@@ -1,0 +1,160 @@
+"""An array, `QParams` or `QTensor` as a file holds it. docs/file-format.md specifies that."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+
+from jqnn.core import checks
+from jqnn.core.formats import format_of
+from jqnn.core.packing import pack, packed_width, unpack
+from jqnn.core.qparams import QParams, fitted
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.ops.keys import GENERATORS, generator_of, is_key
+
+Tensors = dict[str, np.ndarray]
+_EXPONENT_BIAS = 127  # of E8M0, the type of an MX scale
+
+
+class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class _QParams(_Strict):
+    dtype: str
+    axis: int | None = None
+    block_size: int | None = None
+    narrow: bool = False
+    stack: int = 0  # how many leading axes of the leaves are stack axes
+
+
+class _Packing(_Strict):
+    bits: int
+    shape: tuple[int, ...]
+
+
+class Constant(_Strict):
+    """An array has only values, a `QParams` only qparams, and a `QTensor` both."""
+
+    has_values: bool
+    qparams: _QParams | None = None
+    packing: _Packing | None = None  # for 8-bit codes that use fewer bits
+    spare: int | None = None  # for codes that are packed in memory too
+    view: str | None = None  # the values' type, if safetensors holds them as another
+
+    def tensor_names(self, name: int | str) -> list[str]:
+        parameters = ("scale", "zero_point", "bits") if self.qparams else ()
+        return [f"{name}/{part}" for part in (*("values",) * self.has_values, *parameters)]
+
+
+def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant:
+    """Add the tensors of `content` under `name`, and describe them."""
+    qparams = content if isinstance(content, QParams) else getattr(content, "qparams", None)
+    entry = Constant(has_values=qparams is not content)
+    if entry.has_values:
+        if isinstance(content, QTensor):
+            entry.spare = content.tree_flatten()[1]
+        data = content if qparams is None else content.data
+        if is_key(data.dtype):
+            data, entry.view = jax.random.key_data(data), type_name(data.dtype)
+        array = np.asarray(data, order="C")
+        if (width := packed_width(content)) is not None:
+            array, entry.packing = pack(array, width), _Packing(width, content.shape)
+        elif _is_small(array.dtype):
+            array, entry.view = array.view(np.uint8), array.dtype.name
+        elif array.dtype.kind == "c":
+            array, entry.view = np.stack([array.real, array.imag], -1), array.dtype.name
+        tensors[f"{name}/values"] = array
+    if qparams is not None:
+        entry.qparams = _encode_qparams(name, qparams, tensors)
+    return entry
+
+
+def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
+    qparams = None if entry.qparams is None else _decode_qparams(name, entry.qparams, tensors)
+    if qparams is not None and not entry.has_values:
+        return qparams
+    array = tensors[f"{name}/values"]
+    if entry.view is not None:
+        array = _viewed(array, named_type(entry.view))
+    if qparams is None:
+        return array
+    if entry.packing is not None:
+        array = unpack(array, entry.packing.bits, entry.packing.shape, qparams.dtype)
+    if entry.spare is None:
+        q = QTensor(array, qparams)
+        # A stack of scalars is not packed.
+        is_same = q.tree_flatten()[1] is None
+        return q if is_same else QTensor.tree_unflatten(None, (q.values, q.qparams))
+    count = 8 // qparams.format.bits
+    if array.dtype != np.uint8 or not array.shape or count < 2 or not 0 <= entry.spare < count:
+        raise ValueError(
+            f"{checks.brief(array)} is not packed {qparams.dtype} with {entry.spare} spare codes"
+        )
+    shape = (*array.shape[:-1], array.shape[-1] * count - entry.spare)
+    return QTensor.tree_unflatten(entry.spare, (jnp.asarray(array), fitted(qparams, shape)))
+
+
+def type_name(dtype: Any) -> str:
+    if not is_key(dtype):
+        return str(dtype)
+    if (generator := generator_of(dtype)) is None:
+        raise ValueError(f"a file cannot hold keys of the type {dtype}")
+    return f"key<{generator}>"
+
+
+def named_type(name: str) -> Any:
+    generator = name.removeprefix("key<").removesuffix(">")
+    return jax.random.key_dtype(generator) if generator in GENERATORS else jnp.dtype(name)
+
+
+def _viewed(array: np.ndarray, dtype: Any) -> Any:
+    if is_key(dtype):
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=generator_of(dtype))
+    if dtype.kind == "c" and array.dtype == np.finfo(dtype).dtype and array.shape[-1:] == (2,):
+        return array.view(dtype)[..., 0]
+    if array.dtype != np.uint8 or not _is_small(dtype):
+        raise ValueError(f"{checks.brief(array)} does not hold values of {dtype}")
+    return array.view(dtype)
+
+
+def _is_small(dtype: np.dtype) -> bool:
+    """Whether this is one of the one-byte types that NumPy itself does not have."""
+    return dtype.itemsize == 1 and dtype.name not in ("bool", "int8", "uint8")
+
+
+def _encode_qparams(name: int | str, qparams: QParams, tensors: Tensors) -> _QParams:
+    scale = np.asarray(qparams.scale, order="C")
+    if qparams.format.is_mx:
+        fraction, exponent = np.frexp(scale)
+        checks.require_all("scale", scale, fraction == 0.5, f"a power of two ({qparams.dtype})")
+        scale = np.asarray(exponent - 1 + _EXPONENT_BIAS, np.uint8)
+    tensors[f"{name}/scale"] = scale
+    for leaf in ("zero_point", "bits"):
+        array = np.asarray(getattr(qparams, leaf), order="C")
+        is_uniform = array.size > 0 and np.all(array == array.flat[0])
+        tensors[f"{name}/{leaf}"] = np.asarray(array.flat[0]) if is_uniform else array
+    static = (qparams.axis, qparams.block_size, qparams.narrow, len(qparams.stack_shape))
+    return _QParams(str(qparams.dtype), *static)
+
+
+def _decode_qparams(name: int | str, entry: _QParams, tensors: Tensors) -> QParams:
+    scale, zero_point, bits = (tensors[f"{name}/{n}"] for n in ("scale", "zero_point", "bits"))
+    if format_of(entry.dtype).is_mx:
+        scale = np.ldexp(1.0, scale.astype(np.int32) - _EXPONENT_BIAS)
+
+    def build(scale: Any, zero_point: Any, bits: Any, **granularity: Any) -> QParams:
+        return QParams(
+            scale, zero_point, entry.dtype, bits=bits, narrow=entry.narrow, **granularity
+        )
+
+    granularity = {"axis": entry.axis, "block_size": entry.block_size}
+    if not entry.stack:
+        return build(scale, zero_point, bits, **granularity)
+    # The values are checked as one vector, and the shapes as one member of the stack.
+    checked = build(*(x.ravel() for x in np.broadcast_arrays(scale, zero_point, bits)), axis=0)
+    member = build(np.ones(scale.shape[entry.stack :], np.float32), 0, None, **granularity)
+    leaves = (leaf.reshape(scale.shape) for leaf in jax.tree.leaves(checked))
+    return QParams.tree_unflatten(member.tree_flatten()[1], leaves)

@@ -1,0 +1,199 @@
+"""Where a plan's quantizers sit among the anchors, and putting them into another trace."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jqnn.graph.builder import Builder
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import CONTRACTIONS
+from jqnn.graph.run import FOREIGN
+from jqnn.lowering.placement import Coding
+from jqnn.ptq.plan import Plan
+from jqnn.training.paths import RESULT, Role, Step, Strands
+
+
+class Tap(NamedTuple):
+    """The quantizers on the strand that leads to one operand of an anchor."""
+
+    length: int  # how many affine steps the strand has
+    quantizers: tuple[tuple[str, int], ...]  # in order, each with the affine steps after it
+    is_needed: bool  # a result may be missing in another mode
+
+
+def quantizer_names(plan: Plan) -> dict[tuple[int, Coding], str]:
+    """Each quantizer is the input of a layer, or else an output of the layer before it."""
+    placement, graph = plan.placement, plan.traced.graph
+    names: dict[tuple[int, Coding], str] = {}
+    for name, layer in plan.layers.items():
+        names.setdefault(placement.input_of(layer), f"{name}/input")
+    uses = Counter[str]()
+    for key in (key for key in placement.observed.items() if key not in names):
+        before = [n.layer for n in graph.nodes[: graph.positions.get(key[0], -1) + 1] if n.layer]
+        name = f"{before[-1]}/output" if before else "input"
+        names[key] = f"{name}:{uses[name]}" if uses[name] else name
+        uses[name] += 1
+    return names
+
+
+class Taps:
+    """A plan's quantizers and layers, by the names of the anchors of the model as it was traced."""
+
+    def __init__(self, plan: Plan, strands: Strands) -> None:
+        self._plan, self._strands = plan, strands
+        by_output = {node.output: name for name, node in strands.anchors.items() if node.outputs}
+        self.layers: dict[int, str] = {}
+        self.folded: dict[
+            str, tuple[Node, int]
+        ] = {}  # each contraction, and the end of its folding
+        for name, layer in plan.layers.items():
+            value = end = self._source(layer.output)
+            while (node := strands.graph.producers[value]).op not in CONTRACTIONS:
+                value = next(v for v in node.operands if v in strands.active)
+            if value in by_output:  # otherwise no result depends on the data through it
+                self.layers[by_output[value]], self.folded[name] = name, (node, end)
+        for value, layer in plan.placement.tables.items():
+            self.layers[by_output.get(self._source(value), -2)] = layer.layer
+        self._taps = self._find()
+
+    def insert(
+        self,
+        strands: Strands,
+        quantize: Callable[[str, Array], Array],
+        run_layer: Callable[..., Array],
+    ) -> Graph:
+        """The graph of `strands`, with `quantize(name, x)` and `run_layer(name, node, *inputs)`."""
+        for (name, _), tap in self._taps.items():
+            if tap.is_needed and name not in strands.anchors:
+                raise _mismatch(tap)
+        graph, values = strands.graph, strands.values
+        builder, names = Builder(values), {id(node): n for n, node in strands.anchors.items()}
+
+        @functools.cache
+        def rounded(value: int, name: str) -> int:
+            options = _calling(functools.partial(quantize, name))
+            return builder.emit(FOREIGN, [value], values.types[value], **options)
+
+        @functools.cache
+        def repeated(value: int, step: Step) -> int:
+            outputs = tuple(values.new(*values.types[v]) for v in step.node.outputs)
+            inputs = tuple(value if v == step.input else v for v in step.node.inputs)
+            builder.add(step.node.replace(inputs=inputs, outputs=outputs))
+            return outputs[step.node.outputs.index(step.output)]
+
+        def operand(node: Node, index: int) -> Any:
+            tap, value = self._taps.get((names.get(id(node), -1), index)), node.inputs[index]
+            if tap is None or value is None:
+                return value
+            steps = strands.strand(value)
+            places = _places(steps, tap, strands)
+            value = steps[places[0][1] - 1].input if places[0][1] else value
+            for at in reversed(range(places[0][1] + 1)):
+                for name in (name for name, place in places if place == at):
+                    value = rounded(value, name)
+                value = repeated(value, steps[at - 1]) if at else value
+            return value
+
+        for node in graph.nodes:
+            changed = node.replace(inputs=tuple(operand(node, i) for i in range(len(node.inputs))))
+            if (layer := self.layers.get(names.get(id(node), -1))) is not None:
+                options = _calling(functools.partial(run_layer, layer, node))
+                changed = changed.replace(op=FOREIGN, options=options)
+            builder.add(changed)
+        results = [operand(node, 0) for node in strands.results]
+        return builder.finish(graph.inputs, [*results, *graph.outputs[len(results) :]])
+
+    def _find(self) -> dict[tuple[int, int], Tap]:
+        plan, placement, strands = self._plan, self._plan.placement, self._strands
+        names, on_codes = quantizer_names(plan), self._on_codes()
+        observed = {self._source(v): (v, coding) for v, coding in placement.observed.items()}
+        taps = {}
+        for name, anchor in strands.anchors.items():
+            for index, value in enumerate(anchor.inputs):
+                if value not in strands.active:
+                    continue
+                found, depth = [], 0
+                layer = self.layers.get(name, "")
+                if layer in placement.requantized and anchor.op in CONTRACTIONS:
+                    found.append((names[placement.input_of(plan.layers[layer])], 0))
+                # A tensor that was computed in floats is rounded only for readers of codes.
+                reads_codes = bool(on_codes.intersection(anchor.outputs))
+                for step in (*strands.strand(value), None):
+                    key = observed.get(value)
+                    if key is not None and (reads_codes or key[0] in placement.integer):
+                        found.append((names[key], depth))
+                    if step is not None:
+                        reads_codes |= value in on_codes
+                        value, depth = step.input, depth + (step.role is Role.AFFINE)
+                if found:
+                    taps[name, index] = Tap(depth, tuple(found[::-1]), anchor.op != RESULT)
+        return taps
+
+    def _on_codes(self) -> set[int]:
+        """The traced values that the plan's integer nodes compute on their way."""
+        found: set[int] = set()
+        for node in self._plan.traced.graph.nodes:
+            if self._plan.placement.integer.intersection(node.outputs):
+                stops, pending = (
+                    set(map(self._source, node.operands)),
+                    list(map(self._source, node.outputs)),
+                )
+                while pending:
+                    value = pending.pop()
+                    producer = self._strands.graph.producers.get(value)
+                    if producer and value in self._strands.active and value not in found | stops:
+                        found.add(value)
+                        pending += producer.operands
+        return found
+
+    def _source(self, value: int) -> int:
+        """The traced value with the numbers of one of the plan's values."""
+        graph, sources = self._plan.traced.graph, self._plan.traced.values.sources
+        while (source := sources.get(value, value)) not in self._strands.active:
+            node = graph.producers.get(value)
+            if node is None or node.op not in ("reshape", "transpose"):
+                break
+            value = node.input
+        return source
+
+
+def _calling(function: Callable[..., Array]) -> dict[str, Any]:
+    return {"call": lambda inputs, _: [function(*inputs)], "params": ()}
+
+
+def _places(steps: list[Step], tap: Tap, strands: Strands) -> list[tuple[str, int]]:
+    """How many of `steps` follow each quantizer: as few as can be, but any dropout."""
+    roles = [step.role for step in steps]
+    # Dropout also divides by the share that it keeps, just before or after it drops.
+    for at in (i for i, step in enumerate(steps) if step.role is Role.NOISE):
+        near = [
+            i
+            for i in (at + 1, at - 1)
+            if 0 <= i < len(steps)
+            and roles[i] is Role.AFFINE
+            and steps[i].node.op in ("mul", "div")
+            if any(strands.values.shape(v) == () for v in steps[i].node.operands)
+        ]
+        if near and roles.count(Role.AFFINE) > tap.length:
+            roles[min(near, key=lambda i: steps[i].node.op)] = Role.NOISE
+    affine = [i for i, role in enumerate(roles) if role is Role.AFFINE]
+    places = []
+    for name, depth in tap.quantizers:
+        if 0 < depth < tap.length != len(affine):
+            raise _mismatch(tap)
+        depth = len(affine) if depth and depth == tap.length else depth
+        start, stop = [-1, *affine, len(steps)][depth : depth + 2]
+        places.append(
+            (name, 1 + max([start, *(i for i in range(start + 1, stop) if roles[i] is Role.NOISE)]))
+        )
+    return places
+
+
+def _mismatch(tap: Tap) -> ValueError:
+    return ValueError(
+        f"cannot find the tensor {tap.quantizers[-1][0]!r} in this call: apart from BatchNorm and "
+        "dropout, the model must run the same steps in training as in evaluation"
+    )

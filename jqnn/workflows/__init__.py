@@ -1,1 +1,0 @@
-"""Whole-model jobs: recipes, calibration and `quantize_model`."""
