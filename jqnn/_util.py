@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import fnmatch
+import hashlib
 import importlib
 import inspect
 import mimetypes
@@ -14,6 +15,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -49,9 +52,25 @@ def lookup(argument: str, name: Any, table: Mapping[str, T]) -> T:
 
 def fits_layer(pattern: str, name: str) -> bool:
     """Whether a pattern fits a layer's name, or a part of the model that holds the layer."""
-    prefixes = [name[: cut.start()] for cut in re.finditer("[/:]|$", name)]
+    name = name if "@" in pattern else without_steps(name)
+    prefixes = [name[: cut.start()] for cut in re.finditer("[/:@]|$", name)]
     pattern = pattern.rstrip("/")
     return any(prefix == pattern or fnmatch.fnmatchcase(prefix, pattern) for prefix in prefixes)
+
+
+def with_steps(name: str, steps: Iterable[int]) -> str:
+    """The name of a layer at one step of the scans around it."""
+    return name + "".join(f"@{step}" for step in steps)
+
+
+def without_steps(name: str) -> str:
+    return re.sub(r"(@\d+)+$", "", name)
+
+
+def digest(array: Any) -> tuple[Any, ...]:
+    """Tells equal arrays from others."""
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.shape, array.dtype, hashlib.sha256(content.data).digest()
 
 
 def first_line(error: BaseException) -> str:

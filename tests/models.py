@@ -8,6 +8,9 @@ from flax import linen as nn
 from flax import nnx
 from jax import lax
 
+from jqnn.core.formats import format_of
+from jqnn.spec.specs import Spec
+
 
 def normal(seed, *shape):
     return np.random.RandomState(seed).normal(size=shape).astype(np.float32)
@@ -129,3 +132,7 @@ def everything(x, extra):
 
 def everything_batch(size, seed=0):
     return normal(seed, size, 16), {"token": np.arange(size, dtype=np.int32) % 5}
+
+
+def spec_of(dtype="int8", **settings):
+    return Spec(dtype, **{"bits": format_of(dtype).bits, **settings})

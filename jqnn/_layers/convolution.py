@@ -113,7 +113,7 @@ class Convolution(Weighted):
             return weight
         return jnp.flip(weight, range(len(self.window))).swapaxes(-1, -2)
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
         x, w, bias = operands
 
         def run(x: QTensor) -> QTensor | Array:
@@ -126,7 +126,7 @@ class Convolution(Weighted):
                 dilation=self.dilation,
                 groups=self.groups,
                 input_dilation=self.input_dilation,
-                **ending,
+                **stage,
             )
 
         return batched(run, x, len(self.window))

@@ -113,7 +113,7 @@ class Layer:
         """
         inputs = self.op.accept(*inputs)
         y = _before_activation(self, state, inputs, normalize is not None)
-        y, ranges = _ending(self, state, y if normalize is None else normalize(y), observes)
+        y, ranges = _output_stage(self, state, y if normalize is None else normalize(y), observes)
         if not observes and not checks.is_traced(y) and isinstance(y, FakeQTensor):
             require_sound("this layer", {"output_scale": y.qparams.scale})
         if observes or normalize is not None:
@@ -214,7 +214,7 @@ def _rounded_bias(bias: Array, input_scale: Array, weight_scale: Array, numerics
 
 
 @jax.jit(static_argnums=(0, 3))
-def _ending(layer: Layer, state: Trainable, y: Any, observes: bool) -> tuple[Any, Arrays]:
+def _output_stage(layer: Layer, state: Trainable, y: Any, observes: bool) -> tuple[Any, Arrays]:
     function = activations.differentiable(layer.activation)
     y, ranges = finish_reals(as_float(y), function, None, runtime(layer.numerics)), state.ranges
     if layer.outputs is None:

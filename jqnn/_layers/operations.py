@@ -28,8 +28,8 @@ class Operation(abc.ABC):
         return tuple(require_quantized("inputs", x) for x in inputs)
 
     @abc.abstractmethod
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        """`ending` is the `out_qparams`, `activation` and `numerics` of the ops."""
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        """`stage` is the `out_qparams`, `activation` and `numerics` of the ops."""
 
     @abc.abstractmethod
     def on_reals(self, *operands: Any) -> Array:
@@ -65,8 +65,8 @@ class Rounding(Operation):
             raise TypeError("inputs is quantized already: put a Dequantize layer before this one")
         return (as_float(checks.real_array("inputs", inputs[0])),)
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor:
-        return quantize(operands[0], ending["out_qparams"], numerics=ending["numerics"])
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor:
+        return quantize(operands[0], stage["out_qparams"], numerics=stage["numerics"])
 
     def on_reals(self, *operands: Any) -> Array:
         return operands[0]
@@ -74,8 +74,8 @@ class Rounding(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise(Operation):
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        return ops.elementwise(operands[0], ending.pop("activation"), **ending)
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        return ops.elementwise(operands[0], stage.pop("activation"), **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         return operands[0]
@@ -88,8 +88,8 @@ class Sum(Operation):
         common_shape(a, b)
         return a, b
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        return ops.add(*operands, **ending)
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        return ops.add(*operands, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         rank = max(x.ndim for x in operands)
@@ -101,8 +101,8 @@ class Product(Weighted):
     def weight_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
         return summable((in_features, out_features), in_features)
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        return ops.linear(*operands, **ending)
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        return ops.linear(*operands, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         x, w, bias = operands
@@ -125,12 +125,12 @@ class Lookup(Weighted):
             checks.require_all("inputs", ids, valid, f"from 0 to {self.entries - 1}")
         return (ids,)
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
         ids, table, _ = operands
         rows = ops.embedding(
-            table, ids, out_qparams=ending["out_qparams"], numerics=ending["numerics"]
+            table, ids, out_qparams=stage["out_qparams"], numerics=stage["numerics"]
         )
-        return self._found(ids, dequantize(rows)) if ending["out_qparams"] is None else rows
+        return self._found(ids, dequantize(rows)) if stage["out_qparams"] is None else rows
 
     def on_reals(self, *operands: Any) -> Array:
         ids, table, _ = operands
@@ -149,8 +149,8 @@ class Attention(Weighted):
     weight_name = "embedding"
     channel_axis = 0
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        return ops.linear(operands[0], operands[1].T, **ending)
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        return ops.linear(operands[0], operands[1].T, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         return Product().on_reals(operands[0], operands[1].T, None)

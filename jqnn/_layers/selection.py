@@ -58,10 +58,10 @@ class WindowMean(Operation):
     windows: Windows
     count_include_pad: bool
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        del ending["activation"]
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        del stage["activation"]
         counts = self.count_include_pad
-        return self.windows.on_codes(ops.avg_pool, *operands, count_include_pad=counts, **ending)
+        return self.windows.on_codes(ops.avg_pool, *operands, count_include_pad=counts, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         (x,), total = operands, functools.partial(self.windows.on_reals, lax.add, 0)
@@ -78,9 +78,9 @@ class GlobalMean(Operation):
             raise ValueError(f"inputs must have shape (batch, *space, channels), got {x.shape}")
         return (x,)
 
-    def on_codes(self, *operands: Any, **ending: Any) -> QTensor | Array:
-        del ending["activation"]
-        return ops.global_avg_pool(*operands, **ending)
+    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+        del stage["activation"]
+        return ops.global_avg_pool(*operands, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
         return operands[0].mean(range(1, operands[0].ndim - 1))

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._util import lookup
+from jqnn.calibration.bias import kernel_qparams
 from jqnn.calibration.observers import MovingAverage, Range
-from jqnn.calibration.weights import weight_qparams
 from jqnn.core import checks
 from jqnn.core.formats import format_of
 from jqnn.core.qparams import QParams, checked_bits, is_uniform, with_scale
 from jqnn.numerics.exact import as_float, product
+from jqnn.spec.specs import Spec
 
 Arrays = dict[str, Array]
 
@@ -49,10 +50,8 @@ class Weights:
 
     def choose(self, weight: Array, bias: Array | None, axis: int) -> QParams:
         weight, bias = lax.stop_gradient((jnp.moveaxis(weight, axis, -1), bias))
-        coding = {"dtype": self.dtype, "bits": self.bits, "symmetric": self.symmetric}
-        found = weight_qparams(
-            weight, bias, _LARGE_INPUT_SCALE, per_channel=self.granularity == "channel", **coding
-        )
+        spec = Spec(self.dtype, self.bits, self.symmetric, granularity=self.granularity)
+        found = kernel_qparams(weight, bias, _LARGE_INPUT_SCALE, spec)
         # Rounding would hide NaN, so the scale carries it.
         scale = jnp.where(jnp.isfinite(weight).all(), found.scale, jnp.nan)
         return self.qparams(scale, found.zero_point, axis)

@@ -12,10 +12,11 @@ from jqnn.analysis import report_page
 from jqnn.analysis.report_meter import Meter, Tally
 from jqnn.analysis.report_pairs import Pair, Pairing
 from jqnn.core import checks
+from jqnn.core.formats import format_of
 from jqnn.core.packing import packed_nbytes
-from jqnn.data.batches import arguments
+from jqnn.frontend.batches import arguments
 from jqnn.frontend.models import traceable
-from jqnn.graph.ops.float_io import has_span
+from jqnn.graph.run import has_static_range
 from jqnn.model.qmodel import QModel
 
 _LONGEST_NAME = 60
@@ -102,7 +103,12 @@ def report(
             meter.add(index, leaves)
     if meter is None:
         raise ValueError("batches is empty: a report needs at least one batch of typical inputs")
-    layers = [_layer(index, *each) for index, each in enumerate(meter.tallies())]
+    uses = (
+        (pair, name, at, tallies[at])
+        for pair, tallies in zip(meter.layers, meter.tallies, strict=True)
+        for name, at in pair.exact.uses.items()
+    )
+    layers = [_layer(index, *each) for index, each in enumerate(uses)]
     return Report(
         tuple(sorted(layers, key=lambda layer: layer.sqnr_alone_db)),
         meter.fidelity.sqnr_db,
@@ -112,25 +118,30 @@ def report(
     )
 
 
-def _layer(index: int, pair: Pair, tally: Tally) -> LayerReport:
+def _layer(index: int, pair: Pair, name: str, at: tuple[int, ...], tally: Tally) -> LayerReport:
     def bits(qparams: Any) -> int | None:
         return None if qparams is None else int(qparams.bits.max())
 
     def share(has_range: Any, clipped: float, size: float) -> float | None:
         return float(clipped / max(size, 1)) if has_range else None
 
-    codes = pair.quantized.options.get("codes")
+    codes, held = (
+        pair.quantized.options.get("codes"),
+        [x for x in (pair.weight, pair.bias) if x is not None],
+    )
     return LayerReport(
-        name=pair.quantized.layer,
-        op=pair.exact.op,
+        name=name,
+        op=pair.exact.node.op,
         index=index,
         sqnr_alone_db=tally.errors.sqnr_db(0),
         sqnr_accumulated_db=tally.errors.sqnr_db(1),
         input_clipped=share(
-            pair.input_qparams or has_span(pair.quantized), tally.inputs_clipped, tally.inputs
+            pair.input_qparams or has_static_range(pair.quantized), *tally.counts[:2]
         ),
-        output_clipped=share(pair.output_qparams, tally.outputs_clipped, tally.outputs),
-        weight_bits=bits(getattr(pair.weight, "qparams", None)),
-        input_bits=bits(pair.input_qparams) if codes is None else codes[2] or 8,
-        packed_nbytes=sum(packed_nbytes(x) for x in (pair.weight, pair.bias) if x is not None),
+        output_clipped=share(pair.output_qparams, *tally.counts[2:]),
+        weight_bits=bits(getattr(held[0][at] if held and at else pair.weight, "qparams", None)),
+        input_bits=bits(pair.input_qparams)
+        if codes is None
+        else codes[2] or format_of(codes[0]).bits,
+        packed_nbytes=sum(map(packed_nbytes, held)) // len(pair.exact.uses),
     )

@@ -1,26 +1,31 @@
 """Matching a quantized model with its float original, layer by layer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.linalg import norm
 
-from jqnn._util import warn
+from jqnn._util import warn, without_steps
 from jqnn.core.convert import dequantize, fake_quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.frontend.models import TrainingModeError
 from jqnn.frontend.shapes import Tracer
 from jqnn.frontend.trace import Traceable, Traced
-from jqnn.graph import trees
+from jqnn.graph import control, trees
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.run import OPS, steps_of
 from jqnn.graph.signature import argument_names
-from jqnn.model.layers import kernel_shape
-from jqnn.model.qmodel import QModel, parts
-from jqnn.ptq.equalize import divided_by_input, like_quantized
+from jqnn.graph.sites import Site, Sites, with_products
+from jqnn.model.layers import Layer, kernel_shape
+from jqnn.model.parameters import held_by_layers
+from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.ptq.equalize import divided_by_input, rescaled
+from jqnn.ptq.plan import without_scans
 
 # Error-compensating rounding moves weights by about a step. Another checkpoint moves them further,
 # and the weights of another training run point elsewhere altogether.
@@ -39,13 +44,13 @@ class MismatchError(ValueError):
 class Pair:
     """One layer in both graphs, and what the quantized one holds."""
 
-    exact: Node
-    quantized: Node
+    exact: Site
+    quantized: Node  # which reads its constants directly, also in a scan
+    rank: int  # of its result at one step
     weight: Any
     bias: Any
-    input_qparams: QParams | None
-    output_qparams: QParams | None
-    input_gain: Any = None
+    input_qparams: QParams | None = None
+    output_qparams: QParams | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,17 +100,24 @@ class Pairing:
     def paired(self) -> Paired:
         """The pairs, after the first call of `leaves`."""
         traced: Any = self._tracer and self._tracer.traced
-        self._require_same_layers(traced)
-        bodies = (body for node in traced.graph.nodes for body in node.subgraphs)
-        if inner := [node.layer for body in bodies for node in body.walk() if node.layer]:
-            warn(f"the report leaves out {_some(inner)}, inside a loop or branch. See sensitivity")
+        quantized = {node.layer: (node, held) for node, held in held_by_layers(self._program.graph)}
+        quantized = {name: own for name, own in quantized.items() if own[0].base != "embed"}
         try:
-            traced = like_quantized(traced, self._qmodel)
+            traced = _like_quantized(traced, self._program, self._constants, quantized)
         except ValueError as error:
             raise MismatchError(str(error)) from None
-        graph, exact = traced.graph, _layers(traced.graph)
-        pairs = [self._pair(exact[name], n) for name, n in _layers(self._program.graph).items()]
-        _check_weights(pairs, traced.values.constants)
+        found = Sites(traced.graph, traced.values).layers
+        exact = {n: site for n, site in found.items() if site.weight is not None or n in quantized}
+        _require_same_layers(exact, quantized)
+        graph = with_products(traced.graph, exact)
+        pairs = [self._pair(exact[name], *own, traced) for name, own in quantized.items()]
+        _check_weights(pairs, self._qmodel.layers)
+        _, shown = control.exposed(graph, lambda *_: (), iter(()))
+        if hidden := [name for name in exact if name not in shown]:
+            warn(
+                f"the report leaves out {_some(hidden)}, in a branch or while loop. See sensitivity"
+            )
+        pairs = [pair for pair in pairs if pair.quantized.layer in shown]
 
         # Saving turns a class into a dict, whose leaves come in another order.
         signatures = traced.signature, self._program.signature
@@ -119,50 +131,59 @@ class Pairing:
         graph = Graph(inputs, graph.nodes, outputs)
         return Paired(graph, traced.values.constants, pairs, _order(other, own))
 
-    def _require_same_layers(self, traced: Traced) -> None:
-        exact, quantized = _layers(traced.graph), _layers(self._program.graph)
-        if exact.keys() != quantized.keys():
-            sides = (("model", exact, quantized), ("qmodel", quantized, exact))
-            extra = [(side, [n for n in own if n not in other]) for side, own, other in sides]
-            raise MismatchError(
-                ", and ".join(f"only {side} has {_some(names)}" for side, names in extra if names)
+    def _pair(self, exact: Site, node: Node, held: Mapping[str, int], traced: Traced) -> Pair:
+        producers, own = self._program.graph.producers, {}
+        for name, value in held.items():
+            # A layer that no integer op took dequantizes its own weight.
+            source = producers.get(value)
+            own[name] = self._constants.get(
+                source.input if source and source.op == "dequantize" else value
             )
-        for name, node in exact.items():
-            held = kernel_shape(quantized[name], self._held(quantized[name], 1).shape)
-            shapes = traced.values.shape(node.operands[1]), held
+        if exact.weight is not None:
+            shapes = exact.weight.shape, kernel_shape(node, own["weight"].shape)  # type: ignore[union-attr]
             if shapes[0] != shapes[1]:
                 raise MismatchError(
-                    f"the weight of layer {name!r} has shape {shapes[0]} in model, "
+                    f"the weight of layer {node.layer!r} has shape {shapes[0]} in model, "
                     f"but {shapes[1]} in qmodel"
                 )
-
-    def _pair(self, exact: Node, node: Node) -> Pair:
-        weight, bias = self._held(node, 1), self._held(node, 2)
-        if node.op.startswith("mixed."):
-            return Pair(exact, node, weight, bias, None, None, self._held(node, 4))
-        if not node.op.startswith("q."):
-            return Pair(exact, node, weight, bias, None, None)
+        qparams, source = None, node
         # Codes keep their parameters through every move since the op that rounded them.
-        source = self._program.graph.producers[node.input]
-        while not isinstance(qparams := self._held(source, -1), QParams):
-            source = self._program.graph.producers[source.input]
-        return Pair(exact, node, weight, bias, qparams, self._held(node, 3))
-
-    def _held(self, node: Node, place: int) -> Any:
-        """The constant behind an input. A layer that no integer op took dequantizes its own."""
-        value: Any = node.inputs[place]
-        source = self._program.graph.producers.get(value)
-        return self._constants.get(source.input if source and source.op == "dequantize" else value)
+        while node.op.startswith("q.") and not isinstance(qparams, QParams):
+            source = producers[source.input]
+            qparams = self._constants.get(source.inputs[-1])  # type: ignore[arg-type]
+        direct = node.replace(inputs=tuple(map(held.get, OPS[node.op].inputs)))
+        rank = len(traced.values.shape(exact.node.output))
+        return Pair(
+            exact, direct, rank, own.get("weight"), own.get("bias"), qparams, own.get("output")
+        )
 
 
-def _check_weights(pairs: Sequence[Pair], constants: Mapping[int, Any]) -> None:
+def _like_quantized(
+    traced: Traced, program: Program, constants: Any, names: Collection[str]
+) -> Traced:
+    """The float model with the same units for its channels, and the same scans unrolled."""
+    traced = rescaled(traced, {name: np.asarray(constants[value]) for name, value in program.gains})
+    depths = {without_steps(name): name[len(without_steps(name)) :].count("@") for name in names}
+    steps = (s for node in traced.graph.walk() for s in steps_of(node)[: depths.get(node.layer, 0)])
+    return without_scans(traced, frozenset(steps))
+
+
+def _require_same_layers(exact: Collection[str], quantized: Collection[str]) -> None:
+    sides = (("model", exact, quantized), ("qmodel", quantized, exact))
+    extra = [(side, [n for n in own if n not in other]) for side, own, other in sides]
+    if found := [f"only {side} has {_some(names)}" for side, names in extra if names]:
+        raise MismatchError(", and ".join(found))
+
+
+def _check_weights(pairs: Sequence[Pair], layers: Mapping[str, Layer]) -> None:
     changed, unrelated = [], []
-    for pair in pairs:
-        exact, held, rounding = constants[pair.exact.operands[1]], pair.weight, 0.0
-        if pair.quantized.op.startswith("mixed."):
-            gain = 1 if pair.input_gain is None else np.asarray(pair.input_gain)
-            exact = divided_by_input(exact, pair.exact, 1 / np.atleast_1d(gain))
-            exact = exact.reshape(-1, exact.shape[-1]).T
+    uses = [(p.exact, *use) for p in pairs if p.weight is not None for use in p.exact.uses.items()]
+    layer_of = functools.lru_cache(1)(layers.__getitem__)
+    for site, name, at in uses:
+        layer, exact, rounding = layer_of(site.node.layer), site.weight[at], 0.0
+        held = layer.weight[at] if at else layer.weight
+        if layer.input_gain is not None:
+            exact = divided_by_input(exact, site.node, 1 / np.asarray(layer.input_gain)[at])
         if isinstance(held, QTensor):
             steps = np.square(np.asarray(held.qparams.scale, np.float64))
             rounding = np.sqrt(steps.mean() * held.size)  # the norm of one step in every weight
@@ -170,20 +191,16 @@ def _check_weights(pairs: Sequence[Pair], constants: Mapping[int, Any]) -> None:
             exact, held = fake_quantize(exact.astype(np.float32), held.qparams), dequantize(held)
         a, b = (np.asarray(x, np.float64).ravel() for x in (exact, held))
         if norm(a - b) > max(_MOST_STEPS * rounding, _MOST_CHANGE * norm(a)):
-            changed.append(pair.exact.layer)
+            changed.append(name)
         if a @ b < _LEAST_COSINE * norm(a) * norm(b):
-            unrelated.append(pair.exact.layer)
-    if 2 * len(unrelated) > len(pairs):
+            unrelated.append(name)
+    if 2 * len(unrelated) > len(uses):
         raise MismatchError(f"they have unrelated weights in {_some(unrelated)}")
     if changed:
         warn(
             f"model and qmodel have other weights in {_some(changed)}, by more than rounding "
             "explains, and the report counts that as noise. Has one of them been trained further?"
         )
-
-
-def _layers(graph: Graph) -> dict[str, Node]:
-    return {node.layer: node for node in graph.nodes if node.layer and node.base != "embed"}
 
 
 def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:

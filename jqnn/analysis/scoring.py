@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jqnn.analysis.fidelity import Fidelity, output_sums
 from jqnn.core import checks
-from jqnn.data.batches import arguments, example_count
+from jqnn.frontend.batches import arguments, example_count
 from jqnn.frontend.trace import Traceable
 from jqnn.model.qmodel import QModel, parts
 from jqnn.model.stacking import stack

@@ -14,12 +14,14 @@ from jqnn.analysis.sweeps import Sweep, axes_of, nested
 from jqnn.core import checks
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
-from jqnn.model.layers import held_by_layers
+from jqnn.model.parameters import held_by_layers
 from jqnn.model.qmodel import QModel, parts
+from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.quantize import build
-from jqnn.spec.recipe import Recipe, Settings, as_recipe, dotted, with_layers
+from jqnn.spec.recipe import Recipe, Settings, as_recipe
+from jqnn.spec.rules import dotted, with_layers
 
 _FINALISTS = 3
 _MOST_ON_FRONT = 4096
@@ -43,10 +45,10 @@ def sensitivity(
 
     By default that is `{"weights.bits": [4]}`. The first axis of the result is `"layer"`, from
     the layer that costs the outputs the most to the one that costs them the least. A layer that
-    would not read the settings has no row.
+    would not read the settings has no row, and one in a scan has a row for each step.
     """
     axes = axes_of({"weights.bits": [4]} if over is None else over)
-    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints)
+    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints, by_step=True)
     scorer = study.scorer(evaluation, metric, chunk_size)
     changes = [nested(dict(zip(axes, at, strict=True))) for at in itertools.product(*axes.values())]
     tried = [study.recipe({unit: change}) for unit in study.units for change in changes]
@@ -112,7 +114,7 @@ def search_recipe(
     if budget.shape or not budget > 0:
         raise ValueError(f"max_bytes must be a positive number, got {max_bytes!r}")
     widths = sorted({checks.integer("bits", b) for b in axes_of({"bits": bits})["bits"]})
-    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints)
+    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints, by_step=False)
     scorer = study.scorer(evaluation, None, chunk_size)
 
     def mixed(choice: Sequence[int]) -> Recipe:
@@ -162,17 +164,21 @@ class _Study:
         inputs: Any,
         shapes: Any,
         constraints: Sequence[str],
+        by_step: bool,
     ) -> None:
         base, self._model = as_recipe(recipe), traceable(model, variables)
         self._batches, self._inputs = kept(batches), inputs
         self._tracer = Tracer(self._model, shapes, constraints)
         plan = Calibrator(self._tracer, [base])(self._batches, inputs)[0].plan
         self._base, self._roles = effects.pruned(plan), plan.roles
-        by_weight: dict[int, list[str]] = {}
-        for name in filter({**plan.layers, **plan.mixed}.__contains__, plan.roles.layers):
-            layer = plan.layers.get(name) or plan.mixed[name].node
-            by_weight.setdefault(layer.operands[1], []).append(name)
         # Layers that share a weight change together, so that it stays one weight.
+        by_weight: dict[Any, list[str]] = {}
+        for name, site in plan.sites.items():
+            for use, at in (
+                site.uses.items() if by_step else [(name, ())] * (site.weight is not None)
+            ):
+                key = use if site.weight is None else (site.node.operands[1], at)
+                by_weight.setdefault(key, []).append(use)
         self.units = {names[0]: names for names in by_weight.values()}
         if not self.units:
             raise ValueError("the recipe quantizes no layer of the model")
@@ -192,12 +198,15 @@ class _Study:
 def _with_layers_of(qmodel: QModel, other: QModel, names: Sequence[str]) -> QModel:
     (program, constants), (their_program, theirs) = parts(qmodel), parts(other)
     own, given = (
-        [value for node, held in held_by_layers(p.graph) if node.layer in names for value in held]
-        for p in (program, their_program)
+        {
+            (node.layer, part): value
+            for node, held in held_by_layers(each.graph)
+            for part, value in held.items()
+            if node.layer in names and part in Parameters._fields
+        }
+        for each in (program, their_program)
     )
-    taken = {
-        a: theirs[b] for a, b in zip(own, given, strict=True) if a is not None and b is not None
-    }
+    taken = {value: theirs[given[part]] for part, value in own.items()}
     return QModel(program, {**constants, **taken})
 
 

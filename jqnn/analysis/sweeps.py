@@ -16,9 +16,11 @@ from jqnn.core import checks
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
 from jqnn.ptq import effects
-from jqnn.ptq.calibrate import Calibrator, keeps_samples
+from jqnn.ptq.calibrate import Calibrator
 from jqnn.ptq.plan import Plan
-from jqnn.spec.recipe import Recipe, Rule, Settings, as_recipe, dotted, overlaid, with_default
+from jqnn.spec.effects import Place, refuse
+from jqnn.spec.recipe import Recipe, Rule, Settings, as_recipe
+from jqnn.spec.rules import dotted, overlaid, with_default
 from jqnn.spec.settings_file import convert
 
 _CALIBRATION, _RECIPE = "calibration", "recipe"
@@ -91,7 +93,7 @@ def sweep(
 
     def review(plans: Sequence[Plan]) -> None:
         _require_effects(changes, plans)
-        if sets is not None and not any(plan.has_ranges or keeps_samples(plan) for plan in plans):
+        if sets is not None and not any(plan.has_ranges or plan.sampled for plan in plans):
             raise ValueError("over['calibration'] has no effect: the recipe reads no data")
         recipes[:] = map(effects.pruned, plans)
 
@@ -168,7 +170,7 @@ class _Change:
 
     def require_effects(self, plan: Plan) -> None:
         for rule in self._rules:
-            names = plan.roles.matched(rule) if rule.match else plan.settings
+            names = plan.roles.matched(rule) if rule.match else plan.specs
             for key, value in (dotted(rule) | ({} if rule.match else self._own)).items():
                 if why := effects.why_unused(plan, names, key, value):
                     key = f"{rule.match}:{key}" if rule.match else key
@@ -177,9 +179,9 @@ class _Change:
 
 def _require_effects(changes: Sequence[_Change], plans: Sequence[Plan]) -> None:
     """A swept value has to count in every row, and the recipe's own settings in one."""
-    by_base: dict[Recipe, list[dict[effects.Place, str]]] = {}
+    by_base: dict[Recipe, list[dict[Place, str]]] = {}
     for change, plan in zip(changes, plans, strict=True):
         change.require_effects(plan)
-        by_base.setdefault(change.base, []).append(effects.ignored([plan], plan.recipe))
+        by_base.setdefault(change.base, []).append(effects.ignored_by(plan))
     for base, (first, *others) in by_base.items():
-        effects.refuse(base, {p: why for p, why in first.items() if all(p in o for o in others)})
+        refuse(base, {p: why for p, why in first.items() if all(p in o for o in others)})

@@ -18,6 +18,7 @@ from jqnn.core import checks
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.qparams import NO_BITS, QParams, checked_bits, grid
 from jqnn.numerics.exact import as_float
+from jqnn.spec.specs import Spec
 
 # The shares of each extreme that `MSE` tries: 1 down to 1/256, in steps of 2%.
 _SHARES = (2.0 ** np.linspace(0, -8, 257)).astype(np.float32)
@@ -160,6 +161,14 @@ class MSE(_FromDistribution):
     def finish(self, state: Distribution) -> Range:
         bits = checked_bits(self.bits, np.dtype(np.int16))
         return _if_valid(bits != NO_BITS, _least_error(state, bits, bool(self.symmetric)))
+
+
+def observer_of(spec: Spec) -> Any:
+    if spec.observer == "mse":
+        return MSE(spec.bits, spec.symmetric)
+    if spec.observer == "percentile":
+        return Percentile(spec.percentile)
+    return MinMax() if spec.observer == "minmax" else MovingAverage(spec.momentum)
 
 
 @jax.jit

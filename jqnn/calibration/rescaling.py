@@ -8,7 +8,7 @@ Several gains are tried on a sample, and the least output error wins.
 Each row counts relative to its own size, as it does for a scale per token.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,13 @@ import numpy as np
 from jax import Array
 
 from jqnn.calibration import patches
-from jqnn.calibration.coding import WeightCoding, rounded, slab_spans
-from jqnn.calibration.rounding import matmul
+from jqnn.calibration.gptq import matmul
+from jqnn.calibration.weights import rounded, slab_spans
+from jqnn.core.convert import to_reals
+from jqnn.ops.products.float_io import InputFormat
+from jqnn.spec.specs import LayerSpec
 
-MAGNITUDES: dict[str, Any] = {"none": None, "smooth": np.max, "awq": np.mean}
+_MAGNITUDES: dict[str, Any] = {"smooth": np.max, "awq": np.mean}
 # Of the inputs' magnitudes, and of the inverse of the weights'.
 _EXPONENTS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25), (1.0, 0.0))
 _LEAST_ROWS, _COLUMNS = 64, 256
@@ -54,18 +57,17 @@ class Use(NamedTuple):
     """How a layer rounds and uses its operands."""
 
     groups: int
-    coding: WeightCoding
-    activations: Callable[[Array], Array] | None
-    corrects_bias: bool
-    is_table: bool
+    spec: LayerSpec
+    input_format: InputFormat | None
+    is_table: bool  # the weight is also an embedding table, read as `rows[ids] / gain`
     can_shift: bool
 
 
-def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use, rescale: str) -> Rescaling:
+def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use) -> Rescaling:
     """What suits the weight `(out, depth)` and a `patches.with_extremes` sample of its input."""
-    magnitude, sizes = MAGNITUDES[rescale], np.asarray(patches.magnitudes(sample))
+    magnitude, sizes = _MAGNITUDES[use.spec.rescale], np.asarray(patches.magnitudes(sample))
     is_live = sizes >= np.finfo(np.float32).tiny
-    if magnitude is None or not _is_telling(sample[is_live] / sizes[is_live, None, None]):
+    if not _is_telling(sample[is_live] / sizes[is_live, None, None]):
         return Rescaling()
     relative = is_live / np.where(is_live, sizes, np.float32(1))
 
@@ -138,10 +140,11 @@ def _error(
     sample: Array, relative: Array, rows: Array, tried: Rescaling, taps: int, use: Use
 ) -> Array:
     exact = seen = tried.inputs(sample)
-    if use.activations is not None:
-        seen = use.activations(exact.reshape(len(exact), -1)).reshape(exact.shape)
+    if use.input_format is not None:
+        span = jnp.stack([exact.min(), exact.max()]) if use.spec.has_static_input else None
+        seen = to_reals(use.input_format.rounded(exact, span, (1, 2)))
     wanted = tried.rows(rows, use.groups)
-    coded = rounded(wanted, use.coding)
+    coded = rounded(wanted, use.spec.weights)
 
     def outputs(x: Array, rows: Array) -> Array:
         weight = rows.reshape(use.groups, -1, rows.shape[1])
@@ -149,12 +152,11 @@ def _error(
         return matmul("gnd,gfd->gnf", x, weight)
 
     errors = outputs(seen, coded) - outputs(exact, wanted)
-    if use.corrects_bias:
+    if use.spec.correct_bias:
         share = (relative / relative.max())[None, :, None]
         errors -= share * (errors * share).sum(1, keepdims=True) / jnp.square(share).sum()
     error = jnp.square(errors).mean()
-    if (
-        use.is_table
-    ):  # Gains coarsen the rows that are looked up. A decibel of either costs as much.
+    # Gains coarsen the rows that are looked up. A decibel of either costs as much.
+    if use.is_table:
         error = jnp.sqrt(error * jnp.square((coded - wanted) / tried.gain[None]).mean())
     return error

@@ -1,72 +1,192 @@
-"""The parameters of a layer's weight and bias. A weight's output channels are its last axis."""
+"""The ranges and codes of a weight, as a matrix `(out, depth)` whose rows are its output channels.
 
-from typing import Any
+A large weight goes through in slabs of rows. They have one shape, so each step compiles once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.choose import qparams_for_range
-from jqnn.core.convert import quantize, to_codes, to_reals
-from jqnn.core.qparams import QParams, fitted
+from jqnn.core.choose import value_range
+from jqnn.core.convert import nearest_levels, to_codes
+from jqnn.core.formats import Format, code_range
+from jqnn.core.qparams import QParams, checked_bits, fitted
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
+from jqnn.spec.specs import Spec
 
-# A bias is an int32 in steps of (input scale × weight scale). Those steps must be coarse enough
-# to reach it with room to spare, and must not be subnormal.
-_MOST_BIAS_STEPS = 2.0**29
-_LEAST_STEP = 2.0**-100
-_CLIPS = (2.0 ** np.linspace(0, -2.5, 41)).astype(np.float32)
-
-
-def weight_qparams(
-    weight: Any,
-    bias: Any,
-    input_scale: Any,
-    *,
-    dtype: Any,
-    bits: Any,
-    symmetric: bool,
-    per_channel: bool,
-    clip: Any = 1.0,
-) -> QParams:
-    """Parameters that cover `clip` of the weight's range, or more if it is tiny beside its bias."""
-    low, high = _span(weight, bias, input_scale, bits, clip, per_channel)
-    axis = -1 if per_channel else None
-    return qparams_for_range(low, high, dtype, symmetric=symmetric, axis=axis, bits=bits)
+SLAB = 2**22  # elements
+# What `observer: mse` tries: close together near 1, where wide codes have their best.
+_CLIPS = (1 - 0.8 * np.linspace(0, 1, 20) ** 1.5).astype(np.float32)
+_MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
 
 
-@jax.jit(static_argnames=("dtype", "symmetric", "per_channel"))
-def least_error_clip(
-    weight: Any, *, dtype: Any, bits: Any, symmetric: bool, per_channel: bool
-) -> Array:
-    """The `clip` with which rounding to nearest has the least squared error."""
-    rows = as_float(weight).reshape(-1, weight.shape[-1])
-    coding = {"dtype": dtype, "bits": bits, "symmetric": symmetric, "per_channel": per_channel}
+class Levels(NamedTuple):
+    """The values that codes can stand for. Each array is `(rows or 1, blocks or 1)`."""
+
+    scale: Array
+    low: Array  # in steps of the scale, for integer codes
+    high: Array
+
+    @classmethod
+    def of(cls, qparams: QParams) -> "Levels":
+        scale = as_float(qparams.scale)
+        low = high = scale
+        if qparams.format.is_integer:
+            ends = code_range(qparams.dtype, qparams.bits, qparams.narrow)
+            low, high = (as_float(end) - as_float(qparams.zero_point) for end in ends)
+        return cls(*(x.reshape((*scale.shape, 1, 1)[:2]) for x in (scale, low, high)))
+
+    def nearest(self, x: Array, format: Format) -> Array:
+        steps = x / self.scale
+        if format.is_integer:
+            return jnp.clip(jnp.round(steps), self.low, self.high) * self.scale
+        return nearest_levels(steps, format) * self.scale
+
+
+def quantized_slabs(
+    rows: Any,
+    spec: Spec,
+    numerics: str = "onnx",
+    importance: Array | None = None,
+    moved: Callable[[Array, QParams], Array] | None = None,
+) -> Iterator[QTensor]:
+    """The codes of each slab in turn, with NumPy leaves.
+
+    Args:
+        rows: Needs only `.shape` and slices of its first axis, so it may stay in a file.
+        importance: `(groups, depth)`, what a squared error costs `observer: mse` in each column of
+            each of several equal groups of rows.
+        moved: Gives the values to round in place of a slab, once its parameters are chosen.
+    """
+    checked_bits(spec.bits, spec.dtype)
+    spans = slab_spans(rows.shape, is_whole=importance is not None and len(importance) > 1)
+
+    def slabs() -> Iterator[Array]:
+        return (_slab(rows, span, len(spans[0])) for span in spans)
+
+    shared = _for_all(slabs, spec, importance) if spec.axis is None and len(spans) > 1 else None
+    for span, slab in zip(spans, slabs(), strict=True):
+        qparams = chosen(slab, spec, importance) if shared is None else shared
+        q = _codes(slab if moved is None else moved(slab, qparams), qparams, numerics)
+        yield rows_of(jax.device_get(q), range(len(span)))
+
+
+def slab_spans(shape: tuple[int, ...], is_whole: bool = False) -> list[range]:
+    """The rows of each slab. Only the last may be shorter than the first."""
+    count, depth = shape
+    most = count if is_whole else SLAB // max(depth, 1)
+    if count <= max(most, 1):
+        return [range(count)]
+    size = -(-count // -(-count // max(most, 1)))
+    return [range(at, min(at + size, count)) for at in range(0, count, size)]
+
+
+def rows_of(q: QTensor, span: range) -> QTensor:
+    return jax.tree.map(lambda x: x[span.start : span.stop] if x.ndim else x, q)
+
+
+def joined(slabs: Sequence[QTensor]) -> QTensor:
+    def join(*leaves: np.ndarray) -> Array:
+        return jnp.asarray(np.concatenate(leaves) if leaves[0].ndim else leaves[0])
+
+    return jax.tree.map(join, *slabs)
+
+
+@jax.jit
+def chosen(rows: Array, spec: Spec, importance: Array | None = None) -> QParams:
+    """The parameters for floats that fit in memory."""
+    (low, high), clip = _range(rows, spec), observed_clip(rows, spec, importance)
+    return spec.covering(low * clip, high * clip)
+
+
+@jax.jit
+def observed_clip(rows: Array, spec: Spec, importance: Array | None = None) -> Array:
+    """The share of each range that the observer keeps, on top of the spec's own `clip`."""
+    if spec.observer == "minmax":
+        return jnp.float32(1)
+    return jnp.asarray(_clips(spec))[_errors(rows, *_range(rows, spec), spec, importance).argmin(0)]
+
+
+def rounded(rows: Array, spec: Spec) -> Array:
+    """The real values of the nearest codes, inside `jit`."""
+    values = _nearest_in_blocks(_blocks(rows, spec), chosen(rows, spec))
+    return values.reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def _slab(rows: Any, span: range, size: int) -> Array:
+    """Filled up with rows of zeros, which change neither a range nor an error."""
+    slab = np.zeros((size, rows.shape[1]), np.float32)
+    with np.errstate(over="ignore"):
+        slab[: len(span)] = rows[span.start : span.stop]
+    if not (finite := np.isfinite(slab)).all():
+        row, column = np.unravel_index(finite.argmin(), slab.shape)
+        raise ValueError(
+            f"a weight must be finite in float32, got {slab[row, column]} "
+            f"for output {span.start + row} and input {column}"
+        )
+    return jnp.asarray(slab)
+
+
+def _for_all(slabs: Callable[[], Iterator[Array]], spec: Spec, importance: Array | None) -> QParams:
+    """`chosen`, for slabs that share one scale."""
+    ends = np.array([jax.device_get(_range(slab, spec)) for slab in slabs()])
+    low, high, clip = ends[:, 0].min(), ends[:, 1].max(), np.float32(1)
+    if spec.observer == "mse":
+        errors = sum(np.asarray(_errors(slab, low, high, spec, importance)) for slab in slabs())
+        clip = _clips(spec)[np.argmin(errors)]
+    return spec.covering(low * clip, high * clip)
+
+
+def _clips(spec: Spec) -> np.ndarray:
+    return _MX_CLIPS if spec.format.is_mx else _CLIPS
+
+
+@jax.jit
+def _range(rows: Array, spec: Spec) -> tuple[Array, Array]:
+    low, high = value_range(rows, spec.axis, spec.block)
+    return low * as_float(spec.clip), high * as_float(spec.clip)
+
+
+@jax.jit
+def _errors(rows: Array, low: Array, high: Array, spec: Spec, importance: Array | None) -> Array:
+    """For each clip, the squared error of each set of values that shares parameters."""
+    blocks = _blocks(as_float(rows), spec)
+    # In units of the range, squares neither overflow nor vanish.
+    reach = jnp.maximum(-low, high).reshape((*low.shape, 1, 1, 1)[:3])
+    unit = 1 / jnp.maximum(reach, np.finfo(np.float32).tiny)
+    costs: Any = 1.0
+    if importance is not None:
+        costs = _blocks(importance, spec)
+        costs = costs if len(costs) == 1 else jnp.repeat(costs, len(rows) // len(costs), 0)
 
     def error(clip: Array) -> Array:
-        qparams = fitted(weight_qparams(rows, None, 1.0, clip=clip, **coding), rows.shape)
-        rounded = to_reals(to_codes(rows, qparams, runtime("onnx")))
-        return jnp.square(rounded - rows).sum(0 if per_channel else None)
+        found = _nearest_in_blocks(blocks, spec.covering(low * clip, high * clip))
+        each = (jnp.square((found - blocks) * unit) * costs).sum(2)
+        return each.reshape(low.shape) if low.ndim else each.sum()
 
-    return jnp.asarray(_CLIPS)[lax.map(error, _CLIPS).argmin(0)]
-
-
-def quantize_bias(bias: Any, input_qparams: QParams, weight: QTensor) -> QTensor:
-    step = as_float(input_qparams.scale) * as_float(weight.qparams.scale)
-    return quantize(as_float(bias), QParams(step, dtype="int32", axis=weight.qparams.axis))
+    return jnp.nan_to_num(lax.map(error, _clips(spec)), nan=np.inf)
 
 
-@jax.jit(static_argnums=5)
-def _span(
-    weight: Array, bias: Array | None, input_scale: Any, bits: Any, clip: Any, per_channel: bool
-) -> tuple[Array, Array]:
-    rows, clip = as_float(weight).reshape(-1, weight.shape[-1]), as_float(clip)
-    low, high = rows.min(0, initial=0) * clip, rows.max(0, initial=0) * clip
-    reach = jnp.zeros_like(high) if bias is None else abs(as_float(bias))
-    least_scale = jnp.maximum(reach / _MOST_BIAS_STEPS, _LEAST_STEP) / as_float(input_scale)
-    least_span = least_scale * 2 ** as_float(bits)
-    high = jnp.where((high - low < least_span) & ((high > low) | (reach > 0)), least_span, high)
-    return (low, high) if per_channel else (low.min(initial=0), high.max(initial=0))
+@jax.jit(static_argnums=2)
+def _codes(rows: Array, qparams: QParams, numerics: str) -> QTensor:
+    return to_codes(rows, fitted(qparams, rows.shape), runtime(numerics))
+
+
+def _blocks(rows: Array, spec: Spec) -> Array:
+    """`(rows, blocks, size)`, with zeros after a short last block."""
+    count, depth = rows.shape
+    if spec.block is None or depth <= spec.block:
+        return rows[:, None]
+    blocks = -(-depth // spec.block)
+    padded = jnp.pad(rows, ((0, 0), (0, blocks * spec.block - depth)))
+    return padded.reshape(count, blocks, spec.block)
+
+
+def _nearest_in_blocks(blocks: Array, qparams: QParams) -> Array:
+    return Levels(*(x[..., None] for x in Levels.of(qparams))).nearest(blocks, qparams.format)

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jqnn._util import warn
 from jqnn.core import checks
-from jqnn.core.qparams import fitted, grid, spread
+from jqnn.core.qparams import reach
 from jqnn.data.examples import Arrays
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.ops.float_io import InputCoding, has_span, rescaled
 from jqnn.graph.ops.op import Kind
-from jqnn.graph.run import Runner, kind
+from jqnn.graph.run import Runner, has_static_range, inputs_of, kind, static_operands
 from jqnn.model.qmodel import QModel, parts
 from jqnn.numerics.exact import as_float
 
@@ -51,7 +50,7 @@ class _Meeting:
     values: Array
     low: Array
     high: Array
-    step: Array
+    margin: Array
     inputs: frozenset[int] = dataclasses.field(metadata={"static": True})
     after_float_steps: bool = dataclasses.field(metadata={"static": True})
 
@@ -73,7 +72,7 @@ class RangeCheck:
     def watching(self, batches: Iterable[Arrays], size: int | None = None) -> Iterator[Arrays]:
         """`batches`, each counted once the model has taken it. Short ones are filled to `size`."""
         measure, signature = jax.jit(self._measure), self._program.signature
-        has_ranges = any(map(_is_quantizer, self._program.graph.walk()))
+        has_ranges = any(map(has_static_range, self._program.graph.walk()))
         for arrays in batches:
             yield arrays
             if has_ranges:
@@ -108,7 +107,7 @@ class RangeCheck:
 
         found = {}
         for place, each in enumerate(meetings(None)):
-            x, margin = each.values, each.step / 2
+            x, margin = each.values, each.margin
             for index in each.inputs:
                 counted = x != 0
                 if len(each.inputs) > 1 and checks.is_float(inputs[index]):
@@ -130,7 +129,7 @@ def _meetings(
     found = []
     for node in graph.nodes:
         operands = [known.get(value) for value in node.operands]
-        if any(_is_quantizer(inner) for body in node.subgraphs for inner in body.walk()):
+        if any(has_static_range(inner) for body in node.subgraphs for inner in body.walk()):
             found += _in_scan(node, operands, constants, runner) if node.op == "scan" else []
             continue
         if len(own := [each for each in operands if each is not None]) < len(operands):
@@ -138,10 +137,14 @@ def _meetings(
         arguments = [None if value is None else known[value].content for value in node.inputs]
         inputs = frozenset[int]().union(*(each.inputs for each in own))
         is_computed = any(each.is_computed and each.inputs for each in own)
-        if _is_quantizer(node):
-            if inputs and not own[-1].inputs:  # or else its range follows the data
-                is_computed |= any(each is not None for each in arguments[3:5])
-                found.append(_Meeting(*_range(node, arguments), inputs, is_computed))
+        if has_static_range(node):
+            # A quantizer whose parameters come from the inputs has no fixed range.
+            if inputs and not (node.op == "quantize" and own[-1].inputs):
+                is_computed |= "input_gain" in inputs_of(node)
+                for x, qparams in static_operands(node, arguments, runner.options(node)):
+                    found.append(
+                        _Meeting(as_float(x), *reach(qparams, x.shape), inputs, is_computed)
+                    )
         elif kind(node) is not Kind.INTEGER or not inputs:
             is_computed |= kind(node) is not Kind.MOVE
             results = (_Known(y, inputs, is_computed) for y in runner.call(node, arguments))
@@ -166,26 +169,3 @@ def _in_scan(
         return _meetings(node.options["body"], given, constants, runner)
 
     return jax.vmap(step)(data) if data else step({})
-
-
-def _is_quantizer(node: Node) -> bool:
-    return has_span(node) or node.op == "quantize"
-
-
-def _range(node: Node, arguments: Sequence[Any]) -> tuple[Array, Array, Array, Array]:
-    """The values that `node` rounds, the ends of its range, and the step between its codes."""
-    if node.op == "quantize":
-        x, qparams = arguments
-    else:
-        x, _, _, shift, gain, span = arguments
-        x = rescaled(x, shift, gain)
-        qparams = InputCoding(*node.options["codes"]).rounded(x, span).qparams
-    qparams = fitted(qparams, x.shape)
-    step = as_float(spread(qparams, qparams.scale, x.shape))
-    if qparams.format.is_integer:
-        codes = grid(qparams, x.shape)
-        ends = [as_float(end - codes.zero_point) for end in (codes.low, codes.high)]
-    else:
-        ends = [jnp.float32(sign * qparams.format.largest) for sign in (-1, 1)]
-    low, high, step = (lax.broadcast_to_rank(y, x.ndim) for y in (*(e * step for e in ends), step))
-    return as_float(x), low, high, step

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbours
-from jqnn.core.primitives import marked
+from jqnn.core.primitives import as_primitive
 from jqnn.core.qparams import QParams, fitted, grid, spread
 from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.core.sharding import beside_codes, placed, spec_of
@@ -39,7 +39,7 @@ def quantize(
         if key is not None:
             # Unmarked, or `integerize` would round to nearest in its place.
             return _at_random(x, qparams, _noise(key, x.shape), runtime(numerics))
-        (codes,) = marked(
+        (codes,) = as_primitive(
             "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
         )
         return QTensor(codes, qparams)
@@ -59,7 +59,7 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     name = jnp.dtype(dtype).name
 
     def run(q: QTensor) -> Array:
-        return marked("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
+        return as_primitive("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
 
     return placed(run, (q,), lambda: spec_of(q))
 
@@ -114,7 +114,7 @@ def has_kernels(*qparams: QParams) -> bool:
 
 @functools.partial(jax.jit, static_argnums=2)
 def to_codes(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
-    """`quantize` inside an op: unmarked, and for parameters that are already `fitted`."""
+    """`quantize` inside an op: as plain steps, and for parameters that are already `fitted`."""
     if not qparams.format.is_integer:
         return QTensor(
             nearest_codes(_in_levels(_end_of_gradient(x), qparams), qparams.format), qparams
@@ -210,7 +210,7 @@ def _wide_codes(steps: Array, target: Grid) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
-    """`dequantize` inside an op: unmarked."""
+    """`dequantize` inside an op: as plain steps."""
     if not q.qparams.format.is_integer:
         scale = as_float(spread(q.qparams, q.qparams.scale, q.shape))
         return as_real(pin(levels_of(q.values, q.qparams.format) * scale), dtype)

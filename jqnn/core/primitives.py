@@ -1,6 +1,6 @@
-"""Marks: calls that stay whole in a jaxpr, so that `integerize` can tell what they mean.
+"""Calls that stay whole in a jaxpr, so that `integerize` can tell what they mean.
 
-A mark is one primitive. Its shape, lowering and derivative all come from its body.
+Each is one primitive. Its shape, lowering and derivative all come from its body.
 """
 
 import dataclasses
@@ -14,12 +14,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-mark_p = Primitive("jqnn")
-mark_p.multiple_results = True
+whole_p = Primitive("jqnn")
+whole_p.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mark:
+class Body:
     """`body(*operands, **options)`, which gives a list of arrays.
 
     The body must treat leading axes that it does not know as a batch: either of all the arrays
@@ -36,7 +36,7 @@ class Mark:
         return self.name
 
 
-def marked(
+def as_primitive(
     name: str,
     body: Callable[..., Sequence[Array]],
     *operands: Any,
@@ -44,28 +44,28 @@ def marked(
     **options: Any,
 ) -> list[Array]:
     arrays, structure = jax.tree.flatten(operands)
-    return mark_p.bind(*arrays, op=Mark(name, body, structure, tuple(options.items()), broadcasts))
+    return whole_p.bind(*arrays, op=Body(name, body, structure, tuple(options.items()), broadcasts))
 
 
 @functools.partial(jax.jit, static_argnames="op")
-def _run(*arrays: Array, op: Mark) -> list[Array]:
+def _run(*arrays: Array, op: Body) -> list[Array]:
     return list(op.body(*op.operands.unflatten(arrays), **dict(op.options)))
 
 
-def _types(*arrays: Any, op: Mark) -> list[Any]:
+def _types(*arrays: Any, op: Body) -> list[Any]:
     return list(_run.trace(*arrays, op=op).jaxpr.out_avals)
 
 
-def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, op: Mark) -> Any:
+def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, op: Body) -> Any:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     op = dataclasses.replace(op, broadcasts=op.broadcasts and all(a is None for a in axes[1:]))
     count = 1 if op.broadcasts else len(arrays)
     leading = (batching.bdim_at_front(arrays[i], axes[i], size) for i in range(count))
-    results = mark_p.bind(*leading, *arrays[count:], op=op)
+    results = whole_p.bind(*leading, *arrays[count:], op=op)
     return results, [0] * len(results)
 
 
-def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, op: Mark) -> Any:
+def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, op: Body) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def run(*moved: Array) -> list[Array]:
@@ -76,8 +76,8 @@ def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, op: Mark) -
     return jax.jvp(run, [arrays[i] for i in moving], [tangents[i] for i in moving])
 
 
-mark_p.def_impl(_run)
-mark_p.def_abstract_eval(_types)
-mlir.register_lowering(mark_p, mlir.lower_fun(_run, multiple_results=True))
-batching.primitive_batchers[mark_p] = _batched
-ad.primitive_jvps[mark_p] = _derivative
+whole_p.def_impl(_run)
+whole_p.def_abstract_eval(_types)
+mlir.register_lowering(whole_p, mlir.lower_fun(_run, multiple_results=True))
+batching.primitive_batchers[whole_p] = _batched
+ad.primitive_jvps[whole_p] = _derivative

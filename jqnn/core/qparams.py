@@ -225,6 +225,24 @@ def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
     return Grid(scale, zero_point, low, high, qparams.format.codes, qparams.axis is not None)
 
 
+def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """The least and the greatest real value of the codes, and how far past them nothing clips."""
+    qparams, format = fitted(qparams, shape), qparams.format
+    steps: list[Any]
+    if format.is_integer:
+        codes = grid(qparams, shape)
+        steps = [
+            as_float(codes.low - codes.zero_point),
+            as_float(codes.high - codes.zero_point),
+            0.5,
+        ]
+    else:
+        steps = [-format.largest, format.largest, format.reach - format.largest]
+    scale = as_float(spread(qparams, qparams.scale, shape))
+    low, high, margin = (jax.lax.broadcast_to_rank(scale * each, len(shape)) for each in steps)
+    return low, high, margin
+
+
 def checked_bits(bits: Any, dtype: Any) -> Any:
     """A `bits=` argument as int32. A traced one that is not valid becomes `NO_BITS`."""
     most = storage_bits(dtype)

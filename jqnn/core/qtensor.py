@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Self
@@ -227,6 +228,17 @@ def stacked(q: QTensor) -> QTensor:
     qparams = fitted((layout.unblocked() if is_split else layout).qparams(stack=1), q.shape)
     (data, _), spare = (loose(q) if q.ndim == 1 else q).tree_flatten()
     return QTensor.tree_unflatten(spare, (data, qparams))
+
+
+def stacked_leaves(tensors: Iterable[Any]) -> list[Any]:
+    """Arrays and `QTensor`s, with every leaf leading with its tensor's first axis."""
+    return [stacked(x) if isinstance(x, QTensor) else x for x in tensors]
+
+
+def member(tensors: Iterable[Any], index: Any) -> list[Any]:
+    """`x[index]` of each tensor, as a slice of its leaves. The index is clamped."""
+    take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda leaf: take(leaf, index, keepdims=False), stacked_leaves(tensors))
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core.formats import Format, format_of
-from jqnn.core.primitives import marked
+from jqnn.core.primitives import as_primitive
 
 
 def spare_codes(shape: tuple[Any, ...], format: Format) -> int | None:
@@ -24,11 +24,11 @@ def spare_codes(shape: tuple[Any, ...], format: Format) -> int | None:
 
 def packed(codes: Array, format: Format) -> Array:
     """Bytes for codes whose `spare_codes` is a number. An integer that is too large saturates."""
-    return marked("pack", _pack, codes, broadcasts=True, dtype=format.name)[0]
+    return as_primitive("pack", _pack, codes, broadcasts=True, dtype=format.name)[0]
 
 
 def unpacked(data: Array, format: Format, spare: int) -> Array:
-    return marked("unpack", _unpack, data, broadcasts=True, dtype=format.name, spare=spare)[0]
+    return as_primitive("unpack", _unpack, data, broadcasts=True, dtype=format.name, spare=spare)[0]
 
 
 def field_range(format: Format) -> tuple[int, int]:

@@ -21,7 +21,6 @@ class Values:
         self.constants: dict[int, Any] = {}
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
-        self.stepwise: set[int] = set()  # in a scan: computed from constants and rows of weights
         self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
 
     def copy(self) -> "Values":
@@ -64,8 +63,7 @@ class Values:
         return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize > 1
 
     def is_weight(self, value: int) -> bool:
-        is_known = value in self.constants or value in self.stepwise
-        return is_known and value not in self.formulas and self.is_float(value)
+        return value in self.constants and value not in self.formulas and self.is_float(value)
 
     def scalar(self, value: int) -> float | None:
         """The number that a constant holds, if it holds just one."""
@@ -98,6 +96,14 @@ class Builder:
 
     def add(self, node: Node) -> None:
         self._nodes.append(self.renamed(node))
+
+    def inline(self, graph: Graph, inputs: Sequence[int]) -> tuple[int, ...]:
+        """Add a graph's nodes, and give its results."""
+        for inner, outer in zip(graph.inputs, inputs, strict=True):
+            self.alias(inner, outer)
+        for node in graph.nodes:
+            self.add(node)
+        return tuple(self[value] for value in graph.outputs)
 
     def emit(self, op: str, inputs: Sequence[int | None], result: Type, /, **options: Any) -> int:
         output = self.values.new(*result)
@@ -136,12 +142,7 @@ class Builder:
     def finish(self, inputs: Iterable[int], outputs: Iterable[int]) -> Graph:
         """The graph, without the nodes that nothing needs."""
         results = tuple(self[value] for value in outputs)
-        needed, kept = set(results), []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.outputs) or has_effects(node):
-                needed.update(node.operands)
-                kept.append(node)
-        return Graph(tuple(inputs), tuple(reversed(kept)), results)
+        return Graph(tuple(inputs), tuple(self._nodes), results).pruned(has_effects)
 
 
 def rewrite_each(

@@ -1,17 +1,13 @@
-"""Loops and branches: how values enter and leave their subgraphs, and carrying codes across."""
+"""Loops and branches: how values enter and leave their subgraphs."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
-from jqnn.core.qtensor import stacked
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
-
-if TYPE_CHECKING:
-    from jqnn.lowering.integerize import Rewrite
 
 OPS = ("scan", "while", "switch")
 
@@ -35,6 +31,12 @@ def carried(node: Node) -> range:
     if node.op == "while":
         return range(options["test_fixed"] + options["body_fixed"], len(node.inputs))
     return range(len(node.inputs), len(node.inputs))
+
+
+def step_of(node: Node) -> int | None:
+    """The last row that a scan's body takes. If a layer reads it, it counts the steps."""
+    has_rows = node.op == "scan" and len(node.inputs) > carried(node).stop
+    return node.options["body"].inputs[-1] if has_rows else None
 
 
 def flows(node: Node) -> Iterator[tuple[int, int]]:
@@ -65,123 +67,82 @@ def with_subgraphs(node: Node, graphs: Sequence[Graph]) -> Node:
     return node.replace(options={**node.options, **dict(zip(names, graphs, strict=True))})
 
 
-def map_nodes(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+def map_nodes(graph: Graph, change: Callable[[Node], Node | list[Node]]) -> Graph:
     """Change each node in the order in which they run, inside loops and branches too."""
-
-    def changed(node: Node) -> Node:
+    nodes: list[Node] = []
+    for node in graph.nodes:
         if node.op in OPS:
             node = with_subgraphs(node, [map_nodes(body, change) for body, _ in bindings(node)])
-        return change(node)
-
-    return Graph(graph.inputs, tuple(map(changed, graph.nodes)), graph.outputs)
-
-
-def within_subgraphs(
-    graph: Graph, values: Values, rewrite: Callable[[Graph, Values], Graph]
-) -> Graph:
-    """Rewrite each subgraph, which now reads its constant operands directly."""
-
-    def inner(node: Node, subgraph: Graph, places: Sequence[int]) -> Graph:
-        builder = Builder(values)
-        for place, value in zip(places, subgraph.inputs, strict=True):
-            if place < carried(node).start and node.operands[place] in values.constants:
-                builder.alias(value, node.operands[place])
-        for step in subgraph.nodes:
-            builder.add(step)
-        return rewrite(builder.finish(subgraph.inputs, subgraph.outputs), values)
-
-    nodes = (
-        with_subgraphs(n, [inner(n, *each) for each in bindings(n)]) if n.op in OPS else n
-        for n in graph.nodes
-    )
+        nodes += new if isinstance(new := change(node), list) else [new]
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
 
 
-def rewrite(outer: "Rewrite", node: Node) -> None:
-    """Integerize the subgraphs. Dequantized tensors cross into and out of them as codes."""
-    coded = {place for place, value in enumerate(node.operands) if value in outer.codes}
-    while (kept := _attempt(outer, node, coded)) is not None:
-        coded = kept
+def within(node: Node, values: Values, rewrite: Callable[[Graph, Values], Graph]) -> Node:
+    """Rewrite a node's subgraphs, which now read its constant operands directly."""
+
+    def inner(subgraph: Graph, places: Sequence[int]) -> Graph:
+        builder, given = Builder(values), list(subgraph.inputs)
+        for index, place in enumerate(places):
+            if place < carried(node).start and node.operands[place] in values.constants:
+                given[index] = node.operands[place]
+        return rewrite(builder.finish(subgraph.inputs, builder.inline(subgraph, given)), values)
+
+    return (
+        with_subgraphs(node, [inner(*each) for each in bindings(node)]) if node.op in OPS else node
+    )
 
 
-def _attempt(outer: "Rewrite", node: Node, coded: set[int]) -> set[int] | None:
-    """Add the node with codes at the places in `coded`, or give fewer places to try."""
-    values, trial, loop = outer.values, outer.trial, carried(node)
-    operands = [outer.codes[v] if i in coded else v for i, v in enumerate(node.operands)]
-    parts = [_entered(outer, node, operands, coded, *each) for each in bindings(node)]
-    givers = [inner for inner, _ in (parts if node.op == "switch" else parts[-1:])]
-
-    leaving = set()
-    for index in range(len(node.outputs)):
-        found = [inner.codes.get(inner.graph.outputs[index]) for inner in givers]
-        if index < len(loop):
-            found.append(operands[loop[index]] if loop[index] in coded else None)
-        forms = {None if codes is None else _signature(trial.form(codes)) for codes in found}
-        if len(forms) == 1 and None not in forms:
-            leaving.add(index)
-    if lost := {place for i, place in enumerate(loop) if place in coded and i not in leaving}:
-        return coded - lost
-
-    graphs = []
-    for inner, inputs in parts:
-        as_codes = leaving if inner in givers else set()
-        ends = [inner.codes[v] if i in as_codes else v for i, v in enumerate(inner.graph.outputs)]
-        graphs.append(inner.builder.finish(inputs, ends))
-    results = list(node.outputs)
-    for index in leaving:
-        dtype = values.dtype(graphs[-1].outputs[index])
-        results[index] = values.new(values.shape(node.outputs[index]), dtype)
-    changed = with_subgraphs(node, graphs).replace(inputs=tuple(operands), outputs=tuple(results))
-    if not coded and leaving:
-        trial.run(changed)
-    elif coded and not trial.accepts(changed, node.operands[min(coded)]):
-        return coded.difference(loop) if coded.intersection(loop) else set()
-    outer.builder.add(changed)
-    for index in leaving:
-        codes, qparams = results[index], trial.qparams_of(graphs[-1].outputs[index])
-        is_stacked = node.op == "scan" and index >= len(loop)
-        if is_stacked and qparams is not None and qparams in values.constants:
-            codes = _with_qparams(outer, codes, qparams)  # not a copy of them for each step
-        outer.dequantize(codes, node.outputs[index])
-    return None
+def with_fixed(node: Node, values: Sequence[int]) -> Node:
+    """A loop or branch whose subgraphs also take these values, under the same numbers."""
+    bodies = [
+        Graph((*values, *body.inputs), body.nodes, body.outputs) for body, _ in bindings(node)
+    ]
+    node, inputs = with_subgraphs(node, bodies), list(node.inputs)
+    for place in (node.options["test_fixed"], 0) if node.op == "while" else [node.op == "switch"]:
+        inputs[place:place] = values
+    counts = {key: n + len(values) for key, n in node.options.items() if key.endswith("fixed")}
+    return node.replace(inputs=tuple(inputs), options={**node.options, **counts})
 
 
-def _with_qparams(outer: "Rewrite", tensor: int, qparams: int) -> int:
-    like = outer.values.types[tensor]
-    codes = outer.builder.emit("codes", [tensor], like)
-    node = Node("qtensor", (codes, qparams), (outer.values.new(*like),))
-    outer.trial.run(node)
-    outer.builder.add(node)
-    return node.output
+def without_unread(node: Node) -> Node:
+    """A loop or branch without the operands that it does not read."""
+    loop = carried(node)
+    read = {*loop, *((0,) if node.op == "switch" else ())}
+    for body, places in bindings(node):
+        read.update(p for p, v in zip(places, body.inputs, strict=True) if body.readers.get(v))
+    bodies = [
+        Graph(tuple(itertools.compress(b.inputs, map(read.__contains__, own))), b.nodes, b.outputs)
+        for b, own in bindings(node)
+    ]
+    fixed, counts = sum(place < loop.start for place in read), {}
+    if node.op == "scan":
+        counts = {"fixed": fixed}
+    elif node.op == "while":
+        for_test = sum(place < node.options["test_fixed"] for place in read)
+        counts = {"test_fixed": for_test, "body_fixed": fixed - for_test}
+    node, inputs = with_subgraphs(node, bodies), tuple(node.inputs[place] for place in sorted(read))
+    return node.replace(inputs=inputs, options={**node.options, **counts})
 
 
-def _entered(
-    outer: "Rewrite",
-    node: Node,
-    operands: list[int],
-    coded: set[int],
-    graph: Graph,
-    places: Sequence[int],
-) -> tuple["Rewrite", list[int]]:
-    """A subgraph rewritten for codes at the places in `coded`, and its new inputs."""
-    inner, inputs, trial = outer.inside(graph), list(graph.inputs), outer.trial
-    for index, place in enumerate(places):
-        if place in coded:
-            form = trial.form(operands[place])
-            codes = outer.values.new(outer.values.shape(inputs[index]), form.dtype)
-            if node.op == "scan" and place >= carried(node).stop:
-                form = jax.tree.map(_one_step, jax.eval_shape(stacked, form))
-            trial.forms[codes] = form
-            inner.dequantize(codes, inputs[index])
-            inputs[index] = codes
-    inner.visit_all()
-    return inner, inputs
+def exposed(
+    graph: Graph, wanted: Callable[[Node, Graph], Any], numbers: Iterator[int]
+) -> tuple[Graph, dict[str, Any]]:
+    """A graph in which the values that are `wanted` of each layer leave the scans around them.
 
-
-def _one_step(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-
-
-def _signature(form: Any) -> Any:
-    leaves, structure = jax.tree.flatten(form)
-    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    It also gives those values by the layer's name. Each has a leading axis for each scan. A
+    layer in a branch or a while loop is left out, since its number of runs depends on the data.
+    """
+    nodes, found = [], {}
+    for node in graph.nodes:
+        if node.layer:
+            found[node.layer] = wanted(node, graph)
+        elif node.op == "scan":
+            body, inner = exposed(node.options["body"], wanted, numbers)
+            outer = {
+                name: jax.tree.map(lambda _: next(numbers), own) for name, own in inner.items()
+            }
+            body = Graph(body.inputs, body.nodes, (*body.outputs, *jax.tree.leaves(inner)))
+            outputs = (*node.outputs, *jax.tree.leaves(outer))
+            node, found = with_subgraphs(node, [body]).replace(outputs=outputs), found | outer
+        nodes.append(node)
+    return Graph(graph.inputs, tuple(nodes), graph.outputs), found

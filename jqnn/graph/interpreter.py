@@ -16,21 +16,20 @@ from jqnn.graph.run import Runner
 class Pause(NamedTuple):
     node: Node
     arguments: list[Any]
-    steps: tuple[int, ...]  # the row of each scan around it
     runner: Runner
 
 
 Run = Generator[Pause, Any, list[Any]]  # send it each paused node's result
 
 
-class Stepper:
+class Interpreter:
     """Pauses at the nodes that give the values in `stops`, and keeps only what is still read."""
 
     def __init__(self, constants: Mapping[int, Any], sizes: Sizes, stops: Container[int]) -> None:
         self._constants, self._stops = constants, stops
         self._runner = Runner(constants, sizes)
 
-    def run(self, graph: Graph, inputs: Sequence[Any], steps: tuple[int, ...] = ()) -> Run:
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> Run:
         live = dict(zip(graph.inputs, inputs, strict=True))
 
         def read(value: int | None) -> Any:
@@ -41,44 +40,44 @@ class Stepper:
             for value in node.operands:
                 if graph.readers[value][-1] is node:
                     live.pop(value, None)
-            results = yield from self._results(node, arguments, steps)
+            results = yield from self._results(node, arguments)
             live.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def _results(self, node: Node, arguments: list[Any], steps: tuple[int, ...]) -> Run:
+    def _results(self, node: Node, arguments: list[Any]) -> Run:
         if self._is_stop(node):
-            return [(yield Pause(node, arguments, steps, self._runner))]
+            return [(yield Pause(node, arguments, self._runner))]
         if any(self._is_stop(inner) for body in node.subgraphs for inner in body.walk()):
             if node.op == "switch":
                 branches = node.options["branches"]
                 branch = branches[min(max(int(arguments[0]), 0), len(branches) - 1)]
-                return (yield from self.run(branch, arguments[1:], steps))
+                return (yield from self.run(branch, arguments[1:]))
             if node.op == "while":
-                return (yield from self._while(node, arguments, steps))
+                return (yield from self._while(node, arguments))
             if self._runner.options(node)["length"]:
-                return (yield from self._scan(node, arguments, steps))
+                return (yield from self._scan(node, arguments))
         with jax.debug_nans(False):  # a step may hold a NaN that is never selected
             return self._runner.call(node, arguments)
 
     def _is_stop(self, node: Node) -> bool:
         return bool(node.outputs) and node.output in self._stops
 
-    def _scan(self, node: Node, arguments: list[Any], steps: tuple[int, ...]) -> Run:
+    def _scan(self, node: Node, arguments: list[Any]) -> Run:
         loop, rows = control.carried(node), range(self._runner.options(node)["length"])
         carry, outputs = arguments[loop.start : loop.stop], {}
         for row in reversed(rows) if node.options["reverse"] else rows:
             inputs = [*arguments[: loop.start], *carry, *(x[row] for x in arguments[loop.stop :])]
-            results = yield from self.run(node.options["body"], inputs, (*steps, row))
+            results = yield from self.run(node.options["body"], inputs)
             carry, outputs[row] = results[: len(loop)], results[len(loop) :]
         return [*carry, *map(jnp.stack, zip(*map(outputs.__getitem__, rows), strict=True))]
 
-    def _while(self, node: Node, arguments: list[Any], steps: tuple[int, ...]) -> Run:
+    def _while(self, node: Node, arguments: list[Any]) -> Run:
         loop, own = control.carried(node), node.options["test_fixed"]
         state = arguments[loop.start :]
         while True:
-            (active,) = yield from self.run(node.options["test"], arguments[:own] + state, steps)
+            (active,) = yield from self.run(node.options["test"], arguments[:own] + state)
             if not active.any():
                 return state
             inputs = arguments[own : loop.start] + state
-            stepped = yield from self.run(node.options["body"], inputs, steps)
+            stepped = yield from self.run(node.options["body"], inputs)
             state = advance_lanes(active, stepped, state)

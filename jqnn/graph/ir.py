@@ -7,7 +7,7 @@ which the graph's owner holds. Graphs are immutable, and compare and hash by str
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jqnn.graph.dims import Shape
@@ -113,6 +113,36 @@ class Graph:
         """The node that reads `value`, if nothing else does."""
         readers = self.readers.get(value, [])
         return readers[0] if len(readers) == 1 else None
+
+    def pruned(self, is_kept: Callable[[Node], bool] = lambda node: False) -> "Graph":
+        """Without the nodes that the outputs do not need."""
+        needed, nodes = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs) or is_kept(node):
+                needed.update(node.operands)
+                nodes.append(node)
+        return Graph(self.inputs, tuple(reversed(nodes)), self.outputs)
+
+    def giving(self, outputs: Iterable[int]) -> "Graph":
+        return Graph(self.inputs, self.nodes, tuple(outputs))
+
+    def renumbered(self, number: Callable[[int], int]) -> "Graph":
+        """With other numbers for its values, which are asked for as they first appear."""
+
+        def numbers(values: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple(value if value is None else number(value) for value in values)
+
+        def option(item: Any) -> Any:
+            if isinstance(item, Graph):
+                return item.renumbered(number)
+            return tuple(map(option, item)) if type(item) is tuple else item
+
+        inputs, nodes = numbers(self.inputs), []
+        for node in self.nodes:
+            options = {name: option(node.options[name]) for name in sorted(node.options)}
+            places = {"inputs": numbers(node.inputs), "outputs": numbers(node.outputs)}
+            nodes.append(node.replace(options=options, **places))
+        return Graph(inputs, tuple(nodes), numbers(self.outputs))
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs included."""

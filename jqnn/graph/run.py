@@ -5,17 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from jqnn.core import checks
 from jqnn.core.qparams import QParams, is_uniform
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, member
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.graph.ops.data_movement import MOVE_OPS, move
-from jqnn.graph.ops.float_io import MIXED_OPS
+from jqnn.graph.ops.float_io import FLOAT_IO_OPS, rounded_operands
 from jqnn.graph.ops.integer import INTEGER_OPS
 from jqnn.graph.ops.keys import RANDOM_OPS
 from jqnn.graph.ops.op import Kind, Op
 from jqnn.graph.ops.special import MATH_OPS
+from jqnn.ops.products.float_io import Parameters
 
 # A primitive that jqnn has no op for. It runs through its `call`, but cannot be saved.
 FOREIGN = "foreign"
@@ -25,7 +27,7 @@ OPS = MappingProxyType(
         **ARRAY_OPS,
         **INTEGER_OPS,
         **MATH_OPS,
-        **MIXED_OPS,
+        **FLOAT_IO_OPS,
         **MOVE_OPS,
         **RANDOM_OPS,
         FOREIGN: Op(lambda *inputs, call, params, **_: call(inputs, params)),
@@ -37,6 +39,45 @@ Watcher = Callable[[Node, list[Any], list[Any]], None]
 
 def kind(node: Node) -> Kind:
     return OPS[node.op].kind
+
+
+def inputs_of(node: Node) -> dict[str, int]:
+    """The values that a product reads, by their names."""
+    pairs = zip(OPS[node.op].inputs, node.inputs, strict=False)
+    return {name: value for name, value in pairs if value is not None}
+
+
+def steps_of(node: Node) -> tuple[Any, ...]:
+    """The values that say at which step of each scan a product is."""
+    names = OPS[node.op].inputs
+    return node.inputs[len(names) :] if names else ()
+
+
+def at_step(node: Node, arguments: Sequence[Any]) -> dict[str, Any]:
+    """A product's arguments by name, with the parameters of the step that it is at."""
+    names = OPS[node.op].inputs
+    named = dict(zip(names, arguments, strict=False))
+    own = [name for name in names if name in Parameters._fields]
+    for step in arguments[len(names) :]:
+        named.update(zip(own, member(map(named.get, own), step), strict=True))
+    return named
+
+
+def has_static_range(node: Node) -> bool:
+    """Whether it rounds floats to codes whose range is fixed."""
+    return node.op == "quantize" or not inputs_of(node).keys().isdisjoint(
+        ("input_range", "other_range")
+    )
+
+
+def static_operands(
+    node: Node, arguments: Sequence[Any], options: Any
+) -> list[tuple[Any, QParams]]:
+    """The floats that a node rounds to a fixed range, each with the parameters of its codes."""
+    if node.op == "quantize":
+        return [(arguments[0], arguments[1])]
+    pairs = rounded_operands(at_step(node, arguments), **options) if has_static_range(node) else []
+    return [(x, q.qparams) for x, q in pairs if isinstance(q, QTensor) and checks.is_float(x)]
 
 
 class Runner:
@@ -56,6 +97,9 @@ class Runner:
         self._constants, self._sizes = constants, sizes
         self._prepared, self._watch = prepared or {}, watch
 
+    def watched(self, watch: Watcher) -> "Runner":
+        return Runner(self._constants, self._sizes, self._prepared, watch)
+
     def run(self, graph: Graph, *inputs: Any) -> list[Any]:
         known = {value: self._constants[value] for value in graph.constants}
         known.update(zip(graph.inputs, inputs, strict=True))
@@ -71,6 +115,8 @@ class Runner:
         op, options = OPS[node.op], self.options(node)
         if op.kind is Kind.MOVE and isinstance(arguments[0], QTensor):
             return move(node.op, arguments[0], arguments[1:], options)
+        if steps_of(node):
+            arguments = list(at_step(node, arguments).values())
         if op.prepare is not None:
             arguments = [self._prepared.get(node.output), *arguments]
         results = op.run(*arguments, **options)

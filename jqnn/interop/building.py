@@ -15,7 +15,7 @@ from jqnn.graph.ops.exact_steps import ARITHMETIC
 from jqnn.graph.passes import simplify_imported
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.layers import name_layers
-from jqnn.lowering.dry_run import Trial
+from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import computes_floats
 from jqnn.lowering.integerize import integerize
 from jqnn.model.qmodel import Program, QModel
@@ -45,7 +45,7 @@ def build(
     traced = trace(model, args, shapes, constraints, _simplified)
     graph, values = traced.graph, traced.values
     if fuse_as is not None:
-        graph = integerize(graph, values, Trial(values, dict(traced.signature.example)), fuse_as)
+        graph = integerize(graph, values, DryRun(values, dict(traced.signature.example)), fuse_as)
     graph = _as_written(graph, values, ("mean", "avg_pool"))
     graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
     nodes = (

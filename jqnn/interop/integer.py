@@ -34,17 +34,17 @@ class IntegerOps:
     numerics: str
 
     def conv(
-        self, x: QTensor, w: QTensor, bias: Any, out: Output, geometry: Geometry, **ending: Any
+        self, x: QTensor, w: QTensor, bias: Any, out: Output, geometry: Geometry, **stage: Any
     ) -> Any:
-        return call("q.conv", x, w, bias, out, geometry=geometry, **self._ending(**ending))
+        return call("q.conv", x, w, bias, out, geometry=geometry, **self._stage(**stage))
 
-    def linear(self, x: QTensor, w: QTensor, bias: Any, out: Output, **ending: Any) -> Any:
-        return call("q.linear", x, w, bias, out, **self._ending(**ending))
+    def linear(self, x: QTensor, w: QTensor, bias: Any, out: Output, **stage: Any) -> Any:
+        return call("q.linear", x, w, bias, out, **self._stage(**stage))
 
-    def matmul(self, a: QTensor, b: QTensor, out: Output, **ending: Any) -> Any:
+    def matmul(self, a: QTensor, b: QTensor, out: Output, **stage: Any) -> Any:
         """`numpy.matmul`, of matrices or stacks of them."""
         if b.ndim == 2 and not checks.is_traced(b):
-            return self.linear(a, b, None, out, **ending)
+            return self.linear(a, b, None, out, **stage)
         require_rescalable([a.qparams, b.qparams], out)
         stack = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (
@@ -52,15 +52,15 @@ class IntegerOps:
         )
         batch = tuple(range(len(stack)))
         axes = (((a.ndim - 1,), (b.ndim - 2,)), (batch, batch))
-        return call("q.dot", a, b, out, axes=axes, **self._ending(**ending))
+        return call("q.dot", a, b, out, axes=axes, **self._stage(**stage))
 
-    def combine(self, op: str, a: QTensor, b: QTensor, out: QParams, **ending: Any) -> QTensor:
+    def combine(self, op: str, a: QTensor, b: QTensor, out: QParams, **stage: Any) -> QTensor:
         """The `op` add, sub or mul, with broadcasting."""
         require_rescalable([a.qparams, b.qparams], out, adds=op != "mul")
-        return call(f"q.{op}", *same_rank(a, b), out, **self._ending(**ending))
+        return call(f"q.{op}", *same_rank(a, b), out, **self._stage(**stage))
 
     def elementwise(self, q: QTensor, activation: Activation, out: QParams) -> QTensor:
-        return call("q.map", q, out, **self._ending(activation))
+        return call("q.map", q, out, **self._stage(activation))
 
     def requantize(self, q: QTensor, out: QParams) -> QTensor:
         return call("q.requantize", q, out, numerics=self.numerics)
@@ -92,7 +92,7 @@ class IntegerOps:
     def adaptive_avg_pool(self, q: QTensor, size: Sequence[int], out: Output) -> Any:
         return call("q.adaptive_avg_pool", q, out, size=tuple(size), numerics=self.numerics)
 
-    def _ending(self, activation: Activation = None, dtype: str = "float32") -> dict[str, Any]:
+    def _stage(self, activation: Activation = None, dtype: str = "float32") -> dict[str, Any]:
         option = (lambda x: [activation(x)]) if callable(activation) else activation
         return {"activation": option, "dtype": dtype, "numerics": self.numerics}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.kernels.lanes import taps_in_channels, written
+from jqnn.kernels.lanes import materialized, taps_in_channels
 from jqnn.kernels.matmul import matmul
 from jqnn.kernels.runs import added
 from jqnn.kernels.windows import all_taps, window_count
@@ -56,7 +56,7 @@ def as_matmul(x: Array, w: Array, sliding: Sliding) -> Array:
     """Copy each window into a row, and multiply matrices: one product per group."""
     *window, channels, features = w.shape
     strides, dilation, groups = sliding
-    patches = written(x).reshape(*x.shape[:-1], groups, channels)
+    patches = materialized(x).reshape(*x.shape[:-1], groups, channels)
     for axis in reversed(range(len(window))):
         if window[axis] * strides[axis] > 1:
             patches = taps_in_channels(
@@ -79,8 +79,8 @@ def by_taps(x: Array, w: Array, sliding: Sliding) -> Array:
     *window, channels, features = w.shape
     if 1 < sliding.groups < features:
         x = jnp.repeat(x, features // sliding.groups, axis=-1)
-    views = all_taps(written(x), window, sliding.strides, sliding.dilation, first=1)
+    views = all_taps(materialized(x), window, sliding.strides, sliding.dilation, first=1)
     if channels > 1:
         views = [view[..., c : c + 1] for view in views for c in range(channels)]
-    weights = written(w.astype(jnp.int32)).reshape(len(views), *(1,) * (x.ndim - 1), features)
+    weights = materialized(w.astype(jnp.int32)).reshape(len(views), *(1,) * (x.ndim - 1), features)
     return added(view.astype(jnp.int32) * weights[tap] for tap, view in enumerate(views))

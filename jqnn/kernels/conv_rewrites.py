@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.kernels.conv_forms import Form, Sliding, output_shape
-from jqnn.kernels.lanes import taps_in_channels, written
+from jqnn.kernels.lanes import materialized, taps_in_channels
 from jqnn.kernels.matmul import in_rows
 from jqnn.kernels.windows import extent
 
@@ -29,7 +29,7 @@ def with_rows_joined(inner: Form, x: Array, w: Array, sliding: Sliding) -> Array
     stacked = taps_in_channels(x, x.ndim - 2, taps, stride, step)
     *leading, height, width, depth = stacked.shape
     sums = inner(
-        written(stacked).reshape(*leading, height * width, depth),
+        materialized(stacked).reshape(*leading, height * width, depth),
         w.reshape(*window, depth, features),
         Sliding(tuple(strides), (*dilation[:-1], dilation[-1] * width), 1),
     )
@@ -43,7 +43,7 @@ def with_depth_in_channels(inner: Form, x: Array, w: Array, sliding: Sliding) ->
     stacked = taps_in_channels(x, 1, taps, strides[0], dilation[0])
     batch, depth, *rest = stacked.shape
     sums = inner(
-        written(stacked).reshape(batch * depth, *rest),
+        materialized(stacked).reshape(batch * depth, *rest),
         jnp.moveaxis(w, 0, -3).reshape(*window, taps * channels, features),
         Sliding(strides[1:], dilation[1:], 1),
     )
@@ -65,7 +65,7 @@ def with_strides_in_channels(inner: Form, x: Array, w: Array, sliding: Sliding) 
     height, width = (count + taps - 1 for count, taps in zip(space, reach, strict=True))
     x = _grown(_grown(x, 1, height * rows - x.shape[1]), 2, width * columns - x.shape[2])
     w = _grown(_grown(w, 0, -w.shape[0] % rows), 1, -w.shape[1] % columns)
-    blocks = written(x).reshape(batch, height, rows, width, columns * x.shape[-1])
+    blocks = materialized(x).reshape(batch, height, rows, width, columns * x.shape[-1])
     return inner(
         jnp.concatenate([blocks[:, :, row] for row in range(rows)], -1),
         w.reshape(reach[0], rows, reach[1], -1).swapaxes(1, 2).reshape(*reach, -1, features),
@@ -87,7 +87,7 @@ def with_pixels_joined(inner: Form, x: Array, w: Array, sliding: Sliding) -> Arr
     reach = -(-(inputs - stride + span) // inputs)
     shifts = range(0, inputs, stride)
     shifted = [_grown(w, -3, reach * inputs - span - shift, shift, step - 1) for shift in shifts]
-    padded = written(_grown(x, -2, (count + reach - 1) * inputs - x.shape[-2]))
+    padded = materialized(_grown(x, -2, (count + reach - 1) * inputs - x.shape[-2]))
     sums = inner(
         padded.reshape(*x.shape[:-2], count + reach - 1, inputs * channels),
         jnp.concatenate(shifted, -1).reshape(*window, reach, inputs * channels, -1),
@@ -112,10 +112,10 @@ def with_groups_joined(inner: Form, x: Array, w: Array, sliding: Sliding) -> Arr
     if count == 1:
         return inner(x, weights[0], ungrouped)
     parts = in_rows(
-        jnp.moveaxis(written(x).reshape(*x.shape[:-1], count, joined * channels), -2, 0)
+        jnp.moveaxis(materialized(x).reshape(*x.shape[:-1], count, joined * channels), -2, 0)
     )
     sums = lax.map(lambda pair: inner(pair[0], pair[1], ungrouped), (parts, weights))
-    return written(in_rows(jnp.moveaxis(sums, 0, -2))).reshape(output_shape(x, w, sliding))
+    return materialized(in_rows(jnp.moveaxis(sums, 0, -2))).reshape(output_shape(x, w, sliding))
 
 
 def _grown(x: Array, axis: int, after: int, before: int = 0, between: int = 0) -> Array:

@@ -64,7 +64,7 @@ def by_lanes(x: Array, w: Runs, devices: int) -> Array:
     scales = [as_float(of_run(w.scale, run)) for run in runs]
     if x.dtype == jnp.float32:
         partial = added(added(products(run, x.dtype)) * scales[run][..., None] for run in runs)
-        return _written(partial).sum((2, 3))
+        return _materialized(partial).sum((2, 3))
     is_short = w.places > 1 and parts * w.places * 15 * 255 < 2**15
     dtype = jnp.int16 if is_short else jnp.int32
     terms = [added(products(run, dtype)).astype(jnp.int32) for run in runs]
@@ -78,7 +78,7 @@ def _most_slices(read: Decoder) -> int:
     return 15 if is_cast else 24 // read.places
 
 
-def _written(partial: Array) -> Array:
+def _materialized(partial: Array) -> Array:
     """Keeps the sum that follows from taking in the products, and so from needing decoded codes.
 
     JAX 0.10 drops the barrier too early for that, but its library of sums has no select.
@@ -116,7 +116,7 @@ def by_columns(
             )
 
         partial = added(steps(index) * inputs[:, :, :, index] for index in range(slices))
-        sums = _written(partial).sum(2, dtype=dtype)
+        sums = _materialized(partial).sum(2, dtype=dtype)
         return (as_float(sums) * as_float(at(scale, place))).sum(1)
 
     y = jnp.stack(list(map(columns, range(read.places))), -1)

@@ -19,7 +19,7 @@ _LONGEST_ROW = 1024
 Term = Callable[[Callable[[Array], Array]], Array]
 
 
-def written(x: Any) -> Any:
+def materialized(x: Any) -> Any:
     """`x`, computed by a loop of its own.
 
     XLA would compute it inside the loop that reads it: once for each tap of a window, and one
@@ -50,15 +50,15 @@ def per_channel(function: Callable[[Array, Any], Array], x: Array, parameters: A
 
     def tiled(leaf: Array) -> Array:
         row = leaf.reshape(1, -1)
-        return row if leaf.size == 1 else written(jnp.tile(row, joined))
+        return row if leaf.size == 1 else materialized(jnp.tile(row, joined))
 
-    y = function(written(x).reshape(-1, joined * channels), jax.tree.map(tiled, parameters))
-    return written(y).reshape(x.shape)
+    y = function(materialized(x).reshape(-1, joined * channels), jax.tree.map(tiled, parameters))
+    return materialized(y).reshape(x.shape)
 
 
 def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int) -> Array:
     """`taps_along`, side by side in the last axis. Each is copied in runs as long as can be."""
-    x, leading, rest = written(x), x.shape[:axis], x.shape[axis + 1 :]
+    x, leading, rest = materialized(x), x.shape[:axis], x.shape[axis + 1 :]
     if not is_plain(x):
         return jnp.concatenate(taps_along(x, axis, taps, stride, dilation), axis=-1)
     run, count = math.prod(rest), window_count(x.shape[axis], taps, stride, dilation)
@@ -67,7 +67,9 @@ def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int)
     else:
         flat, starts = x.reshape(*leading, -1), (tap * dilation * run for tap in range(taps))
         views = [flat[..., start : start + count * run] for start in starts]
-    return jnp.concatenate([view.reshape(*leading, count, *rest) for view in written(views)], -1)
+    return jnp.concatenate(
+        [view.reshape(*leading, count, *rest) for view in materialized(views)], -1
+    )
 
 
 def column_sums(term: Term, depth: int) -> Array:
@@ -83,7 +85,7 @@ def column_sums(term: Term, depth: int) -> Array:
     count = min(depth, SLICES)
     partial = added(part(index * length, (index + 1) * length) for index in range(count))
     if length > 1:
-        rows = written(partial)
+        rows = materialized(partial)
         partial = column_sums(lambda take: take(rows), length)[..., None, :]
     rest = (part(row, row + 1) for row in range(count * length, depth))
     return added([partial, *rest])[..., 0, :]

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.lanes import column_sums, is_plain, running_sums, written
+from jqnn.kernels.lanes import column_sums, is_plain, materialized, running_sums
 from jqnn.kernels.windows import is_at_most
 
 _FEWEST_WEIGHTS, _FEWEST_COLUMNS = 2**16, 64  # that make a loop of our own worth compiling
@@ -49,7 +49,7 @@ def _of_vectors(size: int, is_mapped: list[bool], *operands: Array) -> tuple[Arr
 
 
 def _by_slices(x: Array, zero: Array, w: Array) -> Array:
-    column, w = written(x.astype(jnp.int32) - zero).reshape(-1, 1), in_rows(w)
+    column, w = materialized(x.astype(jnp.int32) - zero).reshape(-1, 1), in_rows(w)
     add_up = running_sums if w.size > _CACHED_WEIGHTS and w.shape[1] >= _LONG_ROW else column_sums
     sums = add_up(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
     return sums.reshape(*x.shape[:-1], -1)
@@ -58,7 +58,7 @@ def _by_slices(x: Array, zero: Array, w: Array) -> Array:
 def on_kernel(x: Array, w: Array) -> Array:
     """With XLA's fast kernel."""
     rows, columns = math.prod(x.shape[:-1]), w.shape[1]
-    matrix = written(x).reshape(rows, x.shape[-1])
+    matrix = materialized(x).reshape(rows, x.shape[-1])
     # Given a single row or column, XLA widens both operands to int32 and leaves the int8 kernel.
     if is_at_most(rows, 1):
         matrix = jnp.pad(matrix, ((0, 1), (0, 0)))

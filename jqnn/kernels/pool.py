@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.kernels.lanes import written
+from jqnn.kernels.lanes import materialized
 from jqnn.kernels.windows import Pairs, all_taps, extent, is_at_most, window_count
 
 # Up to here, slices that XLA fuses into one vector loop beat `reduce_window` several times over.
@@ -85,5 +85,5 @@ def _suits_slices(padded: Array, pooling: Pooling) -> bool:
 
 def _slices(padded: Array, pooling: Pooling) -> list[Array]:
     if jnp.issubdtype(padded.dtype, jnp.integer):
-        padded = written(padded)
+        padded = materialized(padded)
     return all_taps(padded, pooling.window, pooling.strides, pooling.dilation, first=0)

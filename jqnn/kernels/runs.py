@@ -1,4 +1,4 @@
-"""A weight `(out, depth)` as the mixed kernels read it: in runs that share their parameters."""
+"""A weight `(out, depth)` as the kernels read it: in runs that share their parameters."""
 
 import dataclasses
 import functools

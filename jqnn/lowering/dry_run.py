@@ -13,7 +13,7 @@ from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import Runner, kind
 
 
-class Trial:
+class DryRun:
     """Unless it `compares_values`, its answers hold for any values of the same constants."""
 
     def __init__(self, values: Values, sizes: Sizes, compares_values: bool = True) -> None:

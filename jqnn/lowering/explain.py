@@ -8,11 +8,11 @@ from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
+from jqnn.graph.passes.embeddings import SMALL_TABLE
 from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, coded_inputs, moves_values
 from jqnn.graph.run import FOREIGN, kind
 from jqnn.model.work import OPAQUE, summed_product
 
-_SMALL_TABLE = 4096  # values: too few to be worth a warning
 _PRODUCTS = (
     *CONTRACTIONS,
     "ragged_dot",
@@ -57,7 +57,7 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
 
     def is_large(value: int) -> bool:
         shape: tuple = values.shape(value)
-        return is_weight(value) and is_fixed(shape) and math.prod(shape) > _SMALL_TABLE
+        return is_weight(value) and is_fixed(shape) and math.prod(shape) > SMALL_TABLE
 
     def has_weight(node: Node) -> bool:
         if node.options.get("primitive", node.op) in _PRODUCTS:
@@ -78,7 +78,7 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
                     ([node.operands[p]], [v]) for p, v in pairs if p not in control.carried(node)
                 ]
         elif _is_embedding(node, values):
-            if math.prod(resolve(values.shape(node.input), {})) > _SMALL_TABLE:
+            if math.prod(resolve(values.shape(node.input), {})) > SMALL_TABLE:
                 yield node
         elif kind(node) in (Kind.MOVE, Kind.ELEMENTWISE):
             steps = [(node.operands[: 1 if kind(node) is Kind.MOVE else None], node.outputs)]
@@ -109,14 +109,12 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
         return "the table is no embedding of whole rows, or is skipped or trained"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
-    if node.op == "ragged_dot":
-        return "jqnn has no integer op for a ragged product"
-    if node.op in CONTRACTIONS:
+    if node.op in (*CONTRACTIONS, "ragged_dot"):
         if any(map(values.is_weight, node.operands)):
             if not all(map(values.is_float, node.operands)):
                 return "its other operand holds integers"
             return "its constant operand is not one weight matrix or kernel"
-        return "neither operand is a constant weight"
+        return "neither operand is a weight, and the recipe does not ask for products"
     if node.op == "map" and not coded_inputs(node, values) and values.is_float(node.input):
         return "it can be too steep for a rounded input"
     if not coded_inputs(node, values):

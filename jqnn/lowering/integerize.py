@@ -16,8 +16,9 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import ACTIVATIONS, moves_values
 from jqnn.graph.run import kind
-from jqnn.lowering.dry_run import Trial
+from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.forms import elementwise_region, integer_form
+from jqnn.lowering.loops import integerize_inside
 
 _INTEGER_CONTRACTIONS = ("q.conv", "q.linear", "q.dot")
 _GIVING_FLOAT32 = ("q.mean", "q.reduce_sum", "q.avg_pool", "q.gather_or_fill")
@@ -32,62 +33,62 @@ _PICKING = {
 
 
 def integerize(
-    graph: Graph, values: Values, trial: Trial, numerics: str, faithful: bool = False
+    graph: Graph, values: Values, dry_run: DryRun, numerics: str, faithful: bool = False
 ) -> Graph:
     """Every op between codes as an integer op.
 
     `faithful` is for a graph whose own results are the reference, not a runtime's: moves give
     identical codes, the rest stay within a step, and loops and branches are rewritten too.
     """
-    rewrite = Rewrite(graph, values, trial, numerics, faithful)
+    rewrite = Rewrite(graph, values, dry_run, numerics, faithful)
     rewrite.visit_all()
     return rewrite.builder.finish(graph.inputs, graph.outputs)
 
 
 class Rewrite:
     def __init__(
-        self, graph: Graph, values: Values, trial: Trial, numerics: str, faithful: bool
+        self, graph: Graph, values: Values, dry_run: DryRun, numerics: str, faithful: bool
     ) -> None:
-        self.graph, self.values, self.trial = graph, values, trial
+        self.graph, self.values, self.dry_run = graph, values, dry_run
         self.numerics, self.faithful = numerics, faithful
         self.builder = Builder(values)
         self.codes: dict[int, int] = {}  # for each dequantized tensor, its codes
         self._reals: set[int] = set()  # the real results of integer ops
 
     def inside(self, graph: Graph) -> "Rewrite":
-        return Rewrite(graph, self.values, self.trial, self.numerics, self.faithful)
+        return Rewrite(graph, self.values, self.dry_run, self.numerics, self.faithful)
 
     def visit_all(self) -> None:
         for node in self.graph.nodes:
             self.builder.scope = node.scope
             if node.op in ("quantize", "dequantize") and not self._has_integers(node):
                 if node.op == "quantize":
-                    self.trial.run(self.builder.renamed(node))
+                    self.dry_run.run(self.builder.renamed(node))
                 self.builder.add(node)
             elif node.op == "dequantize":
                 self.dequantize(node.input, node.output)
             elif node.op == "quantize":
                 self._quantize(node)
             elif node.op in control.OPS and self.faithful:
-                control.rewrite(self, node)
+                integerize_inside(self, node)
             elif not (self._sink(node) or self._with_real_result(node)):
                 node = self.builder.renamed(node)
                 is_on_codes = kind(node) is Kind.MOVE and (
-                    node.input in self.trial.forms
+                    node.input in self.dry_run.forms
                     or isinstance(self.values.constants.get(node.input), QTensor)
                 )
                 if is_on_codes or kind(node) is Kind.INTEGER or node.op == "qparams":
-                    self.trial.run(node)
+                    self.dry_run.run(node)
                 self.builder.add(node)
 
     def _has_integers(self, conversion: Node) -> bool:
         """Whether its codes are integers. Around any others, the ops stay as they are."""
-        form = self.trial.form(self.builder[conversion.operands[-1]])
+        form = self.dry_run.form(self.builder[conversion.operands[-1]])
         format = getattr(form, "qparams", form).format
         if not format.is_integer:
             neighbours = filter(None, self.graph.readers.get(conversion.output, ()))
             for value in (conversion.input, *(v for node in neighbours for v in node.outputs)):
-                self.trial.refusals[value] = f"{format.name} codes are not integers"
+                self.dry_run.refusals[value] = f"{format.name} codes are not integers"
         return format.is_integer
 
     def dequantize(self, codes: int, value: int) -> None:
@@ -106,7 +107,7 @@ class Rewrite:
             op, options = "q.neg", {}
         elif node.op == "concatenate" and self.codes.keys() >= set(node.operands):
             op, rest = "q.join", tuple(self.codes[value] for value in node.operands[1:])
-            if not self.trial.share_grid([self.codes[value] for value in node.operands]):
+            if not self.dry_run.share_grid([self.codes[value] for value in node.operands]):
                 return False
         elif moves_values(node, self.values):
             op, rest = ("q.pad", ()) if node.op == "pad" else (node.op, rest)
@@ -118,7 +119,7 @@ class Rewrite:
         moved = tuple(filter(self.values.is_float, moved))
         gives_indices = any(self.graph.readers.get(v) for v in node.outputs[len(moved) :])
         if gives_indices and not self._is_lossless(node.input):
-            self.trial.refusals[node.output] = "its float type cannot tell all the codes apart"
+            self.dry_run.refusals[node.output] = "its float type cannot tell all the codes apart"
             return False
         results = [self.values.new(self.values.shape(v), self.values.dtype(source)) for v in moved]
         outputs = (*results, *node.outputs[len(moved) :])
@@ -131,7 +132,7 @@ class Rewrite:
 
     def _is_lossless(self, value: int) -> bool:
         """Whether a dequantized tensor holds every code exactly."""
-        q = self.trial.form(self.codes[value])
+        q = self.dry_run.form(self.codes[value])
         floats = (self.values.dtype(value), q.qparams.scale.dtype)
         return q.dtype.itemsize <= 2 and all(dtype.itemsize >= 4 for dtype in floats)
 
@@ -164,7 +165,7 @@ class Rewrite:
     def _quantize(self, node: Node) -> None:
         codes = self._rounded(node.input, node)
         if codes is None:
-            self.trial.run(node)
+            self.dry_run.run(node)
             self.builder.add(node)
         else:
             self.builder.alias(node.output, codes)
@@ -184,7 +185,7 @@ class Rewrite:
             return result
         if value in self.codes and self._is_lossless(value):
             inputs = (self.codes[value], out)
-            if self.trial.has_grid(*inputs):
+            if self.dry_run.has_grid(*inputs):
                 self._add(Node("q.clip", inputs, (result,)), value)
                 return result
             if not self.faithful:
@@ -195,7 +196,7 @@ class Rewrite:
     def _picked(self, value: int, quantizer: Node) -> int | None:
         """Round the operands of an op that only picks among their values."""
         node, out = self.graph.producers.get(value), quantizer.operands[1]
-        if node is None or value in self.codes or not is_uniform(self.trial.form(out)):
+        if node is None or value in self.codes or not is_uniform(self.dry_run.form(out)):
             return None
         is_move = kind(node) is Kind.MOVE and len(node.outputs) == 1
         if not (self.faithful and (is_move or node.op in _PICKING)):
@@ -240,7 +241,7 @@ class Rewrite:
         return form.replace(inputs=(*form.inputs, out), outputs=(result,), options=options)
 
     def _add(self, node: Node, subject: int) -> bool:
-        is_accepted = self.trial.accepts(node, subject)
+        is_accepted = self.dry_run.accepts(node, subject)
         if is_accepted:
             self.builder.add(node)
         return is_accepted

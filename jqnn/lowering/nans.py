@@ -49,9 +49,10 @@ class _Masks:
         if not node.operands or not node.outputs or node.op in control.OPS:
             return
         given = [self._masks.get(value) for value in node.operands]
-        if rounds and node.input not in values.constants:
-            finite = self._emit("is_finite", [node.input], values.shape(node.input))
-            given[0] = self._emit("bitwise_not", [finite], values.shape(finite))
+        for place, value in enumerate(node.operands[: rounds + (rounds and node.op == "dot")]):
+            if value not in values.constants and values.is_float(value):
+                finite = self._emit("is_finite", [value], values.shape(value))
+                given[place] = self._emit("bitwise_not", [finite], values.shape(finite))
         results = [value for value in node.outputs if self._holds_values(node, value)]
         self._codes.update(value for value in results if not values.is_float(value))
         if not results:
@@ -88,7 +89,7 @@ class _Masks:
             return [self._reduced(mask, options["axes"])]
         if op in ("conv", "adaptive_avg_pool"):
             return [self._mixed(mask, range(1, rank))]
-        if op == "linear":
+        if op in ("linear", "experts"):
             return [self._mixed(mask, [rank - 1])]
         if op in ("softmax", *_ORDERING):
             return [self._mixed(mask, [options["axis"] % rank])]

@@ -7,44 +7,72 @@ nothing is rounded only to be read as floats.
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from jqnn.calibration.bias import kernel_qparams
+from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values
-from jqnn.graph.ir import Graph, Node, Type
-from jqnn.graph.passes.rules import activation_after, coded_inputs, moves_values, tied_tables
-
-
-class Coding(NamedTuple):
-    """How a tensor is to be quantized. Of two, the greater is the finer."""
-
-    bits: int
-    asymmetric: bool
-    dtype: str
-    ranging: Any = ()  # how its range is found
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import (
+    GATHERS,
+    activation_after,
+    coded_inputs,
+    moves_values,
+    tied_tables,
+)
+from jqnn.graph.sites import Site, Table
+from jqnn.ops.products.epilogue import SAFE_DEPTH, can_overflow
+from jqnn.spec.specs import LayerSpec, Spec
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    layers: Mapping[str, Coding]  # the input that each integer layer asks for
+    layers: Mapping[str, Spec]  # the input that each integer layer asks for
     integer: frozenset[int]  # the results of the nodes that run on integers
-    observed: Mapping[int, Coding]  # the tensors that get parameters of their own, in order
+    observed: Mapping[int, Spec]  # the tensors that get parameters of their own, in order
     origins: Mapping[int, int]  # for a tensor of moved codes, the observed one that they come from
     measured: Mapping[int, int]  # the tensors whose values an observed one has to cover, in order
     requantized: frozenset[str]  # the layers that round their input again, to codes of their own
     tables: Mapping[int, Node]  # the look-ups that read an integer layer's codes, as `tied_tables`
 
-    def input_of(self, layer: Node) -> tuple[int, Coding]:
+    def input_of(self, layer: Node) -> tuple[int, Spec]:
         """The observed tensor that a layer's input comes from, and how the layer wants it."""
         return self.origins.get(layer.input, layer.input), self.layers[layer.layer]
 
 
-def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: bool) -> Placement:
+def why_floats_pass(site: Site, spec: LayerSpec, table: Table | None, is_shared: bool) -> str:
+    """Why a layer cannot take and give codes, or nothing if it can.
+
+    Its `table` is the embedding that has the same weight, and may be `is_shared` by entry points.
+    """
+    weights, activations = spec.weights, spec.activations
+    if site.is_nested:
+        return "it is in a loop or branch"
+    if site.node.op not in ("conv", "linear"):
+        return "it has no single weight"
+    asked = {
+        f"{activations.mode} activations": not spec.has_static_input,
+        f"{activations.dtype} activations": activations.dtype not in ("int8", "uint8"),
+        f"{weights.dtype} weights": not weights.format.is_integer or weights.format.bits > 8,
+        "weights in blocks": weights.block is not None,
+        "a rescaled input": spec.rescale != "none",
+    }
+    if any(asked.values()):
+        return f"the recipe gives it {next(filter(asked.get, asked))}"
+    lookups = table.lookups if table else ()
+    if any(is_shared or each.is_nested or each.node.op not in GATHERS for each in lookups):
+        return "its weight is a table that is read as rows"
+    if site.weight.size > SAFE_DEPTH * site.weight.shape[-1]:
+        kernel = site.weight.astype(np.float32)
+        if can_overflow(quantize(kernel, kernel_qparams(kernel, None, 1.0, weights))):
+            return "its sums could overflow int32"
+    return ""
+
+
+def place(graph: Graph, values: Values, layers: Mapping[str, Spec], fuse_all: bool) -> Placement:
     def is_candidate(node: Node, coded: set[int]) -> bool:
         inputs = coded_inputs(node, values)
         return node.layer in layers if node.layer else bool(inputs) and coded.issuperset(inputs)
@@ -56,7 +84,7 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: 
             candidates.append(node)
             coded.update(node.outputs)
 
-    wanted: dict[int, Coding] = {}
+    wanted: dict[int, Spec] = {}
     integer = []
     for node in reversed(candidates):
         asked = (
@@ -65,7 +93,7 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Coding], fuse_all: 
         if asked:
             integer.append(node)
             for value in coded_inputs(node, values):
-                wanted[value] = max(*asked, wanted.get(value, asked[0]))
+                wanted[value] = max(*asked, wanted.get(value, asked[0]), key=lambda s: s.fineness)
 
     results = frozenset(value for node in integer for value in node.outputs)
     origins: dict[int, int] = {}
@@ -99,31 +127,20 @@ def insert_quantizers(
     graph: Graph,
     values: Values,
     placement: Placement,
-    qparams_for: Callable[[int, Coding], QParams],
-    weights_for: Callable[[Node, QParams], tuple[QTensor, QTensor | None]],
+    qparams_for: Callable[[int, Spec], QParams],
     numerics: str,
 ) -> Graph:
-    """The float graph with each chosen tensor and weight passing through its codes."""
+    """The float graph with each chosen tensor passing through its codes."""
     builder, rounded = Builder(values), dict[int, int]()
-    constants: dict[int, int] = {}  # by identity, so that a shared weight is held once
-
-    def constant(content: Any) -> int:
-        if id(content) not in constants:
-            constants[id(content)] = values.constant(content)
-        return constants[id(content)]
-
-    def dequantized(codes: int, like: Type) -> int:
-        return builder.emit("dequantize", [codes], like, dtype=str(like.dtype))
+    constants: dict[int, int] = {}  # by identity
 
     def through_codes(value: int, qparams: QParams) -> int:
         like = values.types[value]
-        codes = builder.emit(
-            "quantize",
-            [value, constant(qparams)],
-            like._replace(dtype=qparams.dtype),
-            numerics=numerics,
-        )
-        return dequantized(codes, like)
+        if id(qparams) not in constants:
+            constants[id(qparams)] = values.constant(qparams)
+        inputs, coded = [value, constants[id(qparams)]], like._replace(dtype=qparams.dtype)
+        codes = builder.emit("quantize", inputs, coded, numerics=numerics)
+        return builder.emit("dequantize", [codes], like, dtype=str(like.dtype))
 
     def observe(value: int) -> None:
         if value in placement.observed:
@@ -131,35 +148,16 @@ def insert_quantizers(
             if value in placement.integer:
                 builder.alias(value, rounded[value])  # the floats will not exist
 
-    @functools.cache
-    def weights(node: Node) -> tuple[int | None, ...]:
-        qparams = qparams_for(*placement.input_of(node))
-        weight, bias = weights_for(node, qparams)
-        like = values.types[node.operands[1]]
-        # Bias correction gives a bias to a layer that had none.
-        return dequantized(constant(weight), like), (
-            None
-            if bias is None
-            else dequantized(constant(bias), Type(bias.shape, np.dtype("float32")))
-        )
-
-    def layer_inputs(node: Node, x: int) -> tuple[int | None, ...]:
-        if node.layer in placement.requantized:
-            # A constant of its own, even if it is equal.
-            x = through_codes(x, copy.copy(qparams_for(*placement.input_of(node))))
-        return x, *weights(node)
-
     for value in graph.inputs:
         observe(value)
     for node in graph.nodes:
         builder.scope = node.scope
         if placement.integer.intersection(node.outputs):
             inputs = tuple(None if v is None else rounded.get(v, v) for v in node.inputs)
-            x = rounded.get(node.input, node.input)
-            node = node.replace(inputs=layer_inputs(node, x) if node.layer else inputs)
-        elif node.outputs and node.output in placement.tables:
-            weight: Any = weights(placement.tables[node.output])[0]
-            node = node.replace(inputs=(builder.transpose(weight, (1, 0)), *node.inputs[1:]))
+            if node.layer in placement.requantized:  # by a constant of its own, even if it is equal
+                own = copy.copy(qparams_for(*placement.input_of(node)))
+                inputs = (through_codes(rounded.get(node.input, node.input), own), *inputs[1:])
+            node = node.replace(inputs=inputs)
         builder.add(node)
         for value in node.outputs:
             observe(value)

@@ -32,11 +32,18 @@ def can_split(graph: Graph, signature: Signature) -> bool:
     batch = signature.types[0].shape[:1] if signature.types else ()
     if not batch or not isinstance(batch[0], Dim) or not batch[0].text.isidentifier():
         return False
+    fixed = graph.constants.union(
+        *(n.outputs for n in graph.nodes if n.op == "mixed.embed" and n.inputs[0] is None)
+    )
     return (
         batch[0].text not in names_in(signature.constraints)
         and all(_leads(batch[0], t.shape) for t in signature.types)
-        and graph.constants.isdisjoint(graph.outputs)
-        and all(_keeps_examples_apart(node, batch[0], graph) for node in graph.nodes)
+        and fixed.isdisjoint(graph.outputs)
+        and all(
+            _keeps_examples_apart(n, batch[0], fixed)
+            for n in graph.nodes
+            if fixed.isdisjoint(n.outputs)
+        )
     )
 
 
@@ -69,19 +76,18 @@ def _leads(batch: Dim, shape: tuple) -> bool:
     return shape[:1] == (batch,) and batch.text not in names_in(shape[1:])
 
 
-def _keeps_examples_apart(node: Node, batch: Dim, graph: Graph) -> bool:
+def _keeps_examples_apart(node: Node, batch: Dim, constants: frozenset[int]) -> bool:
     """Whether the batch leads the results, given that it leads every input but the constants."""
     op, options = node.base, node.options
     if op in ("reshape", "broadcast"):
-        return _leads(batch, options["shape"]) and node.input not in graph.constants
+        return _leads(batch, options["shape"]) and node.input not in constants
     if op == "slice":
-        return options["ranges"][0] == (0, batch, 1) and batch.text not in names_in(
-            options["ranges"][1:]
-        )
-    if batch.text in names_in(tuple(options.values())) or graph.constants.issuperset(node.operands):
+        first, *others = options["ranges"]
+        return first == (0, batch, 1) and batch.text not in names_in(tuple(others))
+    if batch.text in names_in(tuple(options.values())) or constants.issuperset(node.operands):
         return False
     if op in ("conv", "linear", "embed"):
-        return node.operands[1] in graph.constants
+        return node.operands[1] in constants
     if op in ("mean", *REDUCTIONS):
         return 0 not in options["axes"]
     if op in ("concatenate", "join", "split", "argmax", "argmin", "top_k", "softmax"):

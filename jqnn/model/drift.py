@@ -17,11 +17,11 @@ from jqnn.core.qparams import QParams, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.ops.float_io import has_span
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.regions import reached
-from jqnn.graph.run import kind
-from jqnn.model.layers import Layers, held_by_layers
+from jqnn.graph.run import inputs_of, kind
+from jqnn.model.layers import Layers
+from jqnn.model.parameters import held_by_layers
 from jqnn.numerics.exact import as_float
 
 _MOST_GROWTH = 0.25  # of one output channel, and of all the layers together
@@ -37,7 +37,7 @@ def suits_ranges(
     `weights` has each changed layer's calibrated weight and its new one.
     """
     layers, ranged = Layers(graph, constants, {}), _before_ranges(graph, constants)
-    held = {node.layer: values[0] for node, values in held_by_layers(graph)}
+    held = {node.layer: own.get("weight") for node, own in held_by_layers(graph)}
     answers, total = [], jnp.float32(1)
     with jax.ensure_compile_time_eval():
         for name, (old, new) in weights.items():
@@ -73,10 +73,10 @@ def _before_ranges(graph: Graph, constants: Mapping[int, Any]) -> set[int]:
     """The values that lead to a tensor which is rounded to a fixed range."""
     rounded, sources = [], dict[int, list[int]]()
     for node in graph.walk():
+        own = inputs_of(node)
         if kind(node) is Kind.INTEGER and isinstance(constants.get(node.inputs[-1]), QParams):  # type: ignore[arg-type]
             rounded.append(node.output)
-        elif has_span(node):
-            rounded.append(node.input)
+        rounded += (own[name] for name in ("input", "other") if f"{name}_range" in own)
     for earlier, later in control.edges(graph):
         sources.setdefault(later, []).append(earlier)
     return reached(rounded, sources)

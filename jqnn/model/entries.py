@@ -1,25 +1,27 @@
 """`EntryPoints`: several ways into one model, which hold each weight once."""
 
-import hashlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
-import numpy as np
+from jax.tree_util import DictKey
 
-from jqnn._util import suggest
+from jqnn._util import digest, suggest
 from jqnn.core import checks
 from jqnn.core.packing import packed_nbytes
-from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.model.parameters import Tree, nested
+from jqnn.model.qmodel import Program, QModel, parts, with_constants
 
-# For each entry point, its program and the place of each of its constants among all of them.
-Routes = tuple[tuple[str, Program, tuple[tuple[int, int], ...]], ...]
+# For each entry point, its program and the path of each of its constants among all of them.
+Routes = tuple[tuple[str, Program, tuple[tuple[int, tuple[str, str, str]], ...]], ...]
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class EntryPoints(Mapping[str, QModel]):
     """`QModel`s by name, as one pytree in which the weights that they have in common are one leaf.
 
+    Such a leaf lies under the first entry point that has it.
     `quantize_model` gives it for a dict of functions, such as a prefill and a decode step.
     """
 
@@ -32,23 +34,32 @@ class EntryPoints(Mapping[str, QModel]):
         )
         if not is_valid or not qmodels:
             raise TypeError(f"qmodels must map names to QModels, got {checks.brief(qmodels)}")
-        routes, known = [], dict[Any, int]()
-        self._constants, self._prepared = list[Any](), list[Any]()
+        routes, known = [], dict[Any, tuple[str, str, str]]()
+        self._trees: dict[str, Tree] = {}
         for name, model in qmodels.items():
-            (program, constants), own = parts(model), []
-            for value, content in sorted(constants.items()):
-                own.append((value, known.setdefault(_fingerprint(content), len(known))))
-                self._constants += [content] * (len(known) - len(self._constants))
-            routes.append((name, program, tuple(own)))
-            self._prepared.append(model.tree_flatten()[0][1])
+            (program, constants), own = parts(model), {}
+            for value, path in program.paths.items():
+                own[value] = known.setdefault(_fingerprint(constants[value]), (name, *path))
+            new = {v: path for v, path in program.paths.items() if own[v] == (name, *path)}
+            self._trees[name] = nested(new, constants)
+            routes.append((name, program, tuple(own.items())))
         self._routes: Routes = tuple(routes)
 
+    @functools.cached_property
+    def _models(self) -> dict[str, QModel]:
+        return {
+            name: with_constants(program, {v: self._trees[a][b][c] for v, (a, b, c) in route})
+            for name, program, route in self._routes
+        }
+
+    @property
+    def _constants(self) -> list[Any]:
+        return [x for tree in self._trees.values() for own in tree.values() for x in own.values()]
+
     def __getitem__(self, name: str) -> QModel:
-        for (own, program, route), prepared in zip(self._routes, self._prepared, strict=True):
-            if own == name:
-                constants = {value: self._constants[place] for value, place in route}
-                return QModel.tree_unflatten(program, (constants, prepared))
-        raise KeyError(f"the model has no entry point {name!r}. {suggest(name, self)}")
+        if name not in self._trees:
+            raise KeyError(f"the model has no entry point {name!r}. {suggest(name, self)}")
+        return self._models[name]
 
     def __iter__(self) -> Iterator[str]:
         return (name for name, _, _ in self._routes)
@@ -74,19 +85,24 @@ class EntryPoints(Mapping[str, QModel]):
     def __repr__(self) -> str:
         return f"EntryPoints({dict(self)})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], Routes]:
-        return (self._constants, self._prepared), self._routes
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Routes]:
+        return [(DictKey(name), tree) for name, tree in self._trees.items()], self._routes
 
     @classmethod
     def tree_unflatten(cls, routes: Routes, children: Iterable[Any]) -> Self:
         entries = object.__new__(cls)
-        entries._routes, (entries._constants, entries._prepared) = routes, children
+        entries._routes = routes
+        entries._trees = dict(zip(entries, children, strict=True))
         return entries
 
 
 def places(entries: EntryPoints) -> dict[str, dict[int, int]]:
     """For each entry point, the place of each of its constants among all of them."""
-    return {name: dict(own) for name, _, own in entries.tree_flatten()[1]}
+    known: dict[Any, int] = {}
+    return {
+        name: {value: known.setdefault(path, len(known)) for value, path in route}
+        for name, _, route in entries._routes
+    }
 
 
 def _fingerprint(content: Any) -> Any:
@@ -94,9 +110,3 @@ def _fingerprint(content: Any) -> Any:
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in leaves):
         return id(content)
     return structure, *map(digest, leaves)
-
-
-def digest(array: Any) -> tuple[Any, ...]:
-    """Tells equal arrays from others."""
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.shape, array.dtype, hashlib.sha256(content.data).digest()

@@ -11,6 +11,7 @@ import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import DictKey
 
 from jqnn import _limits as limits
 from jqnn.core import checks
@@ -18,14 +19,16 @@ from jqnn.core.packing import packed_nbytes
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import explicit_mesh, following, on_auto_axes, spec_of
+from jqnn.graph import control
 from jqnn.graph.builder import on_device
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import Runner, Watcher, prepare_all
 from jqnn.graph.signature import Signature
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.lanes import written
+from jqnn.kernels.lanes import materialized
 from jqnn.model import chunks, drift, straight_through
-from jqnn.model.layers import Layer, Layers, held_by_layers
+from jqnn.model.layers import Layer, Layers
+from jqnn.model.parameters import Paths, held_by_layers, nested, paths_of
 from jqnn.model.summary import Summary, summarize
 from jqnn.model.work import Call
 
@@ -39,18 +42,18 @@ class Program:
     metadata: tuple[tuple[str, str], ...] = ()
     gains: tuple[tuple[str, int], ...] = ()  # the constant of each layer's `Layer.gain`
 
-    @property
-    def constants(self) -> frozenset[int]:
-        return self.graph.constants.union(value for _, value in self.gains)
+    @functools.cached_property
+    def paths(self) -> Paths:
+        return paths_of(self.graph, self.gains)
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class QModel:
     """A quantized model, made by `quantize_model` or `load`.
 
     Call it as the original was called. It compiles on the first call with each shape, works under
-    `jit`, `vmap` and `grad`, and is a pytree. Some leaves are computed from others, so change its
-    weights only through `with_weights`.
+    `jit`, `vmap` and `grad`, and is a pytree. Its leaves are its parameters, under paths such as
+    `["fc"]["weight"].qparams.scale`.
     """
 
     # For layers that `with_weights` has changed, the weights that the ranges were made for.
@@ -58,10 +61,25 @@ class QModel:
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
-        held = {value: constants[value] for value in program.constants}
-        self._constants = on_device(held)
-        sizes = dict(program.signature.example)
-        self._prepared = prepare_all(program.graph, self._constants, sizes)
+        self._tree = on_device(nested(program.paths, constants))
+        self._prepared  # noqa: B018 (it refuses weights whose sums could overflow)
+
+    @functools.cached_property
+    def _constants(self) -> dict[int, Any]:
+        return {v: self._tree[layer][name] for v, (layer, name) in self._program.paths.items()}
+
+    @functools.cached_property
+    def _prepared(self) -> dict[int, Any]:
+        """Multipliers and folded biases. They are kept only for leaves that cannot change."""
+        leaves = jax.tree.leaves(self._tree)
+        if checks.is_traced(leaves) or not all(isinstance(x, Array) for x in leaves):
+            return {}
+        if any(len(x.devices()) > 1 for x in leaves):
+            return {}
+        with jax.ensure_compile_time_eval():
+            return prepare_all(
+                self._program.graph, self._constants, dict(self._program.signature.example)
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
@@ -69,13 +87,15 @@ class QModel:
                 f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
             )
         signature = parts(self)[0].signature
-        return signature.results.unflatten(_outputs(self, *signature.leaves(args)))
+        return signature.results.unflatten(_outputs(self, self._prepared, *signature.leaves(args)))
 
     def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
-        """The output of each layer outside loops: channels last, and after a fused activation."""
-        outputs = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args))
-        names = (node.layer for node in self._program.graph.nodes if node.layer)
-        return dict(zip(names, outputs, strict=True))
+        """The output of each layer: channels last, and after a fused activation.
+
+        Each scan around a layer adds a leading axis. Branches and while loops are left out.
+        """
+        found = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args))
+        return dict(zip(_with_layer_outputs(self._program.graph)[1], found, strict=True))
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -125,26 +145,29 @@ class QModel:
         """Each layer's types and size, the share of integer work, and what stayed float and why."""
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
-        held = {node.layer: list(map(get, values)) for node, values in held_by_layers(graph)}  # type: ignore[arg-type]
+        held = {n.layer: {k: get(v) for k, v in own.items()} for n, own in held_by_layers(graph)}
         return summarize(graph, self._program.signature, calls, self._constants, self.nbytes, held)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))
         return f"QModel({inputs}; {len(self.layers)} layers)"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], Program]:
-        return (self._constants, self._prepared), self._program
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Program]:
+        return [(DictKey(name), own) for name, own in sorted(self._tree.items())], self._program
 
     @classmethod
     def tree_unflatten(cls, program: Program, children: Iterable[Any]) -> Self:
+        names = sorted({layer for layer, _ in program.paths.values()})
         model = object.__new__(cls)
-        model._program, (model._constants, model._prepared) = program, children
+        model._program, model._tree = program, dict(zip(names, children, strict=True))
         return model
 
-    def _run(self, inputs: tuple[Array, ...], watch: Watcher | None = None) -> list[Array]:
+    def _run(
+        self, inputs: Sequence[Array], prepared: Any = None, watch: Watcher | None = None
+    ) -> list[Array]:
         sizes = self._program.signature.sizes([x.shape for x in inputs])
         # Under `jax.jit(qmodel)` the weights are constants, which XLA would fold for minutes.
-        constants, prepared = written((self._constants, self._prepared))
+        constants, prepared = materialized((self._constants, prepared))
         return Runner(constants, sizes, prepared, watch).run(self._program.graph, *inputs)
 
     def _calls(self, inputs: Sequence[Any]) -> list[Call]:
@@ -156,13 +179,14 @@ class QModel:
                 limits.require_shape(array.shape)
             calls.append((node, _abstract(arguments), _abstract(results)))
 
-        jax.eval_shape(lambda model, *x: model._run(x, watch), _abstract(self), *inputs)
+        held = _abstract((self, self._prepared))
+        jax.eval_shape(lambda model, prepared, *x: model._run(x, prepared, watch), *held, *inputs)
         return calls
 
 
 def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     """All that defines a model, which must be one and not a stack."""
-    (constants, _), program = model.tree_flatten()
+    program, constants = model._program, model._constants
     for content in constants.values():
         if isinstance(qparams := getattr(content, "qparams", content), QParams):
             if qparams.stack_shape:
@@ -174,8 +198,14 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     return program, constants
 
 
+def with_constants(program: Program, constants: Mapping[int, Any]) -> QModel:
+    """A model whose constants are not looked at, so they may be stacks or stand-ins."""
+    tree = nested(program.paths, constants)
+    return QModel.tree_unflatten(program, map(tree.get, sorted(tree)))
+
+
 @jax.jit
-def _outputs(model: QModel, *inputs: Array) -> list[Array]:
+def _outputs(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
     if device_count(model, inputs) > 1:
         return _on_mesh(_whole_batch, model, inputs)
     program = model._program
@@ -186,23 +216,26 @@ def _outputs(model: QModel, *inputs: Array) -> list[Array]:
         sums = (results[0] for node, _, results in model._calls(inputs) if node.layer)
         size = chunks.chunk_size(batch, 4 * max((y.size for y in sums), default=0), model.nbytes)
         if size < batch:
-            return chunks.in_chunks(functools.partial(_differentiable, model), inputs, size)
-    return _differentiable(model, *inputs)
+            once = prepared or prepare_all(
+                program.graph, model._constants, dict(program.signature.example)
+            )
+            return chunks.in_chunks(functools.partial(_differentiable, model, once), inputs, size)
+    return _differentiable(model, prepared, *inputs)
 
 
 @jax.jit
 def _whole_batch(model: QModel, *inputs: Array) -> list[Array]:
-    return _differentiable(model, *inputs)
+    return _differentiable(model, {}, *inputs)
 
 
-def _differentiable(model: QModel, *inputs: Array) -> list[Array]:
+def _differentiable(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
     rounds = straight_through.applies(model._program.graph)
-    return _rounding(model, inputs) if rounds else model._run(inputs)
+    return _rounding(model, prepared, inputs) if rounds else model._run(inputs, prepared)
 
 
 @jax.custom_jvp
-def _rounding(model: QModel, inputs: tuple[Array, ...]) -> list[Array]:
-    return model._run(inputs)
+def _rounding(model: QModel, prepared: Any, inputs: tuple[Array, ...]) -> list[Array]:
+    return model._run(inputs, prepared)
 
 
 @functools.partial(_rounding.defjvp, symbolic_zeros=True)
@@ -212,10 +245,10 @@ def _rounding_jvp(primals: Any, tangents: Any) -> Any:
 
     def run(*moved: Array) -> list[Array]:
         given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-        model, inputs = jax.tree.unflatten(structure, given.values())
-        program, prepared = model._program, lax.stop_gradient(model._prepared)
+        model, prepared, inputs = jax.tree.unflatten(structure, given.values())
+        program, prepared = model._program, lax.stop_gradient(prepared)
         sizes = program.signature.sizes([x.shape for x in inputs])
-        runner = straight_through.StraightThrough(written(model._constants), sizes, prepared)
+        runner = straight_through.StraightThrough(materialized(model._constants), sizes, prepared)
         return runner.run(program.graph, *inputs)
 
     return jax.jvp(run, [leaves[at] for at in moving], [slopes[at] for at in moving])
@@ -239,14 +272,19 @@ def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Arra
 
 @jax.jit
 def _layer_outputs(model: QModel, *inputs: Array) -> list[Any]:
-    outputs: dict[int, Any] = {}
+    program = dataclasses.replace(
+        model._program, graph=_with_layer_outputs(model._program.graph)[0]
+    )
+    return with_constants(program, model._constants)._run(inputs)
 
-    def watch(node: Node, _: Any, results: list[Any]) -> None:
-        if node.layer or node.op == "nan_where":
-            outputs[node.output if node.layer else node.input] = results[0]
 
-    model._run(inputs, watch)
-    return [outputs[node.output] for node in model._program.graph.nodes if node.layer]
+def _with_layer_outputs(graph: Graph) -> tuple[Graph, list[str]]:
+    def output(node: Node, graph: Graph) -> int:
+        guards = (n for n in graph.readers[node.output] if n is not None and n.op == "nan_where")
+        return next(guards, node).output
+
+    graph, outputs = control.exposed(graph, output, itertools.count(-1, -1))
+    return graph.giving(outputs.values()), list(outputs)
 
 
 _abstract = functools.partial(jax.tree.map, lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -11,8 +11,10 @@ from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import Spec, following, full_spec, placed
 from jqnn.graph.ir import Node
-from jqnn.model.entries import EntryPoints, places
-from jqnn.model.layers import held_by_layers, kernel_shape
+from jqnn.graph.run import OPS
+from jqnn.model.entries import EntryPoints
+from jqnn.model.layers import kernel_shape
+from jqnn.model.parameters import held_by_layers
 from jqnn.model.qmodel import QModel, parts
 
 T = TypeVar("T", QTensor, QModel, EntryPoints)
@@ -44,10 +46,8 @@ def shard(x: T, sharding: NamedSharding | Mapping[str, NamedSharding]) -> T:
     if len(meshes) > 1:
         raise ValueError(f"sharding must use one mesh, got {' and '.join(map(str, meshes))}")
     whole = NamedSharding(meshes.pop(), PartitionSpec())
-    (constants, prepared), static = jax.tree.map(lambda _: whole, x).tree_flatten()
-    for place, own in _of_layers(x, sharding).items():
-        constants[place] = own
-    return jax.device_put(x, type(x).tree_unflatten(static, (constants, prepared)))
+    own, is_tensor = _of_layers(x, sharding), QTensor.__instancecheck__
+    return jax.device_put(x, jax.tree.map(lambda w: own.get(id(w), whole), x, is_leaf=is_tensor))
 
 
 def _checked(name: str, sharding: Any) -> NamedSharding:
@@ -57,30 +57,29 @@ def _checked(name: str, sharding: Any) -> NamedSharding:
 
 
 def _of_layers(x: QModel | EntryPoints, rules: Mapping[str, NamedSharding]) -> dict[int, Any]:
-    """The shardings of the weights that the rules name, by their place among the constants."""
-    layers = []
-    for entry, model in x.items() if isinstance(x, EntryPoints) else [("", x)]:
-        program, constants = parts(model)
-        place = places(x)[entry] if isinstance(x, EntryPoints) else {v: v for v in constants}
-        for node, (value, *_) in held_by_layers(program.graph):
-            if value is not None and value in constants:
-                layers.append((node, place[value], constants[value]))
+    """The shardings of the weights that the rules name, by the identity of each weight."""
+    layers = [
+        (node, constants[held["weight"]])
+        for program, constants in map(parts, x.values() if isinstance(x, EntryPoints) else [x])
+        for node, held in held_by_layers(program.graph)
+        if held.get("weight") in constants
+    ]
     found = {}
     for pattern, sharding in rules.items():
         fitting = [layer for layer in layers if fits_layer(pattern, str(layer[0].layer))]
         if not fitting:
-            names = [str(node.layer) for node, _, _ in layers]
+            names = [str(node.layer) for node, _ in layers]
             raise ValueError(f"sharding[{pattern!r}] fits no layer. {suggest(pattern, names)}")
-        for node, at, weight in fitting:
+        for node, weight in fitting:
             name = f"sharding[{pattern!r}] of layer {node.layer!r}"
             spec = _as_stored(node, full_spec(sharding, kernel_shape(node, weight.shape), name))
-            found[at] = following(weight, sharding.update(spec=PartitionSpec(*spec)), name)
+            found[id(weight)] = following(weight, sharding.update(spec=PartitionSpec(*spec)), name)
     return found
 
 
 def _as_stored(node: Node, spec: Spec) -> Spec:
-    """A mixed layer holds `(out, depth)`, where the depth is a window and its channels."""
-    if node.op not in ("mixed.linear", "mixed.conv"):
+    """In a weight `(out, depth)`, the depth is a window and its channels."""
+    if not OPS[node.op].holds_rows:
         return spec
     first = len(spec) - 2 - len(node.options.get("window", ()))
     depth = tuple(jax.tree.leaves(tuple(spec[first:-1])))

@@ -1,6 +1,8 @@
 """Several models as one, with a leading axis on every leaf."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jqnn.core import checks
-from jqnn.graph.ir import Graph
 from jqnn.model.layers import form
-from jqnn.model.qmodel import QModel, parts
+from jqnn.model.qmodel import QModel, parts, with_constants
 
 
 def stack(qmodels: Iterable[QModel]) -> QModel:
@@ -23,42 +24,25 @@ def stack(qmodels: Iterable[QModel]) -> QModel:
         raise TypeError(f"qmodels must be a list of QModels, got {checks.brief(qmodels)}")
     if any(parts(model)[0].graph != parts(models[0])[0].graph for model in models):
         models = list(map(_renumbered, models))
-    (constants, prepared), program = models[0].tree_flatten()
-    children = [model.tree_flatten()[0] for model in models]
-    for index, model in enumerate(models):
-        (own, _), own_program = model.tree_flatten()
+    program, constants = parts(models[0])
+    for index, (own_program, own) in enumerate(map(parts, models)):
         is_alike = (own_program.graph, own_program.signature) == (program.graph, program.signature)
         if not is_alike or form(own) != form(constants):
             raise ValueError(
                 f"qmodels[{index}] cannot be stacked with qmodels[0]: "
-                + _difference(models[0], model)
+                + _difference(models[0], models[index])
             )
-    # What was prepared in different forms is left out, and computed in each call.
-    shared = [v for v in prepared if all(form(p.get(v)) == form(prepared[v]) for _, p in children)]
-    trees = [(own, {value: ready[value] for value in shared}) for own, ready in children]
-    return QModel.tree_unflatten(program, jax.tree.map(lambda *x: jnp.stack(x), *trees))
+    each = (parts(model)[1] for model in models)
+    return with_constants(program, jax.tree.map(lambda *x: jnp.stack(x), *each))
 
 
 def _renumbered(qmodel: QModel) -> QModel:
     """With values numbered as they first appear, whichever way the model was made."""
-    (program, constants), numbers = parts(qmodel), dict[int, int]()
-
-    def number(values: Iterable[Any]) -> tuple[Any, ...]:
-        return tuple(v if v is None else numbers.setdefault(v, len(numbers)) for v in values)
-
-    def renumber(item: Any) -> Any:
-        if not isinstance(item, Graph):
-            return tuple(map(renumber, item)) if type(item) is tuple else item
-        inputs, nodes = number(item.inputs), []
-        for node in item.nodes:
-            options = {name: renumber(node.options[name]) for name in sorted(node.options)}
-            places = {"inputs": number(node.inputs), "outputs": number(node.outputs)}
-            nodes.append(node.replace(options=options, **places))
-        return Graph(inputs, tuple(nodes), number(item.outputs))
-
-    graph, gains = renumber(program.graph), tuple((n, number([v])[0]) for n, v in program.gains)
-    held = {numbers[value]: content for value, content in constants.items()}
-    return QModel(dataclasses.replace(program, graph=graph, gains=gains), held)
+    (program, constants), numbers = parts(qmodel), itertools.count()
+    number = functools.cache(lambda _: next(numbers))
+    graph, gains = program.graph.renumbered(number), tuple((n, number(v)) for n, v in program.gains)
+    held = {number(value): content for value, content in constants.items()}
+    return with_constants(dataclasses.replace(program, graph=graph, gains=gains), held)
 
 
 def _difference(a: QModel, b: QModel) -> str:

@@ -13,9 +13,9 @@ from jqnn.core.qparams import QParams, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import ARRAY_OPS
-from jqnn.graph.ops.float_io import InputCoding, rescaled
+from jqnn.graph.ops.float_io import simulated
 from jqnn.graph.ops.integer import activation_of
-from jqnn.graph.run import Runner
+from jqnn.graph.run import Runner, at_step
 from jqnn.numerics.exact import as_float
 
 _SAME_VALUES = ("quantize", "dequantize", "requantize", "clip", "map")
@@ -50,22 +50,18 @@ class StraightThrough(Runner):
     """Gives the results that a `Runner` gives, each with the derivative of its op in floats."""
 
     def call(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
-        coding = node.options.get("codes")
-        if not (coding or node.op == "quantize" or any(isinstance(x, _Codes) for x in arguments)):
+        rounds = node.options.get("codes")
+        if not (rounds or node.op == "quantize" or any(isinstance(x, _Codes) for x in arguments)):
             return super().call(node, arguments)
         given = [x.q if isinstance(x, _Codes) else x for x in arguments]
         exact = super().call(node, lax.stop_gradient(given))
         if node.base in ("argmax", "argmin"):
             return exact
-        smooth = self._mixed(node, *arguments) if coding else self._in_floats(node, arguments)
+        if rounds:
+            smooth = [simulated(node.base, at_step(node, arguments), self.options(node), _passing)]
+        else:
+            smooth = self._in_floats(node, arguments)
         return list(map(_with_derivative, exact, smooth))
-
-    def _mixed(self, node: Node, x: Array, rows: Any, bias: Any, *rest: Any) -> list[Any]:
-        (shift, gain, span), is_conv = rest, node.base == "conv"
-        x, axes = rescaled(x, shift, gain), range(1, x.ndim) if is_conv else (-1,)
-        q = InputCoding(*node.options["codes"]).rounded(*lax.stop_gradient((x, span)), axes)
-        on_floats = node.replace(options={**node.options, "codes": None})
-        return super().call(on_floats, [_with_derivative(q, x).reals, rows, bias, *[None] * 3])
 
     def _in_floats(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
         reals = list(map(_reals, arguments))
@@ -86,6 +82,10 @@ class StraightThrough(Runner):
             options["activation"], options["dtype"]
         )
         return [function(y) if function else y]
+
+
+def _passing(q: QTensor, x: Array) -> Array:
+    return _with_derivative(q, x).reals
 
 
 def _reals(x: Any) -> Any:

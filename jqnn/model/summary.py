@@ -10,7 +10,8 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.signature import Signature
 from jqnn.model.layers import kernel_shape
-from jqnn.model.work import Call, input_dtype, steps
+from jqnn.model.work import Call, operand_dtypes, work_by_node
+from jqnn.ops.products.float_io import Parameters
 
 _MOST_FLOAT_ROWS = 20
 _OPS = {"map": "elementwise", "call": "linear_solve"}
@@ -110,11 +111,11 @@ def summarize(
     calls: Sequence[Call],
     constants: Mapping[int, Any],
     nbytes: int,
-    held: Mapping[str, Sequence[Any]],
+    held: Mapping[str, Mapping[str, Any]],
 ) -> Summary:
-    """`held` has each layer's weight first, then its bias and the like."""
+    """`held` has each layer's inputs by name: constants, and None for the others."""
     layers, float_ops, place = [], [], "at the start"
-    found = list(steps(graph, calls, constants, dict(signature.example)))
+    found = list(work_by_node(graph, calls, constants, dict(signature.example)))
     for (node, inputs, results), work, _ in found:
         if node.layer:
             layers.append(_layer(node, inputs, results, work.total, held[node.layer]))
@@ -143,12 +144,13 @@ def _narrowed(w: Any) -> int | None:
 
 
 def _layer(
-    node: Node, inputs: list[Any], results: list[Any], work: int, held: Sequence[Any]
+    node: Node, inputs: list[Any], results: list[Any], work: int, held: Mapping[str, Any]
 ) -> LayerSummary:
-    # A float layer in a loop may compute its weight there.
-    w = inputs[1] if held[0] is None else held[0]
-    dtypes = input_dtype(node, inputs), str(w.dtype), str(results[0].dtype)
-    parts = (t for t in (w, *held[1:]) if t is not None)
-    nbytes = sum(t.nbytes if hasattr(t, "nbytes") else t.size * t.dtype.itemsize for t in parts)
-    shape = kernel_shape(node, w.shape)
+    # An imported layer may compute its weight, and a product of two activations has none.
+    w = inputs[1] if held.get("weight") is None else held["weight"]
+    own = (held.get(name) for name in Parameters._fields[1:])
+    parts = [x for x in (w if "weight" in held else None, *own) if x is not None]
+    nbytes = sum(x.nbytes if hasattr(x, "nbytes") else x.size * x.dtype.itemsize for x in parts)
+    shape = kernel_shape(node, w.shape) if "weight" in held else ()
+    dtypes = *operand_dtypes(node, inputs), str(results[0].dtype)
     return LayerSummary(node.layer, node.base, shape, *dtypes, _narrowed(w), nbytes, work)

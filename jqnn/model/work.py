@@ -16,7 +16,7 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.jaxpr.work import products
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.ops.special import LINEAR_ALGEBRA
-from jqnn.graph.run import FOREIGN, Runner, kind
+from jqnn.graph.run import FOREIGN, Runner, kind, steps_of
 from jqnn.model.layers import kernel_shape
 
 # Ops whose products only their jaxpr shows.
@@ -39,15 +39,15 @@ class Work(NamedTuple):
         return cls(sum(n for n, _ in parts), sum(n for n, is_integer in parts if is_integer))
 
 
-class Step(NamedTuple):
+class NodeWork(NamedTuple):
     call: Call
     work: Work  # of all the times that it runs
     is_open: bool  # whether a loop around it has a length that only data can tell
 
 
-def steps(
+def work_by_node(
     graph: Graph, calls: Sequence[Call], constants: Mapping[int, Any], sizes: Sizes
-) -> Iterator[Step]:
+) -> Iterator[NodeWork]:
     """Each node that has run, inside loops and branches too. Each branch counts once."""
     by_node, runner = {id(call[0]): call for call in calls}, Runner(constants, sizes)
     types = {
@@ -68,10 +68,10 @@ def steps(
         work = _contraction(node, inputs, results)
         return [(work, _is_on_integers(node, inputs))] if work else []
 
-    def within(graph: Graph, times: int, is_open: bool) -> Iterator[Step]:
+    def within(graph: Graph, times: int, is_open: bool) -> Iterator[NodeWork]:
         for node in (node for node in graph.nodes if id(node) in by_node):
             work = Work.of([(times * n, is_integer) for n, is_integer in parts(node, graph)])
-            yield Step(by_node[id(node)], work, is_open)
+            yield NodeWork(by_node[id(node)], work, is_open)
             if node.op in control.OPS:
                 trips = resolve(node.options.get("length", 1), sizes)
                 trips = _trips(node, graph, types, runner) if node.op == "while" else trips
@@ -119,23 +119,31 @@ def summed_product(
     return None
 
 
-def input_dtype(node: Node, inputs: list[Any]) -> str:
-    return str((node.options.get("codes") or [inputs[0].dtype])[0])
+def operand_dtypes(node: Node, inputs: list[Any]) -> tuple[str, str]:
+    """The types in which a product's two operands are multiplied."""
+
+    def dtype(x: Any) -> str:
+        if node.options.get("codes") and not isinstance(x, QTensor) and checks.is_float(x):
+            return node.options["codes"][0]
+        return "" if x is None else str(x.dtype)
+
+    return dtype(inputs[0]), dtype(inputs[1])
 
 
 def _contraction(node: Node, inputs: list[Any], results: list[Any]) -> int:
-    if node.base in ("conv", "linear"):
-        work = results[0].size * math.prod(kernel_shape(node, inputs[1].shape)[:-1])
+    if node.base == "conv":
+        shape = kernel_shape(node, inputs[1].shape)[len(steps_of(node)) : -1]
         # The zeros that a transposed convolution puts between its inputs are never multiplied.
-        return work // math.prod(node.options["geometry"][3] if node.base == "conv" else ())
+        return results[0].size * math.prod(shape) // math.prod(node.options["geometry"][3])
     if node.base == "dot":
         return results[0].size * math.prod(inputs[0].shape[a] for a in node.options["axes"][0][0])
-    return results[0].size * inputs[0].shape[-1] if node.op == "products" else 0
+    is_product = node.base in ("linear", "experts", "products")
+    return results[0].size * inputs[0].shape[-1] if is_product else 0
 
 
 def _is_on_integers(node: Node, inputs: list[Any]) -> bool:
-    if node.op.startswith("mixed."):
-        return "int" in input_dtype(node, inputs) and _is_integer(inputs[1])
+    if node.options.get("codes"):
+        return all("int" in dtype for dtype in operand_dtypes(node, inputs))
     return all(map(_is_integer, inputs[: 1 if node.op == "products" else 2]))
 
 
@@ -187,9 +195,5 @@ def _trips(node: Node, graph: Graph, types: Mapping[Any, Any], runner: Runner) -
 
 def _needed(graph: Graph, outputs: Sequence[int]) -> Graph:
     """The part of a graph that computes `outputs`, with only the inputs that it reads."""
-    live, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if live.intersection(node.outputs):
-            live.update(node.operands)
-            nodes.append(node)
-    return Graph(tuple(v for v in graph.inputs if v in live), tuple(nodes[::-1]), tuple(outputs))
+    part = graph.giving(outputs).pruned()
+    return Graph(tuple(v for v in graph.inputs if part.readers.get(v)), part.nodes, part.outputs)

@@ -13,7 +13,7 @@ from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
-from jqnn.ops.functions import Activation, Ending, integer_target
+from jqnn.ops.functions import Activation, OutputStage, integer_target
 
 
 class PreparedAdd(NamedTuple):
@@ -30,7 +30,7 @@ def add(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """`activation(a + b)`."""
-    return combine("add", a, b, Ending.of(activation, out_qparams, numerics))
+    return combine("add", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
 def subtract(
@@ -42,7 +42,7 @@ def subtract(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """`activation(a - b)`."""
-    return combine("sub", a, b, Ending.of(activation, out_qparams, numerics))
+    return combine("sub", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
 def multiply(
@@ -54,24 +54,24 @@ def multiply(
     numerics: str = "onnx",
 ) -> QTensor | Array:
     """`activation(a * b)`."""
-    return combine("mul", a, b, Ending.of(activation, out_qparams, numerics))
+    return combine("mul", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
 def combine(
-    op: str, a: QTensor, b: QTensor, ending: Ending, prepared: PreparedAdd | None = None
+    op: str, a: QTensor, b: QTensor, stage: OutputStage, prepared: PreparedAdd | None = None
 ) -> QTensor | Array:
     a, b = narrow_codes("a", a, 16), narrow_codes("b", b, 16)
-    if prepared is not None and ending.out_qparams is not None:
-        return QTensor(_add(a.values, b.values, prepared), ending.out_qparams)
+    if prepared is not None and stage.out_qparams is not None:
+        return QTensor(_add(a.values, b.values, prepared), stage.out_qparams)
     on_reals, on_codes = _OPS[op]
-    shape, on_levels = common_shape(a, b), has_levels(a.qparams, b.qparams, ending.out_qparams)
-    out = None if on_levels else output_grid(ending.out_qparams, shape)
-    target = integer_target(out, ending.function, ending.numerics)
+    shape, on_levels = common_shape(a, b), has_levels(a.qparams, b.qparams, stage.out_qparams)
+    out = None if on_levels else output_grid(stage.out_qparams, shape)
+    target = integer_target(out, stage.function, stage.numerics)
     overflows = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
-    if ending.out_qparams is None or target is None or overflows:
-        return ending.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
-    require_rescalable([a.qparams, b.qparams], ending.out_qparams, adds=op != "mul")
-    return QTensor(_codes(on_codes, a, b, target, ending.numerics), ending.out_qparams)
+    if stage.out_qparams is None or target is None or overflows:
+        return stage.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
+    require_rescalable([a.qparams, b.qparams], stage.out_qparams, adds=op != "mul")
+    return QTensor(_codes(on_codes, a, b, target, stage.numerics), stage.out_qparams)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -112,7 +112,7 @@ def finish_reals(
     return to_codes(checks.real_array("the function's result", result), target, numerics)
 
 
-class Ending(NamedTuple):
+class OutputStage(NamedTuple):
     """What an op does with its exact result."""
 
     function: Function | None
@@ -120,9 +120,12 @@ class Ending(NamedTuple):
     numerics: Numerics
     within_step: bool = False  # keep a float bias exact wherever rounding it could cost a step
     keeps_sums: bool = False  # give a contraction's int32 sums as they are
+    trusts_weights: bool = False  # traced ones were checked for overflow while they were concrete
 
     @classmethod
-    def of(cls, activation: Activation, out_qparams: QParams | None, numerics: str) -> "Ending":
+    def of(
+        cls, activation: Activation, out_qparams: QParams | None, numerics: str
+    ) -> "OutputStage":
         return cls(resolve(activation), out_qparams, runtime(numerics))
 
     @property

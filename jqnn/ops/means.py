@@ -12,7 +12,7 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import written
+from jqnn.kernels.lanes import materialized
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Grid, Numerics
 from jqnn.numerics.exact import as_float, product, ratio
@@ -102,7 +102,7 @@ def from_sums(
     numerics: Numerics,
 ) -> QTensor | Array:
     """`total(values) / count`, where `source` is the grid of each sum's terms."""
-    steps = grid(q.qparams, q.shape).steps(written(q.values))
+    steps = grid(q.qparams, q.shape).steps(materialized(q.values))
     sums = total(steps)
     is_symbolic = not isinstance(q.size, int)
     # A float sum is near enough to tell how often int32 has wrapped.

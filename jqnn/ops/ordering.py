@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
-from jqnn.core.primitives import marked
+from jqnn.core.primitives import as_primitive
 from jqnn.core.qtensor import QTensor, comparable, zero_codes
 from jqnn.kernels.order import order
 from jqnn.ops.arguments import varies
@@ -101,7 +101,7 @@ def ranked(q: QTensor | Array, k: int | None, axis: int, largest: bool) -> tuple
         indices = _indices(_keys(q, [axis]), k, axis, largest)
         return take_along_axis(q, indices, axis), indices
     options: dict[str, Any] = {"k": k, "axis": axis % q.ndim - q.ndim, "largest": largest}
-    values, indices = marked("rank", _ranked_array, q, broadcasts=True, **options)
+    values, indices = as_primitive("rank", _ranked_array, q, broadcasts=True, **options)
     return values, indices
 
 

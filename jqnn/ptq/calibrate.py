@@ -8,21 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jqnn._util import warn
+from jqnn._util import digest, warn
 from jqnn.calibration.observers import MinMax, Range
-from jqnn.data.batches import arguments, example_count
+from jqnn.core.qparams import QParams
+from jqnn.frontend.batches import arguments, example_count
 from jqnn.frontend.shapes import Tracer
 from jqnn.frontend.trace import Traced
-from jqnn.lowering.placement import Coding
-from jqnn.model.entries import digest
 from jqnn.ptq import diagnose
 from jqnn.ptq.distributed import Peers, Shards
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.look_ups import LookUps
-from jqnn.ptq.mixed_plan import needs_data
-from jqnn.ptq.plan import Plan, Planner, Purpose, compensated_layers
-from jqnn.ptq.statistics import Needs, Probe, Statistics
+from jqnn.ptq.plan import Plan, Planner, Purpose
+from jqnn.ptq.statistics import Collector, Needs, Statistics
 from jqnn.spec.recipe import Recipe
+from jqnn.spec.specs import Spec
 from jqnn.storage.file import require_savable
 
 
@@ -33,12 +32,15 @@ class Calibration(NamedTuple):
     statistics: Statistics
     samples: list[list[Any]]  # some of the graph's inputs, if the recipe's rounding needs them
 
-    def range(self, value: int, coding: Coding) -> Range:
+    def range(self, value: int, spec: Spec) -> Range:
         """What an observed tensor has to cover."""
         origins = enumerate(self.plan.placement.measured.values())
-        found = (self.statistics.range(at, coding) for at, origin in origins if origin == value)
+        found = (self.statistics.range(at, spec) for at, origin in origins if origin == value)
         low, high = functools.reduce(MinMax().merge, found)
-        return Range(low * np.float32(coding.ranging.clip), high * np.float32(coding.ranging.clip))
+        return Range(low * np.float32(spec.clip), high * np.float32(spec.clip))
+
+    def qparams(self, value: int, spec: Spec) -> QParams:
+        return self.range(value, spec).qparams(spec.dtype, symmetric=spec.symmetric, bits=spec.bits)
 
 
 class _OtherSteps(ValueError):
@@ -84,12 +86,12 @@ class Calibrator:
                 self._main = None  # the wider trace takes the earlier batches too
                 return self(batches, inputs, peers)
             current.look_ups.require_within_tables(index, args)
-            for place, probe in enumerate(current.probes):
-                new = probe(index, args, shards.devices)
+            for place, collector in enumerate(current.collectors):
+                new = collector(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
-            if current is self._main and any(map(keeps_samples, current.plans)):
+            if current is self._main and any(plan.sampled for plan in current.plans):
                 for reservoir in samples.values():
-                    reservoir.add(current.probes[0].pieces(args))
+                    reservoir.add(current.collectors[0].pieces(args))
         if self._main is None or not found:
             raise ValueError(
                 "batches is empty: calibration needs at least one batch of typical inputs"
@@ -167,12 +169,8 @@ class Calibrator:
             diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
 
 
-def keeps_samples(plan: Plan) -> bool:
-    return bool(compensated_layers(plan)) or any(needs_data(plan.settings[n]) for n in plan.mixed)
-
-
 class _Stage:
-    """The plans for one trace, and a probe for each set of tensors that some of them measure."""
+    """The plans for one trace, and a collector for each set of tensors that they measure."""
 
     def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
         self.traced, planner = traced, Planner(traced, purpose)
@@ -186,21 +184,19 @@ class _Stage:
             plan.requantize(requantized)
             groups.setdefault(_measures(plan), []).append(plan)
         self.places = [list(groups).index(_measures(plan)) for plan in self.plans]
-        self.probes = [
-            Probe(plans[0].traced, tensors, _needs(plans, tracks))
+        self.collectors = [
+            Collector(plans[0].traced, tensors, _needs(plans, tracks))
             for (_, tensors), plans in groups.items()
         ]
-        self.labels = [probe.labels for probe in self.probes]
+        self.labels = [collector.labels for collector in self.collectors]
 
 
 def _subject(stage: _Stage) -> dict[str, Any]:
     """What processes must agree on, for their statistics to mean the same."""
-    first = stage.plans[0]
-    weights = [first.floats(layer)[0] for layer in first.layers.values()]
-    weights += [site.weight for site in first.mixed.values()]
+    weights = [site.weight for site in stage.plans[0].sites.values() if site.weight is not None]
     return {
         "recipe": [plan.recipe.to_yaml() for plan in stage.plans],
-        "model": [stage.labels, [list(plan.settings) for plan in stage.plans]],
+        "model": [stage.labels, [list(plan.specs) for plan in stage.plans]],
         "weights": [digest(weight)[-1] for weight in weights],
     }
 
@@ -214,13 +210,16 @@ def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
     for plan in plans:
         placement = plan.placement
         asked = map(placement.input_of, plan.layers.values())
-        for origin, coding in (*placement.observed.items(), *asked):
-            ranging = coding.ranging
-            if ranging.observer in ("mse", "percentile"):
+        for origin, spec in (*placement.observed.items(), *asked):
+            if spec.observer in ("mse", "percentile"):
                 histograms.update(v for v, own in placement.measured.items() if own == origin)
-            if ranging.observer == "moving_average" or tracks:
-                momentums.add(ranging.momentum)
-        input_sums.update(name for name in plan.layers if plan.settings[name].correct_bias)
+            if spec.observer == "moving_average" or tracks:
+                momentums.add(spec.momentum)
+        input_sums.update(
+            name
+            for name in plan.layers
+            if plan.specs[name].correct_bias and name not in plan.sampled
+        )
     return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
 
 

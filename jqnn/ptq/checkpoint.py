@@ -1,6 +1,5 @@
 """Quantizing a checkpoint's tensors one slab at a time, without the model."""
 
-import dataclasses
 import math
 import os
 import re
@@ -22,21 +21,13 @@ from jqnn._util import (
     warn,
     writable_file,
 )
-from jqnn.calibration.coding import WeightCoding, coded_slabs, joined, slab_spans
+from jqnn.calibration.weights import joined, quantized_slabs, slab_spans
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.ptq.effects import IDLE, Place, refuse, unread_by_weights
-from jqnn.spec.recipe import (
-    DEFAULTS,
-    Recipe,
-    Roles,
-    Rule,
-    as_recipe,
-    dotted,
-    layer_settings,
-    sections,
-    weight_coding,
-)
+from jqnn.spec.effects import DEFAULTS, Reader, Unread, ignored, refuse, unread_by_weights
+from jqnn.spec.recipe import Recipe, Rule, as_recipe
+from jqnn.spec.rules import Roles, layer_specs
+from jqnn.spec.specs import LayerSpec, Spec
 from jqnn.storage import checkpoint_files as files
 from jqnn.storage.checkpoint_files import Rows, Stored
 from jqnn.storage.file import loading, require_version
@@ -90,11 +81,9 @@ def quantize_checkpoint(
     """
     if checks.integer("out_axis", out_axis) not in (0, -1):
         raise ValueError(f"out_axis must be 0 (PyTorch's layout) or -1 (Flax's), got {out_axis}")
-    (tensors, parts), target = files.read_source(source), writable_file(destination)
-    if target.exists() and any(map(target.samefile, parts)):
-        raise ValueError(f"destination={str(destination)!r} is a part of the source")
-    if isinstance(recipe, str | os.PathLike):
-        require_other_file("destination", destination, [Path(recipe)])
+    (tensors, parts), _ = files.read_source(source), writable_file(destination)
+    recipes = [Path(recipe)] if isinstance(recipe, str | os.PathLike) else []
+    require_other_file("destination", destination, [*parts, *recipes])
     suffix = Path(destination).suffix.lower()
     if suffix not in (".safetensors", ".jqnn") and names_format(destination):
         raise ValueError(
@@ -104,8 +93,8 @@ def quantize_checkpoint(
     weights = {name: tensor for name, tensor in tensors.items() if _is_weight(tensor)}
     tables = _tables(weights, embeddings)
     jobs = {
-        name: _job(tensors[name], coding, 0 if name in tables else out_axis)
-        for name, coding in _codings(as_recipe(recipe), tensors, weights, tables).items()
+        name: _job(tensors[name], spec, 0 if name in tables else out_axis)
+        for name, spec in _specs(as_recipe(recipe), tensors, weights, tables).items()
     }
     if not jobs:
         warn(f"nothing was quantized: the recipe covers no float matrix of {str(source)!r}")
@@ -157,10 +146,10 @@ def _tables(weights: Mapping[str, Stored], patterns: Sequence[str] | None) -> li
     return found
 
 
-def _codings(
+def _specs(
     recipe: Recipe, tensors: Mapping[str, Stored], weights: Mapping[str, Stored], tables: list[str]
-) -> dict[str, WeightCoding]:
-    """How each weight that is not skipped is coded."""
+) -> dict[str, Spec]:
+    """The spec of each weight that is not skipped."""
     for index, rule in enumerate(recipe.rules):
         if rule.match in (":first", ":last"):
             raise ValueError(
@@ -174,9 +163,9 @@ def _codings(
     rules = tuple(_DottedRule(**msgspec.structs.asdict(rule)) for rule in recipe.rules)
     roles = Roles(list(tensors), [name for name in tables if name not in heads], heads)
     with_dots = msgspec.structs.replace(recipe, rules=rules)
-    settings = layer_settings(with_dots, roles)
+    settings = layer_specs(with_dots, roles)
 
-    codings = {}
+    found = {}
     for name in (name for name in weights if not settings[name].skip):
         own = settings[name]
         asked = {
@@ -189,46 +178,29 @@ def _codings(
                 f"the recipe gives tensor {name!r} {' and '.join(filter(asked.get, asked))}, which "
                 "needs the model and data. Use jqnn.quantize_model, or a recipe such as 'w4'"
             )
-        codings[name] = weight_coding(own)
+        found[name] = own.weights
+
+    def unread(name: str, spec: LayerSpec) -> Unread:
+        yield [k for k in DEFAULTS if not k.startswith("weights.") or "learn" in k], _ONLY_WEIGHTS
+        if spec.skip or name not in weights:
+            yield DEFAULTS, "it fits no float matrix or kernel that is quantized"
+        yield from unread_by_weights(spec.weights)
+
     if weights:
-        refuse(recipe, _ignored(with_dots, roles, weights))
-    return codings
-
-
-def _ignored(recipe: Recipe, roles: Roles, weights: Mapping[str, Stored]) -> dict[Place, str]:
-    """The settings that rounding weights alone would pass over, each with the reason."""
-    found, usual, steps = {}, dotted(DEFAULTS), list(sections(recipe, roles))
-    for key in ("numerics", "fuse_activations", "samples"):
-        if (value := getattr(recipe, key)) != getattr(Recipe(), key):
-            found[Place(None, key)] = f"{value!r} has no effect: {_ONLY_WEIGHTS}"
-    for index, (section, names, settings) in enumerate(steps):
-        stages = [(name, each[name]) for name in names for each in (steps[-1][2], settings)]
-        for key, value in dotted(section).items():
-            if key == "skip" or IDLE.get(key) == value or (index == 0 and usual.get(key) == value):
-                continue
-            reasons = [_why_unread(key, name in weights, own) for name, own in stages]
-            if reasons and all(reasons):
-                found[Place(index, key)] = f"{value!r} has no effect: {reasons[0]}"
+        own_keys = dict.fromkeys(("numerics", "fuse_activations", "samples"), _ONLY_WEIGHTS)
+        refuse(recipe, ignored([Reader(roles, unread, own_keys)], with_dots))
     return found
 
 
-def _why_unread(key: str, is_weight: bool, settings: Any) -> str:
-    if not key.startswith("weights.") or key == "weights.learn":
-        return _ONLY_WEIGHTS
-    if settings.skip or not is_weight:
-        return "it fits no float matrix or kernel that is quantized"
-    return next((why for keys, why in unread_by_weights(settings.weights) if key in keys), "")
-
-
-def _job(tensor: Stored, coding: WeightCoding, out_axis: int) -> tuple[Rows, WeightCoding]:
+def _job(tensor: Stored, spec: Spec, out_axis: int) -> tuple[Rows, Spec]:
     """Blocks run along the input channels alone, so that `QParams` can hold them in any rank."""
     rank = len(tensor.shape)
-    if coding.granularity == "block":
+    if spec.block:
         in_axis = 1 if out_axis == 0 else rank - 2
         if rank == 2 or tensor.shape[in_axis] >= _LEAST_BLOCK:
-            return Rows(tensor, in_axis, in_axis + 1), coding
-        coding = dataclasses.replace(coding, granularity="channel")
-    return (Rows(tensor, 1, rank) if out_axis == 0 else Rows(tensor, 0, rank - 1)), coding
+            return Rows(tensor, in_axis, in_axis + 1), spec
+        spec = spec.replace(granularity="channel", block_size=0)
+    return (Rows(tensor, 1, rank) if out_axis == 0 else Rows(tensor, 0, rank - 1)), spec
 
 
 def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, Any]]) -> int:
@@ -241,10 +213,10 @@ def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, A
     return room
 
 
-def _write_slabs(writer: files.Writer, name: str, rows: Rows, coding: WeightCoding) -> _Entry:
+def _write_slabs(writer: files.Writer, name: str, rows: Rows, spec: Spec) -> _Entry:
     entry = _Entry(rows.tensor.shape, rows.first, rows.end)
     try:
-        for index, slab in enumerate(coded_slabs(rows, coding)):
+        for index, slab in enumerate(quantized_slabs(rows, spec)):
             leaves: Tensors = {}
             entry.slabs.append(encode_constant(f"{name}/{index}", slab, leaves))
             for key, leaf in leaves.items():

@@ -15,7 +15,6 @@ from jqnn.frontend.trace import Traced
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import group_count, tied_tables
-from jqnn.model.qmodel import QModel
 
 _MOST_ROUNDS, _SETTLED = 50, 1e-3
 # A channel with no weights to speak of still has a bias, which a large gain would blow up.
@@ -29,7 +28,8 @@ def equalizing_gains(traced: Traced, names: Collection[str]) -> dict[str, np.nda
     pairs = [
         (layer, readers)
         for layer in graph.nodes
-        if layer.layer in names and (readers := _readers(layer, graph, traced.values))
+        if layer.layer in names and layer.op != "experts"
+        if (readers := _readers(layer, graph, traced.values))
         if all(reader.layer in names for reader in readers)
     ]
     layers = {node.layer: node for layer, readers in pairs for node in (layer, *readers)}
@@ -78,18 +78,12 @@ def rescaled(traced: Traced, gains: Mapping[str, np.ndarray]) -> Traced:
     return dataclasses.replace(traced, graph=graph, values=values)
 
 
-def like_quantized(traced: Traced, qmodel: QModel) -> Traced:
-    """The float model, with its channels in the units that they have in `qmodel`."""
-    layers = qmodel.layers.values()
-    return rescaled(traced, {x.name: np.asarray(x.gain) for x in layers if x.gain is not None})
-
-
 def _readers(layer: Node, graph: Graph, values: Values) -> list[Node]:
     """The layers that read `layer`'s channels, or none if anything else would notice a gain."""
     found, pending = [], [layer.output]
     while pending:
         for node in graph.readers[pending.pop()]:
-            if node is not None and node.layer:
+            if node is not None and node.layer and node.op != "experts":
                 found.append(node)
             elif node is not None and _keeps_gains(node, values):
                 pending.append(node.output)

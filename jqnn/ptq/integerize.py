@@ -19,7 +19,7 @@ from jqnn.graph.passes import simplify_regions
 from jqnn.graph.passes.regions import float_steps
 from jqnn.graph.run import Runner
 from jqnn.lowering import integerize as integer_pass
-from jqnn.lowering.dry_run import Trial
+from jqnn.lowering.dry_run import DryRun
 from jqnn.numerics import runtime
 
 _NO_FORM = (
@@ -97,11 +97,11 @@ def _run(closed: Any, arguments: list[Any], strict: bool, numerics: str) -> Sequ
     graph, captured, original = jaxpr.read_in_place(closed, values)
     inputs = [*captured, *map(jnp.asarray, arguments)]
     sizes = _symbolic_sizes(inputs)
-    trial = Trial(values, sizes)
+    dry_run = DryRun(values, sizes)
     graph = simplify_regions(graph, values)
-    graph = integer_pass.integerize(graph, values, trial, numerics, faithful=True)
+    graph = integer_pass.integerize(graph, values, dry_run, numerics, faithful=True)
     if strict:
-        _require_integers(graph, values, trial)
+        _require_integers(graph, values, dry_run)
     constants = on_device({v: values.constants[v] for v in graph.constants})
 
     @jax.custom_jvp
@@ -124,7 +124,7 @@ def _symbolic_sizes(arrays: Sequence[Any]) -> Sizes:
     }
 
 
-def _require_integers(graph: Graph, values: Values, trial: Trial) -> None:
+def _require_integers(graph: Graph, values: Values, dry_run: DryRun) -> None:
     # Rearranging the real result of an integer op computes nothing.
     steps = [node for node in float_steps(graph, values) if node.op not in ("reshape", "transpose")]
     if steps:
@@ -133,7 +133,7 @@ def _require_integers(graph: Graph, values: Values, trial: Trial) -> None:
             for node in steps
             for inner in (node.options["body"].nodes if node.op == "map" else [node])
         )
-        reasons = (trial.refusals.get(value) for node in steps for value in node.outputs)
+        reasons = (dry_run.refusals.get(value) for node in steps for value in node.outputs)
         reason = next(filter(None, reasons), _NO_FORM)
         raise ValueError(
             f"strict=True, but {', '.join(names)} would stay float between dequantize and "

@@ -1,54 +1,36 @@
-"""What a recipe means for one trace of a model: its layers, its codes, and how to assemble them."""
+"""What a recipe means for one trace of a model: each site's settings, and the model they give."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jqnn.calibration.weights import least_error_clip, weight_qparams
-from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.frontend.trace import Traced
 from jqnn.graph.ir import Node
-from jqnn.graph.passes.embeddings import is_lookup
-from jqnn.graph.passes.nested import Site, sites
-from jqnn.lowering.dry_run import Trial
+from jqnn.graph.passes.unroll import unrolled
+from jqnn.graph.run import inputs_of, steps_of
+from jqnn.graph.sites import Site, Sites, with_products
+from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import explain_floats
 from jqnn.lowering.integerize import integerize
+from jqnn.lowering.layers import FloatIO, insert_weights
 from jqnn.lowering.nans import carry_nans
-from jqnn.lowering.placement import Coding, insert_quantizers, place
-from jqnn.model.qmodel import Program
-from jqnn.ops.products.epilogue import SAFE_DEPTH, can_overflow
+from jqnn.lowering.placement import insert_quantizers, place, why_floats_pass
+from jqnn.model.qmodel import Program, QModel
+from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq import diagnose
 from jqnn.ptq.equalize import equalizing_gains, rescaled
-from jqnn.ptq.mixed_plan import Inventory, has_ranges, is_mixed
-from jqnn.spec.recipe import Recipe, layer_settings
+from jqnn.spec.recipe import Recipe
+from jqnn.spec.rules import layer_specs
+from jqnn.spec.specs import LayerSpec, Spec
 
 Purpose = Literal["model", "entry point", "training"]
 
 _SKIPPED = "the recipe skips it"
-_OBSERVERS = ("mse", "percentile", "moving_average", "minmax")  # from the narrowest, as a rule
-
-
-class Ranging(NamedTuple):
-    """How the range of an activation is found. Of two, the greater is likely the wider."""
-
-    clip: float
-    rank: int
-    percentile: float
-    momentum: float
-    learn: bool
-
-    @property
-    def observer(self) -> str:
-        return _OBSERVERS[self.rank]
-
-    def averaged(self) -> "Ranging":
-        return self._replace(clip=1.0, rank=_OBSERVERS.index("moving_average"))
 
 
 class Planner:
@@ -57,51 +39,117 @@ class Planner:
     def __init__(self, traced: Traced, purpose: Purpose = "model") -> None:
         self.traced, self.purpose = traced, purpose
         self.programs: dict[Any, Program] = {}
-        self.clips: dict[Any, Any] = {}
-        self.equalized = functools.cache(self._equalized)
-        inventory, constants = self.equalized(frozenset())[2], traced.values.constants
-        tables = {name: table.lookups[0] for name, table in inventory.tables.items()}
-        for name, (node, weight, *_) in (tables | inventory.layers).items():
-            if not all(
-                np.isfinite(x).all() for x in (weight, *(constants[v] for v in node.operands[2:]))
-            ):
+        self.last_fits: dict[Any, tuple[Any, Parameters]] = {}  # for each weight, without data
+        self.variant = functools.cache(self._variant)
+        self.sites = self.variant(frozenset(), frozenset())[2]
+        tables = {name: table.lookups[0] for name, table in self.sites.tables.items()}
+        for name, (node, weight, *_) in (tables | self.sites.layers).items():
+            held = weight, traced.values.constants.get(inputs_of(node).get("bias", -1))
+            if not all(np.isfinite(x).all() for x in held if x is not None):
                 raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
 
-    def _equalized(self, names: frozenset[str]) -> tuple[Traced, dict[str, np.ndarray], Inventory]:
-        gains = equalizing_gains(self.traced, names) if names else {}
-        traced = rescaled(self.traced, gains)
-        return traced, gains, Inventory(sites(traced.graph, traced.values), traced.values)
+    def _variant(
+        self, equalized: frozenset[str], steps: frozenset[int]
+    ) -> tuple[Traced, dict[str, np.ndarray], Sites]:
+        gains = equalizing_gains(self.traced, equalized) if equalized else {}
+        traced = without_scans(rescaled(self.traced, gains), steps)
+        return traced, gains, Sites(traced.graph, traced.values)
+
+
+def without_scans(traced: Traced, steps: frozenset[int]) -> Traced:
+    if not steps:
+        return traced
+    graph = unrolled(traced.graph, values := traced.values.copy(), steps)
+    values.constants = {value: values.constants[value] for value in graph.constants}
+    return dataclasses.replace(traced, graph=graph, values=values)
 
 
 class Plan:
+    """`specs` has an entry for each step of a site. Those of one site differ only in values."""
+
     def __init__(self, planner: Planner, recipe: Recipe) -> None:
-        self._planner, self.recipe, self.purpose = planner, recipe, planner.purpose
-        self.roles = planner.equalized(frozenset())[2].roles
-        self.settings = layer_settings(recipe, self.roles, planner.purpose != "entry point")
-        equalized = frozenset(n for n, s in self.settings.items() if s.equalize and not s.skip)
-        self.traced, self._gains, self._inventory = planner.equalized(equalized)
-        self.layers: dict[str, Node] = {}  # those whose input and result can be codes
-        self.mixed: dict[str, Site] = {}
+        self.planner, self.recipe, self.purpose = planner, recipe, planner.purpose
+        specs = layer_specs(recipe, planner.sites.roles, self.purpose != "entry point")
+        uneven = frozenset(
+            step
+            for site in planner.sites.layers.values()
+            if len({specs[use].structure for use in site.uses}) > 1
+            for step in steps_of(site.node)
+        )
+        equalized = frozenset(name for name, s in specs.items() if s.equalize and not s.skip)
+        self.traced, self._gains, self.all_sites = planner.variant(equalized, uneven)
+        self.roles = self.all_sites.roles
+        self.specs = layer_specs(recipe, self.roles, is_whole=False) if uneven else specs
+
+        self.sites: dict[str, Site] = {}  # those that are quantized
         self._skipped: dict[str, str] = {}
-        for name, site in self._inventory.layers.items():
-            table, shares = self._inventory.tables.get(name), planner.purpose == "entry point"
-            mixes = is_mixed(self.settings[name], site, table, shares)
-            if why := self._why_float(site, mixes):
-                self._skipped[name] = why
-            elif mixes:
-                self.mixed[name] = site
+        asked: dict[str, Spec] = {}
+        for name, site in self.all_sites.layers.items():
+            spec, table = self.spec(name), self.all_sites.tables.get(name)
+            why = why_floats_pass(site, spec, table, self.purpose == "entry point")
+            if site.weight is None and (
+                spec.skip or not spec.products or spec.activations.mode == "float"
+            ):
+                continue
+            if reason := self._why_float(site, why):
+                self._skipped[name] = reason
             else:
-                self.layers[name] = site.node
+                self.sites[name] = site
+                asked |= {} if why else {name: spec.activations}
         self.tables = {
             name: table
-            for name, table in self._inventory.tables.items()
-            if planner.purpose != "training"
-            and (name in self.mixed if table.head else not self.settings[name].skip)
+            for name, table in self.all_sites.tables.items()
+            if self.purpose != "training"
+            and (name in self.sites.keys() - asked.keys() if table.head else not specs[name].skip)
         }
-        codings = {name: _coding(self.settings[name].activations) for name in self.layers}
         fuse_all = recipe.fuse_activations == "all"
-        self.placement = place(self.traced.graph, self.traced.values, codings, fuse_all)
+        self.placement = place(self.traced.graph, self.traced.values, asked, fuse_all)
+        self.graph = with_products(self.traced.graph, self.sites)
         self.spare_nbytes = 0  # of parameters that the recipe by itself would not need
+
+    def spec(self, name: str) -> LayerSpec:
+        """That of a site's first step."""
+        return self.specs[next(iter(self.all_sites.layers[name].uses))]
+
+    @functools.cached_property
+    def layers(self) -> dict[str, Node]:
+        """The sites whose inputs placement rounds, so that calibration observes them."""
+        return {name: self.sites[name].node for name in self.placement.layers}
+
+    def on_samples(self, name: str, use: str) -> LayerSpec:
+        """A step's settings, less what the statistics of all the batches decide."""
+        spec = self.specs[use]
+        if self.sites[name].weight is None:
+            return LayerSpec(correct_bias=False, activations=spec.activations)
+        if name not in self.layers:
+            return spec
+        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
+        rounded = spec.activations.replace(mode="float")
+        return dataclasses.replace(spec, correct_bias=corrects, activations=rounded)
+
+    @functools.cached_property
+    def sampled(self) -> frozenset[str]:
+        """The steps of sites that are fitted on the recipe's `samples`."""
+        specs = {u: self.on_samples(n, u) for n, site in self.sites.items() for u in site.uses}
+        return frozenset(
+            u for u, s in specs.items() if s.fits_weights_to_data or s.has_static_input
+        )
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether the model is only as good as its calibration data."""
+        specs = (self.specs[use] for site in self.sites.values() for use in site.uses)
+        return any(spec.has_static_input or spec.weights.rounding == "gptq" for spec in specs)
+
+    @functools.cached_property
+    def equalized(self) -> frozenset[str]:
+        """The layers whose weights equalization has changed."""
+        before, after = self.planner.sites.layers, self.all_sites.layers
+        changed = (n for n, s in before.items() if not s.is_nested and s.node != after[n].node)
+        return frozenset(changed)
+
+    def bias(self, name: str) -> np.ndarray | None:
+        return self.traced.values.constants.get(inputs_of(self.sites[name].node).get("bias", -1))
 
     def requantize(self, names: frozenset[str]) -> None:
         """Give these layers an input quantizer of their own, whether they need it or not."""
@@ -112,124 +160,65 @@ class Plan:
         self.placement = dataclasses.replace(self.placement, requantized=names)
 
     def warn_of_floats(self) -> None:
-        explained = explain_floats(self.traced.graph, self.traced.values, self._skipped)
-        unasked = [name for name, why in self._skipped.items() if why != _SKIPPED]
-        values = self.traced.values
-        decided = {node.output for node in explained.walk() if is_lookup(node, values)}
-        for name, table in self._inventory.tables.items():
-            if name not in self.tables and not self.settings[name].skip:
-                decided.difference_update(site.node.output for site in table.lookups)
-        diagnose.warn_of_float_weights(
-            explained, values, unasked, {*decided, *self.placement.tables}
-        )
+        values, unasked = self.traced.values, [n for n, w in self._skipped.items() if w != _SKIPPED]
+        decided = {
+            site.node.output
+            for name, table in self.all_sites.tables.items()
+            if name in self.tables or self.specs[name].skip
+            for site in table.lookups
+        }
+        decided |= {*self.placement.tables, *self.all_sites.other_lookups}
+        explained = explain_floats(self.graph, values, self._skipped)
+        diagnose.warn_of_float_weights(explained, values, unasked, decided)
 
-    @functools.cached_property
-    def equalized(self) -> frozenset[str]:
-        """The layers whose weights equalization has changed."""
-        before = self._planner.equalized(frozenset())[2].layers
-        return frozenset(n for n, s in self._inventory.layers.items() if s.node != before[n].node)
-
-    @property
-    def has_ranges(self) -> bool:
-        """Whether the model is only as good as its calibration data."""
-        return bool(self.layers) or any(has_ranges(self.settings[name]) for name in self.mixed)
-
-    def floats(self, layer: Node) -> tuple[np.ndarray, np.ndarray | None]:
-        """A layer's weight and bias."""
-        constants = self.traced.values.constants
-        return constants[layer.operands[1]], constants.get(layer.inputs[2])  # type: ignore[arg-type]
-
-    def weight_coding(self, layer: Node) -> dict[str, Any]:
-        """The arguments of `weight_qparams` that the recipe sets, but for `clip`."""
-        settings = self.settings[layer.layer].weights
-        coding = {name: getattr(settings, name) for name in ("dtype", "bits", "symmetric")}
-        return {**coding, "per_channel": settings.granularity == "channel"}
-
-    def weight_clip(self, layer: Node) -> Any:
-        """The share of the weight's range that the recipe keeps, when rounding to nearest."""
-        settings, coding = self.settings[layer.layer].weights, self.weight_coding(layer)
-        if settings.observer == "minmax":
-            return np.float32(settings.clip)
-        weight, clips = self.floats(layer)[0], self._planner.clips
-        if (key := (id(weight), *coding.values())) not in clips:
-            clips[key] = np.asarray(least_error_clip(weight, **coding))
-        return clips[key] * np.float32(settings.clip)
-
-    def rounded(self, layer: Node, input_scale: Any, clip: Any) -> QTensor:
-        """A layer's weight, rounded to nearest."""
-        weight, bias = self.floats(layer)
-        qparams = weight_qparams(weight, bias, input_scale, clip=clip, **self.weight_coding(layer))
-        return quantize(weight, qparams, numerics=self.recipe.numerics)
-
-    def assemble(
-        self,
-        qparams_for: Callable[[int, Coding], QParams],
-        clip_for: Callable[[Node], Any],
-        bias_for: Callable[[Node, QParams, QTensor], QTensor | None],
-    ) -> tuple[Program, dict[int, Any]]:
-        """The integer program and its constants. Plans that differ only in values share one."""
-        values, numerics, held = self.traced.values.copy(), self.recipe.numerics, dict[Any, Any]()
-
-        def weights_for(layer: Node, input_qparams: QParams) -> tuple[QTensor, QTensor | None]:
-            weight = self.rounded(layer, input_qparams.scale, clip_for(layer))
-            leaves, form = jax.tree.flatten(weight.qparams)
-            key = (layer.operands[1], form, *(np.asarray(leaf).tobytes() for leaf in leaves))
-            weight = held.setdefault(key, weight)  # layers that share a weight share its codes
-            return weight, bias_for(layer, input_qparams, weight)
-
-        graph = insert_quantizers(
-            self.traced.graph,
-            values,
+    def lowered(
+        self, qparams_for: Callable[[int, Spec], QParams], fitted: Mapping[str, Parameters]
+    ) -> QModel:
+        """The model. Plans that differ only in values share one program."""
+        values, numerics, placement = (
+            self.traced.values.copy(),
+            self.recipe.numerics,
             self.placement,
-            functools.cache(qparams_for),
-            weights_for,
-            numerics,
+        )
+        graph = insert_quantizers(self.graph, values, placement, qparams_for, numerics)
+        graph = insert_weights(
+            graph,
+            values,
+            placement,
+            fitted,
+            lambda n: qparams_for(*placement.input_of(self.layers[n])),
         )
         gains = tuple((name, values.constant(gain)) for name, gain in self._gains.items())
-        rounding = tuple(n for n in self.mixed if self.settings[n].activations.mode == "static")
-        key = (graph, gains, tuple(self.mixed), rounding, jax.tree.structure(values.constants))
-        if key not in self._planner.programs:
-            trial = Trial(values, dict(self.traced.signature.example), compares_values=False)
+        float_io, names = FloatIO(values), [name for name in self.sites if name not in self.layers]
+        for name in names:
+            rounding = self.spec(name).activations.input_format(numerics)
+            float_io.add_layer(self.sites[name], fitted[name], rounding)
+        for name, table in self.tables.items():
+            float_io.add_table(name, table, fitted[name])
+        key = graph, gains, tuple(float_io.nodes.items()), jax.tree.structure(values.constants)
+        if key not in self.planner.programs:
+            dry_run = DryRun(values, dict(self.traced.signature.example), compares_values=False)
             # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
-            graph = integerize(graph, values, trial, "onnx-qdq" if numerics == "onnx" else numerics)
-            graph = explain_floats(graph, values, self._skipped | dict.fromkeys(self.mixed, ""))
-            graph = carry_nans(graph, values, rounding)
-            self._planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
-        return self._planner.programs[key], values.constants
-
-    def _why_float(self, site: Site, mixes: bool) -> str:
-        layer, weight = site.node, site.weight
-        if self.settings[layer.layer].skip:
-            return _SKIPPED
-        if weight.size == 0:
-            return "it has no weights"
-        if mixes and self._planner.purpose == "training":
-            if site.is_nested:
-                return "training does not reach into loops and branches"
-            raise ValueError(
-                f"the recipe makes {layer.layer!r} a mixed layer, which cannot be trained. Give "
-                "it static int8 activations, and int8 weights with as few bits as you need"
+            graph = integerize(
+                graph, values, dry_run, "onnx-qdq" if numerics == "onnx" else numerics
             )
-        if mixes:
+            graph = explain_floats(graph, values, self._skipped | dict.fromkeys(names, ""))
+            graph = carry_nans(graph, values, [n for n in names if self.spec(n).has_static_input])
+            self.planner.programs[key] = Program(
+                float_io.replace_in(graph), self.traced.signature, gains=gains
+            )
+        return QModel(self.planner.programs[key], values.constants)
+
+    def _why_float(self, site: Site, why_floats_pass: str) -> str:
+        if self.spec(site.node.layer).skip:
+            return _SKIPPED
+        if site.weight is not None and site.weight.size == 0:
+            return "it has no weights"
+        if self.purpose != "training" or not why_floats_pass:
             return ""
-        is_deep = weight.size > SAFE_DEPTH * weight.shape[-1]
-        if is_deep and can_overflow(self.rounded(layer, 1.0, self.weight_clip(layer))):
-            return "its sums could overflow int32"
-        return ""
-
-
-def compensated_layers(plan: Plan) -> list[str]:
-    """The layers with `rounding: gptq`. A weight that several share has no one input to suit."""
-    return [
-        name
-        for name, layer in plan.layers.items()
-        if plan.settings[name].weights.rounding == "gptq"
-        and len(plan.traced.graph.readers[layer.operands[1]]) == 1
-        and layer not in plan.placement.tables.values()
-    ]
-
-
-def _coding(settings: Any) -> Coding:
-    rank = _OBSERVERS.index(settings.observer)
-    ranging = Ranging(settings.clip, rank, settings.percentile, settings.momentum, settings.learn)
-    return Coding(settings.bits, not settings.symmetric, settings.dtype, ranging)
+        if why_floats_pass.startswith("the recipe") or site.weight is None:
+            raise ValueError(
+                f"layer {site.node.layer!r} cannot be trained, since {why_floats_pass}. Give it "
+                "static int8 activations, and integer weights for each channel or tensor"
+            )
+        return f"training leaves it out, since {why_floats_pass}"

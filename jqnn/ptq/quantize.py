@@ -1,30 +1,22 @@
-"""`quantize_model`: trace, calibrate, insert quantizers, integerize."""
+"""`quantize_model`: trace, plan, calibrate, fit, lower."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jqnn._util import PathLike, lookup
-from jqnn.calibration.bias import mean_error
-from jqnn.calibration.weights import quantize_bias
 from jqnn.core.checks import brief
-from jqnn.core.convert import dequantize
-from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
-from jqnn.graph.ir import Node
-from jqnn.lowering.placement import Coding
 from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import QModel
 from jqnn.ptq.calibrate import Calibration, Calibrator
-from jqnn.ptq.compensate import compensate
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.effects import require_effects
-from jqnn.ptq.mix import Fits, Mixer
+from jqnn.ptq.fitting import Fits, Fitter
 from jqnn.ptq.plan import Plan, Purpose
-from jqnn.spec.recipe import Recipe, as_recipe, layer_settings
+from jqnn.spec.recipe import Recipe, as_recipe
+from jqnn.spec.rules import Roles, layer_specs
 
 
 def quantize_model(
@@ -73,19 +65,19 @@ def _quantized(model: Any, variables: Any, recipe: Recipe, peers: Peers, **data:
     if not isinstance(model, Mapping) or callable(model):
         return build(calibrated(model, **data, purpose="model"))
     given = _by_entry(model, **data)
-    mixers, fits, plans = {}, Fits(), list[Plan]()
+    builders, fits, plans = {}, Fits(), list[Plan]()
     for name, arguments in given.items():
         try:
             calibration = calibrated(model[name], **arguments, purpose="entry point")
         except (TypeError, ValueError) as error:
             error.args = (f"entry point {name!r}: {error}",)
             raise
-        mixers[name] = _calibrated_mixer(calibration, fits)
+        builders[name] = _fitted(calibration, fits)
         plans.append(calibration.plan)
     # A rule has to fit a layer of one of them, and a setting has to have an effect in one.
-    layer_settings(recipe, [name for plan in plans for name in plan.settings])
+    layer_specs(recipe, Roles([name for plan in plans for name in plan.specs]))
     require_effects(plans)
-    return EntryPoints({name: mixer.model() for name, mixer in mixers.items()})
+    return EntryPoints({name: built() for name, built in builders.items()})
 
 
 def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str, Any]]:
@@ -106,26 +98,11 @@ def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str
 
 
 def build(calibration: Calibration) -> QModel:
-    return _calibrated_mixer(calibration, Fits()).model()
+    return _fitted(calibration, Fits())()
 
 
-def _calibrated_mixer(calibration: Calibration, fits: Fits) -> Mixer:
-    plan, input_qparams = calibration.plan, dict[str, QParams]()
-
-    def qparams_for(value: int, coding: Coding) -> QParams:
-        covered = calibration.range(value, coding)
-        return covered.qparams(coding.dtype, symmetric=not coding.asymmetric, bits=coding.bits)
-
-    def bias_for(layer: Node, qparams: QParams, weight: QTensor) -> QTensor | None:
-        (exact, bias), input_qparams[layer.layer] = plan.floats(layer), qparams
-        if plan.settings[layer.layer].correct_bias:
-            error = np.asarray(dequantize(weight)) - exact.astype(np.float32, copy=False)
-            shift = mean_error(error, calibration.statistics.input_sums[layer.layer])
-            bias = -shift if bias is None else bias - shift
-        return None if bias is None else quantize_bias(bias.astype(np.float32), qparams, weight)
-
-    program, constants = plan.assemble(qparams_for, plan.weight_clip, bias_for)
-    compensate(calibration, program, constants, input_qparams)
-    mixer = Mixer(plan, program, constants, fits)
-    mixer.calibrate(calibration.samples)
-    return mixer
+def _fitted(calibration: Calibration, fits: Fits) -> Callable[[], QModel]:
+    """Fits the layers. Tables wait for the result's call, since another model's head may be one."""
+    fitter, qparams_for = Fitter(calibration, fits), functools.cache(calibration.qparams)
+    fitter.fit_layers(qparams_for)
+    return lambda: calibration.plan.lowered(qparams_for, fitter.parameters())

@@ -14,13 +14,12 @@ from jax.sharding import PartitionSpec as P
 from jqnn.calibration import histogram
 from jqnn.calibration.bias import InputSums, sums_per_example
 from jqnn.calibration.observers import (
-    MSE,
     Averages,
     Distribution,
     MinMax,
     MovingAverage,
-    Percentile,
     Range,
+    observer_of,
 )
 from jqnn.frontend.trace import Traced
 from jqnn.graph.builder import on_device
@@ -28,10 +27,10 @@ from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import ACTIVATIONS, addend_before_relu
 from jqnn.graph.run import Runner
-from jqnn.lowering.placement import Coding
 from jqnn.model.chunks import can_split
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.convolution import Geometry
+from jqnn.spec.specs import Spec
 
 # A larger batch runs in pieces, since a model's tensors take many times the memory of its input.
 _MOST_INPUT_BYTES = 16_000_000
@@ -63,21 +62,17 @@ class Statistics(NamedTuple):
             {name: own.merge(later.input_sums[name]) for name, own in self.input_sums.items()},
         )
 
-    def range(self, position: int, coding: Coding) -> Range:
-        """What the observer of `coding` makes of one tensor."""
-        ranging = coding.ranging
-        is_averaged = ranging.observer == "moving_average"
-        ranges = self.averages[ranging.momentum].current if is_averaged else self.ranges
+    def range(self, position: int, spec: Spec) -> Range:
+        """What the observer of `spec` makes of one tensor."""
+        is_averaged = spec.observer == "moving_average"
+        ranges = self.averages[spec.momentum].current if is_averaged else self.ranges
         found = Range(*(np.asarray(ends)[position] for ends in ranges))  # type: ignore[arg-type]
-        if ranging.observer == "mse":
-            observer = MSE(coding.bits, not coding.asymmetric)
-            return observer.finish(Distribution(found, self.counts[position]))
-        if ranging.observer == "percentile":
-            return Percentile(ranging.percentile).finish(Distribution(found, self.counts[position]))
+        if spec.observer in ("mse", "percentile"):
+            return observer_of(spec).finish(Distribution(found, self.counts[position]))
         return found
 
 
-class Probe:
+class Collector:
     """A compiled function from one batch to the `Statistics` of `tensors`."""
 
     def __init__(self, traced: Traced, tensors: Sequence[int], needs: Needs) -> None:

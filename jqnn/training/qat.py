@@ -12,8 +12,9 @@ from jax import Array, lax
 from jqnn._layers.tensor import simulated
 from jqnn._util import PathLike
 from jqnn.calibration.observers import MinMax, Range
-from jqnn.calibration.weights import quantize_bias
+from jqnn.calibration.weights import chosen, observed_clip
 from jqnn.core import checks
+from jqnn.core.convert import quantize
 from jqnn.core.qparams import QParams
 from jqnn.frontend.shapes import Tracer
 from jqnn.frontend.trace import retrace
@@ -21,15 +22,16 @@ from jqnn.graph import jaxpr, trees
 from jqnn.graph.builder import Values, on_device
 from jqnn.graph.ir import Node
 from jqnn.graph.run import Runner
-from jqnn.lowering.placement import Coding
 from jqnn.model.qmodel import QModel
+from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, as_recipe
+from jqnn.spec.specs import Spec
+from jqnn.training.chains import Chains
 from jqnn.training.modes import Modes, modes
-from jqnn.training.paths import Strands
-from jqnn.training.quantizers import Taps, quantizer_names
+from jqnn.training.quantizers import Quantizers, quantizer_names
 from jqnn.training.simulate import FakeLayer, learned
 
 # Training does the work of these, and does it better.
@@ -83,28 +85,27 @@ class QAT:
         self._model, self._plan, self._names = model, plan, quantizer_names(plan)
         self._trained = len(jax.tree.leaves(model.params))
         graph, values, weights = original
-        strands = Strands(
+        chains = Chains(
             graph, values, graph.inputs, self._positions(weights), len(graph.outputs), {}
         )
-        self._anchors, self._taps = strands.names, Taps(plan, strands)
+        self._anchors, self._quantizers = chains.names, Quantizers(plan, chains)
         sizes = dict(plan.traced.signature.example)
         self._layers = {
-            name: FakeLayer(original, node, end, node.input not in strands.active, sizes)
-            for name, (node, end) in self._taps.folded.items()
+            name: FakeLayer(original, node, end, node.input not in chains.active, sizes)
+            for name, (node, end) in self._quantizers.folded.items()
         }
-        self._shares = {f"{name}/weight": plan.weight_clip(n) for name, n in plan.layers.items()}
-        clips = {
-            f"{name}/weight": jnp.zeros(
-                plan.floats(layer)[0].shape[-1:] * plan.weight_coding(layer)["per_channel"],
-                jnp.float32,
-            )
-            for name, layer in plan.layers.items()
-            if plan.settings[name].weights.learn and self._owner(name) == name
-        }
+        self._shares, clips = dict[str, Any](), {}
+        for name in plan.layers:
+            rows, spec = _rows(plan, name), plan.specs[name].weights
+            self._shares[f"{name}/weight"] = observed_clip(rows, spec) * np.float32(spec.clip)
+            if spec.learn and self._owner(name) == name:
+                clips[f"{name}/weight"] = jnp.zeros(
+                    () if spec.axis is None else len(rows), jnp.float32
+                )
         ranges = {}
-        for (value, coding), name in self._names.items():
-            self._shares[name], ranges[name] = _start(calibration, value, coding)
-            if coding.ranging.learn:
+        for (value, spec), name in self._names.items():
+            self._shares[name], ranges[name] = _start(calibration, value, spec)
+            if spec.learn:
                 clips[name] = jnp.zeros(2, jnp.float32)
         self.params = {"model": model.params, "clips": clips}
         key = jax.random.key_data(jax.random.key(seed))
@@ -140,19 +141,19 @@ class QAT:
         )
         names, qparams = quantizer_names(plan), self._qparams(params, state)
 
-        def qparams_for(value: int, coding: Coding) -> QParams:
-            own = qparams[names[value, coding]]
+        def qparams_for(value: int, spec: Spec) -> QParams:
+            own = qparams[names[value, spec]]
             zero_point = np.asarray(own.zero_point).round().astype(int)
             return QParams(own.scale, zero_point, own.dtype, bits=own.bits, narrow=own.narrow)
 
-        def bias_for(layer: Node, input_qparams: QParams, weight: Any) -> Any:
-            bias = plan.floats(layer)[1]
-            return None if bias is None else quantize_bias(bias, input_qparams, weight)
+        @functools.cache
+        def rounded(name: str) -> Any:
+            rows = _rows(plan, name)
+            own = chosen(rows, self._weight_spec(params, name))
+            return quantize(rows, own, numerics=plan.recipe.numerics)
 
-        def clip_for(layer: Node) -> Array:
-            return self._share(params, f"{self._owner(layer.layer)}/weight")
-
-        return QModel(*plan.assemble(qparams_for, clip_for, bias_for))
+        fitted = {n: Parameters(rounded(self._owner(n)), plan.bias(n)) for n in plan.layers}
+        return plan.lowered(functools.cache(qparams_for), fitted)
 
     def _apply(self, params: Any, state: Any, leaves: list[Any], train: bool) -> tuple[Any, Any]:
         plan, qparams, seen = self._plan, self._qparams(params, state), dict[str, Range]()
@@ -164,61 +165,58 @@ class QAT:
             results, changed = self._model.call(*held, key, train, *args)
             return results, changed if train else None
 
-        def quantize(name: str, x: Array) -> Array:
+        def fake_quantize(name: str, x: Array) -> Array:
             seen[name] = MinMax().update(seen.get(name, MinMax().init()), x)
             return simulated(x, qparams[name], plan.recipe.numerics)
 
         def run_layer(name: str, node: Node, *inputs: Any) -> Array:
-            layer, clip = plan.layers[name], self._share(params, f"{self._owner(name)}/weight")
-            given = (
-                weights,
-                qparams[self._names[plan.placement.input_of(layer)]],
-                plan.recipe.numerics,
-            )
-            return self._layers[name](node, inputs, *given, clip=clip, **plan.weight_coding(layer))
+            own = qparams[self._names[plan.placement.input_of(plan.layers[name])]]
+            spec = self._weight_spec(params, name)
+            return self._layers[name](node, inputs, weights, own, plan.recipe.numerics, spec)
 
         closed, shapes = jax.make_jaxpr(call, return_shape=True)(held, key, args)
         values = Values()
         graph = jaxpr.read(closed, [], values, keeps_gradients=True)
         data, results = graph.inputs[len(weights) + 1 :], len(jax.tree.leaves(shapes[0]))
-        strands = Strands(
-            graph, values, data, self._positions(graph.inputs), results, self._anchors
-        )
-        graph = self._taps.insert(strands, quantize, run_layer)
+        chains = Chains(graph, values, data, self._positions(graph.inputs), results, self._anchors)
+        graph = self._quantizers.insert(chains, fake_quantize, run_layer)
         outputs = Runner(on_device(values.constants), {}).run(graph, *weights, key, *leaves)
         outputs, changed = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         if not train:
             return outputs, None
         ranges = dict(state["ranges"])
-        for (_, coding), name in self._names.items():
+        for (_, spec), name in self._names.items():
             if name in seen:
-                ranges[name] += (1 - coding.ranging.momentum) * (
-                    _around_zero(seen[name]) - ranges[name]
-                )
+                ranges[name] += (1 - spec.momentum) * (_around_zero(seen[name]) - ranges[name])
         return outputs, {"model": changed, "ranges": ranges, "key": jax.random.key_data(next_key)}
 
     def _qparams(self, params: Any, state: Any) -> dict[str, QParams]:
         """Each activation's parameters, with gradients for its clips."""
-        by_coding: dict[Coding, list[str]] = {}
-        for (_, coding), name in self._names.items():
-            by_coding.setdefault(coding._replace(ranging=()), []).append(name)
+        by_spec: dict[Spec, list[str]] = {}
+        for (_, spec), name in self._names.items():
+            by_spec.setdefault(Spec(spec.dtype, spec.bits, spec.symmetric), []).append(name)
         found = {}
-        for coding, names in by_coding.items():  # together, they compile much faster
+        for spec, names in by_spec.items():  # together, they compile much faster
             extremes = lax.stop_gradient(jnp.stack([state["ranges"][name] for name in names]))
             low, high = (extremes * jnp.stack([self._share(params, name) for name in names])).T
-            own = learned(Range(low, high), coding)
+            own = learned(Range(low, high), spec)
             for index, name in enumerate(names):
                 leaves = own.scale[index], own.zero_point[index], own.dtype
-                found[name] = QParams(*leaves, bits=coding.bits, narrow=own.narrow)
+                found[name] = QParams(*leaves, bits=spec.bits, narrow=own.narrow)
         return found
 
     def _share(self, params: Any, name: str) -> Array:
         share, learned = jnp.asarray(self._shares[name]), params["clips"].get(name)
         return share if learned is None else share * jnp.exp(learned)
 
+    def _weight_spec(self, params: Any, name: str) -> Spec:
+        """With the range as training has it."""
+        share = self._share(params, f"{self._owner(name)}/weight")
+        return self._plan.specs[name].weights.replace(observer="minmax", clip=share)
+
     def _owner(self, name: str) -> str:
         """The first layer with the same weight and settings, whose clip serves them all."""
-        layers, settings = self._plan.layers, self._plan.settings
+        layers, settings = self._plan.layers, self._plan.specs
         own = layers[name].inputs[1], settings[name].weights
         return next(
             other for other, n in layers.items() if (n.inputs[1], settings[other].weights) == own
@@ -236,11 +234,16 @@ class QAT:
                 )
 
 
-def _start(calibration: Calibration, value: int, coding: Coding) -> tuple[Array, Array]:
+def _rows(plan: Plan, name: str) -> np.ndarray:
+    weight = plan.sites[name].weight
+    return weight.reshape(-1, weight.shape[-1]).T.astype(np.float32)
+
+
+def _start(calibration: Calibration, value: int, spec: Spec) -> tuple[Array, Array]:
     """The share of a batch's usual extremes that the observer keeps, and those extremes."""
     wanted, usual = (
         _around_zero(calibration.range(value, each))
-        for each in (coding, coding._replace(ranging=coding.ranging.averaged()))
+        for each in (spec, spec.replace(clip=1.0, observer="moving_average"))
     )
     agree = wanted * usual > 0
     share = jnp.clip(jnp.where(agree, wanted, 1) / jnp.where(agree, usual, 1), *_SHARE_LIMITS)

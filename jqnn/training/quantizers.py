@@ -11,23 +11,23 @@ from jqnn.graph.builder import Builder
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import CONTRACTIONS
 from jqnn.graph.run import FOREIGN
-from jqnn.lowering.placement import Coding
 from jqnn.ptq.plan import Plan
-from jqnn.training.paths import RESULT, Role, Step, Strands
+from jqnn.spec.specs import Spec
+from jqnn.training.chains import RESULT, Chains, Link, Role
 
 
-class Tap(NamedTuple):
-    """The quantizers on the strand that leads to one operand of an anchor."""
+class Insertion(NamedTuple):
+    """The quantizers on the chain that leads to one operand of an anchor."""
 
-    length: int  # how many affine steps the strand has
+    length: int  # how many affine steps the chain has
     quantizers: tuple[tuple[str, int], ...]  # in order, each with the affine steps after it
     is_needed: bool  # a result may be missing in another mode
 
 
-def quantizer_names(plan: Plan) -> dict[tuple[int, Coding], str]:
+def quantizer_names(plan: Plan) -> dict[tuple[int, Spec], str]:
     """Each quantizer is the input of a layer, or else an output of the layer before it."""
     placement, graph = plan.placement, plan.traced.graph
-    names: dict[tuple[int, Coding], str] = {}
+    names: dict[tuple[int, Spec], str] = {}
     for name, layer in plan.layers.items():
         names.setdefault(placement.input_of(layer), f"{name}/input")
     uses = Counter[str]()
@@ -39,38 +39,38 @@ def quantizer_names(plan: Plan) -> dict[tuple[int, Coding], str]:
     return names
 
 
-class Taps:
+class Quantizers:
     """A plan's quantizers and layers, by the names of the anchors of the model as it was traced."""
 
-    def __init__(self, plan: Plan, strands: Strands) -> None:
-        self._plan, self._strands = plan, strands
-        by_output = {node.output: name for name, node in strands.anchors.items() if node.outputs}
+    def __init__(self, plan: Plan, chains: Chains) -> None:
+        self._plan, self._chains = plan, chains
+        by_output = {node.output: name for name, node in chains.anchors.items() if node.outputs}
         self.layers: dict[int, str] = {}
         self.folded: dict[
             str, tuple[Node, int]
         ] = {}  # each contraction, and the end of its folding
         for name, layer in plan.layers.items():
             value = end = self._source(layer.output)
-            while (node := strands.graph.producers[value]).op not in CONTRACTIONS:
-                value = next(v for v in node.operands if v in strands.active)
+            while (node := chains.graph.producers[value]).op not in CONTRACTIONS:
+                value = next(v for v in node.operands if v in chains.active)
             if value in by_output:  # otherwise no result depends on the data through it
                 self.layers[by_output[value]], self.folded[name] = name, (node, end)
         for value, layer in plan.placement.tables.items():
             self.layers[by_output.get(self._source(value), -2)] = layer.layer
-        self._taps = self._find()
+        self._insertions = self._find()
 
     def insert(
         self,
-        strands: Strands,
+        chains: Chains,
         quantize: Callable[[str, Array], Array],
         run_layer: Callable[..., Array],
     ) -> Graph:
-        """The graph of `strands`, with `quantize(name, x)` and `run_layer(name, node, *inputs)`."""
-        for (name, _), tap in self._taps.items():
-            if tap.is_needed and name not in strands.anchors:
-                raise _mismatch(tap)
-        graph, values = strands.graph, strands.values
-        builder, names = Builder(values), {id(node): n for n, node in strands.anchors.items()}
+        """The graph of `chains`, with `quantize(name, x)` and `run_layer(name, node, *inputs)`."""
+        for (name, _), insertion in self._insertions.items():
+            if insertion.is_needed and name not in chains.anchors:
+                raise _mismatch(insertion)
+        graph, values = chains.graph, chains.values
+        builder, names = Builder(values), {id(node): n for n, node in chains.anchors.items()}
 
         @functools.cache
         def rounded(value: int, name: str) -> int:
@@ -78,18 +78,21 @@ class Taps:
             return builder.emit(FOREIGN, [value], values.types[value], **options)
 
         @functools.cache
-        def repeated(value: int, step: Step) -> int:
+        def repeated(value: int, step: Link) -> int:
             outputs = tuple(values.new(*values.types[v]) for v in step.node.outputs)
             inputs = tuple(value if v == step.input else v for v in step.node.inputs)
             builder.add(step.node.replace(inputs=inputs, outputs=outputs))
             return outputs[step.node.outputs.index(step.output)]
 
         def operand(node: Node, index: int) -> Any:
-            tap, value = self._taps.get((names.get(id(node), -1), index)), node.inputs[index]
-            if tap is None or value is None:
+            insertion, value = (
+                self._insertions.get((names.get(id(node), -1), index)),
+                node.inputs[index],
+            )
+            if insertion is None or value is None:
                 return value
-            steps = strands.strand(value)
-            places = _places(steps, tap, strands)
+            steps = chains.chain(value)
+            places = _places(steps, insertion, chains)
             value = steps[places[0][1] - 1].input if places[0][1] else value
             for at in reversed(range(places[0][1] + 1)):
                 for name in (name for name, place in places if place == at):
@@ -103,17 +106,17 @@ class Taps:
                 options = _calling(functools.partial(run_layer, layer, node))
                 changed = changed.replace(op=FOREIGN, options=options)
             builder.add(changed)
-        results = [operand(node, 0) for node in strands.results]
+        results = [operand(node, 0) for node in chains.results]
         return builder.finish(graph.inputs, [*results, *graph.outputs[len(results) :]])
 
-    def _find(self) -> dict[tuple[int, int], Tap]:
-        plan, placement, strands = self._plan, self._plan.placement, self._strands
+    def _find(self) -> dict[tuple[int, int], Insertion]:
+        plan, placement, chains = self._plan, self._plan.placement, self._chains
         names, on_codes = quantizer_names(plan), self._on_codes()
-        observed = {self._source(v): (v, coding) for v, coding in placement.observed.items()}
-        taps = {}
-        for name, anchor in strands.anchors.items():
+        observed = {self._source(v): (v, spec) for v, spec in placement.observed.items()}
+        insertions = {}
+        for name, anchor in chains.anchors.items():
             for index, value in enumerate(anchor.inputs):
-                if value not in strands.active:
+                if value not in chains.active:
                     continue
                 found, depth = [], 0
                 layer = self.layers.get(name, "")
@@ -121,7 +124,7 @@ class Taps:
                     found.append((names[placement.input_of(plan.layers[layer])], 0))
                 # A tensor that was computed in floats is rounded only for readers of codes.
                 reads_codes = bool(on_codes.intersection(anchor.outputs))
-                for step in (*strands.strand(value), None):
+                for step in (*chains.chain(value), None):
                     key = observed.get(value)
                     if key is not None and (reads_codes or key[0] in placement.integer):
                         found.append((names[key], depth))
@@ -129,8 +132,10 @@ class Taps:
                         reads_codes |= value in on_codes
                         value, depth = step.input, depth + (step.role is Role.AFFINE)
                 if found:
-                    taps[name, index] = Tap(depth, tuple(found[::-1]), anchor.op != RESULT)
-        return taps
+                    insertions[name, index] = Insertion(
+                        depth, tuple(found[::-1]), anchor.op != RESULT
+                    )
+        return insertions
 
     def _on_codes(self) -> set[int]:
         """The traced values that the plan's integer nodes compute on their way."""
@@ -143,8 +148,8 @@ class Taps:
                 )
                 while pending:
                     value = pending.pop()
-                    producer = self._strands.graph.producers.get(value)
-                    if producer and value in self._strands.active and value not in found | stops:
+                    producer = self._chains.graph.producers.get(value)
+                    if producer and value in self._chains.active and value not in found | stops:
                         found.add(value)
                         pending += producer.operands
         return found
@@ -152,7 +157,7 @@ class Taps:
     def _source(self, value: int) -> int:
         """The traced value with the numbers of one of the plan's values."""
         graph, sources = self._plan.traced.graph, self._plan.traced.values.sources
-        while (source := sources.get(value, value)) not in self._strands.active:
+        while (source := sources.get(value, value)) not in self._chains.active:
             node = graph.producers.get(value)
             if node is None or node.op not in ("reshape", "transpose"):
                 break
@@ -164,7 +169,7 @@ def _calling(function: Callable[..., Array]) -> dict[str, Any]:
     return {"call": lambda inputs, _: [function(*inputs)], "params": ()}
 
 
-def _places(steps: list[Step], tap: Tap, strands: Strands) -> list[tuple[str, int]]:
+def _places(steps: list[Link], insertion: Insertion, chains: Chains) -> list[tuple[str, int]]:
     """How many of `steps` follow each quantizer: as few as can be, but any dropout."""
     roles = [step.role for step in steps]
     # Dropout also divides by the share that it keeps, just before or after it drops.
@@ -175,16 +180,16 @@ def _places(steps: list[Step], tap: Tap, strands: Strands) -> list[tuple[str, in
             if 0 <= i < len(steps)
             and roles[i] is Role.AFFINE
             and steps[i].node.op in ("mul", "div")
-            if any(strands.values.shape(v) == () for v in steps[i].node.operands)
+            if any(chains.values.shape(v) == () for v in steps[i].node.operands)
         ]
-        if near and roles.count(Role.AFFINE) > tap.length:
+        if near and roles.count(Role.AFFINE) > insertion.length:
             roles[min(near, key=lambda i: steps[i].node.op)] = Role.NOISE
     affine = [i for i, role in enumerate(roles) if role is Role.AFFINE]
     places = []
-    for name, depth in tap.quantizers:
-        if 0 < depth < tap.length != len(affine):
-            raise _mismatch(tap)
-        depth = len(affine) if depth and depth == tap.length else depth
+    for name, depth in insertion.quantizers:
+        if 0 < depth < insertion.length != len(affine):
+            raise _mismatch(insertion)
+        depth = len(affine) if depth and depth == insertion.length else depth
         start, stop = [-1, *affine, len(steps)][depth : depth + 2]
         places.append(
             (name, 1 + max([start, *(i for i in range(start + 1, stop) if roles[i] is Role.NOISE)]))
@@ -192,8 +197,8 @@ def _places(steps: list[Step], tap: Tap, strands: Strands) -> list[tuple[str, in
     return places
 
 
-def _mismatch(tap: Tap) -> ValueError:
+def _mismatch(insertion: Insertion) -> ValueError:
     return ValueError(
-        f"cannot find the tensor {tap.quantizers[-1][0]!r} in this call: apart from BatchNorm and "
-        "dropout, the model must run the same steps in training as in evaluation"
+        f"cannot find the tensor {insertion.quantizers[-1][0]!r} in this call: apart from "
+        "BatchNorm and dropout, the model must run the same steps in training as in evaluation"
     )

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jqnn._layers.norm import unfolded
 from jqnn._layers.tensor import simulated
+from jqnn.calibration.bias import kernel_qparams, quantize_bias
 from jqnn.calibration.observers import Range
-from jqnn.calibration.weights import quantize_bias, weight_qparams
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.frontend.trace import Original
@@ -22,14 +22,14 @@ from jqnn.graph.ir import Node
 from jqnn.graph.passes.constants import inline_kept
 from jqnn.graph.passes.rules import GATHERS
 from jqnn.graph.run import Runner
-from jqnn.lowering.placement import Coding
 from jqnn.numerics.exact import as_float
+from jqnn.spec.specs import Spec
 
 
-def learned(covered: Range, coding: Coding) -> QParams:
+def learned(covered: Range, spec: Spec) -> QParams:
     """Parameters for the ranges of several tensors, with gradients for their ends."""
-    (low, high), symmetric = covered, not coding.asymmetric
-    plain = lax.stop_gradient(covered).qparams(coding.dtype, symmetric=symmetric, bits=coding.bits)
+    (low, high), symmetric = covered, spec.symmetric
+    plain = lax.stop_gradient(covered).qparams(spec.dtype, symmetric=symmetric, bits=spec.bits)
     span = jnp.maximum(-low, high) if symmetric else high - low
     scale = _with_gradients(plain, span, 0 * low).scale
     return _with_gradients(plain, span, 0 * low if symmetric else -low / scale)
@@ -73,9 +73,9 @@ class FakeLayer:
         weights: Sequence[Array],
         input_qparams: QParams,
         numerics: str,
-        **coding: Any,
+        spec: Spec,
     ) -> Array:
-        """`node` on `inputs`. `weights` are the model's, and `coding` is for `weight_qparams`."""
+        """`node` on `inputs`. `weights` are the model's, and `spec.clip` has a gradient."""
         is_look_up = node.op in GATHERS  # in a table that is this layer's weight, transposed
         inputs, place = list(inputs), 0 if self._weight_first or is_look_up else 1
         w = inputs[place]
@@ -87,9 +87,11 @@ class FakeLayer:
 
         gain, bias = lax.stop_gradient(self._affine(lax.stop_gradient(weights), matrix.shape[1]))
         folded, fixed = matrix * gain[None], lax.stop_gradient(input_qparams)
-        held, clip = lax.stop_gradient(folded), coding.pop("clip")
-        plain = weight_qparams(held, bias, fixed.scale, clip=lax.stop_gradient(clip), **coding)
-        qparams = _with_gradients(plain, clip, 0 * plain.scale)
+        held = lax.stop_gradient(folded)
+        plain = kernel_qparams(
+            held, bias, fixed.scale, spec.replace(clip=lax.stop_gradient(spec.clip))
+        )
+        qparams = _with_gradients(plain, spec.clip, 0 * plain.scale)
         rounded = unfolded(simulated(folded, qparams, numerics), matrix, gain)
         inputs[place] = rounded.reshape(arranged.shape).transpose(np.argsort(order)).astype(w.dtype)
         (y,) = Runner({}, {}).call(node, inputs)

@@ -8,7 +8,7 @@ import pytest
 
 import jqnn
 from jqnn.analysis import scoring, search
-from jqnn.spec.recipe import layer_settings, with_layers
+from jqnn.spec.rules import layer_specs, with_layers
 from tests import models
 from tests.models import normal, weight
 
@@ -61,7 +61,7 @@ def test_64_settings_compile_once_and_each_equals_that_setting_alone():
         assert result.packed_nbytes[at] == qmodel.packed_nbytes
         assert result.sqnr_db[at] == pytest.approx(jqnn.compare(expected, found).sqnr_db, abs=1e-4)
         assert result.agreement[at] == np.mean(np.argmax(expected, 1) == np.argmax(found, 1))
-        assert layer_settings(result.recipes[at], PARAMS) == layer_settings(
+        assert layer_specs(result.recipes[at], PARAMS) == layer_specs(
             jqnn.Recipe.from_dict(recipe), PARAMS
         )
     assert len(repr(result).splitlines()) == 65
@@ -138,7 +138,7 @@ def test_the_knapsack_finds_what_trying_every_choice_finds(rng):
 def test_a_rule_for_one_layer_spares_the_layers_within_it():
     names = ["block/inner", "block", "w[0]", "w0"]
     changes = {name: {"weights": {"bits": 3}} for name in ("block", "w[0]")}
-    settings = layer_settings(with_layers(jqnn.Recipe(), names, changes), names)
+    settings = layer_specs(with_layers(jqnn.Recipe(), names, changes), names)
     assert [settings[name].weights.bits for name in names] == [8, 3, 3, 8]
 
 

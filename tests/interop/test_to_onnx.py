@@ -295,13 +295,13 @@ def test_names_come_from_the_caller_the_original_file_or_the_structure(tmp_path)
 def test_one_error_lists_every_op_that_cannot_be_written(tmp_path):
     def model(x):
         with jax.named_scope("memory"):
-            x = lax.scan(lambda c, row: (c + row, c), x[0], x)[1]
+            x = lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x)
         with jax.named_scope("head"):
             return lax.lgamma(x) + 1, lax.bitcast_convert_type(x, jnp.int8), jnp.linalg.qr(x)
 
     with pytest.raises(ValueError, match="cannot write") as error:
         to_onnx(build(model, (normal(0, 3, 3),), metadata={}), tmp_path / "model.onnx")
-    for line in ("scan: memory", "lgamma: head", "bits of float32 as int8): head", "qr: head"):
+    for line in ("while: memory", "lgamma: head", "bits of float32 as int8): head", "qr: head"):
         assert line in str(error.value)
     assert not list(tmp_path.iterdir())
 

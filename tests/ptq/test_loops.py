@@ -37,7 +37,7 @@ def test_stacked_blocks_stay_one_scan_with_scales_for_each(tmp_path):
     summary = qmodel.summary()
     assert summary.layers[1].multiply_adds == 9 * params["blocks"]["up"].size
     assert {op.reason for op in summary.float_ops if op.op == "dot"} == {
-        "neither operand is a constant weight"
+        "neither operand is a weight, and the recipe does not ask for products"
     }
     jqnn.save(qmodel, tmp_path / "model")
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(unseen), qmodel(unseen))
@@ -128,22 +128,82 @@ def test_a_branch_that_calibration_never_takes_is_named_and_still_right():
         assert sqnr(model(params, x), qmodel(x)) > 32
 
 
-def test_weights_that_a_loop_picks_by_index_stay_float_with_a_warning():
-    def model(w, x):
-        return jax.lax.fori_loop(0, 3, lambda i, x: x @ (w[i] * w[i, :1]), x)
+def by_counter(w, x):
+    return jax.lax.fori_loop(0, 3, lambda i, x: layer(x, w[2 - i] * (1 + w[i, :1]))[0], x)
 
-    with pytest.warns(UserWarning, match="weights stay float"):
-        jqnn.quantize_model(model, [X], variables=STACK[0])
+
+def each_many_times(w, x):
+    return jax.lax.fori_loop(0, 7, lambda i, x: x + layer(x, w[i % 3])[0], x)
+
+
+def in_a_while_loop(w, x):
+    def step(state):
+        return state[0] + 1, layer(state[1], w[state[0]])[0]
+
+    return jax.lax.while_loop(lambda state: state[0] < 3, step, (0, x))[1]
+
+
+def in_a_branch(w, x):
+    def step(x, w):
+        return jax.lax.cond(x.sum() < 1e9, lambda: layer(x, w)[0], lambda: x), None
+
+    return jax.lax.scan(step, x, w)[0]
+
+
+@pytest.mark.parametrize("model", [by_counter, each_many_times, in_a_while_loop, in_a_branch])
+def test_weights_that_a_loop_picks_are_held_once_as_codes(model):
+    stack = jnp.asarray(STACK[0])
+    qmodel = jqnn.quantize_model(model, [X], "w8", variables=stack)
+    assert qmodel.nbytes < 0.35 * stack.nbytes
+    assert sqnr(model(stack, UNSEEN), qmodel(UNSEEN)) > 30
+
+
+def stacked(p, x):
+    return jax.lax.scan(layer, x, p["stack"])[0]
+
+
+def with_rule(**rule):
+    return jqnn.quantize_model(stacked, [X], {"rules": [rule]}, variables={"stack": STACK[0]})
+
+
+def test_a_rule_addresses_one_step_and_the_report_shows_it():
+    qmodel = with_rule(match="stack@1", weights={"bits": 3})
+    assert abs(qmodel.layers["stack"].weight.values).max((1, 2)).tolist() == [127, 3, 127]
+    rows = jqnn.report(stacked, qmodel, [X], variables={"stack": STACK[0]}).layers
+    assert (rows[0].name, rows[0].index, rows[0].weight_bits) == ("stack@1", 1, 3)
+    assert rows[0].sqnr_alone_db < 20 < 35 < rows[1].sqnr_alone_db
+    steps = qmodel.intermediates(X)["stack"]
+    assert sqnr(X @ STACK[0, 0], steps[0]) > 35
+    np.testing.assert_allclose(np.tanh(steps[2]), qmodel(X), atol=1e-6)
+
+
+def test_steps_of_other_types_unroll_their_scan():
+    qmodel = with_rule(match="stack@1", skip=True)
+    dtypes = {name: str(each.weight.dtype) for name, each in qmodel.layers.items()}
+    assert dtypes == {"stack@0": "int8", "stack@1": "float32", "stack@2": "int8"}
+    found = jqnn.report(stacked, qmodel, [X], variables={"stack": STACK[0]})
+    assert found.layers[-1].name == "stack@1"
+    assert found.sqnr_db > 30
+    with pytest.raises(ValueError, match="match='stack@3' fits no layer"):
+        with_rule(match="stack@3", skip=True)
+
+
+@SLOW
+def test_one_step_of_nested_scans():
+    recipe = {"rules": [{"match": "*@1@0", "weights": {"dtype": "int4"}}]}
+    qmodel = jqnn.quantize_model(
+        lambda p, x: nested(p["w"], x), [X], recipe, variables={"w": STACK}
+    )
+    assert [name for name, x in qmodel.layers.items() if x.weight.dtype == "int4"] == ["w@1@0"]
+    assert sqnr(STACK[1, 0], jqnn.dequantize(qmodel.layers["w@1@0"].weight)) > 15
+    assert sqnr(nested(STACK, X), qmodel(X)) > 12
 
 
 def test_a_skipped_stack_stays_float():
-    def model(p, x):
-        return jax.lax.scan(layer, x, p["stack"])[0]
-
     recipe, params = {"rules": [{"match": "stack", "skip": True}]}, {"stack": STACK[0]}
-    qmodel = jqnn.quantize_model(model, [X], recipe, variables=params)
+    qmodel = jqnn.quantize_model(stacked, [X], recipe, variables=params)
     np.testing.assert_array_equal(qmodel.layers["stack"].weight, STACK[0])
-    assert sqnr(model(params, X), qmodel(X)) > 100
+    assert sqnr(stacked(params, X), qmodel(X)) > 100
 
 
 class LinenBlock(linen.Module):
@@ -187,12 +247,13 @@ def test_nnx_scan():
 
 
 @SLOW
-def test_sensitivity_reaches_stacked_layers():
-    params = lm.weights()
-    found = jqnn.sensitivity(lm.scanned, [lm.tokens(8, 16)], "w8", variables=params)
-    assert set(found.over["layer"]) == {"blocks/qkv", "blocks/up", "blocks/down", "table"}
-    assert (found.sqnr_db > 10).all()
-    assert (found.sqnr_db < 35).all()
+def test_sensitivity_shows_each_step():
+    params = {"stack": STACK[0] * np.float32([1, 1, 4])[:, None, None]}
+    found = jqnn.sensitivity(stacked, [X], "w8", variables=params)
+    assert sorted(found.over["layer"]) == ["stack@0", "stack@1", "stack@2"]
+    qmodel = jqnn.quantize_model(stacked, [X], found.recipes[0, 0], variables=params)
+    assert np.sort(qmodel.layers["stack"].weight.qparams.bits.max((1, 2))).tolist() == [4, 8, 8]
+    assert found.sqnr_db[0, 0] == pytest.approx(sqnr(stacked(params, X), qmodel(X)), abs=1)
 
 
 def test_the_batch_of_a_stacked_cache_stays_open():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import jqnn
-from jqnn.spec.recipe import layer_settings, presets
+from jqnn.spec.recipe import presets
+from jqnn.spec.rules import Roles, layer_specs
 from tests import models
 from tests.models import normal
 
@@ -70,7 +71,9 @@ def test_recipes_as_people_type_them(tmp_path, text):
 
 def test_w8a8_spells_out_the_built_in_defaults():
     assert "w8a8" in presets()
-    assert layer_settings(jqnn.Recipe.load("w8a8"), ["x"]) == layer_settings(jqnn.Recipe(), ["x"])
+    assert layer_specs(jqnn.Recipe.load("w8a8"), Roles(["x"])) == layer_specs(
+        jqnn.Recipe(), Roles(["x"])
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,7 @@ def test_w8a8_spells_out_the_built_in_defaults():
             r"'rules\[0\].weights.bit'. Did you mean 'bits'",
         ),
         ("default: {weights: {dtype: int9}}", "default.weights.dtype='int9' is not one of"),
-        ("default: {weights: {bits: 9}}", "bits must be from 2 to 8, got 9.*default.weights"),
+        ("default: {weights: {bits: 17}}", "bits must be from 2 to 16, got 17.*default.weights"),
         ("default: {skip: maybe}", "default.skip must be true or false, got 'maybe'"),
         ("rules: [{skip: true}]", "missing required field `match`"),
         ("rules: {match: a}", "rules must be a list"),

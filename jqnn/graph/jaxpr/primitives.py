@@ -8,7 +8,7 @@ from jax import export, lax
 from jax.extend import core
 
 from jqnn.core import checks
-from jqnn.core.primitives import mark_p
+from jqnn.core.primitives import whole_p
 from jqnn.graph.builder import Builder
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Node, Type
@@ -165,7 +165,7 @@ _SINGLE: dict[str, Callable[[Any, Params], Call | None]] = {
         {"largest": p["is_max_k"], "settings": [p[key] for key in _APPROXIMATE_TOP_K]},
     ),
     "ragged_dot_general": _ragged_dot,
-    mark_p.name: lambda eqn, p: (p["op"].name, dict(p["op"].options)),
+    whole_p.name: lambda eqn, p: (p["op"].name, dict(p["op"].options)),
     "optimization_barrier": _renaming("barrier"),
     "dot_general": _dot,
     "gather": _gather,

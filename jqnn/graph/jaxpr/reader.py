@@ -1,4 +1,4 @@
-"""Walking a jaxpr: wrappers, constants, control flow and jqnn's own marks."""
+"""Walking a jaxpr: wrappers, constants, control flow and jqnn's own primitives."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jqnn._util import warn
 from jqnn.core import checks
-from jqnn.core.primitives import mark_p
+from jqnn.core.primitives import whole_p
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values, on_host
@@ -180,8 +180,8 @@ class _Reader:
             return self.inline(eqn.params[_WRAPPERS[name]], inputs, self.builder.scope)
         if name in _IDENTITIES or (name == "optimization_barrier" and not has_half_floats(eqn)):
             return inputs
-        if eqn.primitive is mark_p and (mark := eqn.params["op"]).name != "rank":
-            call = OpCall(mark.name, mark.operands, mark.options)
+        if eqn.primitive is whole_p and (own := eqn.params["op"]).name != "rank":
+            call = OpCall(own.name, own.operands, own.options)
             return [self._called(call, type_of(eqn.outvars[0]), inputs)]
         if eqn.primitive is call_p:
             return [self._called(eqn.params["call"], type_of(eqn.outvars[0]), inputs)]

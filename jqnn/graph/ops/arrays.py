@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.core.qtensor import QTensor, stacked
+from jqnn.core.qtensor import stacked_leaves
 from jqnn.graph.ops.exact_steps import ARITHMETIC, arithmetic, converted, multiply_add
 from jqnn.graph.ops.op import Kind, Op
 from jqnn.kernels.conv_forms import channels_last
@@ -21,8 +21,10 @@ from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
 from jqnn.ops.functions import Clamp, leaky_relu
 from jqnn.ops.ordering import ranked
 from jqnn.ops.pooling import window_sizes
+from jqnn.ops.products.experts import by_expert
 
 Body = Callable[..., list[Array]]
+LAYER = ("input", "weight", "bias")
 
 # Each is the `lax` function of that name.
 SIMPLE_ELEMENTWISE = (
@@ -77,6 +79,10 @@ def _linear(x: Array, w: Array, bias: Array | None, *, dtype: str, precision: An
     return _with_bias(_dot(x, w.astype(x.dtype), axes=axes, dtype=dtype, precision=precision), bias)
 
 
+def _experts(x: Array, w: Array, bias: Array | None, route: Array | None, **options: Any) -> Array:
+    return by_expert(functools.partial(_linear, **options), x, (w, bias), route)
+
+
 def _dot(a: Array, b: Array, *, axes: Any, dtype: str, precision: Any) -> Array:
     return lax.dot_general(a, b, axes, precision, usable(dtype))
 
@@ -129,7 +135,7 @@ def _scan(*inputs: Array, body: Body, fixed: int, carried: int, length: Any, rev
         results = body(*inputs[:fixed], *carry, *slices)
         return results[:carried], results[carried:]
 
-    rows = [stacked(x) if isinstance(x, QTensor) else x for x in inputs[fixed + carried :]]
+    rows = stacked_leaves(inputs[fixed + carried :])
     final, outputs = lax.scan(
         step, list(inputs[fixed : fixed + carried]), rows, None if rows else length, reverse
     )
@@ -201,9 +207,10 @@ ARRAY_OPS: dict[str, Op] = {
     **{name: Op(functools.partial(_scatter, name)) for name in SCATTERS},
     **{name: Op(run, Kind.ELEMENTWISE) for name, run in _ELEMENTWISE.items()},
     **{name: Op(run, Kind.MOVE) for name, run in _MOVES.items()},
-    "conv": Op(_conv),
-    "linear": Op(_linear),
-    "dot": Op(_dot),
+    "conv": Op(_conv, inputs=LAYER),
+    "linear": Op(_linear, inputs=LAYER),
+    "experts": Op(_experts, inputs=(*LAYER, "route")),
+    "dot": Op(_dot, inputs=("input", "other")),
     "ragged_dot": Op(_ragged_dot),
     "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x)),
     "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x)),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.core.primitives import marked
+from jqnn.core.primitives import as_primitive
 from jqnn.numerics.exact import fma, hold, narrow, quotient
 
 _fma = jax.custom_jvp(fma)
@@ -37,12 +37,12 @@ ARITHMETIC = tuple(_BODIES)
 def arithmetic(name: str, a: Array, b: Array, *, exact: bool = False) -> Array:
     if not exact:
         return getattr(lax, name)(a, b)
-    return marked(name, _BODIES[name], a, b, broadcasts=False)[0]
+    return as_primitive(name, _BODIES[name], a, b, broadcasts=False)[0]
 
 
 def multiply_add(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` of float32, rounded once. Operands are scalars, or broadcast at equal rank."""
-    return marked("fma", _FUSED, a, b, c, broadcasts=False)[0]
+    return as_primitive("fma", _FUSED, a, b, c, broadcasts=False)[0]
 
 
 def _narrowed(x: Array, *, dtype: str) -> list[Array]:
@@ -50,4 +50,4 @@ def _narrowed(x: Array, *, dtype: str) -> list[Array]:
 
 
 def converted(x: Array, dtype: str) -> Array:
-    return marked("convert", _narrowed, x, broadcasts=True, dtype=dtype)[0]
+    return as_primitive("convert", _narrowed, x, broadcasts=True, dtype=dtype)[0]

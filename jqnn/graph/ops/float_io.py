@@ -1,10 +1,10 @@
-"""The graph's ops for mixed layers, which take and give floats but hold their weights as codes.
+"""The graph's ops for layers that take and give floats, but multiply codes.
 
 A weight is a matrix `(out, depth)`, so an output head and an embedding table can be one tensor.
 """
 
-import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,89 +12,116 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.choose import qparams_for_range
-from jqnn.core.convert import as_real, has_kernels, to_codes, to_reals
+from jqnn.core import checks
+from jqnn.core.convert import as_real, has_kernels, to_reals
+from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.ir import Node
-from jqnn.graph.ops.arrays import usable
+from jqnn.graph.ops.arrays import ARRAY_OPS, usable
 from jqnn.graph.ops.op import Op
-from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products import float_io
 from jqnn.ops.products.convolution import Geometry
+from jqnn.ops.products.experts import by_expert
+from jqnn.ops.products.float_io import InputFormat
 from jqnn.ops.products.general import at_precision
 
+Inputs = Mapping[str, Any]  # by the names in the op's row
 
-@dataclasses.dataclass(frozen=True)
-class InputCoding:
-    """The codes of a mixed layer's input. Its fields, in order, are the op's option `codes`."""
-
-    dtype: str
-    symmetric: bool
-    bits: int | None
-    numerics: str
-
-    def rounded(self, x: Array, span: Array | None, axes: Sequence[int] = (-1,)) -> QTensor:
-        """With the range in `span`, or else with the range that `x` has over `axes`."""
-        coding: dict[str, Any] = {"symmetric": self.symmetric, "bits": self.bits}
-        if span is None:
-            return float_io.per_token(x, self.dtype, axes=tuple(axes), **coding)
-        qparams = qparams_for_range(span[0], span[1], self.dtype, **coding)
-        return to_codes(x, qparams, runtime(self.numerics))
+_LAYER = ("input", "weight", "bias", "input_shift", "input_gain", "input_range")
+_STATIC = ("codes", "dtype", "window", "geometry", "precision", "axes")
 
 
-def has_span(node: Node) -> bool:
-    """Whether it is a mixed layer with a static range for its input."""
-    return node.op in ("mixed.linear", "mixed.conv") and node.inputs[5] is not None
+def rounded_operands(
+    inputs: Inputs, *, codes: Any, geometry: Any = None, axes: Any = None, **_: Any
+) -> list[tuple[Array, Array | QTensor]]:
+    """Each activation that the op multiplies, before and after it is rounded."""
+
+    def rounded(x: Array, name: str, over: Any) -> tuple[Array, Any]:
+        if checks.is_integer(x):  # codes already, as in an int8 cache
+            return x, QTensor(x, QParams(1.0, dtype=x.dtype))
+        x, span = as_float(x), inputs[f"{name}_range"]
+        return x, x if codes is None else InputFormat(*codes).rounded(x, span, over)
+
+    if axes is not None:
+        return [
+            rounded(inputs[n], n, own) for n, own in zip(("input", "other"), axes[0], strict=True)
+        ]
+    x = float_io.rescaled(inputs["input"], inputs["input_shift"], inputs["input_gain"])
+    return [rounded(x, "input", (-1,) if geometry is None else range(1, x.ndim))]
 
 
-def rescaled(x: Array, shift: Array | None, gain: Array | None) -> Array:
-    """The input for which a layer's weight was rounded."""
-    x = as_float(x)
-    x = x if shift is None else x - lax.broadcast_to_rank(shift, x.ndim)
-    return x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim)
-
-
-@jax.jit(static_argnames=("codes", "dtype", "window", "geometry", "precision"))
-def _layer(
-    x: Array,
-    rows: QTensor,
-    bias: Array | None,
-    shift: Array | None,
-    gain: Array | None,
-    span: Array | None,
-    *,
-    codes: tuple[Any, ...] | None,
-    dtype: str,
-    window: tuple[int, ...] = (),
-    geometry: Any = None,
-    precision: str | None = None,
+def simulated(
+    base: str, inputs: Inputs, options: Mapping[str, Any], reals: Callable[..., Array] | None = None
 ) -> Array:
-    x = rescaled(x, shift, gain)
-    axes = (-1,) if geometry is None else range(1, x.ndim)
-    given = x if codes is None else InputCoding(*codes).rounded(x, span, axes)
+    """What the op gives, from its float namesake `base` on the real values of the codes.
+
+    `reals(codes, x)` gives those of a rounded activation, where they need a derivative.
+    """
+    floats = rounded_operands(inputs, **{**options, "codes": None})
+    codes = rounded_operands(lax.stop_gradient(inputs), **options)
+    operands = [
+        (reals(q, x) if reals else to_reals(q)) if isinstance(q, QTensor) else x
+        for (x, _), (_, q) in zip(floats, codes, strict=True)
+    ]
+    if base != "dot":
+        operands.append(float_io.as_kernel(to_reals(inputs["weight"]), options.get("window", ())))
+        operands += [inputs[name] for name in ARRAY_OPS[base].inputs[2:]]
+    own = {key: options[key] for key in ("geometry", "axes") if key in options}
+    y = ARRAY_OPS[base].run(*operands, **own, dtype="float32", precision=options.get("precision"))
+    return as_real(y, usable(options["dtype"]))
+
+
+@jax.jit(static_argnames=_STATIC)
+def _layer(x: Array, rows: QTensor, bias: Array | None, *rest: Any, **options: Any) -> Array:
+    inputs = dict(zip(_LAYER, (x, rows, bias, *rest), strict=True))
+    ((_, given),), geometry = rounded_operands(inputs, **options), options.get("geometry")
     is_exact = isinstance(given, QTensor) and has_kernels(given.qparams, rows.qparams)
-    with at_precision(None if is_exact else precision):
+    with at_precision(None if is_exact else options.get("precision")):
         if geometry is None:
             y = float_io.project(given, rows)
         else:
-            y = float_io.convolve(given, rows, window, Geometry(*geometry))
-    return as_real(y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim), usable(dtype))
+            y = float_io.convolve(given, rows, options["window"], Geometry(*geometry))
+    y = y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
+    return as_real(y, usable(options["dtype"]))
+
+
+@jax.jit(static_argnames=_STATIC)
+def _experts(x: Array, rows: QTensor, bias: Array | None, *rest: Any, **options: Any) -> Array:
+    *shared, route = rest
+    return by_expert(lambda *own: _layer(*own, *shared, **options), x, (rows, bias), route)
+
+
+@jax.jit(static_argnames=_STATIC)
+def _dot(*given: Any, **options: Any) -> Array:
+    inputs = dict(zip(FLOAT_IO_OPS["mixed.dot"].inputs, given, strict=True))
+    a, b = (q for _, q in rounded_operands(inputs, **options))
+    assert isinstance(a, QTensor)
+    assert isinstance(b, QTensor)
+    with at_precision(None if has_kernels(a.qparams, b.qparams) else options.get("precision")):
+        return as_real(float_io.multiply(a, b, options["axes"]), usable(options["dtype"]))
 
 
 def _embed(
-    indices: Array, table: QTensor, gain: Array | None, *, row: Any, fill: Any, dtype: str
+    indices: Array | None, table: QTensor, gain: Array | None, *, row: Any, fill: Any, dtype: str
 ) -> Array:
-    """A gather of whole rows, each of shape `row`. Without `fill`, indices are clamped."""
+    """A gather of whole rows, each of shape `row`. Without `fill`, indices are clamped.
+
+    Without indices it gives the whole table, in the shape `row`.
+    """
+    if indices is None:
+        return as_real(float_io.rescaled(to_reals(table), None, gain), usable(dtype)).reshape(row)
     ids, last = indices[..., 0].astype(jnp.int32), table.shape[0] - 1
-    y = rescaled(to_reals(table[jnp.clip(ids, 0, last)]), None, gain)
+    y = float_io.rescaled(to_reals(table[jnp.clip(ids, 0, last)]), None, gain)
     if fill is not None:
         y = jnp.where(((ids >= 0) & (ids <= last))[..., None], y, np.float32(fill))
     return as_real(y, usable(dtype)).reshape(*ids.shape, *row)
 
 
-MIXED_OPS: dict[str, Op] = {
-    "mixed.linear": Op(_layer),
-    "mixed.conv": Op(_layer),
-    "mixed.embed": Op(_embed),
+_on_rows = functools.partial(Op, holds_rows=True)
+FLOAT_IO_OPS: dict[str, Op] = {
+    "mixed.linear": _on_rows(_layer, inputs=_LAYER),
+    "mixed.conv": _on_rows(_layer, inputs=_LAYER),
+    "mixed.experts": _on_rows(_experts, inputs=(*_LAYER, "route")),
+    "mixed.dot": Op(_dot, inputs=("input", "other", "input_range", "other_range")),
+    "mixed.embed": Op(_embed, inputs=("indices", "weight", "input_gain")),
 }

@@ -14,7 +14,7 @@ from jqnn.core.convert import as_real, dequantize, quantize, requantize, to_code
 from jqnn.core.formats import format_of, storage_dtype
 from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.ops.arrays import ARRAY_OPS, usable
+from jqnn.graph.ops.arrays import ARRAY_OPS, LAYER, usable
 from jqnn.graph.ops.data_movement import move
 from jqnn.graph.ops.op import Kind, Op
 from jqnn.kernels.pool import Pooling
@@ -22,7 +22,7 @@ from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Named
 from jqnn.ops import arithmetic, functions, means
 from jqnn.ops.arguments import narrow_codes, output_grid
-from jqnn.ops.functions import Clamp, Ending, Function
+from jqnn.ops.functions import Clamp, Function, OutputStage
 from jqnn.ops.pooling import window_mean
 from jqnn.ops.products import convolution, epilogue, general, matmul
 from jqnn.ops.products.convolution import Geometry
@@ -45,11 +45,12 @@ def activation_of(activation: Any, dtype: str) -> Function | None:
     return activation and Named("subgraph", lambda x: activation(as_real(x, usable(dtype)))[0])
 
 
-def _ending(
+def _stage(
     out: Output, *, activation: Any, dtype: str, numerics: str, within_step: bool = False
-) -> Ending:
-    function = activation_of(activation, dtype)
-    return Ending(function, out, runtime(numerics), within_step, keeps_sums=dtype == "int32")
+) -> OutputStage:
+    function, keeps_sums = activation_of(activation, dtype), dtype == "int32"
+    # Only `jqnn.integerize` asks for `within_step`. Every other graph is a model's.
+    return OutputStage(function, out, runtime(numerics), within_step, keeps_sums, not within_step)
 
 
 def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
@@ -62,7 +63,7 @@ def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
 def _prepare_layer(
     x: QTensor, w: QTensor, bias: Any, out: Output, *, geometry: Any = None, **options: Any
 ) -> epilogue.Epilogue:
-    arguments = (grid(x.qparams, ()), w, bias, output_grid(out, ()), _ending(out, **options))
+    arguments = (grid(x.qparams, ()), w, bias, output_grid(out, ()), _stage(out, **options))
     if geometry is None:
         return epilogue.prepare(*arguments)
     return convolution.prepare(*arguments, Geometry(*geometry))
@@ -71,29 +72,29 @@ def _prepare_layer(
 def _conv(
     prepared: Any, x: QTensor, w: QTensor, bias: Any, out: Output, *, geometry: Any, **options: Any
 ) -> QTensor | Array:
-    ending = _ending(out, **options)
-    return _typed(convolution.convolve(x, w, bias, Geometry(*geometry), ending, prepared), options)
+    stage = _stage(out, **options)
+    return _typed(convolution.convolve(x, w, bias, Geometry(*geometry), stage, prepared), options)
 
 
 def _linear(
     prepared: Any, x: QTensor, w: QTensor, bias: Any, out: Output, **options: Any
 ) -> QTensor | Array:
-    return _typed(matmul.project(x, w, bias, _ending(out, **options), prepared), options)
+    return _typed(matmul.project(x, w, bias, _stage(out, **options), prepared), options)
 
 
 def _dot(a: QTensor, b: QTensor, out: Output, *, axes: Any, **options: Any) -> QTensor | Array:
-    return _typed(matmul.contract(a, b, axes, _ending(out, **options)), options)
+    return _typed(matmul.contract(a, b, axes, _stage(out, **options)), options)
 
 
 def _prepare_add(a: QTensor, b: QTensor, out: QParams, **options: Any) -> Any:
-    ending = _ending(out, **options)
-    target = functions.integer_target(output_grid(out, ()), ending.function, ending.numerics)
+    stage = _stage(out, **options)
+    target = functions.integer_target(output_grid(out, ()), stage.function, stage.numerics)
     grids = grid(a.qparams, ()), grid(b.qparams, ())
-    return target and arithmetic.prepare_add(*grids, target, ending.numerics)
+    return target and arithmetic.prepare_add(*grids, target, stage.numerics)
 
 
 def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **options: Any) -> Any:
-    return arithmetic.combine(op, a, b, _ending(out, **options), prepared)
+    return arithmetic.combine(op, a, b, _stage(out, **options), prepared)
 
 
 def _map(q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str) -> Any:
@@ -177,8 +178,8 @@ INTEGER_OPS: dict[str, Op] = {
     "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
     "q.requantize": Op(requantize, Kind.INTEGER),
     "q.clip": Op(_clip, Kind.INTEGER),
-    "q.conv": Op(_conv, Kind.INTEGER, _prepare_layer),
-    "q.linear": Op(_linear, Kind.INTEGER, _prepare_layer),
+    "q.conv": Op(_conv, Kind.INTEGER, _prepare_layer, (*LAYER, "output")),
+    "q.linear": Op(_linear, Kind.INTEGER, _prepare_layer, (*LAYER, "output")),
     "q.dot": Op(_dot, Kind.INTEGER),
     "q.add": Op(functools.partial(_combine, "add"), Kind.INTEGER, _prepare_add),
     "q.sub": Op(functools.partial(_combine, "sub", None), Kind.INTEGER),

@@ -20,8 +20,13 @@ class Op:
     Options arrive with their sizes resolved and their subgraphs as functions. If the op has
     `prepare`, that takes the same arguments but reads only constants and parameters, and `run`
     gets its result first, or None if it has not been called.
+
+    A product names its `inputs`. A node may have more: the steps of the scans around it. Its
+    parameters then lead with an axis for each, and `run` gets those of the present step.
     """
 
     run: Callable[..., Any]
     kind: Kind = Kind.OTHER
     prepare: Callable[..., Any] | None = None
+    inputs: tuple[str, ...] = ()
+    holds_rows: bool = False  # its weight is `(out, depth)`, and not in Flax's layout

@@ -6,10 +6,10 @@ from jqnn.graph.ir import Graph
 from jqnn.graph.passes.activations import group_activations
 from jqnn.graph.passes.constants import fold_constants, inline_kept, postpone_broadcasts
 from jqnn.graph.passes.joining import join_codes
-from jqnn.graph.passes.layers import find_linears, fold_affine, name_layers
+from jqnn.graph.passes.layers import fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
 from jqnn.graph.passes.means import find_means
-from jqnn.graph.passes.nested import find_inner_linears
+from jqnn.graph.passes.products import find_layers
 from jqnn.graph.passes.regions import attach_biases, find_softmaxes
 
 
@@ -19,16 +19,14 @@ def simplify(graph: Graph, values: Values) -> Graph:
         inline_kept,
         postpone_broadcasts,
         fold_constants,
-        find_linears,
-        find_inner_linears,
+        find_layers,
         cancel_transposes,
         name_layers,
         fold_affine,
         find_means,
-        group_activations,
     ):
         graph = rewrite(graph, values)
-    return graph
+    return group_activations(graph, values, keeps_tables=True)
 
 
 def simplify_imported(graph: Graph, values: Values) -> Graph:
@@ -45,7 +43,8 @@ def simplify_regions(graph: Graph, values: Values) -> Graph:
     graph = fold_constants(
         postpone_broadcasts(graph, values), values, keep=("dequantize", *control.OPS)
     )
-    graph = control.within_subgraphs(graph, values, simplify_regions)
+    nodes = tuple(control.within(node, values, simplify_regions) for node in graph.nodes)
+    graph = Graph(graph.inputs, nodes, graph.outputs)
     for rewrite in (
         find_softmaxes,
         cancel_transposes,

@@ -1,5 +1,6 @@
 """Recognizing activations: any elementwise function of one tensor, however it is written."""
 
+from jqnn.graph.passes.embeddings import is_embedding
 import math
 
 import jax
@@ -12,9 +13,12 @@ from jqnn.graph.passes.rules import ACTIVATIONS
 from jqnn.graph.run import Runner, kind
 
 
-def group_activations(graph: Graph, values: Values) -> Graph:
-    """Turn each such function into a `clamp`, then a `leaky_relu` or a `map` of a subgraph."""
-    roots = _roots(graph, values)
+def group_activations(graph: Graph, values: Values, keeps_tables: bool = False) -> Graph:
+    """Turn each such function into a `clamp`, then a `leaky_relu` or a `map` of a subgraph.
+
+    If it `keeps_tables`, adding an embedding table is no part of one, so that can be quantized.
+    """
+    roots = _roots(graph, values, keeps_tables)
     ends = {
         value
         for value in roots
@@ -33,11 +37,13 @@ def group_activations(graph: Graph, values: Values) -> Graph:
     return _before_reshapes(builder.finish(graph.inputs, graph.outputs), values)
 
 
-def _roots(graph: Graph, values: Values) -> dict[int, int]:
+def _roots(graph: Graph, values: Values, keeps_tables: bool) -> dict[int, int]:
     """For each value that is an elementwise function of one float tensor, that tensor."""
     roots: dict[int, int] = {}
     for node in graph.nodes:
         sources = {roots.get(v, v) for v in node.operands if v not in values.constants}
+        if keeps_tables and node.op == "add" and is_embedding(node, graph, values):
+            continue
         if kind(node) is Kind.ELEMENTWISE and len(sources) == 1:
             root = sources.pop()
             if values.is_float(root) and values.shape(root) == values.shape(node.output):

@@ -20,10 +20,7 @@ def inline_kept(graph: Graph, values: Values) -> Graph:
         if (body := node.options.get("computes")) is None:
             builder.add(node)
             continue
-        for inner, outer in zip(body.inputs, node.operands, strict=True):
-            builder.alias(inner, outer)
-        for step in body.nodes:
-            builder.add(step)
+        builder.inline(body, node.operands)
         for outer, inner in zip(node.outputs, body.outputs, strict=True):
             builder.alias(outer, inner)
             if inner in body.producers:

@@ -1,73 +1,21 @@
-"""Finding the layers: contractions with a constant weight, and the affine steps after them."""
+"""Naming the layers, and folding the affine steps after them."""
 
 import itertools
 import math
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values
-from jqnn.graph.dims import is_fixed, resolve
-from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.dims import is_fixed
+from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import tied_tables
-
-
-def find_linears(graph: Graph, values: Values) -> Graph:
-    """Write each product with a constant as `x[..., in] @ w[in, out]`, between rearrangements."""
-    builder = Builder(values)
-    for node in graph.nodes:
-        if node.op == "dot" and _has_matrix_weight(node, values):
-            builder.scope = node.scope
-            builder.alias(node.output, _linear(builder, node))
-        else:
-            builder.add(node)
-    return builder.finish(graph.inputs, graph.outputs)
-
-
-def _has_matrix_weight(node: Node, values: Values) -> bool:
-    (contracted, _), (batch, _) = node.options["axes"]
-    has_weight = any(map(values.is_weight, node.operands))
-    return (
-        has_weight and all(map(values.is_float, node.operands)) and bool(contracted) and not batch
-    )
-
-
-def _linear(builder: Builder, node: Node) -> int:
-    values = builder.values
-
-    def claim(value: int) -> tuple[Any, ...]:
-        """In a scan over constant data, both operands are known."""
-        if not values.is_weight(value):
-            return ()
-        shape = resolve(values.shape(value), {})
-        return len(shape) > 1, value in values.constants, math.prod(shape)
-
-    weight_first = claim(node.input) > claim(node.operands[1])
-    sides = list(zip(node.operands, node.options["axes"][0], strict=True))
-    (x, x_inner), (w, w_inner) = sides[::-1] if weight_first else sides
-    x_shape, w_shape = values.shape(x), resolve(values.shape(w), {})
-    x_outer = [axis for axis in range(len(x_shape)) if axis not in x_inner]
-    w_outer = [axis for axis in range(len(w_shape)) if axis not in w_inner]
-    rows, features = [x_shape[a] for a in x_outer], [w_shape[a] for a in w_outer]
-    depth, width = math.prod(w_shape[a] for a in w_inner), math.prod(features)
-
-    x = builder.reshape(builder.transpose(x, (*x_outer, *x_inner)), (*rows, depth))
-    w = builder.reshape(builder.transpose(w, (*w_inner, *w_outer)), (depth, width))
-    options = {key: node.options[key] for key in ("dtype", "precision")}
-    y = builder.emit(
-        "linear", [x, w, None], Type((*rows, width), values.dtype(node.output)), **options
-    )
-    values.stands_for(y, node.output)
-    y = builder.reshape(y, (*rows, *features))
-    axes = list(range(len(rows) + len(features)))
-    return builder.transpose(y, axes[len(rows) :] + axes[: len(rows)]) if weight_first else y
 
 
 def name_layers(graph: Graph, values: Values) -> Graph:
     """Name each layer by its weight's path, else by its name stack, else by its position."""
-    unnamed = {op: itertools.count() for op in ("conv", "linear")}
+    unnamed = {op: itertools.count() for op in ("conv", "linear", "experts")}
     uses = Counter[str]()
 
     def named(node: Node) -> Node:
@@ -89,8 +37,8 @@ def layer_path(weight: str) -> str:
 
 
 def _is_layer(node: Node, values: Values) -> bool:
-    is_known = node.operands[1] in values.constants or node.operands[1] in values.stepwise
-    return is_known and (node.op != node.base or all(map(values.is_float, node.operands)))
+    is_float = all(map(values.is_float, node.operands[:2]))
+    return node.operands[1] in values.constants and (node.op != node.base or is_float)
 
 
 def fold_affine(graph: Graph, values: Values) -> Graph:
@@ -98,7 +46,7 @@ def fold_affine(graph: Graph, values: Values) -> Graph:
     builder, folded = Builder(values), set[int]()
     tied = {layer.layer for layer in tied_tables(graph, values).values()}
     for node in graph.nodes:
-        if node.layer:
+        if node.layer and node.op != "experts":
             builder.add(_absorb(node, graph, values, folded, node.layer in tied))
         elif folded.intersection(node.outputs):
             builder.alias(node.output, next(v for v in node.operands if v not in values.constants))

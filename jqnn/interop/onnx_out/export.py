@@ -7,7 +7,6 @@ from typing import Any
 from jqnn._util import PathLike, lookup, warn, writable_file
 from jqnn.core.formats import format_of
 from jqnn.graph import trees
-from jqnn.graph.ops.float_io import InputCoding
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.result import OnnxExport
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
@@ -16,6 +15,7 @@ from jqnn.interop.onnx_out.walk import Walk
 from jqnn.interop.ports import ports
 from jqnn.interop.symbolic import require_qmodel
 from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.ops.products.float_io import InputFormat
 
 
 def to_onnx(
@@ -97,9 +97,9 @@ def _names(
 
 def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
     coded = {
-        node: InputCoding(*c) for node in program.graph.walk() if (c := node.options.get("codes"))
+        node: InputFormat(*c) for node in program.graph.walk() if (c := node.options.get("codes"))
     }
-    on_integers = [node for node, coding in coded.items() if format_of(coding.dtype).is_integer]
+    on_integers = [node for node, given in coded.items() if format_of(given.dtype).is_integer]
     lost = [
         name
         for name, node in walk.float_layers.items()
@@ -112,7 +112,7 @@ def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
             f"Reasons: {'; '.join(reasons)}"
         )
     used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
-    used |= {coding.numerics for coding in coded.values()}
+    used |= {given.numerics for given in coded.values()}
     if not exact and (others := sorted(used.difference(ROUND_AS_ONNX))):
         warn(
             f"the model rounds as {' and '.join(map(repr, others))}, but with exact=False the file "

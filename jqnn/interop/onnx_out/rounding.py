@@ -21,7 +21,7 @@ from jqnn.graph.dims import Sizes, is_fixed
 from jqnn.graph.ir import Node
 from jqnn.graph.run import OPS, Runner
 from jqnn.interop.onnx_out.codes import is_plain
-from jqnn.interop.onnx_out.rules.epilogue import Ending
+from jqnn.interop.onnx_out.rules.epilogue import OutputStage
 from jqnn.interop.onnx_out.rules.pools import covers_axes
 from jqnn.interop.onnx_out.tensors import (
     ASK_INEXACT,
@@ -135,9 +135,11 @@ class Rounding:
     def _looked_up(self, y: Tensor) -> Tensor:
         """`y`, if it has the op's result for all codes, and else a table of those."""
         w, (*operands, out) = self.w, self.inputs
-        ending = Ending(out, self.options.get("activation"), self.options.get("dtype", "float32"))
+        stage = OutputStage(
+            out, self.options.get("activation"), self.options.get("dtype", "float32")
+        )
         # Both sides take the same steps here, each of which rounds once.
-        is_arithmetic = ending.bounds is not None or isinstance(ending.activation, float)
+        is_arithmetic = stage.bounds is not None or isinstance(stage.activation, float)
         if is_arithmetic and self.options["numerics"] == "onnx-qdq":
             return y
         # Every combination of codes, in the order of the bytes that the file holds them in.
@@ -209,7 +211,7 @@ class Rounding:
         y = w.traced(
             lambda s: (s + terms.offset).astype(jnp.float32) * terms.sum_scale + real_bias, sums
         )
-        y = Ending(out, options["activation"], options["dtype"]).activated(w, y)
+        y = OutputStage(out, options["activation"], options["dtype"]).activated(w, y)
         return w.traced(lambda y: to_codes(y, grid, runtime(options["numerics"])).values, y)
 
 

@@ -1,4 +1,4 @@
-"""A mixed layer's weight `(out, depth)` in the file, where its codes keep their size."""
+"""A weight `(out, depth)` in the file, where its codes keep their size."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +21,7 @@ class Rows:
 
     def __init__(self, q: QTensor, is_table: bool) -> None:
         self.q, self.is_table, self.format = q, is_table, q.qparams.format
+        self._columns: Tensor | None = None
         layout = Layout.of(q.qparams, q.shape)
         layout = layout.unblocked() if layout.block and layout.block[0] == 0 else layout
         # Both have two axes, of length 1 where the values share them.
@@ -34,7 +35,11 @@ class Rows:
         return self.format.is_integer and self.format.bits in (4, 8) and not self.is_table
 
     def columns(self, w: Writer) -> Tensor:
-        """The real values as `(depth, out)`."""
+        """The real values as `(depth, out)`, written once."""
+        self._columns = self._columns or self._decoded(w)
+        return self._columns
+
+    def _decoded(self, w: Writer) -> Tensor:
         if w.exact and self.suits_nbits:
             return self._folded(w)
         if self.is_table or not self.format.name.startswith(_NATIVE):

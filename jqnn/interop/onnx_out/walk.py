@@ -11,14 +11,14 @@ import jax
 from jqnn._text import printable
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.graph import jaxpr
+from jqnn.graph import control, jaxpr
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
-from jqnn.graph.run import Runner, kind
+from jqnn.graph.run import Runner, at_step, inputs_of, kind, steps_of
 from jqnn.interop.onnx_out.codes import movable
 from jqnn.interop.onnx_out.conditions import checked
 from jqnn.interop.onnx_out.protos import Nodes
@@ -37,10 +37,12 @@ from jqnn.interop.onnx_out.rules import (
     reductions,
     shapes,
 )
+from jqnn.interop.onnx_out.rules.shapes import row_of, stack
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, carrier, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer, require_type
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
 from jqnn.model.qmodel import Program
+from jqnn.ops.products.float_io import Parameters
 
 OPERATORS: Mapping[str, Rule] = MappingProxyType(
     {
@@ -61,6 +63,7 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
     }
     | {"map": lambda w, x, *, body: body(x)}
 )
+_ON_ROWS = float_io.RULES.keys() - {"mixed.dot"}
 
 
 class Walk:
@@ -80,7 +83,8 @@ class Walk:
         self._writer = Writer(
             OPERATORS, nodes, program.signature, inputs, weight_dtype, exact, self._traced
         )
-        self.float_ops: list[FloatStep] = []
+        self._known_rows: dict[int, Rows] = {}
+        self.float_ops: dict[FloatStep, None] = {}
         self.float_layers: dict[str, Node] = {}
 
     def run(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -95,15 +99,13 @@ class Walk:
                 refusals.setdefault(f"input ({error})", {})[str(x.source)] = None
         for node in self._graph.nodes:
             where = node.layer or node.scope or place
-            w.place, w.float_reasons = node.layer or node.scope or node.op, {}
             try:
-                self._write(node, known)
+                self._visit(node, known, where)
             except NoOnnxForm as error:
                 for problem in error.args:
                     label = problem if isinstance(problem, _Missing) else f"{node.op} ({problem})"
                     refusals.setdefault(label, {})[where] = None
                 known.update(zip(node.outputs, self._stand_ins[id(node)], strict=True))
-            self._note_floats(node, where)
             place = f"after {node.layer}" if node.layer else place
         if refusals:
             lines = (printable(f"  {op}: {', '.join(places)}") for op, places in refusals.items())
@@ -126,20 +128,75 @@ class Walk:
             require_type(content.dtype)
         return constant(content)
 
-    def _write(self, node: Node, known: dict[int, Any]) -> None:
+    def _visit(self, node: Node, known: dict[int, Any], where: str) -> None:
         if missing := _missing(node):
             raise NoOnnxForm(*missing)
-        if self._is_weight_move(node):
-            runner = Runner(self._constants, {})
-            (self._constants[node.output],) = runner.call(node, [self._constants[node.input]])
+        if node.op in ("scan", "switch"):
+            results = (self._scan if node.op == "scan" else self._switch)(node, known, where)
+            known.update(zip(node.outputs, results, strict=True))
             return
+        self._writer.place, self._writer.float_reasons = node.layer or node.scope or node.op, {}
+        self._write(node, known)
+        self._note_floats(node, where)
+
+    def _body(self, body: Graph, given: Sequence[Any], where: str) -> list[Tensor]:
+        """What is not a `Tensor` among its inputs is a constant."""
+        known: dict[int, Any] = {}
+        for value, x in zip(body.inputs, given, strict=True):
+            (known if isinstance(x, Tensor) else self._constants)[value] = x
+        for node in body.nodes:
+            self._visit(node, known, node.layer or node.scope or where)
+        return [self._value(value, known) for value in body.outputs]
+
+    def _scan(self, node: Node, known: Mapping[int, Any], where: str) -> list[Tensor]:
+        """Unrolled, so that each step's weights are constants that a runtime can pack."""
+        w, loop, length = self._writer, control.carried(node), node.options["length"]
+        if not (isinstance(length, int) and length):
+            raise NoOnnxForm(f"it cannot be unrolled {length} times")
+        given = [known[v] if v in known else self._constants[v] for v in node.operands]
+        carry, outputs = [self._value(node.operands[place], known) for place in loop], {}
+        for step in range(length)[:: -1 if node.options["reverse"] else 1]:
+            rows = (
+                row_of(w, x, step) if isinstance(x, Tensor) else x[step] for x in given[loop.stop :]
+            )
+            results = self._body(node.options["body"], [*given[: loop.start], *carry, *rows], where)
+            carry, outputs[step] = results[: len(loop)], results[len(loop) :]
+        each = zip(*(outputs[step] for step in range(length)), strict=True)
+        return [*carry, *(stack(w, rows) for rows in each)]
+
+    def _switch(self, node: Node, known: Mapping[int, Any], where: str) -> list[Tensor]:
+        """Every branch runs, and the index picks among their results."""
+        w, index = self._writer, self._value(node.input, known)
+        given = [known[v] if v in known else self._constants[v] for v in node.operands[1:]]
+        first, *others = (self._body(branch, given, where) for branch in node.options["branches"])
+        for place, results in enumerate(others, 1):
+            first = [
+                w("select", w("ge", index, place), *pair)
+                for pair in zip(first, results, strict=True)
+            ]
+        return first
+
+    def _write(self, node: Node, known: dict[int, Any]) -> None:
+        if self._is_constant(node):
+            arguments = [self._constants[value] for value in node.operands]
+            (self._constants[node.output],) = Runner(self._constants, {}).call(node, arguments)
+            return
+        if steps_of(node):
+            own = at_step(node, list(map(self._constants.get, node.inputs)))  # type: ignore[arg-type]
+            held = {
+                ~v: own[name] for name, v in inputs_of(node).items() if name in Parameters._fields
+            }
+            self._constants |= held
+            node = node.replace(
+                inputs=tuple(
+                    ~v if v is not None and ~v in held else v for v in node.inputs[: len(own)]
+                )
+            )
         if node.op == "qparams":
             node = node.replace(inputs=(*node.inputs[:2], self._unspread(node.operands[2])))
         w = self._writer
         inputs: list[Any] = [
-            self._rows(value)
-            if place == 1 and node.op in float_io.RULES
-            else self._value(value, known)
+            self._rows(value) if place == 1 and node.op in _ON_ROWS else self._value(value, known)
             for place, value in enumerate(node.inputs)
         ]
         options = {name: self._bound(option) for name, option in node.options.items()}
@@ -156,13 +213,15 @@ class Walk:
         results = results if isinstance(results, list) else [results]
         known.update(zip(node.outputs, results, strict=True))
 
-    def _rows(self, value: Any) -> Rows:
+    def _rows(self, value: Any) -> Any:
         if value not in self._constants:
             raise NoOnnxForm("its weight is picked when the model runs")
-        readers = self._graph.readers.get(value, ())
-        return Rows(
-            self._constants[value], any(node and node.op == "mixed.embed" for node in readers)
-        )
+        if (q := self._constants[value]).ndim > 2:
+            return q
+        if id(q) not in self._known_rows:  # a loop may use them again
+            is_table = any(n.op == "mixed.embed" and value in n.inputs for n in self._graph.walk())
+            self._known_rows[id(q)] = Rows(q, is_table)
+        return self._known_rows[id(q)]
 
     def _unspread(self, value: int) -> int:
         """What it repeats, as `vmap` does with a number of bits."""
@@ -170,13 +229,13 @@ class Walk:
             value = node.input
         return value
 
-    def _is_weight_move(self, node: Node) -> bool:
-        """Such a move is made now, so that the parameters can follow it."""
-        return (
-            node.op in ("reshape", "transpose")
-            and isinstance(self._constants.get(node.input), QTensor)
-            and is_fixed(tuple(node.options.values()))
+    def _is_constant(self, node: Node) -> bool:
+        """A weight is moved now, so that its parameters can follow. Steps are counted now too."""
+        is_move = node.op in ("reshape", "transpose") and isinstance(
+            self._constants.get(node.input), QTensor
         )
+        is_count = node.op == "iota" and len(node.options["shape"]) == 1
+        return (is_move or is_count) and is_fixed(tuple(node.options.values()))
 
     def _bound(self, option: Any) -> Any:
         if isinstance(option, Graph):
@@ -202,7 +261,7 @@ class Walk:
         if node.why_float or node.op in contractions.RULES:
             reasons[""] = ": ".join(filter(None, ("float in jqnn too", node.why_float)))
         op = "elementwise" if node.op in ("map", "q.map", "q.fused") else node.base
-        self.float_ops += [FloatStep(where, part or op, why) for part, why in reasons.items()]
+        self.float_ops |= {FloatStep(where, part or op, why): None for part, why in reasons.items()}
         if "" in reasons and (node.layer or node.op in layers.RULES):
             self.float_layers[where] = node
 
@@ -236,5 +295,5 @@ def _missing(node: Node) -> list[_Missing]:
     return [
         _Missing(each.options.get("primitive", each.op))
         for each in (node, *nested)
-        if each.op not in OPERATORS
+        if each.op not in OPERATORS and each.op not in ("scan", "switch")
     ]

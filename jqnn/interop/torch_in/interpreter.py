@@ -16,7 +16,7 @@ from jqnn.interop.operators import at_node
 from jqnn.interop.torch_in.operators import floats, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
-from jqnn.interop.torch_in.steps import Call, Result, Run, Step, Value, leaves
+from jqnn.interop.torch_in.steps import Call, Recorded, Result, Run, Value, leaves
 from jqnn.interop.torch_in.table import OPERATORS
 from jqnn.interop.torch_in.tensors import from_any, pytorch
 
@@ -74,7 +74,7 @@ class _Interpreter:
         if not all(have_same_constants(first, run) for run in others):
             raise ValueError("the code makes a tensor of numbers that depend on the sizes")
 
-    def _step(self, steps: Sequence[Step]) -> None:
+    def _step(self, steps: Sequence[Recorded]) -> None:
         step = steps[0]
         if any((s.operator, len(s.results)) != (step.operator, len(step.results)) for s in steps):
             raise ValueError(_OTHER_STEPS)

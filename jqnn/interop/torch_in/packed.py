@@ -16,7 +16,7 @@ _CONVS = {"Conv2dPackedParamsBase": 2, "Conv3dPackedParamsBase": 3}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Weights:
+class PackedWeights:
     """A layer in PyTorch's layout. A 1-D convolution is packed as a 2-D one of height 1."""
 
     weight: Any
@@ -77,7 +77,7 @@ def engine_of(packed: Any) -> str:
     return next((engine for engine in ("qnnpack", "onednn") if engine in message), "fbgemm")
 
 
-def unpack(packed: Any) -> Weights | Table:
+def unpack(packed: Any) -> PackedWeights | Table:
     if _kind(packed) == _EMBEDDING:
         return _table(packed)
     if _CONVS.get(_kind(packed)) == 3 and engine_of(packed) == "qnnpack":
@@ -87,14 +87,14 @@ def unpack(packed: Any) -> Weights | Table:
         )
     weight, bias = mapped(from_any, packed.unpack())
     if is_linear(packed):
-        return Weights(weight, bias)
+        return PackedWeights(weight, bias)
     if _is_lost(packed, weight.shape):
         raise ValueError(
             f"PyTorch cannot read back transposed weights of shape {weight.shape} that it packed "
             f"for {engine_of(packed)}. Convert the module under the qnnpack engine"
         )
     settings = ("stride", "padding", "dilation", "transpose", "output_padding", "groups")
-    return Weights(weight, bias, tuple(getattr(packed, name)() for name in settings))
+    return PackedWeights(weight, bias, tuple(getattr(packed, name)() for name in settings))
 
 
 def _is_lost(packed: Any, shape: tuple[int, ...]) -> bool:

@@ -14,7 +14,7 @@ from jax import export
 from jqnn.graph.dims import Dim, resolve
 from jqnn.graph.jaxpr import plain
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
-from jqnn.interop.torch_in.steps import Run, Step, Value, leaves
+from jqnn.interop.torch_in.steps import Recorded, Run, Value, leaves
 
 _GOALS = (1, 11, 37, 100, 360, 1024, 65537)
 
@@ -97,5 +97,5 @@ class Pretence:
         raise ValueError("the module left the steps of its first run")
 
 
-def _operators(run: Run) -> list[Step]:
+def _operators(run: Run) -> list[Recorded]:
     return [step for step in run.steps if not step.operator.startswith(SIZE_USE)]

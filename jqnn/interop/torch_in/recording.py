@@ -19,7 +19,7 @@ from jqnn.interop.torch_in.memory import Memory
 from jqnn.interop.torch_in.operators.shapes import COPIES
 from jqnn.interop.torch_in.pretending import Pretence
 from jqnn.interop.torch_in.sizes import SIZE_USE, Size, plain
-from jqnn.interop.torch_in.steps import Layout, Result, Run, Span, Step, Value, leaves, mapped
+from jqnn.interop.torch_in.steps import Layout, Recorded, Result, Run, Span, Value, leaves, mapped
 from jqnn.interop.torch_in.table import OPERATORS, is_spelled_out, operator_key
 from jqnn.interop.torch_in.tensors import pytorch, qparams_of, type_name
 
@@ -182,13 +182,13 @@ class _Recorder:
                 self._memory.write(tensor)
             results = tuple(self.result(t, is_live) for t in tensors)
             key += f" with {why_not}" if why_not else ""
-            self.run.steps.append(Step(key, self._node(), arguments, results, layout))
+            self.run.steps.append(Recorded(key, self._node(), arguments, results, layout))
             return output
         finally:
             self._is_inside = False
 
     def report(self, use: str, *operands: Any) -> None:
-        self.run.steps.append(Step(SIZE_USE + use, self._node(), operands))
+        self.run.steps.append(Recorded(SIZE_USE + use, self._node(), operands))
         frame = inspect.currentframe() if use in ("len", "int") else None
         while frame is not None and frame.f_code is not record.__code__:
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jqnn", "torch"):

@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     is_channels_last: bool = False
 
 
-class Step(NamedTuple):
+class Recorded(NamedTuple):
     operator: str
     node: str
     arguments: tuple[Any, ...]  # all of the schema's, in its order
@@ -52,7 +52,7 @@ class Step(NamedTuple):
 @dataclasses.dataclass
 class Run:
     inputs: list[Result] = dataclasses.field(default_factory=list)
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[Recorded] = dataclasses.field(default_factory=list)
     constants: dict[Value, Any] = dataclasses.field(default_factory=dict)  # the module's tensors
     refusals: list[Refusal] = dataclasses.field(default_factory=list)
     sizes: list[int] = dataclasses.field(default_factory=list)  # that its code read or computed

@@ -32,7 +32,7 @@ from jqnn.ops.arguments import (
     per_axis,
     require_uniform,
 )
-from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.functions import Activation, OutputStage
 from jqnn.ops.products import epilogue, general_conv
 from jqnn.ops.products.matmul import is_static
 
@@ -98,7 +98,7 @@ def conv(
         if mode != "constant":
             x, pairs = _padded(x, ((0, 0), *pairs, (0, 0)), mode), ((0, 0),) * rank
         geometry = Geometry(strides, pairs, dilation, gaps, groups)
-        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+        return _of_any(x, w, bias, geometry, OutputStage.of(activation, out_qparams, numerics))
 
     return _placed(run, (inputs, w, bias, out_qparams), channels_first)
 
@@ -139,7 +139,7 @@ def conv_transpose(
         geometry = Geometry(
             ones, padding_pairs(padding, ones, ones, ones), dilation, strides, groups
         )
-        return _of_any(x, w, bias, geometry, Ending.of(activation, out_qparams, numerics))
+        return _of_any(x, w, bias, geometry, OutputStage.of(activation, out_qparams, numerics))
 
     return _placed(run, (inputs, w, bias, out_qparams), channels_first)
 
@@ -159,11 +159,13 @@ def _placed(run: Callable[..., Any], operands: tuple[Any, ...], channels_first: 
     return placed(turned, (x, w, epilogue.checked_bias(bias, w.shape[-1]), out_qparams), natural)
 
 
-def _of_any(x: Any, w: QTensor, bias: Any, geometry: Geometry, ending: Ending) -> QTensor | Array:
-    if is_static(x, w, range(w.ndim - 1), ending.out_qparams):
-        return convolve(x, w, bias, geometry, ending)
+def _of_any(
+    x: Any, w: QTensor, bias: Any, geometry: Geometry, stage: OutputStage
+) -> QTensor | Array:
+    if is_static(x, w, range(w.ndim - 1), stage.out_qparams):
+        return convolve(x, w, bias, geometry, stage)
     _check_channels(x, w, geometry.groups)
-    return epilogue.of_reals(general_conv.convolve(x, w, w.shape[:-2], geometry, -1), bias, ending)
+    return epilogue.of_reals(general_conv.convolve(x, w, w.shape[:-2], geometry, -1), bias, stage)
 
 
 def _padded(x: Any, pairs: Pairs, mode: str) -> Any:
@@ -177,7 +179,7 @@ def convolve(
     w: QTensor,
     bias: Any,
     geometry: Geometry,
-    ending: Ending,
+    stage: OutputStage,
     prepared: epilogue.Epilogue | None = None,
 ) -> QTensor | Array:
     """`conv` with its arguments normalized."""
@@ -185,8 +187,8 @@ def convolve(
     _check_channels(x, w, groups)
     require_uniform("x", x, range(x.ndim))
     if prepared is None:
-        out = output_grid(ending.out_qparams, _output_shape(x, w, geometry))
-        prepared = prepare(grid(x.qparams, x.shape), w, bias, out, ending, geometry)
+        out = output_grid(stage.out_qparams, _output_shape(x, w, geometry))
+        prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage, geometry)
 
     def input_sums() -> Array:
         sums = _accumulate(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), geometry)
@@ -196,15 +198,15 @@ def convolve(
     if prepared.weight_zero is not None and suits_taps(w.shape, groups):
         zero = lax.broadcast_to_rank(prepared.weight_zero.ravel(), w.ndim)
         weights, prepared = weights.astype(jnp.int32) - zero, prepared._replace(weight_zero=None)
-    return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, ending)
+    return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, stage)
 
 
 def prepare(
-    source: Grid, w: QTensor, bias: Any, out: Grid | None, ending: Ending, geometry: Geometry
+    source: Grid, w: QTensor, bias: Any, out: Grid | None, stage: OutputStage, geometry: Geometry
 ) -> epilogue.Epilogue:
     is_transposed = max(geometry.input_dilation) > 1
     return epilogue.prepare(
-        source, w, bias, out, ending, groups=geometry.groups, is_transposed=is_transposed
+        source, w, bias, out, stage, groups=geometry.groups, is_transposed=is_transposed
     )
 
 

@@ -12,7 +12,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.ops.arguments import codes_or_floats
-from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.functions import Activation, OutputStage
 from jqnn.ops.products.matmul import multiply
 from jqnn.ops.shape import broadcast_to
 
@@ -31,7 +31,7 @@ def einsum(
     out_sharding: Any = None,
 ) -> QTensor | Array:
     """`numpy.einsum` of two operands, which are as the `x` and `w` of `linear`."""
-    first, ending = codes_or_floats("a", a), Ending.of(activation, out_qparams, numerics)
+    first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)
     left, right, output = labels = _parse(subscripts, first.ndim, require_qtensor("b", b).ndim)
 
     def natural() -> Spec:
@@ -40,13 +40,13 @@ def einsum(
         return joined_spec([(own.get(label), other.get(label)) for label in output])
 
     def run(a: Any, b: QTensor, out: QParams | None) -> QTensor | Array:
-        return _contracted(subscripts, (a, b), labels, ending._replace(out_qparams=out))
+        return _contracted(subscripts, (a, b), labels, stage._replace(out_qparams=out))
 
     return placed(run, (first, b, out_qparams), natural, out_sharding)
 
 
 def _contracted(
-    subscripts: str, operands: tuple[Any, Any], labels: list[Labels], ending: Ending
+    subscripts: str, operands: tuple[Any, Any], labels: list[Labels], stage: OutputStage
 ) -> QTensor | Array:
     *inputs, output = labels
     (a, left), (b, right) = map(_diagonal, operands, inputs)
@@ -65,7 +65,7 @@ def _contracted(
     batch = [label for label in output if label in left and label in right]
     numbers = [[list(map(own.index, labels)) for own in (left, right)] for labels in (inner, batch)]
     natural = batch + [label for label in left + right if label not in batch + inner]
-    return multiply(a, b, numbers, ending, list(map(natural.index, output)))
+    return multiply(a, b, numbers, stage, list(map(natural.index, output)))
 
 
 def _parse(subscripts: str, *ranks: int) -> list[Labels]:

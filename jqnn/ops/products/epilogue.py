@@ -21,12 +21,12 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import any_in_batch, per_channel, written
+from jqnn.kernels.lanes import any_in_batch, materialized, per_channel
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
 from jqnn.ops.arguments import narrow_codes, require_rescalable, require_uniform
-from jqnn.ops.functions import Ending, integer_target
+from jqnn.ops.functions import OutputStage, integer_target
 from jqnn.ops.products.totals import INT32_MAX, WIDEST_STEP, Totals
 
 
@@ -51,9 +51,9 @@ def signed_zero(source: Grid) -> Array:
     return source.zero_point - 128 * (source.dtype == jnp.uint8)
 
 
-def checked_weights(w: Any) -> QTensor:
+def checked_weights(w: Any, is_trusted: bool = False) -> QTensor:
     require_uniform("w", narrow_codes("w", w, 8), range(w.ndim - 1))
-    if can_overflow(w):
+    if not (is_trusted and checks.is_traced(w)) and can_overflow(w):
         raise ValueError(
             f"w has shape {w.shape}: a sum of {math.prod(w.shape[:-1])} products could overflow "
             "int32. Split the contraction and add the parts"
@@ -95,11 +95,11 @@ def bias_reals(bias: Any, features: int) -> Array:
     return to_reals(checked) if isinstance(checked, QTensor) else checked
 
 
-def of_reals(y: Array, bias: Any, ending: Ending) -> QTensor | Array:
+def of_reals(y: Array, bias: Any, stage: OutputStage) -> QTensor | Array:
     """`finish` for a product that is already in real values."""
     if bias is not None:
         y += lax.broadcast_to_rank(bias_reals(bias, y.shape[-1]), y.ndim)
-    return ending.of_reals(y)
+    return stage.of_reals(y)
 
 
 def prepare(
@@ -107,20 +107,20 @@ def prepare(
     w: QTensor,
     bias: Any,
     out: Grid | None,
-    ending: Ending,
+    stage: OutputStage,
     *,
     groups: int = 1,
     is_transposed: bool = False,
 ) -> Epilogue:
     """Everything that `finish` needs. `source` is the grid of the input."""
-    w, bias = checked_weights(w), checked_bias(bias, w.shape[-1])
+    w, bias = checked_weights(w, stage.trusts_weights), checked_bias(bias, w.shape[-1])
     require_rescalable([source, w.qparams], out)
-    target = integer_target(out, ending.function, ending.numerics)
+    target = integer_target(out, stage.function, stage.numerics)
     coarsest: Any = None if out is None else np.float32(np.inf)
-    if ending.within_step:
+    if stage.within_step:
         coarsest = target and as_float(target.scale)
     offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = _terms(
-        source, Totals.of(w), bias, coarsest, 0 if out is None else out.scale.ndim, ending.numerics
+        source, Totals.of(w), bias, coarsest, 0 if out is None else out.scale.ndim, stage.numerics
     )
     if _is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
         weight_zero = None
@@ -134,7 +134,7 @@ def prepare(
         is_transposed=is_transposed,
         per_channel=w.qparams.axis is not None,
     )
-    rescale = target and _rescale(layer, target, ending.numerics)
+    rescale = target and _rescale(layer, target, stage.numerics)
     return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
 
 
@@ -182,13 +182,15 @@ def _rescale(layer: Contraction, target: Grid, numerics: Numerics) -> Rescale:
 
 
 def finish(
-    sums: Array, input_sums: Callable[[], Array], epilogue: Epilogue, ending: Ending
+    sums: Array, input_sums: Callable[[], Array], epilogue: Epilogue, stage: OutputStage
 ) -> QTensor | Array:
     """Add the bias, apply the activation and rescale. `input_sums` gives each output's Σ x."""
-    # Unless they are written, XLA computes each channel's terms again for every position.
-    epilogue = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, sums.ndim), written(epilogue))
-    has_codes = ending.out_qparams is not None and epilogue.target is not None
-    last = _sums if ending.keeps_sums else _codes if has_codes else _reals
+    # Unless they are materialized, XLA computes each channel's terms again for every position.
+    epilogue = jax.tree.map(
+        lambda leaf: lax.broadcast_to_rank(leaf, sums.ndim), materialized(epilogue)
+    )
+    has_codes = stage.out_qparams is not None and epilogue.target is not None
+    last = _sums if stage.keeps_sums else _codes if has_codes else _reals
     if (zero := epilogue.weight_zero) is None:
         y = last(sums, epilogue)
     else:  # weights are mostly symmetric, which a traced zero point shows only when it runs
@@ -197,9 +199,9 @@ def finish(
             lambda: last(sums - zero * input_sums(), epilogue),
             lambda: last(sums, epilogue),
         )
-    if ending.keeps_sums:
+    if stage.keeps_sums:
         return y
-    return QTensor(y, ending.out_qparams) if has_codes else ending.of_reals(y)  # type: ignore[arg-type]
+    return QTensor(y, stage.out_qparams) if has_codes else stage.of_reals(y)  # type: ignore[arg-type]
 
 
 def _sums(sums: Array, epilogue: Epilogue) -> Array:

@@ -1,7 +1,8 @@
 """Layers that take floats and give floats, with weights `(out, in)` of any format."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,61 @@ from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float, bits_of
 from jqnn.ops.arguments import codes_or_floats, varies
-from jqnn.ops.functions import Ending
-from jqnn.ops.products import convolution, general, general_conv
+from jqnn.ops.functions import OutputStage
+from jqnn.ops.products import convolution, general, general_conv, matmul
 from jqnn.ops.products.matmul import is_static, product_spec
+
+
+class Parameters(NamedTuple):
+    """A layer gives `((x - input_shift) / input_gain) @ weight.T + bias`.
+
+    A range is the two ends that a static quantizer covers. A product of two activations has only
+    ranges.
+    """
+
+    weight: Any = None  # (out, depth)
+    bias: Any = None
+    input_shift: Array | None = None  # never for a convolution, whose padding is 0
+    input_gain: Array | None = None
+    input_range: Array | None = None
+    other_range: Array | None = None
+
+
+class InputFormat(NamedTuple):
+    """How a layer rounds its input. A graph holds it as the option `codes`."""
+
+    dtype: str
+    symmetric: bool
+    bits: int | None
+    numerics: str
+
+    def rounded(self, x: Array, span: Array | None, axes: Sequence[int] = (-1,)) -> QTensor:
+        """With the range in `span`, or else with the range that `x` has over `axes`."""
+        options: dict[str, Any] = {"symmetric": self.symmetric, "bits": self.bits}
+        if span is None:
+            return per_token(x, self.dtype, axes=tuple(axes), **options)
+        qparams = qparams_for_range(span[0], span[1], self.dtype, **options)
+        return to_codes(x, qparams, runtime(self.numerics))
+
+
+def rescaled(x: Array, shift: Array | None, gain: Array | None) -> Array:
+    """The input for which a layer's weight was rounded."""
+    x = as_float(x)
+    x = x if shift is None else x - lax.broadcast_to_rank(shift, x.ndim)
+    return x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim)
+
+
+def kernel_shape(shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
+    """In Flax's layout, the shape of a weight `(..., out, depth)`."""
+    return (*shape[:-2], *window, shape[-1] // math.prod(window), shape[-2])
+
+
+def as_kernel(rows: Any, window: tuple[int, ...]) -> Any:
+    """A weight `(..., out, depth)` in Flax's layout."""
+    columns = rows.transpose(*range(rows.ndim - 2), -1, -2)
+    if not window:
+        return columns
+    return placed(lambda w: w.reshape(kernel_shape(rows.shape, window)), (columns,), tuple)
 
 
 def per_token(
@@ -77,6 +130,13 @@ def project(x: Array | QTensor, rows: QTensor, out_sharding: Any = None) -> Arra
     )
 
 
+def multiply(a: QTensor, b: QTensor, numbers: Any) -> Array:
+    """`dot_general` in float32. Neither operand's parameters vary along what is summed."""
+    if all(isinstance(size, int) for size in b.shape):  # this form does not transpose `b`
+        return general.contract(a, b, *matmul.split_axes(a, b, numbers), "ab")
+    return matmul.multiply(a, b, numbers, OutputStage.of(None, None, "onnx"))  # type: ignore[return-value]
+
+
 def convolve(
     x: Array | QTensor, rows: QTensor, window: Sequence[int], geometry: convolution.Geometry
 ) -> Array:
@@ -93,10 +153,10 @@ def convolve(
     if not is_static(x, rows, [1]) or depth > SAFE_DEPTH:
         return general_conv.convolve(x, rows, tuple(window), geometry, 0)
     assert isinstance(x, QTensor)
-    kernel, ending = rows.T.reshape(*window, channels, out), Ending.of(None, None, "onnx")
+    kernel, stage = rows.T.reshape(*window, channels, out), OutputStage.of(None, None, "onnx")
 
     def run(x: QTensor) -> Any:
-        return convolution.convolve(x, kernel, None, geometry, ending)
+        return convolution.convolve(x, kernel, None, geometry, stage)
 
     if not varies(x, 0):
         return run(x)

@@ -13,13 +13,14 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.formats import NF4_LEVELS, code_range
 from jqnn.core.layout import Layout
-from jqnn.core.primitives import marked
+from jqnn.core.primitives import as_primitive
 from jqnn.core.qparams import QParams, grid, is_uniform
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels import fused, tiled
 from jqnn.kernels.decoding import Decoder
 from jqnn.kernels.devices import device_count, stripe_count
 from jqnn.kernels.runs import SAFE_DEPTH, Runs
+from jqnn.kernels.wide import wide_products
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import narrow_codes, require_uniform
 
@@ -47,11 +48,13 @@ def operand(
         return as_float(x), None
     if not (x.qparams.format.is_integer and w.qparams.format.is_integer):
         return to_reals(x), None
-    require_uniform(names[0], narrow_codes(names[0], x, 8), inner)
-    narrow_codes(names[1], w, 8)
+    require_uniform(names[0], narrow_codes(names[0], x, 16), inner)
+    narrow_codes(names[1], w, 16)
     source = grid(x.qparams, x.shape)
     scale = lax.broadcast_to_rank(as_float(source.scale), x.ndim)
-    return source.steps(x.values).astype(jnp.int16), scale
+    return source.steps(x.values).astype(
+        jnp.int16 if x.qparams.format.bits <= 8 else jnp.int32
+    ), scale
 
 
 def as_matrix(w: QTensor, batch: Axes, free: Axes, inner: Axes) -> Matrix:
@@ -94,7 +97,7 @@ def _merged(layout: Layout, count: int, shape: tuple[int, ...]) -> Layout:
 
 
 def products(x: Array, w: Matrix) -> Array:
-    """`x @ w.T` in float32, for float32 `x` or the int16 steps of 8-bit codes.
+    """`x @ w.T` in float32, for float32 `x` or the steps of codes, in a type twice as wide.
 
     The leading axes of `w` are those of `x`. It is one primitive, so that `vmap` adds to the rows
     of `x` before a kernel is chosen.
@@ -104,7 +107,9 @@ def products(x: Array, w: Matrix) -> Array:
     if checks.is_float(x) and (precision := jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
         options["precision"] = precision
     is_single = w.data.ndim == 2
-    return marked("products", _stacked, x, w.qparams, w.data, broadcasts=is_single, **options)[0]
+    return as_primitive(
+        "products", _stacked, x, w.qparams, w.data, broadcasts=is_single, **options
+    )[0]
 
 
 def _stacked(x: Array, qparams: QParams, data: Array, **options: Any) -> list[Array]:
@@ -130,6 +135,10 @@ def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
     (rows, depth), devices, is_integer = x.shape, device_count(x, w.data), x.dtype == jnp.int16
     stored = QTensor.tree_unflatten(w.spare, (w.data, w.qparams))
     scale, zero, given = _parameters(w.qparams, (out, depth))
+    if x.dtype == jnp.int32 or (is_integer and w.qparams.format.bits > 8):
+        assert zero is not None
+        codes = stored.values.T if w.is_transposed else stored.values
+        return wide_products(x, codes, zero, scale, given)
     is_whole = given is None and (depth <= SAFE_DEPTH or not is_integer)
     block = given or _LONG_BLOCK
     longest = _LONG_BLOCK if block > SAFE_DEPTH else None

@@ -26,7 +26,7 @@ from jqnn.ops.arguments import (
     require_uniform,
     varies,
 )
-from jqnn.ops.functions import Activation, Ending
+from jqnn.ops.functions import Activation, OutputStage
 from jqnn.ops.products import epilogue, general
 
 Axes = Sequence[int]
@@ -42,10 +42,10 @@ def linear(
     numerics: str = "onnx",
     out_sharding: Any = None,
 ) -> QTensor | Array:
-    """`activation(x @ w + bias)`. Integer codes meet in exact int32 sums.
+    """`activation(x @ w + bias)`. Integer codes meet in exact sums.
 
     Args:
-        x: Floats or codes, of shape `(..., in)`. Integer codes have at most 8 bits, and are
+        x: Floats or codes, of shape `(..., in)`. Integer codes have at most 16 bits, and are
             quantized per tensor or per row.
         w: Codes of shape `(in, out)`: per tensor, per column, or in blocks along `in`.
         bias: Floats or an int32 `QTensor`, of shape `(out,)`.
@@ -54,12 +54,12 @@ def linear(
         numerics: The runtime whose rounding to reproduce.
         out_sharding: A `NamedSharding` or a `PartitionSpec` for the result.
     """
-    inputs, ending = codes_or_floats("x", x), Ending.of(activation, out_qparams, numerics)
+    inputs, stage = codes_or_floats("x", x), OutputStage.of(activation, out_qparams, numerics)
     _check_shapes(inputs, require_qtensor("w", w))
     axes = ((), tuple(range(inputs.ndim - 1)), (inputs.ndim - 1,)), ((), (1,), (0,))
 
     def run(x: Any, w: QTensor, bias: Any, out: QParams | None) -> QTensor | Array:
-        own = ending._replace(out_qparams=out)
+        own = stage._replace(out_qparams=out)
         if is_static(x, w, [0], out):
             return project(x, w, bias, own)
         return epilogue.of_reals(general.contract(x, w, *axes, "xw"), bias, own)
@@ -79,31 +79,32 @@ def dot_general(
     out_sharding: Any = None,
 ) -> QTensor | Array:
     """`jax.lax.dot_general`, where `a` and `b` are as the `x` and `w` of `linear`."""
-    first, ending = codes_or_floats("a", a), Ending.of(activation, out_qparams, numerics)
-    axes = _split_axes(first, require_qtensor("b", b), dimension_numbers)
+    first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)
+    axes = split_axes(first, require_qtensor("b", b), dimension_numbers)
 
     def run(a: Any, b: QTensor, out: QParams | None) -> QTensor | Array:
-        return multiply(a, b, dimension_numbers, ending._replace(out_qparams=out))
+        return multiply(a, b, dimension_numbers, stage._replace(out_qparams=out))
 
     return placed(run, (first, b, out_qparams), lambda: product_spec(first, b, *axes), out_sharding)
 
 
 def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = None) -> bool:
-    """Whether one integer sum makes each result, so that a runtime's own rounding applies."""
+    """Whether one int32 sum makes each result, so that a runtime's own rounding applies."""
     if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, out_qparams):
         return False
-    return not any(varies(w, axis) for axis in inner)
+    is_wide = 16 in (x.qparams.format.bits, w.qparams.format.bits)
+    return not is_wide and not any(varies(w, axis) for axis in inner)
 
 
 def multiply(
-    a: Any, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+    a: Any, b: QTensor, dimension_numbers: Any, stage: OutputStage, order: Axes | None = None
 ) -> QTensor | Array:
     """`contract` for operands of any kind."""
-    a_axes, b_axes = _split_axes(a, b, dimension_numbers)
-    if is_static(a, b, b_axes[2], ending.out_qparams):
-        return contract(a, b, dimension_numbers, ending, order)
+    a_axes, b_axes = split_axes(a, b, dimension_numbers)
+    if is_static(a, b, b_axes[2], stage.out_qparams):
+        return contract(a, b, dimension_numbers, stage, order)
     y = general.contract(a, b, a_axes, b_axes, "ab")
-    return ending.of_reals(y if order is None else y.transpose(order))
+    return stage.of_reals(y if order is None else y.transpose(order))
 
 
 def product_spec(a: Any, b: QTensor, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
@@ -115,32 +116,32 @@ def product_spec(a: Any, b: QTensor, a_axes: Sequence[Axes], b_axes: Sequence[Ax
 
 
 def project(
-    x: QTensor, w: QTensor, bias: Any, ending: Ending, prepared: epilogue.Epilogue | None = None
+    x: QTensor, w: QTensor, bias: Any, stage: OutputStage, prepared: epilogue.Epilogue | None = None
 ) -> QTensor | Array:
     """`linear` with its arguments normalized."""
     x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
     _check_shapes(x, w)
     require_uniform("x", x, [-1])
     if prepared is None:
-        out = output_grid(ending.out_qparams, (*x.shape[:-1], w.shape[1]))
+        out = output_grid(stage.out_qparams, (*x.shape[:-1], w.shape[1]))
         if checks.is_traced(w) and is_vector(x.values, w.values):
-            return _in_one_pass(x, w, bias, out, ending)
-        prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, ending)
-    if isinstance(w.shape[0], int) or ending.keeps_sums:
-        return _at_once(x, w, prepared, ending)
+            return _in_one_pass(x, w, bias, out, stage)
+        prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, stage)
+    if isinstance(w.shape[0], int) or stage.keeps_sums:
+        return _at_once(x, w, prepared, stage)
     return lax.cond(
         jnp.asarray(w.shape[0]) <= SAFE_DEPTH,
-        lambda: _at_once(x, w, prepared, ending),
-        lambda: _in_parts(x, w, bias, ending),
+        lambda: _at_once(x, w, prepared, stage),
+        lambda: _in_parts(x, w, bias, stage),
     )
 
 
 def contract(
-    a: QTensor, b: QTensor, dimension_numbers: Any, ending: Ending, order: Axes | None = None
+    a: QTensor, b: QTensor, dimension_numbers: Any, stage: OutputStage, order: Axes | None = None
 ) -> QTensor | Array:
     """`dot_general` as a stack of `linear`s. The axes of its result come in `order`, if given."""
     a, b = narrow_codes("a", a, 8), narrow_codes("b", b, 8)
-    (a_batch, a_free, a_inner), (b_batch, b_free, b_inner) = _split_axes(a, b, dimension_numbers)
+    (a_batch, a_free, a_inner), (b_batch, b_free, b_inner) = split_axes(a, b, dimension_numbers)
     require_uniform("a", a, a_inner)
     require_uniform("b", b, b_inner)
     batch, rows, columns = _sizes(a, a_batch), _sizes(a, a_free), _sizes(b, b_free)
@@ -161,12 +162,12 @@ def contract(
         return QTensor(codes, arranged(q.qparams, q.shape, axes, sizes))
 
     def run(x: QTensor, w: QTensor, out: QParams | None) -> Any:
-        y = project(x, w, None, ending._replace(function=fused, out_qparams=out))
+        y = project(x, w, None, stage._replace(function=fused, out_qparams=out))
         return y.values if isinstance(y, QTensor) else y
 
     # A function may hold arrays of the result's shape, so it runs in that shape.
-    fused = ending.function if ending.is_integer else None
-    out = require_qparams("out_qparams", ending.out_qparams) if ending.is_integer else None
+    fused = stage.function if stage.is_integer else None
+    out = require_qparams("out_qparams", stage.out_qparams) if stage.is_integer else None
     require_rescalable([a.qparams, b.qparams], out)
     y = (jax.vmap(run) if stack else run)(
         matrix(a, (*a_batch, *a_free, *a_inner), (m, depth)),
@@ -174,7 +175,7 @@ def contract(
         out and arranged(out, shape, [order.index(axis) for axis in range(len(order))], (m, n)),
     )
     y = y.reshape(natural).transpose(order)
-    return ending.of_reals(y) if out is None else QTensor(y, out)
+    return stage.of_reals(y) if out is None else QTensor(y, out)
 
 
 def _check_shapes(x: Any, w: QTensor) -> None:
@@ -186,15 +187,15 @@ def _check_shapes(x: Any, w: QTensor) -> None:
         )
 
 
-def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, ending: Ending) -> Any:
+def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, stage: OutputStage) -> Any:
     codes = epilogue.signed(x.values)
     sums = matmul(codes, epilogue.signed(w.values))
     return epilogue.finish(
-        sums, lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True), prepared, ending
+        sums, lambda: codes.sum(-1, dtype=jnp.int32, keepdims=True), prepared, stage
     )
 
 
-def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, ending: Ending) -> Any:
+def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, stage: OutputStage) -> Any:
     """The kernel takes off the zero point, so the weights are not read again for their sums."""
     source, codes = grid(x.qparams, x.shape), epilogue.signed(x.values)
     zero = epilogue.signed_zero(source).reshape(())
@@ -202,14 +203,14 @@ def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, ending: En
     return epilogue.finish(
         of_vector(codes, zero, epilogue.signed(w.values)),
         lambda: source.steps(x.values).sum(-1, dtype=jnp.int32, keepdims=True),
-        epilogue.prepare(centred, w, bias, out, ending),
-        ending,
+        epilogue.prepare(centred, w, bias, out, stage),
+        stage,
     )
 
 
-def _in_parts(x: QTensor, w: QTensor, bias: Any, ending: Ending) -> Any:
+def _in_parts(x: QTensor, w: QTensor, bias: Any, stage: OutputStage) -> Any:
     """For a symbolic depth that turns out too long for int32: exact parts, added as floats."""
-    source, plain = grid(x.qparams, x.shape), Ending(None, None, ending.numerics)
+    source, plain = grid(x.qparams, x.shape), OutputStage(None, None, stage.numerics)
     prepared = epilogue.prepare(source, w, None, None, plain)
     parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // SAFE_DEPTH
 
@@ -218,14 +219,14 @@ def _in_parts(x: QTensor, w: QTensor, bias: Any, ending: Ending) -> Any:
         return total + _at_once(QTensor(codes, x.qparams), w, prepared, plain)
 
     start = jnp.broadcast_to(epilogue.bias_reals(bias, w.shape[1]), (*x.shape[:-1], w.shape[1]))
-    return ending.of_reals(lax.fori_loop(jnp.int32(0), parts.max(initial=0) + 1, add_part, start))
+    return stage.of_reals(lax.fori_loop(jnp.int32(0), parts.max(initial=0) + 1, add_part, start))
 
 
 def _sizes(q: QTensor, axes: Axes) -> tuple[int, ...]:
     return tuple(q.shape[axis] for axis in axes)
 
 
-def _split_axes(a: Any, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
+def split_axes(a: Any, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
     """The batch, free and contracted axes of each operand."""
     try:
         (a_inner, b_inner), (a_batch, b_batch) = numbers

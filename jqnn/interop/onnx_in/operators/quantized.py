@@ -81,10 +81,10 @@ def _less_zero(sums: Array, zero: Array, w: QTensor) -> Array:
     return sums - zero.reshape(()).astype(jnp.int32) * totals
 
 
-def _product(a: QTensor, b: QTensor, out: QParams | None, **ending: Any) -> Array:
+def _product(a: QTensor, b: QTensor, out: QParams | None, **stage: Any) -> Array:
     """As in NumPy, a vector is a row on the left and a column on the right."""
     rows, columns = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    y = _OPS.matmul(rows, columns, out, **ending)
+    y = _OPS.matmul(rows, columns, out, **stage)
     shape = (*y.shape[:-2], *y.shape[-2:-1] * (a.ndim > 1), *y.shape[-1:] * (b.ndim > 1))
     return (y if out is None else y.values).reshape(shape)
 

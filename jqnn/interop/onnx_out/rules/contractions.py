@@ -10,6 +10,7 @@ import numpy as np
 
 from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.interop.onnx_out.codes import FLOAT, padded
+from jqnn.interop.onnx_out.rules.shapes import row_of, stack
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, channels_first, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer, working_type
 from jqnn.kernels.windows import extent
@@ -117,6 +118,32 @@ def _linear(
     return with_bias(w, y, bias)
 
 
+def _experts(
+    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: None, route: Any, **options: Any
+) -> Tensor:
+    def layer(x: Tensor, expert: int) -> Tensor:
+        return w("linear", x, row_of(w, kernel, expert), None, **options)
+
+    return by_expert(w, layer, x, kernel.shape[0], route)
+
+
+def by_expert(
+    w: Writer, layer: Callable[[Tensor, int], Tensor], x: Tensor, count: int, route: Tensor | None
+) -> Tensor:
+    """With a route, each expert runs on all the rows, and each row keeps one result."""
+    if route is None:
+        return stack(w, [layer(row_of(w, x, expert), expert) for expert in range(count)])
+    route = w(
+        "reshape",
+        w("convert", route, dtype="int32"),
+        shape=(*route.shape, *(1,) * bool(route.ndim)),
+    )
+    y = layer(x, 0)
+    for expert in range(1, count):
+        y = w("select", w("ge", route, expert), y, layer(x, expert))
+    return y
+
+
 def _dot(w: Writer, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:
     a, b, shaped = matrices(w, a, b, axes)
     dtype = working_type(like.dtype)
@@ -134,4 +161,4 @@ def per_feature(w: Writer, op: str, y: Tensor, values: Tensor) -> Tensor:
     return w(op, y, w("reshape", values, shape=shape))
 
 
-RULES: dict[str, Rule] = {"conv": _conv, "linear": _linear, "dot": _dot}
+RULES: dict[str, Rule] = {"conv": _conv, "linear": _linear, "dot": _dot, "experts": _experts}

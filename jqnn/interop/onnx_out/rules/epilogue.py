@@ -28,7 +28,7 @@ _NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
+class OutputStage:
     out: Params | None
     activation: Any = None  # the option, in which a subgraph is a function of tensors
     dtype: str = "float32"  # of the real values in the model

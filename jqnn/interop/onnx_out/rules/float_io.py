@@ -1,4 +1,4 @@
-"""Rules for mixed layers.
+"""Rules for the layers that take and give floats.
 
 ONNX has no operator that rounds each token with its own range, so that is written out. Codes of 8
 bits then meet in MatMulInteger or ConvInteger. Any other layer multiplies real values.
@@ -12,7 +12,7 @@ import numpy as np
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.convert import to_codes
 from jqnn.core.formats import Format, code_range, format_of
-from jqnn.graph.ops.float_io import InputCoding
+from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT, as_real
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rows import Rows
@@ -22,6 +22,7 @@ from jqnn.interop.onnx_out.tensors import INT8_OFFSET, NoOnnxForm, Params, Tenso
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.numerics import runtime
 from jqnn.ops.products.convolution import Geometry
+from jqnn.ops.products.float_io import InputFormat
 
 _INT32 = np.dtype(np.int32)
 _MOST_TERMS = 2**31 // 255**2
@@ -67,7 +68,7 @@ def _layer(
     x = _rescaled(w, w("convert", x, dtype="float32"), shift, gain)
     geometry = geometry and Geometry(*geometry)
     axes = tuple(range(1 if geometry else x.ndim - 1, x.ndim))
-    given = None if codes is None else _rounded(w, x, span, InputCoding(*codes), axes)
+    given = None if codes is None else _rounded(w, x, span, InputFormat(*codes), axes)
     reason = _WEIGHT_ONLY if given is None else _why_float(given.format, rows, geometry)
     if reason or given is None:
         w.float_reasons[""] = reason
@@ -79,9 +80,60 @@ def _layer(
     return as_real(w, with_bias(w, y, bias), dtype)
 
 
-def _embed(
-    w: Writer, indices: Tensor, table: Rows, gain: Tensor | None, *, row: Any, fill: Any, dtype: str
+def _experts(w: Writer, x: Tensor, rows: QTensor, bias: Any, *rest: Any, **options: Any) -> Tensor:
+    def layer(x: Tensor, expert: int) -> Tensor:
+        own = bias and constant(bias.content[expert])
+        return _layer(w, x, Rows(rows[expert], False), own, *rest[:-1], **options)
+
+    return contractions.by_expert(w, layer, x, len(rows), rest[-1])
+
+
+def _dot(
+    w: Writer, *inputs: Any, codes: Any, axes: Any, dtype: str, precision: str | None = None
 ) -> Tensor:
+    def rounded(x: Tensor, span: Tensor | None, summed: tuple[int, ...]) -> _Rounded:
+        floats = w("convert", x, dtype="float32")
+        if x.is_float:
+            return _rounded(w, floats, span, InputFormat(*codes), summed)
+        return _Rounded(
+            floats, constant(np.float32(0)), constant(np.float32(1)), format_of(x.dtype)
+        )
+
+    def product(*pair: Tensor) -> Tensor:
+        return w("dot", *pair, axes=axes, dtype=pair[0].dtype.name, precision=None)
+
+    a, b = map(rounded, inputs[:2], inputs[2:], axes[0])
+    if not all(each.format.is_integer and each.format.bits == 8 for each in (a, b)):
+        w.float_reasons[""] = f"ONNX has no integer product of {codes[0]} codes"
+        return as_real(w, product(a.reals(w), b.reals(w)), dtype)
+    # MatMulInteger takes no zero point for each row of a batch, so the steps meet in int32.
+    steps = (w("convert", w("sub", q.codes, q.zero_point), dtype="int32") for q in (a, b))
+    y = w("convert", product(*steps), dtype="float32")
+    for side, q in enumerate((a, b)):
+        # A product with a 1 of the other's rank puts the scales where that side's axes go.
+        if q.scale.ndim:
+            batch = dict(
+                zip(axes[1][1 - side], (q.scale.shape[i] for i in axes[1][side]), strict=True)
+            )
+            shape = tuple(batch.get(axis, 1) for axis in range(inputs[1 - side].ndim))
+            pair = [q.scale, w("broadcast", constant(np.float32(1)), shape=shape)]
+            q = q._replace(scale=product(*pair[:: -1 if side else 1]))
+        y = w("mul", y, q.scale)
+    return as_real(w, y, dtype)
+
+
+def _embed(
+    w: Writer,
+    indices: Tensor | None,
+    table: Rows,
+    gain: Tensor | None,
+    *,
+    row: Any,
+    fill: Any,
+    dtype: str,
+) -> Tensor:
+    if indices is None:
+        return w("reshape", as_real(w, _rescaled(w, table.reals(w), None, gain), dtype), shape=row)
     shape = indices.shape[:-1]
     first = w("slice", indices, ranges=(*((0, size, 1) for size in shape), (0, 1, 1)))
     ids = w("convert", w("reshape", first, shape=shape), dtype="int32")
@@ -99,24 +151,24 @@ def _rescaled(w: Writer, x: Tensor, shift: Tensor | None, gain: Tensor | None) -
 
 
 def _rounded(
-    w: Writer, x: Tensor, span: Tensor | None, coding: InputCoding, axes: tuple[int, ...]
+    w: Writer, x: Tensor, span: Tensor | None, given: InputFormat, axes: tuple[int, ...]
 ) -> _Rounded:
-    format = format_of(coding.dtype)
+    format = format_of(given.dtype)
     is_float8 = format.name.startswith("float8")
     if not (is_float8 or (format.is_integer and format.bits <= 16)):
         raise NoOnnxForm(f"ONNX cannot round its input to {format.name}")
     if span is None:
-        scale, zero_point = _cover(w, x, coding, axes)
+        scale, zero_point = _cover(w, x, given, axes)
     else:
         low, high = span.content
         known = qparams_for_range(
-            low, high, format.dtype, symmetric=coding.symmetric, bits=coding.bits
+            low, high, format.dtype, symmetric=given.symmetric, bits=given.bits
         )
         scale, zero_point = (
             constant(np.asarray(a, FLOAT)) for a in (known.scale, known.zero_point)
         )
-        if w.exact and coding.numerics not in ROUND_AS_ONNX and format.is_integer:
-            codes = w.traced(lambda x: to_codes(x, known, runtime(coding.numerics)).values, x)
+        if w.exact and given.numerics not in ROUND_AS_ONNX and format.is_integer:
+            codes = w.traced(lambda x: to_codes(x, known, runtime(given.numerics)).values, x)
             return _Rounded(w("convert", codes, dtype="float32"), zero_point, scale, format)
     steps = w("div", x, scale)
     if is_float8:
@@ -124,25 +176,25 @@ def _rounded(
         levels = w.emit("DequantizeLinear", w.emit("QuantizeLinear", steps, *grid), *grid)
         return _Rounded(steps.held_in(levels), zero_point, scale, format)
     codes = w("add", w("round", steps, to_even=True), zero_point)
-    return _Rounded(w("clamp", codes, bounds=_bounds(coding)), zero_point, scale, format)
+    return _Rounded(w("clamp", codes, bounds=_bounds(given)), zero_point, scale, format)
 
 
-def _bounds(coding: InputCoding) -> tuple[int, int]:
-    format = format_of(coding.dtype)
-    return code_range(format.dtype, coding.bits or format.bits, coding.symmetric)
+def _bounds(given: InputFormat) -> tuple[int, int]:
+    format = format_of(given.dtype)
+    return code_range(format.dtype, given.bits or format.bits, given.symmetric)
 
 
 def _cover(
-    w: Writer, x: Tensor, coding: InputCoding, axes: tuple[int, ...]
+    w: Writer, x: Tensor, given: InputFormat, axes: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of `ops.mixed.per_token`, step for step."""
-    format, shape = format_of(coding.dtype), [1 if a in axes else n for a, n in enumerate(x.shape)]
+    """The scale and zero point of `per_token`, step for step."""
+    format, shape = format_of(given.dtype), [1 if a in axes else n for a, n in enumerate(x.shape)]
 
     def reduced(op: str, x: Tensor) -> Tensor:
         return w("reshape", reductions.reduced(op, w, x, axes), shape=tuple(shape))
 
-    first, last = _bounds(coding) if format.is_integer else (-format.largest, format.largest)
-    is_centred = coding.symmetric or not format.is_integer
+    first, last = _bounds(given) if format.is_integer else (-format.largest, format.largest)
+    is_centred = given.symmetric or not format.is_integer
     if is_centred:
         reach = reduced("ReduceMax", w("abs", x))
     else:
@@ -235,4 +287,10 @@ def _kernel_shape(
     return (*window, x.shape[-1] // geometry.groups, rows.q.shape[0])
 
 
-RULES: dict[str, Rule] = {"mixed.linear": _layer, "mixed.conv": _layer, "mixed.embed": _embed}
+RULES: dict[str, Rule] = {
+    "mixed.linear": _layer,
+    "mixed.conv": _layer,
+    "mixed.embed": _embed,
+    "mixed.experts": _experts,
+    "mixed.dot": _dot,
+}

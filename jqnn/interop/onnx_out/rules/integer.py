@@ -21,7 +21,7 @@ from jqnn.interop.onnx_out.codes import (
     quantized,
 )
 from jqnn.interop.onnx_out.rules import pools
-from jqnn.interop.onnx_out.rules.epilogue import FUSED, Ending
+from jqnn.interop.onnx_out.rules.epilogue import FUSED, OutputStage
 from jqnn.interop.onnx_out.rules.indexing import filled
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer
@@ -67,11 +67,11 @@ def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
 
 
 def _map(w: Writer, q: Tensor, out: Params, *, activation: Any, dtype: str, **_: Any) -> Tensor:
-    ending, reals = Ending(out, activation, dtype), dequantized(w, q)
-    if ending.bounds is not None:
+    stage, reals = OutputStage(out, activation, dtype), dequantized(w, q)
+    if stage.bounds is not None:
         # A slope of 1 changes nothing, has an integer kernel, and keeps two roundings apart.
         reals = w("leaky_relu", reals, slope=1.0)
-    return ending.noted(w, reals, q)
+    return stage.noted(w, reals, q)
 
 
 def _clip(w: Writer, q: Tensor, out: Params) -> Tensor:
@@ -87,14 +87,14 @@ def _combine(
     ranked = [movable(w, x) for x in (a, b)]
     ranked = [w("reshape", x, shape=(1,) * (rank - x.ndim) + x.shape) for x in ranked]
     y = w(op, *(dequantized(w, x) for x in w.aligned(*ranked)[0]))
-    return Ending(out, activation, options["dtype"]).noted(w, y, a, b)
+    return OutputStage(out, activation, options["dtype"]).noted(w, y, a, b)
 
 
 def _concatenate(w: Writer, *inputs: Any, axis: int, **_: Any) -> Tensor:
     *parts, out = inputs
     aligned, _order = w.aligned(*(movable(w, x) for x in parts))
     y = w("concatenate", *(dequantized(w, x) for x in aligned), axis=axis)
-    return Ending(out).noted(w, y, *parts)
+    return OutputStage(out).noted(w, y, *parts)
 
 
 def _fused(
@@ -107,13 +107,13 @@ def _fused(
             for x, dtype in zip(tensors, dtypes, strict=True)
         )
     )
-    return Ending(out).noted(w, w.fenced(y, "DequantizeLinear"))
+    return OutputStage(out).noted(w, w.fenced(y, "DequantizeLinear"))
 
 
 def _between(
     op: str, w: Writer, q: Tensor, out: Params | None, numerics: str, **options: Any
 ) -> Any:
-    return Ending(out).noted(w, w(op, dequantized(w, q), **options), q)
+    return OutputStage(out).noted(w, w(op, dequantized(w, q), **options), q)
 
 
 def _gather_or_fill(
@@ -121,7 +121,7 @@ def _gather_or_fill(
 ) -> Tensor:
     picked = w("gather", movable(w, q), indices, axes=axes, sizes=sizes, mode="clip")
     y = filled(w, dequantized(w, picked), q, indices, axes, sizes, rest["fill"])
-    return y if out is None else Ending(out).noted(w, y, q)
+    return y if out is None else OutputStage(out).noted(w, y, q)
 
 
 def _mean(
@@ -136,7 +136,7 @@ def _mean(
         x = w("reshape", x, shape=(math.prod(shape), 1, math.prod(x.shape[len(kept) :])))
     reals = dequantized(w, w.arranged(x))
     y = reals.replace(shape=x.shape[:2] + (1,) * (x.ndim - 2))
-    y = Ending(out).noted(w, y.held_in(w.emit("GlobalAveragePool", reals)), q)
+    y = OutputStage(out).noted(w, y.held_in(w.emit("GlobalAveragePool", reals)), q)
     return w("reshape", y, shape=shape)
 
 
@@ -157,7 +157,7 @@ def _avg_pool(
         means = _mean(w, q, out, axes=Pooling(*pooling).axes, numerics=numerics)
         return w("reshape", movable(w, means), shape=like.shape)
     options = {"pooling": pooling, "counts_padding": counts_padding, "overhang": overhang}
-    return Ending(out).noted(w, pools.average(w, like, movable(w, q), **options), q)
+    return OutputStage(out).noted(w, pools.average(w, like, movable(w, q), **options), q)
 
 
 def _adaptive_avg_pool(
@@ -168,7 +168,7 @@ def _adaptive_avg_pool(
         window = (1, *(n // m for n, m in zip(space, size, strict=True)), 1)
         pooling = Pooling(window, window, ((0, 0),) * q.ndim, (1,) * q.ndim)
         return _avg_pool(w, q, out, pooling=pooling, counts_padding=True, numerics=numerics)
-    return Ending(out).noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
+    return OutputStage(out).noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
 
 
 def _selecting(op: str, w: Writer, q: Tensor, *others: Tensor, **options: Any) -> Any:

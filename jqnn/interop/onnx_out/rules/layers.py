@@ -14,7 +14,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT, UNBOUNDED, dequantized, is_plain, quantized, signed
 from jqnn.interop.onnx_out.rules import contractions
 from jqnn.interop.onnx_out.rules.contractions import per_feature, product_of, unfused, with_bias
-from jqnn.interop.onnx_out.rules.epilogue import Ending
+from jqnn.interop.onnx_out.rules.epilogue import OutputStage
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, constant
 from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.ops.products.convolution import Geometry
@@ -42,17 +42,17 @@ def _conv(
     within_step: bool = False,
     **_: Any,
 ) -> Tensor:
-    ending, geometry = Ending(out, activation, dtype), Geometry(*geometry)
+    stage, geometry = OutputStage(out, activation, dtype), Geometry(*geometry)
     if not is_plain(x.params) or kernel.params is None:
-        return _in_float(w, "conv", _VARYING, ending, x, kernel, bias, geometry=geometry)
+        return _in_float(w, "conv", _VARYING, stage, x, kernel, bias, geometry=geometry)
     kernel = _centred(kernel)
     zero = _zero_point(kernel).content
     zeros_differ = not _params(kernel).is_uniform and (zero is None or np.ptp(zero) > 0)
     if zeros_differ and not w.exact:
         reason = "the zero points of its weights differ between channels"
-        return _in_float(w, "conv", reason, ending, x, kernel, bias, geometry=geometry)
+        return _in_float(w, "conv", reason, stage, x, kernel, bias, geometry=geometry)
 
-    parts = _split_bias(w, x, kernel, bias, ending, within_step)
+    parts = _split_bias(w, x, kernel, bias, stage, within_step)
     like = contractions.conv_result(x, kernel, geometry)
     is_qdq = _suits_qdq(x, kernel, parts, dtype) and not zeros_differ
     may_be_float = is_qdq and not w.exact
@@ -60,13 +60,13 @@ def _conv(
     x, kernel, attributes = transposed or contractions.conv_operands(w, x, kernel, geometry)
     if transposed:
         w.float_reasons[""] = "ONNX Runtime has no integer ConvTranspose"
-    elif may_be_float and out is not None and ending.bounds is None:
+    elif may_be_float and out is not None and stage.bounds is None:
         w.float_reasons[""] = "its activation comes before its rounding (fuse_activations: all)"
-    elif not (is_qdq and ending.is_direct):
+    elif not (is_qdq and stage.is_direct):
         sums = _conv_sums(w, like.replace(dtype=_INT32), x, kernel, attributes)
-        return _rescaled(w, sums, x, kernel, parts, ending)
+        return _rescaled(w, sums, x, kernel, parts, stage)
     op = "ConvTranspose" if transposed else "Conv"
-    return ending.of(w, like.held_in(w.emit(op, *_reals(w, x, kernel, parts), **attributes)))
+    return stage.of(w, like.held_in(w.emit(op, *_reals(w, x, kernel, parts), **attributes)))
 
 
 def _centred(kernel: Tensor) -> Tensor:
@@ -114,10 +114,10 @@ def _linear(
     within_step: bool = False,
     **_: Any,
 ) -> Tensor:
-    ending = Ending(out, activation, dtype)
+    stage = OutputStage(out, activation, dtype)
     if not is_plain(x.params) or kernel.params is None:
-        return _in_float(w, "linear", _VARYING, ending, x, kernel, bias)
-    parts = _split_bias(w, x, kernel, bias, ending, within_step)
+        return _in_float(w, "linear", _VARYING, stage, x, kernel, bias)
+    parts = _split_bias(w, x, kernel, bias, stage, within_step)
     axes = (((x.ndim - 1,), (0,)), ((), ()))
     rows, columns, shaped = contractions.matrices(w, x, kernel.replace(params=None), axes)
     if not _suits_qdq(x, kernel, parts, dtype):
@@ -126,12 +126,12 @@ def _linear(
             weights = list(map(signed, weights))
         name = w.emit("MatMulInteger", rows, weights[0], _zero_point(x), weights[1])
         sums = shaped(product_of(name, rows, columns, _INT32))
-        return _rescaled(w, sums, x, kernel, parts, ending)
+        return _rescaled(w, sums, x, kernel, parts, stage)
     name = w.emit("Gemm", *_reals(w, rows, w.arranged(kernel, (1, 0)), parts), transB=1)
     y = product_of(name, rows, columns)
-    if ending.is_direct:
-        return shaped(ending.of(w, y))
-    return _apart(w, shaped(y), ending)
+    if stage.is_direct:
+        return shaped(stage.of(w, y))
+    return _apart(w, shaped(y), stage)
 
 
 def _dot(
@@ -145,16 +145,16 @@ def _dot(
     dtype: str,
     **_: Any,
 ) -> Tensor:
-    ending = Ending(out, activation, dtype)
+    stage = OutputStage(out, activation, dtype)
     if not (is_plain(a.params) and is_plain(b.params)):
-        return _in_float(w, "dot", _VARYING, ending, a, b, axes=axes)
+        return _in_float(w, "dot", _VARYING, stage, a, b, axes=axes)
     left, right, shaped = contractions.matrices(w, a, b, axes)
-    if ending.is_direct and _has_constant_params(a, b):
+    if stage.is_direct and _has_constant_params(a, b):
         name = w.emit("MatMul", dequantized(w, left), dequantized(w, right))
-        return shaped(ending.of(w, product_of(name, left, right)))
+        return shaped(stage.of(w, product_of(name, left, right)))
     name = w.emit("MatMulInteger", left, right, _zero_point(a), _zero_point(b))
     sums = shaped(product_of(name, left, right, _INT32))
-    return _rescaled(w, sums, a, b, _Bias(None, None), ending)
+    return _rescaled(w, sums, a, b, _Bias(None, None), stage)
 
 
 def _suits_qdq(x: Tensor, kernel: Tensor, bias: _Bias, dtype: str) -> bool:
@@ -178,51 +178,51 @@ def _reals(w: Writer, x: Tensor, kernel: Tensor, bias: _Bias) -> list[Tensor | N
 
 
 def _rescaled(
-    w: Writer, sums: Tensor, x: Tensor, kernel: Tensor, bias: _Bias, ending: Ending
+    w: Writer, sums: Tensor, x: Tensor, kernel: Tensor, bias: _Bias, stage: OutputStage
 ) -> Tensor:
     sums = with_bias(w, sums, bias.codes and bias.codes.replace(params=None))
-    if ending.dtype == "int32":
+    if stage.dtype == "int32":
         if bias.reals is not None:
             raise NoOnnxForm("its bias is not in units of its int32 sums")
         return sums
     scales = [w("convert", _params(q).scale, dtype="float32") for q in (x, kernel)]
     unit = constant(_unit(x, kernel)) if _has_constant_params(x, kernel) else w("mul", *scales)
-    y, out = w("convert", sums, dtype="float32"), ending.out
-    if out is not None and ending.is_direct and unit.content is not None:
+    y, out = w("convert", sums, dtype="float32"), stage.out
+    if out is not None and stage.is_direct and unit.content is not None:
         # One multiplier, as in jqnn. Two steps would round some ties the other way.
         y = per_feature(w, "mul", y, constant(unit.content / out.scale.content))
         y = with_bias(w, y, bias.reals and w("div", bias.reals, out.scale))
-        return quantized(w, y, out, ending.bounds or UNBOUNDED, in_steps=True)
+        return quantized(w, y, out, stage.bounds or UNBOUNDED, in_steps=True)
     y = per_feature(w, "mul", y, unit)
-    return _apart(w, with_bias(w, y, bias.reals), ending)
+    return _apart(w, with_bias(w, y, bias.reals), stage)
 
 
-def _apart(w: Writer, y: Tensor, ending: Ending) -> Tensor:
-    """The ending of a layer whose kernel gives real values."""
-    if ending.activation is not None and (ending.out is None or ending.bounds is None):
+def _apart(w: Writer, y: Tensor, stage: OutputStage) -> Tensor:
+    """The output stage of a layer whose kernel gives real values."""
+    if stage.activation is not None and (stage.out is None or stage.bounds is None):
         w.float_reasons["activation"] = "it takes the layer's real result, as in jqnn"
-    return ending.of(w, y if ending.out is None else w.fenced(y, "Gemm"))
+    return stage.of(w, y if stage.out is None else w.fenced(y, "Gemm"))
 
 
 def _in_float(
-    w: Writer, op: str, reason: str, ending: Ending, *inputs: Tensor | None, **options: Any
+    w: Writer, op: str, reason: str, stage: OutputStage, *inputs: Tensor | None, **options: Any
 ) -> Tensor:
-    if ending.dtype == "int32":
+    if stage.dtype == "int32":
         raise NoOnnxForm(f"ONNX cannot give its int32 sums, since {reason}")
     w.float_reasons[""] = reason
     reals = [x and unfused(w, dequantized(w, x)) for x in inputs]
-    return ending.of(w, w(op, *reals, dtype="float32", precision=None, **options))
+    return stage.of(w, w(op, *reals, dtype="float32", precision=None, **options))
 
 
 def _split_bias(
-    w: Writer, x: Tensor, kernel: Tensor, bias: Tensor | None, ending: Ending, within_step: bool
+    w: Writer, x: Tensor, kernel: Tensor, bias: Tensor | None, stage: OutputStage, within_step: bool
 ) -> _Bias:
     """The bias joins the sums where it does in `ops.epilogue`."""
     if bias is None:
         return _Bias(None, None)
     if not _has_constant_params(x, kernel, bias) or bias.content is None:
         return _Bias(None, dequantized(w, bias))
-    unit, out = _unit(x, kernel), ending.out
+    unit, out = _unit(x, kernel), stage.out
     reals, is_on_grid, steps = bias.content.astype(FLOAT), np.False_, bias.content
     if bias.params is not None:
         scale = bias.params.scale.content
@@ -230,7 +230,7 @@ def _split_bias(
         reals, is_on_grid = steps.astype(FLOAT) * scale, np.isclose(scale, unit, 1e-6, 0)
     rounds: Any = out is not None
     if within_step and out is not None:
-        rounds = ending.is_direct and unit <= out.scale.content
+        rounds = stage.is_direct and unit <= out.scale.content
     steps = np.where(is_on_grid, steps, np.round(reals / unit))
     joins = (is_on_grid | rounds) & (np.abs(steps) <= _room(kernel))
     grid = QParams(unit, 0, _INT32, axis=0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import Tensor, is_static
+from jqnn.interop.onnx_out.tensors import Tensor, constant, is_static
 from jqnn.interop.onnx_out.writer import Rule, Writer, integers
 
 _BEFORE_FIRST = np.iinfo(np.int64).min
@@ -99,6 +99,16 @@ def _spread(w: Writer, x: Tensor, fill: Tensor, axis: int, gap: int) -> Tensor:
         "reshape", w("pad", columns, fill, widths=widths), shape=(*head, length * (gap + 1), *tail)
     )
     return sliced(w, spread, {axis: (0, spread.shape[axis] - gap)})
+
+
+def row_of(w: Writer, x: Tensor, index: int) -> Tensor:
+    if x.content is not None:
+        return constant(x.content[index])
+    return w("reshape", sliced(w, x, {0: (index, index + 1)}), shape=x.shape[1:])
+
+
+def stack(w: Writer, rows: Sequence[Tensor]) -> Tensor:
+    return w("concatenate", *(w("reshape", x, shape=(1, *x.shape)) for x in rows), axis=0)
 
 
 RULES: dict[str, Rule] = {

@@ -91,10 +91,10 @@ def batch_matmul(step: Step) -> Any:
     return step.codes(factor(sums))
 
 
-def _product_of_codes(x: QTensor, w: QTensor, bias: Any, out: Any, **ending: Any) -> Any:
+def _product_of_codes(x: QTensor, w: QTensor, bias: Any, out: Any, **stage: Any) -> Any:
     if bias is None:
-        return LITERT.matmul(x, w, out, **ending)
-    return LITERT.linear(x, w, bias, out, **ending)
+        return LITERT.matmul(x, w, out, **stage)
+    return LITERT.linear(x, w, bias, out, **stage)
 
 
 def _product_of_floats(a: Array, b: Array, bias: Any) -> Array:

@@ -15,7 +15,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.integer import channels_first, channels_last, float_linear, transposed_weight
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in.packed import Table, Weights
+from jqnn.interop.torch_in.packed import PackedWeights, Table
 from jqnn.interop.torch_in.steps import Call
 from jqnn.numerics.exact import as_float, fma, pin, product, ratio
 from jqnn.ops.products.convolution import Geometry
@@ -63,14 +63,14 @@ def _flipped(w: Any, groups: int) -> Any:
     return moved.reshape(*window, inputs // groups, groups * width)
 
 
-def _convolved(call: Call, x: QTensor, layer: Weights, out: Any, **ending: Any) -> Any:
+def _convolved(call: Call, x: QTensor, layer: PackedWeights, out: Any, **stage: Any) -> Any:
     w, geometry = layer.weight, layer.geometry
     if x.ndim < w.ndim:
         w = QTensor(np.asarray(w.values)[:, :, 0], _on_leading_axes(w))
         geometry = tuple(part[1:] if isinstance(part, list) else part for part in geometry)
     kernel, sliding = convolution(w, *geometry)
     return channels_first(
-        call.ops.conv(channels_last(x), kernel, layer.bias, out, sliding, **ending)
+        call.ops.conv(channels_last(x), kernel, layer.bias, out, sliding, **stage)
     )
 
 
@@ -79,18 +79,18 @@ def _on_leading_axes(w: QTensor) -> QParams:
     return QParams(w.qparams.scale, w.qparams.zero_point, w.dtype, axis=axis)
 
 
-def _conv(activation: str | None, call: Call, x: QTensor, layer: Weights, *_: Any) -> QTensor:
+def _conv(activation: str | None, call: Call, x: QTensor, layer: PackedWeights, *_: Any) -> QTensor:
     return _convolved(call, x, layer, call.out, activation=activation)
 
 
 def _conv_add(
-    is_relu: bool, call: Call, x: QTensor, other: QTensor, layer: Weights, *_: Any
+    is_relu: bool, call: Call, x: QTensor, other: QTensor, layer: PackedWeights, *_: Any
 ) -> Any:
     total = _convolved(call, x, layer, None) + dequantize(other)
     return quantize(jax.nn.relu(total) if is_relu else total, call.out, numerics=call.ops.numerics)
 
 
-def _linear(activation: Any, call: Call, x: QTensor, layer: Weights, *_: Any) -> Any:
+def _linear(activation: Any, call: Call, x: QTensor, layer: PackedWeights, *_: Any) -> Any:
     w = transposed_weight(layer.weight, (1, 0))
     return call.ops.linear(x, w, layer.bias, call.out, activation=activation)
 
@@ -110,7 +110,7 @@ def _dynamic_qparams(x: Array, highest: int) -> QParams:
 
 
 def _dynamic_linear(
-    activation: str | None, call: Call, x: Array, layer: Weights, reduces_range: bool
+    activation: str | None, call: Call, x: Array, layer: PackedWeights, reduces_range: bool
 ) -> Array:
     is_qnnpack = call.ops.numerics == "torch-qnnpack"  # which ignores `reduce_range`
     qparams = _dynamic_qparams(x, 127 if reduces_range and not is_qnnpack else 255)
@@ -123,7 +123,7 @@ def _dynamic_linear(
     return jax.nn.relu(y) if activation else y
 
 
-def _half_linear(is_relu: bool, _: Call, x: Array, layer: Weights) -> Array:
+def _half_linear(is_relu: bool, _: Call, x: Array, layer: PackedWeights) -> Array:
     y = float_linear(x, layer.weight.T, layer.bias)
     return jax.nn.relu(y) if is_relu else y
 

@@ -1,4 +1,4 @@
-"""Mixed layers in ONNX Runtime."""
+"""Layers that take and give floats, in ONNX Runtime."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import pytest
 
 import jqnn
 from jqnn.interop import to_onnx
-from tests import language
+from tests import experts, language, transformers
 from tests.interop.exporting import Exported
 
 slow = pytest.mark.thorough
@@ -162,3 +162,43 @@ def test_other_codes_are_refused_by_name(rng, tmp_path):
     qmodel = jqnn.quantize_model(model, [normal(rng, 4, 8)], "w8")
     with pytest.raises(ValueError, match="can be written as nf4"):
         to_onnx(qmodel, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"products": True, "activations": DYNAMIC}, marks=slow)]
+)
+def test_a_scanned_model(settings, tmp_path):
+    batches = [transformers.tokens(8, 16), transformers.tokens(8, 9)]
+    weights = transformers.weights()
+    qmodel = jqnn.quantize_model(
+        transformers.scanned, batches, {"default": settings}, variables=weights
+    )
+    exported = Exported(qmodel, tmp_path)
+    assert not exported.warnings
+    ((found, expected),) = exported.pairs(transformers.tokens(2, 5, seed=3))
+    assert jqnn.compare(expected, found).sqnr_db > 60
+
+
+def test_a_recurrent_layer_is_written_once_and_a_branch_is_picked(rng, tmp_path):
+    w, x = normal(rng, 64, 64) / 8, normal(rng, 3, 12, 64)
+
+    def model(x):
+        def step(h, row):
+            return jax.lax.cond(row.sum() > 0, lambda: jnp.tanh(h @ w + row), lambda: h + row), h
+
+        return jax.lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=True)[1]
+
+    exported = Exported(jqnn.quantize_model(model, [x], "w8"), tmp_path)
+    assert sum(np.prod(each.dims) == w.size for each in exported.file.graph.initializer) == 1
+    assert_agrees(exported, x)
+    with pytest.raises(ValueError, match=r"scan \(it cannot be unrolled t times"):
+        to_onnx(jqnn.quantize_model(model, [x], "w8", shapes="b, t, 64"), tmp_path / "open.onnx")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [experts.gathered, *(pytest.param(m, marks=slow) for m in (experts.stacked, experts.ragged))],
+)
+def test_experts(model, tmp_path):
+    qmodel = jqnn.quantize_model(model, [experts.TOKENS], "w8", variables=experts.PARAMS)
+    assert_agrees(Exported(qmodel, tmp_path), experts.UNSEEN[:9])

@@ -126,7 +126,7 @@ def test_an_untied_embedding_is_a_layer_and_its_head_keeps_8_bits():
     ) == ["head"]
 
 
-def test_static_and_mixed_layers_work_together_and_report():
+def test_layers_that_pass_codes_and_floats_work_together_and_report():
     params = {"a": W, "b": W.T.copy(), "c": W[::-1].copy()}
 
     def model(p, x):
@@ -139,12 +139,12 @@ def test_static_and_mixed_layers_work_together_and_report():
     assert 15 < found[0].sqnr_alone_db < 30 < found[1].sqnr_alone_db
 
 
-def test_training_refuses_mixed_layers():
-    with pytest.raises(ValueError, match="makes 'w' a mixed layer"):
+def test_training_refuses_float_activations():
+    with pytest.raises(ValueError, match="layer 'w' cannot be trained, since the recipe gives"):
         jqnn.prepare_qat(lambda p, x: x @ p["w"], [X], "w4", variables={"w": W})
 
 
-def test_nan_before_a_mixed_layer_is_named():
+def test_nan_before_a_dynamic_layer_is_named():
     with pytest.raises(ValueError, match="NaN or infinity, first in the input of layer 'linear_0'"):
         jqnn.quantize_model(lambda x: jnp.log(x) @ W, [X], "w8a8-dynamic")
 
@@ -183,3 +183,52 @@ def test_rescaled_models_stack_whatever_their_data(tmp_path):
     assert sqnr(qmodels[1](loud), jax.vmap(lambda qmodel: qmodel(loud))(ensemble)[1]) > 100
     with pytest.raises(TypeError, match="stack of 2 models"):
         jqnn.save(ensemble, tmp_path / "model")
+
+
+@pytest.mark.parametrize("mode", ["static", *slow("float", "dynamic")])
+def test_four_bits_are_rounded_alike_however_they_are_stored(mode):
+    def model(x):
+        return jax.nn.relu(jax.nn.relu(x @ W) @ W.T[:, :24]) @ W[:24]
+
+    def codes(**storage):
+        weights = {"observer": "mse", "rounding": "gptq", **storage}
+        recipe = {"default": {"weights": weights, "activations": {"mode": mode}}}
+        layers = jqnn.quantize_model(model, [X], recipe).layers.values()
+        return np.concatenate([np.ravel(layer.weight.values) for layer in layers])
+
+    np.testing.assert_array_equal(codes(bits=4), codes(dtype="int4"))
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "least"),
+    [({"bits": 16}, {"bits": 16}, 80), ({}, {"dtype": "int16", "mode": "dynamic"}, 42)],
+)
+def test_sixteen_bits(weights, activations, least, tmp_path):
+    recipe = {"default": {"weights": weights, "activations": activations}}
+    qmodel = jqnn.quantize_model(lambda x: x @ W, [X], recipe)
+    assert (qmodel.summary().layers[0].input_dtype, qmodel.summary().integer_share) == ("int16", 1)
+    assert sqnr(X @ W, qmodel(X)) > least
+    jqnn.save(qmodel, tmp_path / "model")
+    np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(X), qmodel(X))
+
+
+@pytest.mark.parametrize(
+    ("positions", "options"),
+    [
+        (lambda t, n: t[:n], {"shapes": "b, 200", "constraints": ["b <= 200"]}),
+        (lambda t, n: t[:80], {"shapes": "80, 200"}),
+        (lambda t, n: jax.lax.dynamic_slice_in_dim(t, jnp.abs(n - 70), 80), {"shapes": "80, 200"}),
+    ],
+    ids=["open size", "fixed size", "start from data"],
+)
+def test_a_sliced_table_is_quantized(positions, options):
+    params = {"positions": (W @ W.T / 5), "w": W}
+
+    def model(p, x):
+        size = x.shape[0] if "constraints" in options else (x[0] > 0).sum()
+        return (x + positions(jnp.asarray(p["positions"]), size)) @ p["w"]
+
+    qmodel = jqnn.quantize_model(model, [X], "w8", variables=params, **options)
+    assert qmodel.layers["positions"].weight.dtype == jnp.int8
+    assert qmodel.nbytes < 0.3 * sum(x.nbytes for x in params.values())
+    assert sqnr(model(params, X), qmodel(X)) > 35

@@ -1,7 +1,7 @@
 """Naming the places in a graph so that the names hold in training and in evaluation mode.
 
 The modes differ in BatchNorm and dropout, which both scale and shift one tensor by something that
-is not an activation. A strand is a run of such steps, and of steps that only move values. Every
+is not an activation. A chain is a run of such steps, and of steps that only move values. Every
 other step on activations is an anchor, and is the same in both modes. An anchor is named after
 its weights if it has any, and otherwise after the anchors that feed it.
 """
@@ -27,14 +27,14 @@ class Role(enum.Enum):
     NOISE = enum.auto()  # affine, or a selection, with random numbers
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     node: Node
     role: Role
     input: int
     output: int
 
 
-class Strands:
+class Chains:
     """`names` numbers the anchors. Share it between graphs to compare them.
 
     `weights` gives the position of each trained weight. The graph's outputs after the first
@@ -54,7 +54,7 @@ class Strands:
         self.active = _activations(graph, data, results)
         self.results = [Node(RESULT, (value,), ()) for value in graph.outputs[:results]]
         self.anchors: dict[int, Node] = {}
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, Link] = {}
         self._roots = {value: ("input", index) for index, value in enumerate(data)}
         self._uses = Counter[Any]()
 
@@ -70,7 +70,7 @@ class Strands:
                 made_of.update(dict.fromkeys(node.outputs, used))
                 random.update(node.outputs if is_random else ())
 
-    def strand(self, value: int) -> list[Step]:
+    def chain(self, value: int) -> list[Link]:
         """The steps that lead to `value` from an anchor or an input, the last one first."""
         steps = []
         while value in self._steps:
@@ -83,7 +83,7 @@ class Strands:
         role = self._role(node, tensors[0], is_random) if len(tensors) == 1 else None
         if role is not None:
             for value in node.outputs:
-                self._steps[value] = Step(node, role, tensors[0], value)
+                self._steps[value] = Link(node, role, tensors[0], value)
                 self._roots[value] = self._roots[tensors[0]]
             return
         is_layer = node.op in CONTRACTIONS and len(tensors) == 1

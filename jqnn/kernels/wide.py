@@ -1,0 +1,76 @@
+"""Exact products where an operand has 16 bits, from int8 products of the operands' bytes.
+
+A sum can pass int32, so it is held as digits in base 256, the lowest first.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqnn.kernels.matmul import on_kernel
+from jqnn.numerics.exact import as_float
+
+_LONGEST = 4096  # so many products of two digits, each with its offset, stay within int32
+_DIGITS = 5
+
+Digit = tuple[Array, Array]  # int8 `(rows, depth)`, and the offset `(rows, 1)` of each row
+
+
+def wide_products(x: Array, codes: Array, zero: Array, scale: Array, block: int | None) -> Array:
+    """`x @ ((codes - zero) * scale).T` in float32, with one exact sum for each block.
+
+    `x` is `(rows, depth)`: int16 steps of 8-bit codes, or int32 steps of 16-bit ones. `codes` is
+    `(out, depth)`, and its parameters are `(out, blocks)`.
+    """
+    depth = x.shape[1]
+    count, size = (1, depth) if block is None else (-(-depth // block), block)
+
+    def in_blocks(matrix: Array) -> Array:
+        padded = jnp.pad(matrix, ((0, 0), (0, count * size - depth)))
+        return padded.reshape(matrix.shape[0], count, size).swapaxes(0, 1)
+
+    def add_block(total: Array, own: tuple[Array, ...]) -> tuple[Array, None]:
+        x, codes, zero, scale = own
+        sums = _exact_sums(_of_steps(x), _of_codes(codes, zero[:, None].astype(jnp.int32)))
+        return total + sums * as_float(scale)[None], None
+
+    start = jnp.zeros((x.shape[0], len(codes)), jnp.float32)
+    return lax.scan(add_block, start, (in_blocks(x), in_blocks(codes), zero.T, scale.T))[0]
+
+
+def _of_steps(steps: Array) -> list[Digit]:
+    """A row's steps span no more values than its codes, so moving it brings them into that type."""
+    half, steps = 2 ** (4 * steps.dtype.itemsize - 1), steps.astype(jnp.int32)
+    low, high = steps.min(1, keepdims=True, initial=0), steps.max(1, keepdims=True, initial=0)
+    offset = jnp.maximum(high - half + 1, 0) + jnp.minimum(low + half, 0)
+    return _digits(steps - offset, offset, is_wide=half > 128)
+
+
+def _of_codes(codes: Array, zero: Array) -> list[Digit]:
+    middle = (jnp.iinfo(codes.dtype).min + jnp.iinfo(codes.dtype).max + 1) // 2
+    return _digits(codes.astype(jnp.int32) - middle, middle - zero, codes.dtype.itemsize > 1)
+
+
+def _digits(signed: Array, offset: Array, is_wide: bool) -> list[Digit]:
+    if not is_wide:
+        return [(signed.astype(jnp.int8), offset)]
+    low, high, offset = (signed & 255) - 128, signed >> 8, offset + 128
+    return [(low.astype(jnp.int8), offset & 255), (high.astype(jnp.int8), offset >> 8)]
+
+
+def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
+    total = [jnp.zeros((x[0][0].shape[0], len(w[0][0])), jnp.int32)] * _DIGITS
+    for start in range(0, w[0][0].shape[1], _LONGEST):
+        for i, (a, a_offset) in enumerate(x):
+            for j, (b, b_offset) in enumerate(w):
+                left, right = a[:, start : start + _LONGEST], b[:, start : start + _LONGEST].T
+                a_sums = left.sum(1, jnp.int32, keepdims=True) + len(right) * a_offset
+                b_sums = right.sum(0, jnp.int32, keepdims=True)
+                total[i + j] += on_kernel(left, right) + a_sums * b_offset.T + a_offset * b_sums
+        for place in range(_DIGITS - 1):
+            total[place], total[place + 1] = (
+                total[place] & 255,
+                total[place + 1] + (total[place] >> 8),
+            )
+    return functools.reduce(lambda high, low: high * 256 + low, map(as_float, total[::-1]))

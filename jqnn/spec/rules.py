@@ -1,0 +1,138 @@
+"""Applying a recipe's rules to the layers of a model, and writing rules for given settings."""
+
+import dataclasses
+import glob
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from jqnn._util import suggest, without_steps
+from jqnn.core.formats import format_of
+from jqnn.spec.recipe import Recipe, Rule, Settings
+from jqnn.spec.specs import LayerSpec, Spec
+
+S = TypeVar("S", Spec, LayerSpec)
+Specs = dict[str, LayerSpec]
+
+
+class Roles(NamedTuple):
+    """The names in a model that rules can match. A layer in a scan has one for each step."""
+
+    layers: Sequence[str]  # in the order in which they run
+    embeddings: Sequence[str] = ()
+    heads: Sequence[str] = ()  # the layers that score each entry of an embedding table
+    products: Sequence[str] = ()  # of two activations
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((*self.layers, *self.embeddings, *self.products)))
+
+    @property
+    def special(self) -> dict[str, Sequence[str]]:
+        def like(ends: Sequence[str]) -> list[str]:
+            return [n for n in self.layers if without_steps(n) in map(without_steps, ends)]
+
+        ends = {":first": like(self.layers[:1]), ":last": like(self.layers[-1:])}
+        return ends | {
+            ":head": self.heads,
+            ":embeddings": self.embeddings,
+            ":products": self.products,
+        }
+
+    def matched(self, rule: Rule) -> Sequence[str]:
+        if rule.match.startswith(":") and rule.match in self.special:
+            return self.special[rule.match]
+        return list(filter(rule.matches, self.names))
+
+
+def layer_specs(recipe: Recipe, roles: Roles, is_whole: bool = True) -> Specs:
+    """Each layer's settings. In a whole model, each rule has to fit some layer."""
+    *_, (_, _, specs) = sections(recipe, roles, is_whole)
+    return specs
+
+
+def sections(
+    recipe: Recipe, roles: Roles, is_whole: bool = True
+) -> Iterator[tuple[Settings, Sequence[str], Specs]]:
+    """The default and each rule, with the layers that it fits and all settings once it holds."""
+    specs = dict.fromkeys(roles.names, _merged(LayerSpec(), recipe.default))
+    yield recipe.default, list(specs), specs
+    for index, rule in enumerate(recipe.rules):
+        matched = roles.matched(rule)
+        if is_whole and not matched and rule.match not in roles.special:
+            hint = suggest(rule.match, specs) or "The model has no layers."
+            raise ValueError(f"recipe rules[{index}]: match={rule.match!r} fits no layer. {hint}")
+        specs = specs | {name: _merged(specs[name], rule) for name in matched}
+        yield rule, matched, specs
+
+
+def dotted(settings: Settings | LayerSpec) -> dict[str, Any]:
+    """The settings that are given, as in `{"weights.bits": 4}`."""
+    found: dict[str, Any] = {}
+    for name, value in msgspec.to_builtins(settings).items():
+        if isinstance(value, dict):
+            found |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name != "match":
+            found[name] = value
+    return found
+
+
+def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Recipe:
+    """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
+    content, current = recipe.to_dict(), layer_specs(recipe, roles)
+    given = {name: changes.get(name, changes.get(without_steps(name), {})) for name in current}
+    wanted = {n: _merged(spec, msgspec.convert(given[n], Settings)) for n, spec in current.items()}
+    # A name also matches the layers and steps within it, whose own rules come later.
+    for name in sorted({*current, *changes}):
+        own = name if name in current else next(n for n in current if without_steps(n) == name)
+        if change := _difference(current[own], wanted[own]):
+            content["rules"].append({"match": glob.escape(name), **change})
+            rule = msgspec.convert(content["rules"][-1], Rule)
+            current |= {other: _merged(current[other], rule) for other in roles.matched(rule)}
+    return Recipe.from_dict(content)
+
+
+def with_default(recipe: Recipe, change: Settings) -> Recipe:
+    """`recipe`, with its default changed as a rule would change it."""
+    old, given = _merged(LayerSpec(), recipe.default), msgspec.to_builtins(change)
+    given.pop("match", None)
+    content = overlaid(msgspec.to_builtins(recipe.default), given)
+    content = overlaid(content, _difference(old, _merged(old, change)))
+    return msgspec.structs.replace(recipe, default=msgspec.convert(content, Settings))
+
+
+def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as dicts, one over the other."""
+    inner = {k: overlaid(base.get(k, {}), v) for k, v in change.items() if isinstance(v, Mapping)}
+    return {**base, **change, **inner}
+
+
+def _difference(old: S, new: S) -> dict[str, Any]:
+    """What turns `old` into `new`. It spells out whatever a change would imply otherwise."""
+    changed = {key: value for key, value in vars(new).items() if value != getattr(old, key)}
+    for key, implied in (("dtype", "bits"), ("block_size", "granularity")):
+        changed |= {implied: getattr(new, implied)} if key in changed else {}
+    inner = {k: _difference(getattr(old, k), v) for k, v in changed.items() if isinstance(v, Spec)}
+    return changed | inner
+
+
+def _merged(base: S, change: msgspec.Struct) -> S:
+    changed: dict[str, Any] = {}
+    for name, old in vars(base).items():
+        if (new := getattr(change, name, msgspec.UNSET)) is not msgspec.UNSET:
+            changed[name] = _merged(old, new) if isinstance(old, Spec) else new
+    if isinstance(base, Spec):
+        changed = _implied(base, changed) | changed
+    return dataclasses.replace(base, **changed)
+
+
+def _implied(base: Spec, changed: Mapping[str, Any]) -> dict[str, Any]:
+    """What has to change too, for a setting to have any effect."""
+    implied: dict[str, Any] = {"granularity": "block"} if "block_size" in changed else {}
+    old, new = base.format, format_of(changed.get("dtype", base.dtype))
+    if new.bits != old.bits or not new.is_integer:
+        implied["bits"] = new.bits
+    elif old.is_integer and (bits := changed.get("bits", 0)) > old.bits:
+        implied["dtype"] = f"{'u' * base.dtype.startswith('u')}int{8 if bits <= 8 else 16}"
+    return implied

@@ -1,0 +1,49 @@
+"""Products with 16-bit codes, whose sums pass int32."""
+
+import numpy as np
+import pytest
+
+from jqnn import QParams, QTensor, ops
+
+
+def tensor(rng, dtype, shape, **layout):
+    info, sizes = np.iinfo(dtype), layout.pop("sizes", ())
+    codes = rng.integers(info.min, info.max, shape, endpoint=True).astype(dtype)
+    zero = rng.choice([info.min, info.max, info.max // 3], sizes)
+    return (
+        QTensor(codes, QParams(np.ones(sizes), zero, dtype, **layout)),
+        codes.astype(np.int64),
+        zero,
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights", "depth"),
+    [("int16", "int8", 70), ("uint16", "int16", 9000), ("uint8", "uint16", 70)],
+)
+def test_sums_are_exact(inputs, weights, depth, rng):
+    x, x_codes, x_zero = tensor(rng, inputs, (5, depth), sizes=5, axis=0)
+    w, w_codes, w_zero = tensor(rng, weights, (depth, 6), sizes=6, axis=1)
+    expected = (x_codes - x_zero[:, None]) @ (w_codes - w_zero)
+    np.testing.assert_allclose(ops.linear(x, w), expected, rtol=2.0**-22)
+
+
+def test_large_terms_that_cancel_leave_the_last_unit():
+    x = QTensor(np.int16([[32767] * 5000 + [-32767] * 5000 + [1]]), QParams(1.0, dtype="int16"))
+    w = QTensor(np.int16([[32767]] * 10_000 + [[-3]]), QParams(1.0, dtype="int16"))
+    assert ops.linear(x, w).item() == -3
+
+
+def test_blocks_with_a_short_last_one(rng):
+    x, x_codes, x_zero = tensor(rng, "int16", (3, 20))
+    w, w_codes, w_zero = tensor(rng, "int8", (20, 4), sizes=(3, 4), axis=0, block_size=8)
+    expected = (x_codes - x_zero) @ (w_codes - np.repeat(w_zero, 8, 0)[:20])
+    np.testing.assert_allclose(ops.linear(x, w), expected, atol=8)
+
+
+def test_a_convolution_pads_with_the_zero_point(rng):
+    x, x_codes, x_zero = tensor(rng, "int16", (2, 7, 3))
+    w, w_codes, w_zero = tensor(rng, "int8", (3, 3, 4))
+    steps = np.pad(x_codes - x_zero, ((0, 0), (1, 1), (0, 0)))
+    expected = sum(steps[:, tap : tap + 7] @ (w_codes - w_zero)[tap] for tap in range(3))
+    np.testing.assert_allclose(ops.conv(x, w, padding="SAME"), expected, rtol=2.0**-22)

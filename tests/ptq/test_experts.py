@@ -1,0 +1,111 @@
+"""Products with a stack of weights: mixtures of experts, and weights for each head."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jqnn
+from tests import experts
+from tests.experts import PARAMS, TOKENS, UNSEEN
+from tests.models import normal
+
+SLOW = pytest.mark.thorough
+
+
+def sqnr(expected, found):
+    return jqnn.compare(expected, found).sqnr_db
+
+
+def quantized(model, preset="w8a8", x=TOKENS, params=PARAMS):
+    recipe = jqnn.Recipe.load(preset).to_dict()
+    rules = [rule for rule in recipe["rules"] if rule["match"] not in (":first", ":last")]
+    recipe["rules"] = [*rules, {"match": "router", "skip": True}]
+    return jqnn.quantize_model(model, [x], recipe, variables=params)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [experts.stacked, experts.gathered, experts.ragged, pytest.param(experts.mapped, marks=SLOW)],
+)
+def test_each_form_at_8_bits(model, tmp_path):
+    qmodel = quantized(model)
+    assert qmodel.nbytes < 0.3 * sum(w.nbytes for w in PARAMS.values())
+    assert qmodel.summary().integer_share > 0.95
+    found = qmodel(UNSEEN)
+    assert sqnr(model(PARAMS, UNSEEN), found) > 30
+    jqnn.save(qmodel, tmp_path / "model")
+    np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(UNSEEN), found)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("model", "preset", "least"),
+    [
+        (experts.stacked, "w4a8-dynamic", 15),
+        (experts.gathered, "w4-accurate", 15),
+        (experts.gathered, "fp8", 24),
+        (experts.ragged, "w4a8", 15),
+    ],
+)
+def test_other_presets_also_for_one_token(model, preset, least):
+    qmodel = quantized(model, preset)
+    found = qmodel(UNSEEN)
+    assert sqnr(model(PARAMS, UNSEEN), found) > least
+    assert sqnr(found[:1], qmodel(UNSEEN[:1])) > 40
+
+
+@SLOW
+def test_each_expert_is_rounded_for_its_own_rows():
+    """The experts read inputs that vary along different directions."""
+    mixing = normal(5, 2, 16, 16) * np.float32(0.6 ** np.arange(16))[None, :, None]
+    x, unseen = np.einsum("sthd,hde->sthe", normal(6, 2, 512, 2, 16), mixing)
+    w = normal(7, 2, 16, 16)
+
+    def quality(rounding):
+        settings = {"weights": {"bits": 3, "rounding": rounding}, "activations": {"mode": "float"}}
+        qmodel = jqnn.quantize_model(
+            lambda x: jnp.einsum("thd,hde->the", x, w), [x], {"default": settings}
+        )
+        return sqnr(np.einsum("thd,hde->the", unseen, w), qmodel(unseen))
+
+    assert quality("gptq") > quality("nearest") + 5
+
+
+def test_an_expert_that_calibration_never_meets_and_an_index_past_the_last():
+    def model(w, x, chosen):
+        return jnp.einsum("td,tdf->tf", x, w[chosen])
+
+    seen, chosen = np.zeros(200, np.int32), np.arange(200, dtype=np.int32) % 5
+    qmodel = jqnn.quantize_model(model, [(TOKENS, seen)], variables=PARAMS["up"])
+    found, is_valid = np.asarray(qmodel(TOKENS, chosen)), chosen < experts.EXPERTS
+    assert sqnr(model(PARAMS["up"], TOKENS, chosen)[is_valid], found[is_valid]) > 35
+    assert np.isnan(found[~is_valid]).all()
+
+
+def test_rows_past_the_last_group_are_zero():
+    sizes = np.int32([70, 0, 90, 30])
+    qmodel = jqnn.quantize_model(
+        lambda w, x: lax.ragged_dot(x, w, sizes), [TOKENS], "w8", variables=PARAMS["up"]
+    )
+    expected = lax.ragged_dot(UNSEEN, PARAMS["up"], sizes)
+    assert sqnr(expected, qmodel(UNSEEN)) > 40
+    assert not qmodel(UNSEEN)[190:].any()
+
+
+@SLOW
+def test_experts_in_a_scan_report_each_step_and_have_a_gradient():
+    params = jax.tree.map(lambda w: jnp.stack([w, w[::-1]]), PARAMS)
+
+    def model(p, x):
+        return lax.scan(lambda x, p: (x + experts.stacked(p, x), None), x, p)[0]
+
+    qmodel = quantized(model, "w8a8-dynamic", params=params)
+    assert qmodel.layers["down"].weight.shape == params["down"].shape
+    rows = {row.name: row for row in jqnn.report(model, qmodel, [UNSEEN], variables=params).layers}
+    assert 35 < rows["down@1"].sqnr_alone_db < 50
+    slopes = (
+        jax.grad(lambda x, f=f: f(x).sum())(UNSEEN) for f in (lambda x: model(params, x), qmodel)
+    )
+    assert sqnr(*slopes) > 20
