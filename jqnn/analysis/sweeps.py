@@ -93,7 +93,7 @@ def sweep(
 
     def review(plans: Sequence[Plan]) -> None:
         _require_effects(changes, plans)
-        if sets is not None and not any(plan.has_ranges or plan.sampled for plan in plans):
+        if sets is not None and not any(plan.has_ranges or plan.reads_samples for plan in plans):
             raise ValueError("over['calibration'] has no effect: the recipe reads no data")
         recipes[:] = map(effects.pruned, plans)
 

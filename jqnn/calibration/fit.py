@@ -50,7 +50,6 @@ def fit(
     kernel: np.ndarray,
     inputs: Sequence[Sample],
     spec: LayerSpec,
-    *,
     numerics: str = "onnx",
     is_table: bool = False,
     has_experts: bool = False,
@@ -62,6 +61,7 @@ def fit(
     """
     geometry, rescaling = next((each.geometry for each in inputs), None), Rescaling()
     groups, window = (geometry.groups, kernel.shape[:-2]) if geometry else (1, ())
+    kernel = np.asarray(kernel, np.float32)
     matrices = [w.reshape(-1, w.shape[-1]).T for w in (kernel if has_experts else [kernel])]
     if spec.rescale != "none" and inputs:
         rows = np.concatenate(matrices) if has_experts else matrices[0]

@@ -1,7 +1,7 @@
 """Putting each fitted layer into the graph, in the form that placement has chosen for it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from jqnn.graph.passes.embeddings import is_row_lookup
 from jqnn.graph.run import OPS, inputs_of, steps_of
 from jqnn.graph.sites import Site, Table
 from jqnn.lowering.placement import Placement
-from jqnn.ops.products.float_io import InputFormat, Parameters
+from jqnn.ops.products.float_io import Parameters
+from jqnn.spec.specs import LayerSpec
 
 _PRECISIONS = ("default", "high", "highest")
 
@@ -27,7 +28,7 @@ def insert_weights(
     values: Values,
     placement: Placement,
     fitted: Mapping[str, Parameters],
-    input_qparams: Callable[[str], QParams],
+    input_qparams: Mapping[str, QParams],
 ) -> Graph:
     """The layers that pass codes read their weights and biases from codes too."""
     builder, held = Builder(values), dict[Any, int]()
@@ -39,12 +40,12 @@ def insert_weights(
     @functools.cache
     def parameters(name: str) -> tuple[int, int | None]:
         weight, (rows, bias, *_) = layers[name].operands[1], fitted[name]
-        kernel = _as_kernel(rows, values.shape(weight), bias, input_qparams(name))
+        kernel = _as_kernel(rows, values.shape(weight), bias, input_qparams[name])
         # Layers that share a weight share its codes.
         if (key := (weight, id(rows), np.asarray(kernel.qparams.scale).tobytes())) not in held:
             held[key] = values.constant(kernel)
         if bias is not None:
-            codes = values.constant(quantize_bias(bias, input_qparams(name), kernel))
+            codes = values.constant(quantize_bias(bias, input_qparams[name], kernel))
             bias = dequantized(codes, Type(bias.shape, np.dtype("float32")))
         return dequantized(held[key], values.types[weight]), bias
 
@@ -69,9 +70,9 @@ def _as_kernel(rows: QTensor, shape: Any, bias: Any, input_qparams: QParams) -> 
     return kernel if is_same else quantize(dequantize(kernel), roomy)
 
 
-def layer_options(site: Site, input_format: InputFormat | None) -> dict[str, Any]:
+def layer_options(site: Site, spec: LayerSpec, numerics: str) -> dict[str, Any]:
     """Those of a layer that takes and gives floats."""
-    own = site.node.options
+    own, input_format = site.node.options, spec.activations.input_format(numerics)
     options = {key: own[key] for key in ("dtype", "geometry", "axes") if key in own}
     if precision := own["precision"]:
         is_pair = isinstance(precision, tuple)
@@ -89,8 +90,8 @@ class FloatIO:
         self.nodes: dict[int, Node] = {}  # by the result of the node that each replaces
         self._tables: dict[int, int] = {}  # likewise, for a node that is given a whole table
 
-    def add_layer(self, site: Site, parameters: Parameters, rounding: InputFormat | None) -> None:
-        op, options = f"mixed.{site.node.op}", layer_options(site, rounding)
+    def add_layer(self, site: Site, parameters: Parameters, spec: LayerSpec, numerics: str) -> None:
+        op, options = f"mixed.{site.node.op}", layer_options(site, spec, numerics)
         inputs = tuple(self._hold(getattr(parameters, name, None)) for name in OPS[op].inputs)
         self.nodes[site.node.output] = site.node.replace(op=op, inputs=inputs, options=options)
 

@@ -9,22 +9,13 @@ from jqnn.graph.dims import Dim, names_in
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import REDUCTIONS
 from jqnn.graph.ops.op import Kind
+from jqnn.graph.passes.rules import ACTIVATIONS
 from jqnn.graph.run import OPS
 from jqnn.graph.signature import Signature
 
 _CACHE_BYTES = 14_000_000
-_PER_ELEMENT = (
-    "map",
-    "clamp",
-    "leaky_relu",
-    "relu",
-    "quantize",
-    "dequantize",
-    "requantize",
-    "clip",
-    "qtensor",
-    "codes",
-)
+_CONVERSIONS = ("quantize", "dequantize", "requantize", "clip", "qtensor", "codes")
+_PER_ELEMENT = (*ACTIVATIONS, *_CONVERSIONS, "relu")
 
 
 def can_split(graph: Graph, signature: Signature) -> bool:
@@ -32,18 +23,14 @@ def can_split(graph: Graph, signature: Signature) -> bool:
     batch = signature.types[0].shape[:1] if signature.types else ()
     if not batch or not isinstance(batch[0], Dim) or not batch[0].text.isidentifier():
         return False
-    fixed = graph.constants.union(
-        *(n.outputs for n in graph.nodes if n.op == "mixed.embed" and n.inputs[0] is None)
-    )
+    tables = (n.outputs for n in graph.nodes if n.op == "mixed.embed" and n.inputs[0] is None)
+    fixed = graph.constants.union(*tables)
+    nodes = (node for node in graph.nodes if fixed.isdisjoint(node.outputs))
     return (
         batch[0].text not in names_in(signature.constraints)
         and all(_leads(batch[0], t.shape) for t in signature.types)
         and fixed.isdisjoint(graph.outputs)
-        and all(
-            _keeps_examples_apart(n, batch[0], fixed)
-            for n in graph.nodes
-            if fixed.isdisjoint(n.outputs)
-        )
+        and all(_keeps_examples_apart(node, batch[0], fixed) for node in nodes)
     )
 
 

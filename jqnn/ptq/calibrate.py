@@ -89,7 +89,7 @@ class Calibrator:
             for place, collector in enumerate(current.collectors):
                 new = collector(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
-            if current is self._main and any(plan.sampled for plan in current.plans):
+            if current is self._main and any(plan.reads_samples for plan in current.plans):
                 for reservoir in samples.values():
                     reservoir.add(current.collectors[0].pieces(args))
         if self._main is None or not found:
@@ -215,11 +215,7 @@ def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
                 histograms.update(v for v, own in placement.measured.items() if own == origin)
             if spec.observer == "moving_average" or tracks:
                 momentums.add(spec.momentum)
-        input_sums.update(
-            name
-            for name in plan.layers
-            if plan.specs[name].correct_bias and name not in plan.sampled
-        )
+        input_sums.update(n for n, use in plan.uses.items() if use.has_streamed_mean)
     return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
 
 

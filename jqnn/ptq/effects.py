@@ -61,7 +61,7 @@ def _reader(plan: Plan, is_strict: bool = False) -> Reader:
         unread["fuse_activations"] = "no activation between two layers is more than a clamp"
     if not any(plan.spec(name).has_static_input for name in plan.sites):
         unread["numerics"] = "no layer has static activations, which a runtime would round"
-    if not plan.sampled and (is_strict or len(plan.layers) == len(plan.sites)):
+    if not plan.reads_samples and (is_strict or len(plan.layers) == len(plan.sites)):
         unread["samples"] = "no layer is fitted on samples, as one with rounding: gptq would be"
     return Reader(plan.roles, functools.partial(_unread, plan), unread)
 

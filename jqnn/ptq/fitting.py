@@ -5,6 +5,7 @@ their tensors at one place of the model.
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from jqnn.calibration.fit import Sample, fit, stacked
 from jqnn.calibration.observers import observer_of
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
+from jqnn.graph.builder import Values, on_device
 from jqnn.graph.interpreter import Interpreter, Pause, Run
 from jqnn.graph.ir import Graph
 from jqnn.graph.ops.float_io import simulated
@@ -32,52 +34,45 @@ from jqnn.numerics.exact import as_float
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.float_io import Parameters, rescaled
 from jqnn.ptq.calibrate import Calibration
+from jqnn.ptq.plan import Use
 from jqnn.spec.specs import LayerSpec, Spec
 
 Fits = dict[Any, Parameters]  # by the weight and its settings, so that entry points can share them
 
 
 class Fitter:
-    """A *use* is a layer at one step of the scans around it, under the name that rules match."""
-
     def __init__(self, calibration: Calibration, fits: Fits) -> None:
         self._calibration, self._plan, self._fits = calibration, calibration.plan, fits
-        plan = self._plan
-        self._uses = {use: (s, at) for s in plan.sites.values() for use, at in s.uses.items()}
-        self._specs = {
-            use: plan.on_samples(s.node.layer, use) for use, (s, _) in self._uses.items()
-        }
-        self._keys = {use: self._key(use) for use in self._uses}
+        self._uses, self._fitted = self._plan.uses, dict[str, Parameters]()
+        self._keys = {name: self._key(use) for name, use in self._uses.items()}
         counts = collections.Counter(self._keys.values())
         # A weight that is used again waits for all its inputs, and runs in floats until then.
-        self._pooled: dict[str, list[Pause]] = {
-            use: []
-            for use, (site, _) in self._uses.items()
-            if use in plan.sampled
-            and (
-                site.is_repeated
-                or (counts[self._keys[use]] > 1 and self._specs[use].fits_weights_to_data)
-            )
-        }
-        self._fitted: dict[str, Parameters] = {}
+        self._pooled: dict[str, list[Pause]] = {}
+        for name, use in self._uses.items():
+            is_shared = counts[self._keys[name]] > 1 and use.on_samples.fits_weights_to_data
+            self._pooled |= {name: []} if use.site.is_repeated or is_shared else {}
 
     def fit_layers(self, qparams_for: Callable[[int, Spec], QParams]) -> None:
-        plan, pooled = self._plan, self._pooled
+        plan, pooled, values = self._plan, self._pooled, self._plan.traced.values.copy()
         pending = {
-            use
-            for use in plan.sampled
-            if self._specs[use].has_static_input or self._keys[use] not in self._fits
+            name
+            for name, use in self._uses.items()
+            if use.on_samples.has_static_input
+            or (use.reads_samples and self._keys[name] not in self._fits)
         }
         if pending:
-            values = plan.traced.values.copy()
-            graph = insert_quantizers(
-                plan.graph, values, plan.placement, qparams_for, plan.recipe.numerics
+            numerics = plan.recipe.numerics
+            graph = insert_quantizers(plan.graph, values, plan.placement, qparams_for, numerics)
+            self._in_order(
+                *(self._runs(each, values) for each in (graph, plan.graph)), pending=pending
             )
-            runs = self._runs(graph, values.constants)
-            self._in_order(runs, self._runs(plan.graph, values.constants), pending)
-        for use in (use for use in self._uses if use not in self._fitted):
-            alike = (seen for u, seen in pooled.items() if self._keys[u] == self._keys[use])
-            self._fit(use, pooled.get(use, []), [_sample(each) for seen in alike for each in seen])
+        for name in (name for name in self._uses if name not in self._fitted):
+            alike = (
+                seen for other, seen in pooled.items() if self._keys[other] == self._keys[name]
+            )
+            self._fit(
+                name, pooled.get(name, []), [_sample(each) for seen in alike for each in seen]
+            )
         pooled.clear()
 
     def parameters(self) -> dict[str, Parameters]:
@@ -93,135 +88,109 @@ class Fitter:
         for name, site in self._plan.sites.items():
             each = zip(*map(self._fitted.__getitem__, site.uses), strict=True)
             found[name] = Parameters(*(of_all_steps(parts, site.steps) for parts in each))
-        return {name: self._table(name) for name in self._plan.tables.keys() - found.keys()} | found
+        return found | {name: self._table(name) for name in self._plan.tables if name not in found}
 
-    def _runs(self, graph: Graph, constants: Any) -> list[Run]:
-        plan = self._plan
-        stops = {site.node.output for site in plan.sites.values()}
-        return [
-            Interpreter(
-                constants, plan.traced.signature.sizes([x.shape for x in inputs]), stops
-            ).run(graph, list(map(jnp.asarray, inputs)))
-            for inputs in self._calibration.samples
-        ]
+    def _runs(self, graph: Graph, values: Values) -> list[Run]:
+        stops, runs = {site.node.output for site in self._plan.sites.values()}, []
+        for inputs in self._calibration.samples:
+            sizes = self._plan.traced.signature.sizes([x.shape for x in inputs])
+            runs.append(Interpreter(values.constants, sizes, stops).run(graph, on_device(inputs)))
+        return runs
 
-    def _in_order(self, runs: list[Run], float_runs: list[Run], pending: set[str]) -> None:
+    def _in_order(self, runs: list[Run], float_runs: list[Run], *, pending: set[str]) -> None:
         def resumed(run: Run, y: Array | None) -> Any:
-            try:
-                while (use := _use(pause := run.send(y))) in self._pooled or self._uses[use][
-                    0
-                ].is_repeated:
-                    self._pooled.get(use, []).append(pause)
+            with contextlib.suppress(StopIteration):
+                while (name := _name(pause := run.send(y))) in self._pooled:
+                    self._pooled[name] += [pause] if self._uses[name].reads_samples else []
                     y = _in_floats(pause)
-            except StopIteration:
-                return None
-            return pause
+                return pause
 
-        def float_input(index: int, use: str) -> Array:
-            pause = behind[index] or next(float_runs[index])
-            while _use(pause) != use:
+        def float_input(index: int, name: str) -> Array:
+            pause = float_pauses.get(index) or next(float_runs[index])
+            while _name(pause) != name:
                 pause = float_runs[index].send(_in_floats(pause))
-            behind[index] = pause
+            float_pauses[index] = pause
             return as_float(pause.arguments[0])
 
-        pauses, behind = [resumed(run, None) for run in runs], [None] * len(runs)  # type: list[Any], list[Any]
+        pauses, float_pauses = [resumed(run, None) for run in runs], dict[int, Pause]()
         while pauses and pauses[0] is not None:
-            use = _use(pauses[0])
-            inputs = list(map(_sample, pauses)) if use in pending else []
-            if self._follows_floats(use):
-                inputs = [each._replace(exact=float_input(i, use)) for i, each in enumerate(inputs)]
-            self._fit(use, pauses, inputs)
+            name = _name(pauses[0])
+            inputs = list(map(_sample, pauses)) if name in pending else []
+            if self._follows_floats(name):
+                inputs = [x._replace(exact=float_input(i, name)) for i, x in enumerate(inputs)]
+            self._fit(name, pauses if name in pending else [], inputs)
             del inputs
-            pending.discard(use)
+            pending.discard(name)
             if not pending:
                 break
             for index, run in enumerate(runs):
-                pauses[index] = resumed(
-                    run, jax.block_until_ready(self._simulated(use, pauses[index]))
-                )
+                y = jax.block_until_ready(self._simulated(name, pauses[index]))
+                pauses[index] = resumed(run, y)
 
-    def _follows_floats(self, use: str) -> bool:
+    def _follows_floats(self, name: str) -> bool:
         """Whether a weight makes up for the error that static ranges leave in its input."""
-        (site, _), spec = self._uses[use], self._plan.specs[use]
-        is_plain = site.node.op in ("conv", "linear") and use not in self._plan.all_sites.tables
+        site, _, spec, _ = self._uses[name]
+        is_plain = site.node.op in ("conv", "linear") and name not in self._plan.all_sites.tables
         return is_plain and spec.has_static_input and spec.weights.rounding == "gptq"
 
-    def _simulated(self, use: str, pause: Pause) -> Array:
-        site, rounding = self._uses[use][0], self._specs[use].activations
-        node = site.node.replace(
-            options=layer_options(site, rounding.input_format(self._plan.recipe.numerics))
-        )
-        inputs = _inputs(pause) | self._fitted[use]._asdict()
+    def _simulated(self, name: str, pause: Pause) -> Array:
+        site, _, _, spec = self._uses[name]
+        node = site.node.replace(options=layer_options(site, spec, self._plan.recipe.numerics))
+        inputs = _inputs(pause) | self._fitted[name]._asdict()
         return _simulated(inputs, node.op, tuple(pause.runner.options(node).items()))
 
-    def _key(self, use: str) -> Any:
-        (site, at), spec = self._uses[use], self._specs[use]
+    def _key(self, use: Use) -> Any:
+        site, at, _, spec = use
         if site.weight is None:
-            return use
+            return site.node.layer, at
         settings = spec if spec.fits_weights_to_data else spec.weights
         return self._plan.all_sites.digest(site.node.layer, at), site.node.op, settings
 
-    def _fit(self, use: str, own: Sequence[Pause], all_inputs: Sequence[Sample]) -> None:
-        (site, at), spec, name = self._uses[use], self._specs[use], self._uses[use][0].node.layer
-        operands = {
-            operand: [_inputs(pause)[operand] for pause in own if use in self._plan.sampled]
-            for operand in ("input", "other")[: 2 if site.weight is None else 1]
-        }
+    def _fit(self, name: str, own: Sequence[Pause], all_inputs: Sequence[Sample]) -> None:
+        site, _, _, spec = self._uses[name]
+        names = ("input", "other") if site.weight is None else ("input",)
+        operands = {operand: [_inputs(pause)[operand] for pause in own] for operand in names}
         if not all(bool(jnp.isfinite(x).all()) for each in operands.values() for x in each):
             raise ValueError(
                 f"the calibration data makes the model compute NaN or infinity, first in the input "
-                f"of layer {use!r}"
+                f"of layer {name!r}"
             )
-        found = Parameters()
-        if site.weight is not None:
-            found = self._weights(use, all_inputs if spec.fits_weights_to_data else [])
-            terms = [self._plan.bias(name), found.bias]
-            if (sums := self._calibration.statistics.input_sums.get(name)) and self._plan.specs[
-                use
-            ].correct_bias != spec.correct_bias:
-                rows = site.weight[at].reshape(-1, site.weight.shape[-1]).T
-                terms.append(correction(found.weight, rows, sums.mean(group_count(site.node))))
-            if terms := [np.asarray(term, np.float64) for term in terms if term is not None]:
-                found = found._replace(bias=jnp.asarray(sum(terms), jnp.float32))
+        found = Parameters() if site.weight is None else self._with_bias(name, all_inputs)
         for operand, seen in operands.items() if spec.has_static_input else ():
             if not (seen := [x for x in seen if x.size]):
                 warn(
-                    f"no calibration sample reaches layer {use!r}, so it finds the range of its "
+                    f"no calibration sample reaches layer {name!r}, so it finds the range of its "
                     "input as it runs. Give batches that take every branch"
                 )
             elif checks.is_float(seen[0]):
-                found = found._replace(
-                    **{f"{operand}_range": _range(spec.activations, seen, found)}
-                )
-        self._fitted[use] = found
+                found = found._replace(**{f"{operand}_range": _range(spec, seen, found)})
+        self._fitted[name] = found
 
-    def _weights(self, use: str, inputs: Sequence[Sample]) -> Parameters:
-        (site, at), spec, key = self._uses[use], self._specs[use], self._keys[use]
+    def _with_bias(self, name: str, inputs: Sequence[Sample]) -> Parameters:
+        """The weight with the layer's own bias, and all corrections of it."""
+        use, found = self._uses[name], self._weight(name, inputs)
+        terms = [self._plan.bias(use.site.node.layer), found.bias]
+        if use.has_streamed_mean:
+            mean = self._calibration.statistics.input_sums[name].mean(group_count(use.site.node))
+            rows = use.site.weight.reshape(-1, use.site.weight.shape[-1]).T
+            terms.append(correction(found.weight, rows, mean))
+        terms = [np.asarray(term, np.float64) for term in terms if term is not None]
+        return found._replace(bias=jnp.asarray(sum(terms), jnp.float32) if terms else None)
+
+    def _weight(self, name: str, inputs: Sequence[Sample]) -> Parameters:
+        (site, at, _, spec), key = self._uses[name], self._keys[name]
         numerics, last_fits = self._plan.recipe.numerics, self._plan.planner.last_fits
         # A sweep changes few layers from one recipe to the next.
-        if (
-            not spec.fits_weights_to_data
-            and (last := last_fits.get(key[:2]))
-            and last[0] == (key, numerics)
-        ):
-            self._fits.setdefault(key, last[1])
+        self._fits.update(last_fits.get((*key[:2], numerics), {}))
         if key not in self._fits:
-            kind = {
-                "is_table": use in self._plan.all_sites.tables,
-                "has_experts": site.node.op == "experts",
-            }
+            kernel, is_table = site.weight[at], name in self._plan.all_sites.tables
             try:
-                found = fit(
-                    site.weight[at].astype(np.float32, copy=False),
-                    inputs,
-                    spec,
-                    numerics=numerics,
-                    **kind,
-                )
+                found = fit(kernel, inputs, spec, numerics, is_table, site.node.op == "experts")
             except ValueError as error:
-                raise ValueError(f"layer {use!r}: {error}") from error
+                raise ValueError(f"layer {name!r}: {error}") from error
             self._fits[key] = _completed(found, site, spec)
-            last_fits[key[:2]] = (key, numerics), self._fits[key]
+            if not spec.fits_weights_to_data:
+                last_fits[*key[:2], numerics] = {key: found}
         return self._fits[key]
 
     def _table(self, name: str) -> Parameters:
@@ -231,8 +200,7 @@ class Fitter:
         key = digest(rows), "linear", weights
         key = next((other for other in self._fits if other[:2] == key[:2]), key)
         if key not in self._fits:
-            spec = LayerSpec(correct_bias=False, weights=weights.replace(rounding="nearest"))
-            self._fits[key] = fit(rows.T, [], spec)
+            self._fits[key] = fit(rows.T, [], LayerSpec(correct_bias=False, weights=weights))
         return self._fits[key]
 
 
@@ -241,7 +209,7 @@ def _simulated(inputs: dict[str, Any], op: str, options: Any) -> Array:
     return simulated(op, inputs, dict(options))
 
 
-def _use(pause: Pause) -> str:
+def _name(pause: Pause) -> str:
     steps = pause.arguments[len(pause.arguments) - len(steps_of(pause.node)) :]
     return with_steps(pause.node.layer, map(int, steps))
 
@@ -263,11 +231,11 @@ def _sample(pause: Pause) -> Sample:
     return Sample(x, geometry and Geometry(*geometry), route=route)
 
 
-def _range(spec: Spec, seen: Sequence[Array], fitted: Parameters) -> Array:
-    state = (observer := observer_of(spec)).init()
+def _range(spec: LayerSpec, seen: Sequence[Array], fitted: Parameters) -> Array:
+    state = (observer := observer_of(spec.activations)).init()
     for x in seen:
         state = observer.update(state, rescaled(x, fitted.input_shift, fitted.input_gain))
-    return jnp.stack(observer.finish(state)) * np.float32(spec.clip)
+    return jnp.stack(observer.finish(state)) * np.float32(spec.activations.clip)
 
 
 def _completed(fitted: Parameters, site: Site, spec: LayerSpec) -> Parameters:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -33,13 +33,33 @@ Purpose = Literal["model", "entry point", "training"]
 _SKIPPED = "the recipe skips it"
 
 
+class Use(NamedTuple):
+    """A quantized site at one step of the scans around it."""
+
+    site: Site
+    at: tuple[int, ...]
+    spec: LayerSpec
+    on_samples: LayerSpec  # `spec`, less what the statistics of all the batches decide
+
+    @property
+    def reads_samples(self) -> bool:
+        return self.on_samples.fits_weights_to_data or self.on_samples.has_static_input
+
+    @property
+    def has_streamed_mean(self) -> bool:
+        """Whether its bias is corrected for the mean input of all the batches."""
+        return (
+            self.site.weight is not None and self.spec.correct_bias > self.on_samples.correct_bias
+        )
+
+
 class Planner:
     """Plans for one trace. What several recipes have in common is worked out once."""
 
     def __init__(self, traced: Traced, purpose: Purpose = "model") -> None:
         self.traced, self.purpose = traced, purpose
         self.programs: dict[Any, Program] = {}
-        self.last_fits: dict[Any, tuple[Any, Parameters]] = {}  # for each weight, without data
+        self.last_fits: dict[Any, Any] = {}  # for each weight, the latest fit that needed no data
         self.variant = functools.cache(self._variant)
         self.sites = self.variant(frozenset(), frozenset())[2]
         tables = {name: table.lookups[0] for name, table in self.sites.tables.items()}
@@ -87,9 +107,8 @@ class Plan:
         for name, site in self.all_sites.layers.items():
             spec, table = self.spec(name), self.all_sites.tables.get(name)
             why = why_floats_pass(site, spec, table, self.purpose == "entry point")
-            if site.weight is None and (
-                spec.skip or not spec.products or spec.activations.mode == "float"
-            ):
+            rounds_both = spec.products and not spec.skip and spec.activations.mode != "float"
+            if site.weight is None and not rounds_both:
                 continue
             if reason := self._why_float(site, why):
                 self._skipped[name] = reason
@@ -116,29 +135,23 @@ class Plan:
         """The sites whose inputs placement rounds, so that calibration observes them."""
         return {name: self.sites[name].node for name in self.placement.layers}
 
-    def on_samples(self, name: str, use: str) -> LayerSpec:
-        """A step's settings, less what the statistics of all the batches decide."""
-        spec = self.specs[use]
-        if self.sites[name].weight is None:
-            return LayerSpec(correct_bias=False, activations=spec.activations)
-        if name not in self.layers:
-            return spec
-        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
-        rounded = spec.activations.replace(mode="float")
-        return dataclasses.replace(spec, correct_bias=corrects, activations=rounded)
-
     @functools.cached_property
-    def sampled(self) -> frozenset[str]:
-        """The steps of sites that are fitted on the recipe's `samples`."""
-        specs = {u: self.on_samples(n, u) for n, site in self.sites.items() for u in site.uses}
-        return frozenset(
-            u for u, s in specs.items() if s.fits_weights_to_data or s.has_static_input
-        )
+    def uses(self) -> dict[str, Use]:
+        """By the names that rules match."""
+        return {
+            name: Use(site, at, self.specs[name], self._on_samples(site, self.specs[name]))
+            for site in self.sites.values()
+            for name, at in site.uses.items()
+        }
+
+    @property
+    def reads_samples(self) -> bool:
+        return any(use.reads_samples for use in self.uses.values())
 
     @property
     def has_ranges(self) -> bool:
         """Whether the model is only as good as its calibration data."""
-        specs = (self.specs[use] for site in self.sites.values() for use in site.uses)
+        specs = (use.spec for use in self.uses.values())
         return any(spec.has_static_input or spec.weights.rounding == "gptq" for spec in specs)
 
     @functools.cached_property
@@ -175,39 +188,35 @@ class Plan:
         self, qparams_for: Callable[[int, Spec], QParams], fitted: Mapping[str, Parameters]
     ) -> QModel:
         """The model. Plans that differ only in values share one program."""
-        values, numerics, placement = (
-            self.traced.values.copy(),
-            self.recipe.numerics,
-            self.placement,
-        )
-        graph = insert_quantizers(self.graph, values, placement, qparams_for, numerics)
-        graph = insert_weights(
-            graph,
-            values,
-            placement,
-            fitted,
-            lambda n: qparams_for(*placement.input_of(self.layers[n])),
-        )
+        values, numerics = self.traced.values.copy(), self.recipe.numerics
+        graph = insert_quantizers(self.graph, values, self.placement, qparams_for, numerics)
+        inputs = {n: qparams_for(*self.placement.input_of(x)) for n, x in self.layers.items()}
+        graph = insert_weights(graph, values, self.placement, fitted, inputs)
         gains = tuple((name, values.constant(gain)) for name, gain in self._gains.items())
         float_io, names = FloatIO(values), [name for name in self.sites if name not in self.layers]
         for name in names:
-            rounding = self.spec(name).activations.input_format(numerics)
-            float_io.add_layer(self.sites[name], fitted[name], rounding)
+            float_io.add_layer(self.sites[name], fitted[name], self.spec(name), numerics)
         for name, table in self.tables.items():
             float_io.add_table(name, table, fitted[name])
         key = graph, gains, tuple(float_io.nodes.items()), jax.tree.structure(values.constants)
         if key not in self.planner.programs:
             dry_run = DryRun(values, dict(self.traced.signature.example), compares_values=False)
             # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
-            graph = integerize(
-                graph, values, dry_run, "onnx-qdq" if numerics == "onnx" else numerics
-            )
+            rounding = "onnx-qdq" if numerics == "onnx" else numerics
+            graph = integerize(graph, values, dry_run, rounding)
             graph = explain_floats(graph, values, self._skipped | dict.fromkeys(names, ""))
             graph = carry_nans(graph, values, [n for n in names if self.spec(n).has_static_input])
-            self.planner.programs[key] = Program(
-                float_io.replace_in(graph), self.traced.signature, gains=gains
-            )
+            graph = float_io.replace_in(graph)
+            self.planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
         return QModel(self.planner.programs[key], values.constants)
+
+    def _on_samples(self, site: Site, spec: LayerSpec) -> LayerSpec:
+        if site.weight is None:
+            return LayerSpec(correct_bias=False, activations=spec.activations)
+        if site.node.layer not in self.layers:
+            return spec
+        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
+        return dataclasses.replace(spec, correct_bias=corrects, activations=Spec(mode="float"))
 
     def _why_float(self, site: Site, why_floats_pass: str) -> str:
         if self.spec(site.node.layer).skip:

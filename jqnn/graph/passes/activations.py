@@ -1,6 +1,5 @@
 """Recognizing activations: any elementwise function of one tensor, however it is written."""
 
-from jqnn.graph.passes.embeddings import is_embedding
 import math
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
+from jqnn.graph.passes.embeddings import is_embedding
 from jqnn.graph.passes.rules import ACTIVATIONS
 from jqnn.graph.run import Runner, kind
 
