@@ -109,3 +109,37 @@ def test_experts_in_a_scan_report_each_step_and_have_a_gradient():
         jax.grad(lambda x, f=f: f(x).sum())(UNSEEN) for f in (lambda x: model(params, x), qmodel)
     )
     assert sqnr(*slopes) > 20
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_arrangement_of_axes_keeps_the_function(seed):
+    """`t` and `k` are the axes of the indices, and `e`, `d` and `f` those of the stack."""
+    random, sizes = (
+        np.random.default_rng(seed),
+        {"t": 5, "k": seed % 3 + 1, "e": 4, "d": 6, "f": 7, "s": 2},
+    )
+
+    def some(always, maybe=""):
+        return "".join(random.permutation([*always, *(a for a in maybe if random.random() < 0.5)]))
+
+    stack, is_gathered = some("edf"), seed % 4 > 0
+    own = stack.replace("e", "tk") if is_gathered else stack
+    given = some("td", "ks" if is_gathered else "es")
+    result = some(
+        "f" + "".join(a for a in sorted({*own} ^ {*given}) if a != "f"),
+        sorted({*own} & {*given} - {"d"}),
+    )
+    w, x = (normal(seed, *map(sizes.get, axes)) for axes in (stack, given))
+    chosen = random.integers(0, 4, (5, sizes["k"]), np.int32)
+
+    def model(x, chosen):
+        picked = jnp.take(w, chosen, stack.index("e")) if is_gathered else w
+        operands = [(given, x), (own, picked)][:: 1 if seed % 2 else -1]
+        return jnp.einsum(
+            f"{operands[0][0]},{operands[1][0]}->{result}", operands[0][1], operands[1][1]
+        )
+
+    shapes = tuple(", ".join(map(str, each.shape)) for each in (x, chosen))
+    qmodel = jqnn.quantize_model(model, [(x, chosen)], {"default": {"skip": True}}, shapes=shapes)
+    assert len(qmodel.layers) == 1
+    np.testing.assert_allclose(qmodel(x, chosen), model(x, chosen), atol=1e-5)
