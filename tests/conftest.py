@@ -23,6 +23,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # Most of the tests' time goes to compiling small programs. The environment carries these
+    # settings to the processes that tests start.
+    cache = {
+        "jax_compilation_cache_dir": str(config.rootpath / ".jax_cache"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in cache.items():
+        given = os.environ.setdefault(name.upper(), str(value))
+        jax.config.update(name, type(value)(given))
+    # XLA sets up a compiler for each core that it sees, for every program.
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        worker = int(config.workerinput["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[worker % len(cores) :: config.workerinput["workercount"]])
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
