@@ -41,6 +41,12 @@ def kind(node: Node) -> Kind:
     return OPS[node.op].kind
 
 
+def mixed_axes(node: Node, rank: int) -> list[int]:
+    """The axes of its first input along which values mix or move."""
+    along = OPS[node.op].along or OPS.get(node.base, OPS[node.op]).along
+    return list(along(node.options, rank) if along else range(rank))
+
+
 def inputs_of(node: Node) -> dict[str, int]:
     """The values that a product reads, by their names."""
     pairs = zip(OPS[node.op].inputs, node.inputs, strict=False)

@@ -7,10 +7,9 @@ from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import ACTIVATIONS, CONTRACTIONS
-from jqnn.graph.run import kind
+from jqnn.graph.run import OPS, kind
 
 _TAKING_ACTIVATIONS = (*CONTRACTIONS, "add", "sub", "mul")
-_OTHERS = ("mean", "reduce_sum", "avg_pool", "softmax", "concatenate", "gather_or_fill")
 _SPREADING = (*ACTIVATIONS, "broadcast")
 
 
@@ -35,7 +34,7 @@ def integer_form(value: int, graph: Graph, values: Values, codes: Mapping[int, i
     if node.op in _TAKING_ACTIVATIONS:
         options = {key: node.options[key] for key in ("geometry", "axes") if key in node.options}
         options |= _activation(activations, node.output, values)
-    elif not activations and node.op in _OTHERS:
+    elif not activations and getattr(OPS.get(f"q.{node.op}"), "kind", None) is Kind.INTEGER:
         options = dict(node.options)
     else:
         return None

@@ -19,7 +19,7 @@ from jqnn.graph.builder import Builder, Values
 from jqnn.graph.dims import Dim, Shape, Size
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.ops.op import Kind
-from jqnn.graph.run import kind
+from jqnn.graph.run import kind, mixed_axes
 
 _BOOL, _INDEX = np.dtype(bool), np.dtype("int32")
 _ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
@@ -77,28 +77,18 @@ class _Masks:
 
     def _followed(self, node: Node, given: list[Any]) -> list[Any]:
         """The masks of a node's results, from those of its operands."""
-        op, options, mask = node.base, node.options, given[0]
-        rank = len(self._values.shape(node.input))
+        op, mask, rank = node.base, given[0], len(self._values.shape(node.input))
         if op in ("concatenate", "join"):
             return [self._joined(node, given)]
         if op == "dot":
             return [self._either(self._of_factor(node, side, given[side]) for side in (0, 1))]
         if op in ("add", "sub", "mul", "fused") or mask is None:
             return [self._either(given)]
-        if op in ("mean", "reduce_sum", "reduce_max", "reduce_min"):
-            return [self._reduced(mask, options["axes"])]
-        if op in ("conv", "adaptive_avg_pool"):
-            return [self._mixed(mask, range(1, rank))]
-        if op in ("linear", "experts"):
-            return [self._mixed(mask, [rank - 1])]
-        if op in ("softmax", *_ORDERING):
-            return [self._mixed(mask, [options["axis"] % rank])]
-        if op.endswith("_pool"):
-            steps = enumerate(zip(*options["pooling"], strict=True))
-            return [self._mixed(mask, (axis for axis, each in steps if each != (1, 1, (0, 0), 1)))]
-        if kind(node) is Kind.MOVE or op in ("pad", "gather_or_fill"):
+        is_choice = op in ("max_pool", "reduce_max", "reduce_min")
+        if (kind(node) is Kind.MOVE and not is_choice) or op in ("pad", "gather_or_fill"):
             return self._moved(node, mask)
-        return [mask]
+        keeps_rank = len(self._values.shape(node.output)) == rank
+        return [(self._mixed if keeps_rank else self._reduced)(mask, mixed_axes(node, rank))]
 
     def _moved(self, node: Node, mask: int) -> list[int]:
         builder, values, op, options = self.builder, self._values, node.base, node.options
@@ -110,7 +100,7 @@ class _Masks:
         if op == "reshape" and before[: (kept := max(varying, default=-1) + 1)] == after[:kept]:
             return [builder.reshape(mask, (*own[:kept], *(1,) * (len(after) - kept)))]
         keeps_axes = op not in ("reshape", "gather", "gather_or_fill")
-        if keeps_axes and all(_leaves_alone(node, axis, before[axis]) for axis in varying):
+        if keeps_axes and all(_leaves_alone(node, axis, before) for axis in varying):
             return [mask] * len(node.outputs)
         rest = node.operands[1:]
         if op == "pad":
@@ -231,19 +221,9 @@ def _common(shapes: Iterable[Shape]) -> Shape:
     return tuple(next((size for size in each if size != 1), 1) for each in sizes)
 
 
-def _leaves_alone(move: Node, axis: int, size: Size) -> bool:
-    options = move.options
-    match move.base:
-        case "pad":
-            return options["widths"][axis] == (0, 0, 0)
-        case "tile":
-            return options["repeats"][axis] == 1
-        case "slice":
-            return options["ranges"][axis] == (0, size, 1)
-        case "dynamic_slice":
-            return options["sizes"][axis] == size
-        case "reverse":
-            return axis not in options["axes"]
-        case "split":
-            return axis != options["axis"]
-    return move.op == "broadcast"
+def _leaves_alone(move: Node, axis: int, shape: Shape) -> bool:
+    if move.op == "slice":
+        return move.options["ranges"][axis] == (0, shape[axis], 1)
+    if move.op == "dynamic_slice":
+        return move.options["sizes"][axis] == shape[axis]
+    return axis not in mixed_axes(move, len(shape))

@@ -7,15 +7,11 @@ from jax import Array, lax
 
 from jqnn.graph.dims import Dim, names_in
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.ops.arrays import REDUCTIONS
-from jqnn.graph.ops.op import Kind
-from jqnn.graph.passes.rules import ACTIVATIONS
-from jqnn.graph.run import OPS
+from jqnn.graph.run import OPS, mixed_axes
 from jqnn.graph.signature import Signature
 
 _CACHE_BYTES = 14_000_000
-_CONVERSIONS = ("quantize", "dequantize", "requantize", "clip", "qtensor", "codes")
-_PER_ELEMENT = (*ACTIVATIONS, *_CONVERSIONS, "relu")
+_ANY_RANK = 64
 
 
 def can_split(graph: Graph, signature: Signature) -> bool:
@@ -73,18 +69,8 @@ def _keeps_examples_apart(node: Node, batch: Dim, constants: frozenset[int]) -> 
         return first == (0, batch, 1) and batch.text not in names_in(tuple(others))
     if batch.text in names_in(tuple(options.values())) or constants.issuperset(node.operands):
         return False
-    if op in ("conv", "linear", "embed"):
-        return node.operands[1] in constants
-    if op in ("mean", *REDUCTIONS):
-        return 0 not in options["axes"]
-    if op in ("concatenate", "join", "split", "argmax", "argmin", "top_k", "softmax"):
-        return options["axis"] != 0
-    if op == "adaptive_avg_pool":
-        return True
-    if op.endswith("_pool"):
-        return tuple(setting[0] for setting in options["pooling"]) == (1, 1, (0, 0), 1)
-    if op == "pad":
-        return options["widths"][0] == (0, 0, 0)
+    if OPS[node.op].inputs:
+        return op in ("conv", "linear", "embed") and node.operands[1] in constants
     if op == "transpose":
         return options["order"][0] == 0
-    return op in _PER_ELEMENT or (op in OPS and OPS[op].kind is Kind.ELEMENTWISE)
+    return 0 not in mixed_axes(node, _ANY_RANK)

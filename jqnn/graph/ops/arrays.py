@@ -6,7 +6,7 @@ primitives do change between releases.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,16 @@ from jax import Array, lax
 
 from jqnn.core.qtensor import stacked_leaves
 from jqnn.graph.ops.exact_steps import ARITHMETIC, arithmetic, converted, multiply_add
-from jqnn.graph.ops.op import Kind, Op
+from jqnn.graph.ops.op import (
+    Kind,
+    Op,
+    Options,
+    its_axes,
+    its_axis,
+    last_axis,
+    no_axis,
+    within_example,
+)
 from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
 from jqnn.ops.functions import Clamp, leaky_relu
@@ -163,11 +172,20 @@ def advance_lanes(active: Array, stepped: list[Array], state: list[Array]) -> li
 
 
 def _by_axis(name: str) -> Op:
-    return Op(lambda x, *, axis, reverse: getattr(lax, name)(x, axis, reverse))
+    return Op(lambda x, *, axis, reverse: getattr(lax, name)(x, axis, reverse), along=its_axis)
 
 
 def _index_of(name: str) -> Op:
-    return Op(lambda x, *, axis, dtype: getattr(lax, name)(x, axis, usable(dtype)))
+    return Op(lambda x, *, axis, dtype: getattr(lax, name)(x, axis, usable(dtype)), along=its_axis)
+
+
+def _pooled(options: Options, rank: int) -> Iterable[int]:
+    each = enumerate(zip(*options["pooling"], strict=True))
+    return (axis for axis, sliding in each if sliding != (1, 1, (0, 0), 1))
+
+
+def _padded(options: Options, rank: int) -> Iterable[int]:
+    return (axis for axis, width in enumerate(options["widths"]) if width != (0, 0, 0))
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -183,56 +201,60 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "nan_where": jax.jit(lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan))),
 }
 
-_MOVES: dict[str, Callable[..., Any]] = {
-    "reshape": lambda x, *, shape: lax.reshape(x, shape),
-    "transpose": lambda x, *, order: lax.transpose(x, order),
-    "broadcast": lambda x, *, shape: jnp.broadcast_to(x, shape),
-    "tile": lambda x, *, repeats: jnp.tile(x, repeats),
-    "reverse": lambda x, *, axes: lax.rev(x, axes),
-    "slice": lambda x, *, ranges: lax.slice(x, *zip(*ranges, strict=True)) if ranges else x,
-    "split": lambda x, *, sizes, axis: list(lax.split(x, sizes, axis)),
-    "dynamic_slice": lambda x, *starts, sizes: lax.dynamic_slice(
-        x, starts, sizes, allow_negative_indices=False
+_move = functools.partial(Op, kind=Kind.MOVE)
+_MOVES: dict[str, Op] = {
+    "reshape": _move(lambda x, *, shape: lax.reshape(x, shape)),
+    "transpose": _move(lambda x, *, order: lax.transpose(x, order)),
+    "broadcast": _move(lambda x, *, shape: jnp.broadcast_to(x, shape), along=no_axis),
+    "tile": _move(
+        lambda x, *, repeats: jnp.tile(x, repeats),
+        along=lambda options, _: (axis for axis, n in enumerate(options["repeats"]) if n != 1),
     ),
-    "gather": _gather,
-    "max_pool": lambda x, *, pooling: window_max(x, Pooling(*pooling)),
-    "reduce_max": lambda x, *, axes: lax.reduce_max(x, axes),
-    "reduce_min": lambda x, *, axes: lax.reduce_min(x, axes),
+    "reverse": _move(lambda x, *, axes: lax.rev(x, axes), along=its_axes),
+    "slice": _move(lambda x, *, ranges: lax.slice(x, *zip(*ranges, strict=True)) if ranges else x),
+    "split": _move(lambda x, *, sizes, axis: list(lax.split(x, sizes, axis)), along=its_axis),
+    "dynamic_slice": _move(
+        lambda x, *starts, sizes: lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+    ),
+    "gather": _move(_gather),
+    "max_pool": _move(lambda x, *, pooling: window_max(x, Pooling(*pooling)), along=_pooled),
+    "reduce_max": _move(lambda x, *, axes: lax.reduce_max(x, axes), along=its_axes),
+    "reduce_min": _move(lambda x, *, axes: lax.reduce_min(x, axes), along=its_axes),
 }
 
 ARRAY_OPS: dict[str, Op] = {
-    **{name: Op(getattr(lax, name)) for name in REDUCTIONS},
+    **{name: Op(getattr(lax, name), along=its_axes) for name in REDUCTIONS},
     **{name: _by_axis(name) for name in SCANS},
     **{name: _index_of(name) for name in ("argmax", "argmin")},
     **{name: Op(functools.partial(_scatter, name)) for name in SCATTERS},
-    **{name: Op(run, Kind.ELEMENTWISE) for name, run in _ELEMENTWISE.items()},
-    **{name: Op(run, Kind.MOVE) for name, run in _MOVES.items()},
-    "conv": Op(_conv, inputs=LAYER),
-    "linear": Op(_linear, inputs=LAYER),
-    "experts": Op(_experts, inputs=(*LAYER, "route")),
+    **{name: Op(run, Kind.ELEMENTWISE, along=no_axis) for name, run in _ELEMENTWISE.items()},
+    **_MOVES,
+    "conv": Op(_conv, inputs=LAYER, along=within_example),
+    "linear": Op(_linear, inputs=LAYER, along=last_axis),
+    "experts": Op(_experts, inputs=(*LAYER, "route"), along=last_axis),
     "dot": Op(_dot, inputs=("input", "other")),
     "ragged_dot": Op(_ragged_dot),
-    "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x)),
-    "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x)),
-    "softmax": Op(lambda x, *, axis: jax.nn.softmax(x, axis)),
+    "clamp": Op(lambda x, *, bounds: Clamp(*bounds)(x), along=no_axis),
+    "leaky_relu": Op(lambda x, *, slope: leaky_relu(slope)(x), along=no_axis),
+    "softmax": Op(lambda x, *, axis: jax.nn.softmax(x, axis), along=its_axis),
     "barrier": Op(lambda *xs: list(lax.optimization_barrier(xs))),
-    "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest))),
-    "map": Op(lambda x, *, body: body(x)),
+    "rank": Op(lambda x, *, k, axis, largest: list(ranked(x, k, axis, largest)), along=its_axis),
+    "map": Op(lambda x, *, body: body(x), along=no_axis),
     "call": Op(lambda *inputs, body: body(*inputs)),
-    "mean": Op(_mean),
-    "avg_pool": Op(_avg_pool),
-    "sum_pool": Op(lambda x, *, pooling: plain_window_sum(x, Pooling(*pooling))),
-    "min_pool": Op(_window_min),
-    "concatenate": Op(lambda *parts, axis: lax.concatenate(parts, axis)),
-    "pad": Op(lambda x, fill, *, widths: lax.pad(x, fill, widths)),
+    "mean": Op(_mean, along=its_axes),
+    "avg_pool": Op(_avg_pool, along=_pooled),
+    "sum_pool": Op(lambda x, *, pooling: plain_window_sum(x, Pooling(*pooling)), along=_pooled),
+    "min_pool": Op(_window_min, along=_pooled),
+    "concatenate": Op(lambda *parts, axis: lax.concatenate(parts, axis), along=its_axis),
+    "pad": Op(lambda x, fill, *, widths: lax.pad(x, fill, widths), along=_padded),
     "gather_or_fill": Op(functools.partial(_gather, mode="fill")),
     "dynamic_update_slice": Op(
         lambda x, update, *starts: lax.dynamic_update_slice(
             x, update, starts, allow_negative_indices=False
         )
     ),
-    "sort": Op(lambda *xs, axis, keys: list(lax.sort(xs, axis, True, keys))),
-    "top_k": Op(lambda x, *, k, axis: list(lax.top_k(x, k, axis=axis))),
+    "sort": Op(lambda *xs, axis, keys: list(lax.sort(xs, axis, True, keys)), along=its_axis),
+    "top_k": Op(lambda x, *, k, axis: list(lax.top_k(x, k, axis=axis)), along=its_axis),
     "approx_top_k": Op(
         lambda x, *, largest, settings: list(
             (lax.approx_max_k if largest else lax.approx_min_k)(x, *settings)

@@ -14,7 +14,7 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, is_uniform
 from jqnn.core.qtensor import QTensor, comparable, zero_codes
 from jqnn.graph.ops.arrays import ARRAY_OPS, usable
-from jqnn.graph.ops.op import Op
+from jqnn.graph.ops.op import Op, its_axis, no_axis
 from jqnn.kernels.pool import Pooling
 from jqnn.ops.arguments import require_uniform
 from jqnn.ops.ordering import ranked
@@ -103,10 +103,11 @@ def _index_of(find: Callable[..., Array], q: QTensor, *, axis: int, dtype: str) 
 MOVE_OPS: dict[str, Op] = {
     "q.pad": Op(_pad_with_zero),
     "q.join": Op(
-        lambda *qs, axis: QTensor(jnp.concatenate([q.values for q in qs], axis), qs[0].qparams)
+        lambda *qs, axis: QTensor(jnp.concatenate([q.values for q in qs], axis), qs[0].qparams),
+        along=its_axis,
     ),
     "q.neg": Op(_negative),
-    "q.relu": Op(lambda q: QTensor(jnp.maximum(q.values, zero_codes(q)), q.qparams)),
+    "q.relu": Op(lambda q: QTensor(jnp.maximum(q.values, zero_codes(q)), q.qparams), along=no_axis),
     "q.rank": Op(lambda q, *, k, axis, largest: list(ranked(q, k, axis % q.ndim, largest))),
     "q.top_k": Op(lambda q, *, k, axis: list(ranked(q, k, axis % q.ndim, largest=True))),
     "q.sort": Op(_sort),

@@ -16,7 +16,7 @@ from jqnn.core.qparams import QParams, fitted, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.arrays import ARRAY_OPS, LAYER, usable
 from jqnn.graph.ops.data_movement import move
-from jqnn.graph.ops.op import Kind, Op
+from jqnn.graph.ops.op import Kind, Op, no_axis, within_example
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Named
@@ -169,15 +169,15 @@ def _qparams(
 
 INTEGER_OPS: dict[str, Op] = {
     "qparams": Op(_qparams),
-    "qtensor": Op(QTensor, Kind.INTEGER),
-    "codes": Op(lambda q: q.values),
+    "qtensor": Op(QTensor, Kind.INTEGER, along=no_axis),
+    "codes": Op(lambda q: q.values, along=no_axis),
     "pack": Op(lambda codes, *, dtype: subbyte.packed(codes, format_of(dtype))),
     "unpack": Op(lambda data, *, dtype, spare: subbyte.unpacked(data, format_of(dtype), spare)),
     "products": Op(_products),
-    "quantize": Op(quantize, Kind.INTEGER),
-    "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype))),
-    "q.requantize": Op(requantize, Kind.INTEGER),
-    "q.clip": Op(_clip, Kind.INTEGER),
+    "quantize": Op(quantize, Kind.INTEGER, along=no_axis),
+    "dequantize": Op(lambda q, *, dtype: dequantize(q, usable(dtype)), along=no_axis),
+    "q.requantize": Op(requantize, Kind.INTEGER, along=no_axis),
+    "q.clip": Op(_clip, Kind.INTEGER, along=no_axis),
     "q.conv": Op(_conv, Kind.INTEGER, _prepare_layer, (*LAYER, "output")),
     "q.linear": Op(_linear, Kind.INTEGER, _prepare_layer, (*LAYER, "output")),
     "q.dot": Op(_dot, Kind.INTEGER),
@@ -190,7 +190,7 @@ INTEGER_OPS: dict[str, Op] = {
     "q.mean": Op(_mean, Kind.INTEGER),
     "q.reduce_sum": Op(_sum, Kind.INTEGER),
     "q.avg_pool": Op(_avg_pool, Kind.INTEGER),
-    "q.adaptive_avg_pool": Op(_adaptive_avg_pool, Kind.INTEGER),
+    "q.adaptive_avg_pool": Op(_adaptive_avg_pool, Kind.INTEGER, along=within_example),
     "q.softmax": Op(_softmax, Kind.INTEGER),
     "q.concatenate": Op(_concatenate, Kind.INTEGER),
 }
