@@ -164,10 +164,6 @@ class Numerics(abc.ABC):
     def requantize(self, codes: Array, grid: Grid, out: Grid) -> Array:
         return self.quantize(grid.reals(codes), out)
 
-    def clamp(self, codes: Array, grid: Grid, out: Grid) -> Array:
-        """ReLU and its kind. `out` holds only the codes that the clamp lets through."""
-        return self.requantize(codes, grid, out)
-
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         return self.quantize(pin(function(grid.reals(codes))), out)
 

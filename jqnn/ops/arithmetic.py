@@ -1,7 +1,5 @@
 """Elementwise arithmetic between tensors with different parameters. Shapes broadcast."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +12,8 @@ from jqnn.core.qtensor import QTensor
 from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, OutputStage, integer_target
+
+_ON_REALS = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
 
 
 class PreparedAdd(NamedTuple):
@@ -63,18 +63,17 @@ def combine(
     a, b = narrow_codes("a", a, 16), narrow_codes("b", b, 16)
     if prepared is not None and stage.out_qparams is not None:
         return QTensor(_add(a.values, b.values, prepared), stage.out_qparams)
-    on_reals, on_codes = _OPS[op]
     shape, on_levels = common_shape(a, b), has_levels(a.qparams, b.qparams, stage.out_qparams)
     out = None if on_levels else output_grid(stage.out_qparams, shape)
     target = integer_target(out, stage.function, stage.numerics)
     overflows = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
     if stage.out_qparams is None or target is None or overflows:
-        return stage.of_reals(on_reals(*_same_rank(to_reals(a), to_reals(b))))
+        return stage.of_reals(_ON_REALS[op](*_same_rank(to_reals(a), to_reals(b))))
     require_rescalable([a.qparams, b.qparams], stage.out_qparams, adds=op != "mul")
-    return QTensor(_codes(on_codes, a, b, target, stage.numerics), stage.out_qparams)
+    return QTensor(_codes(op, a, b, target, stage.numerics), stage.out_qparams)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:
     return PreparedAdd(numerics.prepare_add(a, b, target), target)
 
@@ -85,27 +84,15 @@ def _add(a: Array, b: Array, prepared: PreparedAdd) -> Array:
     return prepared.plan.codes(a, b, prepared.target)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
-def _codes(
-    op: Callable[..., Array], a: QTensor, b: QTensor, out: Grid, numerics: Numerics
-) -> Array:
+@jax.jit(static_argnums=(0, 4))
+def _codes(op: str, a: QTensor, b: QTensor, out: Grid, numerics: Numerics) -> Array:
     grids = grid(a.qparams, a.shape), grid(b.qparams, b.shape)
-    return op(numerics, *_same_rank(a.values, b.values, grids, out))
-
-
-def _sum(numerics: Numerics, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
-    return numerics.prepare_add(*grids, out).codes(a, b, out)
-
-
-def _product(numerics: Numerics, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
-    return numerics.multiply(grids[0].steps(a) * grids[1].steps(b), *grids, out)
-
-
-_OPS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
-    "add": (jnp.add, _sum),
-    "sub": (jnp.subtract, lambda numerics, *arguments: numerics.subtract(*arguments)),
-    "mul": (jnp.multiply, _product),
-}
+    x, y, (x_grid, y_grid), out = _same_rank(a.values, b.values, grids, out)
+    if op == "add":
+        return numerics.prepare_add(x_grid, y_grid, out).codes(x, y, out)
+    if op == "sub":
+        return numerics.subtract(x, y, (x_grid, y_grid), out)
+    return numerics.multiply(x_grid.steps(x) * y_grid.steps(y), x_grid, y_grid, out)
 
 
 def _same_rank(*trees: Any) -> Any:

@@ -148,7 +148,7 @@ def map_codes(
         return finish_reals(to_reals(q), function, out_qparams, numerics)
     source, out = grid(q.qparams, q.shape), grid(out_qparams, q.shape)
     if isinstance(function, Clamp):
-        codes = numerics.clamp(q.values, source, function.narrowed(out, numerics))
+        codes = numerics.requantize(q.values, source, function.narrowed(out, numerics))
     elif _suits_table(q, function, out_qparams, numerics):
         every_code = np.arange(256, dtype=np.uint8).view(source.dtype)
         table = numerics.activate(function, jnp.asarray(every_code), source, out)

@@ -1,6 +1,5 @@
 """Means over whole axes, from exact integer sums."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -14,7 +13,7 @@ from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.lanes import materialized
 from jqnn.numerics import runtime
-from jqnn.numerics.base import Average, Grid, Numerics
+from jqnn.numerics.base import Average, Numerics
 from jqnn.numerics.exact import as_float, product, ratio
 from jqnn.ops.arguments import (
     has_levels,
@@ -81,28 +80,20 @@ def require_summable(count: int, q: QTensor, out_qparams: QParams | None) -> Non
         )
 
 
-def from_reals(
-    q: QTensor,
-    total: Callable[[Array], Array],
-    count: Array,
-    out_qparams: QParams | None,
-    numerics: Numerics,
-) -> QTensor | Array:
-    """`total(values) / count`, where a format `has_levels`."""
-    return finish_reals(ratio(total(to_reals(q)), count), None, out_qparams, numerics)
-
-
 def from_sums(
     q: QTensor,
-    source: Grid,
     total: Callable[[Array], Array],
     count: Array,
     how: Average,
     out_qparams: QParams | None,
     numerics: Numerics,
+    per_sum: Callable[[Array], Array] = lambda leaf: leaf,
 ) -> QTensor | Array:
-    """`total(values) / count`, where `source` is the grid of each sum's terms."""
-    steps = grid(q.qparams, q.shape).steps(materialized(q.values))
+    """`total(values) / count`. `per_sum` brings a parameter of `q` to the axes of the sums."""
+    if has_levels(q.qparams, out_qparams):
+        return finish_reals(ratio(total(to_reals(q)), count), None, out_qparams, numerics)
+    own = grid(q.qparams, q.shape)
+    source, steps = jax.tree.map(per_sum, own), own.steps(materialized(q.values))
     sums = total(steps)
     is_symbolic = not isinstance(q.size, int)
     # A float sum is near enough to tell how often int32 has wrapped.
@@ -117,7 +108,7 @@ def from_sums(
     return QTensor(codes, out_qparams)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 5, 6))
+@jax.jit(static_argnums=(1, 2, 3, 5, 6))
 def _mean(
     q: QTensor,
     axes: tuple[int, ...],
@@ -132,8 +123,7 @@ def _mean(
     def total(x: Array) -> Array:
         return x.sum(axes, dtype=x.dtype, keepdims=keepdims)
 
-    if has_levels(q.qparams, out_qparams):
-        return from_reals(q, total, count, out_qparams, numerics)
-    source = grid(q.qparams, q.shape)
-    source = jax.tree.map(lambda x: x.max(axes, keepdims=keepdims) if x.ndim else x, source)
-    return from_sums(q, source, total, count, how, out_qparams, numerics)
+    def per_sum(leaf: Array) -> Array:
+        return leaf.max(axes, keepdims=keepdims) if leaf.ndim else leaf
+
+    return from_sums(q, total, count, how, out_qparams, numerics, per_sum)

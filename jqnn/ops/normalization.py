@@ -1,6 +1,5 @@
 """Softmax, layer norm and RMS norm."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,7 +60,7 @@ def rms_norm(
     return finish_reals(y, None, out_qparams, runtime(numerics))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))
+@jax.jit(static_argnums=(1, 3))
 def _softmax(q: QTensor, axis: int, out_qparams: QParams | None, numerics: Numerics) -> Any:
     out = None if has_levels(out_qparams) else output_grid(out_qparams, q.shape)
     if (
@@ -90,7 +89,7 @@ def _normalize(q: QTensor, scale: Any, bias: Any, axis: Any, epsilon: Any, centr
     return _normalized(q, gain, shift, as_float(small), axes, centres)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jax.jit(static_argnums=(4, 5))
 def _normalized(
     q: QTensor, gain: Array, shift: Array, epsilon: Array, axes: tuple[int, ...], centres: bool
 ) -> Array:

@@ -21,7 +21,7 @@ from jqnn.kernels.order import order
 from jqnn.ops.arguments import varies
 from jqnn.ops.shape import take_along_axis
 
-_RETURNS: dict[str, Any] = {"both": slice(None), "values": 0, "indices": 1}
+RETURNS: dict[str, Any] = {"both": slice(None), "values": 0, "indices": 1}
 
 
 def top_k(
@@ -48,7 +48,7 @@ def top_k(
     [1, 3]
     """
     q, axis = _operand(q, axis)
-    part, k, size = lookup("returns", returns, _RETURNS), _count(k), q.shape[axis]
+    part, k, size = lookup("returns", returns, RETURNS), _count(k), q.shape[axis]
     is_traced = checks.is_traced(k)
     dtype = _index_dtype(index_dtype, size, is_traced)
     if max_k is not None:

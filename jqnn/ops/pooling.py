@@ -30,7 +30,7 @@ from jqnn.ops.arguments import (
     require_uniform,
     spatial_rank,
 )
-from jqnn.ops.means import from_reals, from_sums, mean_over, require_summable
+from jqnn.ops.means import from_sums, mean_over, require_summable
 
 
 def max_pool(
@@ -111,12 +111,9 @@ def adaptive_avg_pool(
         require_summable(math.prod(spans), q, out_qparams)
         total = functools.partial(_adaptive, sizes=sizes, reduce=_sum, neutral=0)
         count = total(jnp.ones((1, *q.shape[1:-1], 1), jnp.int32))
-        if has_levels(q.qparams, out_qparams):
-            return from_reals(q, total, count, out_qparams, runtime(numerics))
-        source = grid(q.qparams, q.shape)
         is_even = all(n % m == 0 for n, m in zip(q.shape[1:], sizes, strict=False))
         how = Average("adaptive", len(sizes), is_even)
-        return from_sums(q, source, total, count, how, out_qparams, runtime(numerics))
+        return from_sums(q, total, count, how, out_qparams, runtime(numerics))
 
     return in_channels_last(run, q, out_qparams, channels_first)
 
@@ -174,7 +171,7 @@ def window_mean(
     return _window_mean(q, pooling, counts_padding, overhang, how, out_qparams, numerics)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 6))
+@jax.jit(static_argnums=(1, 2, 3, 4, 6))
 def _window_mean(
     q: QTensor,
     pooling: Pooling,
@@ -187,7 +184,7 @@ def _window_mean(
     total = functools.partial(window_sum, pooling=pooling)
     count = window_sizes(q.shape, pooling, counts_padding, overhang)
     if has_levels(q.qparams, out_qparams):
-        return from_reals(q, total, count, out_qparams, numerics)
+        return from_sums(q, total, count, how, out_qparams, numerics)
     source = grid(q.qparams, q.shape)
     out = output_grid(out_qparams, jax.eval_shape(total, q.values).shape)
     if out is None or out_qparams is None:
@@ -259,7 +256,7 @@ def _sum(x: Array, axis: int) -> Array:
     return x.sum(axis, dtype=x.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("sizes", "reduce", "neutral"))
+@jax.jit(static_argnames=("sizes", "reduce", "neutral"))
 def _adaptive(
     x: Array, sizes: tuple[int, ...], reduce: Callable[..., Array], neutral: float
 ) -> Array:

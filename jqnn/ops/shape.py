@@ -21,7 +21,7 @@ from jqnn.ops.arguments import parameter
 
 Axes = int | Sequence[int]
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "edge", "circular": "wrap"}
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "edge", "circular": "wrap"}
 
 
 def reshape(q: QTensor, shape: Axes) -> QTensor:
@@ -113,7 +113,7 @@ def pad(
 
     The constant is the real `value`, rounded to the parameters of its nearest neighbour.
     """
-    name, shape = lookup("mode", mode, _PAD_MODES), require_qtensor("q", q).shape
+    name, shape = lookup("mode", mode, PAD_MODES), require_qtensor("q", q).shape
     widths = _pad_widths(pad_width, q.ndim)
     values = jnp.pad(q.values, widths, name)
 
