@@ -13,9 +13,11 @@ from jqnn._layers.operations import Weighted, batched, plus, summable
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.windows import Pairs, extent
 from jqnn.ops.arguments import padding_pairs, per_axis
 from jqnn.ops.products.convolution import transposed_padding
+from jqnn.ops.shape import PAD_MODES
 
 Sizes = int | Sequence[int] | None
 
@@ -27,7 +29,6 @@ FORWARD_FIELDS = (
 TRANSPOSED_FIELDS = ("kernel_size", "strides", "padding", "kernel_dilation", "transpose_kernel")
 
 _COPIES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
-_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,16 +134,15 @@ class Convolution(Weighted):
 
     def on_reals(self, *operands: Any) -> Array:
         (x, w, bias), rank = operands, len(self.window)
-        space, features = tuple(range(1, rank + 1)), w.shape[-2] * self.groups
+        features = w.shape[-2] * self.groups
         checks.shape("inputs", x, (..., features), f"(..., *space, {features})")
-        data, kernel = (0, rank + 1, *space), (rank + 1, rank, *range(rank))
 
         def run(x: Array) -> Array:
             if self.copies is not None:
-                x = jnp.pad(x, ((0, 0), *self.copies[1], (0, 0)), _NUMPY_MODES[self.copies[0]])
+                x = jnp.pad(x, ((0, 0), *self.copies[1], (0, 0)), PAD_MODES[self.copies[0]])
             return lax.conv_general_dilated(
                 *(x, w, self.strides, self.padding, self.input_dilation, self.dilation),
-                dimension_numbers=lax.ConvDimensionNumbers(data, kernel, data),
+                dimension_numbers=channels_last(x.ndim),
                 feature_group_count=self.groups,
             )
 

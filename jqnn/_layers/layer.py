@@ -23,7 +23,7 @@ from jqnn._layers.settings import (
     checked_outputs,
     stretched,
 )
-from jqnn._layers.tensor import FakeQTensor, codes_of, reals_of, steered, with_gradient
+from jqnn._layers.tensor import FakeQTensor, codes_of, reals_of, simulated, steered, with_gradient
 from jqnn.core import checks
 from jqnn.core.convert import fake_quantize, quantize
 from jqnn.core.qparams import QParams
@@ -82,15 +82,15 @@ class Layer:
         """The layer that multiplies by the table of this embedding."""
         return dataclasses.replace(self, op=Attention(), outputs=None)
 
-    def factor_shapes(self, channels: int = 0) -> dict[str, tuple[int, ...]]:
+    def first_factors(self, channels: int) -> Arrays:
         """The learned factors on the scales. Each is a logarithm, and starts at 0."""
-        shapes: dict[str, tuple[int, ...]] = {}
+        factors: Arrays = {}
         if isinstance(self.op, Weighted) and self.weights.learn:
             is_shared = self.weights.granularity == "tensor"
-            shapes["weight_log_factor"] = () if is_shared else (channels,)
+            factors["weight_log_factor"] = jnp.zeros(() if is_shared else channels, jnp.float32)
         if isinstance(self.outputs, Outputs) and self.outputs.learn:
-            shapes["output_log_factor"] = ()
-        return shapes
+            factors["output_log_factor"] = jnp.zeros((), jnp.float32)
+        return factors
 
     def no_ranges(self) -> Arrays:
         return {} if self.outputs is None else self.outputs.no_ranges()
@@ -219,9 +219,12 @@ def _output_stage(layer: Layer, state: Trainable, y: Any, observes: bool) -> tup
     y, ranges = finish_reals(as_float(y), function, None, runtime(layer.numerics)), state.ranges
     if layer.outputs is None:
         return y, ranges
-    ranges = lax.stop_gradient(layer.outputs.observe(ranges, y) if observes else ranges)
+    if observes and isinstance(layer.outputs, Outputs):
+        ranges = layer.outputs.observe(ranges, y)
+    ranges = lax.stop_gradient(ranges)
     qparams = stretched(layer.outputs.choose(ranges), state.params.get("output_log_factor"))
-    return FakeQTensor.rounding(y, qparams, layer.numerics), ranges
+    codes = quantize(*lax.stop_gradient((y, qparams)), numerics=layer.numerics)
+    return FakeQTensor(codes, simulated(y, qparams, layer.numerics)), ranges
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -249,9 +252,8 @@ def _on_codes(layer: Layer, integer: Arrays, operands: Sequence[Any]) -> QTensor
         integer["output_scale"], integer["output_zero_point"]
     )
     activation = activations.for_ops(layer.activation)
-    return layer.op.on_codes(
-        *operands, out_qparams=out, activation=activation, numerics=layer.numerics
-    )
+    stage = {} if activation is None else {"activation": activation}
+    return layer.op.on_codes(*operands, out_qparams=out, numerics=layer.numerics, **stage)
 
 
 _run = jax.jit(_on_codes, static_argnums=0)

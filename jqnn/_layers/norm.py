@@ -12,6 +12,8 @@ from jqnn.numerics.exact import as_float, product, ratio
 
 # Below this, the folded weights say nothing about the ones they came from.
 _LEAST_FACTOR = 2.0**-40
+# The fields by which Flax's layers take another product than that of `lax`.
+_HOOKS = ("dot_general", "dot_general_cls", "conv_general_dilated", "conv_general_dilated_cls")
 
 
 class Norm(NamedTuple):
@@ -51,13 +53,13 @@ def require_foldable(batch_norm: Any, kind: type) -> None:
         raise ValueError(f"batch_norm must have axis=-1, got axis={batch_norm.axis}")
 
 
-def require_plain(name: str, module: Any, kind: type, **hooks: Any) -> None:
+def require_plain(name: str, module: Any, kind: type) -> None:
     """Raise unless `module` computes what Flax's own class does. A subclass might not."""
     if type(module) is not kind:
         found = f"{type(module).__module__}.{type(module).__name__}"
         raise TypeError(f"{name} must be exactly {kind.__module__}.{kind.__name__}, got {found}")
-    for hook, usual in hooks.items():
-        if getattr(module, hook, None) not in (None, usual):
+    for hook in _HOOKS:
+        if getattr(module, hook, None) not in (None, getattr(lax, hook, None)):
             raise ValueError(
                 f"{name} has {hook}={checks.brief(getattr(module, hook))}, "
                 "which an integer op cannot follow"

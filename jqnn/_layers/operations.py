@@ -20,8 +20,9 @@ from jqnn.ops.arithmetic import common_shape
 from jqnn.ops.products.epilogue import SAFE_DEPTH
 
 
+@dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
-    """A frozen dataclass of static options. With weights, the operands are `(x, weight, bias)`."""
+    """Static options, compared by value. With weights, the operands are `(x, weight, bias)`."""
 
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         """The layer's inputs, once they are known to be of the right kind."""
@@ -29,11 +30,11 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        """`stage` is the `out_qparams`, `activation` and `numerics` of the ops."""
+        """`stage` is the `out_qparams` and `numerics` of the ops, and any `activation`."""
 
-    @abc.abstractmethod
     def on_reals(self, *operands: Any) -> Array:
-        """The result before its activation."""
+        """The result before its activation: the input, for a layer that has only that."""
+        return operands[0]
 
 
 class Weighted(Operation):
@@ -58,7 +59,6 @@ class Weighted(Operation):
         return (x,)
 
 
-@dataclasses.dataclass(frozen=True)
 class Rounding(Operation):
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         if isinstance(inputs[0], QTensor | FakeQTensor):
@@ -68,20 +68,12 @@ class Rounding(Operation):
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor:
         return quantize(operands[0], stage["out_qparams"], numerics=stage["numerics"])
 
-    def on_reals(self, *operands: Any) -> Array:
-        return operands[0]
 
-
-@dataclasses.dataclass(frozen=True)
 class Elementwise(Operation):
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
         return ops.elementwise(operands[0], stage.pop("activation"), **stage)
 
-    def on_reals(self, *operands: Any) -> Array:
-        return operands[0]
 
-
-@dataclasses.dataclass(frozen=True)
 class Sum(Operation):
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         a, b = super().accept(*inputs)
@@ -96,7 +88,6 @@ class Sum(Operation):
         return jnp.add(*(lax.broadcast_to_rank(x, rank) for x in operands))
 
 
-@dataclasses.dataclass(frozen=True)
 class Product(Weighted):
     def weight_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
         return summable((in_features, out_features), in_features)
@@ -127,9 +118,7 @@ class Lookup(Weighted):
 
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
         ids, table, _ = operands
-        rows = ops.embedding(
-            table, ids, out_qparams=stage["out_qparams"], numerics=stage["numerics"]
-        )
+        rows = ops.embedding(table, ids, **stage)
         return self._found(ids, dequantize(rows)) if stage["out_qparams"] is None else rows
 
     def on_reals(self, *operands: Any) -> Array:
@@ -142,7 +131,6 @@ class Lookup(Weighted):
         return jnp.where((ids >= 0) & (ids < self.entries), rows, jnp.nan)
 
 
-@dataclasses.dataclass(frozen=True)
 class Attention(Weighted):
     """An embedding's table as the output layer."""
 

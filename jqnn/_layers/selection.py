@@ -19,6 +19,7 @@ from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.windows import Pairs
+from jqnn.ops.ordering import RETURNS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,6 @@ class WindowMean(Operation):
     count_include_pad: bool
 
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        del stage["activation"]
         counts = self.count_include_pad
         return self.windows.on_codes(ops.avg_pool, *operands, count_include_pad=counts, **stage)
 
@@ -70,7 +70,6 @@ class WindowMean(Operation):
         return total(x) / total(jnp.ones_like(x))
 
 
-@dataclasses.dataclass(frozen=True)
 class GlobalMean(Operation):
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         (x,) = super().accept(*inputs)
@@ -79,7 +78,6 @@ class GlobalMean(Operation):
         return (x,)
 
     def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        del stage["activation"]
         return ops.global_avg_pool(*operands, **stage)
 
     def on_reals(self, *operands: Any) -> Array:
@@ -99,9 +97,7 @@ def top_k(x: Any, k: int, axis: int, largest: bool, returns: str, index_dtype: D
         return ops.top_k(x, k, returns=returns, **options)
     values, indices = ops.top_k(x.codes, k, **options)
     values = steered(values, jnp.take_along_axis(x.reals, indices.astype(jnp.int32), axis))
-    return lookup(
-        "returns", returns, {"both": (values, indices), "values": values, "indices": indices}
-    )
+    return (values, indices)[lookup("returns", returns, RETURNS)]
 
 
 def to_floats(x: Any, dtype: DTypeLike) -> Array:

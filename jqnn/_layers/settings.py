@@ -129,9 +129,6 @@ class Given:
         zero_point = jnp.asarray(self.zero_point, self.dtype)
         return {"scale": jnp.asarray(self.scale), "zero_point": zero_point}
 
-    def observe(self, ranges: Arrays, y: Array) -> Arrays:
-        return ranges
-
     def choose(self, ranges: Arrays) -> QParams:
         return self.qparams(ranges["scale"], ranges["zero_point"])
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, fake_quantize, quantize
+from jqnn.core.convert import dequantize, fake_quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 
@@ -24,11 +24,6 @@ class FakeQTensor:
 
     codes: QTensor
     reals: Array
-
-    @classmethod
-    def rounding(cls, x: Array, qparams: QParams, numerics: str) -> Self:
-        codes = quantize(*lax.stop_gradient((x, qparams)), numerics=numerics)
-        return cls(codes, simulated(x, qparams, numerics))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -54,11 +54,9 @@ class Holder(nn.Module, kw_only=True):
         if integer := self.variables.get(INTEGER):
             return acting.run(dict(integer), inputs)
 
-        factors = layer.factor_shapes(channels).items()
-        makers = {name: (nn.initializers.zeros, shape, jnp.float32) for name, shape in factors}
-        arrays = {
-            name: self.param(name, *how) for name, how in {**(params or {}), **makers}.items()
-        }
+        arrays = {name: self.param(name, *how) for name, how in (params or {}).items()}
+        for name, first in layer.first_factors(channels).items():
+            arrays[name] = self.param(name, nn.initializers.zeros, first.shape, first.dtype)
         held = {
             name: self.variable(RANGES, name, lambda first=first: first)
             for name, first in layer.no_ranges().items()

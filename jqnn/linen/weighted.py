@@ -1,12 +1,13 @@
 """The layers with weights."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.typing import Initializer
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn._layers.activations import ActivationLike
@@ -28,17 +29,15 @@ class _Kernel(Holder, kw_only=True):
     activation: ActivationLike = None
     weights: Weights = WEIGHTS
 
-    @nn.nowrap
-    def _layer(self, op: Product | Convolution) -> Layer:
-        return Layer.of(
-            op, self.outputs, self.numerics, self.activation, self.weights, self.batch_norm
-        )
+    _flax: ClassVar[type]  # the layer that `from_float` takes
+    _op: ClassVar[Callable[..., Product | Convolution]]
+    _op_fields: ClassVar[tuple[str, ...]] = ()  # its arguments, which are fields of Flax's too
 
-    @nn.nowrap
-    def _contract(
-        self, op: Product | Convolution, inputs: Any, features: int, mask: Any, mode: bool | None
-    ) -> Any:
-        features, (inputs,) = checks.integer("features", features, minimum=1), op.accept(inputs)
+    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
+        """`use_running_average` goes to the BatchNorm."""
+        op = type(self)._op(*(getattr(self, name) for name in self._op_fields))
+        features = checks.integer("features", self.features, minimum=1)
+        (inputs,) = op.accept(inputs)
         shape = op.weight_shape(inputs.shape[-1], features)
         params = {"kernel": (self.kernel_init, shape, self.param_dtype)}
         if self.use_bias:
@@ -47,19 +46,21 @@ class _Kernel(Holder, kw_only=True):
             *(self._layer(op), inputs),
             params=params,
             channels=features,
-            mask=mask,
+            mask=getattr(self, "mask", None),
             batch_norm=self.batch_norm,
-            use_running_average=mode,
+            use_running_average=use_running_average,
         )
 
     @classmethod
-    def _like(
-        cls, layer: Any, fields: tuple[str, ...], batch_norm: Any, options: Any
+    def from_float(
+        cls, layer: Any, batch_norm: nn.BatchNorm | None = None, **options: Any
     ) -> tuple[Self, Variables]:
+        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
+        require_plain("layer", layer, cls._flax)
         require_foldable(batch_norm, nn.BatchNorm)
-        names = ("features", "use_bias", "param_dtype", *fields)
+        names = ("features", "use_bias", "param_dtype", "mask", *cls._op_fields)
         made = cls(
-            **{name: getattr(layer, name) for name in names},
+            **{name: getattr(layer, name) for name in names if hasattr(layer, name)},
             **options,
             batch_norm=batch_norm and batch_norm.copy(parent=None),
             parent=None,
@@ -70,6 +71,12 @@ class _Kernel(Holder, kw_only=True):
             for collection, arrays in _bound_variables("batch_norm", batch_norm).items():
                 variables.setdefault(collection, {})["batch_norm"] = arrays
         return made, variables
+
+    @nn.nowrap
+    def _layer(self, op: Product | Convolution) -> Layer:
+        return Layer.of(
+            op, self.outputs, self.numerics, self.activation, self.weights, self.batch_norm
+        )
 
 
 class Dense(_Kernel):
@@ -89,17 +96,8 @@ class Dense(_Kernel):
 
     features: int
 
-    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
-        """`use_running_average` goes to the BatchNorm."""
-        return self._contract(Product(), inputs, self.features, None, use_running_average)
-
-    @classmethod
-    def from_float(
-        cls, layer: nn.Dense, batch_norm: nn.BatchNorm | None = None, **options: Any
-    ) -> tuple[Self, Variables]:
-        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
-        require_plain("layer", layer, nn.Dense, dot_general=lax.dot_general, dot_general_cls=None)
-        return cls._like(layer, (), batch_norm, options)
+    _flax = nn.Dense
+    _op = Product
 
 
 class Conv(_Kernel):
@@ -114,19 +112,9 @@ class Conv(_Kernel):
     feature_group_count: int = 1
     mask: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
-        """`use_running_average` goes to the BatchNorm."""
-        op = Convolution.forward(*(getattr(self, name) for name in FORWARD_FIELDS))
-        return self._contract(op, inputs, self.features, self.mask, use_running_average)
-
-    @classmethod
-    def from_float(
-        cls, layer: nn.Conv, batch_norm: nn.BatchNorm | None = None, **options: Any
-    ) -> tuple[Self, Variables]:
-        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
-        hooks = {"conv_general_dilated": lax.conv_general_dilated, "conv_general_dilated_cls": None}
-        require_plain("layer", layer, nn.Conv, **hooks)
-        return cls._like(layer, (*FORWARD_FIELDS, "mask"), batch_norm, options)
+    _flax = nn.Conv
+    _op = staticmethod(Convolution.forward)
+    _op_fields = FORWARD_FIELDS
 
 
 class ConvTranspose(_Kernel):
@@ -140,18 +128,9 @@ class ConvTranspose(_Kernel):
     transpose_kernel: bool = dataclasses.field(default=False, kw_only=True)
     mask: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
-        """`use_running_average` goes to the BatchNorm."""
-        op = Convolution.transposed(*(getattr(self, name) for name in TRANSPOSED_FIELDS))
-        return self._contract(op, inputs, self.features, self.mask, use_running_average)
-
-    @classmethod
-    def from_float(
-        cls, layer: nn.ConvTranspose, batch_norm: nn.BatchNorm | None = None, **options: Any
-    ) -> tuple[Self, Variables]:
-        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
-        require_plain("layer", layer, nn.ConvTranspose)
-        return cls._like(layer, (*TRANSPOSED_FIELDS, "mask"), batch_norm, options)
+    _flax = nn.ConvTranspose
+    _op = staticmethod(Convolution.transposed)
+    _op_fields = TRANSPOSED_FIELDS
 
 
 class Embed(Holder):
@@ -207,7 +186,5 @@ def _bound_variables(name: str, module: nn.Module) -> Variables:
 
 
 def _first_variables(layer: Layer, source: nn.Module, channels: int) -> Variables:
-    factors = layer.factor_shapes(channels).items()
-    zeros = {name: jnp.zeros(shape, jnp.float32) for name, shape in factors}
-    variables = {"params": _bound_variables("layer", source)["params"] | zeros}
-    return variables | ({} if layer.outputs is None else {RANGES: layer.no_ranges()})
+    params = _bound_variables("layer", source)["params"] | layer.first_factors(channels)
+    return {"params": params} | ({} if layer.outputs is None else {RANGES: layer.no_ranges()})

@@ -38,9 +38,8 @@ class Holder(nnx.Module):
         self.is_integer = False
         self.use_running_average = False
         self.update_ranges: bool | None = None
-        factors = layer.factor_shapes(channels).items()
-        zeros = {name: nnx.Param(jnp.zeros(shape, jnp.float32)) for name, shape in factors}
-        self._hold((params or {}) | zeros)
+        factors = {name: nnx.Param(x) for name, x in layer.first_factors(channels).items()}
+        self._hold((params or {}) | factors)
         self.ranges = nnx.Dict({name: nnx.BatchStat(x) for name, x in layer.no_ranges().items()})
         self.mask = nnx.data(None if mask is None else nnx.Variable(jnp.asarray(mask)))
         self.batch_norm = nnx.data(batch_norm)
@@ -96,6 +95,11 @@ class Holder(nnx.Module):
             delattr(self, name)
         self._hold({name: nnx.Variable(integer[name]) for name in sorted(integer)})
         self.is_integer, self.use_running_average, self.update_ranges = True, True, None
+
+
+class Unary(Holder):
+    def __call__(self, inputs: Any) -> Any:
+        return self._apply(inputs)
 
 
 def to_integer(model: Model) -> Model:

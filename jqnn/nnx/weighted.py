@@ -1,11 +1,12 @@
 """The layers with weights."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn._layers.activations import ActivationLike
@@ -15,13 +16,16 @@ from jqnn._layers.norm import require_plain
 from jqnn._layers.operations import Lookup, Product
 from jqnn._layers.settings import OUTPUTS, WEIGHTS, OutputsLike, Weights
 from jqnn.core import checks
-from jqnn.nnx.base import Holder
+from jqnn.nnx.base import Holder, Unary
 
-_LECUN = nnx.initializers.lecun_normal()
+_LECUN, _ZEROS = nnx.initializers.lecun_normal(), nnx.initializers.zeros
 _EMBED = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
-class _Kernel(Holder):
+class _Kernel(Unary):
+    _flax: ClassVar[type]  # the layer that `from_float` takes
+    _copied: ClassVar[tuple[str, ...]] = ()  # its fields, beyond those that every such layer has
+
     def __init__(
         self,
         op: Product | Convolution,
@@ -32,7 +36,7 @@ class _Kernel(Holder):
         use_bias: bool = True,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN,
-        bias_init: Initializer = nnx.initializers.zeros,
+        bias_init: Initializer = _ZEROS,
         batch_norm: nnx.BatchNorm | None = None,
         activation: ActivationLike = None,
         weights: Weights = WEIGHTS,
@@ -51,21 +55,14 @@ class _Kernel(Holder):
         layer = Layer.of(op, outputs, numerics, activation, weights, batch_norm)
         super().__init__(layer, params, out_features, mask, batch_norm)
 
-    def __call__(self, inputs: Any) -> Any:
-        return self._apply(inputs)
-
     @classmethod
-    def _like(cls, layer: Any, fields: tuple[str, ...], batch_norm: Any, options: Any) -> Self:
-        _require_copied(options)
-        names = ("in_features", "out_features", "use_bias", *fields)
-        made = cls(
-            **{name: getattr(layer, name) for name in names},
-            **options,
-            batch_norm=batch_norm and nnx.clone(batch_norm),
-            kernel_init=nnx.initializers.zeros,
-            rngs=nnx.Rngs(0),
-        )
-        return _with_params(made, layer, ["kernel", "bias"] if layer.use_bias else ["kernel"])
+    def from_float(
+        cls, layer: Any, batch_norm: nnx.BatchNorm | None = None, **options: Any
+    ) -> Self:
+        """The trainable form of Flax's layer and the BatchNorm after it. Both are copied."""
+        fields = ("in_features", "out_features", "use_bias", *cls._copied)
+        own = {"batch_norm": batch_norm and nnx.clone(batch_norm), "kernel_init": _ZEROS}
+        return _copy(cls, layer, cls._flax, fields, **options, **own)
 
 
 class Linear(_Kernel):
@@ -82,20 +79,17 @@ class Linear(_Kernel):
         numerics: The runtime whose rounding to reproduce.
     """
 
+    _flax = nnx.Linear
+
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__(Product(), in_features, out_features, None, **options)
-
-    @classmethod
-    def from_float(
-        cls, layer: nnx.Linear, batch_norm: nnx.BatchNorm | None = None, **options: Any
-    ) -> Self:
-        """The trainable form of Flax's layer and the BatchNorm after it. Both are copied."""
-        require_plain("layer", layer, nnx.Linear, dot_general=lax.dot_general)
-        return cls._like(layer, (), batch_norm, options)
 
 
 class Conv(_Kernel):
     """`nnx.Conv` on quantized inputs, with any number of spatial axes. `Linear` has the options."""
+
+    _flax = nnx.Conv
+    _copied = (*FORWARD_FIELDS, "mask")
 
     def __init__(
         self,
@@ -116,17 +110,12 @@ class Conv(_Kernel):
         )
         super().__init__(op, in_features, out_features, mask, **options)
 
-    @classmethod
-    def from_float(
-        cls, layer: nnx.Conv, batch_norm: nnx.BatchNorm | None = None, **options: Any
-    ) -> Self:
-        """The trainable form of Flax's layer and the BatchNorm after it. Both are copied."""
-        require_plain("layer", layer, nnx.Conv, conv_general_dilated=lax.conv_general_dilated)
-        return cls._like(layer, (*FORWARD_FIELDS, "mask"), batch_norm, options)
-
 
 class ConvTranspose(_Kernel):
     """`nnx.ConvTranspose` on quantized inputs. `Linear` has the options."""
+
+    _flax = nnx.ConvTranspose
+    _copied = (*TRANSPOSED_FIELDS, "mask")
 
     def __init__(
         self,
@@ -145,14 +134,6 @@ class ConvTranspose(_Kernel):
             kernel_size, strides, padding, kernel_dilation, transpose_kernel
         )
         super().__init__(op, in_features, out_features, mask, **options)
-
-    @classmethod
-    def from_float(
-        cls, layer: nnx.ConvTranspose, batch_norm: nnx.BatchNorm | None = None, **options: Any
-    ) -> Self:
-        """The trainable form of Flax's layer and the BatchNorm after it. Both are copied."""
-        require_plain("layer", layer, nnx.ConvTranspose)
-        return cls._like(layer, (*TRANSPOSED_FIELDS, "mask"), batch_norm, options)
 
 
 class Embed(Holder):
@@ -187,22 +168,20 @@ class Embed(Holder):
     @classmethod
     def from_float(cls, layer: nnx.Embed, **options: Any) -> Self:
         """The trainable form of Flax's layer, which is copied."""
-        require_plain("layer", layer, nnx.Embed)
-        _require_copied(options)
-        shape, zeros = (layer.num_embeddings, layer.features), nnx.initializers.zeros
-        made = cls(*shape, **options, embedding_init=zeros, rngs=nnx.Rngs(0))
-        return _with_params(made, layer, ["embedding"])
+        fields = ("num_embeddings", "features")
+        return _copy(cls, layer, nnx.Embed, fields, **options, embedding_init=_ZEROS)
 
 
-def _require_copied(options: Any) -> None:
+def _copy(cls: type, layer: Any, kind: type, fields: Sequence[str], **options: Any) -> Any:
+    """A `cls` with the `fields` and the parameters of `layer`, which is Flax's `kind`."""
+    require_plain("layer", layer, kind)
     for name in options.keys() & {"param_dtype", "bias_init"}:
         raise TypeError(f"from_float copies the layer's parameters, so it takes no {name}")
-
-
-def _with_params(made: Any, layer: nnx.Module, names: list[str]) -> Any:
-    for name in names:
-        param, shape = getattr(layer, name), getattr(made, name).shape
-        meaning = f"{shape} (for a stack of layers, use nnx.vmap)"
-        checks.shape(f"layer.{name}", param[...], shape, meaning)
-        setattr(made, name, nnx.clone(param))
+    made = cls(**{name: getattr(layer, name) for name in fields}, **options, rngs=nnx.Rngs(0))
+    for name in ("kernel", "bias", "embedding"):
+        if hasattr(made, name):
+            param, shape = getattr(layer, name), getattr(made, name).shape
+            meaning = f"{shape} (for a stack of layers, use nnx.vmap)"
+            checks.shape(f"layer.{name}", param[...], shape, meaning)
+            setattr(made, name, nnx.clone(param))
     return made

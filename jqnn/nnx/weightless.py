@@ -13,15 +13,10 @@ from jqnn._layers.convolution import Sizes
 from jqnn._layers.layer import Layer
 from jqnn._layers.settings import OUTPUTS, OutputsLike
 from jqnn.core import checks
-from jqnn.nnx.base import Holder
+from jqnn.nnx.base import Holder, Unary
 
 
-class _Unary(Holder):
-    def __call__(self, inputs: Any) -> Any:
-        return self._apply(inputs)
-
-
-class Quantize(_Unary):
+class Quantize(Unary):
     """Rounds floats, for the layers that follow."""
 
     def __init__(self, outputs: OutputsLike = OUTPUTS, *, numerics: str = "onnx") -> None:
@@ -38,7 +33,7 @@ class Dequantize(nnx.Module):
         return selection.to_floats(inputs, self.dtype)
 
 
-class Activation(_Unary):
+class Activation(Unary):
     """An activation by itself: a name, a pair such as `("elu", 0.5)`, or a function."""
 
     def __init__(
@@ -73,7 +68,7 @@ class MaxPool(nnx.Module):
         return selection.max_pool(inputs, self._windows)
 
 
-class AvgPool(_Unary):
+class AvgPool(Unary):
     """`nnx.avg_pool`, whose strides default to 1."""
 
     def __init__(
@@ -91,7 +86,7 @@ class AvgPool(_Unary):
         super().__init__(Layer.of(op, outputs, numerics))
 
 
-class GlobalAvgPool(_Unary):
+class GlobalAvgPool(Unary):
     """The mean of each channel: from `(batch, *space, channels)` to `(batch, channels)`."""
 
     def __init__(self, *, outputs: OutputsLike = OUTPUTS, numerics: str = "onnx") -> None:
