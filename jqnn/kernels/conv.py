@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jqnn.kernels import conv_rewrites as rewrites
-from jqnn.kernels.conv_forms import Form, Sliding, as_matmul, by_taps, output_shape, plain_conv
+from jqnn.kernels import conv_forms as forms
+from jqnn.kernels.conv_forms import Sliding, as_matmul, output_shape
 from jqnn.kernels.lanes import fills_lanes, is_plain
 from jqnn.kernels.windows import is_at_most
 
@@ -26,7 +26,7 @@ def conv(x: Array, w: Array, sliding: Sliding) -> Array:
     if 0 in shape or 0 in w.shape:
         return jnp.zeros(shape, jnp.int32)
     if suits_taps(w.shape, sliding.groups):
-        return by_taps(x, w, sliding)
+        return forms.by_taps(x, w, sliding)
     return lax.platform_dependent(
         x,
         w,
@@ -63,43 +63,39 @@ def on_cpu(x: Array, w: Array, sliding: Sliding) -> Array:
 
 
 def _unmapped(x: Array, w: Array, sliding: Sliding) -> Array:
-    return _cpu_form(x, w, sliding)(x, w, sliding)
-
-
-def _cpu_form(x: Array, w: Array, sliding: Sliding) -> Form:
     """XLA's fast CPU kernel takes only 2-D, ungrouped convolutions of 4n input channels."""
     *window, channels, features = w.shape
     width = output_shape(x, w, sliding)[-2]
     is_known = isinstance(width, int)
     if sliding.groups > 1:
-        rewrite = rewrites.with_groups_joined
+        rewrite = forms.with_groups_joined
     elif math.prod(window) == 1:
-        return as_matmul
+        return as_matmul(x, w, sliding)
     elif len(window) == 1:
-        rewrite = rewrites.as_one_row
+        rewrite = forms.as_one_row
     elif len(window) > 2:
         can_join = sliding.strides[-2] == 1 and is_known
-        rewrite = rewrites.with_rows_joined if can_join else rewrites.with_depth_in_channels
+        rewrite = forms.with_rows_joined if can_join else forms.with_depth_in_channels
     elif max(channels, features) <= _FEW_CHANNELS:
         if not is_known:
-            return as_matmul
-        rewrite = rewrites.with_pixels_joined
+            return as_matmul(x, w, sliding)
+        rewrite = forms.with_pixels_joined
     elif w.size > _CACHE_BYTES and is_at_most(width, 8):
-        return as_matmul  # that kernel reads all the weights again for each short row
+        return as_matmul(x, w, sliding)  # that kernel reads all weights again for each short row
     elif is_plain(x) and _suits_blocks(w, sliding):
-        rewrite = rewrites.with_strides_in_channels
-    elif channels % rewrites.WORD:
-        rewrite = rewrites.with_whole_words
+        rewrite = forms.with_strides_in_channels
+    elif channels % forms.WORD:
+        rewrite = forms.with_whole_words
     else:
-        return plain_conv
-    return functools.partial(rewrite, _unmapped)
+        return forms.plain_conv(x, w, sliding)
+    return rewrite(_unmapped, x, w, sliding)
 
 
 def _suits_blocks(w: Array, sliding: Sliding) -> bool:
     """Whether blocks of strides fill the words with no more zeros than added channels would."""
     *window, channels, _ = w.shape
-    if channels >= rewrites.WORD or sliding.dilation != (1, 1) or sliding.strides == (1, 1):
+    if channels >= forms.WORD or sliding.dilation != (1, 1) or sliding.strides == (1, 1):
         return False
     grown = (taps + -taps % stride for taps, stride in zip(window, sliding.strides, strict=True))
-    is_whole = math.prod(sliding.strides) * channels % rewrites.WORD == 0
-    return is_whole and math.prod(grown) * channels <= math.prod(window) * rewrites.WORD
+    is_whole = math.prod(sliding.strides) * channels % forms.WORD == 0
+    return is_whole and math.prod(grown) * channels <= math.prod(window) * forms.WORD

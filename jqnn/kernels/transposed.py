@@ -25,13 +25,6 @@ class _Phase(NamedTuple):
     padding: tuple[int, int]
 
 
-def plain_transposed(
-    x: Array, fill: Array, w: Array, padding: Pairs, gaps: Sequence[int], sliding: Sliding
-) -> Array:
-    """Write `fill` into the gaps and the padding, then convolve."""
-    return conv(spaced(x, fill, padding, gaps), w, sliding)
-
-
 def spaced(x: Array, fill: Array, padding: Pairs, gaps: Sequence[int]) -> Array:
     spatial = ((*pair, gap - 1) for pair, gap in zip(padding, gaps, strict=True))
     return lax.pad(x, fill, [(0, 0, 0), *spatial, (0, 0, 0)])
@@ -40,7 +33,7 @@ def spaced(x: Array, fill: Array, padding: Pairs, gaps: Sequence[int]) -> Array:
 def transposed(
     x: Array, fill: Array, w: Array, padding: Pairs, gaps: Sequence[int], sliding: Sliding
 ) -> Array:
-    """The same sums as `plain_transposed`."""
+    """The convolution of `x` with `fill` in its gaps and its padding."""
     # An axis of n values has n * gap + spare outputs.
     axes = list(zip(w.shape, sliding.dilation, gaps, padding, strict=False))
     spares = [sum(pair) - extent(taps, step) + 2 - gap for taps, step, gap, pair in axes]
@@ -52,7 +45,7 @@ def transposed(
         or math.prod(sliding.strides) > 1
         or min(map(min, padding)) < 0
     ):
-        return plain_transposed(x, fill, w, padding, gaps, sliding)
+        return conv(spaced(x, fill, padding, gaps), w, sliding)
 
     extras = [-(-spare // gap) for spare, gap in zip(spares, gaps, strict=True)]
     shape = (x.shape[0], *(n + e for n, e in zip(x.shape[1:], extras, strict=False)), w.shape[-1])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jqnn.kernels import conv, conv_forms, conv_rewrites, lanes, matmul, pool
+from jqnn.kernels import conv, conv_forms, lanes, matmul, pool
 from jqnn.kernels.conv_forms import Sliding
 from tests import reference
 from tests.reference import random_codes
@@ -33,13 +33,13 @@ def test_every_convolution_form_gives_the_same_integers(seed):
     x = random_codes(rng, (rng.integers(1, 3), *space, depth * groups))
     w = random_codes(rng, (*window, depth, width * groups))
     suits = {
-        conv_rewrites.with_groups_joined: groups > 1,
-        conv_rewrites.with_whole_words: groups == 1,
-        conv_rewrites.with_pixels_joined: groups == 1,
-        conv_rewrites.as_one_row: groups == rank == 1,
-        conv_rewrites.with_depth_in_channels: groups == 1 < rank,
-        conv_rewrites.with_rows_joined: groups == 1 < rank and strides[-2] == 1,
-        conv_rewrites.with_strides_in_channels: groups == 1 and dilation == (1, 1),
+        conv_forms.with_groups_joined: groups > 1,
+        conv_forms.with_whole_words: groups == 1,
+        conv_forms.with_pixels_joined: groups == 1,
+        conv_forms.as_one_row: groups == rank == 1,
+        conv_forms.with_depth_in_channels: groups == 1 < rank,
+        conv_forms.with_rows_joined: groups == 1 < rank and strides[-2] == 1,
+        conv_forms.with_strides_in_channels: groups == 1 and dilation == (1, 1),
     }
     forms = [conv.conv, conv.on_cpu, conv_forms.plain_conv, conv_forms.as_matmul]
     forms += [functools.partial(form, conv_forms.as_matmul) for form in suits if suits[form]]
@@ -52,7 +52,7 @@ def test_every_convolution_form_gives_the_same_integers(seed):
 )
 def test_strides_over_few_channels(rng, window, strides):
     x, w = random_codes(rng, (2, 14, 17, 3)), random_codes(rng, (*window, 3, 20))
-    blocks = functools.partial(conv_rewrites.with_strides_in_channels, conv_forms.plain_conv)
+    blocks = functools.partial(conv_forms.with_strides_in_channels, conv_forms.plain_conv)
     assert_forms_agree(x, w, Sliding(strides, (1, 1), 1), [conv.conv, blocks])
 
 
