@@ -1,6 +1,5 @@
 """Choosing parameters that cover a range of values."""
 
-import functools
 from typing import Any
 
 import jax
@@ -56,7 +55,7 @@ def choose_qparams(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def value_range(x: Array, axis: int | None, block_size: int | None) -> tuple[Array, Array]:
     """The minimum and maximum, with 0 included, of each set of values that shares parameters."""
     x = as_float(x)
@@ -96,7 +95,7 @@ def qparams_for_range(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _cover(
     low: Array, high: Array, bits: Array, dtype: np.dtype, symmetric: bool
 ) -> tuple[Array, Array]:
@@ -112,7 +111,7 @@ def _cover(
     return scale, jnp.clip(zero_point, first, last)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _cover_levels(low: Array, high: Array, format: Format) -> Array:
     peak = jnp.maximum(jnp.maximum(-as_float(low), as_float(high)), 0)
     if not format.is_mx:

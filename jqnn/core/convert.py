@@ -38,7 +38,7 @@ def quantize(
     def run(x: Array, qparams: QParams, key: Array | None) -> QTensor:
         if key is not None:
             # Unmarked, or `integerize` would round to nearest in its place.
-            return _at_random(x, qparams, _noise(key, x.shape), runtime(numerics))
+            return to_codes(x, qparams, runtime(numerics), _noise(key, x.shape))
         (codes,) = as_primitive(
             "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
         )
@@ -112,23 +112,23 @@ def has_kernels(*qparams: QParams) -> bool:
     return all(each.format.is_integer and not is_wide(each) for each in qparams)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def to_codes(x: Array, qparams: QParams, numerics: Numerics) -> QTensor:
-    """`quantize` inside an op: as plain steps, and for parameters that are already `fitted`."""
-    if not qparams.format.is_integer:
-        return QTensor(
-            nearest_codes(_in_levels(_end_of_gradient(x), qparams), qparams.format), qparams
-        )
-    return _rounded(numerics.steps(_end_of_gradient(x), grid(qparams, x.shape)), qparams)
+@jax.jit(static_argnums=2)
+def to_codes(x: Array, qparams: QParams, numerics: Numerics, noise: Array | None = None) -> QTensor:
+    """`quantize` inside an op: as plain steps, and for parameters that are already `fitted`.
 
-
-@jax.jit(static_argnums=3)
-def _at_random(x: Array, qparams: QParams, noise: Array, numerics: Numerics) -> QTensor:
+    With `noise` from 0 to 1, rounding is stochastic.
+    """
+    x = _end_of_gradient(x)
     if not qparams.format.is_integer:
-        levels = _random_levels(_in_levels(_end_of_gradient(x), qparams), qparams, noise)
+        levels = _in_levels(x, qparams)
+        levels = levels if noise is None else _random_levels(levels, qparams, noise)
         return QTensor(nearest_codes(levels, qparams.format), qparams)
-    steps = _random_steps(_end_of_gradient(x), grid(qparams, x.shape), noise, numerics)
-    return _rounded(steps, qparams)
+    target = grid(qparams, x.shape)
+    if noise is None:
+        steps = numerics.steps(x, target)
+    else:
+        steps = _random_steps(x, target, noise, numerics)
+    return QTensor(_wide_codes(steps, target) if is_wide(qparams) else target.codes(steps), qparams)
 
 
 def _noise(key: Any, shape: tuple[int, ...]) -> Array:
@@ -173,11 +173,6 @@ def _warn_of_gradient(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Arra
     return primals[0], tangents[0]
 
 
-def _rounded(steps: Array, qparams: QParams) -> QTensor:
-    target = grid(qparams, steps.shape)
-    return QTensor(_wide_codes(steps, target) if is_wide(qparams) else target.codes(steps), qparams)
-
-
 def _codes(x: Array, qparams: QParams, *, numerics: str) -> list[Array]:
     return [to_codes(x, qparams, runtime(numerics)).values]
 
@@ -191,7 +186,7 @@ def _broadcasts(qparams: QParams) -> bool:
     return qparams.block_size is None and not qparams.stack_shape
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _requantize(q: QTensor, qparams: QParams, numerics: Numerics) -> QTensor:
     if not has_kernels(q.qparams, qparams):
         return to_codes(to_reals(q), qparams, numerics)
@@ -208,7 +203,7 @@ def _wide_codes(steps: Array, target: Grid) -> Array:
     return jnp.clip(jnp.where(steps <= -(2.0**32), info.min, shifted), target.low, target.high)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
     """`dequantize` inside an op: as plain steps."""
     if not q.qparams.format.is_integer:
@@ -227,9 +222,10 @@ def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
 def _fake_quantize(numerics: Numerics, x: Array, qparams: QParams, noise: Array | None) -> Array:
     if noise is None:
         return dequantize(quantize(x, qparams, numerics=numerics.name), x.dtype)
-    return dequantize(_at_random(x, qparams, noise, numerics), x.dtype)
+    return dequantize(to_codes(x, qparams, numerics, noise), x.dtype)
 
 
+@functools.partial(_fake_quantize.defjvp, symbolic_zeros=True)
 def _fake_quantize_jvp(
     numerics: Numerics, primals: tuple[Array, QParams, Array | None], tangents: tuple[Any, ...]
 ) -> tuple[Array, Array]:
@@ -243,9 +239,6 @@ def _fake_quantize_jvp(
         if not isinstance(tangent, SymbolicZero) and checks.is_float(tangent):
             dy += slope * spread(qparams, as_float(tangent), x.shape)
     return y, dy.astype(y.dtype)
-
-
-_fake_quantize.defjvp(_fake_quantize_jvp, symbolic_zeros=True)
 
 
 @jax.jit(static_argnums=3)

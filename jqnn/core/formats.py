@@ -107,10 +107,6 @@ def storage_dtype(dtype: Any) -> Any:
     return format_of(dtype).dtype
 
 
-def storage_bits(dtype: Any) -> int:
-    return format_of(dtype).bits
-
-
 def require_integer(name: str, dtype: Any) -> None:
     """Raise unless the format is evenly spaced, as integer arithmetic needs."""
     if not format_of(dtype).is_integer:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.formats import storage_bits
 from jqnn.core.qparams import QParams, fitted, spread
 
 Shape = tuple[int, ...]
@@ -83,7 +82,7 @@ class Layout:
 
     def reshape(self, shape: Shape) -> Self:
         if 0 in shape:  # with no values, any parameters will do
-            plain = zip((1, 0, storage_bits(self.like.dtype)), self.leaves, strict=True)
+            plain = zip((1, 0, self.like.format.bits), self.leaves, strict=True)
             leaves = tuple(jnp.full((1,) * len(shape), value, x.dtype) for value, x in plain)
             return type(self)(leaves, shape, self.like)
         sizes, before, after, block_axis = self.leaves[0].shape, list[int](), list[int](), 0

@@ -4,7 +4,6 @@ Each is one primitive. Its shape, lowering and derivative all come from its body
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +46,7 @@ def as_primitive(
     return whole_p.bind(*arrays, op=Body(name, body, structure, tuple(options.items()), broadcasts))
 
 
-@functools.partial(jax.jit, static_argnames="op")
+@jax.jit(static_argnames="op")
 def _run(*arrays: Array, op: Body) -> list[Array]:
     return list(op.body(*op.operands.unflatten(arrays), **dict(op.options)))
 

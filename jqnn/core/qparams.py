@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.core import checks
-from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, storage_bits, storage_dtype
+from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, storage_dtype
 from jqnn.numerics.base import Grid
 from jqnn.numerics.exact import as_float, power_of_two_below
 
@@ -128,7 +128,7 @@ class QParams:
         parts = [f"scale={_show(self.scale)}", f"zero_point={_show(self.zero_point)}"]
         parts.append(f"dtype={self.dtype}")
         parts += [f"{n}={getattr(self, n)}" for n in _STATIC[1:3] if getattr(self, n) is not None]
-        if not _is_concrete(self.bits) or np.any(np.asarray(self.bits) != storage_bits(self.dtype)):
+        if not _is_concrete(self.bits) or np.any(np.asarray(self.bits) != self.format.bits):
             parts.append(f"bits={_show(self.bits)}")
         if self.narrow:
             parts.append("narrow=True")
@@ -245,7 +245,7 @@ def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array
 
 def checked_bits(bits: Any, dtype: Any) -> Any:
     """A `bits=` argument as int32. A traced one that is not valid becomes `NO_BITS`."""
-    most = storage_bits(dtype)
+    most = format_of(dtype).bits
     least = MIN_BITS if format_of(dtype).is_integer else most
     array = checks.numbers("bits", most if bits is None else bits)
     if checks.is_traced(array):
@@ -280,7 +280,7 @@ def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
             checks.require_all("zero_point", zero_point, zero_point == 0, f"0 ({dtype})")
         return _broadcast(np.int8(0), zero_point.shape)
     if not checks.is_traced(zero_point):
-        width = storage_bits(dtype) if checks.is_traced(bits) else bits
+        width = format.bits if checks.is_traced(bits) else bits
         low, high = code_range(dtype, width, narrow=False)
         rounded = np.round(zero_point.astype(np.float64))
         span = f"from {np.max(low)} to {np.min(high)} ({dtype})" if rounded.size else ""

@@ -109,13 +109,19 @@ class QTensor:
         return moved(self, self.values.transpose(order), lambda layout: layout.transpose(order))
 
     def __getitem__(self, key: Any) -> "QTensor":
-        entries = [np.asarray(e) if isinstance(e, list) else e for e in _as_tuple(key)]
+        given = key if isinstance(key, tuple) else (key,)
+        entries = [np.asarray(e) if isinstance(e, list) else e for e in given]
         if self._spare is not None:
             key = _spelled_out(entries, self.ndim)
             last = next(entry for entry in reversed(key) if entry is not Ellipsis)
             if isinstance(last, slice) and last == slice(None):
-                data = self.data[tuple(entries)]
-                return with_rows(self, data, lambda own, shape: own.index(key, shape))
+                # Only the leading axes are indexed, so nothing has to be unpacked.
+                data, qparams = self.data[tuple(entries)], self.qparams
+                if not is_uniform(qparams):
+                    shape = (*data.shape[:-1], self.shape[-1])
+                    layout = Layout.of(qparams, self.shape).index(key, shape)
+                    qparams = fitted(layout.qparams(), shape)
+                return QTensor.tree_unflatten(self._spare, (data, qparams))
         values = self.values[tuple(entries)]
         return moved(
             self, values, lambda own: own.index(_spelled_out(entries, self.ndim), values.shape)
@@ -192,17 +198,6 @@ def moved(q: QTensor, values: Array, follow: Callable[[Layout], Layout]) -> QTen
     return QTensor(values, follow(Layout.of(q.qparams, q.shape)).qparams())
 
 
-def with_rows(
-    q: QTensor, data: Array, follow: Callable[[Layout, tuple[int, ...]], Layout]
-) -> QTensor:
-    """`moved`, for `q.data` rearranged along its leading axes, so that nothing is unpacked."""
-    spare, shape = q.tree_flatten()[1], (*data.shape[:-1], q.shape[-1])
-    if is_uniform(q.qparams):
-        return QTensor.tree_unflatten(spare, (data, q.qparams))
-    qparams = follow(Layout.of(q.qparams, q.shape), shape).qparams()
-    return QTensor.tree_unflatten(spare, (data, fitted(qparams, shape)))
-
-
 def loose(q: QTensor) -> QTensor:
     """`q` with its `values` as its leaf, as the graph's ops find it in a jaxpr."""
     return QTensor.tree_unflatten(None, (q.values, q.qparams))
@@ -239,10 +234,6 @@ def member(tensors: Iterable[Any], index: Any) -> list[Any]:
     """`x[index]` of each tensor, as a slice of its leaves. The index is clamped."""
     take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda leaf: take(leaf, index, keepdims=False), stacked_leaves(tensors))
-
-
-def _as_tuple(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
 
 
 def _spelled_out(entries: list[Any], rank: int) -> list[Any]:
