@@ -113,22 +113,17 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Show which layers lose the most accuracy to quantization."""
-    for option, value in (("--recipe", recipe), ("--calibrate-every", calibrate_every)):
-        if file is not None and value is not None:
-            raise ValueError(
-                f"{option} {value} cannot change {str(file)!r}, which is already quantized: "
-                "leave out one of the two"
-            )
+    if file is not None:
+        why = f"cannot change {str(file)!r}, which is already quantized: leave out one of the two"
+        refuse(why, recipe=recipe, calibrate_every=calibrate_every)
     targets.require_safe("--html", html, targets.PAGES, data, file, recipe, model=model)
     saved = None
     if file is None:
         refuse("picks an entry point of FILE, but there is no FILE", entry=entry)
     else:
-        found = model_files.read(file)
-        saved = sources.pick(found, file, text.scoring_entry(found) if entry is None else entry)
+        saved = text.pick(model_files.read(file), file, entry)
         fixed_batch_size(saved, "--batch-size", batch_size)
-    if recipe is not None:
-        jqnn.Recipe.load(recipe)
+    job = Job(model, recipe, None, calibrate_every, batch_size)
     module, variables = sources.load_model(model)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
@@ -139,7 +134,6 @@ def report(
         changes = sources.picture_changes(image_size, mean, std)
         examples, _ = sources.examples_for_model(module, variables, data, key or (), changes, saved)
     if saved is None:
-        job = Job(model, recipe, None, calibrate_every, batch_size)
         qmodel, _, examples = job.quantize(module, variables, examples)
     else:
         qmodel = saved
@@ -192,7 +186,7 @@ def run(
         text.score(found, data, options, as_json)
         return
     options.refuse(data)
-    qmodel = sources.pick(found, file, text.scoring_entry(found) if entry is None else entry)
+    qmodel = text.pick(found, file, entry)
     signature = parts(qmodel)[0].signature
     names = [name or "output" for name in trees.leaf_names(trees.skeleton(signature.results))]
     if len(own := [port.name for port in ports(qmodel, "outputs")]) == len(set(own)) == len(names):

@@ -15,6 +15,7 @@ import msgspec
 from jqnn._util import existing_file, first_line, lookup, suggest
 from jqnn.cli import model_files
 from jqnn.cli.model_files import ARRAYS, PREPROCESSING
+from jqnn.cli.options import refuse
 from jqnn.data.examples import Examples, holds_pictures, open_examples
 from jqnn.data.names import InputNames
 from jqnn.data.pictures import Preprocessing
@@ -29,8 +30,7 @@ from jqnn.model.qmodel import QModel, parts
 def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
     """The one model of an opened file, or the entry point that `--entry` names."""
     if isinstance(found, QModel):
-        if entry is not None:
-            raise ValueError(f"--entry {entry} picks an entry point, but {str(file)!r} has none")
+        refuse(f"picks an entry point, but {str(file)!r} has none", entry=entry)
         return found
     if entry is None and len(found) > 1:
         raise ValueError(f"{str(file)!r} has the entry points {list(found)}: pick one with --entry")

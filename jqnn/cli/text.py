@@ -22,6 +22,7 @@ from jqnn.data.examples import Examples, from_arrays
 from jqnn.data.text import Tokenizer
 from jqnn.interop.loading import names_model_file, open_any
 from jqnn.model.entries import EntryPoints
+from jqnn.model.qmodel import QModel
 
 _WINDOW, _CALIBRATION_WINDOWS, _EVAL_WINDOWS = 512, 16, 16
 _TIMED_TOKENS = 32
@@ -56,9 +57,9 @@ def is_text_for(model: Any, data: Path) -> bool:
     return _reads_text(model) and data.suffix.lower() not in (".npy", ".npz")
 
 
-def scoring_entry(saved: Any) -> str | None:
-    """The entry point that stands for a saved language model."""
-    return "score" if _reads_text(saved) else None
+def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
+    """`sources.pick`, where "score" stands for a saved language model."""
+    return sources.pick(found, file, "score" if entry is None and _reads_text(found) else entry)
 
 
 def examples(model: Any, data: Path, window: int | None) -> Examples:
@@ -134,10 +135,8 @@ def score(entries: Any, data: Path, options: Options, as_json: bool) -> None:
 
     tokenizer, length = _saved(entries)
     windows = tokenizer.windows(data, options.window or length, options.eval_windows)
-    perplexity, (count, length) = (
-        zoo.perplexity(entries, _tracked(windows, "Scoring")),
-        windows.shape,
-    )
+    perplexity = zoo.perplexity(entries, _tracked(windows, "Scoring"))
+    count, length = windows.shape
     if as_json:
         output.show({"perplexity": perplexity, "windows": count, "window": length}, True)
     else:
