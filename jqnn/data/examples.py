@@ -59,12 +59,10 @@ def open_examples(
     source = Path(path)
     if not source.exists():
         raise FileNotFoundError(f"the data {str(path)!r} does not exist")
-    if keys and holds_pictures(source):
-        raise ValueError(f"--key picks arrays of a .npz file, but {str(path)!r} holds pictures")
-    if source.is_dir():
-        return _from_pictures(find_pictures(source), preprocess)
-    if is_picture(source):
-        return _from_pictures([source], preprocess)
+    if holds_pictures(source):
+        if keys:
+            raise ValueError(f"--key picks arrays of a .npz file, but {str(path)!r} holds pictures")
+        return _from_pictures(find_pictures(source) if source.is_dir() else [source], preprocess)
     arrays, picked = _read_arrays(source, keys, names)
     examples = from_arrays(arrays, repr(str(path)))
     return dataclasses.replace(examples, keys=picked if are_named(picked) else ())

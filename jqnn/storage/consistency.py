@@ -1,6 +1,6 @@
 """What a file's description must satisfy before anything is built from it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from jqnn import _limits as limits
 from jqnn.graph.ir import Graph
@@ -17,7 +17,8 @@ def require_defined(graph: Graph, constants: Collection[int]) -> None:
     known = set(graph.constants)
     for value in known.difference(constants):
         raise ValueError(f"its graph reads the value {value}, which nothing defines")
-    for reads, defines in _steps(graph):
+    steps = [((), graph.inputs), *((node.operands, node.outputs) for node in graph.nodes)]
+    for reads, defines in steps:
         for value in set(reads) - known:
             raise ValueError(f"its graph reads the value {value} before that is defined")
         if len(set(defines) - known) < len(defines):
@@ -32,11 +33,6 @@ def require_order(what: str, order: Collection[int], *counts: int) -> None:
     for count in counts:
         if sorted(order) != list(range(count)):
             raise ValueError(f"its {what} do not name each of {count} arrays once")
-
-
-def _steps(graph: Graph) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    yield (), graph.inputs
-    yield from ((node.operands, node.outputs) for node in graph.nodes)
 
 
 def _depth(graph: Graph) -> int:

@@ -22,8 +22,8 @@ from jqnn.graph.signature import Signature
 from jqnn.model.entries import EntryPoints, places
 from jqnn.model.qmodel import Program, QModel, parts
 from jqnn.storage import consistency
-from jqnn.storage.description import Description, Tensors, describe, rebuild
-from jqnn.storage.tensors import type_name
+from jqnn.storage.description import Description, describe, rebuild
+from jqnn.storage.tensors import Tensors, type_name
 
 FORMAT_VERSION = 1
 _VERSION, _MODEL, _CHECKSUM = "jqnn.version", "jqnn.model", "jqnn.sha256"

@@ -1,6 +1,5 @@
 """Sampling text from a language model, float or quantized."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -133,13 +132,13 @@ def _cache_of(step: QModel, batch: int, capacity: int) -> Any:
     return arguments[1].unflatten(jnp.zeros(shape, each.dtype) for shape, each in pairs)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+@jax.jit(static_argnums=0, donate_argnums=3)
 def _step(structure: Any, weights: list[Array], tokens: Array, cache: Any) -> tuple[Array, Any]:
     model = jax.tree.unflatten(structure, weights)
     return (model if isinstance(model, QModel) else model.step)(tokens, cache)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _sample(logits: Array, key: Array, temperature: Array, k: int) -> tuple[Array, Array]:
     """A token for each row, or -1 where its chances are NaN. A logit of -inf only bans a token."""
     (key, own), (best, tokens) = jax.random.split(key), ops.top_k(logits.astype(jnp.float32), k)
