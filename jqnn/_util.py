@@ -12,14 +12,17 @@ import re
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+PyTree: TypeAlias = Any
+# Symbolic shapes such as "b, h, w, 3", nested as the arguments are.
+Shapes: TypeAlias = str | Sequence[PyTree] | Mapping[str, PyTree] | None
 
 # The formats of models, arrays and settings, which `mimetypes` may not know.
 _FORMAT_SUFFIXES = frozenset(

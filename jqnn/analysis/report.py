@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jqnn._text import byte_size, counted, percent, printable, shortened, table
-from jqnn._util import PathLike, replacing
+from jqnn._util import PathLike, PyTree, replacing
 from jqnn.analysis import report_page
 from jqnn.analysis.report_meter import Meter, Tally
 from jqnn.analysis.report_pairs import Pair, Pairing
@@ -75,7 +75,7 @@ def report(
     qmodel: QModel,
     batches: Iterable[Any],
     *,
-    variables: Any = None,
+    variables: PyTree = None,
     inputs: Callable[[Any], Any] | None = None,
 ) -> Report:
     """Compare each layer of `qmodel` with `model`, in one pass over `batches`.

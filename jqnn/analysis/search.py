@@ -8,7 +8,7 @@ import jax
 import msgspec
 import numpy as np
 
-from jqnn._util import PathLike
+from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.analysis.scoring import Metric, Scorer, kept
 from jqnn.analysis.sweeps import Sweep, axes_of, nested
 from jqnn.core import checks
@@ -36,9 +36,9 @@ def sensitivity(
     metric: Metric | None = None,
     evaluation: Iterable[Any] | None = None,
     chunk_size: int = 8,
-    variables: Any = None,
+    variables: PyTree = None,
     inputs: Callable[[Any], Any] | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Sweep:
     """A `sweep` in which one layer at a time takes the settings of `over`.
@@ -98,9 +98,9 @@ def search_recipe(
     bits: Iterable[int] = (2, 3, 4, 5, 6, 8),
     evaluation: Iterable[Any] | None = None,
     chunk_size: int = 8,
-    variables: Any = None,
+    variables: PyTree = None,
     inputs: Callable[[Any], Any] | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Recipe:
     """`recipe`, with the width for each layer's weights that keeps the outputs nearest to float.

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from jqnn._text import table
-from jqnn._util import PathLike
+from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.analysis.scoring import Metric, Scorer, kept
 from jqnn.core import checks
 from jqnn.frontend.models import traceable
@@ -65,9 +65,9 @@ def sweep(
     metric: Metric | None = None,
     evaluation: Iterable[Any] | None = None,
     chunk_size: int = 8,
-    variables: Any = None,
+    variables: PyTree = None,
     inputs: Callable[[Any], Any] | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Sweep:
     """Score the model that `quantize_model` would give, for every combination of settings.

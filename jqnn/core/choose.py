@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.core import checks
 from jqnn.core.formats import MX_BLOCK, Format, code_range, format_of
@@ -15,13 +16,13 @@ from jqnn.numerics.exact import as_float, divide, power_of_two_below, ratio
 
 
 def choose_qparams(
-    x: Any,
-    dtype: Any = jnp.int8,
+    x: ArrayLike,
+    dtype: DTypeLike = jnp.int8,
     *,
     symmetric: bool = False,
     axis: int | None = None,
     block_size: int | None = None,
-    bits: Any = None,
+    bits: ArrayLike | None = None,
 ) -> QParams:
     """Parameters that cover the minimum and maximum of `x`, and hold 0 exactly.
 

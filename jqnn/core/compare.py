@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
@@ -22,7 +23,7 @@ class Comparison:
     sqnr_db: float  # the reference's power over the difference's; infinite if there is none
 
 
-def compare(a: Any, b: Any) -> Comparison:
+def compare(a: QTensor | ArrayLike, b: QTensor | ArrayLike) -> Comparison:
     """Compare `b` with the reference `a`, on the host in float64.
 
     Each is an array, a `QTensor` (taken as its real values) or a pytree of them.

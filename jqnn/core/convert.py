@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn._util import warn
 from jqnn.core import checks
@@ -22,7 +22,7 @@ from jqnn.numerics.exact import as_float, divide, narrow, pin
 
 
 def quantize(
-    x: Any, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
+    x: ArrayLike, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
 ) -> QTensor:
     """Round `x` to codes. Values past the range saturate; NaN goes where the runtime puts it.
 
@@ -77,7 +77,7 @@ def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTens
 
 
 def fake_quantize(
-    x: Any, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
+    x: ArrayLike, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
 ) -> Array:
     """`dequantize(quantize(x))` in the type of `x`, with gradients.
 

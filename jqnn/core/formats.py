@@ -12,14 +12,11 @@ MIN_BITS = 2
 MX_BLOCK = 32
 
 # Quantiles of the normal distribution, as QLoRA defines them (Dettmers et al., 2023).
-NF4_LEVELS = np.array(
-    [
-        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
-        *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
-        *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
-        *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-    ],
-    np.float32,
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 
 
@@ -32,6 +29,7 @@ class Format:
     codes: np.dtype  # the type of `QTensor.values`
     is_integer: bool = False  # evenly spaced, with a zero point
     is_mx: bool = False  # its scales are powers of two
+    codebook: tuple[float, ...] = ()  # if codes are indices: 2**bits rising levels, with 0
 
     @property
     def name(self) -> str:
@@ -49,13 +47,13 @@ class Format:
     @property
     def largest(self) -> float:
         """The highest level of a format that is not an integer."""
-        return float(jnp.finfo(self.codes).max if self.is_float else NF4_LEVELS[-1])
+        return float(jnp.finfo(self.codes).max if self.is_float else self.codebook[-1])
 
     @property
     def reach(self) -> float:
         """`largest`, and half the step that leads to it."""
         if not self.is_float:
-            return self.largest + float(NF4_LEVELS[-1] - NF4_LEVELS[-2]) / 2
+            return self.largest + (self.codebook[-1] - self.codebook[-2]) / 2
         info = jnp.finfo(self.codes)
         return self.largest + 2.0 ** (info.maxexp - info.nmant - 2)
 
@@ -77,7 +75,7 @@ FORMATS = {
     each.name: each
     for each in (
         *map(_integer, _INTEGERS),
-        Format("nf4", 4, np.dtype("uint8")),
+        Format("nf4", 4, np.dtype("uint8"), codebook=_NF4),
         *map(_float, _FLOATS),
         Format("mxfp4", 4, np.dtype("float4_e2m1fn"), is_mx=True),
         Format("mxfp8", 8, np.dtype("float8_e4m3fn"), is_mx=True),

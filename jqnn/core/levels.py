@@ -4,25 +4,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.formats import NF4_LEVELS, Format
+from jqnn.core.formats import Format
 from jqnn.numerics.exact import as_float, power_of_two_below
 
-NF4_ZERO = 7  # the code of level 0
+
+def _table(format: Format) -> np.ndarray:
+    return np.array(format.codebook, np.float32)
 
 
-def _at_most(x: np.ndarray) -> np.ndarray:
-    """Float64 rounded down to float32, so that a float32 is above both or neither."""
-    nearest = x.astype(np.float32)
-    return np.where(nearest > x, np.nextafter(nearest, np.float32(-np.inf)), nearest)
-
-
-_NF4_MIDPOINTS = _at_most((NF4_LEVELS[:-1].astype(np.float64) + NF4_LEVELS[1:]) / 2)
+def _midpoints(format: Format) -> np.ndarray:
+    """Rounded down to float32, so that a float32 is above both the true and this one or neither."""
+    levels = every_level(format)
+    nearest = (exact := (levels[:-1] + levels[1:]) / 2).astype(np.float32)
+    return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
 def every_level(format: Format) -> np.ndarray:
     """The finite levels in rising order, in float64."""
     if not format.is_float:
-        return NF4_LEVELS.astype(np.float64)
+        return _table(format).astype(np.float64)
     with np.errstate(invalid="ignore"):
         levels = np.arange(2**format.bits, dtype=np.uint8).view(format.codes).astype(np.float64)
     return np.unique(levels[np.isfinite(levels)])
@@ -30,7 +30,7 @@ def every_level(format: Format) -> np.ndarray:
 
 def levels_of(codes: Array, format: Format) -> Array:
     """The level of each code, in float32."""
-    return lax.stop_gradient(as_float(codes)) if format.is_float else _chosen(codes, NF4_LEVELS)
+    return lax.stop_gradient(as_float(codes)) if format.is_float else _chosen(codes, _table(format))
 
 
 def nearest_codes(steps: Array, format: Format) -> Array:
@@ -38,13 +38,13 @@ def nearest_codes(steps: Array, format: Format) -> Array:
     if format.is_float:
         return nearest_levels(steps, format).astype(format.codes)
     steps = jnp.where(jnp.isnan(steps), 0, steps)
-    return jnp.asarray(sum((steps > edge).astype(jnp.uint8) for edge in _NF4_MIDPOINTS))
+    return jnp.asarray(sum((steps > edge).astype(jnp.uint8) for edge in _midpoints(format)))
 
 
 def nearest_levels(steps: Array, format: Format) -> Array:
     """The level nearest to `real / scale`, in float32. It saturates.
 
-    A tie goes to the even float, or to the lower level of NF4. NaN stays NaN in 8 bits. The
+    A tie goes to the even float, or to the lower level of a codebook. NaN stays NaN in 8 bits. The
     4-bit formats have no code for it, and give 0.
     """
     steps = lax.stop_gradient(as_float(steps))
@@ -62,8 +62,8 @@ def neighbours(steps: Array, format: Format) -> tuple[Array, Array]:
     if format.is_float:
         spacing = _spacing(steps, format)
         return jnp.floor(steps / spacing) * spacing, jnp.ceil(steps / spacing) * spacing
-    below = sum((steps >= level).astype(jnp.uint8) for level in NF4_LEVELS[1:])
-    above = sum((steps > level).astype(jnp.uint8) for level in NF4_LEVELS[:-1])
+    below = sum((steps >= level).astype(jnp.uint8) for level in _table(format)[1:])
+    above = sum((steps > level).astype(jnp.uint8) for level in _table(format)[:-1])
     return levels_of(jnp.asarray(below), format), levels_of(jnp.asarray(above), format)
 
 

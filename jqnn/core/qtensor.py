@@ -15,7 +15,6 @@ from jax import Array
 from jqnn.core import checks, subbyte
 from jqnn.core.formats import Format
 from jqnn.core.layout import Layout
-from jqnn.core.levels import NF4_ZERO
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
 
 
@@ -207,7 +206,7 @@ def zero_codes(q: QTensor) -> Array:
     """The codes that stand for 0, arranged to broadcast against `q`."""
     format = q.qparams.format
     if not format.is_integer:
-        return jnp.asarray(0 if format.is_float else NF4_ZERO, format.codes)
+        return jnp.asarray(0 if format.is_float else format.codebook.index(0), format.codes)
     return grid(q.qparams, q.shape).zero_point.astype(format.codes)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jqnn._text import counted, percent, printable, table
 from jqnn._util import PathLike
@@ -48,7 +49,7 @@ class Verification:
         )
 
 
-def verify(path: PathLike, *inputs: Any) -> Verification:
+def verify(path: PathLike, *inputs: ArrayLike) -> Verification:
     """Run an ONNX or TFLite file in jqnn and in its own runtime, and compare every layer.
 
     Without `inputs`, it takes a few seeded random examples.

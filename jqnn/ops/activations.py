@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jqnn.core.convert import dequantize
 from jqnn.core.qparams import QParams, require_qparams
@@ -51,8 +52,8 @@ def relu6(
 
 def clip(
     q: QTensor,
-    min: Any = None,
-    max: Any = None,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
     *,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
@@ -65,7 +66,7 @@ def clip(
 
 def leaky_relu(
     q: QTensor,
-    negative_slope: Any = 0.01,
+    negative_slope: ArrayLike = 0.01,
     *,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
@@ -76,7 +77,11 @@ def leaky_relu(
 
 
 def prelu(
-    q: QTensor, slope: Any, *, out_qparams: QParams | None = None, numerics: str = "onnx"
+    q: QTensor,
+    slope: QTensor | ArrayLike,
+    *,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
 ) -> QTensor | Array:
     """`leaky_relu` with learned slopes: floats or a `QTensor`, broadcast against the last axes."""
     slopes = _parameter("slope", dequantize(slope) if isinstance(slope, QTensor) else slope, q)
@@ -84,7 +89,11 @@ def prelu(
 
 
 def elu(
-    q: QTensor, alpha: Any = 1.0, *, out_qparams: QParams | None = None, numerics: str = "onnx"
+    q: QTensor,
+    alpha: ArrayLike = 1.0,
+    *,
+    out_qparams: QParams | None = None,
+    numerics: str = "onnx",
 ) -> QTensor | Array:
     """x where it is positive, else `alpha * (exp(x) - 1)`."""
     function = functions.elu(_parameter("alpha", alpha, q))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jqnn.core import checks
 from jqnn.core.convert import has_kernels, to_reals
@@ -30,11 +31,11 @@ def softmax(
 
 def layer_norm(
     q: QTensor,
-    scale: Any = None,
-    bias: Any = None,
+    scale: QTensor | ArrayLike | None = None,
+    bias: QTensor | ArrayLike | None = None,
     *,
     axis: int | Sequence[int] = -1,
-    epsilon: Any = 1e-6,
+    epsilon: ArrayLike = 1e-6,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
@@ -48,10 +49,10 @@ def layer_norm(
 
 def rms_norm(
     q: QTensor,
-    scale: Any = None,
+    scale: QTensor | ArrayLike | None = None,
     *,
     axis: int | Sequence[int] = -1,
-    epsilon: Any = 1e-6,
+    epsilon: ArrayLike = 1e-6,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 from jax.errors import InconclusiveDimensionOperation
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn._util import lookup
 from jqnn.core import checks
@@ -25,8 +25,8 @@ RETURNS: dict[str, Any] = {"both": slice(None), "values": 0, "indices": 1}
 
 
 def top_k(
-    q: Any,
-    k: Any,
+    q: QTensor | ArrayLike,
+    k: ArrayLike,
     *,
     axis: int = -1,
     largest: bool = True,
@@ -69,27 +69,39 @@ def top_k(
     return (values, indices.astype(dtype))[part]
 
 
-def sort(q: Any, *, axis: int = -1, descending: bool = False) -> Any:
+def sort(q: QTensor | ArrayLike, *, axis: int = -1, descending: bool = False) -> QTensor | Array:
     """The values in order along `axis`."""
     return top_k(q, 0, axis=axis, largest=descending, returns="values")
 
 
 def argsort(
-    q: Any, *, axis: int = -1, descending: bool = False, index_dtype: DTypeLike = jnp.int32
+    q: QTensor | ArrayLike,
+    *,
+    axis: int = -1,
+    descending: bool = False,
+    index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
     """The indices that sort `axis`. The sort is stable in both directions."""
     return top_k(q, 0, axis=axis, largest=descending, returns="indices", index_dtype=index_dtype)
 
 
 def argmax(
-    q: Any, *, axis: int | None = -1, keepdims: bool = False, index_dtype: DTypeLike = jnp.int32
+    q: QTensor | ArrayLike,
+    *,
+    axis: int | None = -1,
+    keepdims: bool = False,
+    index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
     """The index of the largest value along `axis`, or in the flattened tensor for None."""
     return _extreme(jnp.argmax, q, axis, keepdims, index_dtype)
 
 
 def argmin(
-    q: Any, *, axis: int | None = -1, keepdims: bool = False, index_dtype: DTypeLike = jnp.int32
+    q: QTensor | ArrayLike,
+    *,
+    axis: int | None = -1,
+    keepdims: bool = False,
+    index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
     """The index of the smallest value along `axis`, or in the flattened tensor for None."""
     return _extreme(jnp.argmin, q, axis, keepdims, index_dtype)

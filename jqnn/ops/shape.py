@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jqnn._util import lookup
 from jqnn.core import checks
@@ -79,13 +80,13 @@ def split(q: QTensor, indices_or_sections: Axes, axis: int = 0) -> list[QTensor]
     return [q[(slice(None),) * axis + (slice(*pair),)] for pair in bounds]
 
 
-def take(q: QTensor, indices: Any, axis: int = 0) -> QTensor:
+def take(q: QTensor, indices: ArrayLike, axis: int = 0) -> QTensor:
     """The entries at `indices` along `axis`. A traced index past the end is clamped."""
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     return q[(slice(None),) * axis + (_indices("indices", indices, q.shape[axis], wraps=True),)]
 
 
-def take_along_axis(q: QTensor, indices: Any, axis: int = -1) -> QTensor:
+def take_along_axis(q: QTensor, indices: ArrayLike, axis: int = -1) -> QTensor:
     """As NumPy's: `indices` has the rank of `q`, and picks along `axis` in each row."""
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     positions = _indices("indices", indices, q.shape[axis], wraps=True)
@@ -96,7 +97,7 @@ def take_along_axis(q: QTensor, indices: Any, axis: int = -1) -> QTensor:
 
 
 def embedding(
-    table: QTensor, ids: Any, *, out_qparams: QParams | None = None, numerics: str = "onnx"
+    table: QTensor, ids: ArrayLike, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor:
     """The rows of `table` at `ids`, each with its own parameters. A traced id is clamped."""
     checks.rank("table", require_qtensor("table", table), 2, "(entries, features)")
@@ -107,7 +108,12 @@ def embedding(
 
 
 def pad(
-    q: QTensor, pad_width: Any, mode: str = "constant", *, value: Any = 0, numerics: str = "onnx"
+    q: QTensor,
+    pad_width: int | Sequence[int] | Sequence[Sequence[int]],
+    mode: str = "constant",
+    *,
+    value: ArrayLike = 0,
+    numerics: str = "onnx",
 ) -> QTensor:
     """Pad as NumPy does, in mode "constant", "reflect", "edge" or "circular".
 

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
-from jqnn._util import PathLike, lookup
+from jqnn._util import PathLike, PyTree, Shapes, lookup
 from jqnn.core.checks import brief
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
@@ -18,18 +18,45 @@ from jqnn.ptq.plan import Plan, Purpose
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.rules import Roles, layer_specs
 
+Model = Callable[..., Any]
+Picker = Callable[[Any], Any]
 
+
+@overload
 def quantize_model(
-    model: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+    model: Model,
+    batches: Iterable[Any],
+    recipe: Recipe | PathLike = ...,
+    *,
+    variables: PyTree = ...,
+    inputs: Picker | None = ...,
+    shapes: Shapes = ...,
+    constraints: Sequence[str] = ...,
+    distributed: bool = ...,
+) -> QModel: ...
+@overload
+def quantize_model(
+    model: Mapping[str, Model],
+    batches: Mapping[str, Iterable[Any]],
+    recipe: Recipe | PathLike = ...,
+    *,
+    variables: PyTree = ...,
+    inputs: Picker | Mapping[str, Picker] | None = ...,
+    shapes: Shapes = ...,
+    constraints: Sequence[str] | Mapping[str, Sequence[str]] = ...,
+    distributed: bool = ...,
+) -> EntryPoints: ...
+def quantize_model(
+    model: Model | Mapping[str, Model],
     batches: Iterable[Any],
     recipe: Recipe | PathLike = "w8a8",
     *,
-    variables: Any = None,
-    inputs: Any = None,
-    shapes: Any = None,
+    variables: PyTree = None,
+    inputs: Picker | Mapping[str, Picker] | None = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = (),
     distributed: bool = False,
-) -> Any:
+) -> QModel | EntryPoints:
     """A `QModel` that is called as `model` is, calibrated in one pass over `batches`.
 
     For a dict of models, it gives `EntryPoints` that hold the weights they share once. `batches`

@@ -63,7 +63,7 @@ def save(
         stream.write(safetensors.numpy.save(tensors, header))
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike) -> QModel | EntryPoints:
     """The saved `QModel` or `EntryPoints`. It needs no model code, and runs none from the file."""
     key, text, tensors = _read(path)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.typing import ArrayLike
 
 from jqnn.core import checks
 from jqnn.core.formats import MIN_BITS, Format, code_range
@@ -17,7 +18,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float, power_of_two_below
 
 
-def assert_valid(q: Any) -> None:
+def assert_valid(q: QTensor | QParams) -> None:
     """Every `QTensor` in a pytree has usable parameters that fit it, and codes within range.
 
     Traced values are checked too, if the function runs under `checkify` or `chex.chexify`.
@@ -46,7 +47,7 @@ def assert_valid(q: Any) -> None:
                 raise AssertionError(str(error)) from None
 
 
-def assert_equal(a: Any, b: Any) -> None:
+def assert_equal(a: QTensor | ArrayLike, b: QTensor | ArrayLike) -> None:
     """Two `QTensor`s, or pytrees of them, have the same codes, scales and zero points."""
     for name, x, y in _pairs(a, b):
         if x.dtype != y.dtype:
@@ -56,7 +57,7 @@ def assert_equal(a: Any, b: Any) -> None:
             chex.assert_trees_all_equal(*both, custom_message=f"the {part} of {name}")
 
 
-def assert_within_steps(a: Any, b: Any, steps: float = 1) -> None:
+def assert_within_steps(a: QTensor | ArrayLike, b: QTensor | ArrayLike, steps: float = 1) -> None:
     """The real values of `b` are within `steps` steps of `a`'s scale from those of `a`.
 
     `a` is a `QTensor` or a pytree of them. `b` may have other parameters, or hold real values.

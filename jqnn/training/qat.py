@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._layers.tensor import simulated
-from jqnn._util import PathLike
+from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.calibration.observers import MinMax, Range
 from jqnn.calibration.weights import chosen, observed_clip
 from jqnn.core import checks
@@ -44,11 +44,11 @@ def prepare_qat(
     batches: Iterable[Any],
     recipe: Recipe | PathLike = "w8a8",
     *,
-    variables: Any = None,
+    variables: PyTree = None,
     flags: Mapping[str, tuple[Any, Any]] | None = None,
     seed: int = 0,
     inputs: Callable[[Any], Any] | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> "QAT":
     """Make `model` trainable with its quantization simulated. `model` itself does not change.

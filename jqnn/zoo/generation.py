@@ -1,21 +1,22 @@
 """Sampling text from a language model, float or quantized."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn import ops
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.graph.dims import resolve
+from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import QModel, parts
-from jqnn.zoo.decoder import int32_tokens, require_known
+from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
 from jqnn.zoo.language import STEP
 
 _FLOAT32 = np.finfo(np.float32)
@@ -62,8 +63,8 @@ class Decoder:
 
 
 def generate(
-    model: Any,
-    prompt: Any,
+    model: LanguageModel | EntryPoints,
+    prompt: ArrayLike | Sequence[int],
     count: int,
     *,
     top_k: int = 40,

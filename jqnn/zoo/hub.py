@@ -171,7 +171,7 @@ def names() -> tuple[str, ...]:
     return tuple(_MODELS)
 
 
-def load(name: str, *, dtype: DTypeLike = jnp.float32) -> Any:
+def load(name: str, *, dtype: DTypeLike = jnp.float32) -> ResNet | ViT | GPT2 | Llama:
     """A pretrained model in evaluation mode. A transformer may have `dtype=jnp.bfloat16`.
 
     Its `preprocessing` prepares a picture for it, or its `tokenizer` a text.
@@ -180,7 +180,7 @@ def load(name: str, *, dtype: DTypeLike = jnp.float32) -> Any:
     if not any(dtype == known or dtype == np.dtype(known) for known in entry.dtypes):
         raise ValueError(f"dtype={dtype!r} must be {' or '.join(entry.dtypes)} for {name!r}")
     make = entry.maker(name, json.loads(_text(name, "config.json")))
-    model = nnx.eval_shape(lambda: make(dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
+    model: Any = nnx.eval_shape(lambda: make(dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
     with safetensors.safe_open(_download(name, "model.safetensors"), "numpy") as file:
         _fill(model, file.get_tensor, entry)
     model.eval()

@@ -9,7 +9,7 @@ from jax import export, lax
 
 import jqnn
 from jqnn import QParams, QTensor, ops
-from jqnn.core.formats import NF4_LEVELS
+from jqnn.core.formats import format_of
 from jqnn.core.qtensor import stacked
 from jqnn.ops.products import float_io
 from jqnn.ops.products.convolution import Geometry
@@ -39,7 +39,7 @@ def weight(rng, shape, dtype, block=None, axis=-1, channel=0):
         levels = codes.astype(np.float64)
     elif dtype == "nf4":
         codes = rng.integers(0, 16, shape)
-        levels = NF4_LEVELS[codes].astype(np.float64)
+        levels = np.array(format_of("nf4").codebook)[codes]
     else:
         info = ml_dtypes.iinfo(np.dtype(dtype))
         codes, zero = (rng.integers(info.min, info.max + 1, size) for size in (shape, sizes))

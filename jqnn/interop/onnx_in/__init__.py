@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.errors import InconclusiveDimensionOperation
 
-from jqnn._util import PathLike, first_line, suggest, warn
+from jqnn._util import PathLike, Shapes, first_line, suggest, warn
 from jqnn.core import checks
 from jqnn.core.formats import FORMATS
 from jqnn.graph.dims import is_fixed, names_in
@@ -35,7 +35,7 @@ def from_onnx(
     path: PathLike,
     *,
     outputs: Sequence[str] | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> QModel:
     """An ONNX file, quantized or float, as a model that gives ONNX Runtime's integers.

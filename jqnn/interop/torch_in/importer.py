@@ -3,13 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import export
+from jax.typing import ArrayLike
 
-from jqnn._util import first_line, warn
+from jqnn._util import Shapes, first_line, warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.frontend.trace import open_shapes
@@ -28,12 +29,15 @@ from jqnn.interop.torch_in.steps import Run, leaves, mapped
 from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
 from jqnn.model.qmodel import QModel
 
+if TYPE_CHECKING:
+    import torch
+
 
 def from_torch(
-    module: Any,
-    *example_inputs: Any,
+    module: "torch.nn.Module",
+    *example_inputs: "torch.Tensor | ArrayLike",
     numerics: str | None = None,
-    shapes: Any = None,
+    shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> QModel:
     """A quantized PyTorch module as a `QModel` that gives the same integers.

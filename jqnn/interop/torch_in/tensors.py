@@ -1,6 +1,6 @@
 """Tensors from and to PyTorch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,9 @@ from jqnn._util import extra
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, require_qtensor
+
+if TYPE_CHECKING:
+    import torch
 
 _CODE_TYPES = {"quint8": "uint8", "qint8": "int8", "qint32": "int32"}
 
@@ -22,7 +25,7 @@ def type_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensor_from_torch(tensor: Any) -> QTensor:
+def tensor_from_torch(tensor: "torch.Tensor") -> QTensor:
     """A copy of a quint8, qint8 or qint32 tensor, quantized per tensor or per channel.
 
     Scales become float32, which is the precision that PyTorch's kernels use.
@@ -33,7 +36,7 @@ def tensor_from_torch(tensor: Any) -> QTensor:
     return QTensor(tensor.int_repr().cpu().numpy(), qparams)
 
 
-def tensor_to_torch(q: QTensor) -> Any:
+def tensor_to_torch(q: QTensor) -> "torch.Tensor":
     """A copy of a tensor of uint8, int8 or int32 codes, quantized per tensor or per axis.
 
     PyTorch has no `bits` or `narrow`: the codes stay, but its ops may use their whole type.

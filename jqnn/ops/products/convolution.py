@@ -50,7 +50,7 @@ class Geometry(NamedTuple):
 def conv(
     x: QTensor | ArrayLike,
     w: QTensor,
-    bias: Any = None,
+    bias: QTensor | ArrayLike | None = None,
     *,
     strides: PerAxis = 1,
     padding: Padding = "VALID",
@@ -106,7 +106,7 @@ def conv(
 def conv_transpose(
     x: QTensor | ArrayLike,
     w: QTensor,
-    bias: Any = None,
+    bias: QTensor | ArrayLike | None = None,
     *,
     strides: PerAxis = 1,
     padding: Padding = "VALID",

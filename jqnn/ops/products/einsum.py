@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jqnn.core.qparams import QParams
@@ -28,7 +29,7 @@ def einsum(
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
     """`numpy.einsum` of two operands, which are as the `x` and `w` of `linear`."""
     first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
-from jqnn.core.formats import NF4_LEVELS, code_range
+from jqnn.core.formats import code_range
 from jqnn.core.layout import Layout
 from jqnn.core.primitives import as_primitive
 from jqnn.core.qparams import QParams, grid, is_uniform
@@ -185,8 +185,7 @@ def _parameters(qparams: QParams, shape: tuple[int, int]) -> tuple[Array, Array 
 def _decoder(q: QTensor) -> Decoder:
     format = q.qparams.format
     places = 1 if q.tree_flatten()[1] is None else 8 // format.bits
-    table = () if format.is_integer or format.is_float else tuple(NF4_LEVELS.tolist())
-    return Decoder(format.codes, format.bits, places, table)
+    return Decoder(format.codes, format.bits, places, format.codebook)
 
 
 def _readable(q: QTensor) -> Array:

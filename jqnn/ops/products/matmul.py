@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jqnn.core import checks
@@ -35,12 +36,12 @@ Axes = Sequence[int]
 def linear(
     x: QTensor | ArrayLike,
     w: QTensor,
-    bias: Any = None,
+    bias: QTensor | ArrayLike | None = None,
     *,
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
     """`activation(x @ w + bias)`. Integer codes meet in exact sums.
 
@@ -76,7 +77,7 @@ def dot_general(
     out_qparams: QParams | None = None,
     activation: Activation = None,
     numerics: str = "onnx",
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
     """`jax.lax.dot_general`, where `a` and `b` are as the `x` and `w` of `linear`."""
     first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)
