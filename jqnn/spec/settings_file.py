@@ -1,5 +1,7 @@
 """Reading YAML into typed settings, with errors that say where the mistake is."""
 
+import contextlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from jqnn.core.checks import brief
 from jqnn.data.text import read_text
 
 T = TypeVar("T")
+_TAB_WIDTHS = (2, 4, 8)
 
 
 class _Loader(yaml.SafeLoader):
@@ -59,16 +62,32 @@ def read_yaml(file: Path) -> Any:
     limits.RECIPE_BYTES.require(name, file.stat().st_size)
     text = read_text(file, what="the recipe")
     try:
-        return yaml.load(text, _Loader)
+        return _parsed(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = str(error.problem)
-        if r"'\t'" in problem:
-            problem = "it has a tab, so separate and indent with spaces"
+        problem = re.sub(
+            r"found character '\\t'.*",
+            "its tabs have no single meaning, so indent with spaces",
+            str(error.problem),
+        )
         raise ValueError(f"{name}{line} is not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!bool x`
         cause = first_line(error).removeprefix("ValueError: ")
         raise ValueError(f"cannot read {name}: {cause}") from None
+
+
+def _parsed(text: str) -> Any:
+    """YAML forbids tabs. They pass here if every usual width that parses means the same."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError:
+        readings = []
+        for width in _TAB_WIDTHS if "\t" in text else ():
+            with contextlib.suppress(yaml.YAMLError):
+                readings.append(yaml.load(text.expandtabs(width), _Loader))
+        if readings and all(reading == readings[0] for reading in readings):
+            return readings[0]
+        raise
 
 
 def convert(content: Any, cls: type[T], source: str) -> T:

@@ -54,10 +54,12 @@ def test_files_from_windows(tmp_path, encoding):
     "text",
     [
         "numerics: LiteRT\nSamples: 1e2\nRULES: [{Match: Fc, weights: {DType: UINT8, clip: 5e-1}}]",
+        "numerics:\tlitert\nsamples: 100.0\nrules:\n\t- match: Fc\n\t  weights:\n"
+        "\t\t\tdtype: uint8\t# unsigned\n\t\t\tclip: .5",
         "{numerics: litert, samples: 100, rules: [{<<: {match: Fc}, "
         "weights: {dtype: uint8, clip: '0.5'}}]}",
     ],
-    ids=["letter case", "merge key"],
+    ids=["letter case", "tabs", "merge key"],
 )
 def test_recipes_as_people_type_them(tmp_path, text):
     (tmp_path / "r.yaml").write_text(text)
@@ -90,7 +92,6 @@ def test_w8a8_spells_out_the_built_in_defaults():
         ("numerics: onxx", "Did you mean 'onnx'"),
         ("rules: []\nrules: []", "line 2 .* 'rules' is given twice"),
         ("default:\n  weights:\n\tskip: true", "line 3 .* indent with spaces"),
-        ("numerics:\tlitert", "line 1 .* has a tab"),
         ("Rules: []\nrules: []", "'rules' is given twice"),
         ("samples: 2.5", "samples must be a whole number, got 2.5"),
         ("samples: !!bool x", "cannot read"),
