@@ -8,16 +8,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.qparams import QParams, with_axis
+from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.calls import call
-from jqnn.kernels.pool import Pooling, plain_window_max
+from jqnn.interop.arrays import same_rank
+from jqnn.kernels.pool import Pooling
 from jqnn.ops.arguments import require_rescalable
 from jqnn.ops.products.convolution import Geometry
 
@@ -73,13 +72,10 @@ class IntegerOps:
         axis = checks.axis_index("axis", axis, parts[0].ndim)
         return call("q.concatenate", *parts, out, axis=axis, numerics=self.numerics)
 
-    def mean(
-        self, q: QTensor, axes: Sequence[int], keepdims: bool, out: Output, how: str = "mean"
-    ) -> Any:
-        """`how` is the kind of `Average`."""
+    def mean(self, q: QTensor, axes: Sequence[int], keepdims: bool, out: Output) -> Any:
         axes = tuple(sorted({checks.axis_index("axis", axis, q.ndim) for axis in axes}))
         require_rescalable([q.qparams], out)
-        y = call("q.mean", q, out, axes=axes, how=how, numerics=self.numerics)
+        y = call("q.mean", q, out, axes=axes, how="mean", numerics=self.numerics)
         return y.reshape([1 if a in axes else n for a, n in enumerate(q.shape)]) if keepdims else y
 
     def avg_pool(
@@ -95,57 +91,3 @@ class IntegerOps:
     def _stage(self, activation: Activation = None, dtype: str = "float32") -> dict[str, Any]:
         option = (lambda x: [activation(x)]) if callable(activation) else activation
         return {"activation": option, "dtype": dtype, "numerics": self.numerics}
-
-
-def float_conv(x: Array, w: Any, bias: Any, geometry: Geometry) -> Array:
-    return call("conv", x, w, bias, geometry=geometry, dtype=str(x.dtype), precision=None)
-
-
-def float_linear(x: Array, w: Any, bias: Any) -> Array:
-    return call("linear", x, w, bias, dtype=str(x.dtype), precision=None)
-
-
-def max_pool(x: Any, pooling: Pooling) -> Any:
-    """Of an array, or of a tensor that is quantized as a whole."""
-    if isinstance(x, QTensor):
-        return QTensor(plain_window_max(x.values, pooling), x.qparams)
-    return plain_window_max(x, pooling)
-
-
-def transposed_weight(w: Any, order: Sequence[int]) -> Any:
-    """A constant stays one, where `jax.numpy` would trace the step."""
-    if checks.is_traced(w) or not isinstance(w, QTensor):
-        return w.transpose(order)
-    if w.qparams.block_size is not None:
-        with jax.ensure_compile_time_eval():
-            return w.transpose(order)
-    axis = w.qparams.axis
-    qparams = w.qparams if axis is None else with_axis(w.qparams, list(order).index(axis % w.ndim))
-    return QTensor(np.asarray(w.values).transpose(order), qparams)
-
-
-def cast(x: Any, dtype: Any) -> Array:
-    """As in ONNX Runtime and PyTorch on x86, a float becomes an int32 first, and then wraps."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if not (checks.is_float(x) and jnp.issubdtype(dtype, jnp.integer)):
-        return x.astype(dtype)
-    through = np.iinfo(np.int64 if dtype.itemsize > 4 else np.int32)
-    x = x if x.dtype.itemsize > 2 else x.astype(np.float32)
-    whole = jnp.where(abs(x) < -float(through.min), x.astype(through.dtype), through.min)
-    if dtype.kind == "u" and dtype.itemsize == through.dtype.itemsize:
-        return jnp.where(x > 0, x.astype(dtype), whole.astype(dtype))
-    return whole.astype(dtype)
-
-
-def same_rank(*tensors: Any) -> list[Any]:
-    """Ready to broadcast, however strict JAX is set to be."""
-    rank = max(x.ndim for x in tensors)
-    return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim else x for x in tensors]
-
-
-def channels_last(x: Any) -> Any:
-    return x.transpose(0, *range(2, x.ndim), 1)
-
-
-def channels_first(x: Any) -> Any:
-    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.interop.arrays import same_rank
 from jqnn.interop.faults import Faults
-from jqnn.interop.integer import same_rank
 from jqnn.interop.onnx_in.operators.layers import matmul
 from jqnn.interop.onnx_in.operators.quantized import matmul_to_float
 from jqnn.interop.onnx_in.operators.reductions import layer_norm, rms_norm

@@ -14,8 +14,8 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.arrays import cast, same_rank
 from jqnn.interop.faults import Faults
-from jqnn.interop.integer import cast, same_rank
 from jqnn.interop.onnx_in.reading import numpy_type
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (

@@ -10,22 +10,24 @@ from jax.core import max_dim
 
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.calls import call
-from jqnn.interop.integer import (
+from jqnn.interop.arrays import (
     channels_first,
     channels_last,
+    flipped_weight,
     float_conv,
     float_linear,
     max_pool,
     same_rank,
     transposed_weight,
+    window_mean,
 )
 from jqnn.interop.onnx_in.operators.shapes import reshaped
 from jqnn.interop.onnx_in.values import Value, is_known, traced
 from jqnn.interop.operators import Operator
-from jqnn.kernels.pool import Pooling, plain_window_sum
+from jqnn.kernels.pool import Pooling
 from jqnn.kernels.windows import Pairs, extent
 from jqnn.ops.arguments import padding_pairs, per_axis
-from jqnn.ops.pooling import spatial_pooling, window_sizes
+from jqnn.ops.pooling import spatial_pooling
 from jqnn.ops.products.convolution import Geometry
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
@@ -128,7 +130,7 @@ def _conv_transpose(
     **window: Unpack[Window],
 ) -> Array:
     """A convolution of the spread input with the reversed kernel."""
-    (inputs, width, *taps), space, rank = w.shape, x.shape[2:], x.ndim - 2
+    taps, space, rank = w.shape[2:], x.shape[2:], x.ndim - 2
     mode = window.pop("auto_pad", "NOTSET")
     strides, cuts, dilation = _sliding(space, taps, window)
     padding = []
@@ -144,9 +146,7 @@ def _conv_transpose(
             after = cut - before
         padding.append((reach - before, reach - after + extra))
     with jax.ensure_compile_time_eval():
-        w = reshaped(w[(..., *(slice(None, None, -1),) * rank)], (group, -1, width, *taps))
-        w = transposed_weight(w, (*range(3, w.ndim), 1, 0, 2))
-        w = reshaped(w, (*taps, inputs // group, group * width))
+        w = flipped_weight(w, group)
     geometry = Geometry((1,) * rank, tuple(padding), dilation, strides, group)
     return _convolved(channels_last(traced(x)), w, bias, geometry)
 
@@ -197,8 +197,7 @@ def _average_pool(
         sum(pair) > extra for pair, extra in zip(pooling.padding, overhang, strict=True)
     )
     if counts_padding and any(overhang):
-        sizes = window_sizes(x.shape, pooling, True, overhang).astype(x.dtype)
-        return channels_first(plain_window_sum(x, pooling) / sizes)
+        return channels_first(window_mean(x, pooling, True, overhang))
     return channels_first(call("avg_pool", x, pooling=pooling, counts_padding=counts_padding))
 
 

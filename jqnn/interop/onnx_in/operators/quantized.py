@@ -10,8 +10,9 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop import integer
-from jqnn.interop.integer import IntegerOps, channels_first, same_rank
+from jqnn.interop import arrays
+from jqnn.interop.arrays import channels_first, same_rank
+from jqnn.interop.integer import IntegerOps
 from jqnn.interop.onnx_in.operators.conversions import dynamic_quantize, output_of, tensor_of
 from jqnn.interop.onnx_in.operators.layers import (
     PADDING,
@@ -205,7 +206,7 @@ def _average_pool(
     **window: Unpack[Window],
 ) -> Array:
     x, out = _unary(inputs)
-    x = x if channels_last else integer.channels_last(x)
+    x = x if channels_last else arrays.channels_last(x)
     x, pooling, overhang = pooling_of(x, ceil_mode, window)
     y = _OPS.avg_pool(x, pooling, bool(count_include_pad), out, overhang=overhang).values
     return y if channels_last else channels_first(y)

@@ -1,6 +1,5 @@
 """ONNX's operators along axes: reductions, orderings and normalizations."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import Array, lax
 
 from jqnn import ops
 from jqnn.core import checks
-from jqnn.interop.integer import same_rank
+from jqnn.interop.arrays import cumsum, group_normalized, normalized, same_rank
 from jqnn.interop.onnx_in.operators.shapes import flatten
 from jqnn.interop.onnx_in.values import (
     Value,
@@ -92,13 +91,7 @@ def _top_k(
 
 
 def _cumsum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    x = traced(x)
-    index = checks.axis_index("axis", single("axis", axis), x.ndim)
-    if exclusive:
-        shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        widths = [shift if each == index else (0, 0, 0) for each in range(x.ndim)]
-        x = lax.pad(x, jnp.zeros((), x.dtype), widths)
-    return lax.cumsum(x, index, bool(reverse))
+    return cumsum(traced(x), single("axis", axis), exclusive=exclusive, reverse=reverse)
 
 
 def _over_axis(function: Callable[[Array, int], Array]) -> Operator:
@@ -110,14 +103,6 @@ def _over_axis(function: Callable[[Array, int], Array]) -> Operator:
         return function(rows, 1).reshape(x.shape)
 
     return Operator(run)
-
-
-def normalized(x: Array, axes: Any, epsilon: float, centres: bool = True) -> list[Array]:
-    """With its mean and inverse deviation."""
-    mean = x.mean(axes, keepdims=True)
-    x = x - mean if centres else x
-    inverse = lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
-    return [x * inverse, mean, inverse]
 
 
 def _affine(x: Array, scale: Value, bias: Value = None) -> Array:
@@ -155,11 +140,9 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Array:
-    batch, channels, *space = x.shape
-    groups = traced(x).reshape(batch, num_groups, channels // num_groups * math.prod(space))
+    y = group_normalized(traced(x), num_groups, epsilon)
     # Before opset 21, there is one scale and bias for each group.
-    scale, bias = (jnp.repeat(traced(v), channels // v.shape[0]) for v in (scale, bias))
-    y = normalized(groups, 2, epsilon)[0].reshape(x.shape)
+    scale, bias = (jnp.repeat(traced(v), x.shape[1] // v.shape[0]) for v in (scale, bias))
     return _affine(y, along(scale, 1, x.ndim), along(bias, 1, x.ndim))
 
 

@@ -10,6 +10,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.interop.arrays import take
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import Value, along, listed, traced
 from jqnn.interop.operators import Operator
@@ -101,7 +102,7 @@ def _resize(
         if (n := x.shape[axis]) == m and scale in (None, 1):
             continue
         xp, positions = _positions(n, m, scale, coordinates)
-        pick = functools.partial(_picked, x, axis)
+        pick = functools.partial(take, x, axis=axis)
         if mode == "nearest":
             rule = nearest_mode or ("floor" if (scale or 1) >= 1 else "ceil")
             x = pick(_NEAREST[rule](xp, positions))
@@ -116,10 +117,6 @@ def _resize(
         spread = (along(weight, axis, x.ndim).astype(x.dtype) for weight in weights)
         x = functools.reduce(jnp.add, map(jnp.multiply, map(pick, taps), spread))
     return x.astype(own)
-
-
-def _picked(x: Array, axis: int, positions: Any) -> Array:
-    return jnp.take(x, positions.astype(np.int32), axis, mode="clip")
 
 
 _RESIZE = Operator(

@@ -13,7 +13,7 @@ from jax.core import max_dim
 from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import transposed_weight
+from jqnn.interop.arrays import pixel_shuffle, transposed_weight
 from jqnn.interop.onnx_in.bounds import require_same_count
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
@@ -188,10 +188,9 @@ def _pad(
 
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Array:
     (n, c, h, w), b = x.shape, blocksize
-    if mode == "DCR":
-        blocks = traced(x).reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = traced(x).reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    if mode == "CRD":
+        return pixel_shuffle(traced(x), b)
+    blocks = traced(x).reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     return blocks.reshape(n, c // b**2, h * b, w * b)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.interop.integer import same_rank
+from jqnn.interop.arrays import same_rank
 from jqnn.interop.tflite_in.operators.fixed import bit_length, multiplier, reciprocal
 from jqnn.interop.tflite_in.step import LITERT, Step, has_open_sizes
 from jqnn.numerics.fixed_point import multiply, shift_right

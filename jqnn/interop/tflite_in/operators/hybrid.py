@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import same_rank
+from jqnn.interop.arrays import same_rank
 from jqnn.interop.tflite_in.step import Step
 from jqnn.numerics.exact import divide, pin
 

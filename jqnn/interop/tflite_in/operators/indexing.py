@@ -1,5 +1,6 @@
 """Operators that pick values out of a tensor, or make a tensor from a shape."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
+from jqnn.interop.arrays import take
 from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
 
 
@@ -51,18 +53,11 @@ def gather(step: Step) -> Any:
         raise ValueError(f"batch_dims={shared} must be from 0 to axis={axis}")
     step.faults.note_indices(indices, x.shape[axis], wraps=False)
     if not shared:
-        return _take(step.xp, x, indices, axis)
-
-    def take(x: Array, indices: Array) -> Array:
-        return _take(jnp, x, indices, axis - shared)
-
+        return take(x, indices, axis, step.xp)
+    pick: Any = functools.partial(take, axis=axis - shared)
     for _ in range(shared):
-        take = jax.vmap(take)
-    return take(x, indices)
-
-
-def _take(xp: Any, x: Any, indices: Any, axis: int) -> Any:
-    return xp.take(x, indices.astype(np.int32), axis, mode="clip")
+        pick = jax.vmap(pick)
+    return pick(x, indices)
 
 
 def gather_nd(step: Step) -> Array:
@@ -74,12 +69,12 @@ def gather_nd(step: Step) -> Array:
 
 def embedding_lookup(step: Step) -> Array:
     step.faults.note_indices(step[0], step[1].shape[0], wraps=False)
-    table, rows = step.tensor(1), _take(jnp, step[1], step[0], 0)
+    table, rows = step.tensor(1), take(step[1], step[0], 0)
     if table.dtype == step.out.dtype:
         return rows
     if table.axis != 0 or table.zero_points.any():
         raise ValueError(f"{table.name!r} must be symmetric, with one scale or one for each row")
-    scales = table.scale if table.scales.size <= 1 else _take(jnp, table.scales, step[0], 0)
+    scales = table.scale if table.scales.size <= 1 else take(table.scales, step[0], 0)
     # Early converters labelled symmetric int8 tables uint8.
     return rows.view(np.int8).astype(np.float32) * scales.reshape(-1, *[1] * (rows.ndim - 1))
 

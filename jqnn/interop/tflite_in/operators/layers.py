@@ -10,7 +10,7 @@ from jax import Array
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import float_conv, float_linear, same_rank
+from jqnn.interop.arrays import float_conv, float_linear, same_rank
 from jqnn.interop.tflite_in.operators.fixed import multiplier
 from jqnn.interop.tflite_in.operators.hybrid import hybrid
 from jqnn.interop.tflite_in.step import LITERT, Step, on_host

@@ -6,41 +6,37 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.interop import integer
+from jqnn.interop import arrays
 from jqnn.interop.tflite_in.operators.fixed import inverse_sqrt, multiplier
 from jqnn.interop.tflite_in.operators.layers import window_padding
 from jqnn.interop.tflite_in.step import LITERT, Step
-from jqnn.kernels.pool import Pooling, plain_window_sum
+from jqnn.kernels.pool import Pooling
 from jqnn.numerics.fixed_point import Multiplier
-from jqnn.ops.pooling import window_sizes
+from jqnn.ops.pooling import spatial_pooling
 
 
 def max_pool(step: Step) -> Array:
-    return step.clamped(integer.max_pool(step[0], _pooling(step)))
+    return step.clamped(arrays.max_pool(step[0], _pooling(step)))
 
 
 def average_pool(step: Step) -> Array:
     if not step.has_codes:
-        return step.clamped(_window_mean(step[0], _pooling(step)))
+        return step.clamped(arrays.window_mean(step[0], _pooling(step), False))
     # The kernel averages codes, and reads no scale.
     q = step.q(0)
     return step.clamped(LITERT.avg_pool(q, _pooling(step), False, q.qparams).values)
 
 
 def l2_pool(step: Step) -> Array:
-    return step.clamped(jnp.sqrt(_window_mean(jnp.square(step[0]), _pooling(step))))
-
-
-def _window_mean(x: Array, pooling: Pooling) -> Array:
-    return plain_window_sum(x, pooling) / window_sizes(x.shape, pooling, False).astype(x.dtype)
+    return step.clamped(jnp.sqrt(arrays.window_mean(jnp.square(step[0]), _pooling(step), False)))
 
 
 def _pooling(step: Step) -> Pooling:
     window = step.option("filter_height"), step.option("filter_width")
     strides = step.option("stride_h"), step.option("stride_w")
     axes = zip(step[0].shape[1:-1], window, strides, strict=True)
-    padding = (window_padding(step, *axis) for axis in axes)
-    return Pooling((1, *window, 1), (1, *strides, 1), ((0, 0), *padding, (0, 0)), (1,) * 4)
+    padding = [window_padding(step, *axis) for axis in axes]
+    return spatial_pooling(window, strides, padding, (1, 1), ceil_mode=False)[0]
 
 
 def reduce(name: str, step: Step) -> Any:
@@ -78,14 +74,8 @@ def top_k(step: Step) -> list[Array]:
 
 
 def cumsum(step: Step) -> Array:
-    x, reverse = step[0], bool(step.option("reverse"))
-    axis = checks.axis_index("axis", step.number(1), x.ndim)
-    if step.option("exclusive"):
-        shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        x = lax.pad(
-            x, step.dtype.type(0), [shift if a == axis else (0, 0, 0) for a in range(x.ndim)]
-        )
-    return lax.cumsum(x, axis, reverse)
+    exclusive, reverse = step.option("exclusive"), step.option("reverse")
+    return arrays.cumsum(step[0], step.number(1), exclusive=exclusive, reverse=reverse)
 
 
 def l2_normalization(step: Step) -> Array:

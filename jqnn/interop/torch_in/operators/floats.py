@@ -1,6 +1,5 @@
 """The float operators that are left around quantized ones. They agree to float rounding."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from jqnn.graph.ops.exact_steps import multiply_add
-from jqnn.interop.faults import OUT_OF_RANGE
-from jqnn.interop.integer import (
+from jqnn.interop.arrays import (
     cast,
     channels_first,
     channels_last,
     float_conv,
     float_linear,
+    group_normalized,
+    normalized,
     same_rank,
 )
+from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators.layers import convolution
 from jqnn.interop.torch_in.steps import Call
@@ -96,30 +97,19 @@ def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     return x if bias is None else x + bias
 
 
-def _channel_affine(x: Array, *vectors: Array | None) -> Array:
-    return _affine(x, *(None if v is None else per_channel(v, x.ndim) for v in vectors))
-
-
-def _standardized(x: Array, count: int, epsilon: float) -> Array:
-    """Over the last `count` axes."""
-    axes = tuple(range(x.ndim - count, x.ndim))
-    centred = x - x.mean(axes, keepdims=True)
-    return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
-
-
 def _layer_norm(x: Array, shape: Any, weight: Any, bias: Any, epsilon: float, *_: Any) -> Array:
-    return _affine(_standardized(x, len(shape), epsilon), weight, bias)
+    return _affine(normalized(x, tuple(range(-len(shape), 0)), epsilon)[0], weight, bias)
 
 
 def _rms_norm(x: Array, shape: Any, weight: Any, epsilon: float | None) -> Array:
-    power = jnp.square(x).mean(tuple(range(x.ndim - len(shape), x.ndim)), keepdims=True)
     small = jnp.finfo(x.dtype).eps if epsilon is None else epsilon
-    return _affine(x * lax.rsqrt(power + small), weight, None)
+    y = normalized(x, tuple(range(-len(shape), 0)), small, centres=False)[0]
+    return _affine(y, weight, None)
 
 
 def _group_norm(x: Array, groups: int, weight: Any, bias: Any, epsilon: float, *_: Any) -> Array:
-    grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    return _channel_affine(_standardized(grouped, 1, epsilon).reshape(x.shape), weight, bias)
+    y = group_normalized(x, groups, epsilon)
+    return _affine(y, *(None if v is None else per_channel(v, x.ndim) for v in (weight, bias)))
 
 
 def _batch_norm(

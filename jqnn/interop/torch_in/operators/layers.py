@@ -12,8 +12,14 @@ from jax import Array
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.arrays import (
+    channels_first,
+    channels_last,
+    flipped_weight,
+    float_linear,
+    transposed_weight,
+)
 from jqnn.interop.faults import OUT_OF_RANGE
-from jqnn.interop.integer import channels_first, channels_last, float_linear, transposed_weight
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.packed import PackedWeights, Table
 from jqnn.interop.torch_in.steps import Call
@@ -50,17 +56,13 @@ def convolution(
 
 
 def _flipped(w: Any, groups: int) -> Any:
-    """From `(in, out // groups, *window)` to `(*reversed window, in // groups, out)`."""
-    if isinstance(w, QTensor):
-        scale, zero_point = np.asarray(w.qparams.scale), np.asarray(w.qparams.zero_point)
-        if scale.ndim:  # every group has the same parameters
-            scale, zero_point = np.tile(scale, groups), np.tile(zero_point, groups)
-        qparams = QParams(scale, zero_point, w.dtype, axis=-1)
-        return QTensor(_flipped(np.asarray(w.values), groups), qparams)
-    inputs, width, *window = w.shape
-    split = w[(..., *[slice(None, None, -1)] * len(window))].reshape(groups, -1, width, *window)
-    moved = split.transpose(*range(3, split.ndim), 1, 0, 2)
-    return moved.reshape(*window, inputs // groups, groups * width)
+    if not isinstance(w, QTensor):
+        return flipped_weight(w, groups)
+    scale, zero_point = np.asarray(w.qparams.scale), np.asarray(w.qparams.zero_point)
+    if scale.ndim:  # every group has the same parameters
+        scale, zero_point = np.tile(scale, groups), np.tile(zero_point, groups)
+    qparams = QParams(scale, zero_point, w.dtype, axis=-1)
+    return QTensor(flipped_weight(np.asarray(w.values), groups), qparams)
 
 
 def _convolved(call: Call, x: QTensor, layer: PackedWeights, out: Any, **stage: Any) -> Any:

@@ -12,6 +12,7 @@ from jax import Array, export, lax
 from jqnn.core.convert import quantize
 from jqnn.core.qparams import is_uniform
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.arrays import pixel_shuffle
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.steps import Call, Span
@@ -77,13 +78,6 @@ def _split(x: Array, size: Any, axis: int) -> list[Array]:
 def _channel_shuffle(x: Array, groups: int) -> Array:
     batch, channels, *space = x.shape
     return x.reshape(batch, groups, channels // groups, *space).swapaxes(1, 2).reshape(x.shape)
-
-
-def _pixel_shuffle(x: Array, factor: int) -> Array:
-    *batch, channels, height, width = x.shape
-    blocks = x.reshape(*batch, channels // factor**2, factor, factor, height, width)
-    spread = jnp.moveaxis(blocks, (-4, -3), (-3, -1))
-    return spread.reshape(*batch, channels // factor**2, height * factor, width * factor)
 
 
 def _gather(x: Array, axis: int, indices: Array, *_: Any) -> Array:
@@ -200,7 +194,7 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
     "chunk": lambda x, count, axis: _split(x, -(-x.shape[axis] // count), axis),
     "unbind": lambda x, axis: list(jnp.unstack(x, axis=axis)),
     "channel_shuffle": _channel_shuffle,
-    "pixel_shuffle": _pixel_shuffle,
+    "pixel_shuffle": pixel_shuffle,
 }
 
 OPERATORS = {

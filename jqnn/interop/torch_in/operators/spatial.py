@@ -10,13 +10,13 @@ from jax import Array, lax
 
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import channels_first, channels_last, max_pool
+from jqnn.interop.arrays import channels_first, channels_last, max_pool, window_mean
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators.shapes import on_codes
 from jqnn.interop.torch_in.steps import GENERAL, Call
-from jqnn.kernels.pool import Pooling, plain_window_sum
+from jqnn.kernels.pool import Pooling
 from jqnn.numerics.exact import as_float, product, ratio
-from jqnn.ops.pooling import spatial_pooling, window_sizes
+from jqnn.ops.pooling import spatial_pooling
 
 Sizes = Sequence[int]
 
@@ -60,8 +60,7 @@ def _avg_pool(
 ) -> Any:
     pooling, overhang = _pooling(x.ndim - 2, window, strides, padding, [1], ceil_mode)
     if not isinstance(x, QTensor):
-        sizes = window_sizes(x.shape, pooling, counts_padding, overhang)
-        return plain_window_sum(x, pooling) / sizes
+        return window_mean(x, pooling, counts_padding, overhang)
     if call.uses_qnnpack(x) and x.ndim == 4 and not ceil_mode:
         return call.ops.avg_pool(x, pooling, True, x.qparams)  # whatever it was asked to count
     options = {"overhang": overhang, "channels_first": not call.layout.is_channels_last}
