@@ -20,6 +20,7 @@ class Operator:
     note: str = ""  # its limits, for the docs
     # The only values that some of its settings may have.
     allowed: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # settings that may have any value, and that `run` does not get
 
     def why_not(self, settings: Mapping[str, Any]) -> str:
         """The settings that it does not support, if there are any."""

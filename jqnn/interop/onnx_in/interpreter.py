@@ -2,6 +2,7 @@
 
 A rule takes a node's inputs by position, and its attributes by name. It may also ask for the
 `opset`, the number of `outputs`, the `types` that the file gives its inputs, and the `faults`.
+An attribute that its row allows or ignores need not be among its parameters.
 """
 
 import contextlib
@@ -114,7 +115,8 @@ def _results(node: Node, inputs: list[Value], tensors: Tensors, faults: Faults) 
     facts = zip(_FACTS, (node.opset, len(node.outputs), types, faults), strict=True)
     attributes: dict[str, Any] = {key: fact for key, fact in facts if key in _keywords(rule)}
     for key, value in node.attributes.items():
-        attributes[key] = _branch(value, tensors) if isinstance(value, Graph) else value
+        if key in _keywords(rule):
+            attributes[key] = _branch(value, tensors) if isinstance(value, Graph) else value
     # What only depends on constants is computed now, since it may go on to decide a shape.
     is_constant = is_known(*inputs) and not any(map(is_symbolic, inputs)) and not node.subgraphs
     timing = jax.ensure_compile_time_eval() if is_constant else contextlib.nullcontext()
@@ -141,7 +143,7 @@ def _why_not(node: Node) -> str:
     if "." not in node.op and node.opset < OLDEST_OPSET:
         return f"opset {node.opset}"
     # QLinearSoftmax has an attribute of the name `opset`.
-    taken = _keywords(row.run).difference(_FACTS[1:])
+    taken = _keywords(row.run).union(row.allowed, row.ignored).difference(counts, _FACTS[1:])
     unknown = [key for key in node.attributes if key not in taken]
     return (
         f"the attribute {unknown[0]!r}" if unknown else row.why_not({**node.attributes, **counts})

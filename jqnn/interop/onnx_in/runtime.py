@@ -93,15 +93,9 @@ def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, Observed]:
         observed[name] = Observed(
             (found[own] ^ 128).view(np.int8) if is_moved else found[own], kernel
         )
-    has_codes = any(
-        seen.values.dtype.kind in "iu" and seen.values.itemsize < 4 for seen in observed.values()
-    )
-    return {
-        name: seen
-        for name, seen in observed.items()
-        if name in graph.outputs
-        or (seen.values.itemsize < 4 and seen.values.dtype.kind in "iu") == has_codes
-    }
+    codes = {n for n, (y, _) in observed.items() if y.dtype.kind in "iu" and y.itemsize < 4}
+    shown = codes.union(graph.outputs) if codes else observed
+    return {name: seen for name, seen in observed.items() if name in shown}
 
 
 def _gives_int8(node: Node, graph: Graph) -> bool:

@@ -59,8 +59,6 @@ def _attention(
     kv_num_heads: int = 0,
     scale: float = 0.0,
     softcap: float = 0.0,
-    qk_matmul_output_mode: int = 0,
-    softmax_precision: int = 1,
 ) -> list[Array]:
     q, k, v = map(_heads, inputs[:3], (q_num_heads, kv_num_heads, kv_num_heads))
     given, past_k, past_v = (*inputs, None, None, None)[3:6]
@@ -167,9 +165,7 @@ def _skip_rms_norm(
     return [y, jnp.zeros_like(inverse), inverse, total]
 
 
-def _embed_layer_norm(
-    *inputs: Value, faults: Faults, epsilon: float = 1e-12, mask_index_type: int = 1
-) -> list[Array]:
+def _embed_layer_norm(*inputs: Value, faults: Faults, epsilon: float = 1e-12) -> list[Array]:
     ids, kinds, words, places, segments, scale, shift = inputs[:7]
     mask, positions = (*inputs, None, None)[7:9]
     positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
@@ -185,7 +181,11 @@ def _embed_layer_norm(
 
 
 OPERATORS = {
-    "Attention": Operator(_attention, allowed={"inputs": (3, 4, 6), "outputs": (1, 2, 3)}),
+    "Attention": Operator(
+        _attention,
+        allowed={"inputs": (3, 4, 6), "outputs": (1, 2, 3)},
+        ignored=("qk_matmul_output_mode", "softmax_precision"),
+    ),
     "RotaryEmbedding": Operator(_rotary_embedding),
     "com.microsoft.Attention": Operator(
         functools.partial(_self_attention, _in_floats),
@@ -199,5 +199,7 @@ OPERATORS = {
     ),
     "com.microsoft.SkipLayerNormalization": Operator(_skip_layer_norm),
     "com.microsoft.SkipSimplifiedLayerNormalization": Operator(_skip_rms_norm),
-    "com.microsoft.EmbedLayerNormalization": Operator(_embed_layer_norm),
+    "com.microsoft.EmbedLayerNormalization": Operator(
+        _embed_layer_norm, ignored=("mask_index_type",)
+    ),
 }

@@ -109,7 +109,6 @@ def _quantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    precision: int = 0,
     saturate: int = 1,
 ) -> Array:
     dtype = numpy_type(output_dtype or 2) if zero is None else types[2]

@@ -34,6 +34,7 @@ from jqnn.interop.operators import Operator
 
 # The types of ONNX that tensors may have: floats of 16 bits or more, integers and truth values.
 TYPES = (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16)
+_OF_FLOAT8 = ("saturate", "round_mode")  # attributes of the casts that are refused anyway
 
 
 def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) -> Operator:
@@ -52,9 +53,8 @@ def _arithmetic(name: str, on_sizes: Callable[[Any, Any], Any] | None = None) ->
                 pass  # it depends on the sizes of each call
             a, b = traced(a), traced(b)
         xp, *operands = library(a, b)
-        return _SPECIAL.get(name, lambda xp, *both: getattr(xp, name)(*both))(
-            xp, *same_rank(*operands)
-        )
+        a, b = same_rank(*operands)
+        return _divide(xp, a, b) if name == "divide" else getattr(xp, name)(a, b)
 
     return Operator(lambda *operands: functools.reduce(pair, operands))
 
@@ -90,7 +90,6 @@ def _remainder_of_sizes(a: Any, b: Any) -> Any:
     return a - b * (a // b)
 
 
-_SPECIAL = {"divide": _divide}
 _ORDERS: dict[str, Callable[[Any, Any], Any]] = {
     # A symbolic size says that it differs from anything that it is not written like.
     "equal": lambda a, b: a == b or not (a < b or a > b),
@@ -178,17 +177,11 @@ def _cast_to(x: Value, dtype: np.dtype) -> Value:
     return cast(traced(x), dtype)
 
 
-def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
+def _cast(x: Value, *, to: int) -> Value:
     return _cast_to(x, numpy_type(to))
 
 
-def _cast_like(x: Value, _: Value, *, types: Any, saturate: int = 1, round_mode: str = "") -> Value:
-    return _cast_to(x, types[1])
-
-
-def _dropout(
-    x: Value, _: Value = None, training: Value = None, *, ratio: float = 0, seed: int = 0
-) -> Value:
+def _dropout(x: Value, _: Value = None, training: Value = None) -> Value:
     if training is not None and setting("training_mode", training).any():
         raise ValueError("it is in training mode")
     return x, np.ones((), bool) if is_known(x) and not x.ndim else jnp.ones(x.shape, bool)
@@ -199,22 +192,8 @@ def _is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> 
     return (x == -np.inf) & bool(detect_negative) | (x == np.inf) & bool(detect_positive)
 
 
-def leaky_relu(x: Value, *, alpha: Any = 0.01) -> Array:
-    x = traced(x)
-    return jnp.where(x >= 0, x, x * alpha)
-
-
-def _prelu(x: Value, slope: Value) -> Array:
-    x, slope = same_rank(traced(x), traced(slope))
-    return leaky_relu(x, alpha=slope)
-
-
 def _hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return jnp.clip(traced(x) * alpha + beta, 0, 1)
-
-
-def _hard_swish(x: Array) -> Array:
-    return x * _hard_sigmoid(x, alpha=1 / 6)
 
 
 def _selu(x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Any:
@@ -274,10 +253,12 @@ OPERATORS = {
     "Min": _MIN,
     "Clip": Operator(_clip),
     "Where": Operator(_where),
-    "Cast": Operator(_cast, "not to strings or to types of under 8 bits", {"to": TYPES}),
-    "CastLike": Operator(_cast_like),
+    "Cast": Operator(
+        _cast, "not to strings or to types of under 8 bits", {"to": TYPES}, _OF_FLOAT8
+    ),
+    "CastLike": Operator(lambda x, _, *, types: _cast_to(x, types[1]), ignored=_OF_FLOAT8),
     "Identity": Operator(lambda x: x),
-    "Dropout": Operator(_dropout, "not in training mode"),
+    "Dropout": Operator(_dropout, "not in training mode", ignored=("ratio", "seed")),
     "IsInf": Operator(_is_inf),
     "Reciprocal": _unary(lambda x: 1 / x),
     "Erf": _unary(lax.erf),
@@ -286,10 +267,10 @@ OPERATORS = {
     "Softplus": _unary(jax.nn.softplus),
     "Softsign": _unary(lambda x: 1 / (1 + abs(x)) * x),
     "Mish": _unary(jax.nn.mish),
-    "HardSwish": _unary(_hard_swish),
+    "HardSwish": _unary(lambda x: x * _hard_sigmoid(x, alpha=1 / 6)),
     "HardSigmoid": Operator(_hard_sigmoid),
-    "LeakyRelu": Operator(leaky_relu),
-    "PRelu": Operator(_prelu),
+    "LeakyRelu": Operator(lambda x, *, alpha=0.01: jax.nn.leaky_relu(traced(x), alpha)),
+    "PRelu": Operator(lambda x, slope: jax.nn.leaky_relu(*same_rank(traced(x), traced(slope)))),
     "Elu": Operator(lambda x, *, alpha=1.0: jax.nn.elu(traced(x), alpha)),
     "Celu": Operator(lambda x, *, alpha=1.0: jax.nn.celu(traced(x), alpha)),
     "Selu": Operator(_selu),

@@ -182,9 +182,7 @@ def _gemm(
     return y if c is None or beta == 0 else jnp.add(*same_rank(y, traced(c) * beta))
 
 
-def _max_pool(
-    x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **window: Unpack[Window]
-) -> Array:
+def _max_pool(x: Value, *, ceil_mode: int = 0, **window: Unpack[Window]) -> Array:
     x, pooling, _ = pooling_of(channels_last(traced(x)), ceil_mode, window)
     return channels_first(max_pool(x, pooling))
 
@@ -211,12 +209,12 @@ OPERATORS = {
     "MatMul": Operator(lambda a, b: matmul(a, b)),
     "Gemm": Operator(_gemm),
     "Einsum": Operator(lambda *xs, equation: jnp.einsum(equation, *map(traced, xs))),
-    "MaxPool": Operator(_max_pool, _POOL_LIMIT, {**PADDING, "outputs": (1,)}),
+    "MaxPool": Operator(_max_pool, _POOL_LIMIT, {**PADDING, "outputs": (1,)}, ("storage_order",)),
     "AveragePool": Operator(_average_pool, _POOL_LIMIT, PADDING),
     "GlobalAveragePool": _global(jnp.mean),
     "GlobalMaxPool": _global(jnp.max),
     "com.microsoft.FusedMatMul": Operator(
-        lambda a, b, *, alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0: (
+        lambda a, b, *, alpha=1.0, transA=0, transB=0: (
             matmul(swapped(a, transA), swapped(b, transB)) * alpha
         ),
         allowed={"transBatchA": (0,), "transBatchB": (0,)},

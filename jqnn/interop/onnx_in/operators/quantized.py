@@ -122,7 +122,7 @@ def _dynamic_matmul(
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _gemm(*inputs: Value, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
+def _gemm(*inputs: Value, transA: int = 0, transB: int = 0) -> Array:
     a, b = (
         tensor_of(swapped(inputs[0], transA), *inputs[1:3]),
         tensor_of(swapped(inputs[3], transB), *inputs[4:6]),

@@ -47,10 +47,6 @@ def _reduction(reduce: Callable[..., Array]) -> Operator:
 _ON_SIZES: dict[Any, Callable[..., Any]] = {jnp.sum: np.sum, jnp.prod: np.prod}
 
 
-def _mean(x: Array, **options: Any) -> Array:
-    return jnp.mean(_real(x), **options)
-
-
 def _sum_of_squares(x: Array, **options: Any) -> Array:
     return jnp.sum(x * x, **options)
 
@@ -77,13 +73,7 @@ def _index_of(find: Callable[..., Array]) -> Operator:
 
 
 def _top_k(
-    x: Value,
-    given: Value = None,
-    *,
-    k: Any = None,
-    axis: int = -1,
-    largest: int = 1,
-    sorted: int = 1,
+    x: Value, given: Value = None, *, k: Any = None, axis: int = -1, largest: int = 1
 ) -> tuple[Array, ...]:
     k = single("k", given if k is None else k)
     best = ops.top_k(traced(x), k, axis=axis, largest=bool(largest), index_dtype=usable(np.int64))
@@ -112,33 +102,19 @@ def _affine(x: Array, scale: Value, bias: Value = None) -> Array:
 
 
 def layer_norm(
-    x: Value,
-    scale: Value,
-    bias: Value = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Value, scale: Value, bias: Value = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> list[Array]:
     y, *statistics = normalized(traced(x), tuple(range(x.ndim))[axis:], epsilon)
     return [_affine(y, scale, bias), *statistics]
 
 
-def rms_norm(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> list[Array]:
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> list[Array]:
     y, _, inverse = normalized(traced(x), tuple(range(x.ndim))[axis:], epsilon, centres=False)
     return [_affine(y, scale), inverse]
 
 
 def _group_norm(
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Array:
     y = group_normalized(traced(x), num_groups, epsilon)
     # Before opset 21, there is one scale and bias for each group.
@@ -151,14 +127,7 @@ def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
     return _affine(y, along(scale, 1, x.ndim), along(bias, 1, x.ndim))
 
 
-def _batch_norm(
-    x: Value,
-    *parameters: Value,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-    spatial: int = 1,
-) -> Array:
+def _batch_norm(x: Value, *parameters: Value, epsilon: float = 1e-5) -> Array:
     x = traced(x)
     scale, bias, mean, variance = (along(v, 1, x.ndim).astype(x.dtype) for v in parameters)
     gain = 1 / jnp.sqrt(variance + epsilon) * scale  # in the runtime's order
@@ -182,7 +151,7 @@ def _lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
 OPERATORS = {
     "ReduceSum": _reduction(jnp.sum),
     "ReduceProd": _reduction(jnp.prod),
-    "ReduceMean": _reduction(_mean),
+    "ReduceMean": _reduction(lambda x, **options: jnp.mean(_real(x), **options)),
     "ReduceMax": _extreme(jnp.max, -1),
     "ReduceMin": _extreme(jnp.min, 1),
     "ReduceSumSquare": _reduction(_sum_of_squares),
@@ -192,17 +161,19 @@ OPERATORS = {
     "ReduceLogSumExp": _reduction(lambda x, **options: jax.nn.logsumexp(_real(x), **options)),
     "ArgMax": _index_of(jnp.argmax),
     "ArgMin": _index_of(jnp.argmin),
-    "TopK": Operator(_top_k),
+    "TopK": Operator(_top_k, ignored=("sorted",)),
     "CumSum": Operator(_cumsum),
     "Softmax": _over_axis(jax.nn.softmax),
     "LogSoftmax": _over_axis(jax.nn.log_softmax),
-    "LayerNormalization": Operator(layer_norm),
-    "RMSNormalization": Operator(rms_norm),
-    "SimplifiedLayerNormalization": Operator(rms_norm),
-    "GroupNormalization": Operator(_group_norm),
+    "LayerNormalization": Operator(layer_norm, ignored=("stash_type",)),
+    "RMSNormalization": Operator(rms_norm, ignored=("stash_type",)),
+    "SimplifiedLayerNormalization": Operator(rms_norm, ignored=("stash_type",)),
+    "GroupNormalization": Operator(_group_norm, ignored=("stash_type",)),
     "InstanceNormalization": Operator(_instance_norm),
     "BatchNormalization": Operator(
-        _batch_norm, allowed={"training_mode": (0,), "spatial": (1,), "outputs": (1,)}
+        _batch_norm,
+        allowed={"training_mode": (0,), "spatial": (1,), "outputs": (1,)},
+        ignored=("momentum",),
     ),
     "LpNormalization": Operator(_lp_norm, allowed={"p": (1, 2)}),
     "LRN": Operator(_lrn),

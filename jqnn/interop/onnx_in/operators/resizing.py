@@ -74,9 +74,6 @@ def _resize(
     exclude_outside: int = 0,
     axes: Any = None,
     scales: Any = None,
-    antialias: int = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    extrapolation_value: float = 0.0,
 ) -> Array:
     x, sizes, coordinates = traced(x), None, coordinate_transformation_mode
     if opset < 11:
@@ -129,5 +126,6 @@ _RESIZE = Operator(
         "antialias": (0,),
         "keep_aspect_ratio_policy": ("stretch",),
     },
+    ignored=("extrapolation_value",),
 )
 OPERATORS = {"Resize": _RESIZE, "Upsample": _RESIZE}

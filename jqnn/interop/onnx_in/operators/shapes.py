@@ -91,13 +91,7 @@ def _concat(*parts: Value, axis: int) -> Value:
 
 
 def _split(
-    x: Value,
-    given: Value = None,
-    *,
-    outputs: int,
-    axis: int = 0,
-    split: Any = None,
-    num_outputs: int = 0,
+    x: Value, given: Value = None, *, outputs: int, axis: int = 0, split: Any = None
 ) -> list[Value]:
     if given is None and split is None:
         size = -(-x.shape[axis] // outputs)
@@ -229,7 +223,7 @@ OPERATORS = {
     "Unsqueeze": Operator(_unsqueeze),
     "Transpose": Operator(_transpose),
     "Concat": Operator(_concat),
-    "Split": Operator(_split),
+    "Split": Operator(_split, ignored=("num_outputs",)),
     "Expand": Operator(_expand),
     "Tile": Operator(_tile),
     "Pad": Operator(_pad, allowed={"mode": _PAD_MODES}),
