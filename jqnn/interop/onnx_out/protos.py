@@ -1,6 +1,5 @@
 """The ONNX graph as it grows, and the file that it becomes."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jqnn._util import replacing
+from jqnn._util import digest, replacing
 
 OPSET, _IR_VERSION = 21, 10
 _LARGEST_INLINE = 2**31 - 2**26  # protobuf's limit, less some room for the nodes
@@ -31,7 +30,7 @@ class Nodes:
 
     def constant(self, array: np.ndarray, stem: str) -> str:
         array = np.asarray(array, order="C")
-        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest())
+        key = digest(array)
         # With `session.x64quantprecision`, ONNX Runtime fails on int8 that two layers share.
         if key not in self._written or array.dtype == np.int8:
             self._written[key] = self._fresh(stem)

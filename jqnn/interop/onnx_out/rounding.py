@@ -21,8 +21,8 @@ from jqnn.graph.dims import Sizes, is_fixed
 from jqnn.graph.ir import Node
 from jqnn.graph.run import OPS, Runner
 from jqnn.interop.onnx_out.codes import is_plain
-from jqnn.interop.onnx_out.rules.epilogue import OutputStage
-from jqnn.interop.onnx_out.rules.pools import covers_axes
+from jqnn.interop.onnx_out.rules.epilogue import stage_of
+from jqnn.interop.onnx_out.rules.pools import is_global
 from jqnn.interop.onnx_out.tensors import (
     ASK_INEXACT,
     NoOnnxForm,
@@ -119,8 +119,7 @@ class Rounding:
         """Such a pool is a mean, which rounds before it adds the zero point."""
         if "pooling" not in self.options:
             return set(self.options.get("size", ())) == {1}
-        x, pooling = self.inputs[0], Pooling(*self.options["pooling"])
-        return covers_axes(x, pooling) and pooling.window[1:-1] == x.shape[1:-1]
+        return is_global(self.inputs[0], Pooling(*self.options["pooling"]))
 
     def _depends_on_codes_alone(self) -> bool:
         """Whether one table serves every place and every run."""
@@ -135,9 +134,7 @@ class Rounding:
     def _looked_up(self, y: Tensor) -> Tensor:
         """`y`, if it has the op's result for all codes, and else a table of those."""
         w, (*operands, out) = self.w, self.inputs
-        stage = OutputStage(
-            out, self.options.get("activation"), self.options.get("dtype", "float32")
-        )
+        stage = stage_of(out, self.options)
         # Both sides take the same steps here, each of which rounds once.
         is_arithmetic = stage.bounds is not None or isinstance(stage.activation, float)
         if is_arithmetic and self.options["numerics"] == "onnx-qdq":
@@ -211,7 +208,7 @@ class Rounding:
         y = w.traced(
             lambda s: (s + terms.offset).astype(jnp.float32) * terms.sum_scale + real_bias, sums
         )
-        y = OutputStage(out, options["activation"], options["dtype"]).activated(w, y)
+        y = stage_of(out, options).activated(w, y)
         return w.traced(lambda y: to_codes(y, grid, runtime(options["numerics"])).values, y)
 
 

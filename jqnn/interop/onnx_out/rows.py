@@ -7,9 +7,9 @@ from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_out.codes import FLOAT
+from jqnn.interop.onnx_out.codes import FLOAT, signed
 from jqnn.interop.onnx_out.rules.shapes import sliced
-from jqnn.interop.onnx_out.tensors import INT8_OFFSET, Tensor, carried, constant
+from jqnn.interop.onnx_out.tensors import Tensor, carried, constant
 from jqnn.interop.onnx_out.writer import Writer
 
 # DequantizeLinear has no NF4, and neither float4 nor 2-bit integers at the file's opset.
@@ -91,10 +91,7 @@ class Rows:
         places = w("convert", _picked(w, constant(data.view(np.uint8)), ids), dtype="int32")
         y = _picked(w, constant(table), places)
         y = w("reshape", y, shape=(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
-        if not spare:
-            return y
-        ranges = (*((0, size, 1) for size in y.shape[:-1]), (0, self.q.shape[1], 1))
-        return w("slice", y, ranges=ranges)
+        return sliced(w, y, {y.ndim - 1: (0, self.q.shape[1])}) if spare else y
 
     def _spread(self, w: Writer, leaf: np.ndarray, ids: Tensor | None) -> Tensor:
         """A parameter in float32, which broadcasts against the rows."""
@@ -111,12 +108,9 @@ class Rows:
     def bytes(self, is_signed: bool) -> tuple[np.ndarray, np.ndarray]:
         """8-bit codes and each row's zero point, both moved to int8 or to uint8."""
         zero_point = np.broadcast_to(self.zero_point[:, 0], self.q.shape[:1])
-        codes, zero_point = map(
-            carried, (np.asarray(self.q.values), zero_point.astype(self.format.codes))
-        )
-        if not is_signed:
-            return codes, zero_point
-        return (codes ^ INT8_OFFSET).view(np.int8), (zero_point ^ INT8_OFFSET).view(np.int8)
+        leaves = np.asarray(self.q.values), zero_point.astype(self.format.codes)
+        codes, zeros = (signed(constant(x)) if is_signed else carried(x) for x in leaves)
+        return codes, zeros
 
 
 def _picked(w: Writer, table: Tensor, ids: Tensor | None) -> Tensor:

@@ -30,19 +30,13 @@ class Sizes:
         self, signature: Signature, inputs: Sequence[str], emit: Callable[..., str]
     ) -> None:
         self._emit = emit
-        axes = [
-            {f"input{index}_{axis}": (name, axis) for axis in range(len(declared.shape))}
-            for index, (name, declared) in enumerate(zip(inputs, signature.types, strict=True))
-        ]
-        self._axes = {symbol: place for each in axes for symbol, place in each.items()}
-        scope = export.SymbolicScope()
-        shapes = [tuple(export.symbolic_shape(s, scope=scope)[0] for s in each) for each in axes]
+        self._axes: dict[str, tuple[str, int, Any]] = {}  # the input, the axis and its size
+        scope, shapes = export.SymbolicScope(), []
+        for index, (name, declared) in enumerate(zip(inputs, signature.types, strict=True)):
+            own = {f"input{index}_{a}": (name, a, size) for a, size in enumerate(declared.shape)}
+            shapes.append(tuple(export.symbolic_shape(", ".join(own), scope=scope)))
+            self._axes |= own
         self._named = solve([declared.shape for declared in signature.types], shapes)
-        self._declared = {
-            symbol: (size, given)
-            for each, declared, shape in zip(axes, signature.types, shapes, strict=True)
-            for symbol, size, given in zip(each, declared.shape, shape, strict=True)
-        }
 
     def __call__(self, sizes: Sequence[Any]) -> str | np.ndarray:
         if is_static(*sizes):
@@ -52,9 +46,8 @@ class Sizes:
 
     def misfits(self) -> Iterator[tuple[str, str]]:
         """What an open axis must be, and by how much it is not, unless it always is."""
-        for symbol, (size, given) in self._declared.items():
-            if isinstance(size, Dim) and size.evaluate(self._named) != given:
-                name, axis = self._axes[symbol]
+        for symbol, (name, axis, size) in self._axes.items():
+            if isinstance(size, Dim) and str(size.evaluate(self._named)) != symbol:
                 gap = self._emit("Sub", self([size]), self._written(_parsed(symbol), True))
                 yield f"axis {axis} of {name} to be {size}", self._excess(ast.Eq(), gap)
 
@@ -83,7 +76,7 @@ class Sizes:
             case ast.Constant(value=number):
                 return np.array([number], np.int64)
             case ast.Name(id=symbol) if is_solved:
-                name, axis = self._axes[symbol]
+                name, axis, _ = self._axes[symbol]
                 return emit("Shape", name, start=axis, end=axis + 1)
             case ast.Name(id=name):
                 return self._written(_parsed(self._named[name]), True)

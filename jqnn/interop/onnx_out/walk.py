@@ -168,13 +168,8 @@ class Walk:
         """Every branch runs, and the index picks among their results."""
         w, index = self._writer, self._value(node.input, known)
         given = [known[v] if v in known else self._constants[v] for v in node.operands[1:]]
-        first, *others = (self._body(branch, given, where) for branch in node.options["branches"])
-        for place, results in enumerate(others, 1):
-            first = [
-                w("select", w("ge", index, place), *pair)
-                for pair in zip(first, results, strict=True)
-            ]
-        return first
+        results = [self._body(branch, given, where) for branch in node.options["branches"]]
+        return [w("select", index, *cases) for cases in zip(*results, strict=True)]
 
     def _write(self, node: Node, known: dict[int, Any]) -> None:
         if self._is_constant(node):

@@ -177,6 +177,12 @@ def _result(op: str, types: Sequence[Any], options: Mapping[str, Any]) -> Any:
         raise NoOnnxForm(f"its sizes need constraints: {first_line(error)}") from None
 
 
+def float_result(op: str, *inputs: Tensor | None, **options: Any) -> Tensor:
+    """A nameless result of the array op, as if its inputs were float32."""
+    types = [x and jax.ShapeDtypeStruct(x.shape, np.float32) for x in inputs]
+    return Tensor.of("", jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types))
+
+
 def require_type(dtype: Any) -> None:
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         raise NoOnnxForm(f"ONNX has no type {dtype}")

@@ -1,6 +1,5 @@
 """The shapes of convolutions and matmuls, which their float and integer forms share."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,20 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.interop.onnx_out.codes import FLOAT, padded
 from jqnn.interop.onnx_out.rules.shapes import row_of, stack
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, channels_first, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer, working_type
+from jqnn.interop.onnx_out.writer import Rule, Writer, float_result, working_type
 from jqnn.kernels.windows import extent
 from jqnn.ops.products.convolution import Geometry
 
 
 def conv_result(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
     """A nameless float32 result, held channels first."""
-    run = functools.partial(ARRAY_OPS["conv"].run, geometry=geometry, dtype=FLOAT, precision=None)
-    like = jax.eval_shape(run, *(jax.ShapeDtypeStruct(t.shape, FLOAT) for t in (x, kernel)), None)
-    return Tensor.of("", like).replace(order=channels_first(x.ndim))
+    like = float_result("conv", x, kernel, None, geometry=geometry, dtype=FLOAT, precision=None)
+    return like.replace(order=channels_first(x.ndim))
 
 
 def conv_operands(
@@ -133,15 +130,9 @@ def by_expert(
     """With a route, each expert runs on all the rows, and each row keeps one result."""
     if route is None:
         return stack(w, [layer(row_of(w, x, expert), expert) for expert in range(count)])
-    route = w(
-        "reshape",
-        w("convert", route, dtype="int32"),
-        shape=(*route.shape, *(1,) * bool(route.ndim)),
-    )
-    y = layer(x, 0)
-    for expert in range(1, count):
-        y = w("select", w("ge", route, expert), y, layer(x, expert))
-    return y
+    shape = (*route.shape, *(1,) * bool(route.ndim))
+    route = w("reshape", w("convert", route, dtype="int32"), shape=shape)
+    return w("select", route, *(layer(x, expert) for expert in range(count)))
 
 
 def _dot(w: Writer, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:

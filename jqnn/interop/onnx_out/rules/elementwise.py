@@ -135,15 +135,12 @@ def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) ->
     return w("convert", y, dtype=x.dtype.name)
 
 
-def _pow(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name))
-
-
 def _integer_pow(w: Writer, like: Tensor, x: Tensor, *, power: int) -> Tensor:
     if power <= 0:
         if power < 0:
             return w("div", 1, w("integer_pow", x, power=-power))
-        return w("broadcast", w.packed(np.int32(1), np.int32, _scalar(like)), shape=like.shape)
+        one = w.packed(np.int32(1), np.int32, like.replace(shape=(), order=()))
+        return w("broadcast", one, shape=like.shape)
     if power == 1:
         return x
     square = w("square", w("integer_pow", x, power=power // 2))
@@ -199,10 +196,6 @@ def _size(w: Writer, like: Tensor, *, size: Any, dtype: str) -> Tensor:
     return w.packed(w.emit("Squeeze", w.sizes([size]), integers(0)), np.int64, like)
 
 
-def _scalar(like: Tensor) -> Tensor:
-    return like.replace(shape=(), order=())
-
-
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _NAMESAKES = (
@@ -237,7 +230,7 @@ RULES: dict[str, Rule] = {
     "logistic": _logistic,
     "log1p": _log1p,
     "atan2": _atan2,
-    "pow": _pow,
+    "pow": lambda w, like, x, y: computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name)),
     "integer_pow": _integer_pow,
     "round": _round,
     "convert": _convert,

@@ -7,7 +7,7 @@ from typing import Any
 from jqnn.interop.onnx_out.codes import UNBOUNDED, Bounds, as_real, is_plain, quantized
 from jqnn.interop.onnx_out.rules.elementwise import computed
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor
-from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.onnx_out.writer import Rule, Writer
 from jqnn.ops.functions import FUNCTIONS, Clamp
 
 # What ONNX Runtime runs on integers, between DequantizeLinear and QuantizeLinear of 8-bit codes.
@@ -15,6 +15,7 @@ FUSED = (
     *("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Softmax"),
     *("AveragePool", "GlobalAveragePool"),
 )
+_STAGE_OPTIONS = ("activation", "dtype", "within_step")
 
 _NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
     "leaky_relu": ("LeakyRelu", {"alpha": 0.01}),
@@ -32,6 +33,7 @@ class OutputStage:
     out: Params | None
     activation: Any = None  # the option, in which a subgraph is a function of tensors
     dtype: str = "float32"  # of the real values in the model
+    within_step: bool = False  # a float bias stays exact wherever rounding it could cost a step
 
     @property
     def bounds(self) -> Bounds | None:
@@ -88,6 +90,20 @@ class OutputStage:
             case body if callable(body):
                 return body(as_real(w, y, self.dtype))[0]
         raise NoOnnxForm(f"ONNX has no form of the activation {self.activation!r}")
+
+
+def stage_of(out: Params | None, options: Mapping[str, Any]) -> OutputStage:
+    return OutputStage(out, **{key: options[key] for key in _STAGE_OPTIONS if key in options})
+
+
+def staged(rule: Rule, *settings: Any) -> Rule:
+    """For a rule that takes an `OutputStage` first, in place of the op's last input."""
+
+    def run(w: Writer, *inputs: Any, **options: Any) -> Tensor:
+        own = {key: options[key] for key in options.keys() - {*_STAGE_OPTIONS, "numerics"}}
+        return rule(*settings, w, stage_of(inputs[-1], options), *inputs[:-1], **own)
+
+    return run
 
 
 def _is_fused(w: Writer, codes: str) -> bool:

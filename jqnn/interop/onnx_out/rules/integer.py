@@ -5,13 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jqnn.core.formats import code_range
-from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.interop.onnx_out.codes import (
-    FLOAT,
     as_real,
     clipped,
     dequantized,
@@ -21,10 +18,10 @@ from jqnn.interop.onnx_out.codes import (
     quantized,
 )
 from jqnn.interop.onnx_out.rules import pools
-from jqnn.interop.onnx_out.rules.epilogue import FUSED, OutputStage
+from jqnn.interop.onnx_out.rules.epilogue import FUSED, OutputStage, staged
 from jqnn.interop.onnx_out.rules.indexing import filled
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Rule, Writer, float_result
 from jqnn.kernels.pool import Pooling
 
 # ONNX Runtime would merge a rounding with these: into an integer kernel, or with the one before.
@@ -66,8 +63,8 @@ def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
     return quantized(w, w.fenced(x, *_ABSORBING), out)
 
 
-def _map(w: Writer, q: Tensor, out: Params, *, activation: Any, dtype: str, **_: Any) -> Tensor:
-    stage, reals = OutputStage(out, activation, dtype), dequantized(w, q)
+def _map(w: Writer, stage: OutputStage, q: Tensor) -> Tensor:
+    reals = dequantized(w, q)
     if stage.bounds is not None:
         # A slope of 1 changes nothing, has an integer kernel, and keeps two roundings apart.
         reals = w("leaky_relu", reals, slope=1.0)
@@ -80,95 +77,75 @@ def _clip(w: Writer, q: Tensor, out: Params) -> Tensor:
     return clipped(w, q.replace(params=out), out.low, out.high)
 
 
-def _combine(
-    op: str, w: Writer, a: Tensor, b: Tensor, out: Params | None, *, activation: Any, **options: Any
-) -> Tensor:
+def _combine(op: str, w: Writer, stage: OutputStage, a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.ndim, b.ndim)
     ranked = [movable(w, x) for x in (a, b)]
     ranked = [w("reshape", x, shape=(1,) * (rank - x.ndim) + x.shape) for x in ranked]
     y = w(op, *(dequantized(w, x) for x in w.aligned(*ranked)[0]))
-    return OutputStage(out, activation, options["dtype"]).noted(w, y, a, b)
+    return stage.noted(w, y, a, b)
 
 
-def _concatenate(w: Writer, *inputs: Any, axis: int, **_: Any) -> Tensor:
-    *parts, out = inputs
+def _concatenate(w: Writer, stage: OutputStage, *parts: Tensor, axis: int) -> Tensor:
     aligned, _order = w.aligned(*(movable(w, x) for x in parts))
     y = w("concatenate", *(dequantized(w, x) for x in aligned), axis=axis)
-    return OutputStage(out).noted(w, y, *parts)
+    return stage.noted(w, y, *parts)
 
 
 def _fused(
-    w: Writer, *inputs: Any, body: Callable[..., Any], dtypes: Sequence[str], **_: Any
+    w: Writer, stage: OutputStage, *tensors: Tensor, body: Callable[..., Any], dtypes: Sequence[str]
 ) -> Tensor:
-    *tensors, out = inputs
     (y,) = body(
         *(
             as_real(w, dequantized(w, x), dtype) if x.params or x.is_float else x
             for x, dtype in zip(tensors, dtypes, strict=True)
         )
     )
-    return OutputStage(out).noted(w, w.fenced(y, "DequantizeLinear"))
+    return stage.noted(w, w.fenced(y, "DequantizeLinear"))
 
 
-def _between(
-    op: str, w: Writer, q: Tensor, out: Params | None, numerics: str, **options: Any
-) -> Any:
-    return OutputStage(out).noted(w, w(op, dequantized(w, q), **options), q)
+def _between(op: str, w: Writer, stage: OutputStage, q: Tensor, **options: Any) -> Tensor:
+    return stage.noted(w, w(op, dequantized(w, q), **options), q)
 
 
 def _gather_or_fill(
-    w: Writer, q: Tensor, indices: Tensor, out: Params | None, *, axes: Any, sizes: Any, **rest: Any
+    w: Writer, stage: OutputStage, q: Tensor, indices: Tensor, *, axes: Any, sizes: Any, fill: Any
 ) -> Tensor:
     picked = w("gather", movable(w, q), indices, axes=axes, sizes=sizes, mode="clip")
-    y = filled(w, dequantized(w, picked), q, indices, axes, sizes, rest["fill"])
-    return y if out is None else OutputStage(out).noted(w, y, q)
+    y = filled(w, dequantized(w, picked), q, indices, axes, sizes, fill)
+    return y if stage.out is None else stage.noted(w, y, q)
 
 
-def _mean(
-    w: Writer, q: Tensor, out: Params | None, *, axes: Sequence[int], numerics: str, **_: Any
-) -> Tensor:
+def _mean(w: Writer, stage: OutputStage, q: Tensor, *, axes: Sequence[int], **_: Any) -> Tensor:
     """As a GlobalAveragePool, which has an integer kernel where ReduceMean has none."""
-    if not (is_plain(q.params) and is_plain(out)):
-        return _between("mean", w, q, out, numerics, axes=axes)
+    if not (is_plain(q.params) and is_plain(stage.out)):
+        return _between("mean", w, stage, q, axes=axes)
     kept = [axis for axis in range(q.ndim) if axis not in axes]
     x, shape = w("transpose", q, order=(*kept, *sorted(axes))), tuple(q.shape[a] for a in kept)
     if len(kept) != 2 or not axes:
         x = w("reshape", x, shape=(math.prod(shape), 1, math.prod(x.shape[len(kept) :])))
     reals = dequantized(w, w.arranged(x))
     y = reals.replace(shape=x.shape[:2] + (1,) * (x.ndim - 2))
-    y = OutputStage(out).noted(w, y.held_in(w.emit("GlobalAveragePool", reals)), q)
+    y = stage.noted(w, y.held_in(w.emit("GlobalAveragePool", reals)), q)
     return w("reshape", y, shape=shape)
 
 
-def _avg_pool(
-    w: Writer,
-    q: Tensor,
-    out: Params | None,
-    *,
-    pooling: Any,
-    counts_padding: bool,
-    numerics: str,
-    overhang: Any = None,
-    **_: Any,
-) -> Tensor:
-    run = functools.partial(ARRAY_OPS["sum_pool"].run, pooling=pooling)
-    like = Tensor.of("", jax.eval_shape(run, jax.ShapeDtypeStruct(q.shape, FLOAT)))
-    if pools.covers_axes(q, Pooling(*pooling)) and Pooling(*pooling).window[1:-1] == q.shape[1:-1]:
-        means = _mean(w, q, out, axes=Pooling(*pooling).axes, numerics=numerics)
+def _avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, pooling: Any, **options: Any) -> Tensor:
+    pooling = Pooling(*pooling)
+    like = float_result("sum_pool", q, pooling=pooling)
+    if pools.is_global(q, pooling):
+        means = _mean(w, stage, q, axes=pooling.axes)
         return w("reshape", movable(w, means), shape=like.shape)
-    options = {"pooling": pooling, "counts_padding": counts_padding, "overhang": overhang}
-    return OutputStage(out).noted(w, pools.average(w, like, movable(w, q), **options), q)
+    options.pop("channels_first", None)  # it only says how PyTorch rounds
+    return stage.noted(w, pools.average(w, like, movable(w, q), pooling=pooling, **options), q)
 
 
-def _adaptive_avg_pool(
-    w: Writer, q: Tensor, out: Params | None, *, size: Sequence[int], numerics: str
-) -> Tensor:
+def _adaptive_avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, size: Sequence[int]) -> Tensor:
     space = q.shape[1:-1]
     if all(m == 1 or (is_static(n) and n % m == 0) for n, m in zip(space, size, strict=True)):
         window = (1, *(n // m for n, m in zip(space, size, strict=True)), 1)
         pooling = Pooling(window, window, ((0, 0),) * q.ndim, (1,) * q.ndim)
-        return _avg_pool(w, q, out, pooling=pooling, counts_padding=True, numerics=numerics)
-    return OutputStage(out).noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
+        return _avg_pool(w, stage, q, pooling=pooling, counts_padding=True)
+    return stage.noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
 
 
 def _selecting(op: str, w: Writer, q: Tensor, *others: Tensor, **options: Any) -> Any:
@@ -203,23 +180,23 @@ def _negative(w: Writer, q: Tensor) -> Tensor:
 _SELECTING = ("rank", "top_k", "sort", "argmax", "argmin")
 
 RULES: dict[str, Rule] = {
-    **{f"q.{op}": functools.partial(_combine, op) for op in ("add", "sub", "mul")},
-    **{f"q.{op}": functools.partial(_between, op) for op in ("reduce_sum", "softmax")},
+    **{f"q.{op}": staged(_combine, op) for op in ("add", "sub", "mul")},
+    **{f"q.{op}": staged(_between, op) for op in ("reduce_sum", "softmax")},
     **{f"q.{op}": functools.partial(_selecting, op) for op in _SELECTING},
     "qparams": _qparams,
     "qtensor": lambda w, codes, params: codes.replace(params=params),
     "codes": _codes,
     "quantize": _quantize,
     "dequantize": lambda w, q, *, dtype: as_real(w, dequantized(w, q), dtype),
-    "q.requantize": functools.partial(_map, activation=None, dtype="float32"),
+    "q.requantize": staged(_map),
     "q.clip": _clip,
-    "q.map": _map,
-    "q.fused": _fused,
-    "q.gather_or_fill": _gather_or_fill,
-    "q.mean": _mean,
-    "q.avg_pool": _avg_pool,
-    "q.adaptive_avg_pool": _adaptive_avg_pool,
-    "q.concatenate": _concatenate,
+    "q.map": staged(_map),
+    "q.fused": staged(_fused),
+    "q.gather_or_fill": staged(_gather_or_fill),
+    "q.mean": staged(_mean),
+    "q.avg_pool": staged(_avg_pool),
+    "q.adaptive_avg_pool": staged(_adaptive_avg_pool),
+    "q.concatenate": staged(_concatenate),
     "q.join": functools.partial(_selecting, "concatenate"),
     "q.pad": lambda w, q, *, widths: padded(w, movable(w, q), widths),
     "q.relu": _relu,

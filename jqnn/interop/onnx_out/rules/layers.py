@@ -14,9 +14,9 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT, UNBOUNDED, dequantized, is_plain, quantized, signed
 from jqnn.interop.onnx_out.rules import contractions
 from jqnn.interop.onnx_out.rules.contractions import per_feature, product_of, unfused, with_bias
-from jqnn.interop.onnx_out.rules.epilogue import OutputStage
+from jqnn.interop.onnx_out.rules.epilogue import OutputStage, staged
 from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, constant
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Writer
 from jqnn.ops.products.convolution import Geometry
 
 _INT32 = np.dtype(np.int32)
@@ -30,19 +30,9 @@ class _Bias(NamedTuple):
 
 
 def _conv(
-    w: Writer,
-    x: Tensor,
-    kernel: Tensor,
-    bias: Tensor | None,
-    out: Params | None,
-    *,
-    geometry: Any,
-    activation: Any,
-    dtype: str,
-    within_step: bool = False,
-    **_: Any,
+    w: Writer, stage: OutputStage, x: Tensor, kernel: Tensor, bias: Tensor | None, *, geometry: Any
 ) -> Tensor:
-    stage, geometry = OutputStage(out, activation, dtype), Geometry(*geometry)
+    geometry = Geometry(*geometry)
     if not is_plain(x.params) or kernel.params is None:
         return _in_float(w, "conv", _VARYING, stage, x, kernel, bias, geometry=geometry)
     kernel = _centred(kernel)
@@ -52,15 +42,15 @@ def _conv(
         reason = "the zero points of its weights differ between channels"
         return _in_float(w, "conv", reason, stage, x, kernel, bias, geometry=geometry)
 
-    parts = _split_bias(w, x, kernel, bias, stage, within_step)
+    parts = _split_bias(w, x, kernel, bias, stage)
     like = contractions.conv_result(x, kernel, geometry)
-    is_qdq = _suits_qdq(x, kernel, parts, dtype) and not zeros_differ
+    is_qdq = _suits_qdq(x, kernel, parts, stage.dtype) and not zeros_differ
     may_be_float = is_qdq and not w.exact
     transposed = may_be_float and contractions.transposed_operands(w, x, kernel, geometry)
     x, kernel, attributes = transposed or contractions.conv_operands(w, x, kernel, geometry)
     if transposed:
         w.float_reasons[""] = "ONNX Runtime has no integer ConvTranspose"
-    elif may_be_float and out is not None and stage.bounds is None:
+    elif may_be_float and stage.out is not None and stage.bounds is None:
         w.float_reasons[""] = "its activation comes before its rounding (fuse_activations: all)"
     elif not (is_qdq and stage.is_direct):
         sums = _conv_sums(w, like.replace(dtype=_INT32), x, kernel, attributes)
@@ -103,24 +93,14 @@ def _conv_sums(
 
 
 def _linear(
-    w: Writer,
-    x: Tensor,
-    kernel: Tensor,
-    bias: Tensor | None,
-    out: Params | None,
-    *,
-    activation: Any,
-    dtype: str,
-    within_step: bool = False,
-    **_: Any,
+    w: Writer, stage: OutputStage, x: Tensor, kernel: Tensor, bias: Tensor | None
 ) -> Tensor:
-    stage = OutputStage(out, activation, dtype)
     if not is_plain(x.params) or kernel.params is None:
         return _in_float(w, "linear", _VARYING, stage, x, kernel, bias)
-    parts = _split_bias(w, x, kernel, bias, stage, within_step)
+    parts = _split_bias(w, x, kernel, bias, stage)
     axes = (((x.ndim - 1,), (0,)), ((), ()))
     rows, columns, shaped = contractions.matrices(w, x, kernel.replace(params=None), axes)
-    if not _suits_qdq(x, kernel, parts, dtype):
+    if not _suits_qdq(x, kernel, parts, stage.dtype):
         weights: list[Any] = [columns, _zero_point(kernel)]
         if _is_signed(w, x, kernel):
             weights = list(map(signed, weights))
@@ -134,18 +114,7 @@ def _linear(
     return _apart(w, shaped(y), stage)
 
 
-def _dot(
-    w: Writer,
-    a: Tensor,
-    b: Tensor,
-    out: Params | None,
-    *,
-    axes: Any,
-    activation: Any,
-    dtype: str,
-    **_: Any,
-) -> Tensor:
-    stage = OutputStage(out, activation, dtype)
+def _dot(w: Writer, stage: OutputStage, a: Tensor, b: Tensor, *, axes: Any) -> Tensor:
     if not (is_plain(a.params) and is_plain(b.params)):
         return _in_float(w, "dot", _VARYING, stage, a, b, axes=axes)
     left, right, shaped = contractions.matrices(w, a, b, axes)
@@ -215,7 +184,7 @@ def _in_float(
 
 
 def _split_bias(
-    w: Writer, x: Tensor, kernel: Tensor, bias: Tensor | None, stage: OutputStage, within_step: bool
+    w: Writer, x: Tensor, kernel: Tensor, bias: Tensor | None, stage: OutputStage
 ) -> _Bias:
     """The bias joins the sums where it does in `ops.epilogue`."""
     if bias is None:
@@ -229,7 +198,7 @@ def _split_bias(
         steps = steps.astype(np.int64) - bias.params.zero_point.content
         reals, is_on_grid = steps.astype(FLOAT) * scale, np.isclose(scale, unit, 1e-6, 0)
     rounds: Any = out is not None
-    if within_step and out is not None:
+    if stage.within_step and out is not None:
         rounds = stage.is_direct and unit <= out.scale.content
     steps = np.where(is_on_grid, steps, np.round(reals / unit))
     joins = (is_on_grid | rounds) & (np.abs(steps) <= _room(kernel))
@@ -265,4 +234,4 @@ def _zero_point(q: Tensor) -> Tensor:
     return _params(q).zero_point
 
 
-RULES: dict[str, Rule] = {"q.conv": _conv, "q.linear": _linear, "q.dot": _dot}
+RULES = {"q.conv": staged(_conv), "q.linear": staged(_linear), "q.dot": staged(_dot)}

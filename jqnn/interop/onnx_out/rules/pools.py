@@ -62,7 +62,7 @@ def _padded_apart(
     return x, pooling._replace(padding=tuple((0, extra) for _, extra in pairs))
 
 
-def covers_axes(x: Tensor, pooling: Pooling) -> bool:
+def _covers_axes(x: Tensor, pooling: Pooling) -> bool:
     """Whether each window is the whole of every axis that it moves along."""
     return all(
         (pooling.window[axis], tuple(pooling.padding[axis])) == (x.shape[axis], (0, 0))
@@ -70,9 +70,13 @@ def covers_axes(x: Tensor, pooling: Pooling) -> bool:
     )
 
 
+def is_global(x: Tensor, pooling: Pooling) -> bool:
+    return _covers_axes(x, pooling) and pooling.window[1:-1] == x.shape[1:-1]
+
+
 def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
     pooling = Pooling(*pooling)
-    if not is_static(*pooling.window) and covers_axes(x, pooling):
+    if not is_static(*pooling.window) and _covers_axes(x, pooling):
         return w("reshape", w("reduce_max", x, axes=pooling.axes), shape=like.shape)
     if not x.is_float and x.dtype not in (np.int8, np.uint8):
         if x.dtype.itemsize > 2:
@@ -112,7 +116,7 @@ def average(
 ) -> Tensor:
     """The means of real values or codes, in float32. The `overhang` of padding never counts."""
     pooling, like = Pooling(*pooling), like.replace(params=None)
-    if not is_static(*pooling.window) and covers_axes(x, pooling):
+    if not is_static(*pooling.window) and _covers_axes(x, pooling):
         return w("reshape", w("mean", dequantized(w, x), axes=pooling.axes), shape=like.shape)
     if counts_padding and (any(overhang or ()) or not _fits(pooling)):
         x, pooling = _padded_apart(pooling, lambda widths: padded(w, x, widths), overhang or ())
