@@ -38,7 +38,7 @@ def window_mean(x: Array, pooling: Pooling, counts_padding: bool, overhang: Any 
     return plain_window_sum(x, pooling) / sizes.astype(x.dtype)
 
 
-def normalized(x: Array, axes: Any, epsilon: float, centres: bool = True) -> list[Array]:
+def normalized(x: Array, axes: Any, epsilon: Any, centres: bool = True) -> list[Array]:
     """With its mean and inverse deviation."""
     mean = x.mean(axes, keepdims=True)
     x = x - mean if centres else x

@@ -30,6 +30,7 @@ _INT8 = (*_FLOAT, "int8")
 _CODES = (*_INT8, "uint8")
 _NUMBERS = (*_CODES, "int32", "int64")
 _WEIGHTS = (*_CODES, "int4")
+_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 _FUSED: dict[str, Any] = {"fused_activation_function": tuple(CLAMPS)}
 _UNFUSED: dict[str, Any] = {"fused_activation_function": ("NONE",)}
@@ -53,10 +54,6 @@ def _plain(name: str, types: tuple[str, ...] = _FLOAT) -> Operator:
 
 def _layer(run: Callable[..., Any], **allowed: tuple[Any, ...]) -> Operator:
     return _on(_CODES, run, _HYBRID, weight_type=_WEIGHTS, **allowed)
-
-
-def _comparison(name: str) -> Operator:
-    return Operator(partial(arithmetic.compare, name))
 
 
 _LAYERS = {
@@ -101,15 +98,8 @@ _ARITHMETIC = {
     "FLOOR_DIV": _on(_PLAIN, partial(arithmetic.floored, "floor_divide")),
     "FLOOR_MOD": _on(_PLAIN, partial(arithmetic.floored, "mod")),
     "ATAN2": _plain("arctan2"),
-    "EQUAL": _comparison("equal"),
-    "NOT_EQUAL": _comparison("not_equal"),
-    "LESS": _comparison("less"),
-    "LESS_EQUAL": _comparison("less_equal"),
-    "GREATER": _comparison("greater"),
-    "GREATER_EQUAL": _comparison("greater_equal"),
-    "LOGICAL_AND": _plain("logical_and", ("bool",)),
-    "LOGICAL_OR": _plain("logical_or", ("bool",)),
-    "LOGICAL_NOT": _plain("logical_not", ("bool",)),
+    **{op: Operator(partial(arithmetic.compare, op.lower())) for op in _COMPARISONS},
+    **{op: _plain(op.lower(), ("bool",)) for op in ("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT")},
     "SELECT": Operator(arithmetic.select),
     "SELECT_V2": Operator(partial(arithmetic.plain, "where")),
 }
@@ -132,12 +122,7 @@ _ACTIVATIONS = {
     "ABS": _on((*_INT8, "int32"), activations.absolute),
     "NEG": _plain("negative", _PLAIN),
     "SIGN": _plain("sign", _PLAIN),
-    "SQUARE": _plain("square"),
-    "SIN": _plain("sin"),
-    "COS": _plain("cos"),
-    "FLOOR": _plain("floor"),
-    "CEIL": _plain("ceil"),
-    "ROUND": _plain("round"),
+    **{op: _plain(op.lower()) for op in ("SQUARE", "SIN", "COS", "FLOOR", "CEIL", "ROUND")},
     "QUANTIZE": _on(
         ("int8", "uint8", "int16"), activations.quantize, input_type=(*_CODES, "int16")
     ),
@@ -151,10 +136,10 @@ _MOVES = {
     "RESHAPE": Operator(shapes.reshape),
     "SQUEEZE": Operator(shapes.squeeze),
     "EXPAND_DIMS": Operator(shapes.expand_dims),
-    "TRANSPOSE": Operator(shapes.transpose),
-    "REVERSE_V2": Operator(shapes.reverse),
-    "TILE": Operator(shapes.tile),
-    "BROADCAST_TO": Operator(shapes.broadcast_to),
+    "TRANSPOSE": Operator(partial(shapes.along_axes, "transpose")),
+    "REVERSE_V2": Operator(partial(shapes.along_axes, "flip")),
+    "TILE": Operator(partial(shapes.repeated, "tile")),
+    "BROADCAST_TO": Operator(partial(shapes.repeated, "broadcast_to")),
     "CONCATENATION": Operator(shapes.concatenation, allowed=_UNFUSED),
     "PACK": Operator(shapes.pack),
     "UNPACK": Operator(shapes.unpack),

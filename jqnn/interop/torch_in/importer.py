@@ -1,8 +1,7 @@
 """`from_torch`: check the module, record it at a few sizes, and repeat that in JAX."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,7 +18,6 @@ from jqnn.interop.building import build
 from jqnn.interop.operators import NodeError, require_supported
 from jqnn.interop.torch_in.engines import Engine, find_engine
 from jqnn.interop.torch_in.interpreter import have_same_constants, replay
-from jqnn.interop.torch_in.packed import under
 from jqnn.interop.torch_in.pretending import Pretence, far_sizes
 from jqnn.interop.torch_in.probes import other_shapes, resized
 from jqnn.interop.torch_in.recording import record
@@ -54,7 +52,9 @@ def from_torch(
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
     if constraints and shapes is None:
         raise ValueError(f"constraints={constraints!r} needs shapes=, to name the sizes")
-    with _quietly():
+    with warnings.catch_warnings():
+        # Whoever is leaving PyTorch's quantized tensors need not hear that they are deprecated.
+        warnings.filterwarnings("ignore", ".*quantiz.*deprecated")
         examples = mapped(_tensor, example_inputs)
         engine = find_engine(module, numerics)
         importer = _Importer(module, examples, engine)
@@ -85,8 +85,7 @@ class _Importer:
         """Values that leave PyTorch unseen come back looking like constants."""
         args = mapped(lambda t: resized(t, tuple(t.shape), alters_values=True), self._examples)
         try:
-            with under(self._engine.name):
-                other = record(self._module, args)
+            other = record(self._module, args, self._engine.name)
         except Exception:  # the module need not accept those values
             return
         if not have_same_constants(self.first, other):
@@ -167,8 +166,7 @@ class _Importer:
         pretence = Pretence(self.first, formulas, sizes)
         args = mapped(lambda t: resized(t, tuple(t.shape)), self._examples)
         try:
-            with under(self._engine.name):
-                run = record(self._module, args, pretence)
+            run = record(self._module, args, self._engine.name, pretence)
             is_same = pretence.repeats(run) and have_same_constants(self.first, run)
         except Exception:  # the module need not accept those sizes
             is_same = True
@@ -181,8 +179,7 @@ class _Importer:
         sizes = dict(zip(map(id, jax.tree.leaves(self._examples)), shapes, strict=True))
         args = mapped(lambda t: resized(t, sizes[id(t)]), self._examples)
         try:
-            with under(self._engine.name):
-                return record(self._module, args)
+            return record(self._module, args, self._engine.name)
         except Exception as error:  # the module's own code can raise anything
             shown = ", ".join(map(str, shapes))
             raise ValueError(
@@ -213,14 +210,6 @@ def _require_converted(module: Any) -> None:
         if child.training and matters and not type(child).__module__.startswith("torch.ao."):
             name = f"the module's {path!r}" if path else "the module"
             raise ValueError(f"{name} is in training mode: call module.eval() first")
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Whoever is leaving PyTorch's quantized tensors need not hear that they are deprecated."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*quantiz.*deprecated")
-        yield
 
 
 def _tensor(x: Any) -> Any:

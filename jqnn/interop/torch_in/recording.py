@@ -17,6 +17,7 @@ import numpy as np
 from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.memory import Memory
 from jqnn.interop.torch_in.operators.shapes import COPIES
+from jqnn.interop.torch_in.packed import under
 from jqnn.interop.torch_in.pretending import Pretence
 from jqnn.interop.torch_in.sizes import SIZE_USE, Size, plain
 from jqnn.interop.torch_in.steps import Layout, Recorded, Result, Run, Span, Value, leaves, mapped
@@ -31,11 +32,14 @@ _BYPASSES = (
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")  # so do these, given a list
 
 
-def record(module: Any, args: tuple[Any, ...], pretence: Pretence | None = None) -> Run:
+def record(
+    module: Any, args: tuple[Any, ...], engine: str, pretence: Pretence | None = None
+) -> Run:
     """`args` may be written to. The module and the random state are left as they were."""
     torch = pytorch()
     recorder = _Recorder(module, pretence)
     with (
+        under(engine),
         torch.inference_mode(),  # or autograd would take operators apart before they are seen
         torch.random.fork_rng(devices=[]),
         _restored(module, recorder.on_replaced),

@@ -145,7 +145,6 @@ def _matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,
 ) -> Array:
     """Weights in blocks, each row packed lowest bits first. The product is in floats."""
     if groups is not None or (zeros is not None and zeros.dtype != np.uint8):
@@ -238,7 +237,10 @@ _MICROSOFT = {
     "MatMulIntegerToFloat": Operator(matmul_to_float),
     "DynamicQuantizeMatMul": Operator(_dynamic_matmul),
     "MatMulNBits": Operator(
-        _matmul_n_bits, "multiplies in float, at any `accuracy_level`", {"bits": (2, 4, 8)}
+        _matmul_n_bits,
+        "multiplies in float, at any `accuracy_level`",
+        {"bits": (2, 4, 8)},
+        ignored=("accuracy_level",),
     ),
 }
 OPERATORS = {

@@ -105,9 +105,9 @@ def _split(
 
 def _stretched(x: Value, shape: Any) -> Value:
     """Only what could be a shape is made now. The rest would take room in the model."""
-    if is_known(x) and all(isinstance(size, int) for size in shape) and math.prod(shape) <= 64:
-        return np.broadcast_to(x, shape)
     if is_known(x) and all(isinstance(size, int) for size in shape):
+        if math.prod(shape) <= 64:
+            return np.broadcast_to(x, shape)
         limits.require_memory("its result", x.dtype.itemsize * math.prod(shape))
     return jnp.broadcast_to(traced(x), shape)
 

@@ -37,26 +37,6 @@ def hard_swish(step: Step) -> Any:
     return LITERT.elementwise(step.q(0), "hardswish", step.out.qparams)
 
 
-def logistic(step: Step) -> Array:
-    return _tabulated(step, jax.nn.sigmoid, lambda x: 1 / (1 + _libm(np.exp, -x)))
-
-
-def tanh(step: Step) -> Array:
-    return _tabulated(step, jnp.tanh, functools.partial(_libm, np.tanh))
-
-
-def exp(step: Step) -> Array:
-    return _tabulated(step, jnp.exp, functools.partial(_libm, np.exp))
-
-
-def log(step: Step) -> Array:
-    return _tabulated(step, jnp.log, lambda x: _libm(np.log, np.maximum(x, 0)))
-
-
-def elu(step: Step) -> Array:
-    return _tabulated(step, jax.nn.elu, lambda x: np.where(x < 0, _libm(np.expm1, x), x))
-
-
 def gelu(step: Step) -> Array:
     is_approximate = bool(step.option("approximate"))
 
@@ -66,20 +46,27 @@ def gelu(step: Step) -> Array:
             return 0.5 * x * (1 + _libm(np.tanh, inner))
         return 0.5 * x * _libm(np.vectorize(math.erfc), x * -math.sqrt(0.5))
 
-    return _tabulated(step, functools.partial(jax.nn.gelu, approximate=is_approximate), on_host)
+    return _tabulated(functools.partial(jax.nn.gelu, approximate=is_approximate), on_host, step)
 
 
 def _libm(function: HostFunction, x: np.ndarray) -> np.ndarray:
     return function(x.astype(np.float64)).astype(np.float32)
 
 
-def _tabulated(step: Step, on_floats: Callable[[Array], Array], on_host: HostFunction) -> Array:
+def _tabulated(on_floats: Callable[[Array], Array], on_host: HostFunction, step: Step) -> Array:
     """The runtime fills a table with the C library, which XLA's functions miss by a few ulps."""
     if not step.has_codes:
         return on_floats(step[0])
     with np.errstate(over="ignore", divide="ignore"):
         steps = on_host(_every_real(step)) * (1 / step.out.scale)
     return step.look_up(rounded(steps) + step.out.zero_point)
+
+
+logistic = functools.partial(_tabulated, jax.nn.sigmoid, lambda x: 1 / (1 + _libm(np.exp, -x)))
+tanh = functools.partial(_tabulated, jnp.tanh, lambda x: _libm(np.tanh, x))
+exp = functools.partial(_tabulated, jnp.exp, lambda x: _libm(np.exp, x))
+log = functools.partial(_tabulated, jnp.log, lambda x: _libm(np.log, np.maximum(x, 0)))
+elu = functools.partial(_tabulated, jax.nn.elu, lambda x: np.where(x < 0, _libm(np.expm1, x), x))
 
 
 def _every_real(step: Step) -> np.ndarray:

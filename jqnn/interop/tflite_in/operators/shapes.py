@@ -31,20 +31,14 @@ def expand_dims(step: Step) -> Any:
     return step.xp.expand_dims(step[0], step.number(1))
 
 
-def transpose(step: Step) -> Any:
-    return step[0].transpose(step.numbers(1))
+def along_axes(name: str, step: Step) -> Any:
+    """NumPy's function of that name."""
+    return getattr(step.xp, name)(step[0], step.numbers(1))
 
 
-def reverse(step: Step) -> Any:
-    return step.xp.flip(step[0], step.numbers(1))
-
-
-def tile(step: Step) -> Array:
-    return jnp.tile(step[0], step.numbers(1))
-
-
-def broadcast_to(step: Step) -> Array:
-    return jnp.broadcast_to(step[0], step.numbers(1))
+def repeated(name: str, step: Step) -> Array:
+    """The same in JAX, since the result may be too large to hold."""
+    return getattr(jnp, name)(step[0], step.numbers(1))
 
 
 def concatenation(step: Step) -> Any:

@@ -138,11 +138,11 @@ def _embedding(call: Call, table: Table, ids: Array, is_pruned: bool) -> Array:
     return fma(as_float(codes), scales[..., None], offsets[..., None])
 
 
-def _row(function: Callable[..., Any], setting: Any, note: str = "") -> Operator:
-    return Operator(functools.partial(function, setting), note)
+def row(function: Callable[..., Any], *settings: Any, note: str = "") -> Operator:
+    return Operator(functools.partial(function, *settings), note)
 
 
-_RELU_FORMS = {"": None, "_relu": "relu"}
+RELU_FORMS = {"": None, "_relu": "relu"}
 _ONEDNN = "Only the onednn engine has it. Can be one step off."
 _DYNAMIC = (
     "The input's zero point can be one off if it lies halfway between two codes, as it does for "
@@ -152,26 +152,28 @@ _NO_UNPACKING = {3: "PyTorch cannot give back weights that it packed for qnnpack
 
 OPERATORS = {
     **{
-        f"quantized::conv{n}d{form}": _row(_conv, activation, _NO_UNPACKING.get(n, ""))
+        f"quantized::conv{n}d{form}": row(_conv, activation, note=_NO_UNPACKING.get(n, ""))
         for n in (1, 2, 3)
-        for form, activation in _RELU_FORMS.items()
+        for form, activation in RELU_FORMS.items()
     },
-    "quantized::conv_transpose1d": _row(_conv, None),
-    "quantized::conv_transpose2d": _row(
-        _conv, None, "Refused where fbgemm loses the weights, as for 2×2 kernels on 8n channels."
+    "quantized::conv_transpose1d": row(_conv, None),
+    "quantized::conv_transpose2d": row(
+        _conv,
+        None,
+        note="Refused where fbgemm loses the weights, as for 2×2 kernels on 8n channels.",
     ),
-    "quantized::conv_transpose3d": _row(_conv, None, _NO_UNPACKING[3]),
-    "quantized::conv2d_add": _row(_conv_add, False, _ONEDNN),
-    "quantized::conv2d_add_relu": _row(_conv_add, True, _ONEDNN),
-    "quantized::linear": _row(_linear, None),
-    "quantized::linear_relu": _row(_linear, "relu"),
-    "quantized::linear_tanh": _row(_linear, "tanh", _ONEDNN),
+    "quantized::conv_transpose3d": row(_conv, None, note=_NO_UNPACKING[3]),
+    "quantized::conv2d_add": row(_conv_add, False, note=_ONEDNN),
+    "quantized::conv2d_add_relu": row(_conv_add, True, note=_ONEDNN),
+    "quantized::linear": row(_linear, None),
+    "quantized::linear_relu": row(_linear, "relu"),
+    "quantized::linear_tanh": row(_linear, "tanh", note=_ONEDNN),
     "quantized::linear_leaky_relu": Operator(
         lambda call, x, layer, *rest: _linear(float(rest[-1]), call, x, layer), _ONEDNN
     ),
-    "quantized::linear_dynamic": _row(_dynamic_linear, None, _DYNAMIC),
-    "quantized::linear_relu_dynamic": _row(_dynamic_linear, "relu", _DYNAMIC),
-    "quantized::linear_dynamic_fp16": _row(_half_linear, False, "In float32."),
-    "quantized::linear_relu_dynamic_fp16": _row(_half_linear, True, "In float32."),
+    "quantized::linear_dynamic": row(_dynamic_linear, None, note=_DYNAMIC),
+    "quantized::linear_relu_dynamic": row(_dynamic_linear, "relu", note=_DYNAMIC),
+    "quantized::linear_dynamic_fp16": row(_half_linear, False, note="In float32."),
+    "quantized::linear_relu_dynamic_fp16": row(_half_linear, True, note="In float32."),
     "quantized::embedding_byte": Operator(_embedding, OUT_OF_RANGE, {"pruned_weights": (False,)}),
 }

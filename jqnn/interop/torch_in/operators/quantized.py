@@ -1,8 +1,7 @@
 """The operators without packed weights that compute on quantized tensors."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators import floats
+from jqnn.interop.torch_in.operators.layers import RELU_FORMS, row
 from jqnn.interop.torch_in.steps import GENERAL, Call
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Named
@@ -148,11 +148,6 @@ def _parameter(_: Call, q: QTensor) -> tuple[()]:
     return ()
 
 
-def _row(function: Callable[..., Any], *settings: Any, note: str = "") -> Operator:
-    return Operator(functools.partial(function, *settings), note)
-
-
-_RELU_FORMS = {"": None, "_relu": "relu"}
 _NOTES = {
     "add": "Can be one step off where PyTorch uses its scalar loop, as for two memory formats.",
     **dict.fromkeys(
@@ -165,12 +160,12 @@ _RELU6 = Operator(lambda call, q, *_: _clamp(call, q, 0.0, 6.0), _CLAMP.note)
 OPERATORS = {
     "aten::quantize_per_tensor": Operator(_quantize),
     **{
-        f"quantized::{op}{kind}{form}": _row(
+        f"quantized::{op}{kind}{form}": row(
             _combine, op, activation, note=_NOTES.get(op + kind, "")
         )
         for op in ("add", "mul")
         for kind in ("", "_scalar")
-        for form, activation in _RELU_FORMS.items()
+        for form, activation in RELU_FORMS.items()
     },
     "quantized::cat": Operator(_cat),
     "quantized::matmul": Operator(
@@ -194,9 +189,9 @@ OPERATORS = {
         lambda call, q, axis, *_: call.ops.softmax(q, axis, call.out), _ONE_STEP
     ),
     **{
-        f"quantized::batch_norm{rank}{form}": _row(_batch_norm, bool(form))
+        f"quantized::batch_norm{rank}{form}": row(_batch_norm, bool(form))
         for rank in ("", "1d", "2d", "3d")
-        for form in _RELU_FORMS
+        for form in RELU_FORMS
     },
     "quantized::layer_norm": _in_float("aten::layer_norm"),
     "quantized::group_norm": _in_float("aten::group_norm"),
