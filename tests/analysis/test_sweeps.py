@@ -8,7 +8,7 @@ import pytest
 
 import jqnn
 from jqnn.analysis import scoring, search
-from jqnn.spec.rules import layer_specs, with_layers
+from jqnn.spec.rules import Roles, layer_specs, with_layers
 from tests import models
 from tests.models import normal, weight
 
@@ -61,9 +61,8 @@ def test_64_settings_compile_once_and_each_equals_that_setting_alone():
         assert result.packed_nbytes[at] == qmodel.packed_nbytes
         assert result.sqnr_db[at] == pytest.approx(jqnn.compare(expected, found).sqnr_db, abs=1e-4)
         assert result.agreement[at] == np.mean(np.argmax(expected, 1) == np.argmax(found, 1))
-        assert layer_specs(result.recipes[at], PARAMS) == layer_specs(
-            jqnn.Recipe.from_dict(recipe), PARAMS
-        )
+        swept, written = result.recipes[at], jqnn.Recipe.from_dict(recipe)
+        assert layer_specs(swept, Roles(list(PARAMS))) == layer_specs(written, Roles(list(PARAMS)))
     assert len(repr(result).splitlines()) == 65
 
 
@@ -138,7 +137,7 @@ def test_the_knapsack_finds_what_trying_every_choice_finds(rng):
 def test_a_rule_for_one_layer_spares_the_layers_within_it():
     names = ["block/inner", "block", "w[0]", "w0"]
     changes = {name: {"weights": {"bits": 3}} for name in ("block", "w[0]")}
-    settings = layer_specs(with_layers(jqnn.Recipe(), names, changes), names)
+    settings = layer_specs(with_layers(jqnn.Recipe(), Roles(names), changes), Roles(names))
     assert [settings[name].weights.bits for name in names] == [8, 3, 3, 8]
 
 
@@ -148,7 +147,7 @@ def test_a_rule_for_one_layer_spares_the_layers_within_it():
         ({"over": ["weights.bits"]}, TypeError, "over must be a dict"),
         ({"over": {"weights.bits": 4}}, ValueError, "must be a list of values, got 4"),
         ({"over": {"weights.bit": [4]}}, ValueError, r"over\['weights.bit'\].*Did you mean 'bits'"),
-        ({"over": {"weights.bits": [4, 9]}}, ValueError, "bits must be from 2 to 8, got 9"),
+        ({"over": {"weights.bits": [4, 17]}}, ValueError, "bits must be from 2 to 16, got 17"),
         ({"over": {"fait:weights.bits": [4]}}, ValueError, "fits no layer. Did you mean 'faint'"),
         ({"over": {"weights.bits": [4]}, "chunk_size": 0}, ValueError, "chunk_size must be at"),
         ({"over": {"weights.bits": [4]}, "evaluation": []}, ValueError, "no batches to evaluate"),

@@ -65,7 +65,7 @@ def to_onnx(
     ]
     nbytes = sum(f.stat().st_size for f in nodes.save(file, sides[0], sides[1], external_data))
     _warn_of_differences(program, walk, exact)
-    floats = tuple(walk.float_ops), tuple(walk.float_layers)
+    floats = tuple(walk.float_ops.values()), tuple(walk.float_layers)
     return OnnxExport(Path(path), nbytes, inputs, outputs, *floats)
 
 
@@ -106,7 +106,7 @@ def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
         if node.op in layers.RULES or node in on_integers
     ]
     if lost:
-        reasons = {step.reason: None for step in walk.float_ops if step.name in lost}
+        reasons = {step.reason: None for step in walk.float_ops.values() if step.name in lost}
         warn(
             f"ONNX Runtime will run these integer layers in float: {', '.join(lost)}. "
             f"Reasons: {'; '.join(reasons)}"

@@ -84,7 +84,7 @@ class Walk:
             OPERATORS, nodes, program.signature, inputs, weight_dtype, exact, self._traced
         )
         self._known_rows: dict[int, Rows] = {}
-        self.float_ops: dict[FloatStep, None] = {}
+        self.float_ops: dict[Any, FloatStep] = {}  # once, however many steps a scan has
         self.float_layers: dict[str, Node] = {}
 
     def run(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -168,13 +168,8 @@ class Walk:
         """Every branch runs, and the index picks among their results."""
         w, index = self._writer, self._value(node.input, known)
         given = [known[v] if v in known else self._constants[v] for v in node.operands[1:]]
-        first, *others = (self._body(branch, given, where) for branch in node.options["branches"])
-        for place, results in enumerate(others, 1):
-            first = [
-                w("select", w("ge", index, place), *pair)
-                for pair in zip(first, results, strict=True)
-            ]
-        return first
+        results = [self._body(branch, given, where) for branch in node.options["branches"]]
+        return [w("select", index, *cases) for cases in zip(*results, strict=True)]
 
     def _write(self, node: Node, known: dict[int, Any]) -> None:
         if self._is_constant(node):
@@ -261,7 +256,8 @@ class Walk:
         if node.why_float or node.op in contractions.RULES:
             reasons[""] = ": ".join(filter(None, ("float in jqnn too", node.why_float)))
         op = "elementwise" if node.op in ("map", "q.map", "q.fused") else node.base
-        self.float_ops |= {FloatStep(where, part or op, why): None for part, why in reasons.items()}
+        for part, why in reasons.items():
+            self.float_ops[node.outputs, part] = FloatStep(where, part or op, why)
         if "" in reasons and (node.layer or node.op in layers.RULES):
             self.float_layers[where] = node
 

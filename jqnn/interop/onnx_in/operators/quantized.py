@@ -10,8 +10,9 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop import integer
-from jqnn.interop.integer import IntegerOps, channels_first, same_rank
+from jqnn.interop import arrays
+from jqnn.interop.arrays import channels_first, same_rank
+from jqnn.interop.integer import IntegerOps
 from jqnn.interop.onnx_in.operators.conversions import dynamic_quantize, output_of, tensor_of
 from jqnn.interop.onnx_in.operators.layers import (
     PADDING,
@@ -121,7 +122,7 @@ def _dynamic_matmul(
     return matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _gemm(*inputs: Value, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
+def _gemm(*inputs: Value, transA: int = 0, transB: int = 0) -> Array:
     a, b = (
         tensor_of(swapped(inputs[0], transA), *inputs[1:3]),
         tensor_of(swapped(inputs[3], transB), *inputs[4:6]),
@@ -144,7 +145,6 @@ def _matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,
 ) -> Array:
     """Weights in blocks, each row packed lowest bits first. The product is in floats."""
     if groups is not None or (zeros is not None and zeros.dtype != np.uint8):
@@ -205,7 +205,7 @@ def _average_pool(
     **window: Unpack[Window],
 ) -> Array:
     x, out = _unary(inputs)
-    x = x if channels_last else integer.channels_last(x)
+    x = x if channels_last else arrays.channels_last(x)
     x, pooling, overhang = pooling_of(x, ceil_mode, window)
     y = _OPS.avg_pool(x, pooling, bool(count_include_pad), out, overhang=overhang).values
     return y if channels_last else channels_first(y)
@@ -237,7 +237,10 @@ _MICROSOFT = {
     "MatMulIntegerToFloat": Operator(matmul_to_float),
     "DynamicQuantizeMatMul": Operator(_dynamic_matmul),
     "MatMulNBits": Operator(
-        _matmul_n_bits, "multiplies in float, at any `accuracy_level`", {"bits": (2, 4, 8)}
+        _matmul_n_bits,
+        "multiplies in float, at any `accuracy_level`",
+        {"bits": (2, 4, 8)},
+        ignored=("accuracy_level",),
     ),
 }
 OPERATORS = {

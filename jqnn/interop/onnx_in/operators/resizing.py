@@ -10,6 +10,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.interop.arrays import take
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import Value, along, listed, traced
 from jqnn.interop.operators import Operator
@@ -73,9 +74,6 @@ def _resize(
     exclude_outside: int = 0,
     axes: Any = None,
     scales: Any = None,
-    antialias: int = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    extrapolation_value: float = 0.0,
 ) -> Array:
     x, sizes, coordinates = traced(x), None, coordinate_transformation_mode
     if opset < 11:
@@ -101,7 +99,7 @@ def _resize(
         if (n := x.shape[axis]) == m and scale in (None, 1):
             continue
         xp, positions = _positions(n, m, scale, coordinates)
-        pick = functools.partial(_picked, x, axis)
+        pick = functools.partial(take, x, axis=axis)
         if mode == "nearest":
             rule = nearest_mode or ("floor" if (scale or 1) >= 1 else "ceil")
             x = pick(_NEAREST[rule](xp, positions))
@@ -118,10 +116,6 @@ def _resize(
     return x.astype(own)
 
 
-def _picked(x: Array, axis: int, positions: Any) -> Array:
-    return jnp.take(x, positions.astype(np.int32), axis, mode="clip")
-
-
 _RESIZE = Operator(
     _resize,
     "on integers, linear can be a step off and cubic is refused",
@@ -132,5 +126,6 @@ _RESIZE = Operator(
         "antialias": (0,),
         "keep_aspect_ratio_policy": ("stretch",),
     },
+    ignored=("extrapolation_value",),
 )
 OPERATORS = {"Resize": _RESIZE, "Upsample": _RESIZE}

@@ -13,7 +13,7 @@ from jax.core import max_dim
 from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.integer import transposed_weight
+from jqnn.interop.arrays import pixel_shuffle, transposed_weight
 from jqnn.interop.onnx_in.bounds import require_same_count
 from jqnn.interop.onnx_in.real_sizes import RealSize
 from jqnn.interop.onnx_in.values import (
@@ -91,13 +91,7 @@ def _concat(*parts: Value, axis: int) -> Value:
 
 
 def _split(
-    x: Value,
-    given: Value = None,
-    *,
-    outputs: int,
-    axis: int = 0,
-    split: Any = None,
-    num_outputs: int = 0,
+    x: Value, given: Value = None, *, outputs: int, axis: int = 0, split: Any = None
 ) -> list[Value]:
     if given is None and split is None:
         size = -(-x.shape[axis] // outputs)
@@ -111,9 +105,9 @@ def _split(
 
 def _stretched(x: Value, shape: Any) -> Value:
     """Only what could be a shape is made now. The rest would take room in the model."""
-    if is_known(x) and all(isinstance(size, int) for size in shape) and math.prod(shape) <= 64:
-        return np.broadcast_to(x, shape)
     if is_known(x) and all(isinstance(size, int) for size in shape):
+        if math.prod(shape) <= 64:
+            return np.broadcast_to(x, shape)
         limits.require_memory("its result", x.dtype.itemsize * math.prod(shape))
     return jnp.broadcast_to(traced(x), shape)
 
@@ -188,10 +182,9 @@ def _pad(
 
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Array:
     (n, c, h, w), b = x.shape, blocksize
-    if mode == "DCR":
-        blocks = traced(x).reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = traced(x).reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    if mode == "CRD":
+        return pixel_shuffle(traced(x), b)
+    blocks = traced(x).reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     return blocks.reshape(n, c // b**2, h * b, w * b)
 
 
@@ -230,7 +223,7 @@ OPERATORS = {
     "Unsqueeze": Operator(_unsqueeze),
     "Transpose": Operator(_transpose),
     "Concat": Operator(_concat),
-    "Split": Operator(_split),
+    "Split": Operator(_split, ignored=("num_outputs",)),
     "Expand": Operator(_expand),
     "Tile": Operator(_tile),
     "Pad": Operator(_pad, allowed={"mode": _PAD_MODES}),
