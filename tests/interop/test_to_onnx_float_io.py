@@ -175,8 +175,11 @@ def test_a_scanned_model(settings, tmp_path):
     )
     exported = Exported(qmodel, tmp_path)
     assert not exported.warnings
-    ((found, expected),) = exported.pairs(transformers.tokens(2, 5, seed=3))
-    assert jqnn.compare(expected, found).sqnr_db > 60
+    ((found, expected),) = exported.pairs(transformers.tokens(9, 5, seed=3))
+    each = [jqnn.compare(*pair).sqnr_db for pair in zip(expected, found, strict=True)]
+    # Where a float's last bit tips one code, that example's later layers round otherwise.
+    assert np.median(each) > 100
+    assert min(each) > 30
 
 
 def test_a_recurrent_layer_is_written_once_and_a_branch_is_picked(rng, tmp_path):

@@ -240,6 +240,8 @@ class Walk:
     def _inline(self, body: Graph, *inputs: Tensor) -> list[Tensor]:
         known = dict(zip(body.inputs, inputs, strict=True))
         for node in body.nodes:
+            if node.op not in OPERATORS:
+                raise NoOnnxForm(_Missing(node.options.get("primitive", node.op)))
             self._write(node, known)
         return [self._value(value, known) for value in body.outputs]
 
