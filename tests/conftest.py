@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -22,6 +24,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_FINISHED = itertools.count()
+
 
 def pytest_configure(config):
     # Most of the tests' time goes to compiling small programs. The environment carries these
@@ -38,6 +42,49 @@ def pytest_configure(config):
         cores = sorted(os.sched_getaffinity(0))
         worker = int(config.workerinput["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[worker % len(cores) :: config.workerinput["workercount"]])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Sorts the cases of each test that is marked `sampled` into the three tiers."""
+    for _, group in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        if marker := cases[0].get_closest_marker("sampled"):
+            in_ci = _spread(cases, marker.kwargs.get("ci", len(cases)))
+            quick = _spread(in_ci, marker.kwargs["quick"])
+            for case in (case for case in cases if case not in quick):
+                case.add_marker("thorough" if case in in_ci else "exhaustive")
+
+
+def _spread(cases, count):
+    return [cases[index * len(cases) // count] for index in range(count)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_skips((yield))
+
+
+def _without_skips(report):
+    """In CI, a test that lacks its data or its runtime fails."""
+    if report.skipped and os.environ.get("JQNN_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"in CI it must run: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Each compiled program takes memory maps, of which Linux gives a process about 65,000."""
+    yield
+    maps = Path("/proc/self/maps")
+    if next(_FINISHED) % 8 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

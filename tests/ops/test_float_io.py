@@ -382,5 +382,8 @@ def test_bad_operands_are_named(rng):
         ops.linear(np.ones((2, 8), np.int8), rows.T)
     with pytest.raises(ValueError, match="x must have the same parameters all along axis 1"):
         float_io.project(rows, rows)
-    with pytest.raises(TypeError, match="w must have codes of at most 8 bits, got int16"):
-        float_io.project(inputs(rng, (2, 8), "int8")[0], weight(rng, (3, 8), "int16")[0])
+    with pytest.raises(TypeError, match="w must have codes of at most 16 bits, got int32"):
+        float_io.project(
+            inputs(rng, (2, 8), "int8")[0],
+            jqnn.QTensor(np.ones((3, 8), "int32"), jqnn.QParams(1, dtype="int32")),
+        )

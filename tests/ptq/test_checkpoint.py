@@ -201,7 +201,7 @@ def test_a_failure_leaves_the_files_as_they_were(through, source, result, tmp_pa
     before = result.read_bytes()
     with pytest.raises(ValueError, match=r"cannot quantize tensor 'b'.*finite"):
         through({"a": w, "b": w * np.inf}, recipe())
-    with pytest.raises(ValueError, match="is a part of the source"):
+    with pytest.raises(ValueError, match="would overwrite the input"):
         jqnn.quantize_checkpoint(source, source)
     with pytest.raises(ValueError, match="it is quantized"):
         jqnn.quantize_checkpoint(result, source)
@@ -216,7 +216,7 @@ def test_the_destination_is_no_input_and_no_other_format(source, tmp_path):
     index, settings = tmp_path / "model.safetensors.index.json", tmp_path / "recipe"
     index.write_text(text := json.dumps({"weight_map": {"w": source.name}}))
     settings.write_text("rules: []")
-    with pytest.raises(ValueError, match="is a part of the source"):
+    with pytest.raises(ValueError, match="would overwrite the input"):
         jqnn.quantize_checkpoint(tmp_path, index)
     with pytest.raises(ValueError, match="would overwrite the input"):
         jqnn.quantize_checkpoint(source, settings, settings)

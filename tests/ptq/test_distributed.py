@@ -82,10 +82,10 @@ SHARDED = """
 import contextlib, jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 jax.config.update("jax_num_cpu_devices", 4)
-from jqnn.workflows import probe
+from jqnn.ptq.statistics import Collector
 from tests.ptq.peer import BATCHES, jqnn, outcome
 
-run, used = probe.Probe._run, []
+run, used = Collector._run, []
 def spy(*arguments):
     results = run(*arguments)
     used.extend(x.sharding.shard_shape(x.shape)[0] for x, _ in results[3].values())
@@ -98,7 +98,7 @@ def check(kind):
         assert jqnn.compare(expected, outcome(batches)[1]).sqnr_db > 50
 
 expected = outcome(BATCHES)[1]
-probe.Probe._run = spy
+Collector._run = spy
 check(AxisType.Auto)
 check(AxisType.Explicit)
 assert set(used) == {1}, used

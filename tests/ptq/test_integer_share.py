@@ -32,10 +32,13 @@ def test_experts_after_a_router():
         sizes = jnp.bincount(chosen, length=8).astype("int32")
         return lax.ragged_dot(x[jnp.argsort(chosen)], experts, sizes)
 
-    with pytest.warns(UserWarning, match="weights stay float in .*ragged"):
-        found = jqnn.quantize_model(model, [normal(0, 64, 16)]).summary()
+    def summary(recipe):
+        return jqnn.quantize_model(model, [normal(0, 64, 16)], recipe).summary()
+
+    assert summary("w8a8").integer_share == 1
+    found = summary({"rules": [{"match": ":last", "skip": True}]})
     assert found.integer_share == 8 / (8 + 512)
-    (op,) = (op for op in found.float_ops if op.op == "ragged_dot")
+    (op,) = (op for op in found.float_ops if op.op == "experts")
     assert op.multiply_adds == found.multiply_adds * 512 // 520
 
 

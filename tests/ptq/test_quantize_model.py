@@ -250,21 +250,30 @@ def test_the_summary_says_what_stayed_float():
     assert [(x.weight_dtype, x.nbytes) for x in summary.layers][1] == ("float32", 256)
     reasons = {(op.op, op.reason) for op in summary.float_ops}
     assert ("linear", "the recipe skips it") in reasons
-    assert ("dot", "neither operand is a constant weight") in reasons
+    assert (
+        "dot",
+        "neither operand is a weight, and the recipe does not ask for products",
+    ) in reasons
     assert "64.0% of 200 multiply-adds" in str(summary)
 
 
 def test_weights_never_stay_float_in_silence():
     def model(x):
-        return jnp.stack([x, 2 * x, 3 * x]) @ weight(0, 3, 16, 16)
+        return (x[:, :, None] * weight(0, 16, 16)).sum(1)
 
-    with pytest.warns(UserWarning, match="weights stay float.*not one weight matrix"):
+    with pytest.warns(UserWarning, match="weights stay float.*written as a sum"):
         qmodel = jqnn.quantize_model(model, [ROWS])
-    assert (qmodel.summary().multiply_adds, qmodel.summary().integer_share) == (3 * 256, 0)
+    assert (qmodel.summary().multiply_adds, qmodel.summary().integer_share) == (256, 0)
     with pytest.warns(UserWarning, match="nothing was quantized"):
         jqnn.quantize_model(jnp.sin, [ROWS])
-    with pytest.warns(UserWarning, match="could overflow int32"):
-        jqnn.quantize_model(lambda x: x @ jnp.ones((70_000, 1)), [normal(0, 2, 70_000)])
+
+
+def test_sums_that_could_pass_int32_are_still_exact():
+    x = np.ones((2, 70_000), "float32")
+    x[1, 0] = 0
+    qmodel = jqnn.quantize_model(lambda x: x @ jnp.ones((70_000, 1)), [x])
+    assert qmodel.summary().integer_share == 1
+    np.testing.assert_allclose(qmodel(x), [[70_000], [69_999]], rtol=1e-6)
 
 
 def test_a_shared_weight_is_one_copy():

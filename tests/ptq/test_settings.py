@@ -9,7 +9,7 @@ import pytest
 
 import jqnn
 from jqnn.spec.recipe import presets
-from jqnn.spec.rules import layer_specs, with_layers
+from jqnn.spec.rules import Roles, layer_specs, with_layers
 from tests.models import normal, weight
 
 X, IDS = normal(0, 64, 16), np.arange(64, dtype="int32") % 20
@@ -271,6 +271,6 @@ def test_sensitivity_has_rows_only_for_the_layers_that_read_the_setting():
     "weights", [{"dtype": "uint8", "bits": 4}, {"granularity": "block", "block_size": 8}]
 )
 def test_a_layer_gets_each_value_that_it_is_given(weights):
-    recipe = with_layers(jqnn.Recipe.load("w4"), ["a"], {"a": {"weights": weights}})
-    found = layer_specs(recipe, ["a"])["a"].weights
+    recipe = with_layers(jqnn.Recipe.load("w4"), Roles(["a"]), {"a": {"weights": weights}})
+    found = layer_specs(recipe, Roles(["a"]))["a"].weights
     assert {key: getattr(found, key) for key in weights} == weights
