@@ -50,13 +50,17 @@ def pytest_collection_modifyitems(items):
     for _, group in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
         cases = list(group)
         if marker := cases[0].get_closest_marker("sampled"):
-            in_ci = _spread(cases, marker.kwargs.get("ci", len(cases)))
-            quick = _spread(in_ci, marker.kwargs["quick"])
-            for case in (case for case in cases if case not in quick):
+            light = [case for case in cases if not case.get_closest_marker("thorough")]
+            quick = _spread(light, marker.kwargs.get("quick"))
+            others = [case for case in cases if case not in quick]
+            in_ci = _spread(others, marker.kwargs.get("thorough"))
+            for case in others:
+                case.own_markers[:] = (own for own in case.own_markers if own.name != "thorough")
                 case.add_marker("thorough" if case in in_ci else "exhaustive")
 
 
 def _spread(cases, count):
+    count = len(cases) if count is None else min(count, len(cases))
     return [cases[index * len(cases) // count] for index in range(count)]
 
 
@@ -72,7 +76,7 @@ def pytest_runtest_makereport():
 
 def _without_skips(report):
     """In CI, a test that lacks its data or its runtime fails."""
-    if report.skipped and os.environ.get("JQNN_NO_SKIPS"):
+    if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"in CI it must run: {report.longrepr[2]}"
     return report
 

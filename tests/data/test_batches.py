@@ -46,6 +46,7 @@ def test_mappings(kind, expected):
     np.testing.assert_array_equal(qmodel(kind(x=ROWS)), expected)
 
 
+@pytest.mark.oracles
 def test_pytorch_loaders(expected):
     torch = pytest.importorskip("torch")
     rows = torch.tensor(ROWS, dtype=torch.float64, requires_grad=True)

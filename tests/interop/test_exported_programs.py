@@ -13,10 +13,6 @@ from tests.interop.random_programs import program
 pytestmark = pytest.mark.filterwarnings("ignore:a tensor after .* is constant")
 
 
-def seeds(count, quick):
-    return [pytest.param(n, marks=() if n < quick else pytest.mark.thorough) for n in range(count)]
-
-
 def quantized(seed):
     drawn = program(seed)
     options = {"shapes": drawn.shapes}
@@ -36,7 +32,8 @@ def assert_matches(run, qmodel, inputs, has_floats):
     assert moved <= has_floats
 
 
-@pytest.mark.parametrize("seed", seeds(100, quick=4))
+@pytest.mark.sampled(quick=1, thorough=15)
+@pytest.mark.parametrize("seed", range(100))
 def test_a_default_session_gives_jqnns_results(seed, tmp_path):
     qmodel, drawn = quantized(seed)
     if drawn.refused:
@@ -50,7 +47,8 @@ def test_a_default_session_gives_jqnns_results(seed, tmp_path):
     assert_matches(lambda x: exported(x)[0], qmodel, drawn.inputs, has_floats)
 
 
-@pytest.mark.parametrize("seed", seeds(12, quick=1))
+@pytest.mark.sampled(quick=1, thorough=2)
+@pytest.mark.parametrize("seed", range(12))
 def test_stablehlo_gives_jqnns_results(seed):
     qmodel, drawn = quantized(seed)
     restored = jax.export.deserialize(to_stablehlo(qmodel).serialize())

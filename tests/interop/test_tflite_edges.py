@@ -34,6 +34,7 @@ def test_steps_before_a_quantizer_round_one_by_one(tmp_path):
         np.testing.assert_array_equal(codes, expected)
 
 
+@pytest.mark.oracles
 def test_float_steps_and_casts_are_the_runtimes(tmp_path):
     pytest.importorskip("ai_edge_litert")
     f = scaled_pixels()

@@ -42,6 +42,7 @@ def test_the_cases_hold_every_operator():
         *(pytest.param(c, marks=pytest.mark.thorough) for c in CASES if c not in QUICK + TWINS),
     ],
 )
+@pytest.mark.oracles
 def test_operators_match_the_runtime(litert, case, tmp_path):
     assert differences(pairs(drawn(case, BESIDE_TIES), tmp_path)) == {}
 
@@ -49,11 +50,13 @@ def test_operators_match_the_runtime(litert, case, tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize("case", ["dense-int8", "conversions-int8"])
 @pytest.mark.parametrize("seed", [0, 2], ids=["on ties", "any scales"])
+@pytest.mark.oracles
 def test_other_draws_match_the_runtime(litert, case, seed, tmp_path):
     assert differences(pairs(drawn(case, seed), tmp_path)) == {}
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.oracles
 def test_log_softmax_and_any_beta_give_the_runtimes_codes(litert, dtype, tmp_path):
     f, info = File(), np.iinfo(dtype)
     codes = np.random.default_rng(0).integers(info.min, info.max, (1, 4000, 9), dtype, True)
@@ -65,6 +68,7 @@ def test_log_softmax_and_any_beta_give_the_runtimes_codes(litert, dtype, tmp_pat
 
 
 @pytest.mark.thorough
+@pytest.mark.oracles
 def test_div_differs_only_where_the_quotient_rounds_to_zero(litert, tmp_path):
     f, codes = File(), np.arange(-128, 128, dtype=np.int8)
     a, b = f.input(codes[None, :, None], 0.03), constant(codes[codes != 0], 0.05)
@@ -75,6 +79,7 @@ def test_div_differs_only_where_the_quotient_rounds_to_zero(litert, tmp_path):
     np.testing.assert_array_equal(y[0], np.where(is_small, 0, expected[0]))
 
 
+@pytest.mark.oracles
 def test_the_runtime_says_why_it_cannot_run(litert, tmp_path):
     f = Draw("float32", 0)
     f.op("Unheard", [f.x(3)])

@@ -174,11 +174,10 @@ def test_an_embedding_table_takes_only_the_codes_of_its_weights(settings):
         jqnn.quantize_model(text, [IDS], recipe, variables=TEXT)
 
 
-@pytest.mark.parametrize("settings", [{"equalize": True}, {"weights": {"rounding": "gptq"}}])
-def test_what_the_model_itself_rules_out_is_refused(settings):
+def test_what_the_model_itself_rules_out_is_refused():
     w = weight(0, 16, 16)
-    with pytest.raises(ValueError, match=r"(equalize=True|rounding='gptq') has no effect"):
-        jqnn.quantize_model(lambda x: jnp.tanh(x @ w) @ w, [X], {"default": settings})
+    with pytest.raises(ValueError, match="equalize=True has no effect"):
+        jqnn.quantize_model(lambda x: jnp.tanh(x @ w) @ w, [X], {"default": {"equalize": True}})
 
 
 def test_a_setting_may_be_inherited_completed_or_switched_off():

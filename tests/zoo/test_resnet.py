@@ -12,17 +12,7 @@ def assert_only_int8_contractions(qmodel, layers):
     # One row does not pay for a matmul kernel, so at batch 1 the head is a loop instead.
     for batch, count in ((1, layers - 1), (16, layers)):
         x = jax.ShapeDtypeStruct((batch, 224, 224, 3), np.float32)
-        operands = contraction_operands(lambda model, x: model(x), qmodel, x)
-        assert operands == [("s8", "s8")] * count
-
-
-@pytest.mark.thorough
-def test_every_contraction_of_resnet18_takes_int8(rng):
-    model = zoo.ResNet(rngs=nnx.Rngs(0))
-    model.eval()
-    qmodel = jqnn.quantize_model(model, [rng.normal(size=(1, 224, 224, 3))])
-    assert qmodel.summary().float_ops == ()
-    assert_only_int8_contractions(qmodel, 21)
+        assert contraction_operands(qmodel, x) == [("s8", "s8")] * count
 
 
 @pytest.mark.thorough
@@ -37,6 +27,7 @@ def test_pretrained_resnet18_on_the_standard_split(shared_data, tmp_path):
     jqnn.save(jqnn.quantize_model(model, batches(labels[::8])), tmp_path / "r18.jqnn")
     assert (tmp_path / "r18.jqnn").stat().st_size <= 12.2e6
     qmodel, apply = jqnn.load(tmp_path / "r18.jqnn"), nnx.jit(lambda model, x: model(x))
+    assert qmodel.summary().float_ops == ()
     assert_only_int8_contractions(qmodel, 21)
 
     held_out = labels[labels % 8 != 0]
