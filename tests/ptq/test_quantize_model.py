@@ -259,7 +259,7 @@ def test_the_summary_says_what_stayed_float():
 
 def test_weights_never_stay_float_in_silence():
     def model(x):
-        return (x[:, :, None] * weight(0, 16, 16)).sum(1)
+        return (x[:, :, None] * weight(0, 1, 16, 16)).sum(1)
 
     with pytest.warns(UserWarning, match="weights stay float.*written as a sum"):
         qmodel = jqnn.quantize_model(model, [ROWS])
