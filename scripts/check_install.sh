@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs a wheel, and the last commit by its URL, each in a clean environment outside the checkout.
+# Installs a wheel, and then the last commit by its URL, in a clean environment outside the checkout.
 # The argument is the Python to use.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -11,10 +11,8 @@ cd "$scratch"
 unset PYTHONPATH
 
 check() {
-    "$python" -m venv "$1"
-    "$1/bin/python" -m pip install --quiet --no-compile "$2"
-    "$1/bin/jqnn" demo --recipe "$3"
-    "$1/bin/python" - "$root"/configs/*.yaml <<'PYTHON'
+    env/bin/python -m pip install --quiet --no-compile "$1"
+    env/bin/python - "$root"/configs/*.yaml <<'PYTHON'
 import sys
 from pathlib import Path
 
@@ -28,6 +26,8 @@ PYTHON
 }
 
 "$python" -m pip wheel --quiet --no-deps --wheel-dir dist "$root"
-check from-wheel dist/jqnn-*.whl w8a8 &
-check from-git "git+file://$root" w4a8-dynamic
-wait $!
+"$python" -m venv env
+check dist/jqnn-*.whl
+env/bin/python -m pip uninstall --quiet --yes jqnn
+check "git+file://$root"
+env/bin/jqnn demo --recipe w4a8-dynamic

@@ -23,7 +23,10 @@ BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 OLDEST = (3, 11)
 TASKS = {
     "demo": ("", [["jqnn", "demo"]]),
-    "test": ("[test]", [["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4"]]),
+    "test": (
+        "[test]",
+        [["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]],
+    ),
     "lint": (
         "[lint]",
         [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],

@@ -115,6 +115,7 @@ def test_onnx_functions_that_stand_for_billions_of_nodes(tmp_path):
         jqnn.interop.from_onnx(tmp_path / "m")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the cap")
 def test_constants_and_files_larger_than_the_memory(tmp_path, saved):
     files, count = [saved], 5 * 10**9
@@ -138,6 +139,7 @@ def test_constants_and_files_larger_than_the_memory(tmp_path, saved):
     assert lines.count("of memory that this process may use") == len(files), lines
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the cap")
 def test_a_transposed_convolution_with_a_huge_stride(tmp_path):
     def spread(model):

@@ -23,6 +23,7 @@ EXTRAS = {"onnx", "onnxruntime", "tflite", "ai_edge_litert", "torch", "matplotli
 SLOW_TO_IMPORT = {"flax", "optax", "sklearn", "huggingface_hub", "tokenizers", "typer"}
 
 
+@pytest.mark.thorough
 def test_importing_starts_no_back_end_and_loads_no_extra():
     program = "import jqnn, sys; print(*sys.modules); from jqnn import nnx, linen, zoo, cli"
     # Starting a back end that does not exist would fail.
@@ -32,6 +33,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
     assert not (EXTRAS | SLOW_TO_IMPORT) & set(loaded.split())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "preset",
     [
@@ -49,6 +51,7 @@ def test_debug_nans_finds_nothing(preset, tmp_path):
     np.testing.assert_array_equal(found, qmodel(rows))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("preset", ["w8a8", "w8a8-accurate", "w8a8-dynamic"])
 def test_debug_nans_passes_over_a_nan_that_only_marks_bad_input(preset, tmp_path):
     def model(x):
@@ -64,6 +67,7 @@ def test_debug_nans_passes_over_a_nan_that_only_marks_bad_input(preset, tmp_path
             qmodel(ROWS + 200)
 
 
+@pytest.mark.sampled(quick=5)
 @pytest.mark.parametrize("dtype", ["int8", "uint4", "nf4", "fp8", "mxfp4"])
 @pytest.mark.parametrize("scale", [0, 1])
 def test_debug_nans_finds_nothing_in_conversions(dtype, scale):
@@ -76,6 +80,7 @@ def test_debug_nans_finds_nothing_in_conversions(dtype, scale):
     assert slope.max() == 1
 
 
+@pytest.mark.thorough
 def test_threads_get_what_one_would(tmp_path):
     def job(index):
         qmodel = jqnn.quantize_model(models.mlp, [ROWS * (index + 1)], ("w8a8", "w4")[index % 2])
@@ -103,6 +108,7 @@ def writers(tmp_path_factory):
     }
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("name", ["save", "checkpoint", "recipe", "report", "onnx", "stablehlo"])
 def test_a_full_disk_or_ctrl_c_leaves_the_old_file_alone(writers, name, tmp_path, monkeypatch):
     (file := tmp_path / "out").write_text("old")

@@ -115,6 +115,7 @@ def test_every_figure_against_numpy(qmodel, result):
     assert alone == sorted(alone)
 
 
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize(
     ("name", "part", "activation"),
     [
@@ -140,6 +141,7 @@ def assert_same(a, b):
         assert dataclasses.asdict(x) == pytest.approx(dataclasses.asdict(y), abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_saved_model_streams_in_pieces_of_one_size(qmodel, result, tmp_path, monkeypatch):
     monkeypatch.setattr(report_meter, "_MOST_INPUT_BYTES", ROWS[:8].nbytes)
     measure, sizes, given = report_meter.Meter._measure, [], []
@@ -162,6 +164,7 @@ def test_a_saved_model_streams_in_pieces_of_one_size(qmodel, result, tmp_path, m
     assert sizes == [8]
 
 
+@pytest.mark.thorough
 def test_a_skipped_layer_adds_nothing_of_its_own():
     found = jqnn.report(net, quantized({"match": "b", "skip": True}), [ROWS], variables=PARAMS)
     last = found.layers[-1]
@@ -198,7 +201,7 @@ CASES = {
 }
 
 
-@thorough
+@pytest.mark.sampled(quick=0, thorough=3)
 @pytest.mark.parametrize("case", CASES)
 def test_any_model(case):
     model, variables, batch, recipe = CASES[case]()

@@ -38,6 +38,7 @@ def figure(exact, found):
     return measured(([exact], [found])).sqnr_db
 
 
+@pytest.mark.thorough
 def test_a_masked_output_gives_the_figure_of_the_real_ones():
     def model(x):
         return mlp(x) + np.float32([[0, 0, 0, -1e9]])
@@ -55,6 +56,7 @@ def test_a_masked_output_gives_the_figure_of_the_real_ones():
     assert command.sqnr_db == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.thorough
 def test_sensitivity_and_search_see_the_scores_beside_the_boxes():
     weights = {"boxes": 300 * normal(5, 16, 16), "scores": normal(6, 16, 16) / 4}
 
@@ -79,6 +81,7 @@ PLACES = {
 }
 
 
+@pytest.mark.sampled(quick=16)
 @pytest.mark.parametrize("places", PLACES)
 @pytest.mark.parametrize("level", [-100, -1e4, -1e9, -1e30, np.finfo("f").min, -np.inf, 1e9])
 def test_masks_are_left_out(places, level):
@@ -141,6 +144,7 @@ def test_large_offsets_are_no_signal(offset):
     assert singly.sqnr_db == pytest.approx(figure(exact, found), abs=0.01)
 
 
+@pytest.mark.thorough
 def test_offsets_under_a_mask_and_in_one_example():
     masked = PLACES["by example"]
     exact, found = (np.where(masked, -1e9, y + OFFSETS["rows"]) for y in (EXACT, FOUND))
@@ -154,6 +158,7 @@ def test_an_error_in_the_offset_is_noise():
     assert figure(EXACT + 1000, EXACT + 1001) == pytest.approx(0, abs=0.5)
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("layout", ["outputs", "columns", "channels first"])
 @pytest.mark.parametrize("damaged", ["boxes", "scores"])
 def test_boxes_and_scores_are_measured_apart(layout, damaged):
@@ -174,6 +179,7 @@ def _softmax(y):
     return np.asarray(jax.nn.softmax(y * 2 + np.arange(12, dtype="f")[None] % 4 * -2))
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     "shaped",
     [
@@ -198,6 +204,7 @@ def test_ordinary_outputs_get_the_plain_figure(shaped):
     assert figure(exact, found) == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.thorough
 def test_lengths_may_vary():
     found = measured(([EXACT[:, :5]], [FOUND[:, :5]]), ([EXACT[:, 5:]], [FOUND[:, 5:]]))
     assert found.sqnr_db == pytest.approx(db(EXACT, FOUND), abs=0.01)

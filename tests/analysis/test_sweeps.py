@@ -29,6 +29,7 @@ def score(recipe):
     return jqnn.compare(net(PARAMS, ROWS), alone(recipe)(ROWS)).sqnr_db
 
 
+@pytest.mark.thorough
 def test_64_settings_compile_once_and_each_equals_that_setting_alone():
     traces = []
 
@@ -117,6 +118,7 @@ def test_sensitivity_puts_the_layer_that_hardly_matters_last():
     assert result.sqnr_db[2, 0] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_searched_recipe_beats_the_uniform_one_of_equal_size(tmp_path):
     uniform = {"default": {"weights": {"bits": 4}}}
     size = alone(uniform).packed_nbytes
@@ -141,6 +143,7 @@ def test_a_rule_for_one_layer_spares_the_layers_within_it():
     assert [settings[name].weights.bits for name in names] == [8, 3, 3, 8]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -168,6 +171,7 @@ def test_a_budget_that_nothing_fits_is_refused():
         jqnn.search_recipe(net, [ROWS], max_bytes=100, bits=[2], variables=PARAMS)
 
 
+@pytest.mark.thorough
 def test_models_stack_as_an_ensemble():
     qmodels = [
         alone({"default": {"weights": {"bits": bits}}}, params=jax.tree.map(change, PARAMS))
@@ -196,6 +200,7 @@ def test_convolutional_models_stack_and_sweep():
     np.testing.assert_array_equal(result.metric[0], jax.vmap(lambda q: q(x))(jqnn.stack(qmodels)))
 
 
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("with_scores", [True, False])
 def test_a_sweep_and_a_report_measure_outputs_alike(with_scores):
     x, w = normal(0, 64, 8), normal(1, 8, 6)

@@ -53,6 +53,7 @@ def error(fitted, x, *more, w=W):
     return np.square(outputs(fitted, x, *more) - x @ w).mean()
 
 
+@pytest.mark.thorough
 def test_the_codes_are_those_of_textbook_gptq_with_blocks_of_scales():
     """Optimal brain surgeon with an explicit inverse. The last block is short."""
     x = correlated(0, 512, 80)
@@ -175,7 +176,7 @@ def test_small_rows_are_not_given_up_for_large_ones():
     assert (relative < 0.05 * np.linalg.norm(x @ W, axis=1)).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("groups", [1, 2, 12])
 def test_convolutions_are_rescaled_and_compensated(groups):
     w = weight(1, 3, 2, 12 // groups, 24)
@@ -231,6 +232,7 @@ def test_every_kind_of_convolution_ends_nearer_than_with_nearest(shape, window, 
     assert np.square(errors(fitted, unseen)).mean() < 0.7 * plain.var(0).mean()
 
 
+@pytest.mark.thorough
 def test_a_deep_layer_in_blocks_undoes_the_error_in_its_input(monkeypatch):
     monkeypatch.setattr(gptq, "MOST_DEPTH", 64)
     x, w = normal(0, 2, 25_000, 150), weight(1, 150, 4)
@@ -239,6 +241,7 @@ def test_a_deep_layer_in_blocks_undoes_the_error_in_its_input(monkeypatch):
     assert jqnn.compare(x @ w, outputs(fitted, 0.8 * x + 0.1)).sqnr_db > 35
 
 
+@pytest.mark.thorough
 def test_rows_that_come_in_another_order_are_not_taken_for_errors():
     x = normal(0, 20_000, 80)
     fitted = fitted_to([Sample(x, exact=x[::-1])], W, INT8, rounding="gptq")

@@ -61,6 +61,7 @@ def test_mse_is_as_good_as_trying_every_range(bits, least, symmetric):
     assert squared_error(x, *found, bits, symmetric) <= 1.02 * best
 
 
+@pytest.mark.sampled(quick=1)
 @each_observer
 def test_streams_merge_and_run_under_scan_and_vmap(observer):
     expected = observed(observer, BATCHES)
@@ -91,6 +92,7 @@ def test_zeros_give_a_usable_scale(observer):
     assert observer.finish(state_after(observer, [[0, 0, 0]])).qparams().scale == 1
 
 
+@pytest.mark.thorough
 def test_settings_can_be_traced_and_are_checked_when_they_are_not():
     state = state_after(MSE(), BATCHES)
     highs = jax.vmap(lambda bits: MSE(bits).finish(state).high)(jnp.array([2, 4]))

@@ -33,6 +33,7 @@ def test_quantize_inspect_and_run(command):
     assert "does not say how pictures" in command("run m.jqnn --data pictures")[2]
 
 
+@pytest.mark.thorough
 def test_pictures_are_prepared_alike_for_quantizing_and_running(command, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from jqnn.zoo import Preprocessing\n"
@@ -50,6 +51,7 @@ def test_pictures_are_prepared_alike_for_quantizing_and_running(command, tmp_pat
     assert command("run m.jqnn --data pictures")[1].count(".png") == 18
 
 
+@pytest.mark.thorough
 def test_run_finds_the_axis_of_examples(command):
     rows = normal(0, 7, 16)
     np.save("x.npy", rows)
@@ -69,6 +71,7 @@ def test_run_does_not_fill_a_batch_whose_examples_affect_each_other(command):
     np.testing.assert_array_equal(np.load("y.npy")[4:], qmodel(rows[4:]))
 
 
+@pytest.mark.thorough
 def test_batches_have_the_size_asked_for_and_none_ends_alone(command, tmp_path):
     np.save("x.npy", normal(0, 33, 16))
     (tmp_path / "mine.py").write_text(
@@ -83,6 +86,7 @@ def test_batches_have_the_size_asked_for_and_none_ends_alone(command, tmp_path):
     assert json.loads(out)["batch_size"] == 12
 
 
+@pytest.mark.thorough
 def test_report_of_a_recipe_and_of_its_file(command, tmp_path):
     np.save("x.npy", normal(0, 40, 16))
     (tmp_path / "mine.py").write_text("from tests.models import mlp\nmake = lambda: mlp\n")
@@ -144,6 +148,7 @@ def with_value(value):
     return pictures
 
 
+@pytest.mark.sampled(quick=7)
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
@@ -186,6 +191,7 @@ def test_bad_models_give_one_message(command, model, message):
     assert message in err.splitlines()[-1]
 
 
+@pytest.mark.thorough
 def test_constant_data_warns(command):
     np.save("x.npy", np.zeros_like(PICTURES))
     status, _, err = command("quantize tests.models:nnx_net --data x.npy")
@@ -193,6 +199,7 @@ def test_constant_data_warns(command):
     assert "warning: input 0 is constant (0)" in err
 
 
+@pytest.mark.thorough
 def test_a_real_process_shows_no_traceback():
     done = subprocess.run(
         [sys.executable, "-m", "jqnn", "inspect", "gone"], capture_output=True, text=True
@@ -200,6 +207,7 @@ def test_a_real_process_shows_no_traceback():
     assert (done.returncode, done.stderr) == (1, "error: the model file 'gone' does not exist\n")
 
 
+@pytest.mark.thorough
 def test_demo(command):
     status, out, _ = command("demo --json")
     report = json.loads(out)

@@ -15,6 +15,7 @@ def pictures():
     return np.stack([Image.open(file) for file in sorted(Path("pictures").iterdir())])
 
 
+@pytest.mark.thorough
 def test_a_float_onnx_file_is_quantized_exported_and_verified(command):
     cnn("float.onnx", ("n", 3, 8, 8))
     status, out, _ = command(

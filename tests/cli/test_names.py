@@ -41,6 +41,7 @@ def outputs(command, line):
     return np.load("y.npy")
 
 
+@pytest.mark.thorough
 def test_a_saved_model_matches_arrays_by_name(command):
     model = factory("towers")
     assert command(f"quantize {model} --data ordered.npz --out m.jqnn")[0] == 0
@@ -77,6 +78,7 @@ def test_a_factorys_parameters_name_its_arrays(command, model):
     assert jqnn.compare(towers(USER, ITEM + 20), jqnn.load("m.jqnn")(USER, ITEM + 20)).sqnr_db > 20
 
 
+@pytest.mark.thorough
 def test_the_keys_of_a_dict_name_its_arrays(command):
     batch = {"user": USER, "item": ITEM}
     qmodel = jqnn.quantize_model(lambda x: towers(x["user"], x["item"]), [batch])

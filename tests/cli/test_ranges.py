@@ -35,6 +35,7 @@ def notices(command, line):
     return found
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "recipe", "is_later"),
     [
@@ -73,6 +74,7 @@ def test_the_share_and_the_range(command):
     assert notices(command, "run m.jqnn --data x.npy") == []
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     ("model", "recipe"),
     [(lambda x: mlp(jax.nn.relu(x)), "w8a8"), (mlp, "w8a8-dynamic")],

@@ -92,6 +92,7 @@ def test_nor_what_a_factory_or_the_hub_may_read(command, model, out):
     assert contents() == before
 
 
+@pytest.mark.thorough
 def test_earlier_results_are_replaced(command):
     jqnn.save(jqnn.quantize_model(mlp, [2 * ROWS]), "earlier")
     before = Path("earlier").read_bytes()
@@ -119,6 +120,7 @@ def test_the_suffix_names_the_format(command):
     np.testing.assert_array_equal(np.load("y.NPZ")["output"], expected)
 
 
+@pytest.mark.thorough
 def test_an_onnx_file_remembers_how_pictures_are_prepared(command):
     assert command("quantize f.onnx --data pictures --mean 0.5 --std 0.2 --out m.ONNX")[0] == 0
     assert command("run m.ONNX --data pictures --out own.npy")[0] == 0

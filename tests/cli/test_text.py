@@ -53,6 +53,7 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
         assert (status, message in err) == (1, True), err
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     ("line", "message"),
     [

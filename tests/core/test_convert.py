@@ -71,6 +71,7 @@ def test_an_all_zero_channel_has_a_usable_scale(symmetric):
     assert jqnn.fake_quantize(x, qparams)[0].tolist() == [0, 0]
 
 
+@pytest.mark.sampled(quick=7)
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_chosen_parameters_cover_the_data_tightly(rng, both_widths, dtype, symmetric):

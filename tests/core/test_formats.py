@@ -49,6 +49,7 @@ def test_nan_stays_where_there_is_a_code_for_it(dtype, kept):
     np.testing.assert_array_equal(jqnn.fake_quantize([np.nan], QParams(1.0, dtype=dtype)), [kept])
 
 
+@pytest.mark.thorough
 def test_nf4_is_the_quantiles_of_qlora():
     table = np.asarray(jqnn.dequantize(QTensor(np.arange(16), QParams(1.0, dtype="nf4"))))
     edge = (1 - 1 / 30 + 1 - 1 / 32) / 2
@@ -139,6 +140,7 @@ def test_traced_codes_saturate():
     assert q.values.tolist() == [-8, 3, 7]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["nf4", pytest.param("mxfp4", marks=slow)])
 def test_stacks_of_scalars_and_vectors(dtype, rng):
     q = blocked(rng, dtype)
@@ -194,6 +196,7 @@ def test_stochastic_rounding_is_right_on_average(dtype, x, pair):
     assert abs(np.mean(y) - x) < 0.02 * np.ptp(pair)
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("dtype", ["uint2", "nf4", "e5m2", "mxfp4", "mxfp8"])
 def test_a_file_holds_the_bytes_of_memory(dtype, rng):
     q = blocked(rng, dtype)

@@ -76,6 +76,7 @@ def test_a_scale_gets_its_gradient_from_codes_that_bfloat16_cannot_hold():
     assert jax.jit(jax.grad(fake))(f32(0.3)) == pytest.approx(333 - 100 / 0.3, abs=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["int8", pytest.param("int32", marks=pytest.mark.thorough)])
 def test_stochastic_rounding_is_unbiased(dtype):
     count, steps = 40_000, f32([-100.75, -0.5, 0.02, 0.3, 7, 120.9])

@@ -75,6 +75,7 @@ def test_new_parameters_do_not_recompile():
     assert (results, len(traces)) == ([9.0, 6.0], 1)
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("settings", [{}, {"axis": 0}, {"axis": -1}, {"axis": 0, "block_size": 2}])
 def test_a_stack_of_tensors_is_a_tensor(rng, settings):
     def quantized(x):

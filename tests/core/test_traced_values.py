@@ -26,6 +26,7 @@ def assert_only_the_valid_count(make, valid, others):
             make(value)
 
 
+@pytest.mark.sampled(quick=5)
 @pytest.mark.parametrize("chosen", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "valid", "others"),
@@ -73,6 +74,7 @@ def test_data_that_is_not_finite_spoils_its_own_row(dtype, value):
     assert np.isnan(qparams.scale).tolist() == [[False], [True]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("observer", "values"),
     [(MSE, [4, 1, 17]), (Percentile, [99, 0.99, 101]), (MovingAverage, [0.5, -0.5, 2])],

@@ -23,6 +23,7 @@ def expected():
     return jqnn.quantize_model(models.mlp, [ROWS], RECIPE)(ROWS)
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize(
     "batches",
     [

@@ -45,6 +45,7 @@ def test_a_new_process_gives_identical_outputs_without_the_models_code(tmp_path)
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
 
 
+@pytest.mark.sampled(quick=1)
 def test_a_loaded_model_is_the_same_pytree(both_widths, qmodel, saved):
     loaded = jqnn.load(saved)
     assert jax.tree.structure(loaded) == jax.tree.structure(qmodel)

@@ -34,6 +34,7 @@ def test_doubling_a_scale_doubles_the_product(mode, tmp_path):
         np.testing.assert_array_equal(each, 2 * before)
 
 
+@pytest.mark.thorough
 def test_any_change_gives_what_its_saved_copy_gives(tmp_path):
     qmodel = jqnn.quantize_model(model, [X], variables=PARAMS)
     names = {(a.key, b.key) for (a, b, *_), _ in jax.tree.leaves_with_path(qmodel)}

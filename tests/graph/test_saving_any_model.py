@@ -42,6 +42,7 @@ def assert_steps_survive(step, tmp_path, *extra):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_attention(dtype, tmp_path):
     model = nnx.MultiHeadAttention(2, 16, dtype=dtype, decode=False, rngs=nnx.Rngs(0))
@@ -85,6 +86,7 @@ SLOWER = {
 }
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     "name", [*STEPS, *(pytest.param(name, marks=pytest.mark.thorough) for name in SLOWER)]
 )
@@ -95,6 +97,7 @@ def test_float_steps(name, tmp_path):
 FORMULAS = ("sinpi", "cospi", "tanpi", "asinpi", "acospi", "atanpi", "exp2m1", "log2p1")
 
 
+@pytest.mark.thorough
 def test_primitives_of_this_jax_alone(tmp_path):
     def step(x):
         found = [getattr(lax, name)(jnp.tanh(x) / 3) for name in FORMULAS if hasattr(lax, name)]
@@ -108,6 +111,7 @@ def sample(x, key):
     return random.categorical(first, x), x + random.normal(second, x.shape), second
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("key", [KEY, random.PRNGKey(7), random.key(7, impl="rbg")], ids=str)
 def test_sampling_with_a_key(key, tmp_path):
     assert_steps_survive(sample, tmp_path, key)

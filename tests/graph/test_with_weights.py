@@ -24,6 +24,7 @@ def quantized(preset, params=PARAMS):
     return jqnn.quantize_model(net, [PICTURES], recipe, variables=params)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("preset", "names"), [("w8a8", ["fc"]), ("w4", ["conv", "fc"])])
 def test_it_is_the_model_that_those_weights_would_give(preset, names):
     others = PARAMS | {name: 2 * PARAMS[name][::-1] for name in names}
@@ -34,6 +35,7 @@ def test_it_is_the_model_that_those_weights_would_give(preset, names):
     np.testing.assert_array_equal(qmodel(PICTURES), before)
 
 
+@pytest.mark.thorough
 def test_widths_under_vmap():
     qmodel = quantized("w8a8")
 
@@ -47,6 +49,7 @@ def test_widths_under_vmap():
     assert 10 < jqnn.compare(wide, narrow).sqnr_db < 30
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("granularity", [{}, {"axis": -2, "block_size": 2}, {"axis": 0}])
 def test_a_mixed_layer_takes_any_granularity(granularity):
     weights = {
@@ -95,6 +98,7 @@ def test_weights_that_the_ranges_do_not_suit_are_refused(gain):
         qmodel.with_weights({"conv": scaled(qmodel.layers["conv"].weight, gain)})
 
 
+@pytest.mark.thorough
 def test_traced_weights_that_the_ranges_do_not_suit_give_nan():
     qmodel = quantized("w8a8")
 
@@ -106,6 +110,7 @@ def test_traced_weights_that_the_ranges_do_not_suit_give_nan():
     assert np.isnan(far).all()
 
 
+@pytest.mark.thorough
 def test_traced_widths_that_do_not_exist_give_nan():
     def outputs(bits):
         qparams = jqnn.choose_qparams(PARAMS["conv"], symmetric=True, axis=-1, bits=bits)

@@ -24,6 +24,7 @@ def float_file(tmp_path_factory):
     return cnn(tmp_path_factory.mktemp("onnx") / "cnn.onnx")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "codes", "per_channel"),
     [
@@ -71,6 +72,7 @@ def test_int8_in_qdq_form_rounds_as_the_uint8_that_the_runtime_makes_of_it(tmp_p
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.thorough
 def test_a_float_model_is_quantized_like_any_other(float_file):
     model = from_onnx(float_file)
     (expected,) = in_runtime(float_file, PICTURES)
@@ -94,6 +96,7 @@ def test_a_float_model_trains(float_file):
     assert list(qat.convert(qat.params, qat.state).layers) == ["stem", "dw", "fc"]
 
 
+@pytest.mark.thorough
 def test_a_file_for_one_example_takes_a_batch(tmp_path):
     net = Net()
     codes, scale, zero = net.DynamicQuantizeLinear(net.input([1, 3, 16, 16]), results=3)
@@ -166,6 +169,7 @@ def test_a_file_whose_result_is_one_number_keeps_its_batch_and_says_so(tmp_path)
         assert from_onnx(path)(np.ones((1, 3))) == 3
 
 
+@pytest.mark.thorough
 def test_shape_arithmetic_follows_open_sizes(tmp_path):
     model = from_onnx(path := encoder(tmp_path / "encoder.onnx"))
     jqnn.save(model, tmp_path / "encoder.jqnn")
@@ -184,6 +188,7 @@ def test_quantizing_keeps_the_files_open_sizes(tmp_path):
     assert jqnn.compare(model(*tokens(2, 20)), qmodel(*tokens(2, 20))).sqnr_db > 30
 
 
+@pytest.mark.thorough
 def test_dynamic_quantization(tmp_path):
     quantization.quantize_dynamic(encoder(tmp_path / "float.onnx"), path := tmp_path / "q.onnx")
     qmodel = from_onnx(path)

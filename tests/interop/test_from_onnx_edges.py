@@ -39,6 +39,7 @@ def test_a_cast_like_a_narrow_input_is_refused(tmp_path):
         from_onnx(net.save(tmp_path / "cast.onnx", y))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
 @pytest.mark.parametrize("width", [12, "w"])
 def test_same_padding_under_strides_wider_than_the_window(mode, width, tmp_path):

@@ -40,6 +40,7 @@ def assert_identical(found, expected):
         np.testing.assert_array_equal(a, b, strict=True)
 
 
+@pytest.mark.sampled(quick=6)
 @pytest.mark.parametrize("steps", STEPS)
 def test_steps_before_a_quantizer(steps, tmp_path):
     floats, codes = Net(), Net()
@@ -70,6 +71,7 @@ def test_the_gradient_passes_at_zero(tmp_path):
     assert jax.grad(lambda x: model(x).sum())(np.float32([[0, 1]])).tolist() == [[0.25, 0.25]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_a_float_file_quantizes_with_its_batch_norm_folded(dtype, is_wrapped, tmp_path):

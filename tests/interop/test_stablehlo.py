@@ -25,6 +25,7 @@ assert "jqnn" not in sys.modules
 """
 
 
+@pytest.mark.thorough
 def test_a_process_without_jqnn_gets_identical_results(tmp_path):
     x = normal(0, 8, 8, 8, 3)
     qmodel = jqnn.quantize_model(models.nnx_net(), [x])

@@ -45,6 +45,7 @@ def qmodel(path):
     return from_tflite(path)
 
 
+@pytest.mark.thorough
 def test_a_file_for_one_example_runs_at_any_batch_size(qmodel):
     expected = reference(X).reshape(5, 27)
     assert len(np.unique(expected)) > 30
@@ -146,6 +147,7 @@ def test_the_person_detector_opens_with_one_warning(shared_data):
     assert len(caught) == 1
 
 
+@pytest.mark.thorough
 def test_a_real_model_gives_the_sine_that_it_learned(shared_data):
     qmodel = from_tflite(shared_data / "models" / "tflm_hello_world_int8.tflite", float_io=True)
     x = np.linspace(0.5, 5.5, 20, dtype=np.float32)[:, None]

@@ -91,6 +91,7 @@ def test_activations_fused_before_rounding_are_float_layers_only_in_the_quick_fi
     exported.assert_close(normal(1, 2, 8, 8, 3))
 
 
+@pytest.mark.thorough
 def test_a_skipped_layer_keeps_its_float_weights(tmp_path):
     def model(x):
         x = jax.nn.relu(conv(x, 0, 8))
@@ -116,6 +117,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["narrow", pytest.param("unsigned", marks=thorough)])
 def test_each_kind_of_codes_gives_identical_results(name, tmp_path):
     exported = Exported(quantized(small_cnn, recipe=RECIPES[name]), tmp_path)
@@ -233,6 +235,7 @@ def test_half_float_inputs_and_outputs_keep_their_type(tmp_path):
     Exported(build(lambda x: x * x, (x,), metadata={}), tmp_path).assert_identical(x)
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

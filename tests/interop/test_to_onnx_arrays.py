@@ -113,6 +113,7 @@ def windows(x):
     ]
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("ops", [functions, integers, moves, indexing, ordering, windows])
 def test_results_equal_those_of_jax(ops, tmp_path):
     model = build(ops, (normal(0, 2, 6, 5, 4),), ("b, h, 5, 4",), ["h >= 2"], metadata={})

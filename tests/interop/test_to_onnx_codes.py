@@ -40,6 +40,7 @@ def listed(model):
     return sorted(step.op for step in model.result.float_ops)
 
 
+@pytest.mark.thorough
 def test_ops_with_integer_kernels_give_identical_codes_and_are_not_listed(tmp_path):
     ceiling = Pooling((1, 3, 3, 1), (1, 2, 2, 1), ((0, 0), (1, 2), (1, 1), (0, 0)), (1,) * 4)
 
@@ -81,6 +82,7 @@ def test_every_pair_of_codes_adds_as_in_jqnn(rng, tmp_path):
     assert not result.warnings
 
 
+@pytest.mark.thorough
 def test_ops_without_one_are_listed(tmp_path):
     names = [name for name in FUNCTIONS if "relu" not in name and name != "sigmoid"]
 
@@ -173,6 +175,7 @@ def test_ops_that_move_or_order_codes(tmp_path):
     assert listed(result) == []
 
 
+@pytest.mark.thorough
 def test_softmax_and_adaptive_pools_are_within_a_step(tmp_path):
     def model(q):
         softmaxes = [OPS.softmax(q, axis, QParams(1 / 256, -128)) for axis in (1, 3)]

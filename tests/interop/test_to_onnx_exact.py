@@ -35,6 +35,7 @@ def test_weights_too_small_to_saturate_stay_signed(rng, tmp_path):
     assert (codes.data_type, exported.saturating) == (codes.INT8, [])
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("mode", ["edge", "wrap", "symmetric"])
 def test_padding_before_a_convolution(mode, tmp_path):
     def model(x):
@@ -73,6 +74,7 @@ def test_tensors_without_elements(tmp_path):
         exported.assert_close(normal(1, 2, length, 4))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fuse_as", [None, "onnx-qdq"])
 def test_the_optimizer_drops_no_rounding_and_adds_none(fuse_as, tmp_path):
     def rounded(x, *grid):
@@ -105,6 +107,7 @@ def assert_same_on_all_pairs(function, values, folder):
             np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.thorough
 def test_nan_and_infinity_in_maxima_and_sorts(tmp_path):
     def model(x, y):
         finders = (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.sort, jnp.argsort, jax.nn.softmax)

@@ -57,6 +57,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled(quick=0, thorough=12)
 @pytest.mark.parametrize("op", ["MatMul", pytest.param("Conv", marks=slow)])
 @pytest.mark.parametrize(("weights", "activations", "kernel"), CASES)
 def test_a_layer_gives_jqnns_results(op, weights, activations, kernel, rng, tmp_path):
@@ -143,7 +144,7 @@ def test_a_value_that_is_not_finite_spoils_its_own_token(rng, tmp_path):
     assert np.isnan(exported(x)[0]).all(1).tolist() == [True, True, False]
 
 
-@slow
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     ("make", "preset"), [(language.gpt2, "w8a8-dynamic"), (language.llama, "w4")]
 )
@@ -164,6 +165,7 @@ def test_other_codes_are_refused_by_name(rng, tmp_path):
         to_onnx(qmodel, tmp_path / "model.onnx")
 
 
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     "settings", [{}, pytest.param({"products": True, "activations": DYNAMIC}, marks=slow)]
 )
@@ -198,6 +200,7 @@ def test_a_recurrent_layer_is_written_once_and_a_branch_is_picked(rng, tmp_path)
         to_onnx(jqnn.quantize_model(model, [x], "w8", shapes="b, t, 64"), tmp_path / "open.onnx")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [experts.gathered, *(pytest.param(m, marks=slow) for m in (experts.stacked, experts.ragged))],

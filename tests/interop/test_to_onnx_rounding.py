@@ -34,6 +34,7 @@ def exported(function, folder, shape="b, 6, 5, 8"):
     return Exported(build(model, (CODES,), (shape,), metadata={}), folder)
 
 
+@pytest.mark.sampled(quick=0, thorough=3)
 @pytest.mark.parametrize("numerics", but_thorough("onnx", "litert"))
 def test_layers(numerics, tmp_path):
     ops, bias = IntegerOps(numerics), normal(1, 4)
@@ -55,6 +56,7 @@ def test_layers(numerics, tmp_path):
     assert (result.float_layer_count, result.saturating, result.warnings) == (0, [], [])
 
 
+@pytest.mark.sampled(quick=0, thorough=3)
 @pytest.mark.parametrize("numerics", but_thorough("onnx", "torch-fbgemm"))
 def test_other_ops(numerics, tmp_path):
     ops = IntegerOps(numerics)
@@ -77,6 +79,7 @@ def test_other_ops(numerics, tmp_path):
     assert not result.warnings
 
 
+@pytest.mark.thorough
 def test_litert_s_integer_softmax(tmp_path):
     softmax = IntegerOps("litert").softmax
     result = exported(lambda q, _: [softmax(q, 3, QParams(1 / 256, -128))], tmp_path)
@@ -96,6 +99,7 @@ def test_an_activation_beside_ties_is_looked_up(tmp_path):
     assert result.result.float_ops == ()
 
 
+@pytest.mark.thorough
 def test_a_recipe_s_numerics_hold_in_the_file_unless_it_is_the_quick_one(tmp_path):
     qmodel = quantized(small_cnn, recipe={"numerics": "litert"})
     Exported(qmodel, tmp_path).assert_identical(normal(1, 64, *PICTURES[1:]))

@@ -22,6 +22,7 @@ def assert_forms_agree(x, w, sliding, forms):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.thorough
 @given(seeds)
 @settings(max_examples=40)
 def test_every_convolution_form_gives_the_same_integers(seed):

@@ -46,6 +46,7 @@ def with_gradients(model):
     return nnx.jit(nnx.grad(loss, has_aux=True))(model)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mode", "per_channel"), [("train", True), pytest.param("eval", False, marks=thorough)]
 )
@@ -101,6 +102,7 @@ def test_tiny_and_zero_channels_keep_their_bias(numerics):
         assert codes.values.tolist() == [[300, 53, 0, 100]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("numerics", ["onnx", pytest.param("torch-x86", marks=thorough)])
 def test_training_mode_simulates_the_rounding_of_the_bias(rng, numerics):
     # With 3-bit weights a step of the bias is about one of the output.

@@ -47,6 +47,7 @@ def test_activations_at_every_code(activation):
     require_pytorchs(activation, run, cases.EVERY_CODE)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", mostly_thorough(cases.CONVS, "leaky_relu-2d"))
 def test_fused_convolutions_with_learned_scales(name):
     activation, rank = cases.CONVS[name]

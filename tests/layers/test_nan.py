@@ -17,6 +17,7 @@ def assert_only_row_2_is_nan(found, clean):
     np.testing.assert_array_equal(found, np.where(np.arange(8)[:, None] == 2, np.nan, clean))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("train", [False, True])
 def test_a_prepared_model(train):
     params = {"a": weight(0, 4, 8), "b": weight(1, 8, 3)}
@@ -31,6 +32,7 @@ def test_a_prepared_model(train):
     assert np.isnan(outputs(X, a=diverged)).all()
 
 
+@pytest.mark.thorough
 def test_layers_with_frozen_ranges():
     linear = qnn.Linear(4, 3, activation="relu", rngs=nnx.Rngs(0))
     model = nnx.Sequential(qnn.Quantize(), linear, qnn.Dequantize())

@@ -80,6 +80,7 @@ def test_training_lowers_the_loss_and_moves_every_scale(training):
         assert np.all(factor[...] != 0)
 
 
+@pytest.mark.thorough
 def test_the_integer_form_equals_evaluation_mode_which_changes_nothing(trained, integer):
     before = jax.tree.map(np.array, nnx.state(trained))
     np.testing.assert_array_equal(call(integer, 2 * X), call(trained, 2 * X))

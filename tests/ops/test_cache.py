@@ -27,6 +27,7 @@ def rounded(x):
     return np.round(x / scale) * scale
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "stored"),
     [
@@ -62,6 +63,7 @@ def test_a_full_cache_is_never_overwritten():
     assert np.isnan(y[:, 1]).all()
 
 
+@pytest.mark.thorough
 def test_caches_stack_under_scan():
     stack = jax.vmap(lambda _: KVCache.create(2, 7, 2, 8, "int8"))(np.arange(2))
     values = np.stack([V, np.zeros_like(V)])
@@ -72,6 +74,7 @@ def test_caches_stack_under_scan():
         stack.attend(Q)
 
 
+@pytest.mark.thorough
 def test_a_saved_model_takes_and_returns_a_cache(tmp_path):
     w = normal(3, 8, 8) / 4
 

@@ -20,6 +20,7 @@ def bias_on_grid(rng, x, w):
     return (rng.integers(-5000, 5000, w.shape[-1]) * step).astype(np.float32)
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32 - 1), dtypes, dtypes, st.sampled_from([None, -1]))
 def test_conv_matches_the_reference(seed, x_dtype, w_dtype, axis):
     rng = np.random.default_rng(seed)
@@ -41,6 +42,7 @@ def test_conv_matches_the_reference(seed, x_dtype, w_dtype, axis):
     assert_rounds(codes, expected)
 
 
+@pytest.mark.sampled(quick=4)
 @pytest.mark.parametrize(
     ("activation", "function"),
     [
@@ -107,6 +109,7 @@ def test_uint8_runs_on_the_int8_kernel(rng):
     assert set(contraction_operands(lambda x: ops.conv(x, w), x)) == {("s8", "s8")}
 
 
+@pytest.mark.thorough
 def test_vmap_over_output_scales(rng):
     x, w = random_qtensor(rng, (1, 5, 4)), random_qtensor(rng, (3, 4, 2))
     scales = np.array([0.5, 1.0, 3.0], np.float32)
@@ -140,6 +143,7 @@ def test_an_inputs_parameters_may_not_vary_along_the_contraction(rng):
         ops.linear(random_qtensor(rng, (2, 4)), np.zeros((4, 4)))
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(("mode", "name"), [("reflect",) * 2, ("edge",) * 2, ("circular", "wrap")])
 def test_padding_modes_channels_first(rng, mode, name):
     x, w = random_qtensor(rng, (1, 4, 5, 2), np.uint8), random_qtensor(rng, (3, 2, 2, 3), axis=-1)
@@ -149,6 +153,7 @@ def test_padding_modes_channels_first(rng, mode, name):
     np.testing.assert_allclose(found.transpose(0, 2, 3, 1), expected, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32 - 1), st.sampled_from(["SAME", "VALID", None]), st.booleans())
 def test_conv_transpose_matches_jax(seed, padding, flips):
     rng = np.random.default_rng(seed)
@@ -170,6 +175,7 @@ def test_conv_transpose_with_a_stride_of_thousands(rng):
     np.testing.assert_allclose(ops.conv_transpose(x, w, strides=5000), expected, atol=1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("subscripts", "a", "b"),
     [
@@ -187,6 +193,7 @@ def test_einsum_of_two_activations(rng, subscripts, a, b):
     assert_rounds(ops.einsum(subscripts, a, b, out_qparams=QParams(1.3)), expected)
 
 
+@pytest.mark.thorough
 def test_dot_general_with_a_batch_runs_on_int8(rng):
     a, b = random_qtensor(rng, (4, 2, 8), axis=0), random_qtensor(rng, (8, 5, 2), np.uint8)
     numbers = (((2,), (0,)), ((1,), (2,)))

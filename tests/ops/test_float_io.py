@@ -65,6 +65,7 @@ def assert_near(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "depth"),

@@ -119,6 +119,7 @@ def tensor(rng, dtype, **granularity):
     return jqnn.quantize(x, jqnn.choose_qparams(x, dtype, **granularity))
 
 
+@pytest.mark.sampled(quick=0, thorough=3)
 @pytest.mark.parametrize(
     ("source", "target"),
     [
@@ -149,6 +150,7 @@ def test_ops_that_compute(source, target, rng):
         assert np.all((low <= reals(y)) & (reals(y) <= high)), name
 
 
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize(
     ("dtype", "granularity"),
     [
@@ -183,6 +185,7 @@ def region(out):
     return fn
 
 
+@pytest.mark.thorough
 def test_integerize_takes_narrow_integers(rng):
     q, fn = tensor(rng, "uint4"), region(QParams(0.4, -1, "int4"))
     on_integers = jax.jit(jqnn.integerize(fn, strict=True))

@@ -16,6 +16,7 @@ def expected_order(x, axis, largest):
     return np.argsort(-x if largest else x, axis, stable=True)
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32 - 1), st.sampled_from(["int8", "uint8", "int16"]), st.booleans())
 def test_top_k_follows_the_real_values(seed, dtype, largest):
     rng = np.random.default_rng(seed)
@@ -30,6 +31,7 @@ def test_top_k_follows_the_real_values(seed, dtype, largest):
     np.testing.assert_array_equal(reals(values), np.take_along_axis(reals(q), expected, axis))
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "float32", "bfloat16"])
 def test_the_tuned_order_is_the_plain_one(rng, dtype):
     is_integer = "int" in dtype

@@ -10,6 +10,7 @@ from tests import reference
 from tests.reference import assert_rounds, random_qtensor, reals
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32 - 1), st.booleans(), st.sampled_from([None, -1]))
 def test_pools_match_the_reference(seed, counts_padding, axis):
     rng = np.random.default_rng(seed)

@@ -32,6 +32,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "granularity", [{}, {"axis": 0}, {"axis": -1}, {"axis": 2, "block_size": 2}], ids=str
 )
@@ -65,6 +66,7 @@ def test_a_tensor_never_becomes_its_codes(accident):
         accident(QTensor([1], QParams(0.5)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [(3, 9), (7, 2)])
 @pytest.mark.parametrize("method", ["nearest", "linear"])
 def test_resize_matches_jax(rng, size, method):

@@ -28,6 +28,7 @@ def test_sums_are_exact(inputs, weights, depth, rng):
     np.testing.assert_allclose(ops.linear(x, w), expected, rtol=2.0**-22)
 
 
+@pytest.mark.thorough
 def test_large_terms_that_cancel_leave_the_last_unit():
     x = QTensor(np.int16([[32767] * 5000 + [-32767] * 5000 + [1]]), QParams(1.0, dtype="int16"))
     w = QTensor(np.int16([[32767]] * 10_000 + [[-3]]), QParams(1.0, dtype="int16"))

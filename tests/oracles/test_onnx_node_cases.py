@@ -83,6 +83,7 @@ def cases():
     return [case for case in every if case.model and len(case.model.graph.node) == 1]
 
 
+@pytest.mark.thorough
 def test_every_case(cases, subtests):
     ran = set()
     for case in cases:

@@ -44,6 +44,7 @@ def test_a_recipe_gives_the_range_of_its_observer(settings, observer, clip):
     np.testing.assert_allclose(qmodel(ROWS), jqnn.fake_quantize(ROWS, qparams), atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_gptq_and_a_searched_range_each_beat_rounding_to_nearest():
     nearest, searched, compensated = (
         sqnr_db(deep, {"weights": {"bits": 2, **settings}})
@@ -137,6 +138,7 @@ def test_equalization_saves_a_model_whose_channels_differ_in_size(tmp_path):
     assert min(layer.sqnr_accumulated_db for layer in jqnn.report(model, loaded, [x]).layers) > 30
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8", pytest.param("w4a8", marks=pytest.mark.thorough)])
 def test_a_tied_embedding_and_head_are_one_quantized_copy(recipe, tmp_path):
     model, ids = models.TiedNet(), np.arange(480).reshape(80, 6)

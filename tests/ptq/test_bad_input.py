@@ -85,6 +85,7 @@ def test_training_mode_is_refused(make):
         jqnn.quantize_model(model, [PICTURES], variables=variables)
 
 
+@pytest.mark.thorough
 def test_training_that_a_function_hides_is_noticed():
     def normalizing(x):
         return models.LinenNet(train=True).apply(variables, x, mutable=True)[0]

@@ -50,12 +50,14 @@ def refused_sizes(model, qmodel, inputs):
     return refused
 
 
+@pytest.mark.thorough
 def test_a_branch_for_one_row():
     qmodel = jqnn.quantize_model(centred, [X[:64]])
     assert refused_sizes(centred, qmodel, {n: X[:n] for n in (1, 2, 64)}) == [1]
     assert qmodel.summary().integer_share == 1
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize(
     ("gain", "refused"),
     [
@@ -106,6 +108,7 @@ def test_a_branch_for_nothing(has_past):
         qmodel(X, np.zeros((101, 0, 16), "float32"))
 
 
+@pytest.mark.thorough
 def test_flax_layers_refuse_nothing():
     class Net(nn.Module):
         @nn.compact
@@ -120,6 +123,7 @@ def test_flax_layers_refuse_nothing():
     assert traced.signature.constraints == ()
 
 
+@pytest.mark.thorough
 def test_branches_that_change_nothing_refuse_nothing():
     def model(x):
         length = x.shape[1]
@@ -201,6 +205,7 @@ def test_arithmetic_on_sizes_refuses_nothing(model, shapes, constraints):
     assert list(map(str, traced.signature.constraints)) == constraints
 
 
+@pytest.mark.thorough
 def test_every_copy_of_the_model_refuses(tmp_path):
     qmodel = jqnn.quantize_model(centred, [X])
     jqnn.save(qmodel, tmp_path / "model.jqnn")
@@ -270,6 +275,7 @@ def with_computed_positions(x):
     return mlp(x + jnp.sin(angles) @ A[:, :16]) / x.shape[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("model", "container"), [(causal, iter), (with_computed_positions, list)])
 def test_a_length_that_varies_stays_open(model, container):
     with warnings.catch_warnings(action="error"):

@@ -39,7 +39,7 @@ def test_each_form_at_8_bits(model, tmp_path):
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(UNSEEN), found)
 
 
-@SLOW
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize(
     ("model", "preset", "least"),
     [
@@ -73,6 +73,7 @@ def test_each_expert_is_rounded_for_its_own_rows():
     assert quality("gptq") > quality("nearest") + 5
 
 
+@pytest.mark.thorough
 def test_an_expert_that_calibration_never_meets_and_an_index_past_the_last():
     def model(w, x, chosen):
         return jnp.einsum("td,tdf->tf", x, w[chosen])
@@ -111,6 +112,7 @@ def test_experts_in_a_scan_report_each_step_and_have_a_gradient():
     assert sqnr(*slopes) > 20
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_arrangement_of_axes_keeps_the_function(seed):
     """`t` and `k` are the axes of the indices, and `e`, `d` and `f` those of the stack."""

@@ -24,6 +24,7 @@ def summary(rest, recipe="w8a8"):
     return qmodel.summary(), [w for w in caught if "weights stay float" in str(w.message)]
 
 
+@pytest.mark.thorough
 def test_experts_after_a_router():
     router, experts = weight(1, 16, 8), weight(2, 8, 16, 512)
 
@@ -100,6 +101,7 @@ def test_a_float_product_is_counted_and_listed(case):
     assert (bool(warned), found.has_open_loops) == (warns, False)
 
 
+@pytest.mark.thorough
 def test_a_loop_of_unknown_length_is_named():
     found, _ = summary(lambda y: lax.while_loop(lambda y: y.max() > 1, lambda y: y @ W / 9, y))
     assert (found.multiply_adds, found.has_open_loops) == (2 * LAYER, True)
@@ -123,6 +125,7 @@ def test_the_summary_has_the_bits_of_narrowed_int4():
     assert found.layers[0].weight_bits == 3
 
 
+@pytest.mark.thorough
 def test_the_report_has_the_clipped_share_of_a_mixed_layer():
     def model(x):
         return x @ W

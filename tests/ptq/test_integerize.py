@@ -68,6 +68,7 @@ MOVES = {
 }
 
 
+@pytest.mark.sampled(quick=5)
 @pytest.mark.parametrize("axis", [None, pytest.param(1, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", MOVES)
 def test_moves_give_identical_codes(rng, name, axis):
@@ -103,6 +104,7 @@ COMPUTING = {
 }
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("name", COMPUTING)
 def test_other_ops_are_within_a_step(rng, name):
     q = random_qtensor(rng, (2, 4, 6), scale=0.03)
@@ -157,12 +159,14 @@ CONTROL = {
 }
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("name", CONTROL)
 def test_loops_and_branches(name):
     x = abs(normal(0, 4, 8))
     assert_within_steps(*rewritten(lambda x: quantize(CONTROL[name](x), HIDDEN), x))
 
 
+@pytest.mark.thorough
 def test_it_composes_with_jax(both_widths):
     def model(x, w, scale):
         return layer(fake_quantize(x, QParams(scale)), fake_weight(w))
@@ -227,6 +231,7 @@ def test_a_change_to_a_module_is_not_lost_in_silence():
         fn(dropout, STACK)
 
 
+@pytest.mark.thorough
 def test_a_scan_and_noise_of_symbolic_length():
     def fn(x):
         rows = lax.map(lambda row: layer(fake_quantize(row, HIDDEN), fake_weight(STACK[0])), x)

@@ -49,6 +49,7 @@ def test_infinity_in_the_data_names_the_batch_and_the_tensor(quantized):
         quantized(lambda p, x: x @ p["w"], {"w": weight(0, 3, 2)}, np.float32([[-np.inf, 1, 2]]))
 
 
+@pytest.mark.thorough
 def test_concatenation_and_a_leaky_slope_above_one(quantized):
     def model(p, x):
         return jnp.concatenate([x @ p["small"], jax.nn.leaky_relu(x @ p["big"], 2)], 1) @ p["out"]

@@ -23,6 +23,7 @@ def float_bytes(qmodel):
     return sum(x.nbytes for x in jax.tree.leaves(qmodel) if jnp.issubdtype(x.dtype, jnp.floating))
 
 
+@pytest.mark.thorough
 def test_stacked_blocks_stay_one_scan_with_scales_for_each(tmp_path):
     params, batches = lm.weights(), [lm.tokens(8, 16), lm.tokens(8, 9)]
     qmodel = jqnn.quantize_model(lm.scanned, batches, "w8a8", variables=params)
@@ -43,7 +44,7 @@ def test_stacked_blocks_stay_one_scan_with_scales_for_each(tmp_path):
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(unseen), qmodel(unseen))
 
 
-@SLOW
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("preset", ["w8a8-dynamic", "w4", "w4-accurate"])
 def test_a_scan_is_as_accurate_as_its_unrolled_twin(preset):
     params, unseen = lm.weights(), lm.tokens(8, 16, seed=2)
@@ -104,6 +105,7 @@ def while_loop(w, x):
     )[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",
     [nested, recurrent, *(pytest.param(m, marks=SLOW) for m in (repeated_stack, while_loop))],
@@ -150,6 +152,7 @@ def in_a_branch(w, x):
     return jax.lax.scan(step, x, w)[0]
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize("model", [by_counter, each_many_times, in_a_while_loop, in_a_branch])
 def test_weights_that_a_loop_picks_are_held_once_as_codes(model):
     stack = jnp.asarray(STACK[0])
@@ -177,6 +180,7 @@ def test_a_rule_addresses_one_step_and_the_report_shows_it():
     np.testing.assert_allclose(np.tanh(steps[2]), qmodel(X), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_steps_of_other_types_unroll_their_scan():
     qmodel = with_rule(match="stack@1", skip=True)
     dtypes = {name: str(each.weight.dtype) for name, each in qmodel.layers.items()}
@@ -230,6 +234,7 @@ class NnxStack(nnx.Module):
         return run(x, self.blocks)
 
 
+@pytest.mark.thorough
 def test_linen_scan():
     variables = LinenStack().init(jax.random.key(0), X)
     qmodel = jqnn.quantize_model(LinenStack(), [X], "w8", variables=variables)
@@ -240,6 +245,7 @@ def test_linen_scan():
     assert sqnr(LinenStack().apply(variables, X), qmodel(X)) > 35
 
 
+@pytest.mark.thorough
 def test_nnx_scan():
     qmodel = jqnn.quantize_model(NnxStack(), [X], "w8")
     assert qmodel.layers["blocks"].weight.shape == (3, 16, 16)

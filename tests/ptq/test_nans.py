@@ -77,6 +77,7 @@ def spoiled(x, value):
     return x
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "model", [mlp, cnn, time_major, moves_examples, picks_channels, products_of_codes, recurrent]
 )
@@ -84,6 +85,7 @@ def test_nan_in_one_example(model):
     assert_spoils_one(model, jqnn.quantize_model(model, [X]), X, spoiled(X, np.nan))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8-dynamic", "fp8", "w4", STATIC_INT4], ids=str)
 def test_nan_in_layers_that_take_floats(recipe):
     assert_spoils_one(cnn, jqnn.quantize_model(cnn, [X], recipe), X, spoiled(X, np.nan))
@@ -103,6 +105,7 @@ def test_nan_that_the_model_makes(function):
     assert_spoils_one(model, jqnn.quantize_model(model, [good]), good, spoiled(good, -900))
 
 
+@pytest.mark.thorough
 def test_nan_that_the_model_replaces_or_masks_does_no_harm():
     def model(x):
         is_missing = jnp.isnan(x).any(-1, keepdims=True)
@@ -136,6 +139,7 @@ LOOK_UPS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8", pytest.param("w4", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", LOOK_UPS)
 def test_a_token_past_the_table(name, recipe):
@@ -154,6 +158,7 @@ def at_offset(x, offset):
     return mlp(x + lax.dynamic_slice_in_dim(TABLE, offset, x.shape[0]))
 
 
+@pytest.mark.thorough
 def test_a_window_past_a_table_of_positions():
     def each(offsets):
         return jax.vmap(at_offset)(X, offsets)
@@ -194,6 +199,7 @@ def attend(x, cache):
     return cache.attend(q).reshape(x.shape) @ B, cache
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_fifth_token_in_a_cache_of_four(dtype):
     empty = jqnn.KVCache.create(6, 4, 2, 8, dtype)

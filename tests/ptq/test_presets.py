@@ -22,6 +22,7 @@ def sqnr(expected, found):
     return jqnn.compare(expected, found).sqnr_db
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "preset", ["w8a8-dynamic", "w4", *slow("w8", "w4a8-dynamic", "w4-accurate", "fp8")]
 )
@@ -47,6 +48,7 @@ def test_each_preset_on_a_convolution_and_a_linear_layer(preset, tmp_path):
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(unseen), qmodel(unseen))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["int4", "nf4", *slow("int2", "mxfp4", "mxfp8", "float8_e5m2")])
 def test_a_weight_only_layer_multiplies_by_its_codes(dtype):
     weights = {"dtype": dtype, "granularity": "block"}
@@ -60,6 +62,7 @@ def test_a_weight_only_layer_multiplies_by_its_codes(dtype):
     assert sqnr(expected, qmodel(X)) > 100
 
 
+@pytest.mark.thorough
 def test_dynamic_activations_give_each_token_its_own_range():
     qmodel = jqnn.quantize_model(lambda x: x @ W, [0 * X], "w8a8-dynamic")
     x = X[:3] * np.float32([[1e-6], [1], [1e6]])
@@ -74,6 +77,7 @@ def test_four_bits_in_groups_take_at_most_4_4_bits_in_a_file(tmp_path):
     assert qmodel.nbytes * 8 / w.size <= 4.4
 
 
+@pytest.mark.thorough
 def test_rescaling_rescues_a_layer_with_outlier_channels():
     loud = np.where(np.arange(200) % 50 == 0, 100, 1).astype(np.float32)
     w, x = W / loud[:, None], X * loud[None]
@@ -88,6 +92,7 @@ def test_rescaling_rescues_a_layer_with_outlier_channels():
     assert quality("smooth") > quality("none") + 10
 
 
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("preset", ["w4", *slow("w8a8", "w8a8-dynamic", "w4-accurate")])
 def test_a_tied_head_keeps_8_bits_and_is_held_once(preset):
     params = lm.weights()
@@ -103,6 +108,7 @@ def test_a_tied_head_keeps_8_bits_and_is_held_once(preset):
     assert sqnr(model(params, unseen), qmodel(unseen)) > 30
 
 
+@pytest.mark.thorough
 def test_an_untied_embedding_is_a_layer_and_its_head_keeps_8_bits():
     params = lm.weights(tied=False)
 
@@ -126,6 +132,7 @@ def test_an_untied_embedding_is_a_layer_and_its_head_keeps_8_bits():
     ) == ["head"]
 
 
+@pytest.mark.thorough
 def test_layers_that_pass_codes_and_floats_work_together_and_report():
     params = {"a": W, "b": W.T.copy(), "c": W[::-1].copy()}
 
@@ -176,6 +183,7 @@ def test_more_bits_than_a_preset_has_widen_its_type():
         )
 
 
+@pytest.mark.thorough
 def test_rescaled_models_stack_whatever_their_data(tmp_path):
     loud = X * np.where(np.arange(200) % 50 == 0, 100, 1).astype(np.float32)[None]
     qmodels = [jqnn.quantize_model(lambda x: x @ W, [x], "w8a8-dynamic") for x in (0 * X, loud)]
@@ -199,6 +207,7 @@ def test_four_bits_are_rounded_alike_however_they_are_stored(mode):
     np.testing.assert_array_equal(codes(bits=4), codes(dtype="int4"))
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     ("weights", "activations", "least"),
     [({"bits": 16}, {"bits": 16}, 80), ({}, {"dtype": "int16", "mode": "dynamic"}, 42)],

@@ -45,6 +45,7 @@ def test_nnx(net):
     assert set(contraction_operands(qmodel, PICTURES)) == {("s8", "s8")}
 
 
+@pytest.mark.thorough
 def test_linen():
     module, variables = models.linen_net()
     qmodel = jqnn.quantize_model(module, [PICTURES], variables=variables)
@@ -53,6 +54,7 @@ def test_linen():
     assert_close(module.apply(variables, PICTURES[:3]), qmodel(PICTURES[:3]))
 
 
+@pytest.mark.thorough
 def test_equinox():
     model, x = models.equinox_net(), PICTURES.transpose(0, 3, 1, 2)
     qmodel = jqnn.quantize_model(eqx.filter_vmap(model), [x])
@@ -64,6 +66,7 @@ def test_equinox():
     assert_close(jax.vmap(model)(x), jax.vmap(single)(x))
 
 
+@pytest.mark.thorough
 def test_a_plain_function(both_widths):
     qmodel = jqnn.quantize_model(models.mlp, [ROWS])
     assert list(qmodel.layers) == ["linear_0", "linear_1"]
@@ -71,6 +74,7 @@ def test_a_plain_function(both_widths):
     assert_close(models.mlp(ROWS), qmodel(ROWS.astype(np.float64)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_other_float_types(dtype):
     def model(x):
@@ -83,6 +87,7 @@ def test_other_float_types(dtype):
         assert_close(model(x), found)
 
 
+@pytest.mark.thorough
 def test_it_sees_through_wrappers():
     @jax.custom_vjp
     def first(x):
@@ -100,6 +105,7 @@ def test_it_sees_through_wrappers():
     assert_close(second(jax.nn.relu(first(ROWS))), qmodel(ROWS))
 
 
+@pytest.mark.thorough
 def test_results_do_not_depend_on_how_it_is_called(net):
     _, qmodel = net
     expected, specs = qmodel(PICTURES), export.symbolic_args_specs((PICTURES,), "b, ...")
@@ -113,6 +119,7 @@ def test_results_do_not_depend_on_how_it_is_called(net):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.thorough
 def test_a_large_batch_runs_in_chunks_with_the_same_results():
     def model(x):
         return jax.nn.relu(x @ weight(0, 2, 512)).max(1) @ weight(1, 512, 3)
@@ -134,6 +141,7 @@ def test_results_do_not_depend_on_the_batching(net):
     np.testing.assert_array_equal(other(PICTURES), qmodel(PICTURES))
 
 
+@pytest.mark.thorough
 def test_batches_are_not_kept():
     alive = []
 
@@ -148,6 +156,7 @@ def test_batches_are_not_kept():
     jqnn.quantize_model(models.mlp, batches())
 
 
+@pytest.mark.thorough
 def test_channels_first_becomes_the_same_program(both_widths):
     first = PICTURES.transpose(0, 3, 1, 2)
     qlast = jqnn.quantize_model(models.residual_cnn(False), [PICTURES])
@@ -162,6 +171,7 @@ def test_channels_first_becomes_the_same_program(both_widths):
     assert counts[1] == counts[0] + 1  # of the input
 
 
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
@@ -181,6 +191,7 @@ def test_kinds_of_layer(layer, shape):
     assert_close(layer.apply(variables, x[:3]), qmodel(x[:3]), 35)
 
 
+@pytest.mark.thorough
 def test_several_inputs_and_pytree_outputs():
     qmodel = jqnn.quantize_model(models.everything, [models.everything_batch(64)])
     args = models.everything_batch(7)
@@ -190,6 +201,7 @@ def test_several_inputs_and_pytree_outputs():
         assert_close(a, b, 20)
 
 
+@pytest.mark.thorough
 def test_sizes_that_vary_or_are_named_stay_open():
     module, variables = models.linen_net()
     batches, larger = [PICTURES, normal(1, 4, 10, 12, 3)], normal(2, 2, 11, 9, 3)
@@ -221,6 +233,7 @@ def test_a_model_that_needs_fixed_sizes_still_takes_a_short_last_batch():
     assert_close(model(x), qmodel(x))
 
 
+@pytest.mark.thorough
 def test_layers_and_intermediates(net):
     model, qmodel = net
     gain = model.norm.scale[...] / np.sqrt(model.norm.var[...] + 1e-5)
@@ -268,6 +281,7 @@ def test_weights_never_stay_float_in_silence():
         jqnn.quantize_model(jnp.sin, [ROWS])
 
 
+@pytest.mark.thorough
 def test_sums_that_could_pass_int32_are_still_exact():
     x = np.ones((2, 70_000), "float32")
     x[1, 0] = 0
@@ -291,6 +305,7 @@ def test_a_dead_channel_keeps_its_bias(gain):
     np.testing.assert_allclose(jqnn.quantize_model(model, [ROWS])(ROWS)[:, 0], 0.5, rtol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("groups", [1, 2])
 def test_bias_correction_removes_the_mean_error(groups):
     layer = nn.Conv(6, (3, 3), 2, feature_group_count=groups, use_bias=groups == 1)

@@ -21,6 +21,7 @@ rules:
 """
 
 
+@pytest.mark.thorough
 def test_rules_apply_in_order(tmp_path):
     (tmp_path / "r.yaml").write_text(RULES)
     model = models.nnx_net()
@@ -33,6 +34,7 @@ def test_rules_apply_in_order(tmp_path):
     assert jqnn.compare(model(PICTURES), qmodel(PICTURES)).sqnr_db > 12
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("fuse", "lowest"), [("runtime", -3.0), ("all", -0.17)])
 def test_activations_fuse_as_the_recipe_says(fuse, lowest):
     module, variables = models.linen_net()

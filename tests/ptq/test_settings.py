@@ -64,6 +64,7 @@ def test_a_sweep_over_data_that_the_recipe_never_reads_is_refused():
         sweep("w8", {"calibration": [[X[:8]], [X[8:]]]})
 
 
+@pytest.mark.thorough
 def test_a_sweep_widens_the_type_for_more_bits():
     swept = sweep("w4", {"weights.bits": [4, 8]})
     weights = [quantized(recipe).layers["a"].weight for recipe in swept.recipes]
@@ -74,6 +75,7 @@ def test_a_sweep_widens_the_type_for_more_bits():
     assert swept.sqnr_db[1] > swept.sqnr_db[0] + 20
 
 
+@pytest.mark.thorough
 def test_a_sweep_fuses_a_smooth_activation():
     def model(x):
         return jax.nn.gelu(x @ PARAMS["a"]) @ PARAMS["b"]
@@ -82,12 +84,14 @@ def test_a_sweep_fuses_a_smooth_activation():
     assert fused > apart
 
 
+@pytest.mark.thorough
 def test_a_head_keeps_its_bits_when_the_rest_is_widened():
     swept = jqnn.sweep(text, [IDS], "w4", over={"weights.bits": [6]}, variables=TEXT)
     layers = jqnn.quantize_model(text, [IDS], swept.recipes[0], variables=TEXT).layers
     assert [int(layers[name].weight.qparams.bits.max()) for name in TEXT] == [6, 6, 8]
 
 
+@pytest.mark.sampled(quick=0, thorough=3)
 @pytest.mark.parametrize(
     ("recipe", "over"),
     [
@@ -135,6 +139,7 @@ IGNORED = [
 ]
 
 
+@pytest.mark.sampled(quick=11)
 @pytest.mark.parametrize(("settings", "key"), IGNORED, ids=str)
 def test_a_setting_that_no_layer_reads_is_refused(settings, key):
     with pytest.raises(ValueError, match=f"recipe default: {key}=.* has no effect"):
@@ -191,6 +196,7 @@ def test_a_setting_may_be_inherited_completed_or_switched_off():
     assert (abs(layers["a"].weight.values).max(), layers["b"].weight.dtype) == (7, np.float32)
 
 
+@pytest.mark.thorough
 def test_a_setting_needs_an_effect_in_only_one_entry_point():
     def entries(recipe):
         models = {"all": mlp, "first": lambda params, x: x @ params["a"]}
@@ -254,11 +260,13 @@ def test_training_refuses_what_it_does_not_use(settings):
         jqnn.prepare_qat(mlp, [X], {"default": settings}, variables=PARAMS)
 
 
+@pytest.mark.thorough
 def test_a_preset_trains_as_far_as_it_applies():
     qat = jqnn.prepare_qat(mlp, [X], "w8a8-accurate", variables=PARAMS)
     assert jqnn.compare(mlp(PARAMS, X), qat.convert(qat.params, qat.state)(X)).sqnr_db > 30
 
 
+@pytest.mark.thorough
 def test_sensitivity_has_rows_only_for_the_layers_that_read_the_setting():
     recipe, over = {"rules": [{"match": "a", "activations": FLOAT}]}, {"activations.bits": [4]}
     assert jqnn.sensitivity(mlp, [X], recipe, over=over, variables=PARAMS).over["layer"] == ("b",)

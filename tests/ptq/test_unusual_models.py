@@ -18,6 +18,7 @@ def sqnr_db(model, x, recipe="w8a8"):
     return jqnn.compare(model(x), jqnn.quantize_model(model, [x], recipe)(x)).sqnr_db
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "middle",
     [
@@ -31,6 +32,7 @@ def test_ranges_suit_what_the_next_layer_reads(middle):
     assert sqnr_db(lambda x: middle(x @ weight(0, 16, 8)) @ weight(1, 4, 4), ROWS) > 25
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("numerics", RUNTIMES[1:])
 def test_a_recipe_gives_the_integers_of_its_runtimes_ops(numerics):
     def model(x):
@@ -48,6 +50,7 @@ def test_a_recipe_gives_the_integers_of_its_runtimes_ops(numerics):
     np.testing.assert_allclose(qmodel(ROWS), expected, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_branch_on_a_size_is_not_taken_wrongly():
     def model(x):
         return models.mlp(x) * (2 if x.shape[0] % 2 == 0 else 1)
@@ -70,6 +73,7 @@ def test_interpolation_weights_are_not_a_layer():
     assert list(jqnn.quantize_model(model, [ROWS.reshape(64, 4, 4)]).layers) == ["linear_0"]
 
 
+@pytest.mark.thorough
 def test_attention_keeps_the_name_of_its_value_layer():
     model = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
     with jax.numpy_rank_promotion("allow"):
@@ -77,6 +81,7 @@ def test_attention_keeps_the_name_of_its_value_layer():
     assert set(qmodel.layers) == {"query", "key", "value", "out"}
 
 
+@pytest.mark.thorough
 def test_a_recurrent_layer_is_not_mistaken_for_training():
     model = nnx.RNN(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)))
     with jax.numpy_rank_promotion("allow"):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "marks", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)]
 )

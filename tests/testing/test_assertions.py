@@ -14,6 +14,7 @@ def with_scale(scale):
     return QTensor(Q.values, QParams(scale))
 
 
+@pytest.mark.sampled(quick=2)
 @pytest.mark.parametrize(
     ("q", "message"),
     [

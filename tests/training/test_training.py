@@ -50,6 +50,7 @@ def differs(a, b):
     )
 
 
+@pytest.mark.thorough
 def test_a_model_with_batch_norm_and_dropout_trains_and_converts():
     model = models.NnxNet(dropout=0.2)
     before = jax.tree.map(jnp.copy, nnx.state(model))
@@ -97,6 +98,7 @@ def test_dropout_comes_after_the_rounding_and_draws_anew_at_each_step():
     assert steps.max() > 16
 
 
+@pytest.mark.thorough
 def test_before_training_it_converts_to_the_calibrated_model():
     recipe = {"default": {**W4A4["default"], "correct_bias": False}}
     params, x = {"a": weight(0, 16, 32), "b": weight(1, 32, 4)}, normal(2, 3, 16, 16)
@@ -175,7 +177,7 @@ MODELS = {
 }
 
 
-@pytest.mark.thorough
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("name", MODELS)
 def test_training_simulates_every_rounding(name):
     model, variables, x = MODELS[name]()
@@ -259,6 +261,7 @@ def test_batch_norm_is_never_frozen_or_trained_by_gradient_in_silence():
         jqnn.prepare_qat(lambda v, x: model.apply(v, x), [x], variables=variables)
 
 
+@pytest.mark.thorough
 def test_quantize_model_sets_a_flag_that_has_no_default():
     (model, variables), x = with_variables(Dropping(), lambda m: m, False), normal(0, 32, 8)
     qmodel = jqnn.quantize_model(model, [x], variables=variables)

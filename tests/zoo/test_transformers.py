@@ -25,6 +25,7 @@ def small():
     return language.gpt2()
 
 
+@pytest.mark.thorough
 def test_steps_give_the_logits_of_the_whole_sequence(model):
     expected, cache = score(model, TOKENS), model.cache(4, 12)
     for start, end in ((0, 10), (10, 11), (11, 12)):
@@ -67,6 +68,7 @@ def test_tokens_of_64_bits_do_not_wrap(small):
         zoo.generate(small, np.int64([2**32 + 1]), 1)
 
 
+@pytest.mark.thorough
 def test_open_sizes_need_no_constraints_and_overruns_are_nan(model):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), np.int32)
     exported = jax.export.export(jax.jit(lambda tokens: model(tokens)))(spec)
@@ -130,7 +132,7 @@ def test_bad_input(small, call, message):
         call(small)
 
 
-@pytest.mark.thorough
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     ("make", "dtype", "cache_dtype"),
     [(language.gpt2, jnp.bfloat16, None), (language.llama, jnp.float32, "int8")],
