@@ -14,7 +14,7 @@ matrix is cut into blocks, which do not make up for each other.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,8 +100,11 @@ def factored(covariance: Array) -> Factors:
 
 
 @jax.jit
-def compensated(factors: Factors, rows: Array, qparams: QParams) -> Array:
-    """Values that `qparams` can code, of which each makes up for the errors before it."""
+def compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array, Array]:
+    """Values that `qparams` can code, of which each makes up for the errors before it.
+
+    It also gives the deviation of the error that is left in each output, in some fixed unit.
+    """
     groups, blocks, size = factors.order.shape
     target, levels = blocked(rows.T, groups), Levels.of(qparams)
     scales = levels.scale.shape[1]
@@ -109,37 +112,43 @@ def compensated(factors: Factors, rows: Array, qparams: QParams) -> Array:
     def by_group(x: Array) -> Array:
         return jnp.broadcast_to(x, (len(rows), scales)).reshape(groups, -1, scales).swapaxes(1, 2)
 
-    def round_block(target: Array, factors: Factors, levels: Levels, start: Array) -> Array:
+    def round_block(target: Array, factors: Factors, levels: Levels, start: Array) -> Any:
         place = (start + factors.order) // (qparams.block_size or blocks * size)
 
         def rounded(row: Array, index: Array) -> Array:
             own = Levels(*(x[jnp.minimum(place[index], scales - 1)] for x in levels))
             return own.nearest(row, qparams.format)
 
-        return _sweep(target[factors.order], factors.shares, rounded)[jnp.argsort(factors.order)]
+        found, misses = _sweep(target[factors.order], factors.shares, rounded)
+        return found[jnp.argsort(factors.order)], misses * factors.costs[:, None]
 
     each_group = jax.vmap(jax.vmap(round_block, (0, 0, None, 0)), (0, 0, 0, None))
     starts = jnp.arange(blocks, dtype=factors.order.dtype) * size
-    found = each_group(target, factors, Levels(*map(by_group, levels)), starts)
-    return unblocked(found, rows.T.shape).T
+    found, misses = each_group(target, factors, Levels(*map(by_group, levels)), starts)
+    misses = misses.transpose(0, 3, 1, 2).reshape(len(rows), -1)
+    return unblocked(found, rows.T.shape).T, patches.magnitudes(misses)
 
 
-def _sweep(wanted: Array, shares: Array, rounded: Callable[[Array, Array], Array]) -> Array:
-    """Round `(depth, features)` row by row. `rounded(row, index)` gives a row's nearest values."""
+def _sweep(wanted: Array, shares: Array, rounded: Callable[[Array, Array], Array]) -> Any:
+    """Round `(depth, features)` row by row, and give by how much each value missed its aim.
+
+    `rounded(row, index)` gives a row's nearest values.
+    """
     size, panel = len(wanted), min(len(wanted), _PANEL)
 
-    def round_panel(errors: Array, start: Array) -> tuple[Array, Array]:
+    def round_panel(errors: Array, start: Array) -> tuple[Array, Any]:
         own, feeds = (lax.dynamic_slice_in_dim(x, start, panel) for x in (wanted, shares))
         within = lax.dynamic_slice_in_dim(feeds, start, panel, axis=1)
 
-        def round_row(errors: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        def round_row(errors: Array, row: tuple[Array, ...]) -> tuple[Array, Any]:
             index, exact, aim, share = row
-            found = rounded(aim + matmul("d,df->f", share, errors), start + index)
-            return errors.at[index].set(exact - found), found
+            aim += matmul("d,df->f", share, errors)
+            found = rounded(aim, start + index)
+            return errors.at[index].set(exact - found), (found, aim - found)
 
         aims = own + matmul("pd,df->pf", feeds, errors)
         made, found = lax.scan(round_row, 0 * own, (jnp.arange(panel), own, aims, within))
         return lax.dynamic_update_slice_in_dim(errors, made, start, 0), found
 
     _, found = lax.scan(round_panel, jnp.zeros_like(wanted), jnp.arange(0, size, panel))
-    return found.reshape(wanted.shape)
+    return [x.reshape(wanted.shape) for x in found]

@@ -23,7 +23,11 @@ from jqnn.spec.specs import Spec
 SLAB = 2**22  # elements
 # What `observer: mse` tries: close together near 1, where wide codes have their best.
 _CLIPS = (1 - 0.8 * np.linspace(0, 1, 20) ** 1.5).astype(np.float32)
+_SWEPT_CLIPS = np.linspace(1, 0.5, 6, dtype=np.float32)  # few, since each costs a GPTQ sweep
 _MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
+
+# Gives the values to round in place of a slab, and the error that they leave in each output.
+Mover = Callable[[Array, QParams], tuple[Array, Array]]
 
 
 class Levels(NamedTuple):
@@ -54,7 +58,7 @@ def quantized_slabs(
     spec: Spec,
     numerics: str = "onnx",
     importance: Array | None = None,
-    moved: Callable[[Array, QParams], Array] | None = None,
+    moved: Mover | None = None,
 ) -> Iterator[QTensor]:
     """The codes of each slab in turn, with NumPy leaves.
 
@@ -62,7 +66,6 @@ def quantized_slabs(
         rows: Needs only `.shape` and slices of its first axis, so it may stay in a file.
         importance: `(groups, depth)`, what a squared error costs `observer: mse` in each column of
             each of several equal groups of rows.
-        moved: Gives the values to round in place of a slab, once its parameters are chosen.
     """
     checked_bits(spec.bits, spec.dtype)
     spans = slab_spans(rows.shape, is_whole=importance is not None and len(importance) > 1)
@@ -72,8 +75,13 @@ def quantized_slabs(
 
     shared = _for_all(slabs, spec, importance) if spec.axis is None and len(spans) > 1 else None
     for span, slab in zip(spans, slabs(), strict=True):
-        qparams = chosen(slab, spec, importance) if shared is None else shared
-        q = _codes(slab if moved is None else moved(slab, qparams), qparams, numerics)
+        if shared is not None:
+            qparams = shared
+        elif moved and spec.observer == "mse" and spec.block is None:
+            qparams = _best_once_moved(slab, spec, moved)
+        else:
+            qparams = chosen(slab, spec, importance)
+        q = _codes(slab if moved is None else moved(slab, qparams)[0], qparams, numerics)
         yield rows_of(jax.device_get(q), range(len(span)))
 
 
@@ -101,8 +109,7 @@ def joined(slabs: Sequence[QTensor]) -> QTensor:
 @jax.jit
 def chosen(rows: Array, spec: Spec, importance: Array | None = None) -> QParams:
     """The parameters for floats that fit in memory."""
-    (low, high), clip = _range(rows, spec), observed_clip(rows, spec, importance)
-    return spec.covering(low * clip, high * clip)
+    return _covering(spec, *_range(rows, spec), observed_clip(rows, spec, importance))
 
 
 @jax.jit
@@ -140,6 +147,19 @@ def _for_all(slabs: Callable[[], Iterator[Array]], spec: Spec, importance: Array
     if spec.observer == "mse":
         errors = sum(np.asarray(_errors(slab, low, high, spec, importance)) for slab in slabs())
         clip = _clips(spec)[np.argmin(errors)]
+    return _covering(spec, low, high, clip)
+
+
+def _best_once_moved(slab: Array, spec: Spec, moved: Mover) -> QParams:
+    """Where a row has one scale, the range that ends best is known only after compensation."""
+    low, high = _range(slab, spec)
+    errors = np.array([moved(slab, _covering(spec, low, high, clip))[1] for clip in _SWEPT_CLIPS])
+    errors = np.hypot.reduce(errors, 1) if spec.axis is None else errors
+    return _covering(spec, low, high, _SWEPT_CLIPS[np.nan_to_num(errors, nan=np.inf).argmin(0)])
+
+
+@jax.jit
+def _covering(spec: Spec, low: Array, high: Array, clip: Any) -> QParams:
     return spec.covering(low * clip, high * clip)
 
 
