@@ -23,9 +23,9 @@ from jqnn._layers.settings import (
     checked_outputs,
     stretched,
 )
-from jqnn._layers.tensor import FakeQTensor, codes_of, reals_of, simulated, steered, with_gradient
+from jqnn._layers.tensor import FakeQTensor, codes_of, reals_of, simulated, steered
 from jqnn.core import checks
-from jqnn.core.convert import fake_quantize, quantize
+from jqnn.core.convert import fake_quantize, quantize, with_gradient
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics import runtime

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn._layers.operations import plus
-from jqnn._layers.tensor import with_gradient
 from jqnn.core import checks
+from jqnn.core.convert import with_gradient
 from jqnn.numerics.exact import as_float, product, ratio
 
 # Below this, the folded weights say nothing about the ones they came from.

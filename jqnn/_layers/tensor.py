@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, fake_quantize
+from jqnn.core.convert import dequantize, fake_quantize, with_gradient
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 
@@ -104,14 +104,3 @@ def steered(exact: QTensor | Array, simulation: Any) -> FakeQTensor | Array:
     guide = reals_of(simulation)
     reals = with_gradient(keeping_nan(reals_of(exact), guide), guide)
     return FakeQTensor(exact, reals) if isinstance(exact, QTensor) else reals
-
-
-@jax.custom_jvp
-def with_gradient(value: Array, guide: Array) -> Array:
-    """`value`, with the derivative of `guide`. Unlike `guide + (value - guide)`, it is exact."""
-    return value
-
-
-@with_gradient.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return with_gradient(*primals), tangents[1]

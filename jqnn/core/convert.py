@@ -264,3 +264,14 @@ def _slopes(
     taken = nearest if noise is None else _random_steps(x, target, noise, numerics)
     kept = jnp.clip(taken, low, high)
     return inside, jnp.where(inside, kept - as_float(x) / scale, kept), jnp.where(inside, 0, -scale)
+
+
+@jax.custom_jvp
+def with_gradient(value: Array, guide: Array) -> Array:
+    """`value`, with the derivative of `guide`. Unlike `guide + (value - guide)`, it is exact."""
+    return value
+
+
+@with_gradient.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return with_gradient(*primals), tangents[1]

@@ -1,5 +1,6 @@
 """A model's derivative, which passes straight through each rounding that does not clamp."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import to_reals
+from jqnn.core.convert import to_reals, with_gradient
 from jqnn.core.qparams import QParams, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
@@ -19,7 +20,6 @@ from jqnn.graph.run import Runner, at_step
 from jqnn.numerics.exact import as_float
 
 _SAME_VALUES = ("quantize", "dequantize", "requantize", "clip", "map")
-_FLOAT_OPTIONS = ("axis", "axes", "geometry", "pooling", "counts_padding", "sizes", "fill")
 _IN_FLOATS: dict[str, Callable[..., Any]] = {
     "q.pad": lambda x, *, widths: lax.pad(x, x.dtype.type(0), widths),
     "q.relu": jax.nn.relu,
@@ -74,10 +74,11 @@ class StraightThrough(Runner):
         elif not node.op.startswith("q."):  # a move
             return super().call(node, reals)
         else:
-            own = {key: options[key] for key in _FLOAT_OPTIONS if key in options}
+            run = ARRAY_OPS[node.base].run
+            own = {key: options[key] for key in inspect.signature(run).parameters if key in options}
             if node.base in ("conv", "linear", "dot"):
                 own |= {"dtype": "float32", "precision": None}
-            y = ARRAY_OPS[node.base].run(*reals[:-1], **own)
+            y = run(*reals[:-1], **own)
         function = "activation" in options and activation_of(
             options["activation"], options["dtype"]
         )
@@ -98,17 +99,11 @@ def _reals(x: Any) -> Any:
 
 def _with_derivative(exact: Any, smooth: Array) -> Any:
     if not isinstance(exact, QTensor):
-        return _following(exact, smooth.astype(exact.dtype)) if checks.is_float(exact) else exact
+        return with_gradient(exact, smooth.astype(exact.dtype)) if checks.is_float(exact) else exact
     reals, smooth = to_reals(exact), as_float(smooth)
     # A value further than a step from its code was clamped. A small float's steps grow with it.
     step = as_float(spread(exact.qparams, exact.qparams.scale, exact.shape))
     step = step if exact.qparams.format.is_integer else step + jnp.abs(reals) / 4
-    return _Codes(exact, _following(reals, jnp.where(jnp.abs(smooth - reals) <= step, smooth, 0)))
-
-
-@jax.custom_jvp
-def _following(value: Array, source: Array) -> Array:
-    return value
-
-
-_following.defjvps(None, lambda tangent, *_: tangent)
+    return _Codes(
+        exact, with_gradient(reals, jnp.where(jnp.abs(smooth - reals) <= step, smooth, 0))
+    )
