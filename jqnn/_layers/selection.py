@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 from jqnn import ops
 from jqnn._layers.convolution import Sizes, padding_of, sizes, window_of
 from jqnn._layers.operations import Operation, batched
-from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, steered, with_gradient
+from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, steered
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.convert import dequantize
+from jqnn.core.convert import dequantize, with_gradient
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.windows import Pairs
 from jqnn.ops.ordering import RETURNS
