@@ -43,9 +43,8 @@ border-bottom:1px solid #8884}
 def cells(layer: "LayerReport") -> tuple[str, ...]:
     """The text under each of `COLUMNS`."""
     shares = (layer.input_clipped, layer.output_clipped)
-    bits = (
-        "float" if layer.weight_bits is None else f"{layer.weight_bits}/{layer.input_bits or '-'}"
-    )
+    widths = (layer.weight_bits, layer.input_bits)
+    bits = "/".join(str(width or "-") for width in widths) if any(widths) else "float"
     return (
         *(str(layer.index), f"{layer.sqnr_alone_db:.1f}", f"{layer.sqnr_accumulated_db:.1f}"),
         *("-" if share is None else percent(share) for share in shares),

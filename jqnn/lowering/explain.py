@@ -1,7 +1,7 @@
 """Saying why each remaining float node is float."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from jqnn.graph import control
 from jqnn.graph.builder import Values
@@ -47,8 +47,8 @@ def _producers(graph: Graph) -> dict[int, Node]:
     return {value: node for node in graph.walk() for value in node.outputs}
 
 
-def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
-    """The nodes that are no layers, but read float weights or parts that a loop picks of them."""
+def with_float_weights(graph: Graph, values: Values, lookups: Container[int]) -> Iterator[Node]:
+    """The nodes that read float weights or parts of them, but are no layers and no `lookups`."""
     known = {value for value in graph.constants if values.is_float(value)}
     weights = {v for v in known if values.is_weight(v) and len(values.shape(v)) > 1}
 
@@ -77,6 +77,8 @@ def with_float_weights(graph: Graph, values: Values) -> Iterator[Node]:
                 steps += [
                     ([node.operands[p]], [v]) for p, v in pairs if p not in control.carried(node)
                 ]
+        elif node.outputs and node.output in lookups:
+            continue
         elif _is_embedding(node, values):
             if math.prod(resolve(values.shape(node.input), {})) > SMALL_TABLE:
                 yield node
@@ -111,7 +113,7 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
         return "jqnn has no op for this primitive"
     if node.op in (*CONTRACTIONS, "ragged_dot"):
         if any(map(values.is_weight, node.operands)):
-            if not all(map(values.is_float, node.operands)):
+            if not all(map(values.is_float, node.operands[:2])):
                 return "its other operand holds integers"
             return "its constant operand is not one weight matrix or kernel"
         return "neither operand is a weight, and the recipe does not ask for products"

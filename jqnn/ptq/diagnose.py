@@ -67,7 +67,7 @@ def warn_of_float_weights(
 ) -> None:
     """Weights stay float without a word only where the recipe says so. It decides `lookups`."""
     nodes = [node for node in graph.walk() if node.layer in unasked]
-    nodes += [node for node in with_float_weights(graph, values) if node.output not in lookups]
+    nodes += with_float_weights(graph, values, lookups)
     if nodes:
         first = nodes[0]
         more = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""

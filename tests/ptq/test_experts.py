@@ -8,7 +8,7 @@ from jax import lax
 
 import jqnn
 from tests import experts
-from tests.experts import PARAMS, TOKENS, UNSEEN
+from tests.experts import EXPERTS, PARAMS, TOKENS, UNSEEN, WIDTH
 from tests.models import normal
 
 SLOW = pytest.mark.thorough
@@ -145,3 +145,71 @@ def test_any_arrangement_of_axes_keeps_the_function(seed):
     qmodel = jqnn.quantize_model(model, [(x, chosen)], {"default": {"skip": True}}, shapes=shapes)
     assert len(qmodel.layers) == 1
     np.testing.assert_allclose(qmodel(x, chosen), model(x, chosen), atol=1e-5)
+
+
+def each(x, w):
+    return jnp.einsum("td,tkdf->tkf", x, w)
+
+
+PICKED = {
+    "split": lambda p, x, i: jnp.multiply(*(each(x, w) for w in jnp.split(p["up"][i], 2, -1))),
+    "sliced": lambda p, x, i: each(x, p["up"][i][..., 8::2] / 8),
+    "halves": lambda p, x, i: each(x, p["up"][i][..., :48]) * each(x, p["up"][i][..., 48:]),
+    "one choice": lambda p, x, i: jnp.einsum("td,tdf->tf", x, 3 * p["up"][i][:, 1]),
+    "two indices": lambda p, x, i: each(x, p["up"].reshape(2, 2, WIDTH, -1)[i // 2, i % 2]),
+    "in a loop": lambda p, x, i: lax.fori_loop(
+        0,
+        2,
+        lambda at, h: each(h, p["up"][..., :WIDTH].reshape(2, 2, WIDTH, -1)[at, i % 2])[:, 0],
+        x,
+    ),
+    "a bias": lambda p, x, i: each(x, p["up"][i]) + 50 * p["up"][:, 0][i],
+}
+
+
+@pytest.mark.sampled(quick=1)
+@pytest.mark.parametrize("name", PICKED)
+def test_what_is_done_to_gathered_weights_leaves_them_experts(name):
+    def model(p, x):
+        return PICKED[name](p, x, lax.top_k(x[:, :EXPERTS], 2)[1])
+
+    qmodel = jqnn.quantize_model(model, [TOKENS], "w8a8-dynamic", variables=PARAMS)
+    assert {layer.op for layer in qmodel.layers.values()} == {"experts"}
+    assert qmodel.summary().integer_share == 1
+    assert sqnr(model(PARAMS, UNSEEN), qmodel(UNSEEN)) > 35
+
+
+@SLOW
+def test_weights_that_take_their_gates_first_are_a_table_and_say_so():
+    def model(p, x):
+        gates, chosen = lax.top_k(jax.nn.softmax(x[:, :EXPERTS] @ p["router"][:EXPERTS]), 2)
+        return jax.nn.softmax(each(x, p["up"][chosen] * gates[..., None, None]))
+
+    with pytest.warns(UserWarning, match="'up' are quantized, but their product runs in floats"):
+        qmodel = quantized(model, "w8")
+    assert qmodel.nbytes < 0.3 * PARAMS["up"].nbytes
+    assert sqnr(model(PARAMS, UNSEEN), qmodel(UNSEEN)) > 35
+
+
+@SLOW
+def test_ragged_weights_in_another_layout():
+    def model(w, x):
+        numbers = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
+        return lax.ragged_dot_general(x, w, jnp.array([50, 0, 70, 80], "int32"), numbers)
+
+    w = PARAMS["up"].swapaxes(1, 2)
+    qmodel = jqnn.quantize_model(model, [TOKENS], "w8a8-dynamic", variables=w, shapes="200, 64")
+    assert qmodel.summary().integer_share == 1
+    assert sqnr(model(w, UNSEEN), qmodel(UNSEEN)) > 35
+
+
+@SLOW
+def test_part_of_a_table_before_a_gate():
+    def model(p, x):
+        return (x + p["places"][None, : x.shape[1], :WIDTH]) * jax.nn.sigmoid(x @ p["gate"])
+
+    p = {"places": jnp.asarray(normal(0, 512, 2 * WIDTH)), "gate": normal(1, WIDTH, WIDTH) / 8}
+    x, sizes = TOKENS.reshape(4, 50, WIDTH), {"shapes": "b, t, 64", "constraints": ["t <= 512"]}
+    qmodel = jqnn.quantize_model(model, [x], "w8", variables=p, **sizes)
+    assert set(qmodel.layers) == set(p)
+    assert sqnr(model(p, x[:, :9]), qmodel(x[:, :9])) > 35

@@ -6,7 +6,7 @@ its result.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from jqnn.graph.builder import Builder, Values
 from jqnn.graph.dims import Shape, resolve
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.passes.constants import fold_constants
-from jqnn.graph.passes.rules import GATHERS
+from jqnn.graph.passes.picks import Pick, picked
 from jqnn.graph.passes.stacks import Stacks
 
 _INDEX, _BOOL = np.dtype("int32"), np.dtype(bool)
-_ROWS_BY_GROUP = ((((1,), (1,)), ((), ())), (0,), (0,))  # the axes of `lax.ragged_dot`
 
 
 def find_layers(graph: Graph, values: Values) -> Graph:
@@ -42,15 +41,6 @@ def find_layers(graph: Graph, values: Values) -> Graph:
         return finder.builder.finish(graph.inputs, graph.outputs)
 
     return rewritten(graph, ())
-
-
-class _Pick(NamedTuple):
-    """An operand that a gather or a slice has taken from a weight, by indices along one axis."""
-
-    node: Node
-    axis: int
-    # For each axis of the operand, the axis of the weight, or ~axis of the indices, that it is.
-    sources: list[int | None]
 
 
 class _Finder:
@@ -84,11 +74,12 @@ class _Finder:
         (inner, _), claims = node.options["axes"], list(map(claim, node.operands))
         if inner[0] and any(claims):
             return self._contraction(node, int(claims[0] <= claims[1]), None)
-        picks = ((side, self._pick(node.operands[side])) for side in (1, 0) if inner[0])
+        known = self._graph, self._values, self._stacks.is_weight
+        picks = ((side, picked(node.operands[side], *known)) for side in (1, 0) if inner[0])
         found = (self._contraction(node, side, pick) for side, pick in picks if pick is not None)
         return next((y for y in found if y is not None), None)
 
-    def _contraction(self, node: Node, side: int, pick: _Pick | None) -> int | None:
+    def _contraction(self, node: Node, side: int, pick: Pick | None) -> int | None:
         """`side` is the place of the weight. Axes of `x` count as they are, and of `w` as ~axis."""
         builder, values = self.builder, self._values
         x, w = node.operands[1 - side], node.operands[side]
@@ -121,7 +112,7 @@ class _Finder:
         if pick:
             indices, guard = self._indices(pick, (*w_batch, *summed, *spread), shape(rows))
             x = self._broadcast(x, (*shape(rows), length))
-            y = self._layer(node, x, pick.node.input, ([pick.axis], *own), indices)
+            y = self._layer(node, x, pick.node.input, (pick.axes, *own), indices, pick=pick)
             y = y if guard is None else builder.emit("mul", [y, guard], values.types[y])
         elif w_batch:
             x = builder.reshape(x, (math.prod(shape(lead)), *shape(x_free), length))
@@ -139,9 +130,14 @@ class _Finder:
         free = (x_free, [~a for a in w_free])[:: 1 if side else -1]
         return builder.transpose(y, map(axes.index, (*x_batch, *free[0], *free[1])))
 
-    def _layer(self, node: Node, x: int, w: int, groups: Sequence[Any], *route: int | None) -> int:
+    def _layer(
+        self, node: Node, x: int, w: int, groups: Any, *route: int | None, pick: Pick | None = None
+    ) -> int:
         """`groups` has the axes of `w` for the experts, if any, then the depth and the features."""
         builder, (w, steps) = self.builder, self._stacks.constant(w)
+        if pick and (pick.factor != 1 or any(source >= 0 for source, _ in pick.cuts)):
+            part = pick.part_of(self._values.constants[w], len(steps))
+            w = self._values.constant(part, self._values.paths.get(w, ""))
         shape, count = resolve(self._values.shape(w), {}), len(steps)
         order = [*range(count), *(count + axis for axes in groups for axis in axes)]
         w = builder.transpose(w, (*order, *(a for a in range(len(shape)) if a not in order)))
@@ -154,9 +150,12 @@ class _Finder:
     def _ragged(self, node: Node) -> int | None:
         """Each row's expert is the number of groups that end before it."""
         emit, values, (x, w, groups) = self.builder.emit, self._values, node.operands
-        if node.options["axes"] != _ROWS_BY_GROUP or not self._stacks.is_weight(w):
+        ((x_inner, w_inner), (batch, _)), ragged, grouped = node.options["axes"]
+        ranks = [len(values.shape(value)) for value in node.operands]
+        is_by_rows = (x_inner, batch, ragged, ranks) == ((1,), (), (0,), [2, 3, 1])
+        if not (is_by_rows and self._stacks.is_weight(w)):
             return None
-        rows, experts = values.shape(x)[0], values.shape(w)[0]
+        rows, experts = values.shape(x)[0], values.shape(groups)[0]
         ends = emit(
             "cumsum", [self._integers(groups)], Type((experts,), _INDEX), axis=0, reverse=False
         )
@@ -165,77 +164,58 @@ class _Finder:
             "ge", [row, self.builder.reshape(ends, (1, experts))], Type((rows, experts), _BOOL)
         )
         route = emit("reduce_sum", [self._integers(is_past)], Type((rows,), _INDEX), axes=(1,))
-        y = self._layer(node, x, w, ([0], [1], [2]), route)
+        y = self._layer(node, x, w, (grouped, w_inner, {0, 1, 2} - {*grouped, *w_inner}), route)
         last = ((0, rows, 1), (resolve(experts, {}) - 1, experts, 1))
         is_spare = emit("slice", [is_past], Type((rows, 1), _BOOL), ranges=last)
         zero = values.constant(np.zeros((), values.dtype(y)))
         return emit("select", [is_spare, y, zero], values.types[y])
 
-    def _pick(self, value: int) -> _Pick | None:
-        node, shape = self._graph.producers.get(value), self._values.shape(value)
-        if node is None or not self._values.is_float(value):
-            return None
-        if node.op in (*GATHERS, "dynamic_slice"):
-            return self._picked_by(node) if self._stacks.is_weight(node.input) else None
-        pick = self._pick(node.input) if node.op in ("convert", "reshape", "transpose") else None
-        if pick is None or node.op == "convert":
-            return pick
-        if node.op == "transpose":
-            return pick._replace(sources=[pick.sources[axis] for axis in node.options["order"]])
-        if [n for n in shape if n != 1] != [n for n in self._values.shape(node.input) if n != 1]:
-            return None
-        long = (source for source in pick.sources if source is not None)
-        return pick._replace(sources=[None if size == 1 else next(long) for size in shape])
-
-    def _picked_by(self, node: Node) -> _Pick | None:
-        whole, shape = self._values.shape(node.input), self._values.shape(node.output)
-        every, sizes = range(len(whole)), node.options["sizes"]
-        offsets, collapsed, indexed, *batching = node.options.get("axes", (every, (), every))
-        cut = [axis for axis in every if sizes[axis] != whole[axis]]
-        if len(cut) != 1 or sizes[cut[0]] != 1 or cut[0] not in indexed or any(batching):
-            return None
-        if not (math.isnan(fill := node.options.get("fill", 0)) or fill == 0):
-            return None
-        own, others = (a for a in every if a not in collapsed), (~a for a in range(len(shape)))
-        sources = [next(own if axis in offsets else others) for axis in range(len(shape))]
-        return _Pick(
-            node, cut[0], [None if n == 1 else s for s, n in zip(sources, shape, strict=True)]
-        )
-
-    def _indices(self, pick: _Pick, axes: Sequence[int], rows: list[Any]) -> tuple[int, int | None]:
+    def _indices(self, pick: Pick, axes: Sequence[int], rows: list[Any]) -> tuple[int, int | None]:
         """The expert of each row, and what to multiply its result by.
 
         That is 1, picked as the expert was, so that an index past the end has its usual effect.
         """
         builder, values, node = self.builder, self._values, pick.node
-        count, dtype = values.shape(node.input)[pick.axis], values.dtype(node.output)
-        ones = values.constant(np.ones(count, dtype))
+        counts = resolve(tuple(values.shape(node.input)[axis] for axis in pick.axes), {})
         if node.op == "dynamic_slice":
-            index, lead = node.operands[1 + pick.axis], []
+            index = builder.reshape(node.operands[1 + pick.axes[0]], (1,))
         else:
-            *lead, width = values.shape(node.operands[1])
-            at = node.options["axes"][2].index(pick.axis)
-            ranges = (*((0, size, 1) for size in lead), (at, at + 1, 1))
-            like, index = Type((*lead, 1), values.dtype(node.operands[1])), node.operands[1]
-            index = index if width == 1 else builder.emit("slice", [index], like, ranges=ranges)
-        order = [~source for axis in axes if (source := pick.sources[axis]) is not None]
-        index = builder.reshape(index, lead)
-        index = builder.transpose(index, (*order, *(a for a in range(len(lead)) if a not in order)))
-        placed = (*rows[: len(axes)], *(1,) * (len(rows) - len(axes)))
-        options: dict[str, Any] = {"axes": ((), (0,), (0,), (), ()), "sizes": (1,)}
-        if "fill" in node.options:
-            op, options = node.op, {**options, "fill": node.options["fill"]}
-        else:
-            op, options = "gather", {**options, "mode": "promise_in_bounds"}
-        guard = None
-        # `w[i]` under `vmap` is a gather that clips, though the model has not asked for that.
-        if node.options.get("mode") != "clip" or not node.options["axes"][1]:
-            inputs = [ones, builder.reshape(index, (*placed, 1))]
-            guard = builder.reshape(
-                builder.emit(op, inputs, Type(placed, dtype), **options), (*placed, 1)
+            index, first = node.operands[1], node.options["axes"][2].index(pick.axes[0])
+            for source, span in (cut for cut in pick.cuts if cut[0] < 0):
+                index = self._sliced(index, ~source, span)
+            index = self._sliced(
+                index, len(values.shape(index)) - 1, (first, first + len(counts), 1)
             )
-        route = self._broadcast(builder.reshape(index, placed), tuple(rows)) if order else index
-        return route if order else builder.reshape(route, ()), guard
+        order = [~own for axis in axes if (own := pick.sources[axis]) is not None]
+        others = (axis for axis in range(len(values.shape(index))) if axis not in order)
+        placed = (*rows[: len(axes)], *(1,) * (len(rows) - len(axes)))
+        index = builder.reshape(builder.transpose(index, (*order, *others)), (*placed, len(counts)))
+
+        def entries(table: np.ndarray, op: str = "gather", **options: Any) -> int:
+            every = tuple(range(table.ndim))
+            options |= {"axes": ((), every, every, (), ()), "sizes": (1,) * table.ndim}
+            inputs = [values.constant(table), index]
+            return builder.emit(op, inputs, Type(placed, table.dtype), **options)
+
+        ones, guard = np.ones(counts, values.dtype(node.output)), None
+        if "fill" in node.options:
+            guard = entries(ones, node.op, fill=node.options["fill"])
+        # `w[i]` under `vmap` is a gather that clips, though the model has not asked for that.
+        elif node.options.get("mode") != "clip" or not node.options["axes"][1]:
+            guard = entries(ones, mode="promise_in_bounds")
+        if len(counts) > 1:
+            index = entries(np.arange(ones.size, dtype=_INDEX).reshape(counts), mode="clip")
+        route = builder.reshape(index, placed if order else ())
+        guard = None if guard is None else builder.reshape(guard, (*placed, 1))
+        return self._broadcast(route, tuple(rows)) if order else route, guard
+
+    def _sliced(self, value: int, axis: int, span: tuple[int, int, int]) -> int:
+        shape, dtype = self._values.types[value]
+        if span == (0, shape[axis], 1):
+            return value
+        ranges = tuple(span if at == axis else (0, size, 1) for at, size in enumerate(shape))
+        like = Type((*shape[:axis], len(range(*span)), *shape[axis + 1 :]), dtype)
+        return self.builder.emit("slice", [value], like, ranges=ranges)
 
     def _integers(self, value: int) -> int:
         like = Type(self._values.shape(value), _INDEX)
