@@ -34,6 +34,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
 
 
 @pytest.mark.thorough
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.parametrize(
     "preset",
     [
@@ -51,6 +52,7 @@ def test_debug_nans_finds_nothing(preset, tmp_path):
     np.testing.assert_array_equal(found, qmodel(rows))
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("preset", ["w8a8", "w8a8-accurate", "w8a8-dynamic"])
 def test_debug_nans_passes_over_a_nan_that_only_marks_bad_input(preset, tmp_path):

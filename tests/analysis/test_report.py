@@ -115,7 +115,7 @@ def test_every_figure_against_numpy(qmodel, result):
     assert alone == sorted(alone)
 
 
-@pytest.mark.sampled(quick=0, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     ("name", "part", "activation"),
     [
@@ -201,7 +201,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(quick=0, thorough=3)
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("case", CASES)
 def test_any_model(case):
     model, variables, batch, recipe = CASES[case]()

@@ -81,7 +81,7 @@ PLACES = {
 }
 
 
-@pytest.mark.sampled(quick=16)
+@pytest.mark.sampled(quick=16, thorough=3)
 @pytest.mark.parametrize("places", PLACES)
 @pytest.mark.parametrize("level", [-100, -1e4, -1e9, -1e30, np.finfo("f").min, -np.inf, 1e9])
 def test_masks_are_left_out(places, level):
@@ -158,7 +158,7 @@ def test_an_error_in_the_offset_is_noise():
     assert figure(EXACT + 1000, EXACT + 1001) == pytest.approx(0, abs=0.5)
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=2)
 @pytest.mark.parametrize("layout", ["outputs", "columns", "channels first"])
 @pytest.mark.parametrize("damaged", ["boxes", "scores"])
 def test_boxes_and_scores_are_measured_apart(layout, damaged):
@@ -179,7 +179,7 @@ def _softmax(y):
     return np.asarray(jax.nn.softmax(y * 2 + np.arange(12, dtype="f")[None] % 4 * -2))
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=4)
 @pytest.mark.parametrize(
     "shaped",
     [

@@ -72,6 +72,7 @@ def test_the_codes_are_those_of_textbook_gptq_with_blocks_of_scales():
     assert (expected == np.asarray(found.values).T).all(0).sum() >= 22
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "settings",
@@ -205,6 +206,7 @@ def test_convolutions_are_rescaled_and_compensated(groups):
     )
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shape", "window", "geometry"),

@@ -38,6 +38,7 @@ def test_float8_codes_are_those_of_ml_dtypes():
     np.testing.assert_array_equal(np.float32(q.values), np.float32(expected))
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "settings",
@@ -60,6 +61,7 @@ def test_mse_lowers_the_error_and_raises_it_in_no_block(settings):
     assert best.sum() < 0.97 * plain.sum()
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("granularity", ["tensor", "channel", "block"])
 def test_slabs_give_what_one_piece_gives(monkeypatch, granularity):

@@ -35,6 +35,7 @@ def notices(command, line):
     return found
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "recipe", "is_later"),

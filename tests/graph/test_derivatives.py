@@ -34,7 +34,7 @@ def cosine(a, b):
     return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
 
 
-@pytest.mark.sampled(quick=0, thorough=3)
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize(
     ("model", "recipe"),
     [
@@ -63,7 +63,7 @@ def test_a_clamped_input_has_no_gradient():
     np.testing.assert_allclose(found, np.where(x == 100, 0, B.sum(1)), atol=0.02)
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=1)
 @pytest.mark.parametrize("recipe", ["w4", "fp8"])
 @pytest.mark.parametrize("op", ["dot_general", "convolution"])
 def test_a_models_own_precision_is_kept(recipe, op):

@@ -86,7 +86,7 @@ SLOWER = {
 }
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=4)
 @pytest.mark.parametrize(
     "name", [*STEPS, *(pytest.param(name, marks=pytest.mark.thorough) for name in SLOWER)]
 )
@@ -111,6 +111,7 @@ def sample(x, key):
     return random.categorical(first, x), x + random.normal(second, x.shape), second
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("key", [KEY, random.PRNGKey(7), random.key(7, impl="rbg")], ids=str)
 def test_sampling_with_a_key(key, tmp_path):

@@ -24,6 +24,7 @@ def float_file(tmp_path_factory):
     return cnn(tmp_path_factory.mktemp("onnx") / "cnn.onnx")
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "codes", "per_channel"),

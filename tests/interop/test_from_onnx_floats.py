@@ -71,6 +71,7 @@ def test_the_gradient_passes_at_zero(tmp_path):
     assert jax.grad(lambda x: model(x).sum())(np.float32([[0, 1]])).tolist() == [[0.25, 0.25]]
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -235,7 +235,7 @@ def test_half_float_inputs_and_outputs_keep_their_type(tmp_path):
     Exported(build(lambda x: x * x, (x,), metadata={}), tmp_path).assert_identical(x)
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=1)
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

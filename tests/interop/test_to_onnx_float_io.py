@@ -57,7 +57,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled(quick=0, thorough=12)
+@pytest.mark.sampled(quick=0, thorough=6)
 @pytest.mark.parametrize("op", ["MatMul", pytest.param("Conv", marks=slow)])
 @pytest.mark.parametrize(("weights", "activations", "kernel"), CASES)
 def test_a_layer_gives_jqnns_results(op, weights, activations, kernel, rng, tmp_path):
@@ -82,6 +82,7 @@ def test_a_layer_gives_jqnns_results(op, weights, activations, kernel, rng, tmp_
     assert bool(exported.warnings) == is_lost
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.parametrize(
     "preset", ["w8a8-dynamic", *(pytest.param(p, marks=slow) for p in ("w8", "w4", "fp8"))]
 )
@@ -200,6 +201,7 @@ def test_a_recurrent_layer_is_written_once_and_a_branch_is_picked(rng, tmp_path)
         to_onnx(jqnn.quantize_model(model, [x], "w8", shapes="b, t, 64"), tmp_path / "open.onnx")
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "model",

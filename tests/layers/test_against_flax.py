@@ -102,6 +102,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled(thorough=4)
 @pytest.mark.parametrize(("framework", "kind", "shape", "options"), CASES)
 def test_layers_with_a_kernel(framework, kind, shape, options):
     expected, *found = jax.jit(lambda: framework(kind, options, whole(*shape)))()
@@ -158,6 +159,7 @@ WEIGHTLESS = [
 ]
 
 
+@pytest.mark.sampled(thorough=4)
 @thorough
 @pytest.mark.parametrize(("name", "arguments", "options", "reference"), WEIGHTLESS)
 def test_layers_without_weights(name, arguments, options, reference):

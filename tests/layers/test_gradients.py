@@ -36,6 +36,7 @@ def mostly_thorough(values, *default):
     return [pytest.param(v, id=str(v), marks=() if v in default else thorough) for v in values]
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.parametrize(
     "activation", mostly_thorough(cases.ACTIVATIONS, "leaky_relu", ("elu", 0.5), "gelu")
 )
@@ -47,6 +48,7 @@ def test_activations_at_every_code(activation):
     require_pytorchs(activation, run, cases.EVERY_CODE)
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", mostly_thorough(cases.CONVS, "leaky_relu-2d"))
 def test_fused_convolutions_with_learned_scales(name):

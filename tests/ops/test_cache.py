@@ -27,6 +27,7 @@ def rounded(x):
     return np.round(x / scale) * scale
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "stored"),

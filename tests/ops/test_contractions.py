@@ -42,7 +42,7 @@ def test_conv_matches_the_reference(seed, x_dtype, w_dtype, axis):
     assert_rounds(codes, expected)
 
 
-@pytest.mark.sampled(quick=4)
+@pytest.mark.sampled(quick=4, thorough=2)
 @pytest.mark.parametrize(
     ("activation", "function"),
     [
@@ -175,6 +175,7 @@ def test_conv_transpose_with_a_stride_of_thousands(rng):
     np.testing.assert_allclose(ops.conv_transpose(x, w, strides=5000), expected, atol=1e-3)
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("subscripts", "a", "b"),

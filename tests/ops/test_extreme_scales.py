@@ -32,7 +32,7 @@ def test_a_product_of_scales_outside_float32_is_refused(op, scales):
         run(op, *scales)
 
 
-@pytest.mark.sampled(quick=6)
+@pytest.mark.sampled(quick=6, thorough=3)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("scales", [(1e-20, 1e-20, 1e20), (1e20, 1.0, 1e19), (1e-20, 1.0, 0.1)])
 def test_other_far_scales_give_the_nearest_codes(op, scales):

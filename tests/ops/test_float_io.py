@@ -65,7 +65,7 @@ def assert_near(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
 
 
-@pytest.mark.sampled(quick=2)
+@pytest.mark.sampled(quick=2, thorough=14)
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "depth"),
@@ -133,6 +133,7 @@ def test_the_largest_sums_do_not_overflow(dtype, block, depth, tokens):
     assert_near(float_io.project(x, rows), expected)
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.parametrize("tokens", [4, pytest.param(12, marks=thorough)])
 @pytest.mark.parametrize(
     ("dtype", "symmetric"),
@@ -165,6 +166,7 @@ def test_per_token_covers_each_range(rng, symmetric):
     assert (np.abs(jqnn.dequantize(q) - x) <= 0.501 * step).all()
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "tokens"),
     [
@@ -251,6 +253,7 @@ def test_export_for_every_platform_and_length(rng, x_dtype):
         assert_near(exported.call(codes, rows), x_reals @ reals.T)
 
 
+@pytest.mark.sampled(thorough=4)
 @pytest.mark.parametrize("tokens", [2, pytest.param(10, marks=thorough)])
 @pytest.mark.parametrize(
     ("x_dtype", "dtype", "block", "axis"),
@@ -299,6 +302,7 @@ def test_packed_weights_give_the_integers_of_narrow_bytes(rng, dtype):
     assert_near(ops.linear(x, zeroed), reference.reals(x) @ reference.reals(zeroed))
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.parametrize(
     ("subscripts", "x_shape", "w_shape", "axis"),
     [

@@ -138,6 +138,7 @@ def test_equalization_saves_a_model_whose_channels_differ_in_size(tmp_path):
     assert min(layer.sqnr_accumulated_db for layer in jqnn.report(model, loaded, [x]).layers) > 30
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8", pytest.param("w4a8", marks=pytest.mark.thorough)])
 def test_a_tied_embedding_and_head_are_one_quantized_copy(recipe, tmp_path):

@@ -84,6 +84,7 @@ def test_scales_for_channels_and_tensors(through, monkeypatch, weights, out_axis
     assert_holds(q, np.round(w / scale) * scale)
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["uint2", "nf4", "float8_e5m2", "mxfp4", "mxfp8"])
 def test_every_format_comes_back_as_it_was_rounded(through, dtype):

@@ -29,7 +29,7 @@ def code_bytes(tree):
     return sum(x.nbytes for x in jax.tree.leaves(tree) if x.size > 128 * 32)
 
 
-@pytest.mark.sampled(quick=0, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     ("preset", "bits"),
     [

@@ -112,7 +112,7 @@ def test_experts_in_a_scan_report_each_step_and_have_a_gradient():
     assert sqnr(*slopes) > 20
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=3)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_arrangement_of_axes_keeps_the_function(seed):
     """`t` and `k` are the axes of the indices, and `e`, `d` and `f` those of the stack."""
@@ -167,7 +167,7 @@ PICKED = {
 }
 
 
-@pytest.mark.sampled(quick=1)
+@pytest.mark.sampled(quick=1, thorough=3)
 @pytest.mark.parametrize("name", PICKED)
 def test_what_is_done_to_gathered_weights_leaves_them_experts(name):
     def model(p, x):

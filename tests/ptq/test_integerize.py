@@ -34,6 +34,7 @@ def top_k_cases():
         yield pytest.param(k, axis, largest, own, marks=marks)
 
 
+@pytest.mark.sampled(thorough=5)
 @pytest.mark.parametrize(("k", "axis", "largest", "own"), list(top_k_cases()))
 def test_top_k_runs_on_codes(rng, k, axis, largest, own):
     def best(codes):
@@ -68,7 +69,7 @@ MOVES = {
 }
 
 
-@pytest.mark.sampled(quick=5)
+@pytest.mark.sampled(quick=5, thorough=6)
 @pytest.mark.parametrize("axis", [None, pytest.param(1, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", MOVES)
 def test_moves_give_identical_codes(rng, name, axis):
@@ -104,7 +105,7 @@ COMPUTING = {
 }
 
 
-@pytest.mark.sampled(quick=2)
+@pytest.mark.sampled(quick=2, thorough=6)
 @pytest.mark.parametrize("name", COMPUTING)
 def test_other_ops_are_within_a_step(rng, name):
     q = random_qtensor(rng, (2, 4, 6), scale=0.03)

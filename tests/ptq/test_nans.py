@@ -77,6 +77,7 @@ def spoiled(x, value):
     return x
 
 
+@pytest.mark.sampled(thorough=4)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "model", [mlp, cnn, time_major, moves_examples, picks_channels, products_of_codes, recurrent]
@@ -85,6 +86,7 @@ def test_nan_in_one_example(model):
     assert_spoils_one(model, jqnn.quantize_model(model, [X]), X, spoiled(X, np.nan))
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8-dynamic", "fp8", "w4", STATIC_INT4], ids=str)
 def test_nan_in_layers_that_take_floats(recipe):
@@ -139,6 +141,7 @@ LOOK_UPS = {
 }
 
 
+@pytest.mark.sampled(thorough=4)
 @pytest.mark.thorough
 @pytest.mark.parametrize("recipe", ["w8a8", pytest.param("w4", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", LOOK_UPS)

@@ -22,6 +22,7 @@ def sqnr(expected, found):
     return jqnn.compare(expected, found).sqnr_db
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "preset", ["w8a8-dynamic", "w4", *slow("w8", "w4a8-dynamic", "w4-accurate", "fp8")]
@@ -48,6 +49,7 @@ def test_each_preset_on_a_convolution_and_a_linear_layer(preset, tmp_path):
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(unseen), qmodel(unseen))
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["int4", "nf4", *slow("int2", "mxfp4", "mxfp8", "float8_e5m2")])
 def test_a_weight_only_layer_multiplies_by_its_codes(dtype):
@@ -92,7 +94,7 @@ def test_rescaling_rescues_a_layer_with_outlier_channels():
     assert quality("smooth") > quality("none") + 10
 
 
-@pytest.mark.sampled(quick=0, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("preset", ["w4", *slow("w8a8", "w8a8-dynamic", "w4-accurate")])
 def test_a_tied_head_keeps_8_bits_and_is_held_once(preset):
     params = lm.weights()

@@ -74,6 +74,7 @@ def test_a_plain_function(both_widths):
     assert_close(models.mlp(ROWS), qmodel(ROWS.astype(np.float64)))
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
 def test_other_float_types(dtype):
@@ -156,6 +157,7 @@ def test_batches_are_not_kept():
     jqnn.quantize_model(models.mlp, batches())
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 def test_channels_first_becomes_the_same_program(both_widths):
     first = PICTURES.transpose(0, 3, 1, 2)

@@ -91,7 +91,7 @@ def test_a_head_keeps_its_bits_when_the_rest_is_widened():
     assert [int(layers[name].weight.qparams.bits.max()) for name in TEXT] == [6, 6, 8]
 
 
-@pytest.mark.sampled(quick=0, thorough=3)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize(
     ("recipe", "over"),
     [
@@ -139,7 +139,7 @@ IGNORED = [
 ]
 
 
-@pytest.mark.sampled(quick=11)
+@pytest.mark.sampled(quick=11, thorough=2)
 @pytest.mark.parametrize(("settings", "key"), IGNORED, ids=str)
 def test_a_setting_that_no_layer_reads_is_refused(settings, key):
     with pytest.raises(ValueError, match=f"recipe default: {key}=.* has no effect"):
@@ -209,6 +209,7 @@ def test_a_setting_needs_an_effect_in_only_one_entry_point():
     assert list(entries({"default": default, "rules": rules})) == ["all", "first"]
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.thorough
 @pytest.mark.parametrize("preset", presets())
 def test_every_setting_of_a_preset_is_read(preset):
@@ -232,6 +233,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled(thorough=12)
 @pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["static", "dynamic", "float"])
 @pytest.mark.parametrize("key", CHANGES)

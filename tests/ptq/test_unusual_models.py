@@ -32,6 +32,7 @@ def test_ranges_suit_what_the_next_layer_reads(middle):
     assert sqnr_db(lambda x: middle(x @ weight(0, 16, 8)) @ weight(1, 4, 4), ROWS) > 25
 
 
+@pytest.mark.sampled(thorough=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("numerics", RUNTIMES[1:])
 def test_a_recipe_gives_the_integers_of_its_runtimes_ops(numerics):

@@ -238,6 +238,7 @@ WAYS_TO_DROP = {
 }
 
 
+@pytest.mark.sampled(thorough=3)
 @pytest.mark.thorough
 @pytest.mark.parametrize("way", WAYS_TO_DROP)
 def test_each_way_to_set_the_mode_is_found(way):

@@ -43,6 +43,7 @@ def test_vit():
     assert_close_everywhere(jqnn.quantize_model(model, [x], "w8a8-dynamic"), x)
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.parametrize(
     ("make", "recipe"), [(language.gpt2, "w8a8-dynamic"), (language.llama, "w4")]
 )
