@@ -17,7 +17,7 @@ def test_it_is_stored_without_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
 
 
-@pytest.mark.sampled(thorough=2)
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @each_notebook
 def test_it_runs_and_plots(path, tmp_path, monkeypatch):

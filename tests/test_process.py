@@ -34,7 +34,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
 
 
 @pytest.mark.thorough
-@pytest.mark.sampled(thorough=3)
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.parametrize(
     "preset",
     [

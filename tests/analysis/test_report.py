@@ -201,7 +201,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(quick=0, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("case", CASES)
 def test_any_model(case):
     model, variables, batch, recipe = CASES[case]()
@@ -226,6 +226,7 @@ class Two:
     a: jax.Array
 
 
+@pytest.mark.sampled(thorough=0)
 @thorough
 def test_classes_that_saving_reorders_and_sizes_that_vary(tmp_path):
     def model(two):

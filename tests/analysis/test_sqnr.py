@@ -158,7 +158,7 @@ def test_an_error_in_the_offset_is_noise():
     assert figure(EXACT + 1000, EXACT + 1001) == pytest.approx(0, abs=0.5)
 
 
-@pytest.mark.sampled(quick=1, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("layout", ["outputs", "columns", "channels first"])
 @pytest.mark.parametrize("damaged", ["boxes", "scores"])
 def test_boxes_and_scores_are_measured_apart(layout, damaged):

@@ -67,7 +67,7 @@ def test_64_settings_compile_once_and_each_equals_that_setting_alone():
     assert len(repr(result).splitlines()) == 65
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_sweep_holds_few_models_and_weighs_batches_by_their_size(monkeypatch):
     alive, most, build = weakref.WeakSet(), [], scoring.build
 

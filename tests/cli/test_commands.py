@@ -13,6 +13,7 @@ from tests.models import linen_net, mlp, normal
 PICTURES = normal(0, 40, 8, 8, 3)
 
 
+@pytest.mark.thorough
 def test_quantize_inspect_and_run(command):
     np.savez("xy.npz", y=np.arange(40), x=PICTURES)
     status, out, err = command("quantize tests.models:linen_net --data xy.npz --out m.jqnn --json")
@@ -106,7 +107,7 @@ def test_report_of_a_recipe_and_of_its_file(command, tmp_path):
     assert "linear_1" in (tmp_path / "r.html").read_text("utf-8")
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_report_prepares_pictures_as_the_file_remembers(command):
     command("quantize tests.models:linen_net --data pictures --image-size 6 --out m.jqnn")
     status, out, _ = command("report tests.models:linen_net m.jqnn --data pictures")
@@ -207,7 +208,7 @@ def test_a_real_process_shows_no_traceback():
     assert (done.returncode, done.stderr) == (1, "error: the model file 'gone' does not exist\n")
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_demo(command):
     status, out, _ = command("demo --json")
     report = json.loads(out)

@@ -97,6 +97,7 @@ def test_a_narrow_input_beside_a_wide_one(command):
     ]
 
 
+@pytest.mark.thorough
 def test_quantize_and_report_notice_it_in_the_held_out_examples(command):
     Path("net.py").write_text("from tests.models import mlp\nmake = lambda: mlp\n")
     np.save("x.npy", np.where(np.arange(32)[:, None] % 8, 255 * PIXELS, PIXELS))

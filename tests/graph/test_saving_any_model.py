@@ -118,7 +118,7 @@ def test_sampling_with_a_key(key, tmp_path):
     assert_steps_survive(sample, tmp_path, key)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_other_ways_to_sample(tmp_path):
     def step(x, key):
         seeds = jnp.argmax(x, -1)

@@ -32,7 +32,7 @@ def assert_matches(run, qmodel, inputs, has_floats):
     assert moved <= has_floats
 
 
-@pytest.mark.sampled(quick=1, thorough=5)
+@pytest.mark.sampled(quick=0, thorough=6)
 @pytest.mark.parametrize("seed", range(100))
 def test_a_default_session_gives_jqnns_results(seed, tmp_path):
     qmodel, drawn = quantized(seed)
@@ -47,7 +47,7 @@ def test_a_default_session_gives_jqnns_results(seed, tmp_path):
     assert_matches(lambda x: exported(x)[0], qmodel, drawn.inputs, has_floats)
 
 
-@pytest.mark.sampled(quick=1, thorough=0)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("seed", range(12))
 def test_stablehlo_gives_jqnns_results(seed):
     qmodel, drawn = quantized(seed)

@@ -240,6 +240,7 @@ def test_outputs_picks_tensors_and_drops_what_they_do_not_need(tmp_path):
         from_onnx(path, outputs=["early"])
 
 
+@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["onnxzoo_mnist-12-int8.onnx", "st_mobilenet_v2_224_per_tensor.onnx"]

@@ -1,6 +1,6 @@
 """Every case that ONNX ships for the operators that jqnn lists is matched, or refused by name.
 
-`pytest -m "" -s` on this file prints the counts.
+`pytest -m exhaustive -s` on this file prints the counts.
 """
 
 import collections
@@ -18,7 +18,7 @@ from jqnn.interop.onnx_in import OPERATORS
 from jqnn.model.qmodel import parts
 from tests.interop.onnx_files import in_runtime
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.exhaustive
 
 REFUSALS = ("does not support", "is not supported", "in training mode", "must be within int32")
 SETTING = "must follow from constants"
@@ -68,25 +68,21 @@ def outcome(case, path, fed):
     return "a fault of the case: ONNX Runtime gives what jqnn does"
 
 
-@pytest.mark.sampled(thorough=1)
-@pytest.mark.parametrize("most", [3, None], ids=["three of each operator", "all"])
 @pytest.mark.filterwarnings("ignore:.*(float64|only batches of 1)")
-def test_no_case_differs_silently(most, tmp_path, subtests):
+def test_no_case_differs_silently(tmp_path, subtests):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    outcomes, matched = collections.defaultdict(list), collections.Counter()
+    outcomes, matched = collections.defaultdict(list), set()
     for case in cases:
         graph = case.model.graph
         operators = {node.op_type for node in graph.node}
         takes_tensors = all(each.type.HasField("tensor_type") for each in graph.input)
-        is_new = most is None or any(matched[op] < most for op in operators)
-        if operators <= OPERATORS.keys() and takes_tensors and is_new:
+        if operators <= OPERATORS.keys() and takes_tensors:
             with subtests.test(case.name):
                 found = outcome(case, tmp_path / "case.onnx", len(graph.input))
                 outcomes[found].append(case.name)
-                matched.update(operators if found == "matched" else ())
+                matched |= operators if found == "matched" else set()
     for found, names in outcomes.items():
         print(f"\n{len(names):,} {found}", *(names if found.startswith("a fault") else ()))
-    unmatched = {op for op in OPERATORS if "." not in op and op not in matched}
-    assert unmatched == {"SimplifiedLayerNormalization"}
+    assert {op for op in OPERATORS if "." not in op} - matched == {"SimplifiedLayerNormalization"}

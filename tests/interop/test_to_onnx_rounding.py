@@ -56,7 +56,7 @@ def test_layers(numerics, tmp_path):
     assert (result.float_layer_count, result.saturating, result.warnings) == (0, [], [])
 
 
-@pytest.mark.sampled(quick=0, thorough=3)
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("numerics", but_thorough("onnx", "torch-fbgemm"))
 def test_other_ops(numerics, tmp_path):
     ops = IntegerOps(numerics)

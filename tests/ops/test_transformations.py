@@ -86,7 +86,7 @@ def assert_same(a, b):
     chex.assert_trees_all_equal(plain(a), plain(b))
 
 
-@pytest.mark.sampled(quick=0, thorough=10)
+@pytest.mark.sampled(quick=0, thorough=6)
 @pytest.mark.parametrize(("name", "numerics", "dtype"), list(cases()))
 def test_jit_vmap_scan_and_export_agree(rng, name, numerics, dtype):
     def run(codes, scale):

@@ -19,7 +19,7 @@ def golden():
         return {name.removeprefix("0/"): codes for name, codes in stored.items()}
 
 
-@pytest.mark.sampled(quick=40)
+@pytest.mark.sampled(quick=40, thorough=100)
 @pytest.mark.parametrize("case", list(all_cases()), ids=str)
 def test_the_runtime_gives_the_same_integers(golden, case):
     arguments = case.arguments()

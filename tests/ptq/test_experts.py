@@ -25,6 +25,7 @@ def quantized(model, preset="w8a8", x=TOKENS, params=PARAMS):
     return jqnn.quantize_model(model, [x], recipe, variables=params)
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize(
     "model",
     [experts.stacked, experts.gathered, experts.ragged, pytest.param(experts.mapped, marks=SLOW)],
@@ -167,7 +168,7 @@ PICKED = {
 }
 
 
-@pytest.mark.sampled(quick=1, thorough=3)
+@pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("name", PICKED)
 def test_what_is_done_to_gathered_weights_leaves_them_experts(name):
     def model(p, x):

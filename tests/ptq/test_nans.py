@@ -93,6 +93,7 @@ def test_nan_in_layers_that_take_floats(recipe):
     assert_spoils_one(cnn, jqnn.quantize_model(cnn, [X], recipe), X, spoiled(X, np.nan))
 
 
+@pytest.mark.thorough
 def test_infinity_and_fixed_sizes():
     qmodel = jqnn.quantize_model(cnn, [X], shapes="6, 8, 16")
     assert_spoils_one(cnn, qmodel, X, spoiled(X, np.inf))

@@ -195,6 +195,7 @@ def test_rescaled_models_stack_whatever_their_data(tmp_path):
         jqnn.save(ensemble, tmp_path / "model")
 
 
+@pytest.mark.sampled(quick=0)
 @pytest.mark.parametrize("mode", ["static", *slow("float", "dynamic")])
 def test_four_bits_are_rounded_alike_however_they_are_stored(mode):
     def model(x):

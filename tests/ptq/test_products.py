@@ -27,6 +27,7 @@ def asking(preset, **rule):
     return recipe | {"rules": [*recipe["rules"], {"match": ":products", **rule}]}
 
 
+@pytest.mark.sampled(quick=0)
 @pytest.mark.parametrize(
     ("recipe", "dtype", "least"),
     [

@@ -177,7 +177,7 @@ MODELS = {
 }
 
 
-@pytest.mark.sampled(quick=0, thorough=2)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("name", MODELS)
 def test_training_simulates_every_rounding(name):
     model, variables, x = MODELS[name]()

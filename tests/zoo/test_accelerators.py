@@ -37,6 +37,7 @@ def test_resnet():
     assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.sampled(thorough=0)
 def test_vit():
     model = zoo.ViT(size=8, patch=4, width=32, hidden=32, depth=1, heads=2, rngs=nnx.Rngs(0))
     x = normal(0, 2, 8, 8, 3)

@@ -15,7 +15,7 @@ def assert_only_int8_contractions(qmodel, layers):
         assert contraction_operands(qmodel, x) == [("s8", "s8")] * count
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_pretrained_resnet18_on_the_standard_split(shared_data, tmp_path):
     model = zoo.load("timm/resnet18.a1_in1k")
     files, labels = sorted((shared_data / "imagenet").glob("*.jpg")), np.arange(1000)

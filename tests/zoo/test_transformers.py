@@ -36,6 +36,7 @@ def test_steps_give_the_logits_of_the_whole_sequence(model):
         model.step(TOKENS[:, :1], cache)
 
 
+@pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("token", [-1, 31])
 def test_a_traced_token_outside_the_vocabulary_spoils_only_its_sequence(model, token):
     tokens = TOKENS.copy()
@@ -96,6 +97,7 @@ def test_perplexity(small):
     assert zoo.perplexity(small, TOKENS) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_sampling_stays_within_the_top_k(small):
     for k in (1, 3):
         new = zoo.generate(small, TOKENS[:, :4], 8, top_k=k, temperature=5.0)
@@ -132,7 +134,7 @@ def test_bad_input(small, call, message):
         call(small)
 
 
-@pytest.mark.sampled(quick=0, thorough=1)
+@pytest.mark.sampled(quick=0, thorough=0)
 @pytest.mark.parametrize(
     ("make", "dtype", "cache_dtype"),
     [(language.gpt2, jnp.bfloat16, None), (language.llama, jnp.float32, "int8")],
