@@ -1,6 +1,6 @@
 """Warnings about a model or its calibration that would otherwise cost accuracy in silence."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jqnn.frontend.trace import BATCH
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph
+from jqnn.graph.passes.embeddings import is_multiplied
+from jqnn.graph.sites import Table
 from jqnn.lowering.explain import with_float_weights
 
 
@@ -77,3 +79,12 @@ def warn_of_float_weights(
         )
     elif not lookups and not any(node.layer for node in graph.walk()):
         warn("nothing was quantized: the model has no convolution or matmul with constant weights")
+
+
+def warn_of_multiplied_tables(tables: Mapping[str, Table], graph: Graph, values: Values) -> None:
+    for name, table in tables.items():
+        if any(is_multiplied(site.node, graph, values) for site in table.lookups):
+            warn(
+                f"the weights {name!r} are quantized, but their product runs in floats. To get "
+                "a layer of experts, multiply by whole matrices, and apply gates to the results"
+            )

@@ -8,11 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jqnn._util import warn
 from jqnn.core.qparams import QParams
 from jqnn.frontend.trace import Traced
 from jqnn.graph.ir import Node
-from jqnn.graph.passes.embeddings import is_multiplied
 from jqnn.graph.passes.unroll import unrolled
 from jqnn.graph.run import inputs_of, steps_of
 from jqnn.graph.sites import Site, Sites, with_products
@@ -185,12 +183,7 @@ class Plan:
         decided |= {*self.placement.tables, *self.all_sites.other_lookups}
         explained = explain_floats(self.graph, values, self._skipped)
         diagnose.warn_of_float_weights(explained, values, unasked, decided)
-        for name, table in self.tables.items():
-            if any(is_multiplied(site.node, self.graph, values) for site in table.lookups):
-                warn(
-                    f"the weights {name!r} are quantized, but their product runs in floats. To get "
-                    "a layer of experts, multiply by whole matrices, and apply gates to the results"
-                )
+        diagnose.warn_of_multiplied_tables(self.tables, self.graph, values)
 
     def lowered(
         self, qparams_for: Callable[[int, Spec], QParams], fitted: Mapping[str, Parameters]
