@@ -226,8 +226,7 @@ class Two:
     a: jax.Array
 
 
-@pytest.mark.sampled(thorough=0)
-@thorough
+@pytest.mark.exhaustive
 def test_classes_that_saving_reorders_and_sizes_that_vary(tmp_path):
     def model(two):
         y = two.z @ weight(0, 16, 4)

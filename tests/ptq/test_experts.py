@@ -180,14 +180,27 @@ def test_what_is_done_to_gathered_weights_leaves_them_experts(name):
     assert sqnr(model(PARAMS, UNSEEN), qmodel(UNSEEN)) > 35
 
 
-@SLOW
-def test_weights_that_take_their_gates_first_are_a_table_and_say_so():
-    def model(p, x):
-        gates, chosen = lax.top_k(jax.nn.softmax(x[:, :EXPERTS] @ p["router"][:EXPERTS]), 2)
-        return jax.nn.softmax(each(x, p["up"][chosen] * gates[..., None, None]))
+def gated_first(p, x):
+    gates, chosen = lax.top_k(jax.nn.softmax(x[:, :EXPERTS]), 2)
+    return jax.nn.softmax(each(x, p["up"][chosen] * gates[..., None, None]))
 
+
+def gathered_for_each_head(p, x):
+    weights = p["up"].reshape(EXPERTS, 2, WIDTH // 2, -1)[x[:, :EXPERTS].argmax(-1)]
+    return jnp.einsum("thd,thdf->thf", x.reshape(-1, 2, WIDTH // 2), weights)
+
+
+def picked_kernel(p, x):
+    kernel = p["up"].reshape(EXPERTS, 2, WIDTH // 2, -1)[x[0, :EXPERTS].argmax()]
+    x, layout = x.reshape(-1, 2, WIDTH // 2), ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(x, kernel, (1,), "SAME", dimension_numbers=layout)
+
+
+@SLOW
+@pytest.mark.parametrize("model", [gated_first, gathered_for_each_head, picked_kernel])
+def test_a_stack_that_is_no_layer_of_experts_is_a_table_and_says_so(model):
     with pytest.warns(UserWarning, match="'up' are quantized, but their product runs in floats"):
-        qmodel = quantized(model, "w8")
+        qmodel = jqnn.quantize_model(model, [TOKENS], "w8", variables=PARAMS)
     assert qmodel.nbytes < 0.3 * PARAMS["up"].nbytes
     assert sqnr(model(PARAMS, UNSEEN), qmodel(UNSEEN)) > 35
 

@@ -44,7 +44,7 @@ def test_stacked_blocks_stay_one_scan_with_scales_for_each(tmp_path):
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model")(unseen), qmodel(unseen))
 
 
-@pytest.mark.sampled(quick=0, thorough=0)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("preset", ["w8a8-dynamic", "w4", "w4-accurate"])
 def test_a_scan_is_as_accurate_as_its_unrolled_twin(preset):
     params, unseen = lm.weights(), lm.tokens(8, 16, seed=2)

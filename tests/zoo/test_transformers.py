@@ -134,7 +134,7 @@ def test_bad_input(small, call, message):
         call(small)
 
 
-@pytest.mark.sampled(quick=0, thorough=0)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("make", "dtype", "cache_dtype"),
     [(language.gpt2, jnp.bfloat16, None), (language.llama, jnp.float32, "int8")],
