@@ -69,10 +69,14 @@ class QModel:
         return {v: self._tree[layer][name] for v, (layer, name) in self._program.paths.items()}
 
     @functools.cached_property
+    def _is_traced(self) -> bool:
+        return checks.is_traced(jax.tree.leaves(self._tree))
+
+    @functools.cached_property
     def _prepared(self) -> dict[int, Any]:
         """Multipliers and folded biases. They are kept only for leaves that cannot change."""
         leaves = jax.tree.leaves(self._tree)
-        if checks.is_traced(leaves) or not all(isinstance(x, Array) for x in leaves):
+        if self._is_traced or not all(isinstance(x, Array) for x in leaves):
             return {}
         if any(len(x.devices()) > 1 for x in leaves):
             return {}
@@ -87,7 +91,10 @@ class QModel:
                 f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
             )
         signature = parts(self)[0].signature
-        return signature.results.unflatten(_outputs(self, self._prepared, *signature.leaves(args)))
+        inputs = signature.leaves(args)
+        # A custom derivative makes JAX pass XLA the leaves that `_prepared` has replaced, too.
+        run = _differentiable if self._is_traced or checks.is_traced(inputs) else _plain
+        return signature.results.unflatten(_outputs(run, self, self._prepared, *inputs))
 
     def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
         """The output of each layer: channels last, and after a fused activation.
@@ -204,8 +211,8 @@ def with_constants(program: Program, constants: Mapping[int, Any]) -> QModel:
     return QModel.tree_unflatten(program, map(tree.get, sorted(tree)))
 
 
-@jax.jit
-def _outputs(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _outputs(run: Callable[..., Any], model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
     if device_count(model, inputs) > 1:
         return _on_mesh(_whole_batch, model, inputs)
     program = model._program
@@ -219,13 +226,17 @@ def _outputs(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
             once = prepared or prepare_all(
                 program.graph, model._constants, dict(program.signature.example)
             )
-            return chunks.in_chunks(functools.partial(_differentiable, model, once), inputs, size)
-    return _differentiable(model, prepared, *inputs)
+            return chunks.in_chunks(functools.partial(run, model, once), inputs, size)
+    return run(model, prepared, *inputs)
 
 
 @jax.jit
 def _whole_batch(model: QModel, *inputs: Array) -> list[Array]:
     return _differentiable(model, {}, *inputs)
+
+
+def _plain(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
+    return model._run(inputs, prepared)
 
 
 def _differentiable(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:

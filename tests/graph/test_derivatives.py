@@ -92,3 +92,10 @@ def test_an_op_keeps_the_precision_around_it():
 
     for function in (product, jqnn.integerize(product)):
         assert "HIGHEST" in jax.jit(function).lower(X).as_text()
+
+
+def test_a_call_on_known_values_leaves_out_the_derivative_and_gives_the_same_result():
+    qmodel, x = jqnn.quantize_model(mlp, [X], "w8a8"), jnp.asarray(X)
+    assert "custom_jvp" in str(jax.make_jaxpr(qmodel)(x))
+    assert "custom_jvp" not in str(jax.make_jaxpr(lambda: qmodel(x))())
+    np.testing.assert_array_equal(jax.jvp(qmodel, [x], [x])[0], qmodel(x))
