@@ -240,13 +240,11 @@ def _plain(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
 
 
 def _differentiable(model: QModel, prepared: Any, *inputs: Array) -> list[Array]:
-    rounds = straight_through.applies(model._program.graph)
-    return _rounding(model, prepared, inputs) if rounds else model._run(inputs, prepared)
+    run = _rounding if straight_through.applies(model._program.graph) else _plain
+    return run(model, prepared, *inputs)
 
 
-@jax.custom_jvp
-def _rounding(model: QModel, prepared: Any, inputs: tuple[Array, ...]) -> list[Array]:
-    return model._run(inputs, prepared)
+_rounding = jax.custom_jvp(_plain)
 
 
 @functools.partial(_rounding.defjvp, symbolic_zeros=True)
@@ -256,7 +254,7 @@ def _rounding_jvp(primals: Any, tangents: Any) -> Any:
 
     def run(*moved: Array) -> list[Array]:
         given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-        model, prepared, inputs = jax.tree.unflatten(structure, given.values())
+        model, prepared, *inputs = jax.tree.unflatten(structure, given.values())
         program, prepared = model._program, lax.stop_gradient(prepared)
         sizes = program.signature.sizes([x.shape for x in inputs])
         runner = straight_through.StraightThrough(materialized(model._constants), sizes, prepared)
