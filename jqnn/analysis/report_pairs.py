@@ -75,7 +75,7 @@ class Pairing:
         """A batch's arrays in the quantized model's order, once both models are seen to take it."""
         signature = self._program.signature
         try:
-            leaves = signature.leaves(args)
+            leaves = signature.leaves(args := signature.bound(args))
             signature.sizes([leaf.shape for leaf in leaves])
         except (TypeError, ValueError) as error:
             has_extra = len(args) > len(signature.arguments.children())

@@ -14,6 +14,7 @@ from jqnn.analysis.fidelity import Fidelity, output_sums
 from jqnn.core import checks
 from jqnn.frontend.batches import arguments, example_count
 from jqnn.frontend.trace import Traceable
+from jqnn.graph.signature import plain
 from jqnn.model.qmodel import QModel, parts
 from jqnn.model.stacking import stack
 from jqnn.ptq.calibrate import Calibration
@@ -45,7 +46,7 @@ class Scorer:
         self._metric, self._size = metric, checks.integer("chunk_size", chunk_size, minimum=1)
         weights, apply = jax.device_put(list(model.weights)), jax.jit(model.apply)
         self._cases = [
-            (count, (args, apply(weights, *args), metric and jax.tree.map(_numbers, batch)))
+            (count, (args, apply(weights, *args), metric and jax.tree.map(_numbers, plain(batch))))
             for batch, args in zip(batches, arguments(batches, inputs), strict=True)
             if (count := example_count(args))
         ]

@@ -156,12 +156,17 @@ def _input_names(qmodel: QModel) -> list[InputNames]:
     except msgspec.DecodeError:  # the user's own text under that key
         known = []
     known.append([port.name for port in ports(qmodel, "inputs")])
-    paths = trees.leaf_names(trees.skeleton(parts(qmodel)[0].signature.arguments))
+    signature = parts(qmodel)[0].signature
+    paths = trees.leaf_names(trees.skeleton(signature.arguments))
     keys = [path.rpartition("/")[2] for path in paths]
     keys = keys if len(set(keys)) == len(keys) else [path.partition("/")[2] for path in paths]
     keys = ["" if key.isdecimal() else key for key in keys]
     found = [InputNames(names) for names in known if len(names) == len(paths)]
-    return [*found, InputNames(keys, is_binding=all(keys))] if any(keys) else found
+    if any(keys):
+        return [*found, InputNames(keys, is_binding=all(keys))]
+    own = signature.parameters.ordered[: len(paths)]
+    is_flat = len(own) == len(paths) and all(path.isdecimal() for path in paths)
+    return [*found, InputNames(own, is_binding=False)] if is_flat else found
 
 
 def _parameters(model: Any, variables: Any) -> list[InputNames]:

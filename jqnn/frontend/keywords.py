@@ -1,12 +1,14 @@
-"""The keyword arguments that tell a model its mode, and give it random numbers."""
+"""A model's parameters: those that a batch fills, and those for its mode and its random numbers."""
 
 import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from jqnn._util import suggest
+from jqnn.graph.containers import Named
+from jqnn.graph.signature import Parameters
 
 Flags = Mapping[str, Sequence[Any]]  # the value in evaluation, and in training
 
@@ -20,41 +22,66 @@ _KEY_NAME = re.compile(r"(\w+_)?(key|rng)")
 
 
 class Keywords:
-    """What `function` takes of the usual flags and `flags`. Those may also name `attributes`."""
+    """What `function` takes of the usual flags and `flags`. Those may also name `attributes`.
 
-    def __init__(self, function: Any, flags: Flags, attributes: Collection[str] = ()) -> None:
+    Its first `skipped` parameters are for the weights, and no batch fills them.
+    """
+
+    def __init__(
+        self, function: Any, flags: Flags, attributes: Collection[str] = (), skipped: int = 0
+    ) -> None:
         try:
-            self._parameters = dict(inspect.signature(function).parameters)
+            found = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
-            self._parameters = {}
+            found = []
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in found)
+        ordered = [p for p in found if p.kind < p.VAR_POSITIONAL][skipped:]
+        self._ordered = ["" if p.kind is p.POSITIONAL_ONLY else p.name for p in ordered]
+        self._parameters = {p.name: p for p in ordered if p.kind is p.POSITIONAL_OR_KEYWORD}
+        self._parameters |= {p.name: p for p in found if p.kind is p.KEYWORD_ONLY}
         self.flags, known = {**_USUAL_FLAGS, **flags}, {*attributes, *self._parameters}
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
         unknown = [name for name in flags if name not in known]
-        if unknown and not takes_any:
+        if unknown and not self._takes_any:
             raise ValueError(
                 f"flags names {unknown[0]!r}, which is no argument or attribute of the model. "
                 f"{suggest(unknown[0], known)}"
             )
         self.passed = [name for name in self.flags if name in self._parameters or name in unknown]
 
-    def __call__(self, positional: int, train: bool, key: Any, **others: Any) -> dict[str, Any]:
-        """For a call with so many positional arguments. `others` are random numbers by name."""
+    def in_mode(self, train: bool, key: Any, **others: Any) -> dict[str, Any]:
+        """The flags and the random numbers. `others` are random numbers by name."""
         keys = {name: key for name in self._parameters if _KEY_NAME.fullmatch(name)} | others
-        given = {name: self.flags[name][train] for name in self.passed}
-        given |= {
+        return {name: self.flags[name][train] for name in self.passed} | {
             n: k for n, k in keys.items() if n in self._parameters and (train or self._needs(n))
         }
-        return self._unfilled(given, positional)
 
-    def for_evaluation(self, positional: int) -> dict[str, Any]:
+    def for_evaluation(self) -> dict[str, Any]:
         """Only the flags that have no default."""
-        given = {name: self.flags[name][False] for name in self.passed if self._needs(name)}
-        return self._unfilled(given, positional)
+        return {name: self.flags[name][False] for name in self.passed if self._needs(name)}
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], settings: Mapping[str, Any]
+    ) -> Any:
+        """Call it with a batch's arguments, and with those of the `settings` that they leave."""
+        named = dict(args[0]) if args and isinstance(args[0], Named) else {}
+        # By position as far as they go, since wrappers such as `vmap` treat keywords otherwise.
+        given = [] if named else list(args)
+        while len(given) < len(self._ordered) and self._ordered[len(given)] in named:
+            given.append(named.pop(self._ordered[len(given)]))
+        left = {n: value for n, value in settings.items() if n not in self._ordered[: len(given)]}
+        return function(*given, **left | named)
+
+    def named(self, batch: Mapping[Any, Any]) -> Named | None:
+        """A dict as the arguments of a call, if its keys name parameters that the model has."""
+        others = [key for key in batch if key not in self._parameters]
+        if others and not (self._takes_any and all(isinstance(key, str) for key in others)):
+            return None
+        return Named({key: batch[key] for key in (*self._parameters, *others) if key in batch})
+
+    def described(self, settings: Mapping[str, Any]) -> Parameters:
+        values = {name: p.default for name, p in self._parameters.items()} | dict(settings)
+        plain = ((name, v) for name, v in values.items() if v is None or isinstance(v, bool))
+        return Parameters(tuple(self._ordered), tuple(plain))
 
     def _needs(self, name: str) -> bool:
         return self._parameters[name].default is inspect.Parameter.empty
-
-    def _unfilled(self, given: dict[str, Any], positional: int) -> dict[str, Any]:
-        first = list(self._parameters.values())[:positional]
-        filled = [p.name for p in first if p.kind is p.POSITIONAL_OR_KEYWORD]
-        return {name: value for name, value in given.items() if name not in filled}

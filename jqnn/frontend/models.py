@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import operator
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +13,12 @@ import numpy as np
 
 from jqnn._util import first_line
 from jqnn.core import checks
+from jqnn.frontend.holders import Keras, with_params
 from jqnn.frontend.keywords import Keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable, symbolic_shapes
 from jqnn.graph import trees
+from jqnn.graph.signature import Parameters
 from jqnn.model.qmodel import QModel, parts
 
 TRAINING_REMEDY = (
@@ -41,31 +45,72 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
     if not callable(model):
         raise TypeError(f"model must be a function or a callable module, got {checks.brief(model)}")
     if isinstance(model, QModel) and variables is None:
-        apply, weights = as_function(model)
-        sizes = symbolic_shapes(parts(model)[0].signature)
-        return dataclasses.replace(_from_tree(weights, apply), sizes=sizes)
+        (apply, weights), own = as_function(model), parts(model)[0].signature
+        found = _from_tree(weights, apply, own.parameters)
+        return dataclasses.replace(found, sizes=symbolic_shapes(own), bound=own.bound)
     owner = getattr(model, "__self__", model)
     if is_module(owner, "flax.nnx"):
         if variables is not None:
             raise ValueError("variables= is for Linen modules: an NNX module holds its own weights")
-        return _from_nnx(owner, None if owner is model else model.__func__)
+        return _from_nnx(owner, None if owner is model else model.__func__, Keywords(model, {}))
     if is_module(model, "flax.linen"):
         if variables is None and model.scope is None:
             raise ValueError("a Linen module needs its weights: pass variables=")
         module, variables = model.unbind() if variables is None else (model, variables)
-        needed = Keywords(module.__call__, {}).for_evaluation
-        return _from_tree(variables, lambda v, *args: module.apply(v, *args, **needed(len(args))))
+        return _evaluated(variables, module.apply, Keywords(module.__call__, {}))
+    if is_module(model, "keras", "Layer"):
+        keras = Keras(model, variables)
+        held, keywords = keras.params | keras.state, Keywords(model.call, {})
+        return _evaluated(held, lambda *args, **kwargs: keras(*args, **kwargs)[0], keywords)
+    model, variables = with_params(model, variables)
     if variables is not None:
-        return _from_tree(variables, model)
-    return _from_tree(model, lambda rebuilt, *args: rebuilt(*args))
+        return _evaluated(variables, model, Keywords(model, {}, skipped=1))
+    return _evaluated(model, operator.call, Keywords(model, {}))
 
 
-def is_module(model: Any, library: str) -> bool:
+def is_module(model: Any, library: str, base: str = "Module") -> bool:
     """A library that nobody has imported has no instances, so it need not be imported here."""
-    return library in sys.modules and isinstance(model, sys.modules[library].Module)
+    return library in sys.modules and isinstance(model, getattr(sys.modules[library], base))
 
 
-def _from_tree(tree: Any, call: Callable[..., Any]) -> Traceable:
+def _evaluated(tree: Any, function: Callable[..., Any], keywords: Keywords) -> Traceable:
+    """For `function(tree, ...)`, whose other parameters are the `keywords`."""
+    flags = keywords.for_evaluation()
+
+    def call(held: Any, *args: Any) -> Any:
+        return keywords.call(functools.partial(function, held), args, flags)
+
+    return with_keywords(tree, call, keywords, flags)
+
+
+def with_keywords(
+    tree: Any, call: Callable[..., Any], keywords: Keywords, flags: Mapping[str, Any]
+) -> Traceable:
+    """For `call(tree, *args)`, which takes a `Named` and gives the model these `flags`."""
+    model, decided = _from_tree(tree, call, keywords.described(flags)), dict[Any, bool]()
+
+    def runs(argument: Any) -> bool:
+        try:
+            jax.eval_shape(model.apply, model.weights, argument)
+        except Exception as error:  # the model's own code can raise anything
+            return isinstance(error, TrainingModeError)
+        return True
+
+    def bound(args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A dict whose keys name parameters gives keywords, unless the model takes it whole."""
+        named = keywords.named(args[0]) if len(args) == 1 and type(args[0]) is dict else None
+        if named and tuple(named) not in decided:
+            # `**kwargs` fits any keys, so it is no sign that they are meant.
+            is_meant = not named.keys().isdisjoint(model.parameters.ordered)
+            decided[tuple(named)] = not runs(args[0]) and (is_meant or runs(named))
+        return (named,) if named and decided[tuple(named)] else args
+
+    return dataclasses.replace(
+        model, apply=lambda weights, *args: model.apply(weights, *bound(args)), bound=bound
+    )
+
+
+def _from_tree(tree: Any, call: Callable[..., Any], parameters: Parameters) -> Traceable:
     leaves, structure = jax.tree.flatten(tree)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
     if checks.is_traced(leaves):
@@ -82,17 +127,19 @@ def _from_tree(tree: Any, call: Callable[..., Any]) -> Traceable:
                 ) from error
             raise
 
-    names = trees.leaf_names(tree)
-    return Traceable(apply, [leaves[i] for i in places], [names[i] for i in places])
+    # Equinox's wrappers keep their module in `_fun`.
+    names = [re.sub(r"(?<![^/])_fun/", "", name) for name in trees.leaf_names(tree)]
+    weights, paths = [leaves[i] for i in places], [names[i] for i in places]
+    return Traceable(apply, weights, paths, parameters=parameters)
 
 
-def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
+def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords) -> Traceable:
     from flax import nnx
 
     # Unlike flattening, `split` keeps a shared weight as one.
     graphdef, state = nnx.split(module)
 
-    def call(traced_state: Any, *args: Any) -> Any:
+    def call(traced_state: Any, /, *args: Any, **kwargs: Any) -> Any:
         copy = nnx.merge(graphdef, traced_state, copy=True)
         # Other layers than dropout may draw a key without using it, as `nnx.RNN` does.
         dropouts = [
@@ -107,7 +154,7 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
 
         before = jax.tree.leaves(nnx.state(copy, mutable))
         function = copy if method is None else functools.partial(method, copy)
-        results = function(*args, **Keywords(function, {}).for_evaluation(len(args)))
+        results = function(*args, **kwargs)
         after = nnx.state(copy, mutable)
         pairs = zip(trees.leaf_names(after), before, jax.tree.leaves(after), strict=True)
         for name, old, new in pairs:
@@ -115,4 +162,4 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None) -> Traceable:
                 raise TrainingModeError(f"a call changes {name.removesuffix('/value')!r}")
         return results
 
-    return _from_tree(state, call)
+    return _evaluated(state, call, keywords)

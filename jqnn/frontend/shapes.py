@@ -8,8 +8,10 @@ import jax
 
 from jqnn._util import first_line
 from jqnn.frontend.branches import other_branch, require_same_branches, trace_open
+from jqnn.frontend.lengths import with_bounds, with_open_lengths
 from jqnn.frontend.models import TrainingModeError
 from jqnn.frontend.trace import Traceable, Traced, open_shapes, trace
+from jqnn.graph.containers import Named
 from jqnn.graph.signature import Signature, argument_names
 
 Shapes = list[tuple[int, ...]]
@@ -42,16 +44,14 @@ class Tracer:
                 self.traced.signature.sizes(shapes)
         except (TypeError, ValueError) as error:
             raise type(error)(f"batch {index}: {error}") from None
-        for known in (self.traced, self._last):
-            if known is not None and _fits(
-                dataclasses.replace(known.signature, constraints=()), shapes
-            ):
-                if not _fits(known.signature, shapes):
-                    raise other_branch(f"batch {index}", shapes)
+        for known in filter(None, (self.traced, self._last)):
+            if _fits(known.signature, shapes):
                 if shapes not in self.seen and len(self.seen) < _MOST_CHECKS:
                     require_same_branches(self._model, known, args, f"batch {index}")
                 self._remember(shapes)
                 return known
+            if _is_other_branch(known.signature, shapes):
+                raise other_branch(f"batch {index}", shapes)
 
         structure, first = self.traced.signature.arguments, self.seen[0]
         args = jax.tree.unflatten(structure, self.traced.signature.leaves(args))
@@ -72,11 +72,14 @@ class Tracer:
             self.seen = [*self.seen[:64], shapes]
 
     def _first(self, args: tuple[Any, ...]) -> Traced:
+        args, shapes = self._model.bound(args), self._shapes
+        if isinstance(args[0], Named):
+            shapes = _by_keyword(args[0], shapes)
         self._remember([leaf.shape for leaf in jax.tree.leaves(args)])
         if self._shapes is None:
             return self._open(args) or self._fixed(args, "batch 0")
         try:
-            return trace_open(self._model, args, self._shapes, self._constraints, "batch 0")
+            return trace_open(self._model, args, shapes, self._constraints, "batch 0")
         except TrainingModeError:
             raise
         except Exception as error:
@@ -87,10 +90,15 @@ class Tracer:
             ) from error
 
     def _open(self, args: tuple[Any, ...]) -> Traced | None:
+        leaves, structure = jax.tree.flatten(args)
+
+        def attempt(shapes: list[str], bounds: list[str]) -> Traced:
+            return trace_open(self._model, args, structure.unflatten(shapes), bounds, "a batch")
+
         for shapes in open_shapes(self.seen):
             try:
-                named = jax.tree.unflatten(jax.tree.structure(args), shapes)
-                return trace_open(self._model, args, named, (), "a batch")
+                found = with_open_lengths(attempt, shapes, leaves, self.seen)
+                return found or with_bounds(attempt, shapes, self.seen)
             except TrainingModeError:
                 raise
             except Exception as error:  # the model's own code can raise anything
@@ -108,6 +116,15 @@ class Tracer:
             given = ", ".join(f"{name} of shape {x.shape}" for name, x in named)
             has_extra = len(args) > 1 and "positional argument" in str(error)
             hint = ". To drop labels, pass inputs=lambda batch: batch[0]" if has_extra else ""
+            keys, own = (
+                set(args[0] if type(args[0]) is dict else ()),
+                self._model.parameters.ordered,
+            )
+            if len(args) == 1 and keys.intersection(own) and (others := keys.difference(own)):
+                hint = (
+                    f". The dict is one argument, since the model has no parameter "
+                    f"{min(others, key=str)!r}. To pass keywords, drop that with inputs="
+                )
             if isinstance(error, jax.errors.ConcretizationTypeError):
                 hint = (
                     ". Every argument is traced, so bind a flag with functools.partial or a lambda"
@@ -124,6 +141,28 @@ def _fits(signature: Signature, shapes: Shapes) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_other_branch(signature: Signature, shapes: Shapes) -> bool:
+    """Whether only a test of a size refuses them. What was guessed gives way to the data."""
+    tests = (c for c in signature.constraints if "!=" in c.text)
+    firm = tuple(c for c in tests if c.names.isdisjoint(signature.guessed))
+    loose, strict = (dataclasses.replace(signature, constraints=own) for own in ((), firm))
+    return _fits(loose, shapes) and not _fits(strict, shapes)
+
+
+def _by_keyword(named: Named, shapes: Any) -> Any:
+    """`shapes=` as it may be written for a dict, or for the arguments in their order."""
+    if not isinstance(shapes, dict | tuple | list):
+        return shapes
+    own = shapes if isinstance(shapes, dict) or len(shapes) != 1 else shapes[0]
+    if isinstance(own, tuple | list) and len(own) == len(named):
+        own = dict(zip(named, own, strict=True))
+    if isinstance(own, dict) and own.keys() == named.keys():
+        return (Named({name: own[name] for name in named}),)
+    if own is None or isinstance(own, str):
+        return shapes
+    raise ValueError(f"shapes={shapes!r} must give a shape for each of {list(named)}")
 
 
 def _show(shapes: Shapes) -> str:

@@ -12,9 +12,9 @@ from jqnn.graph.builder import Values, on_host
 from jqnn.graph.dims import Dim, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
-from jqnn.graph.signature import Signature, solve
+from jqnn.graph.signature import Parameters, Signature, solve
 
-BATCH = "batch"
+BATCH, LENGTH = "batch", "length"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Traceable:
     paths: Sequence[str] = ()
     is_trained: bool = False  # whether its traces keep their `Original`
     sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
+    parameters: Parameters = dataclasses.field(default_factory=Parameters)
+    # A batch's arguments, with `Named` for a dict of keywords. `apply` takes either.
+    bound: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple
 
 
 class Original(NamedTuple):
@@ -62,15 +65,20 @@ def trace(
     leaves, arguments = jax.tree.flatten(args)
     types = tuple(Type(jaxpr.plain(spec.shape), spec.dtype) for spec in jax.tree.leaves(specs))
     sizes = solve([t.shape for t in types], [leaf.shape for leaf in leaves])
-    if BATCH in sizes and not constraints:
-        sizes[BATCH] = 1
     bounds = tuple(map(Dim, constraints))
+    if BATCH in sizes and BATCH not in names_in(bounds):
+        sizes[BATCH] = 1
     if unknown := names_in(bounds) - sizes.keys():
         raise ValueError(
             f"no shape is left with {min(unknown)!r}. If it equals other sizes, write them for it"
         )
     signature = Signature(
-        arguments, types, bounds, tuple(sizes.items()), jax.tree.structure(results)
+        arguments,
+        types,
+        bounds,
+        tuple(sizes.items()),
+        jax.tree.structure(results),
+        model.parameters,
     )
     return Traced(graph, values, signature, read if model.is_trained else None)
 
@@ -78,7 +86,13 @@ def trace(
 def retrace(model: Traceable, signature: Signature) -> Traced:
     """`trace`, for the same sizes as before."""
     args = signature.arguments.unflatten(signature.example_inputs())
-    return trace(model, args, *symbolic_shapes(signature))
+    traced = trace(model, args, *symbolic_shapes(signature))
+    return with_guessed(traced, signature.guessed)
+
+
+def with_guessed(traced: Traced, names: tuple[str, ...]) -> Traced:
+    signature = dataclasses.replace(traced.signature, guessed=names)
+    return dataclasses.replace(traced, signature=signature)
 
 
 def symbolic_shapes(signature: Signature) -> tuple[Any, list[str]]:
@@ -116,7 +130,8 @@ def _require_open_reshapes(graph: Graph, values: Values) -> None:
     for node in graph.walk():
         if node.op == "reshape":
             old, new = values.shape(node.input), values.shape(node.output)
-            if is_fixed(old) != is_fixed(new) and 0 not in old:
+            loses_length = any(name.startswith(LENGTH) for name in names_in(old) ^ names_in(new))
+            if (is_fixed(old) != is_fixed(new) or loses_length) and 0 not in old:
                 raise ValueError(f"it reshapes {old} to {new}")
 
 

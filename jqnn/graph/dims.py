@@ -91,12 +91,23 @@ def is_fixed(value: Any) -> bool:
 
 def product(shape: Shape) -> Size:
     """The number of elements, spelled as JAX would spell it, so that it can be compared."""
-    names = sorted(names_in(shape))
-    symbols = (
-        dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True)) if names else {}
-    )
-    total = functools.reduce(operator.mul, resolve(shape, symbols), 1)
-    return Dim(str(total)) if export.is_symbolic_dim(total) else total
+    return _spelled(functools.reduce(operator.mul, resolve(shape, _symbols(shape)), 1))
+
+
+def pinned(value: Any, sizes: Sizes) -> Any:
+    """As `resolve`, but the sizes that are not given stay open."""
+    if isinstance(value, Dim):
+        return _spelled(value.evaluate({**_symbols(value), **sizes}))
+    return tuple(pinned(item, sizes) for item in value) if type(value) is tuple else value
+
+
+def _symbols(value: Any) -> Sizes:
+    names = sorted(names_in(value))
+    return dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True)) if names else {}
+
+
+def _spelled(size: Any) -> Size:
+    return Dim(str(size)) if export.is_symbolic_dim(size) else size
 
 
 def _evaluate(node: ast.expr, sizes: Sizes) -> Any:

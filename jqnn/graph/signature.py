@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +14,27 @@ from jax.tree_util import PyTreeDef
 
 from jqnn.core import checks
 from jqnn.graph import trees
+from jqnn.graph.containers import Named
 from jqnn.graph.dims import Dim, Shape, for_jax, names_in, resolve
 from jqnn.graph.ir import Type
 
 
+class Parameters(NamedTuple):
+    """How the original model took its arguments."""
+
+    ordered: tuple[str, ...] = ()  # the name for each position, or "" if it has none
+    settings: tuple[tuple[str, bool | None], ...] = ()  # what each had that no batch filled
+
+
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    arguments: PyTreeDef  # of the tuple of positional arguments
+    arguments: PyTreeDef  # of the tuple of positional arguments, or of a tuple of one `Named`
     types: tuple[Type, ...]  # of its leaves
     constraints: tuple[Dim, ...]
     example: tuple[tuple[str, int], ...]  # sizes at which the model is known to run
     results: PyTreeDef
+    parameters: Parameters = dataclasses.field(default_factory=Parameters)
+    guessed: tuple[str, ...] = ()  # the sizes that were opened though nothing asked for it
 
     @property
     def names(self) -> list[str]:
@@ -33,12 +44,54 @@ class Signature:
         sizes = dict(self.example)
         return [jax.ShapeDtypeStruct(resolve(t.shape, sizes), t.dtype) for t in self.types]
 
-    def leaves(self, args: tuple[Any, ...]) -> list[Any]:
+    def leaves(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
         """The arrays of a call, in the graph's order and types."""
         leaves, structure = jax.tree.flatten(args)
+        if kwargs or structure != self.arguments:
+            args = self.bound(args, kwargs)
+            leaves, structure = jax.tree.flatten(args)
         if structure != self.arguments:
             leaves = self._matched_by_name(plain(args))
         return [self._cast(index, leaf) for index, leaf in enumerate(leaves)]
+
+    def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Any:
+        """A call's arguments in the form of `arguments`. A whole batch serves for its keywords."""
+        is_named, wanted = self._wanted
+        is_batch = len(args) == 1 and isinstance(args[0], Mapping) and not kwargs
+        if is_batch and wanted.keys() <= args[0].keys():
+            # A first argument that is itself a dict may have those keys.
+            is_nested = not is_named and not isinstance(next(iter(wanted.values()), 0), int)
+            args, kwargs = (args, {}) if is_nested else ((), args[0])
+        elif is_batch and is_named and isinstance(next(iter(wanted.values())), int):
+            args, kwargs = (), args[0]
+        given, settings = self._by_name(args), dict(self.parameters.settings)
+        for name, value in (kwargs or {}).items():
+            if name in given:
+                raise TypeError(f"the model got {name!r} both by position and by keyword")
+            given[name] = value
+        # What the original had anyway may be spelled out, and what was None may be left out.
+        given = {name: None for name, own in wanted.items() if own is None} | given
+        extra = [n for n in given if n not in wanted and settings.get(n, ...) is not given[n]]
+        missing = [name for name in wanted if name not in given]
+        if not (extra or missing):
+            ordered = {name: given[name] for name in wanted}
+            return (Named(ordered),) if is_named else tuple(ordered.values())
+        if not (is_named or kwargs):
+            return args
+        fault = f"got {extra[0]!r} too" if extra else f"{missing[0]!r} is missing"
+        if extra and extra[0] in settings:
+            fault = f"got {extra[0]}={checks.brief(given[extra[0]])} for {settings[extra[0]]}"
+        raise TypeError(f"the model takes {list(wanted)}, as its batches did, but {fault}")
+
+    @functools.cached_property
+    def _wanted(self) -> tuple[bool, dict[str, Any]]:
+        own = trees.skeleton(self.arguments)
+        is_named = len(own) == 1 and isinstance(own[0], Named)
+        return is_named, own[0] if is_named else self._by_name(own)
+
+    def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
+        names = dict(enumerate(self.parameters.ordered))
+        return {names.get(at) or f"input {at}": value for at, value in enumerate(args)}
 
     def sizes(self, shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
         """The value of each named size in a call with these shapes."""

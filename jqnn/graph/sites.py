@@ -12,7 +12,7 @@ from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.embeddings import is_embedding, is_row_lookup, table_of
-from jqnn.graph.passes.layers import layer_path
+from jqnn.graph.passes.layers import own_name
 from jqnn.graph.run import inputs_of, steps_of
 from jqnn.spec.rules import Roles
 
@@ -60,7 +60,7 @@ class Sites:
                 continue
             if table not in names:
                 head = next((n for n, s in self.layers.items() if _is_tied(s, site)), None)
-                path = layer_path(values.paths.get(table, "")) or f"embed_{len(names)}"
+                path = own_name(site.node, table, values) or f"embed_{len(names)}"
                 while head is None and (path in self.layers or path in self.tables):
                     path += ":table"
                 names[table] = head or path

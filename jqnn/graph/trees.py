@@ -1,14 +1,16 @@
 """Pytree structures as JSON, so that a saved model takes and returns what the original did."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef
+from jax.tree_util import DictKey, PyTreeDef
 
 from jqnn.core.formats import storage_dtype
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.containers import Named, Record
 from jqnn.ops.cache import KVCache
 
 
@@ -30,12 +32,14 @@ def custom_types(structure: PyTreeDef) -> list[type]:
     return found + [cls for child in structure.children() for cls in custom_types(child)]
 
 
-def encode(tree: Any) -> Any:
-    """A `skeleton` as JSON. A custom container becomes a dict of its children."""
+def encode(tree: Any, has_records: bool = False) -> Any:
+    """A `skeleton` as JSON. A custom container becomes a dict of its children, or a `Record`."""
     if tree is None or type(tree) is int:
         return tree
     children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-    items = [encode(child) for _, child in children]
+    if isinstance(tree, Record):
+        children = [((DictKey(key),), tree[key]) for key in (*tree, *tree._absent)]
+    items = [encode(child, has_records) for _, child in children]
     if type(tree) in (list, tuple):
         return {type(tree).__name__: items}
     if isinstance(tree, QTensor):
@@ -49,7 +53,14 @@ def encode(tree: Any) -> Any:
         keys = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
     if isinstance(tree, tuple):
         return {"namedtuple": items, "fields": keys, "name": type(tree).__name__}
-    return {"ordered" if isinstance(tree, collections.OrderedDict) else "dict": items, "keys": keys}
+    if has_records and (isinstance(tree, Record) or not _is_builtin(type(tree))):
+        # Hugging Face's outputs are mappings too, which leave out their fields that are None.
+        unset = (key for key, item in zip(keys, items, strict=True) if item is None)
+        absent = [key for key in unset if isinstance(tree, Mapping) and key not in tree]
+        return {"record": items, "keys": keys, "absent": absent}
+    kinds = {Named: "named", collections.OrderedDict: "ordered"}
+    kind = next((name for cls, name in kinds.items() if isinstance(tree, cls)), "dict")
+    return {kind: items, "keys": keys}
 
 
 def decode(description: Any) -> Any:
@@ -76,6 +87,11 @@ def decode(description: Any) -> Any:
             return dict(zip(keys, map(decode, items), strict=True))
         case {"ordered": items, "keys": keys}:
             return collections.OrderedDict(zip(keys, map(decode, items), strict=True))
+        case {"named": items, "keys": keys} if all(isinstance(key, str) for key in keys):
+            return Named(zip(keys, map(decode, items), strict=True))
+        case {"record": items, "keys": keys, "absent": [*absent]}:
+            fields = zip(keys, map(decode, items), strict=True)
+            return Record((f for f in fields if f[0] not in absent), map(str, absent))
     raise ValueError(f"{description!r} does not describe a pytree")
 
 
@@ -85,4 +101,4 @@ _namedtuple = collections.namedtuple  # checks that the names are plain identifi
 def _is_builtin(cls: type) -> bool:
     is_namedtuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
     containers = (dict, collections.OrderedDict, list, tuple, type(None), QTensor, QParams)
-    return is_namedtuple or cls in containers
+    return is_namedtuple or cls in (*containers, Named, Record)

@@ -15,6 +15,8 @@ from jqnn.graph.ops.exact_steps import ARITHMETIC
 from jqnn.graph.passes import simplify_imported
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.layers import name_layers
+from jqnn.graph.signature import Parameters
+from jqnn.interop.ports import ports_in
 from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import computes_floats
 from jqnn.lowering.integerize import integerize
@@ -41,7 +43,9 @@ def build(
     """
     for array in jax.tree.leaves(args):
         limits.require_shape(array.shape)
-    model = Traceable(lambda _, *arrays: function(*arrays))
+    names = tuple(port.name for port in ports_in(metadata, "inputs"))
+    parameters = Parameters(names if len(set(names)) == len(args) else ())
+    model = Traceable(lambda _, *arrays: function(*arrays), parameters=parameters)
     traced = trace(model, args, shapes, constraints, _simplified)
     graph, values = traced.graph, traced.values
     if fuse_as is not None:

@@ -1,6 +1,6 @@
 """The names and parameters of an imported model's inputs and outputs, kept as its metadata."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -27,7 +27,11 @@ def described(inputs: Iterable[Port], outputs: Iterable[Port]) -> dict[str, str]
 
 def ports(qmodel: QModel, side: str) -> list[Port]:
     """The "inputs" or the "outputs". A model that was not imported has none."""
+    return ports_in(qmodel.metadata, side)
+
+
+def ports_in(metadata: Mapping[str, str], side: str) -> list[Port]:
     try:
-        return msgspec.json.decode(qmodel.metadata.get(side, "[]"), type=list[Port])
+        return msgspec.json.decode(metadata.get(side, "[]"), type=list[Port])
     except msgspec.DecodeError:  # the user's own text under that key
         return []

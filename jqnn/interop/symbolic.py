@@ -1,14 +1,18 @@
 """A model's open sizes as JAX's symbolic dimensions, for the exporters to trace it with."""
 
+import dataclasses
+import re
 from typing import Any
 
 import jax
 from jax import export
 
 from jqnn.core import checks
-from jqnn.graph.dims import for_jax, names_in, resolve
+from jqnn.graph import control
+from jqnn.graph.dims import Dim, for_jax, names_in, pinned, resolve
+from jqnn.graph.ir import Node, Type
 from jqnn.graph.signature import Signature
-from jqnn.model.qmodel import QModel
+from jqnn.model.qmodel import Program, QModel
 
 
 def require_qmodel(qmodel: Any) -> QModel:
@@ -24,6 +28,29 @@ def symbolic_sizes(signature: Signature) -> dict[str, Any]:
     names = sorted(names_in(tuple(each.shape for each in signature.types)))
     scope = export.SymbolicScope([for_jax(constraint.text) for constraint in signature.constraints])
     return {name: export.symbolic_shape(name, scope=scope)[0] for name in names}
+
+
+def without_guesses(program: Program) -> Program:
+    """With the first batch's size for each that was opened though nothing asked for it."""
+    own = program.signature
+    sizes = {name: size for name, size in own.example if name in own.guessed}
+
+    def fixed(node: Node) -> Node:
+        return node.replace(options={key: pinned(x, sizes) for key, x in node.options.items()})
+
+    names = re.compile(rf"\b({'|'.join(map(re.escape, sizes))})\b")
+    left = (bound.text for bound in own.constraints if bound.names - sizes.keys())
+    signature = dataclasses.replace(
+        own,
+        types=tuple(Type(pinned(each.shape, sizes), each.dtype) for each in own.types),
+        constraints=tuple(
+            Dim(names.sub(lambda match: str(sizes[match[0]]), text)) for text in left
+        ),
+        example=tuple(pair for pair in own.example if pair[0] not in sizes),
+        guessed=(),
+    )
+    graph = control.map_nodes(program.graph, fixed)
+    return dataclasses.replace(program, graph=graph, signature=signature)
 
 
 def symbolic_inputs(signature: Signature, sizes: dict[str, Any]) -> list[jax.ShapeDtypeStruct]:

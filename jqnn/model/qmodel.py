@@ -86,22 +86,18 @@ class QModel:
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            raise TypeError(
-                f"a QModel takes arguments by position, as the batches did: got {list(kwargs)}"
-            )
         signature = parts(self)[0].signature
-        inputs = signature.leaves(args)
+        inputs = signature.leaves(args, kwargs)
         # A custom derivative makes JAX pass XLA the leaves that `_prepared` has replaced, too.
         run = _differentiable if self._is_traced or checks.is_traced(inputs) else _plain
         return signature.results.unflatten(_outputs(run, self, self._prepared, *inputs))
 
-    def intermediates(self, *args: Any) -> dict[str, QTensor | Array]:
+    def intermediates(self, *args: Any, **kwargs: Any) -> dict[str, QTensor | Array]:
         """The output of each layer: channels last, and after a fused activation.
 
         Each scan around a layer adds a leading axis. Branches and while loops are left out.
         """
-        found = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args))
+        found = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args, kwargs))
         return dict(zip(_with_layer_outputs(self._program.graph)[1], found, strict=True))
 
     @property

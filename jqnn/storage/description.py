@@ -12,7 +12,7 @@ from jqnn.graph import trees
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.run import FOREIGN, OPS
-from jqnn.graph.signature import Signature
+from jqnn.graph.signature import Parameters, Signature
 from jqnn.model.qmodel import Program
 from jqnn.storage import consistency
 from jqnn.storage.tensors import (
@@ -61,6 +61,9 @@ class Description(_Strict):
     metadata: dict[str, str]
     gains: dict[str, int] = {}
     stored: dict[int, int] = {}  # the number of a constant's tensors, if that is not its own
+    parameters: tuple[str, ...] = ()
+    settings: dict[str, bool | None] = {}
+    guessed: tuple[str, ...] = ()
 
 
 def describe(
@@ -80,10 +83,13 @@ def describe(
         ],
         constraints=[constraint.text for constraint in signature.constraints],
         example=dict(signature.example),
-        results=trees.encode(trees.skeleton(signature.results)),
+        results=trees.encode(trees.skeleton(signature.results), has_records=True),
         metadata=dict(program.metadata),
         gains=dict(program.gains),
         stored=dict(stored),
+        parameters=signature.parameters.ordered,
+        settings=dict(signature.parameters.settings),
+        guessed=signature.guessed,
     )
 
 
@@ -106,6 +112,8 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         tuple(map(Dim, description.constraints)),
         tuple(description.example.items()),
         results,
+        Parameters(description.parameters, tuple(description.settings.items())),
+        description.guessed,
     )
     for example in signature.example_inputs():
         limits.require_shape(example.shape)

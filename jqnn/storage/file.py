@@ -161,10 +161,9 @@ def require_savable(graph: Graph, signature: Signature, constants: Mapping[int, 
 
 
 def _warn_of_classes(signature: Signature) -> None:
-    custom = trees.custom_types(signature.arguments) + trees.custom_types(signature.results)
-    if custom:
+    if custom := trees.custom_types(signature.arguments):
         names = ", ".join(sorted({cls.__name__ for cls in custom}))
-        warn(f"a file cannot hold the class {names}: the loaded model has a dict of its fields")
+        warn(f"a file cannot hold the class {names}: the loaded model takes a dict of its fields")
 
 
 def _require_types(program: Program, tensors: Tensors) -> None:

@@ -12,8 +12,9 @@ import numpy as np
 
 from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.frontend.holders import Keras, with_params
 from jqnn.frontend.keywords import Flags, Keywords
-from jqnn.frontend.models import is_module, traceable
+from jqnn.frontend.models import is_module, traceable, with_keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable
 from jqnn.model.qmodel import QModel
@@ -26,6 +27,7 @@ class Modes:
     params: Any
     state: Any
     call: Callable[..., tuple[Any, Any]]
+    keywords: Keywords
 
     def evaluated(self, params: Any, state: Any) -> Traceable:
         """The model in evaluation mode. Its weights are the leaves of `params`, then of `state`."""
@@ -34,7 +36,8 @@ class Modes:
             return self.call(*held, jax.random.key(0), False, *args)[0]
 
         # Copies, since weights that start as one array are trained apart.
-        model = traceable(apply, jax.tree.map(lambda x: x.copy(), (params, state)))
+        held = jax.tree.map(lambda x: x.copy(), (params, state))
+        model = with_keywords(held, apply, self.keywords, self.keywords.in_mode(False, ...))
         paths = [path.partition("/")[2] for path in model.paths]
         return dataclasses.replace(model, paths=paths, is_trained=True)
 
@@ -50,12 +53,15 @@ def modes(model: Any, variables: Any, flags: Any) -> Modes:
             "the model shows no weights to train. Write it as apply(params, x), and pass variables="
         )
     params, state = jax.tree.map(jnp.asarray, (found.params, found.state))
-    return Modes(params, state, found.call)
+    return dataclasses.replace(found, params=params, state=state)
 
 
 def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:
     if isinstance(model, QModel):
         model, variables = as_function(model)
+    if is_module(model, "keras", "Layer"):
+        return _from_keras(Keras(model, variables), Keywords(model.call, flags))
+    model, variables = with_params(model, variables)
     is_partial = isinstance(model, functools.partial) and not model.args
     function, options = (model.func, model.keywords) if is_partial else (model, {})
     owner = getattr(function, "__self__", function)
@@ -81,7 +87,8 @@ def _from_nnx(module: Any, method: Callable[..., Any], flags: Flags) -> Modes:
     def parts(module: Any) -> list[Any]:
         return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)]
 
-    keywords = Keywords(method, flags, [name for part in parts(module) for name in vars(part)])
+    attributes = [name for part in parts(module) for name in vars(part)]
+    keywords = Keywords(method, flags, attributes, skipped=1)
     graphdef, params, *rest = nnx.split(module, nnx.Param, ...)
 
     def call(params: Any, state: Any, key: Any, train: bool, *args: Any) -> tuple[Any, Any]:
@@ -91,10 +98,11 @@ def _from_nnx(module: Any, method: Callable[..., Any], flags: Flags) -> Modes:
             for name in vars(part).keys() & keywords.flags:
                 if name in flags or isinstance(getattr(part, name), bool):
                     setattr(part, name, keywords.flags[name][train])
-        results = method(copy, *args, **keywords(1 + len(args), train, key, rngs=nnx.Rngs(key)))
+        settings = keywords.in_mode(train, key, rngs=nnx.Rngs(key))
+        results = keywords.call(functools.partial(method, copy), args, settings)
         return results, nnx.state(copy, nnx.Not(nnx.Param)) if train else state
 
-    return Modes(params, rest[0], call)
+    return Modes(params, rest[0], call, keywords)
 
 
 def _from_linen(
@@ -114,11 +122,12 @@ def _from_linen(
     def call(params: Any, state: Any, key: Any, train: bool, *args: Any) -> tuple[Any, Any]:
         # Linen draws from "params" for any stream that it is not given.
         keys = dict(zip(("params", "dropout", "argument"), jax.random.split(key, 3), strict=True))
-        given = {**options, **keywords(len(args), train, keys.pop("argument"))}
-        apply, held = in_mode(train).apply, {"params": params, **state}
+        settings = keywords.in_mode(train, keys.pop("argument"))
+        apply = functools.partial(in_mode(train).apply, {"params": params, **state}, **options)
         if not train:
-            return apply(held, *args, **given), state
-        results, changed = apply(held, *args, **{**given, "rngs": keys, "mutable": list(state)})
+            return keywords.call(apply, args, settings), state
+        settings |= {"rngs": keys, "mutable": list(state)}
+        results, changed = keywords.call(apply, args, settings)
         return results, {**state, **changed}
 
     state = {name: held for name, held in variables.items() if name != "params"}
@@ -130,7 +139,16 @@ def _from_linen(
             "the model has BatchNorm, but no flag for its mode was found, so it will train in "
             'evaluation mode. Name the flag, as in flags={"train": (False, True)}'
         )
-    return Modes(variables.get("params", {}), state, call)
+    return Modes(variables.get("params", {}), state, call, keywords)
+
+
+def _from_keras(model: Keras, keywords: Keywords) -> Modes:
+    def call(params: Any, state: Any, key: Any, train: bool, *args: Any) -> tuple[Any, Any]:
+        function = functools.partial(model, params | state)
+        results, changed = keywords.call(function, args, keywords.in_mode(train, key))
+        return results, changed if train else state
+
+    return Modes(model.params, model.state, call, keywords)
 
 
 def _fields(module: Any) -> dict[str, Any]:
@@ -161,7 +179,7 @@ def _from_tree(model: Any, variables: Any, flags: Flags) -> Modes:
     """A function of `variables`, or a callable pytree such as an Equinox module."""
     # Equinox's wrappers show the signature of what they wrap, but take no keywords.
     is_wrapper = is_module(model, "equinox") and hasattr(model, "__wrapped__")
-    keywords = Keywords(None if is_wrapper else model, flags)
+    keywords = Keywords(None if is_wrapper else model, flags, skipped=variables is not None)
     structure: Any
     leaves, structure = jax.tree.flatten(model if variables is None else variables)
     is_trained = [isinstance(x, jax.Array | np.ndarray) and checks.is_float(x) for x in leaves]
@@ -171,8 +189,8 @@ def _from_tree(model: Any, variables: Any, flags: Flags) -> Modes:
         held = structure.unflatten(next(given) if trained else x for x, trained in pairs)
         if is_module(held, "equinox"):
             held = sys.modules["equinox"].nn.inference_mode(held, not train)
-        function, args = (held, args) if variables is None else (model, (held, *args))
-        return function(*args, **keywords(len(args), train, key)), state
+        function = held if variables is None else functools.partial(model, held)
+        return keywords.call(function, args, keywords.in_mode(train, key)), state
 
     params = structure.unflatten(x if t else None for x, t in zip(leaves, is_trained, strict=True))
-    return Modes(params, {}, call)
+    return Modes(params, {}, call, keywords)

@@ -112,7 +112,9 @@ class QAT:
         self.state = {"model": model.state, "ranges": ranges, "key": key}
         self._compiled = jax.jit(self._apply, static_argnums=3)
 
-    def apply(self, params: Any, state: Any, *args: Any, train: bool = False) -> tuple[Any, Any]:
+    def apply(
+        self, params: Any, state: Any, *args: Any, train: bool = False, **kwargs: Any
+    ) -> tuple[Any, Any]:
         """The model's outputs with its quantization simulated, and the new state.
 
         With `train`, BatchNorm and dropout are in training mode and the ranges follow the data.
@@ -123,7 +125,7 @@ class QAT:
             raise TypeError(
                 "train must be True or False, got a traced value: make it static in jit"
             )
-        leaves = self._plan.traced.signature.leaves(args)
+        leaves = self._plan.traced.signature.leaves(args, kwargs)
         outputs, changed = self._compiled(params, state, leaves, bool(train))
         return outputs, changed if train else state
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,8 @@ from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import tied_tables
 
+_FORMULA = re.compile(r"(^|/)[\w. ]*(,[\w. ]*)+(->[\w. ]*)?$")
+
 
 def name_layers(graph: Graph, values: Values) -> Graph:
     """Name each layer by its weight's path, else by its name stack, else by its position."""
@@ -21,19 +24,20 @@ def name_layers(graph: Graph, values: Values) -> Graph:
     def named(node: Node) -> Node:
         if node.base not in unnamed or not _is_layer(node, values):
             return node
-        path = layer_path(values.paths.get(node.operands[1], ""))
-        name = path or node.scope or f"{node.base}_{next(unnamed[node.base])}"
+        name = own_name(node, node.operands[1], values) or f"{node.base}_{next(unnamed[node.base])}"
         uses[name] += 1
         return node.replace(layer=f"{name}:{uses[name] - 1}" if uses[name] > 1 else name)
 
     return control.map_nodes(graph, named)
 
 
-def layer_path(weight: str) -> str:
-    """Only the last "value" is Flax's box. One before it is a layer, as in attention."""
-    parts = weight.split("/")
+def own_name(node: Node, weight: int, values: Values) -> str:
+    """The path of its weight, or else its name stack, to which `einsum` adds its formula."""
+    parts = values.paths.get(weight, "").split("/")
+    # Only the last "value" is Flax's box. One before it is a layer, as in attention.
     parts = parts[:-1] if parts[-1] == "value" else parts
-    return "/".join(part for part in parts if part not in ("params", "kernel"))
+    path = "/".join(part for part in parts if part not in ("params", "kernel"))
+    return path or _FORMULA.sub("", node.scope)
 
 
 def _is_layer(node: Node, values: Values) -> bool:

@@ -13,7 +13,7 @@ from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rules import layers
 from jqnn.interop.onnx_out.walk import Walk
 from jqnn.interop.ports import ports
-from jqnn.interop.symbolic import require_qmodel
+from jqnn.interop.symbolic import require_qmodel, without_guesses
 from jqnn.model.qmodel import Program, QModel, parts
 from jqnn.ops.products.float_io import InputFormat
 
@@ -54,9 +54,19 @@ def to_onnx(
     inputs = _names("input", input_names, arguments, qmodel, taken=())
     outputs = _names("output", output_names, results, qmodel, taken=inputs)
 
-    nodes = Nodes(reserved=(*inputs, *outputs))
-    walk = Walk(program, constants, nodes, inputs, weight_dtype, exact)
-    given, found = walk.run()
+    def written(program: Program) -> tuple[Nodes, Walk, Any]:
+        nodes = Nodes(reserved=(*inputs, *outputs))
+        walk = Walk(program, constants, nodes, inputs, weight_dtype, exact)
+        return nodes, walk, walk.run()
+
+    try:
+        nodes, walk, (given, found) = written(program)
+    except ValueError as error:
+        if not program.signature.guessed:
+            raise
+        nodes, walk, (given, found) = written(program := without_guesses(program))
+        types = ", ".join(map(str, program.signature.types))
+        warn(f"the file takes only {types}. With an open length, {' '.join(str(error).split())}")
     for y, name in zip(found, outputs, strict=True):
         nodes.expose(str(y.source), name)
     sides = [

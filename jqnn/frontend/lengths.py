@@ -1,0 +1,112 @@
+"""Opening the length of a sequence unasked, and finding the bounds that a model's code needs.
+
+JAX tells what a trace lacks only in the text of its error. That text is no more than a hint here:
+each tie or bound becomes part of the signature, and the model is traced again under it.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jqnn.frontend.models import TrainingModeError
+from jqnn.frontend.trace import BATCH, LENGTH, Traced, with_guessed
+from jqnn.graph.dims import Dim, Sizes
+from jqnn.graph.signature import solve
+
+Axis = tuple[int, int]  # an input, and one of its axes
+Attempt = Callable[[list[str], list[str]], Traced]  # traces with these shapes and constraints
+Seen = Sequence[Sequence[tuple[int, ...]]]  # the shapes of each batch
+
+_MOST_BOUNDS = 4
+_COMPARISON = re.compile(r"'([^']+)' ([<>]=?) '([^']+)' is inconclusive")
+_EXTREME = re.compile(r"\b(?:min|max)\(([^(),]+), ([^(),]+)\)")
+
+
+def with_open_lengths(
+    attempt: Attempt, shapes: Sequence[str], leaves: Sequence[Any], seen: Seen
+) -> Traced | None:
+    """A trace in which the tokens may have any length that the model takes, if there is one."""
+    sizes = [shape.split(", ") for shape in shapes]
+    fixed = {
+        (index, axis): leaf.shape[axis]
+        for index, leaf in enumerate(leaves)
+        for axis in range(1, leaf.ndim)
+        if sizes[index][axis].isdecimal() and leaf.shape[axis] > 1
+    }
+    tokens = tuple(
+        (index, axis)
+        for index, axis in fixed
+        if leaves[index].ndim == 2 and jnp.issubdtype(leaves[index].dtype, jnp.integer)
+    )
+    # Masks and the like have to follow. Other axes may have that size by chance.
+    alike = tuple(axis for axis in fixed if fixed[axis] in map(fixed.get, tokens))
+    second = tuple(axis for axis in alike if axis[1] == 1)
+    for axes in dict.fromkeys(filter(None, (alike, second, tokens))):
+        if traced := _tied_as_needed(attempt, sizes, {axis: fixed[axis] for axis in axes}, seen):
+            return traced
+    return None
+
+
+def _tied_as_needed(
+    attempt: Attempt, shapes: list[list[str]], lengths: Mapping[Axis, int], seen: Seen
+) -> Traced | None:
+    """Each axis starts with a name of its own, as a source and a target may be alike by chance."""
+    groups = [[axis] for axis in lengths]
+    while True:
+        named = {f"{LENGTH}{at or ''}": group for at, group in enumerate(groups)}
+        names = {axis: name for name, group in named.items() for axis in group}
+        spelled = [
+            ", ".join(names.get((index, axis), size) for axis, size in enumerate(shape))
+            for index, shape in enumerate(shapes)
+        ]
+        try:
+            return with_guessed(with_bounds(attempt, spelled, seen), tuple(named))
+        except TrainingModeError:
+            raise
+        except Exception as error:  # the model's own code can raise anything
+            words = dict.fromkeys(re.findall(r"\w+", str(error)))
+        suspects = [named[word] for word in words if word in named]
+        pairs = (
+            (a, b)
+            for some in (suspects, groups)
+            for at, a in enumerate(some)
+            for b in some[at + 1 :]
+        )
+        if (pair := next((p for p in pairs if lengths[p[0][0]] == lengths[p[1][0]]), None)) is None:
+            return None
+        groups = sorted([*(group for group in groups if group not in pair), pair[0] + pair[1]])
+
+
+def with_bounds(attempt: Attempt, shapes: list[str], seen: Seen) -> Traced:
+    """A trace under the bounds that it asks for, if every batch meets them. Or its last error."""
+    symbolic = [tuple(map(Dim, filter(None, shape.split(", ")))) for shape in shapes]
+    known, bounds = [solve(symbolic, each) for each in seen], list[str]()
+    while True:
+        try:
+            return attempt(shapes, bounds)
+        except Exception as error:
+            bound = next((b for b in _bounds(str(error), known) if b not in bounds), None)
+            if bound is None or len(bounds) == _MOST_BOUNDS:
+                raise
+            bounds = [*bounds, bound]
+
+
+def _bounds(message: str, known: Sequence[Sizes]) -> Iterator[str]:
+    """What settles a comparison, or a slice such as `table[:t]` of `min(1024, t)` rows."""
+    found = _COMPARISON.findall(message) + [(a, "", b) for a, b in _EXTREME.findall(message)]
+    for a, op, b in found:
+        if a.isdecimal():
+            a, op, b = b, op.translate(str.maketrans("<>", "><")), a
+        below, above = _plus(b, -(op in ("<", ">="))), _plus(b, op in (">", "<="))
+        for bound in map(Dim, (f"{a} <= {below}", f"{a} >= {above}")):
+            try:
+                if BATCH not in bound.names and all(map(bound.evaluate, known)):
+                    yield bound.text
+            except (SyntaxError, ValueError):  # other text that looks like a size
+                break
+
+
+def _plus(size: str, step: int) -> str:
+    return str(int(size) + step) if size.isdecimal() else f"{size} + {step:d}" if step else size
