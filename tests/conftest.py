@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 # jqnn follows these kernels of PyTorch. Its AVX-512 ones break some ties in pools otherwise.
 os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+os.environ["KERAS_BACKEND"] = "jax"
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -14,11 +14,18 @@ SAMPLES = {
     for name, page in PAGES.items()
     if (samples := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
+HUGGING_FACE = "hugging-face.md"
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", SAMPLES)
+def tiered(name):
+    tier = pytest.mark.exhaustive if name == HUGGING_FACE else pytest.mark.thorough
+    return pytest.param(name, marks=tier)
+
+
+@pytest.mark.parametrize("name", list(map(tiered, SAMPLES)))
 def test_the_samples_run(name, tmp_path, monkeypatch):
+    if name == HUGGING_FACE:
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     with (
         jax.numpy_rank_promotion("allow"),

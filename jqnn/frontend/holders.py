@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
 
 def with_params(model: Any, variables: Any) -> tuple[Callable[..., Any], Any]:
     """`apply(params, ...)` and `params`, for a method that may be given its object's `params`.
@@ -13,14 +15,16 @@ def with_params(model: Any, variables: Any) -> tuple[Callable[..., Any], Any]:
     Any other model comes back as it is.
     """
     function = model.func if isinstance(model, functools.partial) else model
-    owner = getattr(function, "__self__", function)
+    owner: Any = getattr(function, "__self__", function)
     try:
         signature = inspect.signature(model)
     except (TypeError, ValueError):
         return model, variables
     found = list(signature.parameters.values())
     own = next((p for p in found[1:] if p.name == "params" and p.default is None), None)
-    if own is None or "params" not in dir(owner):
+    if own is None or "params" not in dir(owner) or not jax.tree_util.all_leaves([owner]):
+        return model, variables
+    if (held := owner.params if variables is None else variables) is None:
         return model, variables
 
     def apply(params: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +34,7 @@ def with_params(model: Any, variables: Any) -> tuple[Callable[..., Any], Any]:
     later = (p.replace(kind=max(p.kind, p.KEYWORD_ONLY)) for p in found[at + 1 :])
     first = inspect.Parameter("params", own.POSITIONAL_ONLY)
     apply.__signature__ = inspect.Signature([first, *found[:at], *later])  # type: ignore[attr-defined]
-    return apply, owner.params if variables is None else variables
+    return apply, held
 
 
 class Keras:
@@ -57,11 +61,18 @@ class Keras:
             return name if uses[name] == 1 else f"{layer}:{uses[name] - 1}{slash}{part}"
 
         self._model = model
-        self.params = {path(v): v.value for v in model.trainable_variables}
-        self.state = {path(v): v.value for v in model.non_trainable_variables}
+        self._trained = {path(v): v for v in model.trainable_variables}
+        self._others = {path(v): v for v in model.non_trainable_variables}
+        self.params, self.state = (
+            {name: v.value for name, v in own.items()} for own in (self._trained, self._others)
+        )
 
     def __call__(self, held: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The outputs and the new state, from the variables of both kinds."""
-        params, state = ([held[name] for name in own] for own in (self.params, self.state))
-        results, changed = self._model.stateless_call(params, state, *args, **kwargs)
-        return results, dict(zip(self.state, changed, strict=True))
+        import keras
+
+        # Unlike `stateless_call`, this also casts the inputs and hands `training` down.
+        given = [(v, held[name]) for name, v in (self._trained | self._others).items()]
+        with keras.StatelessScope(given) as scope:
+            results = self._model(*args, **kwargs)
+        return results, {name: scope.get_current_value(v) for name, v in self._others.items()}

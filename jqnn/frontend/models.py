@@ -18,6 +18,7 @@ from jqnn.frontend.keywords import Keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable, symbolic_shapes
 from jqnn.graph import trees
+from jqnn.graph.containers import Named
 from jqnn.graph.signature import Parameters
 from jqnn.model.qmodel import QModel, parts
 
@@ -98,7 +99,8 @@ def with_keywords(
 
     def bound(args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A dict whose keys name parameters gives keywords, unless the model takes it whole."""
-        named = keywords.named(args[0]) if len(args) == 1 and type(args[0]) is dict else None
+        is_dict = len(args) == 1 and isinstance(args[0], Mapping) and type(args[0]) is not Named
+        named = keywords.named(args[0]) if is_dict else None
         if named and tuple(named) not in decided:
             # `**kwargs` fits any keys, so it is no sign that they are meant.
             is_meant = not named.keys().isdisjoint(model.parameters.ordered)

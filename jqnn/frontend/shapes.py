@@ -93,7 +93,8 @@ class Tracer:
         leaves, structure = jax.tree.flatten(args)
 
         def attempt(shapes: list[str], bounds: list[str]) -> Traced:
-            return trace_open(self._model, args, structure.unflatten(shapes), bounds, "a batch")
+            named = jax.tree.unflatten(structure, shapes)
+            return trace_open(self._model, args, named, bounds, "a batch")
 
         for shapes in open_shapes(self.seen):
             try:
@@ -116,11 +117,9 @@ class Tracer:
             given = ", ".join(f"{name} of shape {x.shape}" for name, x in named)
             has_extra = len(args) > 1 and "positional argument" in str(error)
             hint = ". To drop labels, pass inputs=lambda batch: batch[0]" if has_extra else ""
-            keys, own = (
-                set(args[0] if type(args[0]) is dict else ()),
-                self._model.parameters.ordered,
-            )
-            if len(args) == 1 and keys.intersection(own) and (others := keys.difference(own)):
+            own = self._model.parameters.ordered
+            keys = set(args[0] if len(args) == 1 and type(args[0]) is dict else ())
+            if keys.intersection(own) and (others := keys.difference(own)):
                 hint = (
                     f". The dict is one argument, since the model has no parameter "
                     f"{min(others, key=str)!r}. To pass keywords, drop that with inputs="

@@ -57,13 +57,12 @@ class Signature:
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Any:
         """A call's arguments in the form of `arguments`. A whole batch serves for its keywords."""
         is_named, wanted = self._wanted
-        is_batch = len(args) == 1 and isinstance(args[0], Mapping) and not kwargs
-        if is_batch and wanted.keys() <= args[0].keys():
-            # A first argument that is itself a dict may have those keys.
-            is_nested = not is_named and not isinstance(next(iter(wanted.values()), 0), int)
-            args, kwargs = (args, {}) if is_nested else ((), args[0])
-        elif is_batch and is_named and isinstance(next(iter(wanted.values())), int):
-            args, kwargs = (), args[0]
+        if len(args) == 1 and isinstance(args[0], Mapping) and wanted and not kwargs:
+            # A first argument that is itself a dict may have any keys.
+            is_array = isinstance(next(iter(wanted.values())), int)
+            has_all = wanted.keys() <= args[0].keys()
+            if (is_array or has_all) if is_named else (is_array and has_all):
+                kwargs, args = args[0], ()
         given, settings = self._by_name(args), dict(self.parameters.settings)
         for name, value in (kwargs or {}).items():
             if name in given:

@@ -60,7 +60,10 @@ class Sites:
                 continue
             if table not in names:
                 head = next((n for n, s in self.layers.items() if _is_tied(s, site)), None)
-                path = own_name(site.node, table, values) or f"embed_{len(names)}"
+                path = own_name(site.node, table, values)
+                is_part = any(name.startswith(f"{path}/") for name in self.layers)
+                if not path or (is_part and table not in values.paths):
+                    path = f"{path}/embed_{len(names)}".lstrip("/")
                 while head is None and (path in self.layers or path in self.tables):
                     path += ":table"
                 names[table] = head or path

@@ -21,6 +21,10 @@ def can_split(graph: Graph, signature: Signature) -> bool:
         return False
     tables = (n.outputs for n in graph.nodes if n.op == "mixed.embed" and n.inputs[0] is None)
     fixed = graph.constants.union(*tables)
+    for node in graph.nodes:  # as `positions[:length]`, which is the same for any batch
+        sizes = names_in(tuple(node.options.values()))
+        if fixed.issuperset(node.operands) and not (batch[0].text in sizes or node.subgraphs):
+            fixed = fixed.union(node.outputs)
     nodes = (node for node in graph.nodes if fixed.isdisjoint(node.outputs))
     return (
         batch[0].text not in names_in(signature.constraints)

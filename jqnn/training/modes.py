@@ -61,7 +61,6 @@ def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:
         model, variables = as_function(model)
     if is_module(model, "keras", "Layer"):
         return _from_keras(Keras(model, variables), Keywords(model.call, flags))
-    model, variables = with_params(model, variables)
     is_partial = isinstance(model, functools.partial) and not model.args
     function, options = (model.func, model.keywords) if is_partial else (model, {})
     owner = getattr(function, "__self__", function)
@@ -73,6 +72,7 @@ def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:
     if is_module(owner, "flax.linen") and (owner is model or function == owner.apply):
         module, held = owner.unbind() if variables is None else (owner, variables)
         return _from_linen(module, held, options, flags)
+    model, variables = with_params(model, variables)
     if isinstance(variables, Mapping) and "batch_stats" in variables:
         raise ValueError(
             "variables holds 'batch_stats', which a plain function cannot update. Pass the Linen "
@@ -145,7 +145,8 @@ def _from_linen(
 def _from_keras(model: Keras, keywords: Keywords) -> Modes:
     def call(params: Any, state: Any, key: Any, train: bool, *args: Any) -> tuple[Any, Any]:
         function = functools.partial(model, params | state)
-        results, changed = keywords.call(function, args, keywords.in_mode(train, key))
+        settings = {"training": train} | keywords.in_mode(train, key)
+        results, changed = keywords.call(function, args, settings)
         return results, changed if train else state
 
     return Modes(model.params, model.state, call, keywords)

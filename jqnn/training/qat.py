@@ -117,8 +117,9 @@ class QAT:
     ) -> tuple[Any, Any]:
         """The model's outputs with its quantization simulated, and the new state.
 
-        With `train`, BatchNorm and dropout are in training mode and the ranges follow the data.
-        Without it nothing in `state` changes, and the outputs are those of `convert`.
+        The model's arguments go by position or by name. With `train`, BatchNorm and dropout are in
+        training mode and the ranges follow the data. Without it nothing in `state` changes, and the
+        outputs are those of `convert`.
         """
         self._check(params, state)
         if checks.is_traced(train):

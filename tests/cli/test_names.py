@@ -126,3 +126,13 @@ def test_a_parameters_name_in_another_place_is_refused(held):
 def test_keys_keep_their_order_but_not_silently():
     with pytest.warns(UserWarning, match=r"but the model takes \['a', 'b'\]"):
         assert matched("it", ["a", "b"], ["b", "a"], parameters("a", "b"), bool) == ["b", "a"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("batch", [(USER, ITEM), {"item": ITEM, "user": USER}])
+def test_a_model_saved_from_python_knows_its_parameters(command, batch):
+    qmodel = jqnn.quantize_model(lambda user, item: towers(user, item), [batch], "w8")
+    jqnn.save(qmodel, "m.jqnn")
+    np.savez("unnamed.npz", USER, ITEM)
+    for data in ("swapped.npz", "unnamed.npz"):
+        np.testing.assert_array_equal(outputs(command, f"m.jqnn --data {data}"), qmodel(USER, ITEM))

@@ -105,5 +105,3 @@ def test_constant_data_is_noticed_behind_a_float_step():
 def test_arguments_that_are_not_arrays_get_a_hint():
     with pytest.raises(ValueError, match=r"bind a flag with functools\.partial"):
         jqnn.quantize_model(lambda x, train: -x if train else x, [(ROWS, False)])
-    with pytest.raises(TypeError, match=r"by position.*\['x'\]"):
-        jqnn.quantize_model(models.mlp, [ROWS])(x=ROWS)
