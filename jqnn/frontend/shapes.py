@@ -10,7 +10,7 @@ from jqnn._util import first_line
 from jqnn.frontend.branches import other_branch, require_same_branches, trace_open
 from jqnn.frontend.lengths import with_bounds, with_open_lengths
 from jqnn.frontend.models import TrainingModeError
-from jqnn.frontend.trace import Traceable, Traced, open_shapes, trace
+from jqnn.frontend.trace import Traceable, Traced, example_of, open_shapes, trace
 from jqnn.graph.containers import Named
 from jqnn.graph.signature import Signature, argument_names
 
@@ -49,6 +49,8 @@ class Tracer:
                 if shapes not in self.seen and len(self.seen) < _MOST_CHECKS:
                     require_same_branches(self._model, known, args, f"batch {index}")
                 self._remember(shapes)
+                if known is self.traced:
+                    known = self.traced = _confirmed(known, shapes)
                 return known
             if _is_other_branch(known.signature, shapes):
                 raise other_branch(f"batch {index}", shapes)
@@ -140,6 +142,16 @@ def _fits(signature: Signature, shapes: Shapes) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _confirmed(traced: Traced, shapes: Shapes) -> Traced:
+    """A length that has varied is no longer a guess, and has its example as any such size does."""
+    own, sizes = traced.signature, traced.signature.sizes(shapes)
+    left = tuple(name for name, size in own.example if name in own.guessed and sizes[name] == size)
+    if len(left) == len(own.guessed):
+        return traced
+    signature = dataclasses.replace(own, guessed=left, example=example_of(sizes, own.constraints))
+    return dataclasses.replace(traced, signature=signature)
 
 
 def _is_other_branch(signature: Signature, shapes: Shapes) -> bool:

@@ -9,7 +9,7 @@ from jax import export
 
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values, on_host
-from jqnn.graph.dims import Dim, for_jax, is_fixed, names_in
+from jqnn.graph.dims import Dim, Sizes, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
 from jqnn.graph.signature import Parameters, Signature, solve
@@ -66,8 +66,6 @@ def trace(
     types = tuple(Type(jaxpr.plain(spec.shape), spec.dtype) for spec in jax.tree.leaves(specs))
     sizes = solve([t.shape for t in types], [leaf.shape for leaf in leaves])
     bounds = tuple(map(Dim, constraints))
-    if BATCH in sizes and BATCH not in names_in(bounds):
-        sizes[BATCH] = 1
     if unknown := names_in(bounds) - sizes.keys():
         raise ValueError(
             f"no shape is left with {min(unknown)!r}. If it equals other sizes, write them for it"
@@ -76,11 +74,17 @@ def trace(
         arguments,
         types,
         bounds,
-        tuple(sizes.items()),
+        example_of(sizes, bounds),
         jax.tree.structure(results),
         model.parameters,
     )
     return Traced(graph, values, signature, read if model.is_trained else None)
+
+
+def example_of(sizes: Sizes, bounds: tuple[Dim, ...]) -> tuple[tuple[str, int], ...]:
+    """These sizes, with a batch of one unless that might be refused."""
+    free = {BATCH} - names_in(bounds)
+    return tuple((name, 1 if name in free else size) for name, size in sizes.items())
 
 
 def retrace(model: Traceable, signature: Signature) -> Traced:

@@ -34,7 +34,7 @@ class Signature:
     example: tuple[tuple[str, int], ...]  # sizes at which the model is known to run
     results: PyTreeDef
     parameters: Parameters = dataclasses.field(default_factory=Parameters)
-    guessed: tuple[str, ...] = ()  # the sizes that were opened though nothing asked for it
+    guessed: tuple[str, ...] = ()  # the sizes that were opened though they never varied
 
     @property
     def names(self) -> list[str]:

@@ -31,7 +31,7 @@ def symbolic_sizes(signature: Signature) -> dict[str, Any]:
 
 
 def without_guesses(program: Program) -> Program:
-    """With the first batch's size for each that was opened though nothing asked for it."""
+    """With the first batch's size for each that was opened though it never varied."""
     own = program.signature
     sizes = {name: size for name, size in own.example if name in own.guessed}
 

@@ -159,3 +159,6 @@ def test_a_length_that_onnx_cannot_leave_open_is_fixed_in_the_file(tmp_path):
         export = jqnn.interop.to_onnx(qmodel, tmp_path / "m.onnx")
     (found,) = onnxruntime.InferenceSession(export.path).run(None, {"input": tokens(2, 3)})
     np.testing.assert_allclose(found, jax.jit(qmodel)(tokens(2, 3)), atol=1e-5)
+    varied = jqnn.quantize_model(rnn, [tokens(4, 3), tokens(4, 4)], "w8")
+    with pytest.raises(ValueError, match="to_onnx cannot write"):
+        jqnn.interop.to_onnx(varied, tmp_path / "m.onnx")
