@@ -18,8 +18,10 @@ from PIL import Image
 from jqnn._util import first_line, lookup
 from jqnn.data.pictures import Preprocessing
 from jqnn.data.text import Tokenizer
+from jqnn.zoo.bert import BERT
 from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.llama import Llama
+from jqnn.zoo.mobilenet import MobileNet
 from jqnn.zoo.resnet import ResNet
 from jqnn.zoo.vit import ViT
 
@@ -156,7 +158,34 @@ def _llama(name: str, config: Config) -> Maker:
     )
 
 
+def _mobilenet(name: str, config: Config) -> Maker:
+    pictures = config["pretrained_cfg"]
+    mean, std = tuple(pictures["mean"]), tuple(pictures["std"])
+    preprocessing = Preprocessing(224, pictures["crop_pct"], mean, std, pictures["interpolation"])
+    return lambda dtype, rngs: MobileNet(preprocessing=preprocessing, rngs=rngs)
+
+
+def _bert(name: str, config: Config) -> Maker:
+    tokenizer = Tokenizer(_text(name, "tokenizer.json"))
+    return functools.partial(BERT, width=384, hidden=1536, depth=6, tokenizer=tokenizer)
+
+
+_BERT_NAMES = {
+    r"^(\w+_embeddings)": r"embeddings.\1",
+    "^norm": "embeddings.LayerNorm",
+    "^blocks": "encoder.layer",
+    "norm1": "attention.output.LayerNorm",
+    "norm2": "output.LayerNorm",
+    "q_proj": "attention.self.query",
+    "k_proj": "attention.self.key",
+    "v_proj": "attention.self.value",
+    "o_proj": "attention.output.dense",
+    "fc1": "intermediate.dense",
+    "fc2": "output.dense",
+}
 _MODELS = {
+    "timm/mobilenetv3_small_100.lamb_in1k": _Entry(_mobilenet, dtypes=("float32",)),
+    "sentence-transformers/all-MiniLM-L6-v2": _Entry(_bert, _BERT_NAMES),
     "timm/resnet18.a1_in1k": _resnet("resnet18", (2, 2, 2, 2), bottleneck=False),
     "timm/resnet50.a1_in1k": _resnet("resnet50", (3, 4, 6, 3), bottleneck=True),
     "google/vit-base-patch16-224": _Entry(_vit, _VIT_NAMES),
