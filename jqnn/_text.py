@@ -1,6 +1,27 @@
 """Plain text for people to read."""
 
+import sys
+import time
 from collections.abc import Container, Sequence
+
+
+_PATIENCE = 10  # seconds
+
+
+class Progress:
+    """Writes lines to standard error: always, never, or by default if someone seems to wait."""
+
+    def __init__(self, is_shown: bool | None, is_expected: bool) -> None:
+        if is_shown not in (None, True, False):
+            raise TypeError(f"progress must be True, False or None, got {is_shown!r}")
+        self._is_shown = is_shown if is_expected else bool(is_shown)
+        self._start = time.monotonic()
+
+    def __call__(self, text: str) -> None:
+        seconds = time.monotonic() - self._start
+        is_awaited = self._is_shown is None and (seconds > _PATIENCE or sys.stderr.isatty())
+        if self._is_shown or is_awaited:
+            print(f"jqnn, {seconds:.0f} s: {text}", file=sys.stderr, flush=True)
 
 
 def printable(text: object) -> str:

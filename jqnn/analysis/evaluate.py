@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqnn.analysis.fidelity import Fidelity, output_sums
+from jqnn.calibration.fidelity import Fidelity, output_sums
 from jqnn.frontend.trace import Traceable, weight_bytes
 from jqnn.model.qmodel import QModel
 

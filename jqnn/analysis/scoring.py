@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.analysis.fidelity import Fidelity, output_sums
+from jqnn.calibration.fidelity import Fidelity, output_sums
 from jqnn.core import checks
 from jqnn.frontend.batches import arguments, example_count
 from jqnn.frontend.trace import Traceable

@@ -14,7 +14,7 @@ from jax import Array
 
 from jqnn.calibration import gptq, patches
 from jqnn.calibration.bias import correction
-from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling
+from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling, by_channel, extremes
 from jqnn.calibration.weights import joined, quantized_slabs
 from jqnn.core.qtensor import QTensor
 from jqnn.ops.products.convolution import Geometry
@@ -66,7 +66,10 @@ def fit(
     if spec.rescale != "none" and inputs:
         rows = np.concatenate(matrices) if has_experts else matrices[0]
         use = Use(groups, spec, spec.activations.input_format(numerics), is_table, not geometry)
-        rescaling = best_rescaling(rows, _sample(inputs, window, rows.shape[1] * groups), use)
+        if spec.rescale == "channel":
+            rescaling = by_channel(rows, *extremes(each.x for each in inputs), use)
+        else:
+            rescaling = best_rescaling(rows, _sample(inputs, window, rows.shape[1] * groups), use)
     found = [
         _rounded(rows, own, window, groups, rescaling, spec, numerics)
         for rows, own in zip(matrices, _by_expert(inputs, len(matrices)), strict=True)
@@ -135,9 +138,13 @@ def _picks(
 ) -> Iterator[tuple[Sample, np.ndarray]]:
     """About `most` of the layer's positions, of which each input has its share."""
     random, total = np.random.default_rng(0), sum(each.x.size for each in inputs)
+
+    def choose(share: int, count: int) -> np.ndarray:
+        return np.sort(random.choice(count, min(count, share), replace=False))
+
     for each in inputs:
-        share = -(-most * each.x.size // max(total, 1))
-        if (picked := patches.pick(each.x.shape, window, each.geometry, share, random)).size:
+        own = functools.partial(choose, -(-most * each.x.size // max(total, 1)))
+        if (picked := patches.pick(each.x.shape, window, each.geometry, own)).size:
             yield each, picked
 
 

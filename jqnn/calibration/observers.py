@@ -168,7 +168,7 @@ def observer_of(spec: Spec) -> Any:
         return MSE(spec.bits, spec.symmetric)
     if spec.observer == "percentile":
         return Percentile(spec.percentile)
-    return MinMax() if spec.observer == "minmax" else MovingAverage(spec.momentum)
+    return MovingAverage(spec.momentum) if spec.observer == "moving_average" else MinMax()
 
 
 @jax.jit

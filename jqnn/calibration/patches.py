@@ -1,6 +1,7 @@
 """A layer's input as the rows that its weight multiplies: tokens, or a convolution's windows."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,9 +16,15 @@ from jqnn.ops.products.convolution import Geometry
 
 
 def pick(
-    shape: tuple[int, ...], window: tuple[int, ...], geometry: Any, most: int, random: Any
+    shape: tuple[int, ...],
+    window: tuple[int, ...],
+    geometry: Any,
+    choose: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """For some of the layer's positions, the rows of its padded input that each tap reads."""
+    """The rows of a layer's padded input that each tap reads, at some of its positions.
+
+    `choose(count)` gives those, among so many.
+    """
     if geometry is None:
         outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
     else:
@@ -27,8 +34,7 @@ def pick(
         spans = np.array([math.prod(space[axis:]) for axis in range(len(space) + 1)])
         steps = spans * (1, *geometry.strides)
         taps = spans[1:] * geometry.dilation @ np.indices(window).reshape(len(window), -1)
-    count = math.prod(outputs)
-    chosen = np.sort(random.choice(count, min(count, most), replace=False))
+    chosen = choose(count := math.prod(outputs))
     starts: Any = np.dot(steps, np.unravel_index(chosen, outputs)) if count else chosen
     return (starts[:, None] + taps).astype(np.int32)
 

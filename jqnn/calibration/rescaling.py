@@ -8,7 +8,7 @@ Several gains are tried on a sample, and the least output error wins.
 Each row counts relative to its own size, as it does for a scale per token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,7 @@ _WEIGHT_SPREAD = 16  # channels of weights count as at most this far from the ty
 _LOUD, _STEADY = 4, 2
 # A gain and a shift each cost time, and trust the sample: each must cut the error by this factor.
 _WORTH = 1.1
+_SIDES, _QUIETEST, _LIGHTEST = 16, 16, 1e-8
 
 
 class Rescaling(NamedTuple):
@@ -89,6 +90,41 @@ def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use) -> Rescaling:
         return np.nan_to_num(error, nan=np.inf) * _WORTH ** sum(x is not None for x in tried)
 
     return min(_candidates(sample[is_live], relative[is_live], weights, magnitude, use), key=cost)
+
+
+def extremes(inputs: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most of each channel."""
+    rows = (np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in inputs)
+    ends = np.array([(x.min(0, initial=np.inf), x.max(0, initial=-np.inf)) for x in rows])
+    return ends[:, 0].min(0), ends[:, 1].max(0)
+
+
+def by_channel(rows: np.ndarray, low: np.ndarray, high: np.ndarray, use: Use) -> Rescaling:
+    """A range for each channel, folded into the weight `(out, depth)` as far as that can bear it.
+
+    Input and weight each take the root of a channel's size. Groups meet other weights, so they all
+    get one range: in a depthwise layer, each channel then has its own.
+    """
+    if not (low < high).any():
+        return Rescaling()
+    is_apart = ((low > 0) | (high < 0)) & use.can_shift
+    shift = np.where(is_apart, low / 2 + high / 2, np.float32(0))
+    below, above = (np.maximum(x, 0).astype(np.float64) for x in (shift - low, high - shift))
+    # All share a zero point, so the typical channel decides how far each side reaches.
+    reach = np.maximum(below, above)
+    sides = [max(np.median(x[reach > 0] / reach[reach > 0]), 1 / _SIDES) for x in (below, above)]
+    sizes = np.maximum(below / sides[0], above / sides[1]).reshape(use.groups, -1)
+
+    split = abs(rows).reshape(use.groups, len(rows) // use.groups, -1, sizes.shape[1]).max(2)
+    weights = (split / np.maximum(split.max(2, keepdims=True), np.finfo(np.float32).tiny)).max(1)
+    weights = np.maximum(weights, _LIGHTEST)
+    # A channel may be quiet only in calibration, so it gets the room that costs next to nothing.
+    effects = sizes * weights
+    sizes = np.maximum(effects, np.median(effects[effects > 0]) / _QUIETEST) / weights
+    gain = np.sqrt(sizes / weights)
+    gain *= (sizes / gain).max(1, keepdims=True)
+    gain = (gain / np.median(gain)).ravel().astype(np.float32)
+    return Rescaling(shift if is_apart.any() else None, gain)
 
 
 def _is_telling(unit_rows: np.ndarray) -> bool:

@@ -1,16 +1,18 @@
 """Running a graph in Python, loops and branches included, with a pause at some of its nodes."""
 
+import itertools
 from collections.abc import Container, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jqnn._util import with_steps
 from jqnn.graph import control
 from jqnn.graph.dims import Sizes
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import advance_lanes
-from jqnn.graph.run import Runner
+from jqnn.graph.run import OPS, Runner, steps_of
 
 
 class Pause(NamedTuple):
@@ -18,15 +20,38 @@ class Pause(NamedTuple):
     arguments: list[Any]
     runner: Runner
 
+    @property
+    def name(self) -> str:
+        """Of a layer, at this step of the scans around it."""
+        steps = self.arguments[len(self.arguments) - len(steps_of(self.node)) :]
+        return with_steps(self.node.layer, map(int, steps))
 
-Run = Generator[Pause, Any, list[Any]]  # send it each paused node's result
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """A layer's arguments by name."""
+        return dict(zip(OPS[self.node.op].inputs, self.arguments, strict=False))
+
+    def results(self) -> list[Any]:
+        return self.runner.call(self.node, self.arguments)
+
+
+Run = Generator[Pause, Any, list[Any]]  # send it each paused node's result, or a list of them
 
 
 class Interpreter:
-    """Pauses at the nodes that give the values in `stops`, and keeps only what is still read."""
+    """Pauses at the nodes that give the values in `stops`, and keeps only what is still read.
 
-    def __init__(self, constants: Mapping[int, Any], sizes: Sizes, stops: Container[int]) -> None:
-        self._constants, self._stops = constants, stops
+    A while loop with a pause in it is cut short after `most_steps`.
+    """
+
+    def __init__(
+        self,
+        constants: Mapping[int, Any],
+        sizes: Sizes,
+        stops: Container[int],
+        most_steps: int | None = None,
+    ) -> None:
+        self._constants, self._stops, self._most_steps = constants, stops, most_steps
         self._runner = Runner(constants, sizes)
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> Run:
@@ -46,7 +71,8 @@ class Interpreter:
 
     def _results(self, node: Node, arguments: list[Any]) -> Run:
         if self._is_stop(node):
-            return [(yield Pause(node, arguments, self._runner))]
+            sent = yield Pause(node, arguments, self._runner)
+            return sent if isinstance(sent, list) else [sent]
         if any(self._is_stop(inner) for body in node.subgraphs for inner in body.walk()):
             if node.op == "switch":
                 branches = node.options["branches"]
@@ -60,7 +86,7 @@ class Interpreter:
             return self._runner.call(node, arguments)
 
     def _is_stop(self, node: Node) -> bool:
-        return bool(node.outputs) and node.output in self._stops
+        return any(value in self._stops for value in node.outputs)
 
     def _scan(self, node: Node, arguments: list[Any]) -> Run:
         loop, rows = control.carried(node), range(self._runner.options(node)["length"])
@@ -74,10 +100,11 @@ class Interpreter:
     def _while(self, node: Node, arguments: list[Any]) -> Run:
         loop, own = control.carried(node), node.options["test_fixed"]
         state = arguments[loop.start :]
-        while True:
+        for _ in itertools.islice(itertools.count(), self._most_steps):
             (active,) = yield from self.run(node.options["test"], arguments[:own] + state)
             if not active.any():
-                return state
+                break
             inputs = arguments[own : loop.start] + state
             stepped = yield from self.run(node.options["body"], inputs)
             state = advance_lanes(active, stepped, state)
+        return state

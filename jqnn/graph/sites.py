@@ -12,6 +12,7 @@ from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.embeddings import is_embedding, is_row_lookup, table_of
+from jqnn.graph.passes.fixed import is_fixed_matrix
 from jqnn.graph.passes.layers import layer_path
 from jqnn.graph.run import inputs_of, steps_of
 from jqnn.spec.rules import Roles
@@ -83,7 +84,12 @@ class Sites:
         names = (
             [use for site in some for use in site.uses] for some in (layers, scoring, products)
         )
-        return Roles(next(names), list(untied), *names)
+        weighted, scorers, others = names
+        return Roles(weighted, list(untied), scorers, others, functools.cache(self._is_fixed))
+
+    def _is_fixed(self, use: str) -> bool:
+        site = self.layers.get(use) or self.layers[without_steps(use)]
+        return is_fixed_matrix(site.node, self._values)
 
     def _within(
         self, graph: Graph, lengths: Mapping[Any, Any], loops: tuple[Any, ...]

@@ -27,6 +27,7 @@ from jqnn.graph.signature import Signature
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import materialized
 from jqnn.model import chunks, drift, straight_through
+from jqnn.model.check import Check
 from jqnn.model.layers import Layer, Layers
 from jqnn.model.parameters import Paths, held_by_layers, nested, paths_of
 from jqnn.model.summary import Summary, summarize
@@ -58,6 +59,8 @@ class QModel:
 
     # For layers that `with_weights` has changed, the weights that the ranges were made for.
     _calibrated: Mapping[str, Any] = MappingProxyType({})
+    # No part of the pytree, since it would no longer hold once the leaves have changed.
+    _check: Check | None = None
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
@@ -149,11 +152,15 @@ class QModel:
         return MappingProxyType(dict(self._program.metadata))
 
     def summary(self) -> Summary:
-        """Each layer's types and size, the share of integer work, and what stayed float and why."""
+        """Each layer's types and size, the share of integer work, and what stayed float and why.
+
+        It also has what `quantize_model` measured and repaired, until the parameters are changed.
+        """
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
         held = {n.layer: {k: get(v) for k, v in own.items()} for n, own in held_by_layers(graph)}
-        return summarize(graph, self._program.signature, calls, self._constants, self.nbytes, held)
+        given = graph, self._program.signature, calls, self._constants, self.nbytes, held
+        return summarize(*given, self._check)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))
@@ -203,6 +210,11 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
                 )
             break
     return program, constants
+
+
+def flat_call(model: QModel, inputs: Sequence[Any]) -> list[Array]:
+    """The leaves of its results for the leaves of its arguments, from the program of a call."""
+    return _outputs(_plain, model, model._prepared, *inputs)
 
 
 def with_constants(program: Program, constants: Mapping[int, Any]) -> QModel:

@@ -5,13 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jqnn._text import byte_size, table
+from jqnn._text import byte_size, counted, table
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.signature import Signature
+from jqnn.model.check import Check, Repair
 from jqnn.model.layers import kernel_shape
 from jqnn.model.work import Call, operand_dtypes, work_by_node
 from jqnn.ops.products.float_io import Parameters
+from jqnn.spec.recipe import Recipe
 
 _MOST_FLOAT_ROWS = 20
 _OPS = {"map": "elementwise", "call": "linear_solve"}
@@ -51,6 +53,11 @@ class Summary:
     multiply_adds: int
     integer_share: float  # of the multiply-adds, from 0 to 1
     has_open_loops: bool = False  # whose length depends on data, so that they count as one step
+    sqnr_db: float | None = None  # against float, as `quantize_model` measured it
+    checked_examples: int = 0
+    is_held_out: bool = False  # whether those examples had no part in fitting the layers
+    repairs: tuple[Repair, ...] = ()
+    recipe: Recipe | None = None  # with the repairs as rules: it gives this model with no search
 
     def __repr__(self) -> str:
         header = (
@@ -83,14 +90,18 @@ class Summary:
         ]
         if self.has_open_loops:
             lines.append("A loop whose length depends on the data counts as one step.")
+        if self.sqnr_db is not None:
+            examples = f"{'held-out ' * self.is_held_out}calibration example"
+            where = counted(self.checked_examples, examples)
+            lines.append(f"Its outputs have an SQNR of {self.sqnr_db:.1f} dB, on {where}.")
+        repairs = list(map(dataclasses.astuple, self.repairs))
+        repaired = ["", "Repaired:", table(("layer", "remedy", "reason"), repairs)] * bool(repairs)
         if not self.float_ops:
             is_whole = self.integer_share == 1 or not self.multiply_adds
             rest = "The others are in layers whose inputs or weights are no integers."
-            return "\n".join([*lines, "Nothing stayed float." if is_whole else rest])
-        floats = _float_rows(self.float_ops)
-        return "\n".join(
-            [*lines, "", "Stayed float:", table(("where", "op", "count", "reason"), floats)]
-        )
+            return "\n".join([*lines, "Nothing stayed float." if is_whole else rest, *repaired])
+        floats = table(("where", "op", "count", "reason"), _float_rows(self.float_ops))
+        return "\n".join([*lines, *repaired, "", "Stayed float:", floats])
 
 
 def _float_rows(ops: Sequence[FloatOp]) -> list[tuple[Any, ...]]:
@@ -112,6 +123,7 @@ def summarize(
     constants: Mapping[int, Any],
     nbytes: int,
     held: Mapping[str, Mapping[str, Any]],
+    check: Check | None,
 ) -> Summary:
     """`held` has each layer's inputs by name: constants, and None for the others."""
     layers, float_ops, place = [], [], "at the start"
@@ -133,6 +145,7 @@ def summarize(
         total,
         integer / total if total else 0.0,
         any(step.is_open and step.work.total for step in found),
+        **(vars(check) if check else {}),
     )
 
 

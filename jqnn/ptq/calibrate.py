@@ -1,7 +1,7 @@
 """Calibration: one pass over the batches, for any number of recipes."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,9 @@ from jqnn.ptq.distributed import Peers, Shards
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.look_ups import LookUps
 from jqnn.ptq.plan import Plan, Planner, Purpose
+from jqnn.ptq.ranges import Usual, unsaturated
+from jqnn.ptq.repair.sensitivity import study
+from jqnn.ptq.samples import Reservoir, Samples
 from jqnn.ptq.statistics import Collector, Needs, Statistics
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.specs import Spec
@@ -30,17 +33,37 @@ class Calibration(NamedTuple):
 
     plan: Plan
     statistics: Statistics
-    samples: list[list[Any]]  # some of the graph's inputs, if the recipe's rounding needs them
+    tensors: tuple[int, ...]  # of which those are
+    samples: Samples
+    usual: Mapping[Any, Usual]  # for the observer `robust`
 
     def range(self, value: int, spec: Spec) -> Range:
         """What an observed tensor has to cover."""
-        origins = enumerate(self.plan.placement.measured.values())
-        found = (self.statistics.range(at, spec) for at, origin in origins if origin == value)
-        low, high = functools.reduce(MinMax().merge, found)
+        graph, values = self.plan.graph, self.plan.traced.values
+
+        def narrowed(tensor: int, ends: Range) -> Range:
+            if spec.observer == "robust" and tensor in self.usual:
+                ends = self.usual[tensor].narrowed(ends)
+            return unsaturated(ends, tensor, graph, values)
+
+        ranges = (
+            self.statistics.range(at, spec, functools.partial(narrowed, tensor))
+            for at, tensor in self._measured(value)
+        )
+        low, high = functools.reduce(MinMax().merge, ranges)
         return Range(low * np.float32(spec.clip), high * np.float32(spec.clip))
+
+    def extremes(self, value: int) -> Range:
+        """What it held."""
+        ranges = (self.statistics.range(at, Spec()) for at, _ in self._measured(value))
+        return functools.reduce(MinMax().merge, ranges)
 
     def qparams(self, value: int, spec: Spec) -> QParams:
         return self.range(value, spec).qparams(spec.dtype, symmetric=spec.symmetric, bits=spec.bits)
+
+    def _measured(self, value: int) -> list[tuple[int, int]]:
+        origins = self.plan.placement.measured
+        return [(at, own) for at, own in enumerate(self.tensors) if origins.get(own) == value]
 
 
 class _OtherSteps(ValueError):
@@ -50,7 +73,8 @@ class _OtherSteps(ValueError):
 class Calibrator:
     """Calibrates one model for several recipes, on as many sets of batches as it is given.
 
-    `review` sees the plans before any batch runs, and may refuse them.
+    `review` sees the plans before any batch runs, and may refuse them. `say` shows the progress
+    of `quantize_model`, for which samples are also kept to check the model on.
     """
 
     def __init__(
@@ -59,8 +83,9 @@ class Calibrator:
         recipes: Sequence[Recipe],
         purpose: Purpose = "model",
         review: Callable[[Sequence[Plan]], None] | None = require_effects,
+        say: Callable[[str], None] | None = None,
     ) -> None:
-        self._review = review
+        self._review, self._say = review, say
         self._tracer, self._recipes, self._purpose = tracer, recipes, purpose
         self._main: _Stage | None = None
 
@@ -74,7 +99,7 @@ class Calibrator:
         peers = peers or Peers()
         variety, current, shards = diagnose.Variety(), self._main, Shards(inputs, peers)
         found: dict[int, Statistics] = {}
-        samples = {r.samples: _Reservoir(r.samples, peers.index) for r in self._recipes}
+        reservoirs: dict[Any, Reservoir] = {}
         for index, args in enumerate(map(variety.see, arguments(batches, shards))):
             if not example_count(args):
                 continue
@@ -85,24 +110,42 @@ class Calibrator:
                     raise
                 self._main = None  # the wider trace takes the earlier batches too
                 return self(batches, inputs, peers)
+            if self._say and not index & (index + 1):
+                self._say(f"calibrating on batch {index + 1}")
             current.look_ups.require_within_tables(index, args)
             for place, collector in enumerate(current.collectors):
-                new = collector(index, args, shards.devices)
+                new, pieces = collector(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
-            if current is self._main and any(plan.reads_samples for plan in current.plans):
-                for reservoir in samples.values():
-                    reservoir.add(current.collectors[0].pieces(args))
+                for key in (key for key in dict.fromkeys(self._keys(current)) if key[:1] == (place,)):
+                    reservoir = reservoirs.setdefault(key, Reservoir(key[1], peers.index))
+                    reservoir.add(pieces, current.traced if current is self._main else None)
         if self._main is None or not found:
             raise ValueError(
                 "batches is empty: calibration needs at least one batch of typical inputs"
             )
         if peers.count > 1:
             found = self._merged(peers, self._main, found, variety)
-            for reservoir in samples.values():
+            for reservoir in reservoirs.values():
                 reservoir.share(peers)
         self._diagnose(self._main, found[0], variety)
-        pairs = zip(self._main.plans, self._main.places, strict=True)
-        return [Calibration(p, found[at], samples[p.recipe.samples].pieces) for p, at in pairs]
+        main, usual = self._main, dict[Any, Any]()
+        samples = {key: reservoir.samples(main.traced) for key, reservoir in reservoirs.items()}
+        calibrations = []
+        for plan, at, key in zip(main.plans, main.places, self._keys(main), strict=True):
+            own = samples.get(key, Samples())
+            if key not in usual and plan.is_robust:
+                usual[key] = study(plan, own.studying).usual
+            tensors = tuple(plan.placement.measured)
+            calibrations.append(Calibration(plan, found[at], tensors, own, usual.get(key, {})))
+        return calibrations
+
+    def _keys(self, stage: "_Stage") -> Iterator[tuple[Any, ...]]:
+        """For each plan, the collector whose samples it needs and how many, if it needs any."""
+        for plan, place in zip(stage.plans, stage.places, strict=True):
+            if plan.reads_samples or plan.is_robust or plan.recipe.repair == "all":
+                yield place, plan.recipe.samples
+            else:
+                yield (place, None) if self._say and plan.recipe.check else ()
 
     def _merged(
         self, peers: Peers, stage: "_Stage", found: dict[int, Statistics], variety: diagnose.Variety
@@ -215,35 +258,7 @@ def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
                 histograms.update(v for v, own in placement.measured.items() if own == origin)
             if spec.observer == "moving_average" or tracks:
                 momentums.add(spec.momentum)
+        if histograms and plan.recipe.repair == "all":  # a repair may change who observes what
+            histograms.update(placement.measured)
         input_sums.update(n for n, use in plan.uses.items() if use.has_streamed_mean)
     return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
-
-
-class _Reservoir:
-    """A seeded choice among all the pieces of batches: the fewest that hold `size` examples."""
-
-    def __init__(self, size: int, seed: int) -> None:
-        self._size, self._random = size, np.random.default_rng(seed)
-        self._held: list[tuple[float, list[Any]]] = []
-
-    @property
-    def pieces(self) -> list[list[Any]]:
-        return [piece for _, piece in self._held]
-
-    def add(self, pieces: Iterable[list[Any]]) -> None:
-        for piece in pieces:
-            # A copy, since a loader may fill the same array again.
-            own = [x.copy() for x in piece]
-            self._held = sorted([*self._held, (self._random.random(), own)], key=lambda e: e[0])
-            del self._held[self._needed([example_count(inputs) for inputs in self.pieces]) :]
-
-    def share(self, peers: Peers) -> None:
-        """Make the choice among the pieces of all processes. Only those chosen are sent."""
-        offers = peers.share([(rank, example_count(piece)) for rank, piece in self._held])
-        ranked = sorted(offer for own in offers for offer in own)
-        chosen = {rank for rank, _ in ranked[: self._needed([count for _, count in ranked])]}
-        sent = peers.share([entry for entry in self._held if entry[0] in chosen])
-        self._held = sorted(((r, piece) for own in sent for r, piece in own), key=lambda e: e[0])
-
-    def _needed(self, counts: Sequence[int]) -> int:
-        return int(np.searchsorted(np.cumsum(counts), self._size)) + 1

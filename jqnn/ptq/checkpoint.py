@@ -150,6 +150,11 @@ def _specs(
     recipe: Recipe, tensors: Mapping[str, Stored], weights: Mapping[str, Stored], tables: list[str]
 ) -> dict[str, Spec]:
     """The spec of each weight that is not skipped."""
+    if recipe.repair == "all":
+        raise ValueError(
+            "the recipe has repair: all, as 'auto' does, which needs the model and data. "
+            "Use jqnn.quantize_model, or a recipe such as 'w4'"
+        )
     for index, rule in enumerate(recipe.rules):
         if rule.match in (":first", ":last"):
             raise ValueError(

@@ -28,10 +28,10 @@ def ignored_by(plan: Plan) -> dict[Place, str]:
     return ignored([_reader(plan)], plan.recipe)
 
 
-def pruned(plan: Plan) -> Recipe:
-    """The plan's recipe without the settings that have no effect. It gives the same model."""
-    content = plan.recipe.to_dict()
-    for section, key in ignored_by(plan):
+def pruned(*plans: Plan) -> Recipe:
+    """Their one recipe without the settings that have no effect. It gives the same model."""
+    content = plans[0].recipe.to_dict()
+    for section, key in ignored(map(_reader, plans), plans[0].recipe):
         own = content if section is None else [content["default"], *content["rules"]][section]
         part, _, name = key.rpartition(".")
         del (own[part] if part else own)[name]
@@ -61,7 +61,8 @@ def _reader(plan: Plan, is_strict: bool = False) -> Reader:
         unread["fuse_activations"] = "no activation between two layers is more than a clamp"
     if not any(plan.spec(name).has_static_input for name in plan.sites):
         unread["numerics"] = "no layer has static activations, which a runtime would round"
-    if not plan.reads_samples and (is_strict or len(plan.layers) == len(plan.sites)):
+    reads_samples = plan.reads_samples or plan.recipe.samples == "auto"
+    if not reads_samples and (is_strict or len(plan.layers) == len(plan.sites)):
         unread["samples"] = "no layer is fitted on samples, as one with rounding: gptq would be"
     return Reader(plan.roles, functools.partial(_unread, plan), unread)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqnn._util import digest, warn, with_steps
+from jqnn._util import digest, warn
 from jqnn.calibration.bias import correction
 from jqnn.calibration.fit import Sample, fit, stacked
 from jqnn.calibration.observers import observer_of
@@ -26,7 +26,6 @@ from jqnn.graph.interpreter import Interpreter, Pause, Run
 from jqnn.graph.ir import Graph
 from jqnn.graph.ops.float_io import simulated
 from jqnn.graph.passes.rules import group_count
-from jqnn.graph.run import OPS, steps_of
 from jqnn.graph.sites import Site
 from jqnn.lowering.layers import layer_options
 from jqnn.lowering.placement import insert_quantizers
@@ -44,6 +43,7 @@ class Fitter:
     def __init__(self, calibration: Calibration, fits: Fits) -> None:
         self._calibration, self._plan, self._fits = calibration, calibration.plan, fits
         self._uses, self._fitted = self._plan.uses, dict[str, Parameters]()
+        self.narrowed: list[str] = []  # the layers whose ranges leave some rows out
         self._keys = {name: self._key(use) for name, use in self._uses.items()}
         counts = collections.Counter(self._keys.values())
         # A weight that is used again waits for all its inputs, and runs in floats until then.
@@ -92,29 +92,29 @@ class Fitter:
 
     def _runs(self, graph: Graph, values: Values) -> list[Run]:
         stops, runs = {site.node.output for site in self._plan.sites.values()}, []
-        for inputs in self._calibration.samples:
+        for inputs in self._calibration.samples.fitting:
             sizes = self._plan.traced.signature.sizes([x.shape for x in inputs])
             runs.append(Interpreter(values.constants, sizes, stops).run(graph, on_device(inputs)))
         return runs
 
     def _in_order(self, runs: list[Run], float_runs: list[Run], *, pending: set[str]) -> None:
-        def resumed(run: Run, y: Array | None) -> Any:
+        def resumed(run: Run, y: Any) -> Any:
             with contextlib.suppress(StopIteration):
-                while (name := _name(pause := run.send(y))) in self._pooled:
+                while (name := (pause := run.send(y)).name) in self._pooled:
                     self._pooled[name] += [pause] if self._uses[name].reads_samples else []
-                    y = _in_floats(pause)
+                    y = pause.results()
                 return pause
 
         def float_input(index: int, name: str) -> Array:
             pause = float_pauses.get(index) or next(float_runs[index])
-            while _name(pause) != name:
-                pause = float_runs[index].send(_in_floats(pause))
+            while pause.name != name:
+                pause = float_runs[index].send(pause.results())
             float_pauses[index] = pause
             return as_float(pause.arguments[0])
 
         pauses, float_pauses = [resumed(run, None) for run in runs], dict[int, Pause]()
         while pauses and pauses[0] is not None:
-            name = _name(pauses[0])
+            name = pauses[0].name
             inputs = list(map(_sample, pauses)) if name in pending else []
             if self._follows_floats(name):
                 inputs = [x._replace(exact=float_input(i, name)) for i, x in enumerate(inputs)]
@@ -136,7 +136,7 @@ class Fitter:
     def _simulated(self, name: str, pause: Pause) -> Array:
         site, _, _, spec = self._uses[name]
         node = site.node.replace(options=layer_options(site, spec, self._plan.recipe.numerics))
-        inputs = _inputs(pause) | self._fitted[name]._asdict()
+        inputs = pause.inputs | self._fitted[name]._asdict()
         return _simulated(inputs, node.op, tuple(pause.runner.options(node).items()))
 
     def _key(self, use: Use) -> Any:
@@ -149,12 +149,19 @@ class Fitter:
     def _fit(self, name: str, own: Sequence[Pause], all_inputs: Sequence[Sample]) -> None:
         site, _, _, spec = self._uses[name]
         names = ("input", "other") if site.weight is None else ("input",)
-        operands = {operand: [_inputs(pause)[operand] for pause in own] for operand in names}
+        operands = {operand: [pause.inputs[operand] for pause in own] for operand in names}
         if not all(bool(jnp.isfinite(x).all()) for each in operands.values() for x in each):
             raise ValueError(
                 f"the calibration data makes the model compute NaN or infinity, first in the input "
                 f"of layer {name!r}"
             )
+        usual = self._calibration.usual.get(name) if self._uses[name].spec.is_robust else None
+        if usual is not None and own:
+            seen, operands["input"] = operands["input"], usual.replaced(operands["input"])
+            self.narrowed += [name] * (operands["input"][0] is not seen[0])
+        if usual is not None and all_inputs:
+            pairs = zip(all_inputs, usual.replaced([each.x for each in all_inputs]), strict=True)
+            all_inputs = [each._replace(x=x) for each, x in pairs]
         found = Parameters() if site.weight is None else self._with_bias(name, all_inputs)
         for operand, seen in operands.items() if spec.has_static_input else ():
             if not (seen := [x for x in seen if x.size]):
@@ -209,21 +216,8 @@ def _simulated(inputs: dict[str, Any], op: str, options: Any) -> Array:
     return simulated(op, inputs, dict(options))
 
 
-def _name(pause: Pause) -> str:
-    steps = pause.arguments[len(pause.arguments) - len(steps_of(pause.node)) :]
-    return with_steps(pause.node.layer, map(int, steps))
-
-
-def _inputs(pause: Pause) -> dict[str, Any]:
-    return dict(zip(OPS[pause.node.op].inputs, pause.arguments, strict=False))
-
-
-def _in_floats(pause: Pause) -> Array:
-    return pause.runner.call(pause.node, pause.arguments)[0]
-
-
 def _sample(pause: Pause) -> Sample:
-    inputs, geometry = _inputs(pause), pause.runner.options(pause.node).get("geometry")
+    inputs, geometry = pause.inputs, pause.runner.options(pause.node).get("geometry")
     x, route = as_float(inputs["input"]), inputs.get("route")
     if "route" in inputs:
         route = np.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 2)) if route is None else route

@@ -149,6 +149,11 @@ class Plan:
         return any(use.reads_samples for use in self.uses.values())
 
     @property
+    def is_robust(self) -> bool:
+        """Whether some range leaves out padding and outliers."""
+        return any(use.spec.is_robust for use in self.uses.values())
+
+    @property
     def has_ranges(self) -> bool:
         """Whether the model is only as good as its calibration data."""
         specs = (use.spec for use in self.uses.values())
@@ -216,7 +221,8 @@ class Plan:
             return LayerSpec(correct_bias=False, activations=spec.activations)
         if site.node.layer not in self.layers:
             return spec
-        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
+        # The mean of all the batches would hold the outliers and the padding too.
+        corrects = spec.correct_bias and (spec.weights.rounding == "gptq" or spec.is_robust)
         return dataclasses.replace(spec, correct_bias=corrects, activations=Spec(mode="float"))
 
     def _why_float(self, site: Site, why_floats_pass: str) -> str:

@@ -1,9 +1,10 @@
-"""`quantize_model`: trace, plan, calibrate, fit, lower."""
+"""`quantize_model`: trace, plan, calibrate, fit, lower, check."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
+from jqnn._text import Progress
 from jqnn._util import PathLike, PyTree, Shapes, lookup
 from jqnn.core.checks import brief
 from jqnn.frontend.models import traceable
@@ -14,7 +15,8 @@ from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.fitting import Fits, Fitter
-from jqnn.ptq.plan import Plan, Purpose
+from jqnn.ptq.plan import Purpose
+from jqnn.ptq.repair.search import checked
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.rules import Roles, layer_specs
 
@@ -33,6 +35,7 @@ def quantize_model(
     shapes: Shapes = ...,
     constraints: Sequence[str] = ...,
     distributed: bool = ...,
+    progress: bool | None = ...,
 ) -> QModel: ...
 @overload
 def quantize_model(
@@ -45,17 +48,19 @@ def quantize_model(
     shapes: Shapes = ...,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = ...,
     distributed: bool = ...,
+    progress: bool | None = ...,
 ) -> EntryPoints: ...
 def quantize_model(
     model: Model | Mapping[str, Model],
     batches: Iterable[Any],
-    recipe: Recipe | PathLike = "w8a8",
+    recipe: Recipe | PathLike = "auto",
     *,
     variables: PyTree = None,
     inputs: Picker | Mapping[str, Picker] | None = None,
     shapes: Shapes = None,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = (),
     distributed: bool = False,
+    progress: bool | None = None,
 ) -> QModel | EntryPoints:
     """A `QModel` that is called as `model` is, calibrated in one pass over `batches`.
 
@@ -67,7 +72,8 @@ def quantize_model(
         model: A function, or a Flax NNX, Flax Linen or Equinox module, in evaluation mode.
         batches: Typical inputs. Each item is an array or a dict (one argument), or a tuple or
             list (positional arguments).
-        recipe: A preset's name, the path of a YAML file, or a `Recipe`.
+        recipe: A preset's name, the path of a YAML file, or a `Recipe`. The default starts from
+            static int8, measures the result, and repairs the layers that need it.
         variables: The weights of a Linen module, or the first argument of a function.
         inputs: Picks the model's arguments from each item, for example to drop labels.
         shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, h, w, 3"`.
@@ -75,36 +81,41 @@ def quantize_model(
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 1024"`.
         distributed: Every process that `jax.distributed` has joined makes this call, with its own
             batches. All get the model that is calibrated on all the batches.
+        progress: Whether to write each stage to standard error. By default `auto` does that on a
+            terminal, or once it has run for some seconds.
     """
     with Peers(distributed) as peers:
         given = {"batches": batches, "inputs": inputs, "shapes": shapes, "constraints": constraints}
-        return _quantized(model, variables, as_recipe(recipe), peers, **given)
+        recipe = as_recipe(recipe)
+        say = Progress(progress, is_expected=recipe.repair == "all")
+        return _quantized(model, variables, recipe, peers, say, **given)
 
 
-def _quantized(model: Any, variables: Any, recipe: Recipe, peers: Peers, **data: Any) -> Any:
+def _quantized(
+    model: Any, variables: Any, recipe: Recipe, peers: Peers, say: Progress, **data: Any
+) -> Any:
     def calibrated(
         model: Any, batches: Any, inputs: Any, shapes: Any, constraints: Any, purpose: Purpose
     ) -> Calibration:
         tracer = Tracer(traceable(model, variables), shapes, constraints or ())
         review = require_effects if purpose == "model" else None
-        return Calibrator(tracer, [recipe], purpose, review)(batches, inputs, peers)[0]
+        return Calibrator(tracer, [recipe], purpose, review, say)(batches, inputs, peers)[0]
 
     if not isinstance(model, Mapping) or callable(model):
-        return build(calibrated(model, **data, purpose="model"))
-    given = _by_entry(model, **data)
-    builders, fits, plans = {}, Fits(), list[Plan]()
-    for name, arguments in given.items():
+        return checked([calibrated(model, **data, purpose="model")], peers, say)[0]
+    calibrations = {}
+    for name, arguments in _by_entry(model, **data).items():
         try:
-            calibration = calibrated(model[name], **arguments, purpose="entry point")
+            calibrations[name] = calibrated(model[name], **arguments, purpose="entry point")
         except (TypeError, ValueError) as error:
             error.args = (f"entry point {name!r}: {error}",)
             raise
-        builders[name] = _fitted(calibration, fits)
-        plans.append(calibration.plan)
     # A rule has to fit a layer of one of them, and a setting has to have an effect in one.
+    plans = [each.plan for each in calibrations.values()]
     layer_specs(recipe, Roles([name for plan in plans for name in plan.specs]))
     require_effects(plans)
-    return EntryPoints({name: built() for name, built in builders.items()})
+    qmodels = checked(list(calibrations.values()), peers, say)
+    return EntryPoints(dict(zip(calibrations, qmodels, strict=True)))
 
 
 def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str, Any]]:
@@ -125,11 +136,7 @@ def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str
 
 
 def build(calibration: Calibration) -> QModel:
-    return _fitted(calibration, Fits())()
-
-
-def _fitted(calibration: Calibration, fits: Fits) -> Callable[[], QModel]:
-    """Fits the layers. Tables wait for the result's call, since another model's head may be one."""
-    fitter, qparams_for = Fitter(calibration, fits), functools.cache(calibration.qparams)
+    """The model as the recipe has it, with no check."""
+    fitter, qparams_for = Fitter(calibration, Fits()), functools.cache(calibration.qparams)
     fitter.fit_layers(qparams_for)
-    return lambda: calibration.plan.lowered(qparams_for, fitter.parameters())
+    return calibration.plan.lowered(qparams_for, fitter.parameters())

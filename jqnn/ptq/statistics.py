@@ -1,7 +1,7 @@
 """Running the float graph on a batch, to learn what quantization needs to know."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from jqnn.calibration.observers import (
     Range,
     observer_of,
 )
+from jqnn.frontend.batches import example_count
 from jqnn.frontend.trace import Traced
 from jqnn.graph.builder import on_device
 from jqnn.graph.dims import Sizes, resolve
@@ -62,14 +63,26 @@ class Statistics(NamedTuple):
             {name: own.merge(later.input_sums[name]) for name, own in self.input_sums.items()},
         )
 
-    def range(self, position: int, spec: Spec) -> Range:
-        """What the observer of `spec` makes of one tensor."""
+    def range(
+        self, position: int, spec: Spec, narrowed: Callable[[Range], Range] = lambda ends: ends
+    ) -> Range:
+        """What the observer of `spec` makes of one tensor, whose extremes may be `narrowed`."""
         is_averaged = spec.observer == "moving_average"
         ranges = self.averages[spec.momentum].current if is_averaged else self.ranges
-        found = Range(*(np.asarray(ends)[position] for ends in ranges))  # type: ignore[arg-type]
-        if spec.observer in ("mse", "percentile"):
-            return observer_of(spec).finish(Distribution(found, self.counts[position]))
-        return found
+        seen = Range(*(np.asarray(ends)[position] for ends in ranges))  # type: ignore[arg-type]
+        found = narrowed(seen)
+        if spec.observer not in ("mse", "percentile"):
+            return found
+        # The histogram cannot tell what lay beyond a narrowed end, so that end stays.
+        own = observer_of(spec).finish(Distribution(found, self.counts[position]))
+        return Range(*(b if a != b else c for a, b, c in zip(seen, found, own, strict=True)))
+
+
+class Piece(NamedTuple):
+    """A part of a batch."""
+
+    inputs: list[Any]
+    ranges: Range  # `(examples, tensors)`
 
 
 class Collector:
@@ -91,15 +104,17 @@ class Collector:
         self._can_split = can_split(self._graph, self._signature)
         self._compiled = jax.jit(self._measure)
 
-    def __call__(self, index: int, args: tuple[Any, ...], devices: Devices = ()) -> Statistics:
+    def __call__(
+        self, index: int, args: tuple[Any, ...], devices: Devices = ()
+    ) -> tuple[Statistics, list[Piece]]:
         """With several `devices`, each takes its share of the examples."""
-        pieces = self.pieces(args, len(devices) or 1)
-        parts = (self._statistics(index, piece, devices) for piece in pieces)
+        pieces = self._pieces(args, len(devices) or 1)
+        parts, seen = zip(*(self._statistics(index, x, devices) for x in pieces), strict=True)
         found = functools.reduce(Statistics.merge, parts)
         once = Averages(jnp.float32(1), found.ranges, found.ranges)
-        return found._replace(averages=dict.fromkeys(self._needs.momentums, once))
+        return found._replace(averages=dict.fromkeys(self._needs.momentums, once)), list(seen)
 
-    def pieces(self, args: tuple[Any, ...], multiple: int = 1) -> Iterator[list[Any]]:
+    def _pieces(self, args: tuple[Any, ...], multiple: int = 1) -> Iterator[list[Any]]:
         """The graph's inputs for each part of a batch, in a `multiple` of examples if it can be."""
         leaves = self._signature.leaves(args)
         pieces = -(-sum(x.nbytes for x in leaves) // _MOST_INPUT_BYTES) if self._can_split else 1
@@ -120,24 +135,31 @@ class Collector:
                 self._copies = {devices: jax.device_put(self._constants, whole)}
             return self._compiled(self._copies[devices], *jax.device_put(inputs, places))
 
-    def _statistics(self, index: int, inputs: list[Any], devices: Devices) -> Statistics:
-        ranges, finite, counts, sums = jax.device_get(self._run(inputs, devices))
-        if not finite.all():
+    def _statistics(
+        self, index: int, inputs: list[Any], devices: Devices
+    ) -> tuple[Statistics, Piece]:
+        ends, counts, sums = jax.device_get(self._run(inputs, devices))
+        each = np.empty((2, example_count(inputs), len(ends)), np.float32)
+        for position, own in enumerate(ends):
+            each[..., position] = np.reshape(own, (2, -1))
+        ranges = Range(each[0].min(0), each[1].max(0))
+        if not (finite := (ranges.low > -np.inf) & (ranges.high < np.inf)).all():
             raise ValueError(
                 f"batch {index} makes the model compute NaN or infinity, "
                 f"first in {self.labels[finite.argmin()]}"
             )
         totals = {n: InputSums(x.sum(0, np.float64), int(uses)) for n, (x, uses) in sums.items()}
-        return Statistics(ranges, counts, {}, totals)
+        return Statistics(ranges, counts, {}, totals), Piece(inputs, Range(*each))
 
     def _measure(self, constants: Any, *inputs: Array) -> tuple[Any, ...]:
         sizes = self._signature.sizes([x.shape for x in inputs])
         results = Runner(constants, sizes).run(self._graph, *inputs) if self._graph.outputs else []
-        observer = MinMax()
+        extremes = functools.partial(MinMax().update, MinMax().init())
         found = dict(zip(self._graph.outputs, results, strict=True))
-        ranges, counts, sums = [], {}, {}
+        ends, counts, sums = [], {}, {}
         for position, value in enumerate(self._graph.outputs[: len(self.labels)]):
-            ranges.append(observer.update(observer.init(), x := as_float(found[value])))
+            is_batched = (x := as_float(found[value])).shape[:1] == (example_count(inputs),)
+            ends.append((jax.vmap(extremes) if is_batched else extremes)(x))
             if value in self._addends:
                 x = as_far_as_it_matters(x, found[self._addends[value]])
             if value in self._needs.histograms:
@@ -145,8 +167,7 @@ class Collector:
         for layer in self._layers:
             window, geometry = constants[layer.inputs[1]].shape[:-2], geometry_of(layer, sizes)
             sums[layer.layer] = sums_per_example(found[layer.input], window, geometry)
-        low, high = jnp.array([r.low for r in ranges]), jnp.array([r.high for r in ranges])
-        return Range(low, high), (low > -jnp.inf) & (high < jnp.inf), counts, sums
+        return ends, counts, sums
 
 
 def as_far_as_it_matters(x: Array, addend: Array) -> Array:

@@ -54,7 +54,7 @@ class _Codes(_Section, frozen=True):
 class ActivationSettings(_Codes, frozen=True):
     mode: Literal["static", "dynamic", "float"] | UnsetType = UNSET
     dtype: ActivationType | UnsetType = UNSET
-    observer: Literal["minmax", "moving_average", "percentile", "mse"] | UnsetType = UNSET
+    observer: Literal["minmax", "moving_average", "percentile", "mse", "robust"] | UnsetType = UNSET
     percentile: float | UnsetType = UNSET
     momentum: float | UnsetType = UNSET
 
@@ -71,7 +71,7 @@ class Settings(_Section, frozen=True):
     skip: bool | UnsetType = UNSET
     correct_bias: bool | UnsetType = UNSET
     equalize: bool | UnsetType = UNSET
-    rescale: Literal["none", "smooth", "awq"] | UnsetType = UNSET
+    rescale: Literal["none", "smooth", "awq", "channel"] | UnsetType = UNSET
     products: bool | UnsetType = UNSET
     weights: WeightSettings | UnsetType = UNSET
     activations: ActivationSettings | UnsetType = UNSET
@@ -99,7 +99,9 @@ class Recipe(_Section, frozen=True):
 
     numerics: str = "onnx"
     fuse_activations: Literal["runtime", "all"] = "runtime"
-    samples: int = 256
+    samples: int | Literal["auto"] = 256
+    check: bool = True
+    repair: Literal["none", "ranges", "all"] = "ranges"
     default: Settings = Settings()
     rules: tuple[Rule, ...] = ()
 
@@ -109,8 +111,10 @@ class Recipe(_Section, frozen=True):
             isinstance(r, Rule) for r in self.rules
         ):
             raise TypeError("give default and rules as plain dicts through Recipe.from_dict")
-        if self.samples < 1:
+        if self.samples != "auto" and self.samples < 1:
             raise ValueError(f"samples must be at least 1, got {self.samples}")
+        if self.repair == "all" and not self.check:
+            raise ValueError("repair: all needs check: true, since it goes by what is measured")
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:

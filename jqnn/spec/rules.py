@@ -2,7 +2,7 @@
 
 import dataclasses
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -23,6 +23,7 @@ class Roles(NamedTuple):
     embeddings: Sequence[str] = ()
     heads: Sequence[str] = ()  # the layers that score each entry of an embedding table
     products: Sequence[str] = ()  # of two activations
+    is_fixed: Callable[[str], bool] = lambda name: False  # whether its matrix is no parameter
 
     @property
     def names(self) -> list[str]:
@@ -57,6 +58,10 @@ def sections(
 ) -> Iterator[tuple[Settings, Sequence[str], Specs]]:
     """The default and each rule, with the layers that it fits and all settings once it holds."""
     specs = dict.fromkeys(roles.names, _merged(LayerSpec(), recipe.default))
+    if (weights := _merged(LayerSpec(), recipe.default).weights).bits < 8:
+        wide = weights.replace(dtype="int8", bits=8)
+        fixed = filter(roles.is_fixed, roles.layers)
+        specs |= {name: dataclasses.replace(specs[name], weights=wide) for name in fixed}
     yield recipe.default, list(specs), specs
     for index, rule in enumerate(recipe.rules):
         matched = roles.matched(rule)
@@ -65,6 +70,15 @@ def sections(
             raise ValueError(f"recipe rules[{index}]: match={rule.match!r} fits no layer. {hint}")
         specs = specs | {name: _merged(specs[name], rule) for name in matched}
         yield rule, matched, specs
+
+
+def written(recipe: Recipe, roles: Roles) -> dict[str, set[str]]:
+    """For each layer, the keys that the recipe spells out."""
+    found: dict[str, set[str]] = {name: set() for name in roles.names}
+    for section, names, _ in sections(recipe, roles, is_whole=False):
+        for name in names:
+            found[name].update(dotted(section))
+    return found
 
 
 def dotted(settings: Settings | LayerSpec) -> dict[str, Any]:
@@ -78,9 +92,23 @@ def dotted(settings: Settings | LayerSpec) -> dict[str, Any]:
     return found
 
 
+def undotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `dotted`."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        part, _, name = key.rpartition(".")
+        (found.setdefault(part, {}) if part else found)[name] = value
+    return found
+
+
+def changed(spec: LayerSpec, settings: Mapping[str, Any]) -> LayerSpec:
+    """`spec` after a rule with these dotted settings."""
+    return _merged(spec, msgspec.convert(undotted(settings), Settings))
+
+
 def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Recipe:
     """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
-    content, current = recipe.to_dict(), layer_specs(recipe, roles)
+    content, current = recipe.to_dict(), layer_specs(recipe, roles, is_whole=False)
     given = {name: changes.get(name, changes.get(without_steps(name), {})) for name in current}
     wanted = {n: _merged(spec, msgspec.convert(given[n], Settings)) for n, spec in current.items()}
     # A name also matches the layers and steps within it, whose own rules come later.

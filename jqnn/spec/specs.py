@@ -12,7 +12,8 @@ from jqnn.numerics.base import static
 from jqnn.ops.products.float_io import InputFormat
 
 _BLOCK = 128
-_OBSERVERS = ("mse", "percentile", "moving_average", "minmax")  # from the narrowest, as a rule
+# From the one that is likeliest to clip what matters.
+_OBSERVERS = ("mse", "percentile", "moving_average", "minmax", "robust")
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +91,10 @@ class LayerSpec:
     @property
     def has_static_input(self) -> bool:
         return self.activations.mode == "static"
+
+    @property
+    def is_robust(self) -> bool:
+        return self.has_static_input and self.activations.observer == "robust"
 
     @property
     def fits_weights_to_data(self) -> bool:

@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import jqnn
-from jqnn.analysis import fidelity, report_meter
+from jqnn.calibration import fidelity, report_meter
 from jqnn.analysis.report import LayerReport
 from tests import models
 from tests.models import normal, weight

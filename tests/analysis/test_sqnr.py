@@ -26,7 +26,7 @@ def db(exact, found):
 
 def measured(*batches):
     """The `Fidelity` of batches, each a pair of lists of outputs."""
-    from jqnn.analysis.fidelity import Fidelity, output_sums
+    from jqnn.calibration.fidelity import Fidelity, output_sums
 
     fidelity = Fidelity()
     for batch in batches:

@@ -88,7 +88,7 @@ from tests.ptq.peer import BATCHES, jqnn, outcome
 run, used = Collector._run, []
 def spy(*arguments):
     results = run(*arguments)
-    used.extend(x.sharding.shard_shape(x.shape)[0] for x, _ in results[3].values())
+    used.extend(x.sharding.shard_shape(x.shape)[0] for x, _ in results[2].values())
     return results
 
 def check(kind):

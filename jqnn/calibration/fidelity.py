@@ -1,4 +1,4 @@
-"""How near results are to the float model's: the one measure of reports, sweeps and the command.
+"""How near results are to the float model's: the one measure of checks, reports and sweeps.
 
 It is the plain SQNR, unless that would credit the signal with a mask or a large offset, or let
 large values hide the errors in small ones. `sums` runs on the device, and the host adds its
@@ -6,7 +6,7 @@ results up in float64.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,6 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.compare import sqnr_db
-from jqnn.numerics.exact import as_float
 
 # A mask lies beyond these, and so many times as far from 0 as any other value.
 _MASK_BELOW, _MASK_ABOVE, _MASK_GAP = -64.0, 8192.0, 10.0
@@ -46,7 +45,7 @@ class Columns(NamedTuple):
     high: Any
     values: Moments
     centred: Moments  # the same, less the mean of each row
-    noise: Any  # (results, columns)
+    noise: Any  # (results, 2, columns): of both views
 
 
 class Sums(NamedTuple):
@@ -59,113 +58,150 @@ class Sums(NamedTuple):
     equal: Any  # in the first result
 
 
-@jax.jit(static_argnames="is_layer")
-def sums(exact: Array, results: Sequence[Array], rows: Any = None, is_layer: bool = False) -> Sums:
+def sums(exact: Any, results: Sequence[Any], rows: Any = None, is_layer: bool = False) -> Sums:
     """What `Meter.add` takes. Only the first `rows` count, if that is given.
 
     A layer's output has its channels last, and makes no choices.
     """
-    dtype = exact.dtype if checks.is_float(exact) else jnp.float32
-    a, found = _matrix(exact), [_matrix(b) for b in results]
-    valid = jnp.ones(a.shape, bool)
+    with np.errstate(all="ignore"):
+        return (_sums if _xp(exact) is np else _compiled)(exact, results, rows, is_layer)
+
+
+def _sums(exact: Array, results: Sequence[Array], rows: Any, is_layer: bool) -> Sums:
+    xp, dtype = _xp(exact), exact.dtype if checks.is_float(exact) else jnp.float32
+    a, found = matrix(exact), [matrix(b) for b in results]
+    valid = xp.ones(a.shape, bool)
     if rows is not None:
         valid = lax.broadcasted_iota(jnp.int32, a.shape, 0) < jnp.int32(rows)
-    masked = _masks(a) & valid
+    masked = masks(a) & valid
     kept = valid & ~masked
 
     largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
-    level = jnp.where(masked, jnp.clip(a, -largest, largest), 1)
-    drifts = [jnp.where(masked, jnp.clip(b, -largest, largest) / level - 1, 0) for b in found]
+    level = xp.where(masked, xp.clip(a, -largest, largest), 1)
+    drifts = [xp.where(masked, xp.clip(b, -largest, largest) / level - 1, 0) for b in found]
     # Where a result has lost the mask, the whole difference is noise.
     counted = [kept | ~(abs(drift) < 0.5) for drift in drifts]
-    errors = [jnp.where(c, b, 0) - jnp.where(c, a, 0) for c, b in zip(counted, found, strict=True)]
+    errors = [xp.where(c, b, 0) - xp.where(c, a, 0) for c, b in zip(counted, found, strict=True)]
 
     axes = [a.ndim - 1] if is_layer or a.ndim < 3 else [a.ndim - 1, 1]
-    views = [_columns(jnp.where(kept, a, 0), kept, errors, axis) for axis in axes]
+    views = [_columns(xp.where(kept, a, 0), kept, errors, axis) for axis in axes]
     if not is_layer:
-        small = kept & _below_gap(jnp.where(kept, abs(a), 0))
-        x, *own = (jnp.where(small, each, 0) for each in (a, *errors))
+        small = kept & _below_gap(xp.where(kept, abs(a), 0))
+        x, *own = (xp.where(small, each, 0) for each in (a, *errors))
         views.append(_columns(x, small, own, a.ndim - 1))
     return Sums(
         tuple(views),
-        as_float(masked).sum(),
-        jnp.stack([jnp.square(drift).sum() for drift in drifts]),
+        masked.sum(dtype=np.float32),
+        xp.stack([xp.square(drift).sum() for drift in drifts]),
         *((0, 0) if is_layer else _choices(a, found[0], kept)),
     )
+
+
+_compiled = jax.jit(_sums, static_argnums=3)
+
+
+def _xp(x: Any) -> Any:
+    """NumPy's arrays stay on the host, where one use costs less than compiling would."""
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
+
+
+def _while(test: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    if _xp(state[0]) is jnp:
+        return lax.while_loop(test, step, state)
+    while test(state):
+        state = step(state)
+    return state
 
 
 def _choices(a: Array, b: Array, kept: Array) -> tuple[Array, Array]:
     """How many rows have a best entry, and in how many of them `b` has the same."""
     is_choice = kept.any(-1) & (a.max(-1) != a.min(-1))
-    is_equal = (a.argmax(-1) == b.argmax(-1)) & ~jnp.isnan(b).any(-1)
+    is_equal = (a.argmax(-1) == b.argmax(-1)) & ~_xp(b).isnan(b).any(-1)
     return is_choice.sum(), (is_choice & is_equal).sum()
 
 
-def _matrix(x: Array) -> Array:
-    if jnp.iscomplexobj(x):
-        x = jnp.concatenate([jnp.atleast_1d(x.real), jnp.atleast_1d(x.imag)], -1)
-    return as_float(x if x.ndim > 1 else x.reshape(-1, 1))
+def matrix(x: Any) -> Any:
+    """In float32, with two axes at least."""
+    xp = _xp(x)
+    if xp.iscomplexobj(x):
+        x = xp.concatenate([xp.atleast_1d(x.real), xp.atleast_1d(x.imag)], -1)
+    return (x if x.ndim > 1 else x.reshape(-1, 1)).astype(np.float32)
 
 
-def _masks(a: Array) -> Array:
+def masks(a: Any) -> Any:
     """Infinities, and values at a few levels that lie far beyond all the others."""
-    is_endless = abs(a) > 1e38
-    size = jnp.where(is_endless | jnp.isnan(a), -1, abs(a))
+    xp, is_endless = _xp(a), abs(a) > 1e38
+    size = xp.where(is_endless | xp.isnan(a), -1, abs(a))
     is_far = (a <= _MASK_BELOW) | (a >= _MASK_ABOVE)
-    near = jnp.where(is_far, -1, size).max(initial=-1)
+    near = xp.where(is_far, -1, size).max(initial=-1)
 
     def peeled(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, bound, _ = state
-        rest = jnp.where(size < 0.8 * top, size, -1).max(initial=-1)
+        rest = xp.where(size < 0.8 * top, size, -1).max(initial=-1)
         is_gap = (rest >= 0) & (rest * _MASK_GAP < top)
-        return rest, jnp.where(is_gap, 0.8 * top, bound), rest < 0.7 * top
+        return rest, xp.where(is_gap, 0.8 * top, bound), rest < 0.7 * top
 
     top = size.max(initial=-1)
-    start = top, jnp.float32(jnp.inf), jnp.bool(True)
-    _, bound, _ = lax.while_loop(lambda s: s[2] & (s[0] > jnp.maximum(near, 0)), peeled, start)
+    start = top, xp.float32(np.inf), xp.bool(True)
+    _, bound, _ = _while(lambda s: s[2] & (s[0] > xp.maximum(near, 0)), peeled, start)
     is_filled = (a.shape[-1] > 1) & ((size == top) | is_endless).all()  # a batch of padding
     return is_endless | (is_far & ((size >= bound) | is_filled))
 
 
 def _below_gap(size: Array) -> Array:
     """The values under the lowest gap in their sizes, or none if there is no gap."""
+    xp = _xp(size)
 
     def climbed(state: tuple[Array, Array]) -> tuple[Array, Array]:
         top = state[0]
-        reach = size.max(initial=0, where=size <= _GAP * top)
+        reach = xp.where(size <= _GAP * top, size, 0).max(initial=0)
         is_few = ((size > 0) & (size <= top)).sum() < _LEAST_VALUES
-        beyond = size.min(initial=jnp.inf, where=size > top)
-        return jnp.where(is_few, jnp.maximum(reach, beyond), reach), top
+        beyond = xp.where(size > top, size, np.inf).min(initial=np.inf)
+        return xp.where(is_few, xp.maximum(reach, beyond), reach), top
 
-    start = size.max(initial=0, where=size < _GAP_FROM), jnp.float32(-1)
-    top, _ = lax.while_loop(lambda state: state[0] > state[1], climbed, start)
+    start = xp.where(size < _GAP_FROM, size, 0).max(initial=0), xp.float32(-1)
+    top, _ = _while(lambda state: state[0] > state[1], climbed, start)
     return (size <= top) & (size > top).any()
 
 
 def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Columns:
     over, width = tuple(other for other in range(x.ndim) if other != axis), x.shape[axis]
-    count = as_float(kept).sum(over, keepdims=True)
+    xp, count = _xp(x), kept.sum(over, np.float32, keepdims=True)
 
     def moments(x: Array) -> Moments:
-        origin = x.sum(over, keepdims=True) / jnp.maximum(count, 1)
-        x = jnp.where(kept, x - origin, 0)
-        return Moments(origin.ravel(), x.sum(over), jnp.square(x).sum(over))
+        origin = x.sum(over, keepdims=True) / xp.maximum(count, 1)
+        x = xp.where(kept, x - origin, 0)
+        return Moments(origin.ravel(), x.sum(over), xp.square(x).sum(over))
 
-    values = centred = moments(x)
+    def centred(x: Array) -> Array:
+        each = kept.sum(-1, np.float32, keepdims=True)
+        spread = x - xp.where(kept, x, 0).sum(-1, keepdims=True) / xp.maximum(each, 1)
+        return xp.where(kept, spread * xp.sqrt(each / xp.maximum(each - 1, 1)), x)
+
+    views = [(moments(x), xp.stack([xp.square(e).sum(over) for e in errors]))] * 2
     # What the few channels of a picture share is its brightness, which is no offset.
     if axis == x.ndim - 1 and width > (4 if x.ndim > 3 else 1):
-        each = as_float(kept).sum(-1, keepdims=True)
-        spread = x - x.sum(-1, keepdims=True) / jnp.maximum(each, 1)
-        centred = moments(jnp.where(kept, spread * jnp.sqrt(each / jnp.maximum(each - 1, 1)), 0))
+        views[1] = moments(centred(x)), xp.stack([xp.square(centred(e)).sum(over) for e in errors])
     return Columns(
         count.ravel(),
-        as_float(x != 0).sum(over),
-        x.min(over, initial=jnp.inf, where=kept),
-        x.max(over, initial=-jnp.inf, where=kept),
-        values,
-        centred,
-        jnp.stack([jnp.square(error).sum(over) for error in errors]),
+        (x != 0).sum(over, np.float32),
+        xp.where(kept, x, np.inf).min(over, initial=np.inf),
+        xp.where(kept, x, -np.inf).max(over, initial=-np.inf),
+        views[0][0],
+        views[1][0],
+        xp.stack([views[0][1], views[1][1]], 1),
     )
+
+
+class _Part(NamedTuple):
+    columns: Any
+    power: float
+    signals: np.ndarray  # as the values are, and less the mean of each row
+    noise: np.ndarray  # (results, signals)
+
+    def worst(self, result: int) -> tuple[float, float]:
+        view = np.argmax(self.noise[result] / self.signals)
+        return float(self.signals[view]), float(self.noise[result, view])
 
 
 class _Totals(NamedTuple):
@@ -201,19 +237,22 @@ class _Totals(NamedTuple):
         unbiased = about_mean * self.size / np.maximum(self.size - 1, 1)
         return np.where(self.low < self.high, np.minimum(unbiased, self.second), 0)
 
-    def parts(self, splits: bool) -> Iterator[tuple[float, np.ndarray]]:
-        """The signal and the noise of each group of columns of like size."""
+    def parts(self, splits: bool) -> Iterator["_Part"]:
+        """Each group of columns of like size."""
         variation, power = self.variation(), self.second[0]
         if len(power) > 1 and not variation[0].any():  # one example, or copies of one
-            yield from self.pooled().parts(splits)
+            yield from (p._replace(columns=slice(None)) for p in self.pooled().parts(splits))
             return
         for group in self._groups(_credited(variation[0], power)) if splits else [slice(None)]:
             total, own = power[group].sum(), variation[:, group].sum(1)
             common = self.first[0, group].sum() ** 2 / max(self.size[group].sum(), 1)
             # The power that is left without a common offset, and without one for each row.
             left = np.clip([total - common, self.second[1, group].sum()], own, total)
-            signals = _credited(_credited(own, left), total)[own > _ROUNDING * total]
-            yield min(signals, default=total), self.noise[:, group].sum(1)
+            signals, noise = _credited(_credited(own, left), total), self.noise[..., group].sum(-1)
+            if (varies := own > _ROUNDING * total).any():
+                yield _Part(group, total, signals[varies], noise[:, varies])
+            else:
+                yield _Part(group, total, total[None], noise[:, :1])
 
     def _groups(self, signal: np.ndarray) -> list[np.ndarray]:
         size = signal / np.maximum(self.nonzero, 1)
@@ -258,9 +297,24 @@ class Meter:
     @np.errstate(all="ignore")
     def parts(self, result: int) -> list[tuple[float, float]]:
         """The signal and the noise of everything that is measured by itself."""
-        parts = [part for each in self._axes for part in each.parts(self._splits)]
-        parts += [self._counts[:2]] if self._counts[0] else []
-        return [(float(signal), float(noise[result])) for signal, noise in parts]
+        parts = [part.worst(result) for each in self._axes for part in each.parts(self._splits)]
+        masks, noise = self._counts[:2]
+        return parts + ([(float(masks), float(noise[result]))] if masks else [])
+
+    @np.errstate(all="ignore")
+    def costs(self) -> tuple[np.ndarray, np.ndarray]:
+        """What a squared error costs in each column, and what one that a whole row shares does."""
+        found = np.zeros((2, len(self._axes[0].low)))
+        for part in self._axes[0].parts(self._splits):
+            found[:, part.columns] = 1 / part.signals[[-1, 0], None]
+        own, shared = np.nan_to_num(found, posinf=0)
+        return np.maximum(own, shared), shared
+
+    @np.errstate(all="ignore")
+    def offset_db(self) -> float:
+        """How much the figure would rise if offsets counted as signal."""
+        parts = self._axes[0].parts(self._splits)
+        return min((sqnr_db(p.power, p.signals.min()) for p in parts if p.power), default=0.0)
 
     def sqnr_db(self, result: int = 0) -> float:
         return _worst(self.parts(result))

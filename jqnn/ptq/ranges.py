@@ -1,0 +1,88 @@
+"""Ranges that leave out what would only make the codes coarse: masks, padding and outliers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jqnn.calibration.observers import Range
+from jqnn.graph.builder import Values
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.rules import ACTIVATIONS
+from jqnn.graph.run import Runner
+
+_WORTH = 2  # a range has to shrink by this factor to be worth changing
+_ROOM = 1.25  # beyond the extremes of a sample
+# Other data may be so many times as wide as this many examples before it counts as outliers.
+_UNUSUAL, _ENOUGH = 4, 8
+_FLAT = 2.0**-11  # of an activation's range: an eighth of a step
+_SIZES = np.float32(2.0 ** np.arange(-8, 127, 1 / 8))
+_GRID = np.concatenate([-_SIZES[::-1], np.zeros(1, np.float32), _SIZES])
+
+
+def width(ends: Range) -> float:
+    """Of the codes' range, which holds 0."""
+    return max(float(ends.high), 0) - min(float(ends.low), 0)
+
+
+class Usual(NamedTuple):
+    """A tensor in a sample without outliers."""
+
+    seen: Range
+    needed: Range  # in the rows on which some output depends
+    examples: int
+
+    @classmethod
+    def of(cls, x: np.ndarray, is_needed: np.ndarray, examples: int) -> "Usual":
+        own = (Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed]))
+        return cls(*own, examples)  # type: ignore[call-arg,arg-type]
+
+    def merge(self, other: "Usual") -> "Usual":
+        pairs = zip(self[:2], other[:2], strict=True)
+        seen, needed = (Range(min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
+        return Usual(seen, needed, self.examples)
+
+    def narrowed(self, ends: Range) -> Range:
+        """`ends`, unless padding or outliers have made them far too wide."""
+        low, high = min(self.needed.low, 0) * _ROOM, max(self.needed.high, 0) * _ROOM
+        own = Range(max(ends.low, np.float32(low)), min(ends.high, np.float32(high)))
+        has_padding = width(self.seen) > _WORTH * width(own)
+        has_outliers = self.examples >= _ENOUGH and width(ends) > _UNUSUAL * width(own)
+        return own if width(own) > 0 and (has_padding or has_outliers) else ends
+
+    def replaced(self, inputs: Sequence[Any]) -> list[Any]:
+        """The `inputs`, with usual rows in place of those that lie outside the narrowed range."""
+        rows = [np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in inputs]
+        every = np.concatenate(rows)
+        low, high = self.narrowed(Range(every.min(initial=0), every.max(initial=0)))
+        is_usual = ((every >= low) & (every <= high)).all(1)
+        if is_usual.all() or not is_usual.any():
+            return list(inputs)
+        every[~is_usual] = np.resize(every[is_usual], every[~is_usual].shape)
+        parts = np.split(every, np.cumsum(list(map(len, rows)))[:-1])
+        return [jax.device_put(own.reshape(x.shape)) for own, x in zip(parts, inputs, strict=True)]
+
+
+def unsaturated(ends: Range, value: int, graph: Graph, values: Values) -> Range:
+    """`ends`, without what the activations that read `value` cannot tell apart, as a mask."""
+    readers = graph.readers[value]
+    if not all(_is_one_function(node, values) for node in readers):
+        return ends
+    grid, is_flat = np.clip(_GRID, *ends), np.ones((2, len(_GRID)), bool)
+    for node in filter(None, readers):
+        with jax.debug_nans(False):
+            (y,) = Runner(values.constants, {}).call(node, [grid.astype(values.dtype(value))])
+        if not np.isfinite(y := np.asarray(y, np.float64)).all():
+            return ends
+        is_flat &= abs(np.stack([y - y[0], y[::-1] - y[-1]])) <= _FLAT * np.ptp(y)
+    first, last = np.minimum.accumulate(is_flat, 1).sum(1)
+    own = Range(grid[first - 1], grid[-last])
+    return own if own.low < own.high and _WORTH * width(own) < width(ends) else ends
+
+
+def _is_one_function(node: Node | None, values: Values) -> bool:
+    """Whether it is an activation that treats every position alike."""
+    if node is None or node.op not in ACTIVATIONS:
+        return False
+    return not any(values.shape(value) for body in node.subgraphs for value in body.constants)

@@ -1,0 +1,1 @@
+"""Measuring a quantized model, finding what costs it accuracy, and repairing that."""

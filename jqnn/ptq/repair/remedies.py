@@ -1,0 +1,232 @@
+"""The remedies, their prices, and the cheapest mix of them that is expected to be accurate."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqnn._text import percent
+from jqnn._util import digest
+from jqnn.model.check import Repair
+from jqnn.model.qmodel import QModel
+from jqnn.ptq.plan import Plan
+from jqnn.ptq.repair.costs import Costs
+from jqnn.spec.recipe import Recipe
+from jqnn.spec.rules import changed, undotted, with_layers, written
+from jqnn.spec.specs import LayerSpec
+
+AIM_DB = 33.0
+_NEGLIGIBLE = 10 ** (-AIM_DB / 10) / 8  # for all the layers that are not looked into, together
+# Wide or float weights may bring a model to this share of float's bytes, and take this share of the
+# multiply-adds out of integers. Below so many bytes neither matters.
+_MOST_BYTES, _MOST_FLOAT_WORK, _SMALL = 0.29, 0.08, 250_000
+
+
+class Remedy(NamedTuple):
+    text: str
+    price: float  # about how much slower it makes a layer
+    settings: Mapping[str, Any]
+
+    def plus(self, other: "Remedy") -> "Remedy":
+        text = ", ".join(filter(None, (self.text, other.text)))
+        return Remedy(text, self.price + other.price, {**self.settings, **other.settings})
+
+
+_NOTHING, _FLOAT = Remedy("", 0, {}), Remedy("float", 30, {"skip": True})
+_CHANNEL = Remedy("a range for each channel", 1, {"rescale": "channel"})
+_TOKEN = Remedy("a range for each token", 1.5, {"activations.mode": "dynamic"})
+_SMOOTH = Remedy("smoothed", 0.5, {"rescale": "smooth"})
+_WIDE = Remedy("16-bit inputs", 6, {"activations.mode": "dynamic", "activations.dtype": "int16"})
+_FOR_INPUTS = (
+    _NOTHING,
+    _CHANNEL.plus(Remedy("", 0, {"activations.clip": 1.25})),
+    *(a.plus(b) for a in (_TOKEN, _WIDE) for b in (_NOTHING, _SMOOTH, _CHANNEL)),
+)
+_FOR_WEIGHTS = (
+    _NOTHING,
+    Remedy("error-compensating rounding", 1, {"weights.rounding": "gptq"}),
+    Remedy("16-bit weights", 10, {"weights.dtype": "int16"}),
+)
+
+
+class _Unit(NamedTuple):
+    """Layers that change together, since they have one name or one weight."""
+
+    names: list[str]
+    remedies: list[Remedy]
+    costs: np.ndarray  # for each remedy, of the activations and of the weights
+    share: float  # of the multiply-adds
+    size: int  # of the weight
+
+
+class Choice(NamedTuple):
+    remedies: tuple[int, ...]  # for each unit
+    noise: float
+
+    @property
+    def db(self) -> float:
+        return -10 * math.log10(max(self.noise, 1e-30))
+
+
+class Remedies:
+    """What each remedy would do for each layer of a model, or of all its entry points."""
+
+    def __init__(
+        self, plans: Sequence[Plan], costs: Sequence[Costs], qmodels: Sequence[QModel], tries: bool
+    ) -> None:
+        """Unless it `tries` remedies, it only knows what the layers cost as they are."""
+        self._plans, self._costs = plans, costs
+        self._written = [written(plan.recipe, plan.roles) for plan in plans]
+        layers = (layer for qmodel in qmodels for layer in qmodel.summary().layers)
+        self._work = {layer.name: layer.multiply_adds for layer in layers}
+        groups = _groups(plans)
+        self._units = [self._unit(own, _NEGLIGIBLE / len(groups), tries) for own in groups]
+        held = (x.nbytes for x in plans[0].traced.values.constants.values())
+        self._spare_bytes = _MOST_BYTES * sum(held) - qmodels[0].nbytes
+        self.unchanged = self._choice([0] * len(self._units))
+
+    def choose(self, doubt: float, thrift: float, has_limits: bool) -> Choice:
+        """The best mix, if the estimates are `doubt` times too low.
+
+        A price of 1 for all the layers has to gain `thrift` decibels, and none count past the aim.
+        """
+        allowed = self._affordable() if has_limits else range(len(self._units))
+        costs = [unit.costs.sum(1) for unit in self._units]
+        prices = []
+        for index, unit in enumerate(self._units):
+            weight = (unit.share + 1 / len(costs)) / 2
+            own = (r.price if index in allowed or not _is_large(r) else np.inf for r in unit.remedies)
+            prices.append(weight * np.array(list(own)))
+
+        def merit(choice: Choice) -> float:
+            price = sum(own[at] for own, at in zip(prices, choice.remedies, strict=True))
+            return min(choice.db - 10 * math.log10(doubt), AIM_DB) - thrift * price
+
+        rates = max(self.unchanged.noise, 1e-30) * 2.0 ** np.arange(10, -80, -0.25)[:, None]
+        picks = [(a + rates * b).argmin(1) for a, b in zip(costs, prices, strict=True)]
+        mixes = dict.fromkeys(zip(*(own.tolist() for own in picks), strict=True))
+        return max((self.unchanged, *map(self._choice, mixes)), key=merit)
+
+    def recipe(self, choice: Choice) -> Recipe:
+        recipe = self._plans[0].recipe
+        settings = {
+            name: undotted(unit.remedies[at].settings)
+            for unit, at in zip(self._units, choice.remedies, strict=True)
+            for name in unit.names
+        }
+        for plan in self._plans:
+            own = {name: settings[name] for name in _weights(plan) if name in settings}
+            recipe = with_layers(recipe, plan.roles, own)
+        return recipe
+
+    def repairs(self, choice: Choice) -> Iterator[Repair]:
+        for unit, at in zip(self._units, choice.remedies, strict=True):
+            for name in unit.names if at else ():
+                yield Repair(name, unit.remedies[at].text, self._reason(unit, 0))
+
+    def worst(self, choice: Choice, count: int) -> list[str]:
+        """The layers that cost the most, each with its share of the noise."""
+        pairs = list(zip(self._units, choice.remedies, strict=True))
+        pairs.sort(key=lambda pair: -pair[0].costs[pair[1]].sum())
+        shares = ((unit, unit.costs[at].sum() / (choice.noise or 1)) for unit, at in pairs[:count])
+        return [f"{unit.names[0]!r} ({share:.0%})" for unit, share in shares if share >= 0.01]
+
+    def _reason(self, unit: _Unit, at: int) -> str:
+        inputs, weights = unit.costs[at]
+        part = "activations" if inputs >= weights else "weights"
+        alone = Choice((), inputs + weights).db
+        share = percent((inputs + weights) / (self.unchanged.noise or 1))
+        return f"{share} of the noise ({alone:.0f} dB by itself), mostly from its {part}"
+
+    def _choice(self, picks: Sequence[int]) -> Choice:
+        pairs = zip(self._units, picks, strict=True)
+        return Choice(tuple(picks), float(sum(unit.costs[at].sum() for unit, at in pairs)))
+
+    def _affordable(self) -> set[int]:
+        """The units that may have wide or float weights: those that gain most for each byte."""
+
+        def gain(index: int) -> float:
+            _, remedies, costs, _, size = self._units[index]
+            return costs.sum(1)[[not _is_large(each) for each in remedies]].min() / size
+
+        found, nbytes, work = set[int](), 0, 0.0
+        for index in sorted(range(len(self._units)), key=gain, reverse=True):
+            more = nbytes + 3 * self._units[index].size, work + self._units[index].share
+            is_small = self._spare_bytes < 0 and more[0] <= _SMALL > 3 * self._size
+            if is_small or (more[0] <= self._spare_bytes and more[1] <= _MOST_FLOAT_WORK):
+                found.add(index)
+                nbytes, work = more
+        return found
+
+    @property
+    def _size(self) -> int:
+        return sum(unit.size for unit in self._units)
+
+    def _unit(self, members: Sequence[tuple[int, str]], negligible: float, tries: bool) -> _Unit:
+        layers = [(at, name) for at, name in members if name in self._plans[at].sites]
+        uses = [(at, use) for at, name in layers for use in self._plans[at].sites[name].uses]
+        uses = uses or list(members)
+        kept = set[str]().union(*(self._written[at][use] for at, use in uses))
+        is_table = any(name in self._plans[at].tables for at, name in members)
+
+        def costs(remedy: Remedy) -> np.ndarray:
+            def spec(at: int, use: str) -> LayerSpec:
+                return changed(self._plans[at].specs[use], remedy.settings)
+
+            return np.sum([self._costs[at].of(use, spec(at, use)) for at, use in uses], 0)
+
+        remedies = [_NOTHING]
+        if tries and costs(_NOTHING).sum() > negligible:
+            remedies = list(_remedies(kept, is_table, bool(layers)))
+        work = sum(self._work.get(name, 0) for name in {name for _, name in layers})
+        return _Unit(
+            list(dict.fromkeys(name for _, name in layers or members)),
+            remedies,
+            np.nan_to_num(list(map(costs, remedies)), nan=1e30, posinf=1e30),
+            work / max(sum(self._work.values()), 1),
+            _weights(self._plans[members[0][0]])[members[0][1]].size,
+        )
+
+
+def _remedies(kept: set[str], is_table: bool, is_layer: bool) -> Iterator[Remedy]:
+    """Those that leave the `kept` settings alone, from the cheapest."""
+    for side in ("weights", "activations"):
+        if kept & {f"{side}.bits", f"{side}.dtype"}:
+            kept = kept | {f"{side}.bits", f"{side}.dtype"}
+    for inputs, weights in itertools.product(_FOR_INPUTS if is_layer else [_NOTHING], _FOR_WEIGHTS):
+        settings = (remedy := inputs.plus(weights)).settings
+        # These would suit a table's product, but spoil the rows that are looked up.
+        spoils = is_table and ("weights.rounding" in settings or "channel" in settings.values())
+        # A dynamic range would leave a static one's settings unread.
+        unread = "activations.mode" in settings and kept & _STATIC
+        if not (spoils or unread or kept & settings.keys()):
+            yield remedy
+    if not kept:
+        yield _FLOAT
+
+
+_STATIC = {f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip")}
+
+
+def _is_large(remedy: Remedy) -> bool:
+    return "skip" in remedy.settings or "weights.dtype" in remedy.settings
+
+
+def _weights(plan: Plan) -> dict[str, np.ndarray]:
+    tables = {name: table.lookups[0].weight.T for name, table in plan.tables.items()}
+    return tables | {n: site.weight for n, site in plan.sites.items() if site.weight is not None}
+
+
+def _groups(plans: Sequence[Plan]) -> list[list[tuple[int, str]]]:
+    """Each plan's layers and tables, joined where a rule or a weight would not keep them apart."""
+    groups: list[tuple[set[Any], list[tuple[int, str]]]] = []
+    for at, plan in enumerate(plans):
+        for name, weight in _weights(plan).items():
+            keys, members = {name, digest(weight)}, [(at, name)]
+            for other in [group for group in groups if group[0] & keys]:
+                groups.remove(other)
+                keys, members = other[0] | keys, other[1] + members
+            groups.append((keys, members))
+    return [members for _, members in groups]

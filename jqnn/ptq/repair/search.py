@@ -1,0 +1,179 @@
+"""Build, measure, repair, and measure again, until the model is accurate or nothing more helps."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from jqnn._text import counted
+from jqnn._util import warn
+from jqnn.model.check import Check, Repair
+from jqnn.model.qmodel import QModel
+from jqnn.ptq import effects
+from jqnn.ptq.calibrate import Calibration
+from jqnn.ptq.distributed import Peers
+from jqnn.ptq.plan import Plan
+from jqnn.ptq.repair.costs import Costs
+from jqnn.ptq.repair.outputs import Score
+from jqnn.ptq.repair.remedies import Choice, Remedies
+from jqnn.ptq.repair.sensitivity import Study, study
+from jqnn.ptq.repair.trials import Trial, Trials
+from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
+from jqnn.spec.rules import changed, dotted, with_default
+from jqnn.spec.specs import LayerSpec
+
+_GOOD_DB, _POOR_DB = 30, 17
+_POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with less in mind
+# A model that is good if offsets count as signal is repaired only for this much.
+_WORTH_DB = 8
+_THRIFT, _ROUNDS = 0.5, 4
+_BETTER_DB = 1  # a dearer model has to be this much better
+
+
+def checked(
+    calibrations: Sequence[Calibration], peers: Peers, say: Callable[[str], None]
+) -> list[QModel]:
+    """The model of each entry point, with the repairs that their one recipe allows."""
+    search = _Search(calibrations, say)
+    recipe = calibrations[0].plan.recipe
+    if search.best.score.sqnr_db < (_GOOD_DB if recipe.repair == "all" else search.poor_db):
+        search.repair(recipe.repair)
+    # Machines may round their floats differently, and so decide otherwise.
+    chosen = Recipe.from_dict(peers.share(search.recipe.to_dict())[0])
+    if chosen != search.recipe:
+        search.best, search.repairs = search.tried(chosen), ()
+    search.warn_if_poor()
+    return search.finished()
+
+
+class _Search:
+    def __init__(self, calibrations: Sequence[Calibration], say: Callable[[str], None]) -> None:
+        self._calibrations, self._say, self._trials = calibrations, say, Trials(calibrations)
+        self._given = calibrations[0].plan.recipe
+        self._studies: list[Study] = []
+        self._worst: list[str] = []
+        self.repairs: tuple[Repair, ...] = ()
+        say("building and measuring the model")
+        self.best = self._first = self._trials(calibrations)
+        specs = [use.spec for each in calibrations for use in each.plan.uses.values()]
+        rounded = [s.weights for s in specs]
+        rounded += [s.activations for s in specs if s.activations.mode != "float"]
+        is_narrow = any(spec.bits < 8 or not spec.format.is_integer for spec in rounded)
+        self.poor_db = _POOR_NARROW_DB if is_narrow else _POOR_DB
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.best.entries[0].calibration.plan.recipe
+
+    def repair(self, extent: str) -> None:
+        self._say(f"{self.best.score.sqnr_db:.1f} dB from float: finding what costs the most")
+        calibrations = self._calibrations if extent == "none" else self._robust()
+        if calibrations is not self._calibrations:
+            self._keep_if_better(self._trials(calibrations))
+            calibrations = [each.calibration for each in self.best.entries]
+        if self.best.score.sqnr_db >= (_GOOD_DB if extent == "all" else self.poor_db):
+            return
+        remedies = Remedies(
+            [each.plan for each in calibrations],
+            list(map(Costs, calibrations, self._studied())),
+            [each.qmodel for each in self.best.entries],
+            extent == "all",
+        )
+        choice = self._cheapest(remedies) if extent == "all" else remedies.unchanged
+        self.repairs, self._worst = tuple(remedies.repairs(choice)), remedies.worst(choice, 3)
+
+    def _cheapest(self, remedies: Remedies) -> Choice:
+        """Each round trusts the estimates less, and minds the prices less."""
+        best = last = remedies.unchanged
+        doubt, thrift, measured = 1.0, _THRIFT, self.best.score
+        for attempt in range(_ROUNDS):
+            is_desperate = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
+            doubt = max(doubt, 10 ** (min(last.db - measured.sqnr_db, 60) / 10) if attempt else 1)
+            choice = remedies.choose(doubt, thrift, has_limits=not is_desperate)
+            thrift /= 4
+            if _serves(self.best.score) and (attempt or choice.db - last.db < _WORTH_DB):
+                break
+            if choice.db - last.db < _BETTER_DB:
+                continue
+            count = counted(sum(map(bool, choice.remedies)), "layer")
+            self._say(f"repairing {count}, for an estimated {choice.db:.1f} dB")
+            last, trial = choice, self.tried(remedies.recipe(choice))
+            measured = trial.score
+            best = choice if self._keep_if_better(trial) else best
+        return best
+
+    def tried(self, recipe: Recipe) -> Trial:
+        return self._trials(self._for(recipe))
+
+    def _for(self, recipe: Recipe) -> list[Calibration]:
+        return [
+            each._replace(plan=Plan(each.plan.planner, recipe), usual=own.usual)
+            for each, own in zip(self._calibrations, self._studied(), strict=True)
+        ]
+
+    def _studied(self) -> list[Study]:
+        self._studies = self._studies or [
+            study(each.plan, each.samples.studying) for each in self._calibrations
+        ]
+        return self._studies
+
+    def _robust(self) -> Sequence[Calibration]:
+        """With the observer `robust`, if the recipe leaves that open and it would do anything."""
+        if "activations.observer" in dotted(self._given.default):
+            return self._calibrations
+        change = Settings(activations=ActivationSettings(observer="robust"))
+        robust = self._for(with_default(self._given, change))
+        return robust if any(map(_narrows, robust)) else self._calibrations
+
+    def _keep_if_better(self, trial: Trial) -> bool:
+        self._say(f"that gives {trial.score.sqnr_db:.1f} dB")
+        before, after = self.best.score.sqnr_db, trial.score.sqnr_db
+        if is_better := after >= before + _BETTER_DB or before < _GOOD_DB <= after:
+            self.best = trial
+        return is_better
+
+    def warn_if_poor(self) -> None:
+        if (figure := self.best.score.sqnr_db) >= self.poor_db:
+            return
+        advice = "Try the recipe 'auto', or more bits or skip: true for those layers"
+        if self._given.repair == "all":
+            advice = "No repair that the recipe allows was enough: see jqnn.report, or try training"
+        worst = f" Most of the noise comes from {', '.join(self._worst)}." if self._worst else ""
+        warn(
+            f"the quantized model is far from float: {figure:.1f} dB on the calibration data."
+            f"{worst} {advice}"
+        )
+
+    def finished(self) -> list[QModel]:
+        plans = [each.calibration.plan for each in self.best.entries]
+        recipe = msgspec.structs.replace(effects.pruned(*plans), repair="none")
+        for each, plan in zip(self.best.entries, plans, strict=True):
+            own = (r for r in self.repairs if r.layer in plan.sites or r.layer in plan.tables)
+            check: Check = each.check()
+            repairs = (*_widened(plan), *check.repairs, *own)
+            each.qmodel._check = dataclasses.replace(check, recipe=recipe, repairs=repairs)
+        return [each.qmodel for each in self.best.entries]
+
+
+def _serves(score: Score) -> bool:
+    return score.sqnr_db >= _GOOD_DB or (score.sqnr_db >= _POOR_DB and score.plain_db >= _GOOD_DB)
+
+
+def _narrows(calibration: Calibration) -> bool:
+    plan, usual = calibration.plan, calibration.usual
+    if not plan.is_robust:
+        return False
+    tensors = (v for v in plan.placement.observed if v in usual)
+    ends = [(usual[v], calibration.extremes(v)) for v in tensors]
+    ends += [(usual[n], usual[n].seen) for n, u in plan.uses.items() if u.spec.is_robust and n in usual]
+    has_unseen = calibration.samples.has_outliers and len(plan.layers) < len(plan.sites)
+    return has_unseen or any(own.narrowed(seen) != seen for own, seen in ends)
+
+
+def _widened(plan: Plan) -> list[Repair]:
+    """The fixed matrices that the recipe's default would have given fewer bits."""
+    if changed(LayerSpec(), dotted(plan.recipe.default)).weights.bits >= 8:
+        return []
+    names = (n for n, site in plan.sites.items() if site.weight is not None)
+    fixed = (n for n in names if plan.spec(n).weights.bits >= 8 and plan.roles.is_fixed(n))
+    return [Repair(name, "8-bit weights", "it is a fixed matrix, and no parameter") for name in fixed]

@@ -1,0 +1,193 @@
+"""How much an error at each place of the float model costs its outputs.
+
+One derivative of the outputs along random signs gives a vector `g` for every tensor. An error `e`
+there then adds `(g · e)²` to the noise, on average, as a share of the signal. Where `g` is 0, as it
+is for padding that the model masks, no output depends on the tensor.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jqnn.calibration import fidelity, patches
+from jqnn.calibration.observers import Range
+from jqnn.core import checks
+from jqnn.frontend.batches import example_count
+from jqnn.graph.builder import on_device
+from jqnn.graph.interpreter import Pause
+from jqnn.graph.passes.rules import group_count
+from jqnn.ops.products.convolution import Geometry
+from jqnn.ptq.plan import Plan
+from jqnn.ptq.ranges import Usual
+from jqnn.ptq.repair.outputs import Outputs, Tensors, metered, weights
+from jqnn.ptq.samples import Inputs
+
+_ROWS, _COLUMNS = 256, 512  # of each layer, on which remedies are tried
+
+Tap = tuple[str, Any, int]  # what it is of, that one's name or value, and which of its runs
+
+
+class Rows(NamedTuple):
+    """Some of a layer's inputs, which stand for all of them."""
+
+    x: np.ndarray  # `patches.with_extremes`
+    g: np.ndarray  # `(rows, columns)`, at the layer's results
+    columns: np.ndarray
+    low: np.ndarray  # of each channel, over all the rows that matter
+    high: np.ndarray
+
+
+class Study(NamedTuple):
+    """All is by a tensor's value, or by the name of a layer or a table."""
+
+    usual: dict[Any, Usual]  # for a layer, of its input
+    energy: dict[Any, float]  # Σ g². For a table, times the squared size of the rows.
+    rows: dict[str, Rows]
+
+
+def study(plan: Plan, samples: Sequence[Inputs]) -> Study:
+    outputs, random = Outputs(plan.traced), np.random.default_rng(0)
+    found, parts = Study({}, Counter(), {}), dict[str, list[Rows]]()  # type: ignore[arg-type]
+    examples = sum(map(example_count, samples))
+    for inputs in samples:
+        share, taps = example_count(inputs) / examples, _Taps(plan, outputs, inputs)
+        slopes, runs = taps.slopes(random), Counter(tap[:2] for tap in taps.seen)
+        while slopes:
+            (kind, key, run), g = slopes.popitem()
+            x = np.asarray(taps.seen[kind, key, run], np.float32)
+            if kind == "output":
+                own = taps.seen["input", key, run], g, taps.geometries[key]
+                count = math.ceil(_ROWS * share / runs[kind, key])
+                if (rows := _rows(plan, key, *own, count, random)) is not None:
+                    parts.setdefault(key, []).append(rows._replace(g=rows.g * share**0.5))
+            elif kind == "table":
+                size = abs(x).max(-1, keepdims=True)
+                found.energy[key] += share * float(np.square(g * size).sum())
+            else:
+                found.energy[key] += share * float(np.square(g).sum())
+                usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
+                found.usual[key] = usual.merge(found.usual.get(key, usual))
+    for name, own in parts.items():
+        x, g, columns, low, high = zip(*own, strict=True)
+        found.rows[name] = Rows(
+            np.concatenate(x), np.concatenate(g), columns[0], np.min(low, 0), np.max(high, 0)
+        )
+    return found
+
+
+class _Taps:
+    """The float model on one batch, with a way to nudge each tensor that may be rounded."""
+
+    def __init__(self, plan: Plan, outputs: Outputs, inputs: Inputs) -> None:
+        self._plan, self._outputs, self._inputs = plan, outputs, on_device(inputs)
+        self._tensors = {*plan.placement.measured, *plan.placement.observed}
+        untied = ((name, table) for name, table in plan.tables.items() if table.head is None)
+        self._tables = {site.node.output: name for name, table in untied for site in table.lookups}
+        self._layers = {s.node.output for s in plan.sites.values() if s.weight is not None}
+        self.seen: dict[Tap, Any] = {}
+        self.geometries: dict[str, Geometry | None] = {}
+        self._results = self._run(lambda tap, x: self.seen.setdefault(tap, x))
+
+    def slopes(self, random: np.random.Generator) -> dict[Tap, np.ndarray]:
+        signs = _signs(self._results.tensors, random)
+
+        def along_signs(nudges: dict[Tap, Any]) -> Any:
+            found = self._run(lambda tap, x: x + nudges[tap], self._results.decisions).tensors
+            pairs = (pair for key in signs for pair in zip(found[key], signs[key], strict=True))
+            return sum((jnp.vdot(v, fidelity.matrix(y)) for y, v in pairs), jnp.float32(0))
+
+        taps = list(self.seen)
+        zeros = [np.zeros(x.shape, x.dtype) for x in self.seen.values()]
+        try:
+            with jax.debug_nans(False):
+                slopes = jax.grad(lambda all: along_signs(dict(zip(taps, all, strict=True))))(zeros)
+        except (NotImplementedError, TypeError, ValueError):  # a step that JAX cannot reverse
+            slopes = zeros
+        found = {tap: np.asarray(g, np.float32) for tap, g in zip(taps, slopes, strict=True)}
+        # A tensor that acts only through a rounding or a comparison counts as an output itself.
+        telling = {tap[:2] for tap, g in found.items() if g.any()}
+        for tap, g in found.items():
+            if tap[:2] not in telling or not np.isfinite(g).all():
+                size = np.linalg.norm(np.asarray(self.seen[tap], np.float64).ravel()) or np.inf
+                found[tap] = _random_signs(random, g.shape) / np.float32(size)
+        return found
+
+    def _run(self, change: Callable[[Tap, Any], Any], decided: Any = None) -> Any:
+        runs, graph = Counter[Any](), self._plan.traced.graph
+
+        def tapped(kind: str, key: Any, x: Any) -> Any:
+            runs[kind, key] += 1
+            is_real = checks.is_float(x) and x.size
+            return change((kind, key, runs[kind, key] - 1), x) if is_real else x
+
+        def tensors(values: Iterable[int], arrays: Iterable[Any]) -> list[Any]:
+            pairs = zip(values, arrays, strict=True)
+            return [tapped("tensor", v, x) if v in self._tensors else x for v, x in pairs]
+
+        def visit(pause: Pause) -> list[Any]:
+            node = pause.node
+            if node.output in self._layers:
+                name, (x, *rest) = pause.name, pause.arguments
+                geometry = pause.runner.options(node).get("geometry")
+                self.geometries[name] = geometry and Geometry(*geometry)
+                (y,) = pause._replace(arguments=[tapped("input", name, x), *rest]).results()
+                return tensors(node.outputs, [tapped("output", name, y)])
+            results = pause.results()
+            if node.output in self._tables:
+                results = [tapped("table", self._tables[node.output], results[0])]
+            return tensors(node.outputs, results)
+
+        stops = self._layers | self._tensors | self._tables.keys()
+        inputs = tensors(graph.inputs, self._inputs)
+        return self._outputs.run(graph, self._outputs.constants, inputs, decided, stops, visit)
+
+
+def _signs(tensors: Tensors, random: np.random.Generator) -> Tensors:
+    """A random direction in the judged tensors, in the units that their fidelity has."""
+    found: Tensors = {}
+    for key, own in tensors.items():
+        if not (y := np.concatenate([fidelity.matrix(np.asarray(x)) for x in own])).size:
+            continue
+        meter, step = fidelity.Meter(), -(-y.size // 2**22)
+        metered(meter, some := y[..., ::step, :], some)
+        each, shared = (np.sqrt(x * some.size / y.size / len(tensors) ** 0.5) for x in meter.costs())
+        signs = _random_signs(random, y.shape)
+        means = signs.mean(-1, keepdims=True)
+        signs = (signs - means) * each.astype(np.float32) + means * shared.astype(np.float32)
+        signs = np.where(np.isfinite(y) & ~fidelity.masks(y), signs * weights(y), np.float32(0))
+        found[key] = np.split(signs, len(own))
+    return found
+
+
+def _random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return (2 * random.integers(2, size=shape, dtype=np.int8) - 1).astype(np.float32)
+
+
+def _rows(
+    plan: Plan, name: str, x: Any, g: np.ndarray, geometry: Any, count: int, random: Any
+) -> Rows | None:
+    """Rows are picked as often as they are likely to matter, and weighted to make up for that."""
+    site = plan.uses[name].site
+    g, flat = g.reshape(-1, g.shape[-1]), np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+    if not (chances := np.square(g).sum(1, np.float64)).any():
+        return None
+    if geometry is None:
+        loud = chances * np.square(flat, dtype=np.float64).sum(1)
+        flat, chances = flat[chances > 0], chances / chances.sum() + loud / (loud.sum() or 1)
+    chances = chances / chances.sum() + (chances > 0) / np.count_nonzero(chances) / 2
+    chosen = np.sort(random.choice(len(g), count, p=(chances := chances / chances.sum())))
+
+    window = site.weight.shape[len(site.steps) : -2] if geometry else ()
+    picked = patches.pick(x.shape, window, geometry, lambda _: chosen)
+    columns = np.arange(g.shape[1])
+    if group_count(site.node) == 1:
+        columns = np.sort(np.random.default_rng(0).permutation(columns)[:_COLUMNS])
+    stands_for = g.shape[1] / len(columns) / (count * chances[chosen, None])
+    sample = np.asarray(patches.with_extremes(x, picked, geometry))
+    own = g[np.ix_(chosen, columns)] * np.sqrt(stands_for)
+    return Rows(sample, own.astype(np.float32), columns, *Range(flat.min(0), flat.max(0)))

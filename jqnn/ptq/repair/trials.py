@@ -1,0 +1,122 @@
+"""Building a model, or all its entry points, for one recipe, and measuring the result."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jqnn.frontend.batches import example_count
+from jqnn.model.check import Check, Repair
+from jqnn.model.qmodel import QModel
+from jqnn.ops.products.float_io import Parameters
+from jqnn.ptq.calibrate import Calibration
+from jqnn.ptq.fitting import Fits, Fitter
+from jqnn.ptq.ranges import width
+from jqnn.ptq.repair.outputs import Outputs, Results, Score, score
+from jqnn.ptq.statistics import label
+
+# Ranges from fewer examples clip more than the model's own will, so their figure may be this low.
+_SLACK_DB = 5
+
+
+class Built(NamedTuple):
+    calibration: Calibration
+    qmodel: QModel
+    score: Score | None
+    sqnr_db: float | None  # as it is reported
+    narrowed: tuple[Repair, ...]
+
+    def check(self) -> Check:
+        plan, _, _, samples, _ = self.calibration
+        examples = 0 if self.score is None else sum(map(example_count, samples.checking))
+        return Check(plan.recipe, self.sqnr_db, examples, samples.is_held_out, self.narrowed)
+
+
+class Trial(NamedTuple):
+    entries: list[Built]
+
+    @property
+    def score(self) -> Score:
+        """Of the entry point that is furthest from float."""
+        scores = [each.score for each in self.entries if each.score is not None]
+        return Score(*map(min, zip(Score(math.inf, math.inf), *scores, strict=True)))
+
+
+class Trials:
+    """Holds the float model's results on the samples, for all the recipes that are tried."""
+
+    def __init__(self, calibrations: Sequence[Calibration]) -> None:
+        self._judges = [_Judge(each) for each in calibrations]
+
+    def __call__(self, calibrations: Sequence[Calibration]) -> Trial:
+        fits = Fits()
+        fitters = [Fitter(each, fits) for each in calibrations]
+        qparams = [functools.cache(each.qparams) for each in calibrations]
+        for fitter, own in zip(fitters, qparams, strict=True):
+            fitter.fit_layers(own)
+        entries = []
+        # Tables come last, since another entry point's head may be one.
+        for own, fitter, ranges, judge in zip(
+            calibrations, fitters, qparams, self._judges, strict=True
+        ):
+            qmodel = own.plan.lowered(ranges, fitted := fitter.parameters())
+            narrowed = tuple(_narrowed(own, fitter.narrowed))
+            entries.append(Built(own, qmodel, *judge(own, qmodel, fitted), narrowed))
+        return Trial(entries)
+
+
+class _Judge:
+    def __init__(self, calibration: Calibration) -> None:
+        self._samples = calibration.samples.checking if calibration.plan.recipe.check else ()
+        self._traced = calibration.plan.traced
+
+    @functools.cached_property
+    def _outputs(self) -> Outputs:
+        return Outputs(self._traced)
+
+    @functools.cached_property
+    def _expected(self) -> list[Results]:
+        return list(map(self._outputs.expected, self._samples))
+
+    def __call__(
+        self, calibration: Calibration, qmodel: QModel, fitted: Mapping[str, Parameters]
+    ) -> tuple[Score | None, float | None]:
+        """The model's ranges cover all the data. Without the samples' part in them it is tried too."""
+        plan, statistics, _, samples, _ = calibration
+        if (own := self._score(qmodel)) is None:
+            return None, None
+        if samples.others is None or np.array_equal(samples.others, statistics.ranges):
+            return own, own.sqnr_db
+        others = calibration._replace(statistics=statistics._replace(ranges=samples.others))
+        unseen = self._score(plan.lowered(functools.cache(others.qparams), fitted)) or own
+        both = (min(a, b + _SLACK_DB) for a, b in zip(own, unseen, strict=True))
+        return Score(*both), min(own.sqnr_db, unseen.sqnr_db)
+
+    def _score(self, qmodel: QModel) -> Score | None:
+        pairs = zip(self._samples, self._expected, strict=True)
+        return score((own.tensors, self._outputs.found(qmodel, x, own)) for x, own in pairs)
+
+
+def _narrowed(calibration: Calibration, layers: Sequence[str]) -> Iterator[Repair]:
+    """The ranges that leave out part of what calibration has seen, unasked."""
+    plan, padding = calibration.plan, "padding or a rare outlier would set the range"
+    named = set[str]()
+    for value, spec in plan.placement.observed.items():
+        extremes = spec.replace(observer="minmax", clip=1.0)
+        seen, unmasked = calibration.extremes(value), calibration.range(value, extremes)
+        if width(unmasked) < width(seen):
+            place = label(plan.graph, plan.traced.signature.names, value)
+            name = next((n for n in plan.layers if repr(n) in place), place)
+            times = f"{width(seen) / width(unmasked):.3g} times as wide"
+            reason = f"values that its activation cannot tell apart would make the range {times}"
+            yield Repair(name, "an output range without masks", reason)
+    for name, node in plan.layers.items():
+        value, spec = plan.placement.input_of(node)
+        plain, own = (calibration.range(value, each) for each in (spec.replace(observer="minmax"), spec))
+        if spec.observer == "robust" and width(own) < width(plain):
+            named.add(name)
+            times = f"{width(plain) / width(own):.3g} times as wide"
+            yield Repair(name, "a robust range", f"{padding}, {times}")
+    yield from (Repair(name, "a robust range", padding) for name in layers if name not in named)
