@@ -44,18 +44,19 @@ def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:
     return _padded(as_float(x), geometry).reshape(-1, x.shape[-1])[picked]
 
 
-@jax.jit(static_argnums=2)
-def with_extremes(x: Array, picked: Array, geometry: Geometry | None) -> Array:
-    """`gathered`, with a window's example in two more taps: each channel's least and most.
+def with_extremes(x: Any, picked: np.ndarray, geometry: Geometry | None) -> np.ndarray:
+    """`gathered` on the host, with a window's example in two more taps: its channels' extremes.
 
     A convolution's input has one range for each example. Such a row spans that range.
     """
-    rows = gathered(x, picked, geometry)
+    x = np.asarray(x, np.float32)
     if geometry is None:
-        return rows
-    flat = _padded(as_float(x), geometry).reshape(len(x), -1, x.shape[-1])
-    extremes = jnp.stack([flat.min(1), flat.max(1)], 1)
-    return jnp.concatenate([rows, extremes[picked[:, 0] // flat.shape[1]]], 1)
+        return x.reshape(-1, x.shape[-1])[picked]
+    if any(map(any, geometry.padding)) or set(geometry.input_dilation) != {1}:
+        x = np.asarray(_padded(x, geometry))
+    flat = x.reshape(len(x), -1, x.shape[-1])
+    extremes = np.stack([flat.min(1), flat.max(1)], 1)[picked[:, 0] // flat.shape[1]]
+    return np.concatenate([flat.reshape(-1, x.shape[-1])[picked], extremes], 1)
 
 
 def by_group(rows: Any, groups: int) -> Any:
@@ -73,6 +74,7 @@ def magnitudes(rows: Array) -> Array:
     return peak[:, 0] * jnp.sqrt(jnp.square(flat / jnp.where(peak > 0, peak, 1)).mean(1))
 
 
+@jax.jit(static_argnums=1)
 def _padded(x: Array, geometry: Geometry | None) -> Array:
     if geometry is None:
         return x

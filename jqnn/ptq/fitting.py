@@ -19,6 +19,7 @@ from jqnn._util import digest, warn
 from jqnn.calibration.bias import correction
 from jqnn.calibration.fit import Sample, fit, stacked
 from jqnn.calibration.observers import observer_of
+from jqnn.calibration.rescaling import Rescaling
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.graph.builder import Values, on_device
@@ -178,8 +179,13 @@ class Fitter:
         use, found = self._uses[name], self._weight(name, inputs)
         terms = [self._plan.bias(use.site.node.layer), found.bias]
         if use.has_streamed_mean:
-            mean = self._calibration.statistics.input_sums[name].mean(group_count(use.site.node))
+            groups = group_count(use.site.node)
+            mean = self._calibration.statistics.input_sums[name].mean(groups)
             rows = use.site.weight.reshape(-1, use.site.weight.shape[-1]).T
+            if found.input_gain is not None:
+                gain = np.asarray(found.input_gain)
+                rows = Rescaling(gain=gain).rows(rows, groups)
+                mean = Rescaling(gain=1 / gain).rows(mean, groups)
             terms.append(correction(found.weight, rows, mean))
         terms = [np.asarray(term, np.float64) for term in terms if term is not None]
         return found._replace(bias=jnp.asarray(sum(terms), jnp.float32) if terms else None)

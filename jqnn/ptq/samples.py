@@ -112,8 +112,8 @@ class Reservoir:
         usual = [each for each in usable if id(each) not in outliers] or usable
         most = max(example_count(piece.inputs) for _, piece, _ in self._held)
 
-        def batched(examples: Sequence[_Example], is_even: bool = True) -> list[Inputs]:
-            return list(_batches(examples, axes, most, is_even, traced))
+        def batched(examples: Sequence[_Example], spare: float = 1) -> list[Inputs]:
+            return list(_batches(examples, axes, most, spare, traced))
 
         held_out = _within(usual[: len(usual) // 4], CHECKING) if self._size == "auto" else []
         if not (checking := batched(held_out)):
@@ -121,7 +121,7 @@ class Reservoir:
         left_out = set(map(id, held_out))
         fitting = [piece.inputs for _, piece, _ in self._held]
         if self._size == "auto":
-            fitting = batched([e for e in usable if id(e) not in left_out], False) or fitting
+            fitting = batched([e for e in usable if id(e) not in left_out], 1 / 4) or fitting
         studying = batched(_within([e for e in usual if id(e) not in left_out], _STUDYING))
         others = None
         if held_out and self._count >= _ENOUGH:
@@ -176,9 +176,9 @@ def _within(examples: Sequence[_Example], budget: Budget) -> list[_Example]:
 
 
 def _batches(
-    examples: Sequence[_Example], axes: Any, most: int, is_even: bool, traced: Traced
+    examples: Sequence[_Example], axes: Any, most: int, spare: float, traced: Traced
 ) -> Iterator[Inputs]:
-    """If they are to be even, what is left over of a kind is dropped."""
+    """A short last batch would need compiling, so it is dropped if it is within a `spare` share."""
     if axes is None:
         yield from (each.piece.inputs for each in examples)
         return
@@ -188,7 +188,8 @@ def _batches(
     for alike in kinds.values():
         least = 1 + any("!=" in bound.text for bound in traced.signature.constraints)
         size = min(max(int(_AT_ONCE // max(alike[0].cost[1], 1)), least), most, len(alike))
-        for at in range(0, len(alike) - is_even * (size - 1), size):
+        rest = len(alike) % size
+        for at in range(0, len(alike) - rest * (rest <= spare * len(alike)), size):
             own = alike[at : at + size]
             inputs = [
                 own[0].piece.inputs[leaf]

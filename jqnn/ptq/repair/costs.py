@@ -18,7 +18,7 @@ from jqnn.graph.passes.rules import group_count
 from jqnn.lowering.placement import why_floats_pass
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.ranges import width
-from jqnn.ptq.repair.sensitivity import Rows, Study
+from jqnn.ptq.repair.sensitivity import Study
 from jqnn.spec.specs import LayerSpec, Spec
 
 _LEFT_BY_GPTQ = 0.6  # of the noise that rounding to nearest adds
@@ -31,7 +31,7 @@ class Costs:
     def __init__(self, calibration: Calibration, study: Study) -> None:
         self._calibration, self._plan, self._study = calibration, calibration.plan, study
         self._between = self._between_layers()
-        self._rescalings: dict[Any, Rescaling] = {}
+        self._layer: dict[str, _Layer] = {}
 
     def of(self, name: str, spec: LayerSpec) -> tuple[float, float]:
         """What rounding the activations costs, and the weights, at one step of a layer."""
@@ -39,49 +39,14 @@ class Costs:
             return 0, 0
         if name not in self._plan.uses:  # a table
             return 0, self._study.energy.get(name, 0) * _steps(spec.weights) ** -2 / 3
-        if (rows := self._study.rows.get(name)) is None:
+        if name not in self._study.rows:
             return 0, 0
-        site, at, *_ = self._plan.uses[name]
-        kernel, groups = site.weight[at], group_count(site.node)
-        kernel = kernel[0] if site.node.op == "experts" else kernel  # one stands for all
-        weight = kernel.reshape(-1, kernel.shape[-1]).T[rows.columns].astype(np.float32)
+        if name not in self._layer:  # one at a time, since each holds some copies of its rows
+            self._layer = {name: _Layer(self._calibration, self._study, name)}
+        site, layer = self._plan.uses[name].site, self._layer[name]
         passes_codes = name in self._plan.layers and not why_floats_pass(site, spec, None, False)
-        rescaling = self._rescaling(name, spec, weight, rows)
-        x, weight = rescaling.inputs(rows.x), rescaling.rows(weight, groups)
-
-        low, high = (f(x, (1, 2), keepdims=True) for f in (np.min, np.max))
-        if passes_codes:
-            value, _ = self._plan.placement.input_of(site.node)
-            low, high = self._calibration.range(value, spec.activations)
-        elif spec.has_static_input:
-            ends = rescaling.inputs(np.stack([rows.low, rows.high])[None]) * spec.activations.clip
-            is_plain = spec.rescale == "none" and not spec.is_robust
-            low, high = self._study.usual[name].seen if is_plain else (ends.min(), ends.max())
-        taps, g = weight.shape[1] * groups // x.shape[-1], rows.g.reshape(len(x), groups, -1)
-
-        def noise(x: np.ndarray, weight: np.ndarray) -> float:
-            slopes = g.swapaxes(0, 1) @ weight.reshape(groups, -1, weight.shape[1])
-            each = (patches.by_group(x[:, :taps], groups) * slopes).sum((0, 2), np.float64)
-            return float(each @ each)
-
-        by_input = self._between[name] * passes_codes
-        if spec.activations.mode != "float":
-            by_input += noise(_rounded(x, low, high, spec.activations) - x, weight)
-        x = x - np.median(x, 0) if spec.correct_bias else x
-        by_weight = noise(x, _rounded_weight(weight, spec.weights) - weight)
-        return by_input, by_weight * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
-
-    def _rescaling(self, name: str, spec: LayerSpec, weight: np.ndarray, rows: Rows) -> Rescaling:
-        if spec.rescale == "none":
-            return Rescaling()
-        if (key := (name, spec.rescale)) not in self._rescalings:
-            node, form = self._plan.uses[name].site.node, spec.activations.input_format("onnx")
-            use = Use(group_count(node), spec, form, name in self._plan.tables, node.op != "conv")
-            if spec.rescale == "channel":
-                self._rescalings[key] = by_channel(weight, rows.low, rows.high, use)
-            else:
-                self._rescalings[key] = best_rescaling(weight, rows.x, use)
-        return self._rescalings[key]
+        between = self._between[name] * passes_codes
+        return between + layer.of_input(spec, passes_codes), layer.of_weight(spec)
 
     def _between_layers(self) -> dict[str, float]:
         """What the codes cost that other ops read, by the layer that would end that with floats."""
@@ -104,6 +69,62 @@ class Costs:
                 step = width(self._calibration.range(value, spec)) / _steps(spec)
                 found[owner] += self._study.energy.get(value, 0) * step**2 / 12
         return found
+
+
+class _Layer:
+    """One step of a layer, at the rows and columns of a study."""
+
+    def __init__(self, calibration: Calibration, study: Study, name: str) -> None:
+        site, at, *_ = calibration.plan.uses[name]
+        self._calibration, self._node, self._groups = calibration, site.node, group_count(site.node)
+        self._rows, self._seen = study.rows[name], study.usual[name].seen
+        kernel = site.weight[at][0] if site.node.op == "experts" else site.weight[at]
+        self._weight = kernel.reshape(-1, kernel.shape[-1]).T[self._rows.columns].astype(np.float32)
+        self._is_table, self._known = name in calibration.plan.tables, dict[Any, Any]()
+
+    def of_input(self, spec: LayerSpec, passes_codes: bool) -> float:
+        own, key = spec.activations, (spec.rescale, spec.activations, passes_codes)
+        if own.mode != "float" and key not in self._known:
+            rescaling, x, weight = self._rescaled(spec)
+            ends = np.stack([self._rows.low, self._rows.high])[None]
+            if passes_codes:
+                value, _ = self._calibration.plan.placement.input_of(self._node)
+                low, high = self._calibration.range(value, own)
+            elif spec.has_static_input:
+                is_plain = spec.rescale == "none" and not spec.is_robust
+                ends = np.array(self._seen) if is_plain else rescaling.inputs(ends)
+                low, high = ends.min() * own.clip, ends.max() * own.clip
+            else:
+                low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
+            self._known[key] = self._noise(_rounded(x, low, high, own) - x, weight)
+        return self._known.get(key, 0)
+
+    def of_weight(self, spec: LayerSpec) -> float:
+        own = spec.weights.replace(rounding="nearest")
+        if (key := (spec.rescale, own, spec.correct_bias, "weight")) not in self._known:
+            _, x, weight = self._rescaled(spec)
+            x = x - np.median(x[::4], 0) if spec.correct_bias else x
+            self._known[key] = self._noise(x, _rounded_weight(weight, own) - weight)
+        return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
+
+    def _noise(self, x: np.ndarray, weight: np.ndarray) -> float:
+        groups, depth = self._groups, weight.shape[1]
+        g = self._rows.g.reshape(len(x), groups, -1).swapaxes(0, 1)
+        met = patches.by_group(x[:, : depth * groups // x.shape[-1]], groups)
+        each = (met * (g @ weight.reshape(groups, -1, depth))).sum((0, 2), np.float64)
+        return float(each @ each)
+
+    def _rescaled(self, spec: LayerSpec) -> tuple[Rescaling, np.ndarray, np.ndarray]:
+        if spec.rescale not in self._known:
+            rows, weight, form = self._rows, self._weight, spec.activations.input_format("onnx")
+            use = Use(self._groups, spec, form, self._is_table, self._node.op != "conv")
+            found = Rescaling()
+            if spec.rescale == "channel":
+                found = by_channel(weight, rows.low, rows.high, use)
+            elif spec.rescale != "none":
+                found = best_rescaling(weight, rows.x, use)
+            self._known[spec.rescale] = found, found.inputs(rows.x), found.rows(weight, use.groups)
+        return self._known[spec.rescale]
 
 
 def _nearest_layer(nodes: list[Node], neighbours: Any) -> str:

@@ -53,15 +53,18 @@ class Outputs:
         ]
         self._forced, self._scores = self._decisions(graph)
         nested = (n for node in graph.nodes if node.op in control.OPS for n in _inside(node))
-        is_looped = any(self._key(node) is not None for node in nested)
-        self._plain = self.run if is_looped else jax.jit(self.run, static_argnums=0)
+        self.is_looped = any(self._key(node) is not None for node in nested)
+        self._plain = self.run if self.is_looped else jax.jit(self.run, static_argnums=0)
 
     @functools.cached_property
     def constants(self) -> Mapping[int, Any]:
         return on_device(self._traced.values.constants)
 
+    def results(self, inputs: Inputs) -> Results:
+        return self._plain(self._traced.graph, self.constants, on_device(inputs))
+
     def expected(self, inputs: Inputs) -> Results:
-        found = self._plain(self._traced.graph, self.constants, on_device(inputs))
+        found = self.results(inputs)
         return found._replace(tensors=_thinned(found.tensors))
 
     def found(self, qmodel: QModel, inputs: Inputs, expected: Results) -> Tensors:

@@ -46,7 +46,7 @@ _FOR_INPUTS = (
 )
 _FOR_WEIGHTS = (
     _NOTHING,
-    Remedy("error-compensating rounding", 1, {"weights.rounding": "gptq"}),
+    Remedy("error-compensating rounding", 2, {"weights.rounding": "gptq"}),
     Remedy("16-bit weights", 10, {"weights.dtype": "int16"}),
 )
 
@@ -171,37 +171,41 @@ class Remedies:
         kept = set[str]().union(*(self._written[at][use] for at, use in uses))
         is_table = any(name in self._plans[at].tables for at, name in members)
 
-        def costs(remedy: Remedy) -> np.ndarray:
-            def spec(at: int, use: str) -> LayerSpec:
-                return changed(self._plans[at].specs[use], remedy.settings)
+        def costs(remedies: Sequence[Remedy]) -> np.ndarray:
+            def of(at: int, use: str) -> list[tuple[float, float]]:
+                specs = (changed(self._plans[at].specs[use], each.settings) for each in remedies)
+                return [self._costs[at].of(use, spec) for spec in specs]
 
-            return np.sum([self._costs[at].of(use, spec(at, use)) for at, use in uses], 0)
+            with np.errstate(all="ignore"):
+                total = np.sum(list(itertools.starmap(of, uses)), 0)
+            return np.nan_to_num(total, nan=1e30, posinf=1e30)
 
-        remedies = [_NOTHING]
-        if tries and costs(_NOTHING).sum() > negligible:
-            remedies = list(_remedies(kept, is_table, bool(layers)))
+        remedies, ops = [_NOTHING], {self._plans[at].sites[name].node.op for at, name in layers}
+        if tries and costs(remedies).sum() > negligible:
+            remedies = list(_remedies(kept, is_table, ops))
         work = sum(self._work.get(name, 0) for name in {name for _, name in layers})
         return _Unit(
             list(dict.fromkeys(name for _, name in layers or members)),
             remedies,
-            np.nan_to_num(list(map(costs, remedies)), nan=1e30, posinf=1e30),
+            costs(remedies),
             work / max(sum(self._work.values()), 1),
             _weights(self._plans[members[0][0]])[members[0][1]].size,
         )
 
 
-def _remedies(kept: set[str], is_table: bool, is_layer: bool) -> Iterator[Remedy]:
+def _remedies(kept: set[str], is_table: bool, ops: set[str]) -> Iterator[Remedy]:
     """Those that leave the `kept` settings alone, from the cheapest."""
     for side in ("weights", "activations"):
         if kept & {f"{side}.bits", f"{side}.dtype"}:
             kept = kept | {f"{side}.bits", f"{side}.dtype"}
-    for inputs, weights in itertools.product(_FOR_INPUTS if is_layer else [_NOTHING], _FOR_WEIGHTS):
+    for inputs, weights in itertools.product(_FOR_INPUTS if ops else [_NOTHING], _FOR_WEIGHTS):
         settings = (remedy := inputs.plus(weights)).settings
         # These would suit a table's product, but spoil the rows that are looked up.
         spoils = is_table and ("weights.rounding" in settings or "channel" in settings.values())
         # A dynamic range would leave a static one's settings unread.
         unread = "activations.mode" in settings and kept & _STATIC
-        if not (spoils or unread or kept & settings.keys()):
+        is_for_tokens = "conv" in ops and "smooth" in settings.values()
+        if not (spoils or unread or is_for_tokens or kept & settings.keys()):
             yield remedy
     if not kept:
         yield _FLOAT

@@ -26,7 +26,9 @@ _GOOD_DB, _POOR_DB = 30, 17
 _POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with less in mind
 # A model that is good if offsets count as signal is repaired only for this much.
 _WORTH_DB = 8
-_THRIFT, _ROUNDS = 0.5, 4
+_THRIFT, _ROUNDS = 1.5, 4
+_FAIR_DB, _FEW_LAYERS = 25, 24  # past both, a model is not built again
+_MISSED_DB = 4  # by which an estimate is off, if it has overlooked something
 _BETTER_DB = 1  # a dearer model has to be this much better
 
 
@@ -93,6 +95,9 @@ class _Search:
             thrift /= 4
             if _serves(self.best.score) and (attempt or choice.db - last.db < _WORTH_DB):
                 break
+            is_explained = self.poor_db <= measured.sqnr_db >= min(last.db - _MISSED_DB, _FAIR_DB)
+            if last is not remedies.unchanged and is_explained and len(last.remedies) > _FEW_LAYERS:
+                break
             if choice.db - last.db < _BETTER_DB:
                 continue
             count = counted(sum(map(bool, choice.remedies)), "layer")
@@ -112,9 +117,9 @@ class _Search:
         ]
 
     def _studied(self) -> list[Study]:
-        self._studies = self._studies or [
-            study(each.plan, each.samples.studying) for each in self._calibrations
-        ]
+        pairs = zip(self._calibrations, self._trials.judges, strict=True)
+        found = (study(each.plan, each.samples.studying, judge.outputs) for each, judge in pairs)
+        self._studies = self._studies or list(found)
         return self._studies
 
     def _robust(self) -> Sequence[Calibration]:

@@ -7,7 +7,7 @@ is for padding that the model masks, no output depends on the tensor.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,18 +50,18 @@ class Study(NamedTuple):
     rows: dict[str, Rows]
 
 
-def study(plan: Plan, samples: Sequence[Inputs]) -> Study:
-    outputs, random = Outputs(plan.traced), np.random.default_rng(0)
+def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None) -> Study:
+    taps, random = _Taps(plan, outputs or Outputs(plan.traced)), np.random.default_rng(0)
     found, parts = Study({}, Counter(), {}), dict[str, list[Rows]]()  # type: ignore[arg-type]
     examples = sum(map(example_count, samples))
     for inputs in samples:
-        share, taps = example_count(inputs) / examples, _Taps(plan, outputs, inputs)
-        slopes, runs = taps.slopes(random), Counter(tap[:2] for tap in taps.seen)
+        share, (seen, slopes) = example_count(inputs) / examples, taps(inputs, random)
+        runs = Counter(tap[:2] for tap in seen)
         while slopes:
             (kind, key, run), g = slopes.popitem()
-            x = np.asarray(taps.seen[kind, key, run], np.float32)
+            x = np.asarray(seen[kind, key, run], np.float32)
             if kind == "output":
-                own = taps.seen["input", key, run], g, taps.geometries[key]
+                own = seen["input", key, run], g, taps.geometries[key]
                 count = math.ceil(_ROWS * share / runs[kind, key])
                 if (rows := _rows(plan, key, *own, count, random)) is not None:
                     parts.setdefault(key, []).append(rows._replace(g=rows.g * share**0.5))
@@ -81,49 +81,61 @@ def study(plan: Plan, samples: Sequence[Inputs]) -> Study:
 
 
 class _Taps:
-    """The float model on one batch, with a way to nudge each tensor that may be rounded."""
+    """The float model, with a way to nudge each tensor that may be rounded."""
 
-    def __init__(self, plan: Plan, outputs: Outputs, inputs: Inputs) -> None:
-        self._plan, self._outputs, self._inputs = plan, outputs, on_device(inputs)
+    def __init__(self, plan: Plan, outputs: Outputs) -> None:
+        self._plan, self._outputs = plan, outputs
         self._tensors = {*plan.placement.measured, *plan.placement.observed}
         untied = ((name, table) for name, table in plan.tables.items() if table.head is None)
         self._tables = {site.node.output: name for name, table in untied for site in table.lookups}
         self._layers = {s.node.output for s in plan.sites.values() if s.weight is not None}
-        self.seen: dict[Tap, Any] = {}
         self.geometries: dict[str, Geometry | None] = {}
-        self._results = self._run(lambda tap, x: self.seen.setdefault(tap, x))
+        # Steps of loops are told apart in Python. Anything else compiles faster as a whole.
+        is_nested = any(site.is_nested for site in plan.sites.values()) or outputs.is_looped
+        self._slopes = self._derivative if is_nested else jax.jit(self._derivative)
+        self._shapes = (lambda f, *x: f(*x)) if is_nested else jax.eval_shape
 
-    def slopes(self, random: np.random.Generator) -> dict[Tap, np.ndarray]:
-        signs = _signs(self._results.tensors, random)
-
-        def along_signs(nudges: dict[Tap, Any]) -> Any:
-            found = self._run(lambda tap, x: x + nudges[tap], self._results.decisions).tensors
-            pairs = (pair for key in signs for pair in zip(found[key], signs[key], strict=True))
-            return sum((jnp.vdot(v, fidelity.matrix(y)) for y, v in pairs), jnp.float32(0))
-
-        taps = list(self.seen)
-        zeros = [np.zeros(x.shape, x.dtype) for x in self.seen.values()]
+    def __call__(self, inputs: Inputs, random: Any) -> tuple[dict[Tap, Any], dict[Tap, np.ndarray]]:
+        """Each tensor, and its `g`."""
+        results, given = self._outputs.results(inputs), (self._outputs.constants, on_device(inputs))
+        signs = _signs(results.tensors, random)
         try:
             with jax.debug_nans(False):
-                slopes = jax.grad(lambda all: along_signs(dict(zip(taps, all, strict=True))))(zeros)
+                slopes, seen = self._slopes(*given, signs, results.decisions)
         except (NotImplementedError, TypeError, ValueError):  # a step that JAX cannot reverse
-            slopes = zeros
-        found = {tap: np.asarray(g, np.float32) for tap, g in zip(taps, slopes, strict=True)}
+            slopes = jax.tree.map(np.zeros_like, seen := self._tensors_of(*given)[0])
+        found = {tap: np.asarray(g, np.float32) for tap, g in slopes.items()}
         # A tensor that acts only through a rounding or a comparison counts as an output itself.
         telling = {tap[:2] for tap, g in found.items() if g.any()}
         for tap, g in found.items():
             if tap[:2] not in telling or not np.isfinite(g).all():
-                size = np.linalg.norm(np.asarray(self.seen[tap], np.float64).ravel()) or np.inf
+                size = np.linalg.norm(np.asarray(seen[tap], np.float64).ravel()) or np.inf
                 found[tap] = _random_signs(random, g.shape) / np.float32(size)
-        return found
+        return seen, found
 
-    def _run(self, change: Callable[[Tap, Any], Any], decided: Any = None) -> Any:
-        runs, graph = Counter[Any](), self._plan.traced.graph
+    def _derivative(self, constants: Any, inputs: Inputs, signs: Tensors, decided: Any) -> Any:
+        def along_signs(nudges: dict[Tap, Any]) -> Any:
+            seen, found = self._tensors_of(constants, inputs, nudges, decided)
+            pairs = (pair for key in signs for pair in zip(found[key], signs[key], strict=True))
+            return sum((jnp.vdot(v, fidelity.matrix(y)) for y, v in pairs), jnp.float32(0)), seen
+
+        like = self._shapes(lambda *given: self._tensors_of(*given)[0], constants, inputs)
+        zeros = {tap: jnp.zeros(x.shape, x.dtype) for tap, x in like.items()}
+        del like
+        return jax.grad(along_signs, has_aux=True)(zeros)
+
+    def _tensors_of(
+        self, constants: Any, inputs: Inputs, nudges: Any = None, decided: Any = None
+    ) -> tuple[dict[Tap, Any], Tensors]:
+        """Those that may be rounded, and those that are judged."""
+        runs, graph, seen = Counter[Any](), self._plan.traced.graph, dict[Tap, Any]()
 
         def tapped(kind: str, key: Any, x: Any) -> Any:
             runs[kind, key] += 1
-            is_real = checks.is_float(x) and x.size
-            return change((kind, key, runs[kind, key] - 1), x) if is_real else x
+            if not (checks.is_float(x) and x.size):
+                return x
+            seen[tap := (kind, key, runs[kind, key] - 1)] = x
+            return x + nudges[tap] if nudges else x
 
         def tensors(values: Iterable[int], arrays: Iterable[Any]) -> list[Any]:
             pairs = zip(values, arrays, strict=True)
@@ -143,8 +155,8 @@ class _Taps:
             return tensors(node.outputs, results)
 
         stops = self._layers | self._tensors | self._tables.keys()
-        inputs = tensors(graph.inputs, self._inputs)
-        return self._outputs.run(graph, self._outputs.constants, inputs, decided, stops, visit)
+        inputs = tensors(graph.inputs, inputs)
+        return seen, self._outputs.run(graph, constants, inputs, decided, stops, visit).tensors
 
 
 def _signs(tensors: Tensors, random: np.random.Generator) -> Tensors:
@@ -173,7 +185,8 @@ def _rows(
 ) -> Rows | None:
     """Rows are picked as often as they are likely to matter, and weighted to make up for that."""
     site = plan.uses[name].site
-    g, flat = g.reshape(-1, g.shape[-1]), np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+    x = np.asarray(x, np.float32)
+    g, flat = g.reshape(-1, g.shape[-1]), x.reshape(-1, x.shape[-1])
     if not (chances := np.square(g).sum(1, np.float64)).any():
         return None
     if geometry is None:
@@ -188,6 +201,6 @@ def _rows(
     if group_count(site.node) == 1:
         columns = np.sort(np.random.default_rng(0).permutation(columns)[:_COLUMNS])
     stands_for = g.shape[1] / len(columns) / (count * chances[chosen, None])
-    sample = np.asarray(patches.with_extremes(x, picked, geometry))
+    sample = patches.with_extremes(x, picked, geometry)
     own = g[np.ix_(chosen, columns)] * np.sqrt(stands_for)
     return Rows(sample, own.astype(np.float32), columns, *Range(flat.min(0), flat.max(0)))

@@ -18,7 +18,7 @@ from jqnn.ptq.repair.outputs import Outputs, Results, Score, score
 from jqnn.ptq.statistics import label
 
 # Ranges from fewer examples clip more than the model's own will, so their figure may be this low.
-_SLACK_DB = 5
+_SLACK_DB, _HOPELESS_DB = 5, 10
 
 
 class Built(NamedTuple):
@@ -48,7 +48,7 @@ class Trials:
     """Holds the float model's results on the samples, for all the recipes that are tried."""
 
     def __init__(self, calibrations: Sequence[Calibration]) -> None:
-        self._judges = [_Judge(each) for each in calibrations]
+        self.judges = [_Judge(each) for each in calibrations]
 
     def __call__(self, calibrations: Sequence[Calibration]) -> Trial:
         fits = Fits()
@@ -59,7 +59,7 @@ class Trials:
         entries = []
         # Tables come last, since another entry point's head may be one.
         for own, fitter, ranges, judge in zip(
-            calibrations, fitters, qparams, self._judges, strict=True
+            calibrations, fitters, qparams, self.judges, strict=True
         ):
             qmodel = own.plan.lowered(ranges, fitted := fitter.parameters())
             narrowed = tuple(_narrowed(own, fitter.narrowed))
@@ -73,12 +73,12 @@ class _Judge:
         self._traced = calibration.plan.traced
 
     @functools.cached_property
-    def _outputs(self) -> Outputs:
+    def outputs(self) -> Outputs:
         return Outputs(self._traced)
 
     @functools.cached_property
     def _expected(self) -> list[Results]:
-        return list(map(self._outputs.expected, self._samples))
+        return list(map(self.outputs.expected, self._samples))
 
     def __call__(
         self, calibration: Calibration, qmodel: QModel, fitted: Mapping[str, Parameters]
@@ -87,7 +87,8 @@ class _Judge:
         plan, statistics, _, samples, _ = calibration
         if (own := self._score(qmodel)) is None:
             return None, None
-        if samples.others is None or np.array_equal(samples.others, statistics.ranges):
+        is_hopeless = own.sqnr_db < _HOPELESS_DB
+        if is_hopeless or samples.others is None or np.array_equal(samples.others, statistics.ranges):
             return own, own.sqnr_db
         others = calibration._replace(statistics=statistics._replace(ranges=samples.others))
         unseen = self._score(plan.lowered(functools.cache(others.qparams), fitted)) or own
@@ -96,7 +97,7 @@ class _Judge:
 
     def _score(self, qmodel: QModel) -> Score | None:
         pairs = zip(self._samples, self._expected, strict=True)
-        return score((own.tensors, self._outputs.found(qmodel, x, own)) for x, own in pairs)
+        return score((own.tensors, self.outputs.found(qmodel, x, own)) for x, own in pairs)
 
 
 def _narrowed(calibration: Calibration, layers: Sequence[str]) -> Iterator[Repair]:
