@@ -38,20 +38,19 @@ def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
 
 
 def load_model(name: str) -> tuple[Any, Any]:
-    """The model and its variables, from a file, the zoo or `module:factory`."""
+    """The model and its variables, from a file, a folder, the hub or `module:factory`."""
     if names_model_file(name):
         if isinstance(found := model_files.read(name), EntryPoints):
             raise ValueError(f"{name!r} is already quantized, into the entry points {list(found)}")
         return found, None
-    if ":" not in name:
+    if ":" not in name or os.path.isdir(os.path.expanduser(name)):
         from jqnn import zoo
+        from jqnn.zoo.reading.files import UnknownModelError
 
-        if name not in zoo.names():
-            raise ValueError(
-                f"the model {name!r} is neither module:factory nor in the zoo "
-                f"({', '.join(zoo.names())}). {suggest(name, zoo.names())}"
-            )
-        return zoo.load(name), None
+        try:
+            return zoo.load(name), None
+        except UnknownModelError as error:
+            raise ValueError(f"MODEL is no file and no module:factory, and {error}") from error
     source, _, attribute = name.rpartition(":")
     members = _members(source)
     if attribute not in members:
@@ -107,6 +106,11 @@ def examples_for_model(
     If the model has been quantized and `saved`, the data is read as it was then.
     """
     _require_pictures(data, changes)
+    if getattr(model, "tokenizer", ...) is None and data.suffix.lower() == ".txt":
+        raise ValueError(
+            f"the model has no tokenizer.json to read {str(data)!r} with: "
+            "give --data as a .npy or .npz file of tokens"
+        )
     is_file = isinstance(model, QModel)
     metadata = dict(model.metadata) if is_file else {}
     own = _preprocessing_of(model) if is_file else getattr(model, "preprocessing", None)

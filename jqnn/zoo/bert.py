@@ -1,48 +1,26 @@
 """BERT (Devlin et al., 2019) in Flax NNX."""
 
 import functools
-import math
-from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.data.text import Tokenizer
-from jqnn.zoo.decoder import head_size, normalized, split_heads
-
-
-class Block(nnx.Module):
-    def __init__(
-        self,
-        width: int,
-        hidden: int,
-        size: int,
-        linear: Callable[[int, int], nnx.Linear],
-        norm: Callable[[], nnx.LayerNorm],
-    ) -> None:
-        self.size, self.norm1, self.norm2 = size, norm(), norm()
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            linear(width, width) for _ in range(4)
-        )
-        self.fc1, self.fc2 = linear(width, hidden), linear(hidden, width)
-
-    def __call__(self, x: Array, seen: Array | None) -> Array:
-        q, k, v = (split_heads(f(x), self.size) for f in (self.q_proj, self.k_proj, self.v_proj))
-        scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
-        scores /= math.sqrt(self.size)
-        if seen is not None:
-            scores = jnp.where(seen[:, None, None], scores, jnp.finfo(jnp.float32).min)
-        weights = jax.nn.softmax(scores).astype(x.dtype)
-        y = self.o_proj(jnp.einsum("bhts,bshd->bthd", weights, v).reshape(x.shape))
-        x = normalized(self.norm1, x + y)
-        return normalized(self.norm2, x + self.fc2(nnx.gelu(self.fc1(x), approximate=False)))
+from jqnn.zoo.decoder import DEFAULT_RECIPE, checked_tokens, normalized, table_rows
+from jqnn.zoo.encoder import Block
 
 
 class BERT(nnx.Module):
-    """Tokens to their last hidden states. The defaults are BERT-Base's."""
+    """Tokens to their last hidden states. The defaults are BERT-Base's.
+
+    Args:
+        context: The longest sequence that it takes.
+        segments: The number of token types.
+    """
+
+    default_recipe = DEFAULT_RECIPE
 
     def __init__(
         self,
@@ -54,6 +32,7 @@ class BERT(nnx.Module):
         hidden: int = 3072,
         depth: int = 12,
         heads: int = 12,
+        activation: str = "gelu",
         epsilon: float = 1e-12,
         dtype: DTypeLike = jnp.float32,
         tokenizer: Tokenizer | None = None,
@@ -68,22 +47,34 @@ class BERT(nnx.Module):
         )
         self.norm = norm()
         self.blocks = nnx.List(
-            Block(width, hidden, head_size(width, heads), linear, norm) for _ in range(depth)
+            Block(width, hidden, heads, activation, linear, norm) for _ in range(depth)
         )
 
     def __call__(
         self,
-        input_ids: Array,
-        attention_mask: Array | None = None,
-        token_type_ids: Array | None = None,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
     ) -> Array:
-        """Arrays of shape `(batch, length)` to float32 states of `(batch, length, width)`."""
-        input_ids = jnp.asarray(input_ids)
-        positions = jnp.arange(input_ids.shape[1], dtype=jnp.int32)[None]
-        segments = jnp.zeros_like(input_ids) if token_type_ids is None else token_type_ids
-        x = self.word_embeddings(input_ids) + self.token_type_embeddings(jnp.asarray(segments))
-        x = normalized(self.norm, x + self.position_embeddings(positions))
-        seen = None if attention_mask is None else jnp.asarray(attention_mask) != 0
+        """Arrays of shape `(batch, length)` to float32 states of shape `(batch, length, width)`.
+
+        The mask is 0 for padding. Without one, every token counts, and without types all are 0.
+        """
+        x = self._embedded("input_ids", input_ids, self.word_embeddings)
+        shape = x.shape[:2]
+        types = jnp.zeros(shape, jnp.int32) if token_type_ids is None else token_type_ids
+        seen = None if attention_mask is None else jnp.asarray(attention_mask).astype(bool)
+        for name, given in (("attention_mask", seen), ("token_type_ids", jnp.asarray(types))):
+            if given is not None and given.shape != shape:
+                raise ValueError(f"{name} has shape {given.shape}, but input_ids has {shape}")
+        x += self._embedded("token_type_ids", types, self.token_type_embeddings)
+        x += self.position_embeddings(jnp.arange(shape[1], dtype=jnp.int32)[None])
+        x = normalized(self.norm, x)
         for block in self.blocks:
-            x = block(x, seen)
+            x = normalized(block.norm1, x + block.attention(x, seen))
+            x = normalized(block.norm2, x + block.mlp(x))
         return x.astype(jnp.float32)
+
+    def _embedded(self, name: str, tokens: ArrayLike, table: nnx.Embed) -> Array:
+        count = table.num_embeddings
+        return table(table_rows(checked_tokens(name, tokens, count, self.context), count))

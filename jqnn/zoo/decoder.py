@@ -1,8 +1,11 @@
 """What the zoo's transformers share."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -14,30 +17,41 @@ from jqnn.data.text import Tokenizer
 from jqnn.ops.cache import KVCache
 
 Cache = tuple[KVCache, ...]
+Linear = Callable[..., nnx.Linear]
 DEFAULT_RECIPE = "w8a8-dynamic"
+# Under the names that configs give them.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(nnx.gelu, approximate=False),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), nnx.gelu),
+    "quick_gelu": lambda x: x * nnx.sigmoid(1.702 * x),
+    "relu": nnx.relu,
+    **dict.fromkeys(("silu", "swish"), nnx.silu),
+}
 
 
 class LanguageModel(nnx.Module):
-    """A decoder whose output head is its embedding table.
+    """A decoder, whose output head is its embedding table unless it has an `lm_head`.
 
     A token outside the vocabulary, or past the `context` or the cache's capacity, is an error.
     Where it cannot be, because it is traced, the logits of its sequence are NaN from there on.
 
     Attributes:
         context: The longest sequence that it takes.
-        tokenizer: Turns text into its tokens, if it is pretrained.
+        tokenizer: Turns text into its tokens, if it came with one.
     """
 
     default_recipe = DEFAULT_RECIPE
     context: int
     tokenizer: Tokenizer | None
     cache_shape: tuple[int, int, int]  # layers, key heads and head size
+    lm_head: nnx.Embed | None
 
     def __call__(self, tokens: Array) -> Array:
         """`(batch, length)` tokens to float32 logits of shape `(batch, length, vocabulary)`."""
         tokens = self.checked(tokens)
         positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
-        x, _ = self._hidden(self._rows(tokens), positions, [None] * self.cache_shape[0])
+        rows = table_rows(tokens, len(self._table()))
+        x, _ = self._hidden(rows, positions, [None] * self.cache_shape[0])
         return self._logits(x, positions < self.context)
 
     def step(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -48,8 +62,8 @@ class LanguageModel(nnx.Module):
                 f"cache must be {layers} KVCaches, as from model.cache(batch, capacity)"
             )
         held = 0 if checks.is_traced(cache[0].length) else int(np.asarray(cache[0].length).max())
-        tokens = self.checked(tokens, held)
-        x, caches = self._hidden(self._rows(tokens), cache[0].positions(tokens.shape[1]), cache)
+        rows = table_rows(self.checked(tokens, held), len(self._table()))
+        x, caches = self._hidden(rows, cache[0].positions(rows.shape[1]), cache)
         length = caches[0].length
         fits = (length <= self.context) & (length <= caches[0].capacity)
         return self._logits(x[:, -1:][:, 0], fits), tuple(caches)
@@ -62,12 +76,6 @@ class LanguageModel(nnx.Module):
         dtype = self._table().dtype if dtype is None else dtype
         return tuple(KVCache.create(batch, capacity, heads, size, dtype) for _ in range(layers))
 
-    def _rows(self, tokens: Array) -> Array:
-        """A table gives NaN for a row past its end, but would count a negative one from there."""
-        rows = tokens if tokens.dtype.itemsize > 4 else tokens.astype(jnp.int32)
-        vocabulary = len(self._table())
-        return jnp.where((rows >= 0) & (rows < vocabulary), rows, vocabulary).astype(jnp.int32)
-
     def _table(self) -> Array:
         raise NotImplementedError
 
@@ -77,24 +85,35 @@ class LanguageModel(nnx.Module):
         raise NotImplementedError
 
     def _logits(self, x: Array, is_valid: Array) -> Array:
-        logits = jnp.einsum("...d,vd->...v", x, self._table(), preferred_element_type=jnp.float32)
+        head = self._table() if self.lm_head is None else self.lm_head.embedding[...]
+        logits = jnp.einsum("...d,vd->...v", x, head, preferred_element_type=jnp.float32)
         # A NaN from further up would not survive being quantized.
         return jnp.where(is_valid[..., None], logits, jnp.nan)
 
     def checked(self, tokens: Any, held: int = 0) -> Array:
         """`tokens` as an array, once they are known to fit after `held` others."""
-        tokens = checks.exact_array("tokens", tokens)
-        checks.integers("tokens", tokens)
-        checks.rank("tokens", tokens, 2, "(batch, length)")
-        if not checks.is_traced(tokens):
-            require_known("tokens", np.asarray(tokens), len(self._table()))
-        length = tokens.shape[1]
-        if isinstance(length, int) and not 0 < length <= self.context - held:
-            raise ValueError(
-                f"tokens has length {length}{f', after {held} in the cache' if held else ''}, "
-                f"but the model takes 1 to {self.context} in all"
-            )
-        return tokens
+        return checked_tokens("tokens", tokens, len(self._table()), self.context, held)
+
+
+def checked_tokens(name: str, tokens: Any, vocabulary: int, context: int, held: int = 0) -> Array:
+    tokens = checks.exact_array(name, tokens)
+    checks.integers(name, tokens)
+    checks.rank(name, tokens, 2, "(batch, length)")
+    if not checks.is_traced(tokens):
+        require_known(name, np.asarray(tokens), vocabulary)
+    length = tokens.shape[1]
+    if isinstance(length, int) and not 0 < length <= context - held:
+        raise ValueError(
+            f"{name} has length {length}{f', after {held} in the cache' if held else ''}, "
+            f"but the model takes 1 to {context} in all"
+        )
+    return tokens
+
+
+def table_rows(tokens: Array, vocabulary: int) -> Array:
+    """A table gives NaN for a row past its end, but would count a negative one from there."""
+    rows = tokens if tokens.dtype.itemsize > 4 else tokens.astype(jnp.int32)
+    return jnp.where((rows >= 0) & (rows < vocabulary), rows, vocabulary).astype(jnp.int32)
 
 
 def int32_tokens(name: str, tokens: Array) -> np.ndarray:
@@ -109,7 +128,14 @@ def require_known(name: str, tokens: np.ndarray, vocabulary: int) -> None:
     checks.require_all(name, tokens, is_known, f"from 0 to {vocabulary - 1}")
 
 
-def causal_attention(q: Array, k: Array, v: Array, cache: KVCache | None) -> tuple[Array, KVCache]:
+def causal_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cache: KVCache | None,
+    scale: float | None = None,
+    window: int | None = None,
+) -> tuple[Array, KVCache]:
     """Heads of `(batch, tokens, heads, head_size)` to `(batch, tokens, width)`."""
     batch, tokens, heads, size = q.shape
     if cache is None:
@@ -117,10 +143,33 @@ def causal_attention(q: Array, k: Array, v: Array, cache: KVCache | None) -> tup
         cache = KVCache(k.swapaxes(1, 2), v.swapaxes(1, 2), None, None, length)
     else:
         cache = cache.append(k, v)
-    return cache.attend(q).reshape(batch, tokens, heads * size), cache
+    y = cache.attend(q, scale=scale) if window is None else _attend_within(window, q, cache)
+    return y.reshape(batch, tokens, heads * size), cache
 
 
-def head_size(width: int, heads: int) -> int:
+def _attend_within(window: int, q: Array, cache: KVCache) -> Array:
+    """`cache.attend`, where a token sees only the last `window` tokens, itself included."""
+    (batch, tokens, heads, size), key_heads = q.shape, cache.keys.shape[1]
+    keys, values = (
+        held.astype(q.dtype) if scales is None else held.astype(scales.dtype) * scales[..., None]
+        for held, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales))
+    )
+    rows = q.reshape(batch, tokens, key_heads, heads // key_heads, size).astype(keys.dtype)
+    scores = jnp.einsum("bthgd,bhsd->bhgts", rows, keys, preferred_element_type=jnp.float32)
+    slots = jnp.arange(cache.capacity, dtype=jnp.int32)[None, None]
+    ages = ((cache.positions(tokens) - tokens)[..., None] - slots)[:, None, None]
+    scores = jnp.where((ages >= 0) & (ages < window), scores / math.sqrt(size), -jnp.inf)
+    weights = jax.nn.softmax(scores).astype(values.dtype)
+    return jnp.einsum("bhgts,bhsd->bthgd", weights, values).astype(q.dtype)
+
+
+def for_each_layer(name: str, values: Sequence[Any] | None, depth: int) -> Sequence[Any]:
+    if values is not None and len(values) != depth:
+        raise ValueError(f"{name}={values!r} must have one value for each of {depth} layers")
+    return [None] * depth if values is None else values
+
+
+def size_of_heads(width: int, heads: int) -> int:
     if heads < 1 or width % heads:
         raise ValueError(f"width={width} must be a multiple of heads={heads}")
     return width // heads

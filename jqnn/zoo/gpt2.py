@@ -8,37 +8,50 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
 from jqnn.ops.cache import KVCache
-from jqnn.zoo.decoder import LanguageModel, causal_attention, head_size, normalized, split_heads
-
-Linear = Callable[[int, int], nnx.Linear]
+from jqnn.zoo.decoder import (
+    ACTIVATIONS,
+    LanguageModel,
+    Linear,
+    causal_attention,
+    for_each_layer,
+    normalized,
+    size_of_heads,
+    split_heads,
+)
 
 
 class Attention(nnx.Module):
-    def __init__(self, width: int, size: int, linear: Linear) -> None:
-        self.size, self.c_attn, self.c_proj = size, linear(width, 3 * width), linear(width, width)
+    def __init__(self, width: int, size: int, scale: float | None, linear: Linear) -> None:
+        self.size, self.scale = size, scale
+        self.c_attn, self.c_proj = linear(width, 3 * width), linear(width, width)
 
     def __call__(self, x: Array, cache: KVCache | None) -> tuple[Array, KVCache]:
         q, k, v = jnp.split(split_heads(self.c_attn(x), self.size), 3, axis=2)
-        y, cache = causal_attention(q, k, v, cache)
+        y, cache = causal_attention(q, k, v, cache, self.scale)
         return self.c_proj(y), cache
 
 
 class MLP(nnx.Module):
-    def __init__(self, width: int, linear: Linear) -> None:
-        self.c_fc, self.c_proj = linear(width, 4 * width), linear(4 * width, width)
+    def __init__(self, width: int, hidden: int, activation: str, linear: Linear) -> None:
+        self.activation = lookup("activation", activation, ACTIVATIONS)
+        self.c_fc, self.c_proj = linear(width, hidden), linear(hidden, width)
 
     def __call__(self, x: Array) -> Array:
-        return self.c_proj(nnx.gelu(self.c_fc(x), approximate=True))
+        return self.c_proj(self.activation(self.c_fc(x)))
 
 
 class Block(nnx.Module):
     def __init__(
-        self, width: int, size: int, linear: Linear, norm: Callable[[], nnx.LayerNorm]
+        self,
+        attention: Callable[[], Attention],
+        mlp: Callable[[], MLP],
+        norm: Callable[[], nnx.LayerNorm],
     ) -> None:
-        self.ln_1, self.attn = norm(), Attention(width, size, linear)
-        self.ln_2, self.mlp = norm(), MLP(width, linear)
+        self.ln_1, self.attn = norm(), attention()
+        self.ln_2, self.mlp = norm(), mlp()
 
     def __call__(self, x: Array, cache: KVCache | None) -> tuple[Array, KVCache]:
         y, cache = self.attn(normalized(self.ln_1, x), cache)
@@ -47,7 +60,13 @@ class Block(nnx.Module):
 
 
 class GPT2(LanguageModel):
-    """A decoder with learned positions. The default sizes are those of the smallest GPT-2."""
+    """A decoder with learned positions. The default sizes are those of the smallest GPT-2.
+
+    Args:
+        hidden: The width within the MLPs; four times `width` by default.
+        scales: What multiplies each layer's attention scores; `head_size ** -0.5` by default.
+        tied: Whether the output head is the embedding table.
+    """
 
     def __init__(
         self,
@@ -57,19 +76,27 @@ class GPT2(LanguageModel):
         width: int = 768,
         depth: int = 12,
         heads: int = 12,
+        hidden: int | None = None,
+        activation: str = "gelu_new",
+        scales: Sequence[float] | None = None,
+        tied: bool = True,
         epsilon: float = 1e-5,
         dtype: DTypeLike = jnp.float32,
         tokenizer: Tokenizer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        size = head_size(width, heads)
+        size = size_of_heads(width, heads)
         self.context, self.tokenizer, self.cache_shape = context, tokenizer, (depth, heads, size)
         linear = functools.partial(nnx.Linear, param_dtype=dtype, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, rngs=rngs)
-        self.wte = nnx.Embed(vocabulary, width, param_dtype=dtype, rngs=rngs)
-        self.wpe = nnx.Embed(context, width, param_dtype=dtype, rngs=rngs)
-        self.h = nnx.List([Block(width, size, linear, norm) for _ in range(depth)])
-        self.ln_f = norm()
+        table = functools.partial(nnx.Embed, features=width, param_dtype=dtype, rngs=rngs)
+        mlp = functools.partial(MLP, width, hidden or 4 * width, activation, linear)
+        self.wte, self.wpe = table(vocabulary), table(context)
+        self.h = nnx.List(
+            Block(functools.partial(Attention, width, size, scale, linear), mlp, norm)
+            for scale in for_each_layer("scales", scales, depth)
+        )
+        self.ln_f, self.lm_head = norm(), None if tied else table(vocabulary)
 
     def _table(self) -> Array:
         return self.wte.embedding[...]

@@ -40,7 +40,10 @@ def quantize(
         The entry points "score", which is `model`, and "step", which is `model.step`.
     """
     if not isinstance(model, LanguageModel):
-        raise TypeError(f"model must be a zoo.GPT2 or zoo.Llama, got {checks.brief(model)}")
+        raise TypeError(
+            f"model must be a zoo.GPT2 or zoo.Llama, got {checks.brief(model)}. Any other takes "
+            "its inputs as arrays: in quantize_model, or in a .npz file for the command"
+        )
     batches = [model.checked(_batch(index, window)) for index, window in enumerate(windows)]
     if not batches:
         raise ValueError("windows holds no sequence of tokens")

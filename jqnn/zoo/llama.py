@@ -1,7 +1,7 @@
 """A Llama-style decoder (Touvron et al., 2023) in Flax NNX, with its checkpoints' layer names."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +9,22 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
 from jqnn.ops.cache import KVCache
-from jqnn.zoo.decoder import LanguageModel, causal_attention, head_size, normalized, split_heads
+from jqnn.zoo.decoder import (
+    ACTIVATIONS,
+    LanguageModel,
+    causal_attention,
+    for_each_layer,
+    normalized,
+    size_of_heads,
+    split_heads,
+)
 
-Linear = Callable[[int, int], nnx.Linear]
+_LINEARS = dict.fromkeys(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
+Linear = Callable[[str, int, int], nnx.Linear]  # its name says whether it has a bias
+Norm = Callable[[int], nnx.RMSNorm]
 Turn = tuple[Array, Array]  # the cosine and sine of each position's angles
 
 
@@ -23,23 +34,42 @@ def _rotated(x: Array, turn: Turn) -> Array:
 
 
 class Attention(nnx.Module):
-    def __init__(self, width: int, size: int, key_heads: int, linear: Linear) -> None:
-        self.size, self.q_proj, self.o_proj = size, linear(width, width), linear(width, width)
-        self.k_proj, self.v_proj = (linear(width, key_heads * size) for _ in range(2))
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        key_heads: int,
+        size: int,
+        window: int | None,
+        linear: Linear,
+        norm: Norm | None,
+    ) -> None:
+        self.size, self.window = size, window
+        self.q_proj = linear("q_proj", width, heads * size)
+        self.o_proj = linear("o_proj", heads * size, width)
+        self.k_proj = linear("k_proj", width, key_heads * size)
+        self.v_proj = linear("v_proj", width, key_heads * size)
+        self.q_norm = norm(size) if norm else None
+        self.k_norm = norm(size) if norm else None
 
     def __call__(self, x: Array, turn: Turn, cache: KVCache | None) -> tuple[Array, KVCache]:
         q, k, v = (split_heads(f(x), self.size) for f in (self.q_proj, self.k_proj, self.v_proj))
-        y, cache = causal_attention(_rotated(q, turn), _rotated(k, turn), v, cache)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = normalized(self.q_norm, q), normalized(self.k_norm, k)
+        q, k = _rotated(q, turn), _rotated(k, turn)
+        y, cache = causal_attention(q, k, v, cache, window=self.window)
         return self.o_proj(y), cache
 
 
 class MLP(nnx.Module):
-    def __init__(self, width: int, hidden: int, linear: Linear) -> None:
-        self.gate_proj, self.up_proj = linear(width, hidden), linear(width, hidden)
-        self.down_proj = linear(hidden, width)
+    def __init__(self, width: int, hidden: int, activation: str, linear: Linear) -> None:
+        self.activation = lookup("activation", activation, ACTIVATIONS)
+        self.gate_proj = linear("gate_proj", width, hidden)
+        self.up_proj = linear("up_proj", width, hidden)
+        self.down_proj = linear("down_proj", hidden, width)
 
     def __call__(self, x: Array) -> Array:
-        return self.down_proj(nnx.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Block(nnx.Module):
@@ -54,7 +84,17 @@ class Block(nnx.Module):
 
 
 class Llama(LanguageModel):
-    """A decoder with rotary positions and grouped queries. The defaults are SmolLM2-135M's."""
+    """A decoder with rotary positions and grouped queries. The defaults are SmolLM2-135M's.
+
+    Args:
+        head_size: `width // heads` by default.
+        biased: The layers that have a bias. Qwen2's are "q_proj", "k_proj" and "v_proj".
+        normalizes_heads: Whether each head's queries and keys pass a norm, as in Qwen3.
+        windows: For each layer, the most tokens that one token sees, or None for all.
+        tied: Whether the output head is the embedding table.
+        rope_stretch: Divides the rates of rotation: one number, or one for each pair of a head.
+        rope_gain: Multiplies queries and keys as they are rotated.
+    """
 
     def __init__(
         self,
@@ -66,28 +106,50 @@ class Llama(LanguageModel):
         depth: int = 30,
         heads: int = 9,
         key_heads: int = 3,
+        head_size: int | None = None,
+        activation: str = "silu",
+        biased: Collection[str] = (),
+        normalizes_heads: bool = False,
+        windows: Sequence[int | None] | None = None,
+        tied: bool = True,
         rope_base: float = 100_000.0,
+        rope_stretch: float | Sequence[float] = 1.0,
+        rope_gain: float = 1.0,
         epsilon: float = 1e-5,
         dtype: DTypeLike = jnp.float32,
         tokenizer: Tokenizer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        size = head_size(width, heads)
+        size = size_of_heads(width, heads) if head_size is None else head_size
         if size % 2 or key_heads < 1 or heads % key_heads:
             raise ValueError(
-                f"width={width} must be a multiple of twice heads={heads}, "
-                f"and heads of key_heads={key_heads}"
+                f"the size of a head must be even, got {size}, "
+                f"and heads={heads} a multiple of key_heads={key_heads}"
             )
-        self.context, self.tokenizer, self.rope_base = context, tokenizer, rope_base
+        if np.shape(rope_stretch) not in ((), (size // 2,)):
+            raise ValueError(f"rope_stretch={rope_stretch!r} must be 1 or {size // 2} numbers")
+        for name in biased:
+            lookup("biased", name, _LINEARS)
+        self.context, self.tokenizer, self.rope_gain = context, tokenizer, rope_gain
         self.cache_shape = (depth, key_heads, size)
-        linear = functools.partial(nnx.Linear, use_bias=False, param_dtype=dtype, rngs=rngs)
-        norm = functools.partial(nnx.RMSNorm, width, epsilon=epsilon, rngs=rngs)
-        self.embed_tokens = nnx.Embed(vocabulary, width, param_dtype=dtype, rngs=rngs)
-        self.layers = nnx.List(
-            Block(Attention(width, size, key_heads, linear), MLP(width, hidden, linear), norm)
-            for _ in range(depth)
-        )
-        self.norm = norm()
+        rates = rope_base ** -(np.arange(0, size, 2) / size) / np.asarray(rope_stretch)
+        self.rates = tuple(rates.tolist())
+
+        def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
+            has_bias = name in biased
+            return nnx.Linear(inputs, outputs, use_bias=has_bias, param_dtype=dtype, rngs=rngs)
+
+        def block(window: int | None) -> Block:
+            window = window if window and window < context else None  # or it hides nothing
+            own = norm if normalizes_heads else None
+            attention = Attention(width, heads, key_heads, size, window, linear, own)
+            return Block(attention, MLP(width, hidden, activation, linear), lambda: norm(width))
+
+        norm = functools.partial(nnx.RMSNorm, epsilon=epsilon, rngs=rngs)
+        table = functools.partial(nnx.Embed, vocabulary, width, param_dtype=dtype, rngs=rngs)
+        self.embed_tokens = table()
+        self.layers = nnx.List(map(block, for_each_layer("windows", windows, depth)))
+        self.norm, self.lm_head = norm(width), None if tied else table()
 
     def _table(self) -> Array:
         return self.embed_tokens.embedding[...]
@@ -95,10 +157,11 @@ class Llama(LanguageModel):
     def _hidden(
         self, tokens: Array, positions: Array, caches: Sequence[KVCache | None]
     ) -> tuple[Array, list[KVCache]]:
-        size = self.cache_shape[-1]
-        rates = (self.rope_base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
-        angles = positions.astype(jnp.float32)[:, :, None, None] * rates[None, None, None]
-        x, turn, filled = self.embed_tokens(tokens), (jnp.cos(angles), jnp.sin(angles)), []
+        angles = positions.astype(jnp.float32)[:, :, None, None] * np.float32([[[self.rates]]])
+        turn = jnp.cos(angles), jnp.sin(angles)
+        if self.rope_gain != 1:
+            turn = turn[0] * self.rope_gain, turn[1] * self.rope_gain
+        x, filled = self.embed_tokens(tokens), []
         for block, cache in zip(self.layers, caches, strict=True):
             x, cache = block(x, turn, cache)
             filled.append(cache)

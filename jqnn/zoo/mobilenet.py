@@ -127,7 +127,7 @@ class Widening(nnx.Module):
 
 
 class MobileNet(nnx.Module):
-    """Pictures of shape `(batch, height, width, 3)` to logits.
+    """Pictures of shape `(batch, height, width, channels)` to logits.
 
     Args:
         version: "v2", "v3-small" or "v3-large".
@@ -135,7 +135,7 @@ class MobileNet(nnx.Module):
         depth: Multiplies the number of blocks in V2's inner stages. The stem and the head then
             keep their channels, whatever the `width`.
         minimal: Whether V3 does without excitation, the hard swish and 5×5 windows.
-        tensorflow: Whether to pad and normalize as TensorFlow does.
+        same_padding: Whether to pad as TensorFlow does, rather than alike on all sides.
         num_classes: With 0, the result is the pooled features.
         preprocessing: How pictures become this model's input, kept as an attribute.
     """
@@ -147,7 +147,9 @@ class MobileNet(nnx.Module):
         width: float = 1.0,
         depth: float = 1.0,
         minimal: bool = False,
-        tensorflow: bool = False,
+        same_padding: bool = False,
+        epsilon: float = 1e-5,
+        channels: int = 3,
         num_classes: int = 1000,
         preprocessing: Preprocessing | None = None,
         rngs: nnx.Rngs,
@@ -155,19 +157,20 @@ class MobileNet(nnx.Module):
         def conv(
             inputs: int, outputs: int, size: int = 1, stride: int = 1, **options: int
         ) -> nnx.Conv:
-            padding = "SAME" if tensorflow else size // 2
+            padding = "SAME" if same_padding else size // 2
             make: Conv = functools.partial(nnx.Conv, padding=padding, use_bias=False, rngs=rngs)
             return make(inputs, outputs, (size, size), stride, **options)
 
-        epsilon = 1e-3 if tensorflow else 1e-5
         norm = functools.partial(nnx.BatchNorm, momentum=0.9, epsilon=epsilon, rngs=rngs)
         stem, rows, (last, features) = lookup("version", version, _VERSIONS)
         self.preprocessing, self.is_v2 = preprocessing, version == "v2"
+        if minimal if self.is_v2 else depth != 1:
+            raise ValueError(f"{version=} cannot have {minimal=} and {depth=}")
         plain = jax.nn.relu6 if self.is_v2 else jax.nn.relu
         self.activation: Activation = plain if self.is_v2 or minimal else jax.nn.hard_swish
         keeps_ends = depth != 1 if self.is_v2 else width < 0.75
-        channels = stem if keeps_ends else _rounded(stem * width)
-        self.conv_stem, self.bn1 = conv(3, channels, 3, 2), norm(channels)
+        stem = stem if keeps_ends else _rounded(stem * width)
+        self.conv_stem, self.bn1, channels = conv(channels, stem, 3, 2), norm(stem), stem
 
         stages: list[list[nnx.Module]] = [[] for _ in range(rows[-1].stage + 1)]
         for row in rows:

@@ -1,40 +1,46 @@
 """ResNet (He et al., 2015) in Flax NNX, with the layer names of timm's checkpoints."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from flax import nnx
 from jax import Array
 
 from jqnn.data.pictures import Preprocessing
 
+Shape = tuple[int, int, int, int, int]
 
-def _conv(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:
-    return nnx.Conv(
-        inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs
-    )
+
+def _conv(inputs: int, outputs: int, size: int, stride: int, groups: int, rngs: nnx.Rngs) -> Any:
+    options: Any = {"padding": size // 2, "feature_group_count": groups, "use_bias": False}
+    return nnx.Conv(inputs, outputs, (size, size), stride, **options, rngs=rngs)
 
 
 def _norm(channels: int, rngs: nnx.Rngs) -> nnx.BatchNorm:
     return nnx.BatchNorm(channels, momentum=0.9, epsilon=1e-5, rngs=rngs)
 
 
-class Block(nnx.Module):
-    """Two 3×3 convolutions, or a 1×1, 3×3, 1×1 bottleneck, beside a shortcut."""
+def _halved(x: Array) -> Array:
+    return nnx.avg_pool(x, (2, 2), (2, 2), "SAME", count_include_pad=False)
 
-    def __init__(
-        self, inputs: int, width: int, stride: int, bottleneck: bool, rngs: nnx.Rngs
-    ) -> None:
-        self.outputs = 4 * width if bottleneck else width
-        shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
-        if bottleneck:
-            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
-        self.depth = len(shapes)
+
+def _same(x: Array) -> Array:
+    return x
+
+
+class Block(nnx.Module):
+    """Convolutions beside a shortcut. Each shape is inputs, outputs, size, stride and groups."""
+
+    def __init__(self, shapes: Sequence[Shape], stride: int, pools: bool, rngs: nnx.Rngs) -> None:
+        inputs, outputs, self.depth = shapes[0][0], shapes[-1][1], len(shapes)
         for number, shape in enumerate(shapes, 1):
             setattr(self, f"conv{number}", _conv(*shape, rngs))
             setattr(self, f"bn{number}", _norm(shape[1], rngs))
         projection = []
-        if stride != 1 or inputs != self.outputs:
-            projection = [_conv(inputs, self.outputs, 1, stride, rngs), _norm(self.outputs, rngs)]
+        if stride != 1 or inputs != outputs:
+            conv = _conv(inputs, outputs, 1, 1 if pools else stride, 1, rngs)
+            projection = [_same if stride == 1 else _halved] * pools + [conv, _norm(outputs, rngs)]
         self.downsample = nnx.List(projection)
 
     def __call__(self, x: Array) -> Array:
@@ -48,12 +54,17 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """Pictures of shape `(batch, height, width, 3)` to logits.
+    """Pictures of shape `(batch, height, width, channels)` to logits.
 
     Args:
         depths: The number of blocks in each stage; the default is ResNet-18.
         bottleneck: Whether blocks are those of ResNet-50 and deeper.
-        width: The channels of the first stage.
+        width: The channels of the first stage, which double at each other; or those of each.
+        stem: The channels of one 7×7 convolution, or of three 3×3 ones.
+        groups: Those of a bottleneck's 3×3 convolution, as in ResNeXt.
+        group_share: The channels of each group, as a multiple of the stage's.
+        pools_shortcuts: Whether a shortcut averages, rather than skips, to halve a picture.
+        num_classes: With 0, the result is the pooled features.
         preprocessing: How pictures become this model's input, kept as an attribute.
     """
 
@@ -62,27 +73,47 @@ class ResNet(nnx.Module):
         depths: Sequence[int] = (2, 2, 2, 2),
         *,
         bottleneck: bool = False,
-        width: int = 64,
+        width: int | Sequence[int] = 64,
+        stem: Sequence[int] | None = None,
+        groups: int = 1,
+        group_share: float = 1.0,
+        pools_shortcuts: bool = False,
+        channels: int = 3,
         num_classes: int = 1000,
         preprocessing: Preprocessing | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.preprocessing, self.stages = preprocessing, len(depths)
-        self.conv1, self.bn1 = _conv(3, width, 7, 2, rngs), _norm(width, rngs)
-        channels = width
-        for stage, depth in enumerate(depths):
-            blocks = []
+        widths = width if isinstance(width, Sequence) else [width << n for n in range(len(depths))]
+        stem = widths[:1] if stem is None else stem
+        if len(stem) not in (1, 3) or len(widths) != len(depths):
+            raise ValueError(f"{stem=} must be 1 or 3 numbers, and {width=} fit {depths=}")
+        if not bottleneck and (groups, group_share) != (1, 1):
+            raise ValueError(f"{groups=} and {group_share=} need bottleneck=True")
+        first = [_conv(channels, stem[0], 7 if len(stem) == 1 else 3, 2, 1, rngs)]
+        for inputs, outputs in itertools.pairwise(stem):
+            first += [_norm(inputs, rngs), nnx.relu, _conv(inputs, outputs, 3, 1, 1, rngs)]
+        self.conv1 = first[0] if len(stem) == 1 else nnx.List(first)
+        self.bn1, channels = _norm(stem[-1], rngs), stem[-1]
+        for stage, (depth, own) in enumerate(zip(depths, widths, strict=True)):
+            blocks, inner = [], int(own * group_share) * groups
             for index in range(depth):
                 stride = 2 if stage > 0 and index == 0 else 1
-                blocks.append(Block(channels, width << stage, stride, bottleneck, rngs))
-                channels = blocks[-1].outputs
+                shapes = [(channels, own, 3, stride, 1), (own, own, 3, 1, 1)]
+                if bottleneck:
+                    middle = (inner, inner, 3, stride, groups)
+                    shapes = [(channels, inner, 1, 1, 1), middle, (inner, 4 * own, 1, 1, 1)]
+                blocks.append(Block(shapes, stride, pools_shortcuts, rngs))
+                channels = shapes[-1][1]
             setattr(self, f"layer{stage + 1}", nnx.List(blocks))
-        self.fc = nnx.Linear(channels, num_classes, rngs=rngs)
+        self.fc = nnx.Linear(channels, num_classes, rngs=rngs) if num_classes else None
 
     def __call__(self, x: Array) -> Array:
-        x = nnx.relu(self.bn1(self.conv1(x)))
+        for layer in self.conv1 if isinstance(self.conv1, nnx.List) else [self.conv1]:
+            x = layer(x)
+        x = nnx.relu(self.bn1(x))
         x = nnx.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage in range(1, self.stages + 1):
             for block in getattr(self, f"layer{stage}"):
                 x = block(x)
-        return self.fc(x.mean((1, 2)))
+        return x.mean((1, 2)) if self.fc is None else self.fc(x.mean((1, 2)))

@@ -1,85 +1,72 @@
 """The Vision Transformer (Dosovitskiy et al., 2020) in Flax NNX."""
 
 import functools
-import math
-from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.zoo.decoder import DEFAULT_RECIPE, head_size, normalized, split_heads
-
-
-class Block(nnx.Module):
-    def __init__(
-        self,
-        width: int,
-        hidden: int,
-        size: int,
-        linear: Callable[[int, int], nnx.Linear],
-        norm: Callable[[], nnx.LayerNorm],
-    ) -> None:
-        self.size, self.norm1, self.norm2 = size, norm(), norm()
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            linear(width, width) for _ in range(4)
-        )
-        self.fc1, self.fc2 = linear(width, hidden), linear(hidden, width)
-
-    def __call__(self, x: Array) -> Array:
-        y = normalized(self.norm1, x)
-        q, k, v = (split_heads(f(y), self.size) for f in (self.q_proj, self.k_proj, self.v_proj))
-        scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(scores / math.sqrt(self.size)).astype(x.dtype)
-        x = x + self.o_proj(jnp.einsum("bhts,bshd->bthd", weights, v).reshape(x.shape))
-        return x + self.fc2(nnx.gelu(self.fc1(normalized(self.norm2, x)), approximate=False))
+from jqnn.zoo.decoder import DEFAULT_RECIPE, normalized
+from jqnn.zoo.encoder import Block
 
 
 class ViT(nnx.Module):
-    """Pictures of shape `(batch, size, size, 3)` to logits. The defaults are ViT-B/16's."""
+    """Pictures of shape `(batch, size, size, channels)` to logits. The defaults are ViT-B/16's.
+
+    Args:
+        size, patch: A side, or a height and a width.
+        num_classes: With 0, the result is the last hidden states, `(batch, 1 + patches, width)`.
+    """
 
     default_recipe = DEFAULT_RECIPE
 
     def __init__(
         self,
         *,
-        size: int = 224,
-        patch: int = 16,
+        size: int | tuple[int, int] = 224,
+        patch: int | tuple[int, int] = 16,
+        channels: int = 3,
         width: int = 768,
         hidden: int = 3072,
         depth: int = 12,
         heads: int = 12,
         num_classes: int = 1000,
+        activation: str = "gelu",
+        qkv_bias: bool = True,
         epsilon: float = 1e-12,
         dtype: DTypeLike = jnp.float32,
         preprocessing: Preprocessing | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.size, self.preprocessing = size, preprocessing
+        sides, window = (tuple(np.broadcast_to(each, 2).tolist()) for each in (size, patch))
+        self.shape, self.preprocessing = (*sides, channels), preprocessing
         linear = functools.partial(nnx.Linear, param_dtype=dtype, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, rngs=rngs)
         self.patches = nnx.Conv(
-            3, width, (patch, patch), patch, padding="VALID", param_dtype=dtype, rngs=rngs
+            channels, width, window, window, padding="VALID", param_dtype=dtype, rngs=rngs
         )
         self.cls_token, self.position_embeddings = (
             nnx.Param(nnx.initializers.normal(0.02)(rngs.params(), (1, tokens, width), dtype))
-            for tokens in (1, (size // patch) ** 2 + 1)
+            for tokens in (1, (sides[0] // window[0]) * (sides[1] // window[1]) + 1)
         )
         self.blocks = nnx.List(
-            Block(width, hidden, head_size(width, heads), linear, norm) for _ in range(depth)
+            Block(width, hidden, heads, activation, linear, norm, qkv_bias) for _ in range(depth)
         )
-        self.norm, self.classifier = norm(), linear(width, num_classes)
+        self.norm, self.classifier = norm(), linear(width, num_classes) if num_classes else None
 
     def __call__(self, x: Array) -> Array:
-        if x.shape[1:] != (self.size, self.size, 3):
-            raise ValueError(f"x must be (batch, {self.size}, {self.size}, 3), got {x.shape}")
+        if x.shape[1:] != self.shape:
+            raise ValueError(f"x must be (batch, {str(self.shape)[1:]}, got {x.shape}")
         first, positions = self.cls_token[...], self.position_embeddings[...]
         batch, (_, tokens, width) = x.shape[0], positions.shape
         x = self.patches(x.astype(first.dtype)).reshape(batch, tokens - 1, width)
         x = jnp.concatenate([jnp.broadcast_to(first, (batch, 1, width)), x], axis=1) + positions
         for block in self.blocks:
-            x = block(x)
+            x = x + block.attention(normalized(block.norm1, x))
+            x = x + block.mlp(normalized(block.norm2, x))
+        if self.classifier is None:
+            return normalized(self.norm, x).astype(jnp.float32)
         return self.classifier(normalized(self.norm, x[:, 0])).astype(jnp.float32)

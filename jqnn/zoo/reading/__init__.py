@@ -1,0 +1,1 @@
+"""Reading a pretrained model's files: its config, and then its weights."""
