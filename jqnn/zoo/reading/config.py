@@ -1,13 +1,10 @@
 """The values of a JSON file, with errors that name the file, the key and the value."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, NoReturn, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 
-from jqnn._util import suggest
-
-T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -36,9 +33,9 @@ class Config:
         found = {ours: self.get(key, kind, None) for ours, key in keys.items()}
         return {ours: value for ours, value in found.items() if value is not None}
 
-    def choice(self, key: str, known: Mapping[str, Any], default: Any = ...) -> str:
+    def choice(self, key: str, known: Collection[str], default: Any = ...) -> str:
         if (name := self.get(key, str, default)) not in known:
-            self.refuse(key, f"but the zoo has only {', '.join(known)}. {suggest(name, known)}")
+            self.refuse(key, f"but the zoo has only {', '.join(known)}")
         return name
 
     def section(self, key: str) -> "Config":

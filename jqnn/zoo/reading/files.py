@@ -28,18 +28,18 @@ class Files:
             raise TypeError(f"name must be a hub name or a folder, got {checks.brief(name)}")
         self.name = os.fspath(name)
         path = Path(os.path.expanduser(self.name))
-        self._folder = path if self.name and path.is_dir() else None
+        self.folder = path if self.name and path.is_dir() else None
         others = [] if self.name in known else known
         self._hint = suggest(name, difflib.get_close_matches(self.name, others, cutoff=0.5))
         if path.is_file():
             raise ValueError(f"name={self.name!r} is a file: give the folder of its config.json")
-        if not self._folder and not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
+        if not self.folder and not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
             raise UnknownModelError(f"the folder {self.name!r} does not exist")
 
     def find(self, file: str) -> Path | None:
-        if self._folder is None:
+        if self.folder is None:
             return self._download(file)
-        return self._folder / file if (self._folder / file).is_file() else None
+        return self.folder / file if (self.folder / file).is_file() else None
 
     def path(self, file: str) -> Path:
         if (path := self.find(file)) is None:

@@ -7,7 +7,7 @@ import numpy as np
 from jqnn.zoo.reading.config import Config, Positive, Size
 
 _ORIGINAL = "original_max_position_embeddings"
-_KINDS = dict.fromkeys(("default", "linear", "dynamic", "llama3", "yarn"))
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 def rope_options(config: Config, size: int, context: int) -> dict[str, Any]:

@@ -74,6 +74,8 @@ def blueprint(config: Config, files: Files, weights: Weights) -> Blueprint:
     config.require(add_cross_attention=False, is_causal=kind not in ("bert", "vit"))
     if any(key.startswith("AutoModel") for key in config.section("auto_map").values):
         config.refuse("auto_map", "so it needs code of its own")
+    if files.folder and files.find("adapter_config.json"):
+        raise ValueError(f"{files.name!r} has an adapter_config.json: merge the adapter first")
     return _FAMILIES[kind](config, files, weights)
 
 
