@@ -41,7 +41,7 @@ def quantize(
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(
-            f"model must be a zoo.GPT2 or zoo.Llama, got {checks.brief(model)}. Any other takes "
+            f"model must be a zoo.GPT2 or zoo.Llama, got {type(model).__name__}. Any other takes "
             "its inputs as arrays: in quantize_model, or in a .npz file for the command"
         )
     batches = [model.checked(_batch(index, window)) for index, window in enumerate(windows)]

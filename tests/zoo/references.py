@@ -2,8 +2,8 @@
 
     python -m tests.zoo.references tests/zoo/references.npz
 
-Needs transformers and timm. For each case, the file keeps the config, the tensors' names and shapes,
-and the result. The weights are drawn from their names.
+Needs transformers and timm. For each case, the file keeps the config, the tensors' names and
+shapes, and the result. The weights are drawn from their names.
 """
 
 import functools
@@ -42,7 +42,8 @@ TRANSFORMERS = {
     "gpt2-body": ("GPT2Model", GPT2 | {"activation_function": "relu", "scale_attn_weights": False}),
     "gpt2-untied": (
         "GPT2LMHeadModel",
-        GPT2 | {"tie_word_embeddings": False, "n_inner": 8, "scale_attn_by_inverse_layer_idx": True},
+        GPT2
+        | {"tie_word_embeddings": False, "n_inner": 8, "scale_attn_by_inverse_layer_idx": True},
     ),
     "llama": ("LlamaForCausalLM", TEXT),
     "llama-tied": ("LlamaForCausalLM", LLAMA | {"tie_word_embeddings": True, "head_dim": 6}),

@@ -38,6 +38,8 @@ def test_pretrained_resnet18_on_the_standard_split(shared_data, tmp_path):
     assert jqnn.compare(expected, found).sqnr_db >= 31
 
 
-def test_an_unknown_name_suggests_the_nearest():
-    with pytest.raises(ValueError, match=r"Did you mean 'timm/resnet18\.a1_in1k'"):
-        zoo.load("timm/resnet18")
+@pytest.mark.thorough
+def test_the_pretrained_mobilenet_matches_timm():
+    x = np.sin(np.arange(224 * 224 * 3) / 50).astype(np.float32).reshape(1, 224, 224, 3)
+    found = jax.jit(lambda model: model(x))(zoo.load("timm/mobilenetv3_small_100.lamb_in1k"))
+    np.testing.assert_allclose(found[0, :4], [-3.6538, -1.2060, -2.7444, -3.0449], atol=2e-4)

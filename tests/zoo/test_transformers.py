@@ -36,6 +36,16 @@ def test_steps_give_the_logits_of_the_whole_sequence(model):
         model.step(TOKENS[:, :1], cache)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("cache_dtype", "atol"), [(None, 1e-4), ("int8", 0.05)])
+def test_steps_keep_to_a_window(cache_dtype, atol):
+    model = language.llama(windows=[3, None])
+    expected, cache = score(model, TOKENS), model.cache(4, 16, cache_dtype)
+    for start, end in ((0, 10), (10, 11), (11, 12)):
+        logits, cache = step(model, TOKENS[:, start:end], cache)
+        np.testing.assert_allclose(logits, expected[:, end - 1], atol=atol)
+
+
 @pytest.mark.sampled(quick=1)
 @pytest.mark.parametrize("token", [-1, 31])
 def test_a_traced_token_outside_the_vocabulary_spoils_only_its_sequence(model, token):
@@ -154,6 +164,36 @@ def test_saved_entry_points_score_and_generate(make, dtype, cache_dtype, tmp_pat
         entries["score"](TOKENS.reshape(1, 48))
 
 
+@pytest.fixture(scope="module")
+def bert():
+    sizes = {"vocabulary": 31, "context": 12, "width": 32, "hidden": 32, "depth": 1, "heads": 2}
+    return zoo.BERT(**sizes, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"input_ids": -TOKENS}, "input_ids must be from 0 to 30"),
+        ({"input_ids": TOKENS.reshape(2, 24)}, "length 24, but the model takes 1 to 12"),
+        ({"input_ids": TOKENS, "attention_mask": TOKENS[:1]}, r"mask has shape \(1, 12\)"),
+        ({"input_ids": TOKENS, "token_type_ids": TOKENS}, "token_type_ids must be from 0 to 1"),
+    ],
+)
+def test_bad_input_for_bert(bert, given, message):
+    with pytest.raises(ValueError, match=message):
+        bert(**given)
+
+
+@pytest.mark.thorough
+def test_a_tiny_bert_quantizes_for_any_length(bert):
+    mask = np.int32(np.arange(12) < np.array([[12], [5], [2], [0]]))
+    qmodel = jqnn.quantize_model(bert, [(TOKENS, mask)], "w8a8-dynamic", shapes=("b, n",) * 2)
+    given = TOKENS[:, :7], mask[:, :7]
+    assert jqnn.compare(jax.jit(lambda m: m(*given))(bert), qmodel(*given)).sqnr_db > 25
+    assert np.isnan(qmodel(TOKENS.reshape(2, 24), mask.reshape(2, 24))).all()
+
+
 @pytest.mark.thorough
 def test_a_tiny_vit_quantizes():
     model = zoo.ViT(size=8, patch=4, width=32, hidden=32, depth=1, heads=2, rngs=nnx.Rngs(0))
@@ -191,3 +231,10 @@ def test_the_pretrained_vit_matches_transformers():
     x = np.sin(np.arange(224 * 224 * 3) / 50).astype(np.float32).reshape(1, 224, 224, 3)
     found = score(zoo.load("google/vit-base-patch16-224"), x)[0, :4]
     np.testing.assert_allclose(found, [-1.5006, -0.2104, -1.2192, -0.6194], atol=2e-3)
+
+
+@pytest.mark.thorough
+def test_the_pretrained_minilm_matches_transformers():
+    model, tokens = zoo.load("sentence-transformers/all-MiniLM-L6-v2"), [[101, 7592, 2088, 102, 0]]
+    found = jax.jit(lambda m: m(input_ids=tokens, attention_mask=[[1, 1, 1, 1, 0]]))(model)
+    np.testing.assert_allclose(found[0, 1, :4], [-0.4514, 0.2848, 0.4309, -0.1681], atol=2e-4)
