@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Container, Sequence
 
-
 _PATIENCE = 10  # seconds
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._util import with_steps
-from jqnn.calibration import fidelity
 from jqnn.analysis.report_pairs import MismatchError, Pair, Paired
+from jqnn.calibration import fidelity
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, reach
 from jqnn.core.qtensor import QTensor

@@ -19,7 +19,7 @@ from jqnn.model.qmodel import QModel, parts
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibration, Calibrator
-from jqnn.ptq.quantize import build
+from jqnn.ptq.quantize import build, settled
 from jqnn.spec.recipe import Recipe, Settings, as_recipe
 from jqnn.spec.rules import dotted, with_layers
 
@@ -168,6 +168,8 @@ class _Study:
     ) -> None:
         base, self._model = as_recipe(recipe), traceable(model, variables)
         self._batches, self._inputs = kept(batches), inputs
+        options = {"variables": variables, "inputs": inputs, "shapes": shapes}
+        base = settled(base, model, self._batches, constraints=constraints, **options)
         self._tracer = Tracer(self._model, shapes, constraints)
         plan = Calibrator(self._tracer, [base])(self._batches, inputs)[0].plan
         self._base, self._roles = effects.pruned(plan), plan.roles

@@ -1,6 +1,7 @@
 """`sweep`: one model under many settings."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jqnn.frontend.shapes import Tracer
 from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibrator
 from jqnn.ptq.plan import Plan
+from jqnn.ptq.quantize import settled
 from jqnn.spec.effects import Place, refuse
 from jqnn.spec.recipe import Recipe, Rule, Settings, as_recipe
 from jqnn.spec.rules import dotted, overlaid, with_default
@@ -87,8 +89,13 @@ def sweep(
     shape, sets = tuple(map(len, axes.values())), axes.get(_CALIBRATION)
     points = [dict(zip(axes, at, strict=True)) for at in np.ndindex(shape)]
     first = [point for point in points if point.get(_CALIBRATION, 0) == 0]
+    original, batches = traceable(model, variables), kept(batches)
+    options = {"variables": variables, "inputs": inputs, "shapes": shapes}
+    plain = functools.cache(
+        lambda recipe: settled(recipe, model, batches, constraints=constraints, **options)
+    )
     base = as_recipe(recipe)
-    changes = [_Change(base, {key: axes[key][i] for key, i in p.items()}) for p in first]
+    changes = [_Change(base, {key: axes[key][i] for key, i in p.items()}, plain) for p in first]
     recipes = list[Recipe]()
 
     def review(plans: Sequence[Plan]) -> None:
@@ -97,7 +104,6 @@ def sweep(
             raise ValueError("over['calibration'] has no effect: the recipe reads no data")
         recipes[:] = map(effects.pruned, plans)
 
-    original, batches = traceable(model, variables), kept(batches)
     tracer = Tracer(original, shapes, constraints)
     calibrator = Calibrator(tracer, [change.recipe for change in changes], review=review)
     runs: Any = (calibrator(each, inputs) for each in ([batches] if sets is None else sets))
@@ -151,13 +157,17 @@ def nested(point: Mapping[str, Any]) -> dict[str, Any]:
 class _Change:
     """One combination. A setting for all layers changes the default, so the rules still hold."""
 
-    def __init__(self, recipe: Recipe, point: Mapping[str, Any]) -> None:
-        content = as_recipe(point.get(_RECIPE, recipe)).to_dict()
+    def __init__(
+        self, recipe: Recipe, point: Mapping[str, Any], plain: Callable[..., Recipe]
+    ) -> None:
+        content = plain(as_recipe(point.get(_RECIPE, recipe))).to_dict()
         by_match = dict[str, dict[str, Any]]({"": {}})
         for key, value in point.items():
             match, _, path = key.rpartition(":")
             if key not in (*content, _CALIBRATION, _RECIPE):
                 by_match.setdefault(match, {})[path] = value
+        for key in point.keys() & {"check", "repair"}:
+            raise ValueError(f"over[{key!r}] has no effect: a sweep scores recipes as they are")
         content |= {key: point[key] for key in ("default", "rules") if key in point}
         self.base = Recipe.from_dict(content)
         self._own = {k: point[k] for k in content if k in point and k not in ("default", "rules")}

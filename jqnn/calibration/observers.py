@@ -28,8 +28,8 @@ _OCTAVES = 18  # smaller values round to 0 with every share
 class Range(NamedTuple):
     """The values that quantization should cover."""
 
-    low: Array
-    high: Array
+    low: Any
+    high: Any
 
     def qparams(
         self, dtype: Any = jnp.int8, *, symmetric: bool = False, bits: Any = None

@@ -49,6 +49,9 @@ def quantize(
     data: Data,
     recipe: RecipeName = None,
     out: Out = None,
+    save_recipe: Annotated[
+        Path | None, Option(help="Write the settings that were chosen, as a .yaml recipe.")
+    ] = None,
     key: Keys = None,
     image_size: ImageSize = None,
     mean: Mean = None,
@@ -73,13 +76,16 @@ def quantize(
 ) -> None:
     """Quantize a model, and report its size, speed and agreement with float, or perplexity."""
     targets.require_safe("--out", out, targets.MODELS, data, eval_data, recipe, model=model)
-    job = Job(model, recipe, out, calibrate_every, batch_size)
+    targets.require_safe("--save-recipe", save_recipe, targets.RECIPES, data, recipe, model=model)
+    if out is not None and save_recipe is not None and out.resolve() == save_recipe.resolve():
+        refuse("is --out too: name another file", save_recipe=save_recipe)
+    job = Job(model, recipe, out, calibrate_every, batch_size, save_recipe)
     options = text.Options(eval_data, window, calibration_windows, eval_windows, int8_cache or None)
     module, variables = sources.load_model(model)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
         refuse(_NOT_FOR_TEXT, calibrate_every=calibrate_every, batch_size=batch_size)
-        output.show(text.quantize(model, module, job.recipe(module), data, out, options), as_json)
+        output.show(text.quantize(model, module, job, data, out, options), as_json)
         return
     options.refuse(data)
     examples, metadata = sources.examples_for_model(

@@ -13,6 +13,7 @@ from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import Arrays, Examples
 from jqnn.frontend.models import traceable
 from jqnn.model.qmodel import QModel, parts
+from jqnn.model.summary import Summary
 
 CALIBRATE_EVERY, BATCH_SIZE = 8, 16
 
@@ -27,17 +28,15 @@ class Job:
         out: Path | None,
         every: int | None,
         batch_size: int | None,
+        recipe_out: Path | None = None,
     ) -> None:
-        self._name, self._recipe, self._out = name, recipe, out
+        self._name, self.recipe, self._out = name, recipe or "auto", out
         self._every, self._batch_size = every or CALIBRATE_EVERY, batch_size
+        self._recipe_out = recipe_out
         if recipe is not None:
             jqnn.Recipe.load(recipe)
         if out is not None and model_files.format_for(out) == "onnx":
             extra("onnx", "onnx")
-
-    def recipe(self, model: Any) -> str:
-        """The zoo's transformers name a default, since no fixed range suits their activations."""
-        return self._recipe or getattr(model, "default_recipe", "w8a8")
 
     def quantize(
         self, model: Any, variables: Any, examples: Examples
@@ -51,8 +50,12 @@ class Job:
         others = examples.only([index for index in examples.indices if index % self._every])
         size = self._batch_size or BATCH_SIZE
         batches = tracked_batches(calibration, size, "Calibrating", joins_last=True)
-        qmodel = jqnn.quantize_model(model, batches, self.recipe(model), variables=variables)
+        qmodel = jqnn.quantize_model(model, batches, self.recipe, variables=variables)
         return qmodel, calibration, others
+
+    def save_recipe(self, summary: Summary) -> None:
+        if self._recipe_out is not None and summary.recipe is not None:
+            summary.recipe.save(self._recipe_out)
 
     def run(
         self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
@@ -60,6 +63,7 @@ class Job:
         qmodel, calibration, others = self.quantize(model, variables, examples)
         size = fixed_batch_size(qmodel) or self._batch_size or min(BATCH_SIZE, len(calibration))
         original, summary = traceable(model, variables), qmodel.summary()
+        self.save_recipe(summary)
         ranges = RangeCheck(qmodel)
         batches = ranges.watching(tracked_batches(others, size, "Comparing"), size)
         measured, file_bytes = evaluate(original, qmodel, batches, size), None
@@ -68,7 +72,7 @@ class Job:
             file_bytes = export.nbytes if export else self._out.stat().st_size
         return output.Outcome(
             model=self._name,
-            recipe=self.recipe(model),
+            recipe=self.recipe,
             calibration_examples=len(calibration),
             evaluation_examples=len(others),
             quantized_bytes=qmodel.nbytes,
@@ -77,6 +81,7 @@ class Job:
             file_bytes=file_bytes,
             integer_share=summary.integer_share,
             float_ops=len(summary.float_ops),
+            repairs=summary.repairs,
             speedup=measured.float_ms / measured.quantized_ms,
             out_of_range=ranges.findings(examples.keys),
             **dataclasses.asdict(measured),

@@ -19,7 +19,7 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A zoo model's name, module:factory, or a float .onnx or .tflite file.",
+        help="A hub name, a model's folder, module:factory, or a float .onnx or .tflite file.",
     ),
 ]
 File = Annotated[
@@ -32,10 +32,7 @@ Entry = Annotated[str | None, Option(help="Which of the file's entry points, if 
 Window = Annotated[int | None, Option(min=2, help="The tokens in each window of a text.")]
 EvalWindows = Annotated[int | None, Option(min=1, help="The most windows of a text to score.")]
 Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
-RecipeName = Annotated[
-    str | None,
-    Option(help="A preset's name or a YAML file (w8a8; w8a8-dynamic for a transformer)."),
-]
+RecipeName = Annotated[str | None, Option(help="A preset's name or a YAML file (auto).")]
 Out = Annotated[Path | None, Option(help="Save the quantized model as .jqnn, .onnx or .stablehlo.")]
 ImageSize = Annotated[int | None, Option(min=1, help="Bring pictures to this size.")]
 Mean = Annotated[str | None, Option(help="Subtract these from pictures of 0 to 1: R,G,B or grey.")]

@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from jqnn._text import byte_size, counted, percent, printable, table
 from jqnn.cli.ranges import OutOfRange
+from jqnn.model.check import Repair
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Outcome:
     agreement: float | None
     sqnr_db: float
     out_of_range: list[OutOfRange]
+    repairs: tuple[Repair, ...]
 
     def __str__(self) -> str:
         times = (
@@ -76,6 +78,7 @@ class TextOutcome:
     quantized_perplexity: float
     float_tokens_per_second: float
     quantized_tokens_per_second: float
+    repairs: tuple[Repair, ...]
 
     def __str__(self) -> str:
         before, after = self.float_tokens_per_second, self.quantized_tokens_per_second
@@ -105,7 +108,9 @@ def _sizes(outcome: Outcome | TextOutcome) -> str:
 
 def _lines(outcome: Outcome | TextOutcome, rows: Mapping[str, str | None]) -> str:
     saved = outcome.file and f"{outcome.file} ({byte_size(outcome.file_bytes or 0)})"
-    rows = {**rows, "saved": saved}
+    layers = {repair.layer for repair in outcome.repairs}
+    repaired = f"{counted(len(layers), 'layer')} (see jqnn inspect)" if layers else None
+    rows = {**rows, "repaired": repaired, "saved": saved}
     return "\n".join(f"{key:<11}{printable(text)}" for key, text in rows.items() if text)
 
 

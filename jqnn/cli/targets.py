@@ -14,6 +14,7 @@ from jqnn.model.qmodel import QModel
 
 MODELS = (".jqnn", ".onnx", ".stablehlo", ".safetensors")
 ARRAYS = (".npy", ".npz")
+RECIPES = (".yaml", ".yml")
 PAGES = (".html", ".htm")
 
 

@@ -17,6 +17,7 @@ from typer import Argument, Option
 import jqnn
 from jqnn._text import printable
 from jqnn.cli import model_files, output, sources
+from jqnn.cli.job import Job
 from jqnn.cli.options import Json, app, refuse
 from jqnn.data.examples import Examples, from_arrays
 from jqnn.data.text import Tokenizer
@@ -94,7 +95,7 @@ def _split(model: Any, data: Path, options: Options) -> tuple[np.ndarray, np.nda
 
 
 def quantize(
-    name: str, model: Any, recipe: str, data: Path, out: Path | None, options: Options
+    name: str, model: Any, job: Job, data: Path, out: Path | None, options: Options
 ) -> output.TextOutcome:
     from jqnn import zoo
 
@@ -103,7 +104,9 @@ def quantize(
         refuse(f"{why}. Save it as .jqnn, then use jqnn export with --entry", out=out)
     calibration, others = _split(model, data, options)
     dtype = "int8" if options.int8_cache else None
-    entries = zoo.quantize(model, _tracked(calibration, "Calibrating"), recipe, cache_dtype=dtype)
+    windows = _tracked(calibration, "Calibrating")
+    entries = zoo.quantize(model, windows, job.recipe, cache_dtype=dtype)
+    job.save_recipe(summary := entries["score"].summary())
     exact = zoo.perplexity(model, _tracked(others, "Scoring the float model"))
     found = zoo.perplexity(entries, _tracked(others, "Scoring the quantized model"))
     float_rate, rate = _tokens_per_second([model, entries], others[0, :_TIMED_TOKENS])
@@ -113,7 +116,7 @@ def quantize(
         jqnn.save(entries, out, metadata={_KEY: msgspec.json.encode(language).decode()})
     return output.TextOutcome(
         model=name,
-        recipe=recipe,
+        recipe=job.recipe,
         window=others.shape[1],
         calibration_windows=len(calibration),
         evaluation_windows=len(others),
@@ -126,6 +129,7 @@ def quantize(
         quantized_perplexity=found,
         float_tokens_per_second=float_rate,
         quantized_tokens_per_second=rate,
+        repairs=summary.repairs,
     )
 
 

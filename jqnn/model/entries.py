@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, Self
 
 import jax
@@ -10,8 +11,9 @@ from jax.tree_util import DictKey
 from jqnn._util import digest, suggest
 from jqnn.core import checks
 from jqnn.core.packing import packed_nbytes
+from jqnn.model.check import Check
 from jqnn.model.parameters import Tree, nested
-from jqnn.model.qmodel import Program, QModel, parts, with_constants
+from jqnn.model.qmodel import Program, QModel, parts, with_check, with_constants
 
 # For each entry point, its program and the path of each of its constants among all of them.
 Routes = tuple[tuple[str, Program, tuple[tuple[int, tuple[str, str, str]], ...]], ...]
@@ -24,6 +26,8 @@ class EntryPoints(Mapping[str, QModel]):
     Such a leaf lies under the first entry point that has it.
     `quantize_model` gives it for a dict of functions, such as a prefill and a decode step.
     """
+
+    _checks: Mapping[str, Check | None] = MappingProxyType({})  # as `QModel._check`
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # type: ignore[assignment]
@@ -44,13 +48,15 @@ class EntryPoints(Mapping[str, QModel]):
             self._trees[name] = nested(new, constants)
             routes.append((name, program, tuple(own.items())))
         self._routes: Routes = tuple(routes)
+        self._checks = {name: model._check for name, model in qmodels.items()}
 
     @functools.cached_property
     def _models(self) -> dict[str, QModel]:
-        return {
+        found = {
             name: with_constants(program, {v: self._trees[a][b][c] for v, (a, b, c) in route})
             for name, program, route in self._routes
         }
+        return {name: with_check(model, self._checks.get(name)) for name, model in found.items()}
 
     @property
     def _constants(self) -> list[Any]:

@@ -208,6 +208,12 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     return program, constants
 
 
+def with_check(model: QModel, check: Check | None) -> QModel:
+    """A model that has just been made, with what is known of it."""
+    model._check = check
+    return model
+
+
 def flat_call(model: QModel, inputs: Sequence[Any]) -> list[Array]:
     """The leaves of its results for the leaves of its arguments, from the program of a call."""
     return _outputs(_plain, model, model._prepared, *inputs)

@@ -116,7 +116,9 @@ class Calibrator:
             for place, collector in enumerate(current.collectors):
                 new, pieces = collector(index, args, shards.devices)
                 found[place] = found[place].merge(new) if place in found else new
-                for key in (key for key in dict.fromkeys(self._keys(current)) if key[:1] == (place,)):
+                for key in (
+                    key for key in dict.fromkeys(self._keys(current)) if key[:1] == (place,)
+                ):
                     reservoir = reservoirs.setdefault(key, Reservoir(key[1], peers.index))
                     reservoir.add(pieces, current.traced if current is self._main else None)
         if self._main is None or not found:

@@ -135,6 +135,13 @@ def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str
     }
 
 
+def settled(recipe: Any, model: Model, batches: Sequence[Any], **options: Any) -> Recipe:
+    """A plain recipe. For one like `auto`, that is the one that `quantize_model` arrives at."""
+    if (recipe := as_recipe(recipe)).repair != "all":
+        return recipe
+    return quantize_model(model, batches, recipe, **options).summary().recipe or recipe
+
+
 def build(calibration: Calibration) -> QModel:
     """The model as the recipe has it, with no check."""
     fitter, qparams_for = Fitter(calibration, Fits()), functools.cache(calibration.qparams)

@@ -35,8 +35,10 @@ class Usual(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, is_needed: np.ndarray, examples: int) -> "Usual":
-        own = (Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed]))
-        return cls(*own, examples)  # type: ignore[call-arg,arg-type]
+        seen, needed = (
+            Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed])
+        )
+        return cls(seen, needed, examples)
 
     def merge(self, other: "Usual") -> "Usual":
         pairs = zip(self[:2], other[:2], strict=True)

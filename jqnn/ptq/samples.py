@@ -223,7 +223,7 @@ def _outliers(examples: Sequence[_Example], axes: Any) -> set[int]:
     sizes, most = np.array(list(map(peaks, examples))), math.ceil(_OUTLIERS * len(examples))
     usual = np.sort(sizes, 0)[-1 - most]
     found = np.flatnonzero(((sizes / _GAP > usual) & (usual > 0)).any(1))
-    return {id(examples[index]) for index in found} if len(found) <= most else set()
+    return {id(examples[index]) for index in found.tolist()} if len(found) <= most else set()
 
 
 def _batch_axes(traced: Traced) -> list[int | None] | None:

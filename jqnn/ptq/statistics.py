@@ -69,7 +69,7 @@ class Statistics(NamedTuple):
         """What the observer of `spec` makes of one tensor, whose extremes may be `narrowed`."""
         is_averaged = spec.observer == "moving_average"
         ranges = self.averages[spec.momentum].current if is_averaged else self.ranges
-        seen = Range(*(np.asarray(ends)[position] for ends in ranges))  # type: ignore[arg-type]
+        seen = Range(*(np.asarray(ends)[position] for ends in ranges))
         found = narrowed(seen)
         if spec.observer not in ("mse", "percentile"):
             return found

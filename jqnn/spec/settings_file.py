@@ -112,9 +112,9 @@ def _checked(content: Any, expected: types.Type, path: str) -> Any:
         case types.LiteralType(values=choices):
             name = content.lower() if isinstance(content, str) else content
             return lookup(path, name, {str(choice): choice for choice in choices})
-        case types.UnionType(types=(number, word)):
+        case types.UnionType(types=(numbers, words)):
             is_word = isinstance(content, str) and content.isalpha()
-            return _checked(content, word if is_word else number, path)
+            return _checked(content, words if is_word else numbers, path)
         case types.BoolType():
             word = str(content).lower()
             if word not in ("true", "false"):

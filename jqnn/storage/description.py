@@ -13,6 +13,7 @@ from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.run import FOREIGN, OPS
 from jqnn.graph.signature import Parameters, Signature
+from jqnn.model.check import Check
 from jqnn.model.qmodel import Program
 from jqnn.storage import consistency
 from jqnn.storage.tensors import (
@@ -60,6 +61,7 @@ class Description(_Strict):
     results: Any
     metadata: dict[str, str]
     gains: dict[str, int] = {}
+    check: Check | None = None
     stored: dict[int, int] = {}  # the number of a constant's tensors, if that is not its own
     parameters: tuple[str, ...] = ()
     settings: dict[str, bool | None] = {}

@@ -20,7 +20,7 @@ from jqnn.graph.ir import Graph
 from jqnn.graph.run import FOREIGN
 from jqnn.graph.signature import Signature
 from jqnn.model.entries import EntryPoints, places
-from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.model.qmodel import Program, QModel, parts, with_check
 from jqnn.storage import consistency
 from jqnn.storage.description import Description, describe, rebuild
 from jqnn.storage.tensors import Tensors, type_name
@@ -49,7 +49,8 @@ def save(
         require_savable(program.graph, program.signature, constants)
         _warn_of_classes(program.signature)
         program = dataclasses.replace(program, metadata=tuple(texts.items()))
-        return describe(program, constants, stored, tensors)
+        description = describe(program, constants, stored, tensors)
+        return msgspec.structs.replace(description, check=model._check)
 
     content: Any
     if isinstance(qmodel, QModel):
@@ -70,7 +71,7 @@ def load(path: PathLike) -> QModel | EntryPoints:
     def rebuilt(description: Description) -> QModel:
         program, constants = rebuild(description, tensors)
         _require_types(program, tensors)
-        qmodel = QModel(program, constants)
+        qmodel = with_check(QModel(program, constants), description.check)
         qmodel.summary()  # traces every node, so a graph that does not fit its tensors fails now
         return qmodel
 

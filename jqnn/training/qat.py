@@ -62,6 +62,11 @@ def prepare_qat(
         seed: Starts the random numbers for dropout, unless the model holds its own.
     """
     given, seed = as_recipe(recipe), checks.integer("seed", seed)
+    if given.repair == "all":
+        raise ValueError(
+            f"recipe={recipe!r} chooses each layer's types by measuring, which training cannot do. "
+            "Give a recipe such as 'w8a8'"
+        )
     content = given.to_dict()
     recipe = Recipe.from_dict(content | {"rules": [*content["rules"], {"match": "*", **_UNUSED}]})
     found = modes(model, variables, flags)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.data.text import Tokenizer
-from jqnn.zoo.decoder import DEFAULT_RECIPE, checked_tokens, normalized, table_rows
+from jqnn.zoo.decoder import checked_tokens, normalized, table_rows
 from jqnn.zoo.encoder import Block
 
 
@@ -19,8 +19,6 @@ class BERT(nnx.Module):
         context: The longest sequence that it takes.
         segments: The number of token types.
     """
-
-    default_recipe = DEFAULT_RECIPE
 
     def __init__(
         self,

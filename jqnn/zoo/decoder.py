@@ -18,7 +18,6 @@ from jqnn.ops.cache import KVCache
 
 Cache = tuple[KVCache, ...]
 Linear = Callable[..., nnx.Linear]
-DEFAULT_RECIPE = "w8a8-dynamic"
 # Under the names that configs give them.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(nnx.gelu, approximate=False),
@@ -40,7 +39,6 @@ class LanguageModel(nnx.Module):
         tokenizer: Turns text into its tokens, if it came with one.
     """
 
-    default_recipe = DEFAULT_RECIPE
     context: int
     tokenizer: Tokenizer | None
     cache_shape: tuple[int, int, int]  # layers, key heads and head size

@@ -17,16 +17,16 @@ from jqnn.model.entries import EntryPoints
 from jqnn.ops.cache import KVCache
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
-from jqnn.zoo.decoder import DEFAULT_RECIPE, LanguageModel, int32_tokens, require_known
+from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
 
 SCORE, STEP = "score", "step"
-_PROMPT = 8  # tokens that show `step` its shapes; `score` sees all the data
+_PROMPTS, _PROMPT = 16, 64  # what `step` calibrates on, in tokens; `score` sees all the data
 
 
 def quantize(
     model: LanguageModel,
     windows: Iterable[Any],
-    recipe: Recipe | PathLike = DEFAULT_RECIPE,
+    recipe: Recipe | PathLike = "auto",
     *,
     cache_dtype: DTypeLike | None = None,
 ) -> EntryPoints:
@@ -47,8 +47,10 @@ def quantize(
     batches = [model.checked(_batch(index, window)) for index, window in enumerate(windows)]
     if not batches:
         raise ValueError("windows holds no sequence of tokens")
-    prompt = batches[0][:, :_PROMPT]
-    cache = model.cache(1, prompt.shape[1], cache_dtype)
+    length = min(_PROMPT, batches[0].shape[1])
+    cuts = (x[:, at : at + length] for at in range(0, _PROMPTS * length, length) for x in batches)
+    prompt = np.concatenate([cut for cut in cuts if cut.shape[1] == length][:_PROMPTS])
+    cache = model.cache(len(prompt), length, cache_dtype)
     scales = None if cache[0].key_scales is None else "batch, _, capacity"
     held = KVCache(*["batch, _, capacity, _"] * 2, scales, scales, "batch")  # type: ignore[call-arg,arg-type]
     fits = f"length <= {model.context}"

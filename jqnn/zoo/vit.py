@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.zoo.decoder import DEFAULT_RECIPE, normalized
+from jqnn.zoo.decoder import normalized
 from jqnn.zoo.encoder import Block
 
 
@@ -20,8 +20,6 @@ class ViT(nnx.Module):
         size, patch: A side, or a height and a width.
         num_classes: With 0, the result is the last hidden states, `(batch, 1 + patches, width)`.
     """
-
-    default_recipe = DEFAULT_RECIPE
 
     def __init__(
         self,

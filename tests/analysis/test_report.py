@@ -14,8 +14,8 @@ import pytest
 from flax import nnx
 
 import jqnn
-from jqnn.calibration import fidelity, report_meter
 from jqnn.analysis.report import LayerReport
+from jqnn.calibration import fidelity, report_meter
 from tests import models
 from tests.models import normal, weight
 

@@ -140,7 +140,8 @@ class Outputs:
         found = {
             value: node
             for node in nodes
-            if node.op not in control.OPS and any(is_real(v) and v in computed for v in node.operands)
+            if node.op not in control.OPS
+            and any(is_real(v) and v in computed for v in node.operands)
             for value in [v for v in node.outputs if v in steering][:1]
         }
         # What a decision hands on, as the scores of a beam search are, was judged before it.

@@ -15,7 +15,6 @@ from jqnn.ptq.plan import Plan
 from jqnn.ptq.repair.costs import Costs
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import changed, undotted, with_layers, written
-from jqnn.spec.specs import LayerSpec
 
 AIM_DB = 33.0
 _NEGLIGIBLE = 10 ** (-AIM_DB / 10) / 8  # for all the layers that are not looked into, together
@@ -97,7 +96,9 @@ class Remedies:
         prices = []
         for index, unit in enumerate(self._units):
             weight = (unit.share + 1 / len(costs)) / 2
-            own = (r.price if index in allowed or not _is_large(r) else np.inf for r in unit.remedies)
+            own = (
+                r.price if index in allowed or not _is_large(r) else np.inf for r in unit.remedies
+            )
             prices.append(weight * np.array(list(own)))
 
         def merit(choice: Choice) -> float:

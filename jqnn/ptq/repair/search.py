@@ -1,14 +1,15 @@
 """Build, measure, repair, and measure again, until the model is accurate or nothing more helps."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import msgspec
+import numpy as np
 
 from jqnn._text import counted
 from jqnn._util import warn
+from jqnn.frontend.batches import example_count
 from jqnn.model.check import Check, Repair
-from jqnn.model.qmodel import QModel
+from jqnn.model.qmodel import QModel, with_check
 from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.distributed import Peers
@@ -17,7 +18,7 @@ from jqnn.ptq.repair.costs import Costs
 from jqnn.ptq.repair.outputs import Score
 from jqnn.ptq.repair.remedies import Choice, Remedies
 from jqnn.ptq.repair.sensitivity import Study, study
-from jqnn.ptq.repair.trials import Trial, Trials
+from jqnn.ptq.repair.trials import Built, Trial, Trials
 from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
 from jqnn.spec.rules import changed, dotted, with_default
 from jqnn.spec.specs import LayerSpec
@@ -29,6 +30,7 @@ _WORTH_DB = 8
 _THRIFT, _ROUNDS = 1.5, 4
 _FAIR_DB, _FEW_LAYERS = 25, 24  # past both, a model is not built again
 _MISSED_DB = 4  # by which an estimate is off, if it has overlooked something
+_FINITE_DB = 200  # JSON has no infinity
 _BETTER_DB = 1  # a dearer model has to be this much better
 
 
@@ -38,7 +40,7 @@ def checked(
     """The model of each entry point, with the repairs that their one recipe allows."""
     search = _Search(calibrations, say)
     recipe = calibrations[0].plan.recipe
-    if search.best.score.sqnr_db < (_GOOD_DB if recipe.repair == "all" else search.poor_db):
+    if search.wants(recipe.repair):
         search.repair(recipe.repair)
     # Machines may round their floats differently, and so decide otherwise.
     chosen = Recipe.from_dict(peers.share(search.recipe.to_dict())[0])
@@ -56,8 +58,9 @@ class _Search:
         self._worst: list[str] = []
         self.repairs: tuple[Repair, ...] = ()
         say("building and measuring the model")
-        self.best = self._first = self._trials(calibrations)
-        specs = [use.spec for each in calibrations for use in each.plan.uses.values()]
+        self.best = self._trials(calibrations)
+        self._uses = [use for each in calibrations for use in each.plan.uses.values()]
+        specs = [use.spec for use in self._uses]
         rounded = [s.weights for s in specs]
         rounded += [s.activations for s in specs if s.activations.mode != "float"]
         is_narrow = any(spec.bits < 8 or not spec.format.is_integer for spec in rounded)
@@ -66,6 +69,15 @@ class _Search:
     @property
     def recipe(self) -> Recipe:
         return self.best.entries[0].calibration.plan.recipe
+
+    def wants(self, extent: str) -> bool:
+        """Whether it is worth looking into, with the recipe's leave to repair so much."""
+        score = self.best.score
+        if extent == "all":
+            return score.sqnr_db < _GOOD_DB
+        is_ranged = any(use.spec.has_static_input for use in self._uses) and extent == "ranges"
+        is_doubtful = self.poor_db == _POOR_DB and score.sqnr_db < _FAIR_DB and not _serves(score)
+        return score.sqnr_db < self.poor_db or (is_ranged and is_doubtful)
 
     def repair(self, extent: str) -> None:
         self._say(f"{self.best.score.sqnr_db:.1f} dB from float: finding what costs the most")
@@ -152,12 +164,19 @@ class _Search:
     def finished(self) -> list[QModel]:
         plans = [each.calibration.plan for each in self.best.entries]
         recipe = msgspec.structs.replace(effects.pruned(*plans), repair="none")
-        for each, plan in zip(self.best.entries, plans, strict=True):
+
+        def finished(each: Built, plan: Plan) -> QModel:
             own = (r for r in self.repairs if r.layer in plan.sites or r.layer in plan.tables)
-            check: Check = each.check()
-            repairs = (*_widened(plan), *check.repairs, *own)
-            each.qmodel._check = dataclasses.replace(check, recipe=recipe, repairs=repairs)
-        return [each.qmodel for each in self.best.entries]
+            repairs, samples = (*_widened(plan), *each.narrowed, *own), each.calibration.samples
+            if each.sqnr_db is None:
+                return with_check(each.qmodel, Check(recipe, repairs=repairs))
+            figure = float(np.clip(each.sqnr_db, -_FINITE_DB, _FINITE_DB))
+            examples = sum(map(example_count, samples.checking))
+            return with_check(
+                each.qmodel, Check(recipe, figure, examples, samples.is_held_out, repairs)
+            )
+
+        return list(map(finished, self.best.entries, plans))
 
 
 def _serves(score: Score) -> bool:
@@ -170,7 +189,9 @@ def _narrows(calibration: Calibration) -> bool:
         return False
     tensors = (v for v in plan.placement.observed if v in usual)
     ends = [(usual[v], calibration.extremes(v)) for v in tensors]
-    ends += [(usual[n], usual[n].seen) for n, u in plan.uses.items() if u.spec.is_robust and n in usual]
+    ends += [
+        (usual[n], usual[n].seen) for n, u in plan.uses.items() if u.spec.is_robust and n in usual
+    ]
     has_unseen = calibration.samples.has_outliers and len(plan.layers) < len(plan.sites)
     return has_unseen or any(own.narrowed(seen) != seen for own, seen in ends)
 
@@ -181,4 +202,6 @@ def _widened(plan: Plan) -> list[Repair]:
         return []
     names = (n for n, site in plan.sites.items() if site.weight is not None)
     fixed = (n for n in names if plan.spec(n).weights.bits >= 8 and plan.roles.is_fixed(n))
-    return [Repair(name, "8-bit weights", "it is a fixed matrix, and no parameter") for name in fixed]
+    return [
+        Repair(name, "8-bit weights", "it is a fixed matrix, and no parameter") for name in fixed
+    ]

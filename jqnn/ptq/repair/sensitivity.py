@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqnn.calibration import fidelity, patches
-from jqnn.calibration.observers import Range
 from jqnn.core import checks
 from jqnn.frontend.batches import example_count
 from jqnn.graph.builder import on_device
@@ -72,12 +71,13 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
                 found.energy[key] += share * float(np.square(g).sum())
                 usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
                 found.usual[key] = usual.merge(found.usual.get(key, usual))
-    for name, own in parts.items():
-        x, g, columns, low, high = zip(*own, strict=True)
-        found.rows[name] = Rows(
-            np.concatenate(x), np.concatenate(g), columns[0], np.min(low, 0), np.max(high, 0)
-        )
+    found.rows.update({name: _joined(each) for name, each in parts.items()})
     return found
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    x, g, columns, low, high = zip(*parts, strict=True)
+    return Rows(np.concatenate(x), np.concatenate(g), columns[0], np.min(low, 0), np.max(high, 0))
 
 
 class _Taps:
@@ -167,7 +167,9 @@ def _signs(tensors: Tensors, random: np.random.Generator) -> Tensors:
             continue
         meter, step = fidelity.Meter(), -(-y.size // 2**22)
         metered(meter, some := y[..., ::step, :], some)
-        each, shared = (np.sqrt(x * some.size / y.size / len(tensors) ** 0.5) for x in meter.costs())
+        each, shared = (
+            np.sqrt(x * some.size / y.size / len(tensors) ** 0.5) for x in meter.costs()
+        )
         signs = _random_signs(random, y.shape)
         means = signs.mean(-1, keepdims=True)
         signs = (signs - means) * each.astype(np.float32) + means * shared.astype(np.float32)
@@ -203,4 +205,4 @@ def _rows(
     stands_for = g.shape[1] / len(columns) / (count * chances[chosen, None])
     sample = patches.with_extremes(x, picked, geometry)
     own = g[np.ix_(chosen, columns)] * np.sqrt(stands_for)
-    return Rows(sample, own.astype(np.float32), columns, *Range(flat.min(0), flat.max(0)))
+    return Rows(sample, own.astype(np.float32), columns, flat.min(0), flat.max(0))

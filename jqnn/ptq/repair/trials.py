@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jqnn.frontend.batches import example_count
-from jqnn.model.check import Check, Repair
+from jqnn.model.check import Repair
 from jqnn.model.qmodel import QModel
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.calibrate import Calibration
@@ -27,11 +26,6 @@ class Built(NamedTuple):
     score: Score | None
     sqnr_db: float | None  # as it is reported
     narrowed: tuple[Repair, ...]
-
-    def check(self) -> Check:
-        plan, _, _, samples, _ = self.calibration
-        examples = 0 if self.score is None else sum(map(example_count, samples.checking))
-        return Check(plan.recipe, self.sqnr_db, examples, samples.is_held_out, self.narrowed)
 
 
 class Trial(NamedTuple):
@@ -54,8 +48,8 @@ class Trials:
         fits = Fits()
         fitters = [Fitter(each, fits) for each in calibrations]
         qparams = [functools.cache(each.qparams) for each in calibrations]
-        for fitter, own in zip(fitters, qparams, strict=True):
-            fitter.fit_layers(own)
+        for fitter, ranges in zip(fitters, qparams, strict=True):
+            fitter.fit_layers(ranges)
         entries = []
         # Tables come last, since another entry point's head may be one.
         for own, fitter, ranges, judge in zip(
@@ -83,12 +77,16 @@ class _Judge:
     def __call__(
         self, calibration: Calibration, qmodel: QModel, fitted: Mapping[str, Parameters]
     ) -> tuple[Score | None, float | None]:
-        """The model's ranges cover all the data. Without the samples' part in them it is tried too."""
+        """Its ranges cover all the data, so it is also tried with those of the other examples."""
         plan, statistics, _, samples, _ = calibration
         if (own := self._score(qmodel)) is None:
             return None, None
         is_hopeless = own.sqnr_db < _HOPELESS_DB
-        if is_hopeless or samples.others is None or np.array_equal(samples.others, statistics.ranges):
+        if (
+            is_hopeless
+            or samples.others is None
+            or np.array_equal(samples.others, statistics.ranges)
+        ):
             return own, own.sqnr_db
         others = calibration._replace(statistics=statistics._replace(ranges=samples.others))
         unseen = self._score(plan.lowered(functools.cache(others.qparams), fitted)) or own
@@ -115,7 +113,9 @@ def _narrowed(calibration: Calibration, layers: Sequence[str]) -> Iterator[Repai
             yield Repair(name, "an output range without masks", reason)
     for name, node in plan.layers.items():
         value, spec = plan.placement.input_of(node)
-        plain, own = (calibration.range(value, each) for each in (spec.replace(observer="minmax"), spec))
+        plain, own = (
+            calibration.range(value, each) for each in (spec.replace(observer="minmax"), spec)
+        )
         if spec.observer == "robust" and width(own) < width(plain):
             named.add(name)
             times = f"{width(plain) / width(own):.3g} times as wide"
