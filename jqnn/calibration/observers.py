@@ -28,8 +28,8 @@ _OCTAVES = 18  # smaller values round to 0 with every share
 class Range(NamedTuple):
     """The values that quantization should cover."""
 
-    low: Array
-    high: Array
+    low: Any
+    high: Any
 
     def qparams(
         self, dtype: Any = jnp.int8, *, symmetric: bool = False, bits: Any = None
@@ -168,7 +168,7 @@ def observer_of(spec: Spec) -> Any:
         return MSE(spec.bits, spec.symmetric)
     if spec.observer == "percentile":
         return Percentile(spec.percentile)
-    return MinMax() if spec.observer == "minmax" else MovingAverage(spec.momentum)
+    return MovingAverage(spec.momentum) if spec.observer == "moving_average" else MinMax()
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """A layer's input as the rows that its weight multiplies: tokens, or a convolution's windows."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,9 +16,15 @@ from jqnn.ops.products.convolution import Geometry
 
 
 def pick(
-    shape: tuple[int, ...], window: tuple[int, ...], geometry: Any, most: int, random: Any
+    shape: tuple[int, ...],
+    window: tuple[int, ...],
+    geometry: Any,
+    choose: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """For some of the layer's positions, the rows of its padded input that each tap reads."""
+    """The rows of a layer's padded input that each tap reads, at some of its positions.
+
+    `choose(count)` gives those, among so many.
+    """
     if geometry is None:
         outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
     else:
@@ -27,8 +34,7 @@ def pick(
         spans = np.array([math.prod(space[axis:]) for axis in range(len(space) + 1)])
         steps = spans * (1, *geometry.strides)
         taps = spans[1:] * geometry.dilation @ np.indices(window).reshape(len(window), -1)
-    count = math.prod(outputs)
-    chosen = np.sort(random.choice(count, min(count, most), replace=False))
+    chosen = choose(count := math.prod(outputs))
     starts: Any = np.dot(steps, np.unravel_index(chosen, outputs)) if count else chosen
     return (starts[:, None] + taps).astype(np.int32)
 
@@ -38,18 +44,19 @@ def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:
     return _padded(as_float(x), geometry).reshape(-1, x.shape[-1])[picked]
 
 
-@jax.jit(static_argnums=2)
-def with_extremes(x: Array, picked: Array, geometry: Geometry | None) -> Array:
-    """`gathered`, with a window's example in two more taps: each channel's least and most.
+def with_extremes(x: Any, picked: np.ndarray, geometry: Geometry | None) -> np.ndarray:
+    """`gathered` on the host, with a window's example in two more taps: its channels' extremes.
 
     A convolution's input has one range for each example. Such a row spans that range.
     """
-    rows = gathered(x, picked, geometry)
+    x = np.asarray(x, np.float32)
     if geometry is None:
-        return rows
-    flat = _padded(as_float(x), geometry).reshape(len(x), -1, x.shape[-1])
-    extremes = jnp.stack([flat.min(1), flat.max(1)], 1)
-    return jnp.concatenate([rows, extremes[picked[:, 0] // flat.shape[1]]], 1)
+        return x.reshape(-1, x.shape[-1])[picked]
+    if any(map(any, geometry.padding)) or set(geometry.input_dilation) != {1}:
+        x = np.asarray(_padded(x, geometry))
+    flat = x.reshape(len(x), -1, x.shape[-1])
+    extremes = np.stack([flat.min(1), flat.max(1)], 1)[picked[:, 0] // flat.shape[1]]
+    return np.concatenate([flat.reshape(-1, x.shape[-1])[picked], extremes], 1)
 
 
 def by_group(rows: Any, groups: int) -> Any:
@@ -67,6 +74,7 @@ def magnitudes(rows: Array) -> Array:
     return peak[:, 0] * jnp.sqrt(jnp.square(flat / jnp.where(peak > 0, peak, 1)).mean(1))
 
 
+@jax.jit(static_argnums=1)
 def _padded(x: Array, geometry: Geometry | None) -> Array:
     if geometry is None:
         return x

@@ -1,0 +1,152 @@
+"""Estimates of the noise that a layer adds to the outputs, under any settings.
+
+They run in NumPy on the rows of a `Study`, so that trying a remedy compiles nothing. Any format
+counts as even steps of its width. The model that they lead to is then measured.
+"""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jqnn.calibration import patches
+from jqnn.calibration.observers import Range
+from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling, by_channel
+from jqnn.graph.ir import Node
+from jqnn.graph.passes.rules import group_count
+from jqnn.lowering.placement import why_floats_pass
+from jqnn.ptq.calibrate import Calibration
+from jqnn.ptq.ranges import width
+from jqnn.ptq.repair.sensitivity import Study
+from jqnn.spec.specs import LayerSpec, Spec
+
+_LEFT_BY_GPTQ = 0.6  # of the noise that rounding to nearest adds
+_FLOAT_BITS = 7  # a float of one byte, which spends some on its exponent
+
+
+class Costs:
+    """Each is a share of the signal's power."""
+
+    def __init__(self, calibration: Calibration, study: Study) -> None:
+        self._calibration, self._plan, self._study = calibration, calibration.plan, study
+        self._between = self._between_layers()
+        self._layer: dict[str, _Layer] = {}
+
+    def of(self, name: str, spec: LayerSpec) -> tuple[float, float]:
+        """What rounding the activations costs, and the weights, at one step of a layer."""
+        if spec.skip:
+            return 0, 0
+        if name not in self._plan.uses:  # a table
+            return 0, self._study.energy.get(name, 0) * _steps(spec.weights) ** -2 / 3
+        if name not in self._study.rows:
+            return 0, 0
+        if name not in self._layer:  # one at a time, since each holds some copies of its rows
+            self._layer = {name: _Layer(self._calibration, self._study, name)}
+        site, layer = self._plan.uses[name].site, self._layer[name]
+        passes_codes = name in self._plan.layers and not why_floats_pass(site, spec, None, False)
+        between = self._between[name] * passes_codes
+        return between + layer.of_input(spec, passes_codes), layer.of_weight(spec)
+
+    def _between_layers(self) -> dict[str, float]:
+        """What the codes cost that other ops read, by the layer that would end that with floats."""
+        graph, placement = self._plan.graph, self._plan.placement
+        found = collections.defaultdict[str, float](float)
+
+        def before(node: Node) -> Iterable[Node | None]:
+            return (graph.producers.get(v) for v in node.operands if v in placement.integer)
+
+        def after(node: Node) -> Iterable[Node | None]:
+            return (n for v in node.outputs if v in placement.integer for n in graph.readers[v])
+
+        def is_reading(node: Node, value: int) -> bool:
+            is_coded = not placement.integer.isdisjoint((value, *node.outputs))
+            return is_coded and not node.layer and placement.origins.keys().isdisjoint(node.outputs)
+
+        for value, spec in placement.observed.items():
+            readers = [node for node in graph.readers[value] if node and is_reading(node, value)]
+            if owner := _nearest_layer(readers, before) or _nearest_layer(readers, after):
+                step = width(self._calibration.range(value, spec)) / _steps(spec)
+                found[owner] += self._study.energy.get(value, 0) * step**2 / 12
+        return found
+
+
+class _Layer:
+    """One step of a layer, at the rows and columns of a study."""
+
+    def __init__(self, calibration: Calibration, study: Study, name: str) -> None:
+        site, at, *_ = calibration.plan.uses[name]
+        self._calibration, self._node, self._groups = calibration, site.node, group_count(site.node)
+        self._rows, self._seen = study.rows[name], study.usual[name].seen
+        kernel = site.weight[at][0] if site.node.op == "experts" else site.weight[at]
+        self._weight = kernel.reshape(-1, kernel.shape[-1]).T[self._rows.columns].astype(np.float32)
+        self._is_table, self._known = name in calibration.plan.tables, dict[Any, Any]()
+
+    def of_input(self, spec: LayerSpec, passes_codes: bool) -> float:
+        own, key = spec.activations, (spec.rescale, spec.activations, passes_codes)
+        if own.mode != "float" and key not in self._known:
+            rescaling, x, weight = self._rescaled(spec)
+            ends = np.stack([self._rows.low, self._rows.high])[None]
+            if passes_codes:
+                value, _ = self._calibration.plan.placement.input_of(self._node)
+                low, high = self._calibration.range(value, own)
+            elif spec.has_static_input:
+                is_plain = spec.rescale == "none" and not spec.is_robust
+                ends = np.array(self._seen) if is_plain else rescaling.inputs(ends)
+                low, high = ends.min() * own.clip, ends.max() * own.clip
+            else:
+                low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
+            self._known[key] = self._noise(_rounded(x, low, high, own) - x, weight)
+        return self._known.get(key, 0)
+
+    def of_weight(self, spec: LayerSpec) -> float:
+        own = spec.weights.replace(rounding="nearest")
+        if (key := (spec.rescale, own, spec.correct_bias, "weight")) not in self._known:
+            _, x, weight = self._rescaled(spec)
+            x = x - np.median(x[::4], 0) if spec.correct_bias else x
+            self._known[key] = self._noise(x, _rounded_weight(weight, own) - weight)
+        return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
+
+    def _noise(self, x: np.ndarray, weight: np.ndarray) -> float:
+        groups, depth = self._groups, weight.shape[1]
+        g = self._rows.g.reshape(len(x), groups, -1).swapaxes(0, 1)
+        met = patches.by_group(x[:, : depth * groups // x.shape[-1]], groups)
+        each = (met * (g @ weight.reshape(groups, -1, depth))).sum((0, 2), np.float64)
+        return float(each @ each)
+
+    def _rescaled(self, spec: LayerSpec) -> tuple[Rescaling, np.ndarray, np.ndarray]:
+        if spec.rescale not in self._known:
+            rows, weight, form = self._rows, self._weight, spec.activations.input_format("onnx")
+            use = Use(self._groups, spec, form, self._is_table, self._node.op != "conv")
+            found = Rescaling()
+            if spec.rescale == "channel":
+                found = by_channel(weight, rows.low, rows.high, use)
+            elif spec.rescale != "none":
+                found = best_rescaling(weight, rows.x, use)
+            self._known[spec.rescale] = found, found.inputs(rows.x), found.rows(weight, use.groups)
+        return self._known[spec.rescale]
+
+
+def _nearest_layer(nodes: list[Node], neighbours: Any) -> str:
+    while nodes and not any(node.layer for node in nodes):
+        nodes = list({id(n): n for node in nodes for n in neighbours(node) if n}.values())
+    return next((node.layer for node in nodes if node.layer), "")
+
+
+def _steps(spec: Spec) -> float:
+    return 2.0 ** (spec.bits if spec.format.is_integer else min(spec.bits, _FLOAT_BITS)) - 1
+
+
+def _rounded(x: np.ndarray, low: Any, high: Any, spec: Spec) -> np.ndarray:
+    low, high = Range(np.minimum(low, 0), np.maximum(high, 0))
+    if spec.symmetric:
+        low, high = -(reach := np.maximum(-low, high)), reach
+    step = np.maximum((high - low) / np.float32(_steps(spec) - spec.symmetric), np.float32(1e-37))
+    return np.round(np.clip(x, low, high) / step) * step
+
+
+def _rounded_weight(rows: np.ndarray, spec: Spec) -> np.ndarray:
+    size, axis = spec.block or rows.shape[1], None if spec.axis is None else 1
+    blocks = np.split(rows, range(size, rows.shape[1], size), 1)
+    ends = ((x.min(axis, keepdims=True), x.max(axis, keepdims=True)) for x in blocks)
+    return np.hstack([_rounded(x, *own, spec) for x, own in zip(blocks, ends, strict=True)])
