@@ -74,7 +74,8 @@ def _batch_axes(model: Callable[..., Any], args: Arrays, size: int) -> Axes:
     """For each output, the one axis that grows with the batch."""
 
     def shapes(size: int) -> list[tuple[int, ...]]:
-        specs = (jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in args)
+        narrowed = jax.dtypes.canonicalize_dtype  # a tokenizer gives int64
+        specs = (jax.ShapeDtypeStruct((size, *x.shape[1:]), narrowed(x.dtype)) for x in args)
         return [y.shape for y in jax.tree.leaves(jax.eval_shape(model, *specs))]
 
     own = shapes(size)

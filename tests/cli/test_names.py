@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -136,3 +137,14 @@ def test_a_model_saved_from_python_knows_its_parameters(command, batch):
     np.savez("unnamed.npz", USER, ITEM)
     for data in ("swapped.npz", "unnamed.npz"):
         np.testing.assert_array_equal(outputs(command, f"m.jqnn --data {data}"), qmodel(USER, ITEM))
+
+
+@pytest.mark.thorough
+def test_tokens_of_64_bits_run_without_a_warning(command):
+    tokens, table = np.arange(12, dtype=np.int64).reshape(3, 4), jnp.asarray(USER)
+    jqnn.save(
+        jqnn.quantize_model(lambda ids: mlp(table[ids].sum(1)), [{"ids": tokens}], "w8"), "m.jqnn"
+    )
+    np.savez("tokens.npz", ids=tokens[:, :3])
+    status, _, err = command("run m.jqnn --data tokens.npz --out y.npy")
+    assert (status, "warning" in err) == (0, False), err

@@ -162,3 +162,38 @@ def test_a_length_that_onnx_cannot_leave_open_is_fixed_in_the_file(tmp_path):
     varied = jqnn.quantize_model(rnn, [tokens(4, 3), tokens(4, 4)], "w8")
     with pytest.raises(ValueError, match="to_onnx cannot write"):
         jqnn.interop.to_onnx(varied, tmp_path / "m.onnx")
+
+
+@thorough
+@pytest.mark.parametrize("diagonal", [0, 1])
+@pytest.mark.parametrize(
+    "corner",
+    [
+        lambda mask, t: mask[:, :t, :t],
+        lambda mask, t: lax.slice(mask, (0, 0, 0), (1, t, t)),
+        lambda mask, t: lax.dynamic_slice(mask, (0, 0, 0), (1, t, t)),
+        lambda mask, t: lax.dynamic_slice(mask, (0, 1, 0), (1, t, t)),
+    ],
+    ids=["index", "slice", "window", "lower window"],
+)
+def test_a_causal_mask_for_all_positions_is_not_kept(corner, diagonal, request):
+    def model(ids):
+        mask = corner(jnp.tri(256, k=diagonal, dtype=bool)[None], ids.shape[1])
+        return (jnp.where(mask[..., None], WORDS[ids][:, None], 0).sum(2)) @ W
+
+    qmodel = jqnn.quantize_model(model, [tokens(4, 8)], "w8")
+    assert_like(model, qmodel, tokens(2, 5))
+    assert (qmodel.nbytes < 256**2) == (diagonal == 0 and "lower" not in request.node.name)
+
+
+@thorough
+def test_a_table_that_each_layer_makes_anew_is_kept_once():
+    def model(w, ids):
+        x = WORDS[ids]
+        for _ in range(3):
+            x = (x @ w) * jnp.asarray(np.cos(normal(0, 128, 16)))[None, : ids.shape[1]]
+        return x
+
+    qmodel = jqnn.quantize_model(model, [tokens(4, 8)], "w8", variables=W)
+    assert_like(lambda ids: model(W, ids), qmodel, tokens(2, 5))
+    assert 128 * 16 * 4 < qmodel.nbytes < 2 * 128 * 16 * 4

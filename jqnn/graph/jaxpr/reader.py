@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jqnn._util import warn
+from jqnn._util import digest, warn
 from jqnn.core import checks
 from jqnn.core.primitives import whole_p
 from jqnn.core.qparams import QParams
@@ -58,8 +58,24 @@ def read(
     """
     reader = _Reader(values, {})
     reader.keeps_gradients = keeps_gradients
+    if weights:  # or else the constants are the weights, and belong to their own layers
+        closed = _with_shared_tables(closed)
     inputs = [reader.new(var) for var in closed.jaxpr.invars[len(weights) :]]
     return reader.builder.finish(inputs, reader.inline(closed, [*weights, *inputs], ""))
+
+
+def _with_shared_tables(closed: Any) -> Any:
+    """Equal constants become one, since each layer may make its own rotary table."""
+    known: dict[Any, Any] = {}
+    consts = [
+        known.setdefault(digest(np.asarray(x)), x) if _is_table(x) else x for x in closed.consts
+    ]
+    return core.ClosedJaxpr(closed.jaxpr, consts)
+
+
+def _is_table(x: Any) -> bool:
+    is_array = isinstance(x, np.ndarray | jax.Array) and not checks.is_traced(x)
+    return is_array and x.ndim > 1 and checks.is_float(x)
 
 
 def read_in_place(closed: Any, values: Values) -> tuple[Graph, list[Any], Callable[..., Any]]:

@@ -8,6 +8,7 @@ from jqnn.graph.passes.constants import fold_constants, inline_kept, postpone_br
 from jqnn.graph.passes.joining import join_codes
 from jqnn.graph.passes.layers import fold_affine, name_layers
 from jqnn.graph.passes.layout import cancel_transposes
+from jqnn.graph.passes.masks import compute_causal_masks
 from jqnn.graph.passes.means import find_means
 from jqnn.graph.passes.products import find_layers
 from jqnn.graph.passes.regions import attach_biases, find_softmaxes
@@ -19,6 +20,7 @@ def simplify(graph: Graph, values: Values) -> Graph:
         inline_kept,
         postpone_broadcasts,
         fold_constants,
+        compute_causal_masks,
         find_layers,
         cancel_transposes,
         name_layers,
