@@ -178,6 +178,8 @@ def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Colum
         spread = x - xp.where(kept, x, 0).sum(-1, keepdims=True) / xp.maximum(each, 1)
         return xp.where(kept, spread * xp.sqrt(each / xp.maximum(each - 1, 1)), x)
 
+    # Here a column is one row of one example, whose mean the last axis' view has judged.
+    errors = list(map(centred, errors)) if axis == 1 and x.shape[:-2] == (1,) else errors
     views = [(moments(x), xp.stack([xp.square(e).sum(over) for e in errors]))] * 2
     # What the few channels of a picture share is its brightness, which is no offset.
     if axis == x.ndim - 1 and width > (4 if x.ndim > 3 else 1):

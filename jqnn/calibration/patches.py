@@ -29,7 +29,7 @@ def pick(
         outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
     else:
         like = jax.ShapeDtypeStruct(shape, np.float32)
-        batch, *space, _ = jax.eval_shape(lambda x: _padded(x, geometry), like).shape
+        batch, *space, _ = jax.eval_shape(lambda x: padded(x, geometry), like).shape
         outputs = [batch, *map(window_count, space, window, geometry.strides, geometry.dilation)]
         spans = np.array([math.prod(space[axis:]) for axis in range(len(space) + 1)])
         steps = spans * (1, *geometry.strides)
@@ -41,7 +41,7 @@ def pick(
 
 def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:
     """The rows at the `picked` positions, as `(positions, taps, channels)`."""
-    return _padded(as_float(x), geometry).reshape(-1, x.shape[-1])[picked]
+    return padded(as_float(x), geometry).reshape(-1, x.shape[-1])[picked]
 
 
 def with_extremes(x: Any, picked: np.ndarray, geometry: Geometry | None) -> np.ndarray:
@@ -53,7 +53,7 @@ def with_extremes(x: Any, picked: np.ndarray, geometry: Geometry | None) -> np.n
     if geometry is None:
         return x.reshape(-1, x.shape[-1])[picked]
     if any(map(any, geometry.padding)) or set(geometry.input_dilation) != {1}:
-        x = np.asarray(_padded(x, geometry))
+        x = np.asarray(padded(x, geometry))
     flat = x.reshape(len(x), -1, x.shape[-1])
     extremes = np.stack([flat.min(1), flat.max(1)], 1)[picked[:, 0] // flat.shape[1]]
     return np.concatenate([flat.reshape(-1, x.shape[-1])[picked], extremes], 1)
@@ -75,7 +75,7 @@ def magnitudes(rows: Array) -> Array:
 
 
 @jax.jit(static_argnums=1)
-def _padded(x: Array, geometry: Geometry | None) -> Array:
+def padded(x: Array, geometry: Geometry | None) -> Array:
     if geometry is None:
         return x
     return spaced(x, jnp.float32(0), geometry.padding, geometry.input_dilation)

@@ -185,9 +185,11 @@ def _batches(
     kinds: dict[Any, list[_Example]] = {}
     for each in examples:
         kinds.setdefault(each.kind, []).append(each)
+    # Loops are stepped through in Python, which takes as long for few examples as for many.
+    at_once = _AT_ONCE * (MOST_STEPS if any(n.op == "while" for n in traced.graph.nodes) else 1)
     for alike in kinds.values():
         least = 1 + any("!=" in bound.text for bound in traced.signature.constraints)
-        size = min(max(int(_AT_ONCE // max(alike[0].cost[1], 1)), least), most, len(alike))
+        size = min(max(int(at_once // max(alike[0].cost[1], 1)), least), most, len(alike))
         rest = len(alike) % size
         for at in range(0, len(alike) - rest * (rest <= spare * len(alike)), size):
             own = alike[at : at + size]

@@ -33,6 +33,11 @@ class Costs:
         self._between = self._between_layers()
         self._layer: dict[str, _Layer] = {}
 
+    def total(self) -> float:
+        """Of all the layers as they are."""
+        with np.errstate(all="ignore"):
+            return sum(sum(self.of(name, use.spec)) for name, use in self._plan.uses.items())
+
     def of(self, name: str, spec: LayerSpec) -> tuple[float, float]:
         """What rounding the activations costs, and the weights, at one step of a layer."""
         if spec.skip:
@@ -80,7 +85,7 @@ class _Layer:
         self._rows, self._seen = study.rows[name], study.usual[name].seen
         kernel = site.weight[at][0] if site.node.op == "experts" else site.weight[at]
         self._weight = kernel.reshape(-1, kernel.shape[-1]).T[self._rows.columns].astype(np.float32)
-        self._is_table, self._known = name in calibration.plan.tables, dict[Any, Any]()
+        self._is_table, self._known = name in calibration.plan.all_sites.tables, dict[Any, Any]()
 
     def of_input(self, spec: LayerSpec, passes_codes: bool) -> float:
         own, key = spec.activations, (spec.rescale, spec.activations, passes_codes)
@@ -102,9 +107,12 @@ class _Layer:
     def of_weight(self, spec: LayerSpec) -> float:
         own = spec.weights.replace(rounding="nearest")
         if (key := (spec.rescale, own, spec.correct_bias, "weight")) not in self._known:
-            _, x, weight = self._rescaled(spec)
-            x = x - np.median(x[::4], 0) if spec.correct_bias else x
-            self._known[key] = self._noise(x, _rounded_weight(weight, own) - weight)
+            (shift, gain), _, weight = self._rescaled(spec)
+            rows, centre = self._rows, np.zeros((1, 1)) if shift is None else shift[None]
+            centre = rows.total / rows.count if spec.correct_bias else centre
+            g = rows.weight - rows.bias[:, None] * np.repeat(centre, len(weight) // len(centre), 0)
+            g = Rescaling(gain=None if gain is None else 1 / gain).rows(g, self._groups)
+            self._known[key] = float(np.square(g * (_rounded_weight(weight, own) - weight)).sum())
         return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
 
     def _noise(self, x: np.ndarray, weight: np.ndarray) -> float:

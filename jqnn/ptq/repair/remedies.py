@@ -16,7 +16,7 @@ from jqnn.ptq.repair.costs import Costs
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import changed, undotted, with_layers, written
 
-AIM_DB = 33.0
+GOOD_DB, AIM_DB = 30, 33  # the aim leaves room for the error of the estimates
 _NEGLIGIBLE = 10 ** (-AIM_DB / 10) / 8  # for all the layers that are not looked into, together
 # Wide or float weights may bring a model to this share of float's bytes, and take this share of the
 # multiply-adds out of integers. Below so many bytes neither matters.
@@ -86,10 +86,11 @@ class Remedies:
         self._spare_bytes = _MOST_BYTES * sum(held) - qmodels[0].nbytes
         self.unchanged = self._choice([0] * len(self._units))
 
-    def choose(self, doubt: float, thrift: float, has_limits: bool) -> Choice:
-        """The best mix, if the estimates are `doubt` times too low.
+    def choose(self, doubt: float, offset_db: float, thrift: float, has_limits: bool) -> Choice:
+        """The best mix, if the estimates are `doubt` decibels too high.
 
-        A price of 1 for all the layers has to gain `thrift` decibels, and none count past the aim.
+        A price of 1 for all the layers has to gain `thrift` decibels. None count past the aim, and
+        they count twice while even the plain SQNR, which is `offset_db` higher, falls short of it.
         """
         allowed = self._affordable() if has_limits else range(len(self._units))
         costs = [unit.costs.sum(1) for unit in self._units]
@@ -103,7 +104,8 @@ class Remedies:
 
         def merit(choice: Choice) -> float:
             price = sum(own[at] for own, at in zip(prices, choice.remedies, strict=True))
-            return min(choice.db - 10 * math.log10(doubt), AIM_DB) - thrift * price
+            figures = choice.db - doubt + np.array([0, offset_db])
+            return np.minimum(figures, [AIM_DB, GOOD_DB]).sum() - thrift * price
 
         rates = max(self.unchanged.noise, 1e-30) * 2.0 ** np.arange(10, -80, -0.25)[:, None]
         picks = [(a + rates * b).argmin(1) for a, b in zip(costs, prices, strict=True)]
@@ -170,7 +172,7 @@ class Remedies:
         uses = [(at, use) for at, name in layers for use in self._plans[at].sites[name].uses]
         uses = uses or list(members)
         kept = set[str]().union(*(self._written[at][use] for at, use in uses))
-        is_table = any(name in self._plans[at].tables for at, name in members)
+        is_table = any(name in self._plans[at].all_sites.tables for at, name in members)
 
         def costs(remedies: Sequence[Remedy]) -> np.ndarray:
             def of(at: int, use: str) -> list[tuple[float, float]]:

@@ -16,14 +16,14 @@ from jqnn.ptq.distributed import Peers
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.repair.costs import Costs
 from jqnn.ptq.repair.outputs import Score
-from jqnn.ptq.repair.remedies import Choice, Remedies
+from jqnn.ptq.repair.remedies import GOOD_DB, Choice, Remedies
 from jqnn.ptq.repair.sensitivity import Study, study
 from jqnn.ptq.repair.trials import Built, Trial, Trials
 from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
 from jqnn.spec.rules import changed, dotted, with_default
 from jqnn.spec.specs import LayerSpec
 
-_GOOD_DB, _POOR_DB = 30, 17
+_POOR_DB = 17
 _POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with less in mind
 # A model that is good if offsets count as signal is repaired only for this much.
 _WORTH_DB = 8
@@ -74,18 +74,21 @@ class _Search:
         """Whether it is worth looking into, with the recipe's leave to repair so much."""
         score = self.best.score
         if extent == "all":
-            return score.sqnr_db < _GOOD_DB
+            return score.sqnr_db < GOOD_DB
         is_ranged = any(use.spec.has_static_input for use in self._uses) and extent == "ranges"
         is_doubtful = self.poor_db == _POOR_DB and score.sqnr_db < _FAIR_DB and not _serves(score)
         return score.sqnr_db < self.poor_db or (is_ranged and is_doubtful)
 
     def repair(self, extent: str) -> None:
         self._say(f"{self.best.score.sqnr_db:.1f} dB from float: finding what costs the most")
-        calibrations = self._calibrations if extent == "none" else self._robust()
-        if calibrations is not self._calibrations:
-            self._keep_if_better(self._trials(calibrations))
-            calibrations = [each.calibration for each in self.best.entries]
-        if self.best.score.sqnr_db >= (_GOOD_DB if extent == "all" else self.poor_db):
+        calibrations = self._calibrations
+        if extent != "none" and (robust := self._robust()) is not None:
+            before, after = (self._estimate(each) for each in (calibrations, robust))
+            if extent == "all" and before + _BETTER_DB <= after < _FAIR_DB:
+                calibrations = robust  # it will need more, so it is not built by itself
+            elif before + _BETTER_DB <= after or calibrations[0].samples.has_outliers:
+                calibrations = robust if self._keep_if_better(self._trials(robust)) else calibrations
+        if self.best.score.sqnr_db >= (GOOD_DB if extent == "all" else self.poor_db):
             return
         remedies = Remedies(
             [each.plan for each in calibrations],
@@ -99,11 +102,12 @@ class _Search:
     def _cheapest(self, remedies: Remedies) -> Choice:
         """Each round trusts the estimates less, and minds the prices less."""
         best = last = remedies.unchanged
-        doubt, thrift, measured = 1.0, _THRIFT, self.best.score
+        doubt, thrift, measured = 0.0, _THRIFT, self.best.score
+        offset_db = np.nan_to_num(measured.plain_db - measured.sqnr_db)
         for attempt in range(_ROUNDS):
             is_desperate = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
-            doubt = max(doubt, 10 ** (min(last.db - measured.sqnr_db, 60) / 10) if attempt else 1)
-            choice = remedies.choose(doubt, thrift, has_limits=not is_desperate)
+            doubt = max(doubt, min(last.db - measured.sqnr_db, 60) if attempt else 0)
+            choice = remedies.choose(doubt, offset_db, thrift, has_limits=not is_desperate)
             thrift /= 4
             if _serves(self.best.score) and (attempt or choice.db - last.db < _WORTH_DB):
                 break
@@ -134,18 +138,22 @@ class _Search:
         self._studies = self._studies or list(found)
         return self._studies
 
-    def _robust(self) -> Sequence[Calibration]:
+    def _robust(self) -> Sequence[Calibration] | None:
         """With the observer `robust`, if the recipe leaves that open and it would do anything."""
         if "activations.observer" in dotted(self._given.default):
-            return self._calibrations
+            return None
         change = Settings(activations=ActivationSettings(observer="robust"))
         robust = self._for(with_default(self._given, change))
-        return robust if any(map(_narrows, robust)) else self._calibrations
+        return robust if any(map(_narrows, robust)) else None
+
+    def _estimate(self, calibrations: Sequence[Calibration]) -> float:
+        return Choice((), sum(Costs(*own).total() for own in zip(calibrations, self._studied(), strict=True))).db
 
     def _keep_if_better(self, trial: Trial) -> bool:
         self._say(f"that gives {trial.score.sqnr_db:.1f} dB")
         before, after = self.best.score.sqnr_db, trial.score.sqnr_db
-        if is_better := after >= before + _BETTER_DB or before < _GOOD_DB <= after:
+        least = _WORTH_DB if _serves(self.best.score) else _BETTER_DB
+        if is_better := after >= before + least or (least == _BETTER_DB and after >= GOOD_DB):
             self.best = trial
         return is_better
 
@@ -180,7 +188,7 @@ class _Search:
 
 
 def _serves(score: Score) -> bool:
-    return score.sqnr_db >= _GOOD_DB or (score.sqnr_db >= _POOR_DB and score.plain_db >= _GOOD_DB)
+    return score.sqnr_db >= GOOD_DB or (score.sqnr_db >= _POOR_DB and score.plain_db >= GOOD_DB)
 
 
 def _narrows(calibration: Calibration) -> bool:

@@ -5,8 +5,9 @@ there then adds `(g · e)²` to the noise, on average, as a share of the signal.
 is for padding that the model masks, no output depends on the tensor.
 """
 
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from jqnn.ptq.ranges import Usual
 from jqnn.ptq.repair.outputs import Outputs, Tensors, metered, weights
 from jqnn.ptq.samples import Inputs
 
-_ROWS, _COLUMNS = 256, 512  # of each layer, on which remedies are tried
+_ROWS, _COLUMNS = 256, 256  # of each layer, on which remedies are tried
 
 Tap = tuple[str, Any, int]  # what it is of, that one's name or value, and which of its runs
 
@@ -39,6 +40,10 @@ class Rows(NamedTuple):
     columns: np.ndarray
     low: np.ndarray  # of each channel, over all the rows that matter
     high: np.ndarray
+    weight: Any  # the `g` of the weight itself, `(columns, depth)`
+    bias: Any  # and that of a bias
+    total: Any  # of all the rows, `(groups, depth)`
+    count: Any
 
 
 class Study(NamedTuple):
@@ -51,7 +56,7 @@ class Study(NamedTuple):
 
 def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None) -> Study:
     taps, random = _Taps(plan, outputs or Outputs(plan.traced)), np.random.default_rng(0)
-    found, parts = Study({}, Counter(), {}), dict[str, list[Rows]]()  # type: ignore[arg-type]
+    found = Study({}, defaultdict(float), parts := dict[str, Rows]())
     examples = sum(map(example_count, samples))
     for inputs in samples:
         share, (seen, slopes) = example_count(inputs) / examples, taps(inputs, random)
@@ -60,10 +65,10 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
             (kind, key, run), g = slopes.popitem()
             x = np.asarray(seen[kind, key, run], np.float32)
             if kind == "output":
-                own = seen["input", key, run], g, taps.geometries[key]
+                own = seen["input", key, run], g * np.float32(share**0.5), taps.geometries[key]
                 count = math.ceil(_ROWS * share / runs[kind, key])
                 if (rows := _rows(plan, key, *own, count, random)) is not None:
-                    parts.setdefault(key, []).append(rows._replace(g=rows.g * share**0.5))
+                    parts[key] = _joined([parts[key], rows]) if key in parts else rows
             elif kind == "table":
                 size = abs(x).max(-1, keepdims=True)
                 found.energy[key] += share * float(np.square(g * size).sum())
@@ -71,13 +76,18 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
                 found.energy[key] += share * float(np.square(g).sum())
                 usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
                 found.usual[key] = usual.merge(found.usual.get(key, usual))
-    found.rows.update({name: _joined(each) for name, each in parts.items()})
     return found
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:
-    x, g, columns, low, high = zip(*parts, strict=True)
-    return Rows(np.concatenate(x), np.concatenate(g), columns[0], np.min(low, 0), np.max(high, 0))
+    each = Rows(*zip(*parts, strict=True))  # type: ignore[arg-type]
+    return Rows(
+        *(np.concatenate(own) for own in each[:2]),
+        each.columns[0],
+        functools.reduce(np.minimum, each.low),
+        functools.reduce(np.maximum, each.high),
+        *(sum(own) for own in each[5:]),
+    )
 
 
 class _Taps:
@@ -197,12 +207,25 @@ def _rows(
     chances = chances / chances.sum() + (chances > 0) / np.count_nonzero(chances) / 2
     chosen = np.sort(random.choice(len(g), count, p=(chances := chances / chances.sum())))
 
-    window = site.weight.shape[len(site.steps) : -2] if geometry else ()
-    picked = patches.pick(x.shape, window, geometry, lambda _: chosen)
-    columns = np.arange(g.shape[1])
-    if group_count(site.node) == 1:
+    window, groups = site.weight.shape[len(site.steps) : -2] if geometry else (), group_count(site.node)
+    picked, columns = patches.pick(x.shape, window, geometry, np.arange), np.arange(g.shape[1])
+    if groups == 1:
         columns = np.sort(np.random.default_rng(0).permutation(columns)[:_COLUMNS])
-    stands_for = g.shape[1] / len(columns) / (count * chances[chosen, None])
-    sample = patches.with_extremes(x, picked, geometry)
-    own = g[np.ix_(chosen, columns)] * np.sqrt(stands_for)
-    return Rows(sample, own.astype(np.float32), columns, flat.min(0), flat.max(0))
+    g = g[:, columns] * np.float32(g.shape[1] / len(columns)) ** 0.5
+    own = g[chosen] / np.sqrt(count * chances[chosen, None], dtype=np.float32)
+
+    # A weight's error meets every row, and what it does there may add up.
+    padded = np.asarray(x if geometry is None else patches.padded(x, geometry))
+    split, slopes, sums = g.reshape(len(g), groups, -1), [], []
+    for tap in picked.T:
+        met = padded.reshape(-1, x.shape[-1])[tap].reshape(len(g), groups, -1)
+        is_depthwise = met.shape[2] == 1  # NumPy's products of single columns are slow
+        slopes.append(
+            np.einsum("ngf,ngc->gfc", split, met)
+            if is_depthwise
+            else split.transpose(1, 2, 0) @ met.swapaxes(0, 1)
+        )
+        sums.append(met.sum(0, np.float64))
+    by_weight = np.concatenate(slopes, 2).reshape(len(columns), -1), g.sum(0)
+    sample, ends = patches.with_extremes(x, picked[chosen], geometry), (flat.min(0), flat.max(0))
+    return Rows(sample, own, columns, *ends, *by_weight, np.concatenate(sums, 1), len(g))
