@@ -245,13 +245,15 @@ class _Totals(NamedTuple):
         if len(power) > 1 and not variation[0].any():  # one example, or copies of one
             yield from (p._replace(columns=slice(None)) for p in self.pooled().parts(splits))
             return
-        for group in self._groups(_credited(variation[0], power)) if splits else [slice(None)]:
+        # Among a few values, some columns vary little by chance.
+        sizes = np.where(self.size < _LEAST_VALUES, power, _credited(variation[0], power))
+        for group in self._groups(sizes) if splits else [slice(None)]:
             total, own = power[group].sum(), variation[:, group].sum(1)
             common = self.first[0, group].sum() ** 2 / max(self.size[group].sum(), 1)
             # The power that is left without a common offset, and without one for each row.
             left = np.clip([total - common, self.second[1, group].sum()], own, total)
             signals, noise = _credited(_credited(own, left), total), self.noise[..., group].sum(-1)
-            if (varies := own > _ROUNDING * total).any():
+            if (varies := own > _ROUNDING * total).any() and self.size.sum() >= _LEAST_VALUES:
                 yield _Part(group, total, signals[varies], noise[:, varies])
             else:
                 yield _Part(group, total, total[None], noise[:, :1])
@@ -266,7 +268,9 @@ class _Totals(NamedTuple):
         left = np.cumsum((self.nonzero[order] * (size > 0))[::-1])[::-1]
         starts = [0]
         for at in np.flatnonzero(left >= _LEAST_VALUES)[1:].tolist():
-            if size[at] < max(size[at - 1] / _STEP, size[starts[-1]] / _SPAN):
+            # Of many columns with a few values each, some are small by chance.
+            span = _SPAN if self.size[order[at]] >= _LEAST_VALUES else np.inf
+            if size[at] < max(size[at - 1] / _STEP, size[starts[-1]] / span):
                 starts.append(at)
         return np.split(order, starts[1:])
 

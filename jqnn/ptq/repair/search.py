@@ -87,7 +87,8 @@ class _Search:
             if extent == "all" and before + _BETTER_DB <= after < _FAIR_DB:
                 calibrations = robust  # it will need more, so it is not built by itself
             elif before + _BETTER_DB <= after or calibrations[0].samples.has_outliers:
-                calibrations = robust if self._keep_if_better(self._trials(robust)) else calibrations
+                is_better = self._keep_if_better(self._trials(robust))
+                calibrations = robust if is_better else calibrations
         if self.best.score.sqnr_db >= (GOOD_DB if extent == "all" else self.poor_db):
             return
         remedies = Remedies(
@@ -147,7 +148,8 @@ class _Search:
         return robust if any(map(_narrows, robust)) else None
 
     def _estimate(self, calibrations: Sequence[Calibration]) -> float:
-        return Choice((), sum(Costs(*own).total() for own in zip(calibrations, self._studied(), strict=True))).db
+        costs = map(Costs, calibrations, self._studied())
+        return Choice((), sum(each.total() for each in costs)).db
 
     def _keep_if_better(self, trial: Trial) -> bool:
         self._say(f"that gives {trial.score.sqnr_db:.1f} dB")

@@ -81,13 +81,9 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
 
 def _joined(parts: Sequence[Rows]) -> Rows:
     each = Rows(*zip(*parts, strict=True))  # type: ignore[arg-type]
-    return Rows(
-        *(np.concatenate(own) for own in each[:2]),
-        each.columns[0],
-        functools.reduce(np.minimum, each.low),
-        functools.reduce(np.maximum, each.high),
-        *(sum(own) for own in each[5:]),
-    )
+    ends = functools.reduce(np.minimum, each.low), functools.reduce(np.maximum, each.high)
+    rows = np.concatenate(each.x), np.concatenate(each.g), each.columns[0]
+    return Rows._make((*rows, *ends, *map(sum, each[5:])))
 
 
 class _Taps:
@@ -207,7 +203,10 @@ def _rows(
     chances = chances / chances.sum() + (chances > 0) / np.count_nonzero(chances) / 2
     chosen = np.sort(random.choice(len(g), count, p=(chances := chances / chances.sum())))
 
-    window, groups = site.weight.shape[len(site.steps) : -2] if geometry else (), group_count(site.node)
+    window, groups = (
+        site.weight.shape[len(site.steps) : -2] if geometry else (),
+        group_count(site.node),
+    )
     picked, columns = patches.pick(x.shape, window, geometry, np.arange), np.arange(g.shape[1])
     if groups == 1:
         columns = np.sort(np.random.default_rng(0).permutation(columns)[:_COLUMNS])
