@@ -253,6 +253,7 @@ class _Totals(NamedTuple):
             # The power that is left without a common offset, and without one for each row.
             left = np.clip([total - common, self.second[1, group].sum()], own, total)
             signals, noise = _credited(_credited(own, left), total), self.noise[..., group].sum(-1)
+            noise = np.minimum(noise, noise[:, :1])  # centring adds none
             if (varies := own > _ROUNDING * total).any() and self.size.sum() >= _LEAST_VALUES:
                 yield _Part(group, total, signals[varies], noise[:, varies])
             else:

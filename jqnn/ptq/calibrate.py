@@ -58,6 +58,17 @@ class Calibration(NamedTuple):
         ranges = (self.statistics.range(at, Spec()) for at, _ in self._measured(value))
         return functools.reduce(MinMax().merge, ranges)
 
+    def mean_input(self, name: str, groups: int) -> np.ndarray:
+        """Of a layer, without the padding or the outliers that its range leaves out."""
+        use, usual = self.plan.uses[name], self.usual.get(name)
+        if use.spec.is_robust and usual is not None and usual.mean is not None:
+            ends = usual.seen
+            if name in self.plan.layers:
+                ends = self.extremes(self.plan.placement.input_of(use.site.node)[0])
+            if usual.narrowed(ends) != ends:
+                return usual.mean
+        return self.statistics.input_sums[name].mean(groups)
+
     def qparams(self, value: int, spec: Spec) -> QParams:
         return self.range(value, spec).qparams(spec.dtype, symmetric=spec.symmetric, bits=spec.bits)
 

@@ -180,7 +180,7 @@ class Fitter:
         terms = [self._plan.bias(use.site.node.layer), found.bias]
         if use.has_streamed_mean:
             groups = group_count(use.site.node)
-            mean = self._calibration.statistics.input_sums[name].mean(groups)
+            mean = self._calibration.mean_input(name, groups)
             rows = use.site.weight.reshape(-1, use.site.weight.shape[-1]).T
             if found.input_gain is not None:
                 gain = np.asarray(found.input_gain)

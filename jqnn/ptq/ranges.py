@@ -32,6 +32,7 @@ class Usual(NamedTuple):
     seen: Range
     needed: Range  # in the rows on which some output depends
     examples: int
+    mean: Any = None  # of those rows, for a layer's input: `(groups, depth)`
 
     @classmethod
     def of(cls, x: np.ndarray, is_needed: np.ndarray, examples: int) -> "Usual":

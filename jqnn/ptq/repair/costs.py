@@ -5,6 +5,7 @@ counts as even steps of its width. The model that they lead to is then measured.
 """
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -87,10 +88,16 @@ class _Layer:
         self._weight = kernel.reshape(-1, kernel.shape[-1]).T[self._rows.columns].astype(np.float32)
         self._is_table, self._known = name in calibration.plan.all_sites.tables, dict[Any, Any]()
 
+    @functools.cached_property
+    def _slopes(self) -> np.ndarray:
+        """The `g` of each row, as `(groups, rows, depth)`."""
+        g = self._rows.g.reshape(len(self._rows.g), self._groups, -1).swapaxes(0, 1)
+        return g @ self._weight.reshape(self._groups, -1, self._weight.shape[1])
+
     def of_input(self, spec: LayerSpec, passes_codes: bool) -> float:
         own, key = spec.activations, (spec.rescale, spec.activations, passes_codes)
         if own.mode != "float" and key not in self._known:
-            rescaling, x, weight = self._rescaled(spec)
+            rescaling, x, _ = self._rescaled(spec)
             ends = np.stack([self._rows.low, self._rows.high])[None]
             if passes_codes:
                 value, _ = self._calibration.plan.placement.input_of(self._node)
@@ -101,26 +108,25 @@ class _Layer:
                 low, high = ends.min() * own.clip, ends.max() * own.clip
             else:
                 low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
-            self._known[key] = self._noise(_rounded(x, low, high, own) - x, weight)
+            error = _rounded(x, low, high, own) - x
+            self._known[key] = self._noise(error if (g := rescaling.gain) is None else error * g)
         return self._known.get(key, 0)
 
     def of_weight(self, spec: LayerSpec) -> float:
-        own = spec.weights.replace(rounding="nearest")
-        if (key := (spec.rescale, own, spec.correct_bias, "weight")) not in self._known:
+        own, kept = spec.weights.replace(rounding="nearest"), int(spec.is_robust)
+        if (key := (spec.rescale, own, spec.correct_bias, kept)) not in self._known:
             (shift, gain), _, weight = self._rescaled(spec)
             rows, centre = self._rows, np.zeros((1, 1)) if shift is None else shift[None]
-            centre = rows.total / rows.count if spec.correct_bias else centre
+            centre = rows.total[kept] / rows.count[kept] if spec.correct_bias else centre
             g = rows.weight - rows.bias[:, None] * np.repeat(centre, len(weight) // len(centre), 0)
             g = Rescaling(gain=None if gain is None else 1 / gain).rows(g, self._groups)
             self._known[key] = float(np.square(g * (_rounded_weight(weight, own) - weight)).sum())
         return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
 
-    def _noise(self, x: np.ndarray, weight: np.ndarray) -> float:
-        groups, depth = self._groups, weight.shape[1]
-        g = self._rows.g.reshape(len(x), groups, -1).swapaxes(0, 1)
-        met = patches.by_group(x[:, : depth * groups // x.shape[-1]], groups)
-        each = (met * (g @ weight.reshape(groups, -1, depth))).sum((0, 2), np.float64)
-        return float(each @ each)
+    def _noise(self, error: np.ndarray) -> float:
+        taps = self._weight.shape[1] * self._groups // error.shape[-1]
+        met = patches.by_group(error[:, :taps], self._groups)
+        return float(np.square((met * self._slopes).sum((0, 2), np.float64)).sum())
 
     def _rescaled(self, spec: LayerSpec) -> tuple[Rescaling, np.ndarray, np.ndarray]:
         if spec.rescale not in self._known:

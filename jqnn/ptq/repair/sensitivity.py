@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     high: np.ndarray
     weight: Any  # the `g` of the weight itself, `(columns, depth)`
     bias: Any  # and that of a bias
-    total: Any  # of all the rows, `(groups, depth)`
+    total: Any  # `(2, groups, depth)`: of all the rows, and of those that matter
     count: Any
 
 
@@ -76,6 +76,8 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
                 found.energy[key] += share * float(np.square(g).sum())
                 usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
                 found.usual[key] = usual.merge(found.usual.get(key, usual))
+    for name, own in parts.items():
+        found.usual[name] = found.usual[name]._replace(mean=own.total[1] / own.count[1])
     return found
 
 
@@ -216,6 +218,7 @@ def _rows(
     # A weight's error meets every row, and what it does there may add up.
     padded = np.asarray(x if geometry is None else patches.padded(x, geometry))
     split, slopes, sums = g.reshape(len(g), groups, -1), [], []
+    counted = np.stack([np.ones(len(g)), chances > 0]).astype(np.float32)
     for tap in picked.T:
         met = padded.reshape(-1, x.shape[-1])[tap].reshape(len(g), groups, -1)
         is_depthwise = met.shape[2] == 1  # NumPy's products of single columns are slow
@@ -224,7 +227,7 @@ def _rows(
             if is_depthwise
             else split.transpose(1, 2, 0) @ met.swapaxes(0, 1)
         )
-        sums.append(met.sum(0, np.float64))
+        sums.append((counted @ met.reshape(len(g), -1)).reshape(2, groups, -1))
     by_weight = np.concatenate(slopes, 2).reshape(len(columns), -1), g.sum(0)
     sample, ends = patches.with_extremes(x, picked[chosen], geometry), (flat.min(0), flat.max(0))
-    return Rows(sample, own, columns, *ends, *by_weight, np.concatenate(sums, 1), len(g))
+    return Rows(sample, own, columns, *ends, *by_weight, np.concatenate(sums, 2), counted.sum(1))
