@@ -1,9 +1,9 @@
 """Real models, each with data to calibrate on, and a judge that has other data."""
 
 import functools
-import io
 import re
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,10 +119,14 @@ def transcriber(name: str, data: Path) -> Task:
     whisper = FlaxWhisperForConditionalGeneration.from_pretrained(name)
     features, config = AutoFeatureExtractor.from_pretrained(name), whisper.generation_config
 
+    def sound(text: str) -> np.ndarray:
+        with tempfile.NamedTemporaryFile() as file:
+            subprocess.check_call(["espeak-ng", "-w", file.name, text])
+            rate, x = wavfile.read(file.name)
+        return signal.resample_poly(x / 2**15, 16_000, rate)
+
     def spoken(texts: list[str]) -> tuple[np.ndarray]:
-        files = (subprocess.check_output(["espeak-ng", "--stdout", text]) for text in texts)
-        sounds = (wavfile.read(io.BytesIO(file)) for file in files)
-        sounds = [signal.resample_poly(x / 2**15, 16_000, rate) for rate, x in sounds]
+        sounds = list(map(sound, texts))
         return (features(sounds, sampling_rate=16_000, return_tensors="np").input_features,)
 
     def logits(sounds: Any, tokens: Any) -> Any:

@@ -65,7 +65,7 @@ class Calibration(NamedTuple):
             ends = usual.seen
             if name in self.plan.layers:
                 ends = self.extremes(self.plan.placement.input_of(use.site.node)[0])
-            if usual.narrowed(ends) != ends:
+            if self.samples.has_outliers or usual.narrowed(ends) != ends:
                 return usual.mean
         return self.statistics.input_sums[name].mean(groups)
 

@@ -219,11 +219,10 @@ class Plan:
     def _on_samples(self, site: Site, spec: LayerSpec) -> LayerSpec:
         if site.weight is None:
             return LayerSpec(correct_bias=False, activations=spec.activations)
-        # The mean of all the batches would hold the outliers and the padding too.
-        corrects = spec.correct_bias and (spec.weights.rounding == "gptq" or spec.is_robust)
+        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
         if site.node.layer in self.layers:
             return dataclasses.replace(spec, correct_bias=corrects, activations=Spec(mode="float"))
-        # A few huge tokens would decide it too, but pictures have none.
+        # A few huge tokens would decide the mean of all the batches, but pictures have none.
         is_picture = site.node.op == "conv" and not site.is_nested
         return dataclasses.replace(spec, correct_bias=corrects) if is_picture else spec
 

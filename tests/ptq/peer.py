@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jqnn
 from tests.models import normal, weight
+from tests.ptq.patterns import PATTERNS
 
 FIRST, SECOND = weight(1, 12, 16), weight(2, 16, 4)
 BATCHES = [normal(seed, 4, 5, 12) * (1 + seed % 3) + seed for seed in range(5)]
@@ -31,6 +32,13 @@ def outcome(batches, recipe="w8a8", model=model, distributed=True):
     except (ValueError, RuntimeError) as error:
         return f"{type(error).__name__}: {error}"
     return jax.device_get(jax.tree.leaves(qmodel)), np.asarray(qmodel(BATCHES[0]))
+
+
+def repaired(index):
+    pattern = PATTERNS["a large feature"]
+    qmodel = jqnn.quantize_model(pattern.model, pattern.batches()[index::2], distributed=True)
+    sqnr = jqnn.compare(pattern.model(pattern.unseen), qmodel(pattern.unseen)).sqnr_db
+    return jax.device_get(jax.tree.leaves(qmodel)), sqnr
 
 
 def main(address, index, folder):
@@ -57,6 +65,7 @@ def main(address, index, folder):
         "histograms": outcome(own, HISTOGRAMS),
         "gptq": outcome(own, GPTQ),
         "few samples": outcome(own, GPTQ | {"samples": 8}),
+        "auto": repaired(index),
         "lengths": outcome([x[:, : 3 + index] for x in own]),
     }
     Path(folder, str(index)).write_bytes(pickle.dumps(found))

@@ -60,7 +60,8 @@ def test_two_processes_calibrate_as_one(peers):
 
     # The kept samples are the same, in another order.
     assert jqnn.compare(outcome(BATCHES, GPTQ)[1], peers[0]["gptq"][1]).sqnr_db > 35
-    for case in ("gptq", "few samples"):
+    assert peers[0]["auto"][1] > 25
+    for case in ("gptq", "few samples", "auto"):
         assert_same_leaves(peers[1][case], peers[0][case])
 
     for case, (failing, message) in {

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jqnn
 from jqnn import QParams, QTensor, ops
 from jqnn.ops.products import float_io
+from tests.ptq.patterns import PATTERNS, A, B
 
 thorough = pytest.mark.thorough
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -269,6 +270,22 @@ def test_a_sharded_model_can_be_quantized(rng, kind, tmp_path):
     expected = mlp(weights, x)
     assert np.abs(np.asarray(y) - expected).max() < 0.05 * np.abs(expected).max()
     assert all(isinstance(layer.weight, QTensor) for layer in qmodel.layers.values())
+
+
+@thorough
+@both_kinds
+def test_a_sharded_model_is_repaired(kind):
+    on, pattern = line(kind), PATTERNS["a large feature"]
+    weights = jax.device_put(A / np.where(np.arange(16) == 3, 5e4, 1)[:, None], on(None, "m"))
+
+    def model(first, x):
+        hidden = jax.nn.relu(x @ first)
+        return hidden @ B if kind == AUTO else jnp.dot(hidden, B, out_sharding=P())
+
+    with jax.set_mesh(on().mesh):
+        qmodel = jqnn.quantize_model(model, pattern.batches(), variables=weights)
+        found = qmodel(pattern.unseen)
+    assert jqnn.compare(pattern.model(pattern.unseen), np.asarray(found)).sqnr_db > 25
 
 
 def test_bad_shardings_are_named(rng):
