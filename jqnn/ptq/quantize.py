@@ -69,15 +69,16 @@ def quantize_model(
     entry point that has a weight decides how it is rounded.
 
     Args:
-        model: A function, or a Flax NNX, Flax Linen or Equinox module, in evaluation mode.
-        batches: Typical inputs. Each item is an array or a dict (one argument), or a tuple or
-            list (positional arguments).
+        model: A function, or a Flax, Equinox, Keras or Hugging Face model, in evaluation mode.
+        batches: Typical inputs. Each item is an array, a tuple or list (positional arguments),
+            or a dict (keywords if its keys name the model's parameters, or else one argument).
         recipe: A preset's name, the path of a YAML file, or a `Recipe`. The default starts from
             static int8, measures the result, and repairs the layers that need it.
         variables: The weights of a Linen module, or the first argument of a function.
         inputs: Picks the model's arguments from each item, for example to drop labels.
         shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, h, w, 3"`.
-            By default the leading size is open, as is any that varies between batches.
+            By default the leading size is open, as are the length of tokens and any size that
+            varies between batches.
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 1024"`.
         distributed: Every process that `jax.distributed` has joined makes this call, with its own
             batches. All get the model that is calibrated on all the batches.

@@ -17,6 +17,7 @@ from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import changed, undotted, with_layers, written
 
 GOOD_DB, AIM_DB = 30, 33  # the aim leaves room for the error of the estimates
+_AHEAD_DB, _URGENCY = 2, 4
 _NEGLIGIBLE = 10 ** (-AIM_DB / 10) / 8  # for all the layers that are not looked into, together
 # Wide or float weights may bring a model to this share of float's bytes, and take this share of the
 # multiply-adds out of integers. Below so many bytes neither matters.
@@ -91,6 +92,7 @@ class Remedies:
 
         A price of 1 for all the layers has to gain `thrift` decibels. None count past the aim, and
         they count twice while even the plain SQNR, which is `offset_db` higher, falls short of it.
+        They count far more until it is clearly better than a range for each token would be.
         """
         allowed = self._affordable() if has_limits else range(len(self._units))
         costs = [unit.costs.sum(1) for unit in self._units]
@@ -102,10 +104,13 @@ class Remedies:
             )
             prices.append(weight * np.array(list(own)))
 
+        floor = min(self._choice(list(map(_for_each_token, self._units))).db + _AHEAD_DB, GOOD_DB)
+
         def merit(choice: Choice) -> float:
             price = sum(own[at] for own, at in zip(prices, choice.remedies, strict=True))
             figures = choice.db - doubt + np.array([0, offset_db])
-            return np.minimum(figures, [AIM_DB, GOOD_DB]).sum() - thrift * price
+            gain = np.minimum(figures, [AIM_DB, GOOD_DB]).sum() + _URGENCY * min(choice.db, floor)
+            return gain - thrift * price
 
         rates = max(self.unchanged.noise, 1e-30) * 2.0 ** np.arange(10, -80, -0.25)[:, None]
         picks = [(a + rates * b).argmin(1) for a, b in zip(costs, prices, strict=True)]
@@ -215,6 +220,12 @@ def _remedies(kept: set[str], is_table: bool, ops: set[str]) -> Iterator[Remedy]
 
 
 _STATIC = {f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip")}
+
+
+def _for_each_token(unit: _Unit) -> int:
+    """The remedy that is nearest to the preset `w8a8-dynamic`."""
+    found = (unit.remedies.index(r) for r in (_TOKEN.plus(_SMOOTH), _TOKEN) if r in unit.remedies)
+    return next(found, 0)
 
 
 def _is_large(remedy: Remedy) -> bool:

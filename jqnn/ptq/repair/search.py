@@ -162,12 +162,14 @@ class _Search:
     def warn_if_poor(self) -> None:
         if (figure := self.best.score.sqnr_db) >= self.poor_db:
             return
-        advice = "Try the recipe 'auto', or more bits or skip: true for those layers"
+        advice, offset = "Try the recipe 'auto', or more bits or skip: true for those layers", ""
         if self._given.repair == "all":
             advice = "No repair that the recipe allows was enough: see jqnn.report, or try training"
+        if (plain := self.best.score.plain_db) > figure + _WORTH_DB:
+            offset = f", beside an offset that makes the plain SQNR {plain:.0f} dB"
         worst = f" Most of the noise comes from {', '.join(self._worst)}." if self._worst else ""
         warn(
-            f"the quantized model is far from float: {figure:.1f} dB on the calibration data."
+            f"the quantized model is far from float: {figure:.1f} dB on the calibration data{offset}."
             f"{worst} {advice}"
         )
 
