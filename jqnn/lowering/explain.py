@@ -3,9 +3,11 @@
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from jqnn.graph import control
 from jqnn.graph.builder import Values
-from jqnn.graph.dims import is_fixed, resolve
+from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.embeddings import SMALL_TABLE
@@ -80,7 +82,7 @@ def with_float_weights(graph: Graph, values: Values, lookups: Container[int]) ->
         elif node.outputs and node.output in lookups:
             continue
         elif _is_embedding(node, values):
-            if math.prod(resolve(values.shape(node.input), {})) > SMALL_TABLE:
+            if (table := values.constants[node.input]).size > SMALL_TABLE and not _is_waves(table):
                 yield node
         elif kind(node) in (Kind.MOVE, Kind.ELEMENTWISE):
             steps = [(node.operands[: 1 if kind(node) is Kind.MOVE else None], node.outputs)]
@@ -94,6 +96,11 @@ def with_float_weights(graph: Graph, values: Values, lookups: Container[int]) ->
 
 def _is_embedding(node: Node, values: Values) -> bool:
     return node.op in GATHERS and values.is_weight(node.input) and len(values.shape(node.input)) > 1
+
+
+def _is_waves(table: np.ndarray) -> bool:
+    """Whether it holds sines and cosines of angles that start at 0, which are no weights."""
+    return bool(abs(table).max() == 1 and np.isin(table[0], (0, 1)).all())
 
 
 def computes_floats(node: Node, values: Values) -> bool:

@@ -236,3 +236,15 @@ def test_the_examples_that_it_keeps_are_bounded():
 
     jqnn.quantize_model(mlp, batches())
     assert 0 < counts[1] <= counts[0]
+
+
+def test_a_table_of_rotary_angles_is_no_weight_to_warn_of():
+    angles = np.arange(512)[:, None] * 0.9 ** np.arange(16)[None]
+    waves = np.float32(np.concatenate([np.sin(angles), np.cos(angles)], -1))[:, None]
+
+    def model(x, positions):
+        sin, cos = jnp.split(jnp.asarray(waves)[positions][:, 0], 2, -1)
+        return mlp(x * cos + x[:, ::-1] * sin)
+
+    qmodel = jqnn.quantize_model(model, [(plain(0), np.arange(32))], "w8")
+    assert list(qmodel.layers) == ["linear_0", "linear_1"]

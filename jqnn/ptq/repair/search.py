@@ -28,6 +28,7 @@ _POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with le
 # A model that is good if offsets count as signal is repaired only for this much.
 _WORTH_DB = 8
 _THRIFT, _ROUNDS = 1.5, 4
+_COMPOUNDING = 3  # in a loop, one wrong token spoils all that follow
 _FAIR_DB, _FEW_LAYERS = 25, 24  # past both, a model is not built again
 _MISSED_DB = 4  # by which an estimate is off, if it has overlooked something
 _FINITE_DB = 200  # JSON has no infinity
@@ -104,6 +105,8 @@ class _Search:
         """Each round trusts the estimates less, and minds the prices less."""
         best = last = remedies.unchanged
         doubt, thrift, measured = 0.0, _THRIFT, self.best.score
+        if any(judge.outputs.is_looped for judge in self._trials.judges):
+            thrift /= _COMPOUNDING
         offset_db = np.nan_to_num(measured.plain_db - measured.sqnr_db)
         for attempt in range(_ROUNDS):
             is_desperate = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
