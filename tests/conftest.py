@@ -104,6 +104,25 @@ def both_widths(request):
         yield
 
 
+@pytest.fixture
+def approximate_division(monkeypatch):
+    """`lax.div` misses a float32 quotient by up to two floats, as it may on a GPU."""
+    divide, cast = jax.lax.div, jax.lax.bitcast_convert_type
+
+    def approximate(a, b):
+        y = divide(a, b)
+        if y.dtype != np.float32:
+            return y
+        bits = cast(y, np.int32)
+        is_inside = (abs(y) > 2.0**-125) & (abs(y) < 2.0**127)
+        return jax.numpy.where(is_inside, cast(bits + bits % 5 - 2, np.float32), y)
+
+    monkeypatch.setattr(jax.lax, "div", approximate)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -1,9 +1,11 @@
 """Float32 steps that round exactly as written, whatever XLA would rather do.
 
 XLA turns a division into a product with the reciprocal, fuses a product into the sum that
-follows it, and regroups constants. Each changes the last bit, and so some codes. All defences
-against that live here, and each has a canary test.
+follows it, and regroups constants. On a GPU its division is approximate. Each changes the last
+bit, and so some codes. All defences against that live here, and each has a canary test.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,20 @@ from jax.typing import ArrayLike, DTypeLike
 
 # Adding 1.5 * 2**23 leaves a float32 no fraction bits, so its low bits are the rounded integer.
 ROUNDER = np.float32(1.5 * 2**23)
+_MOST_ERROR = 32  # of a device's division, in units of the last place
+WORKAROUND = "jqnn"  # no platform, but a mark by which the graph's reader knows `worked_around`
 
 
 def as_float(x: ArrayLike) -> Array:
     return jnp.asarray(x).astype(jnp.float32)
+
+
+def worked_around(
+    plain: Callable[..., Array], mended: Callable[..., Array], *operands: Array
+) -> Array:
+    """`plain(*operands)`, but as `mended` on accelerators, where XLA may give something else."""
+    forms = dict.fromkeys(("cuda", "rocm", "tpu", WORKAROUND), mended)
+    return lax.platform_dependent(*operands, default=plain, **forms)
 
 
 def pin(x: Array) -> Array:
@@ -39,7 +51,37 @@ def quotient(x: Array, divisor: Array) -> Array:
     # Nor may it be a broadcast along any axis, as it would be if `x` were one.
     position = sum(lax.broadcasted_iota(jnp.int32, x.shape, axis) for axis in range(x.ndim))
     is_number = (x == x) & (position != -1)
-    return x / jnp.where(is_number, divisor, jnp.ones_like(divisor))
+    divisor = jnp.where(is_number, divisor, jnp.ones_like(divisor))
+    return _division(x, divisor) if x.dtype == jnp.float32 else x / divisor
+
+
+@jax.jit
+def _division(x: Array, divisor: Array) -> Array:
+    """The float32 nearest to `x / divisor`. A GPU's own quotient can be two floats from it."""
+    return worked_around(lax.div, _corrected_division, *jnp.broadcast_arrays(x, divisor))
+
+
+@jax.custom_jvp
+def _corrected_division(x: Array, divisor: Array) -> Array:
+    """Divides the 24 digits of each, and corrects that by the remainder, which int32 holds exactly.
+
+    The device's own quotient serves where an operand or the result is not a normal number.
+    """
+    bits = bits_of(x), bits_of(divisor)
+    (a, a_power), (b, b_power) = ((each & 0x7FFFFF | 0x800000, each >> 23 & 0xFF) for each in bits)
+    is_less = (a < b).astype(jnp.int32)
+    a, power = a << is_less, a_power - b_power - is_less + 127
+    # Starting too low keeps the remainder positive. The products wrap, but not their difference.
+    digits = (lax.div(as_float(a), as_float(b)) * 2.0**23).astype(jnp.int32) - _MOST_ERROR
+    digits += lax.div((a << 23) - digits * b + (b >> 1), b)  # no quotient lies on a tie
+    nearest = _from_bits(((power - 1 << 23) + digits) | ((bits[0] ^ bits[1]) >> 31 << 31))
+    a_fits, b_fits, fits = ((each > 0) & (each < 0xFF) for each in (a_power, b_power, power))
+    return jnp.where(a_fits & b_fits & fits, nearest, lax.div(x, divisor))
+
+
+_corrected_division.defjvps(
+    lambda t, y, x, divisor: t / divisor, lambda t, y, x, divisor: -t * y / divisor
+)
 
 
 def ratio(a: ArrayLike, b: ArrayLike) -> Array:
@@ -74,7 +116,9 @@ def round_between(x: Array, low: Array, high: Array) -> Array:
     """
     raised = jnp.where(x > as_float(low), x, as_float(low))
     clamped = jnp.where(raised < as_float(high), raised, as_float(high))
-    return bits_of(clamped + ROUNDER) - ROUNDER.view(np.int32)
+    # Negated twice, so that an integer step comes last. Given the low byte of a float to store,
+    # NVIDIA's assembler converts the float's value instead, which saturates to 255.
+    return ROUNDER.view(np.int32) - bits_of(ROUNDER - clamped)
 
 
 @jax.jit

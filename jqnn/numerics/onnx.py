@@ -91,7 +91,8 @@ class Onnx(Numerics):
         largest = reach_a * ratio_a + reach_b * ratio_b + jnp.abs(offset)
         unit = power_of_two_below(largest) * 2.0**-22
         finest = jnp.minimum(ratio_a, ratio_b) >= unit * (max(reach_a, reach_b) + 1)
-        splits = jnp.all(finest & (unit > 0) & (unit <= 1))
+        # A GPU keeps a subnormal unit, whose reciprocal overflows.
+        splits = jnp.all(finest & (unit >= 2.0**-126) & (unit <= 1))
         return FusedAdd(ratio_a, ratio_b, offset, unit, 1 / unit, splits)
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:

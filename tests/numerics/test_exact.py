@@ -9,6 +9,7 @@ import pytest
 
 from jqnn.numerics import exact, runtime
 from jqnn.numerics.base import Grid
+from tests.compiled import as_on_accelerators
 
 f32 = np.float32
 CONTEXTS = {
@@ -41,6 +42,41 @@ def test_divide_holds_when_both_sides_are_broadcast(x):
     for row in (x[:1], x[:, :1]):
         found = jax.jit(lambda row: exact.ratio(jnp.broadcast_to(row, x.shape), f32(0.3)))(row)
         np.testing.assert_array_equal(found, np.broadcast_to(row / f32(0.3), x.shape))
+
+
+def test_an_approximate_division_is_corrected(rng, approximate_division):
+    a, b = rng.integers(0, 2**32, (2, 200_000), np.uint32).view(f32)
+    # Quotients as near to a tie as can be: a * 2**24 is 1 from an odd multiple of b.
+    odd = 2 * rng.integers(2**22, 2**23, 2000) + 1
+    hard = [(sign * pow(2, -24, int(n)) % int(n) + int(n), n) for n in odd for sign in (1, -1)]
+    edges = f32([0, -0.0, 1, -3, 2 - 2.0**-23, 2.0**-126, 2.0**127, np.inf, -np.inf, np.nan])
+    a, b = np.concatenate([[a, b], f32(hard).T, np.reshape(np.meshgrid(edges, edges), (2, -1))], 1)
+    with np.errstate(all="ignore"):
+        expected, unrounded = a / b, np.float64(a) / b
+    # Devices differ in whether they keep subnormal numbers.
+    is_normal = ~np.any([(x != 0) & (abs(x) < 2.0**-126) for x in (a, b, unrounded)], 0)
+    a, b, expected = a[is_normal], b[is_normal], expected[is_normal]
+    assert np.mean(jax.lax.div(a, b) != expected) > 0.5
+    for found in as_on_accelerators(exact.quotient, a, b):
+        np.testing.assert_array_equal(found, expected)
+        np.testing.assert_array_equal(
+            np.signbit(found[expected == 0]), np.signbit(expected[expected == 0])
+        )
+
+
+def test_a_corrected_division_has_a_derivative():
+    slopes = jax.grad(exact.quotient, (0, 1))
+    for found in as_on_accelerators(slopes, f32(3), f32(2)):
+        assert found == (0.5, -0.75)
+
+
+def test_a_code_is_not_the_low_byte_of_a_float():
+    """NVIDIA's assembler miscompiles the store of one, so an integer step has to remain."""
+    rounded = jax.jit(lambda x: exact.round_between(x, jnp.int32(-9), jnp.int32(9)).astype("int8"))
+    assert rounded(f32([-2.5, 3.5])).tolist() == [-2, 4]
+    last = jax.make_jaxpr(exact.round_between)(f32(0), 0, 1).eqns[-2:]
+    assert [step.primitive.name for step in last] == ["bitcast_convert_type", "sub"]
+    assert last[1].invars[1] is last[0].outvars[0]
 
 
 def test_pin_keeps_a_product_out_of_an_fma(compile_, x):

@@ -8,6 +8,7 @@ import pytest
 
 import jqnn
 from tests import reference
+from tests.compiled import as_on_accelerators
 from tests.oracles.cases import Case, Maker, all_cases, conv3d_cases
 
 f32 = np.float32
@@ -27,6 +28,13 @@ def test_the_runtime_gives_the_same_integers(golden, case):
     for found in jax.jit(lambda *traced: (case.run(*traced), case.run(*arguments)))(*arguments):
         assert found.dtype == golden[str(case)].dtype
         assert jqnn.compare(golden[str(case)], found).max_abs_diff <= (0 if case.is_exact else 1)
+
+
+@pytest.mark.sampled(quick=3, thorough=15)
+@pytest.mark.parametrize("case", [case for case in all_cases() if case.is_exact], ids=str)
+def test_the_integers_survive_a_gpus_division(golden, case, approximate_division):
+    for found in as_on_accelerators(case.run, *case.arguments()):
+        assert jqnn.compare(golden[str(case)], found).max_abs_diff == 0
 
 
 def test_a_float_simulation_fails_on_the_tie_rich_3d_case(golden):

@@ -28,6 +28,7 @@ from jqnn.graph.jaxpr.primitives import (
     type_of,
 )
 from jqnn.graph.run import FOREIGN
+from jqnn.numerics.exact import WORKAROUND
 
 # Primitives that only wrap a jaxpr, with the parameter that holds it.
 _WRAPPERS = {
@@ -126,7 +127,8 @@ def _expanded(name: str, eqn: Any) -> Any:
     platforms = eqn.params.get("branches_platforms") if name == "cond" else None
     if platforms and platforms[-1] is None:
         named = {platform for each in platforms[:-1] for platform in each}
-        return None if named & _PLATFORMS else eqn.params["branches"][-1]
+        is_plain = WORKAROUND in named or not named & _PLATFORMS
+        return eqn.params["branches"][-1] if is_plain else None
     if (function := expansion(name, eqn)) is None:
         return None
     types = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in eqn.invars)
