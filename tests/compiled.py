@@ -5,9 +5,15 @@ import re
 import jax
 
 
+def on_the_cpu():
+    """A context for tests of the CPU's own forms, on a machine that has an accelerator."""
+    return jax.default_device(jax.devices("cpu")[0])
+
+
 def contraction_operands(function, *args):
-    """The operand types of each convolution and matmul that XLA has compiled."""
-    text = jax.jit(function).lower(*args).compile().as_text()
+    """The operand types of each convolution and matmul that XLA has compiled for the CPU."""
+    with on_the_cpu():  # a GPU's program hides some in calls to libraries
+        text = jax.jit(function).lower(*args).compile().as_text()
     types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", text))
     calls = re.findall(r" (?:convolution|dot)\(%([\w.-]+), %([\w.-]+)\)", text)
     return [(types[a], types[b]) for a, b in calls]

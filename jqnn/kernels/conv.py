@@ -13,6 +13,7 @@ from jax.custom_batching import custom_vmap
 from jqnn.kernels import conv_forms as forms
 from jqnn.kernels.conv_forms import Sliding, as_matmul, output_shape
 from jqnn.kernels.lanes import fills_lanes, is_plain
+from jqnn.kernels.matmul import WORD
 from jqnn.kernels.windows import is_at_most
 
 _CACHE_BYTES = 1_000_000
@@ -84,7 +85,7 @@ def _unmapped(x: Array, w: Array, sliding: Sliding) -> Array:
         return as_matmul(x, w, sliding)  # that kernel reads all weights again for each short row
     elif is_plain(x) and _suits_blocks(w, sliding):
         rewrite = forms.with_strides_in_channels
-    elif channels % forms.WORD:
+    elif channels % WORD:
         rewrite = forms.with_whole_words
     else:
         return forms.plain_conv(x, w, sliding)
@@ -94,8 +95,8 @@ def _unmapped(x: Array, w: Array, sliding: Sliding) -> Array:
 def _suits_blocks(w: Array, sliding: Sliding) -> bool:
     """Whether blocks of strides fill the words with no more zeros than added channels would."""
     *window, channels, _ = w.shape
-    if channels >= forms.WORD or sliding.dilation != (1, 1) or sliding.strides == (1, 1):
+    if channels >= WORD or sliding.dilation != (1, 1) or sliding.strides == (1, 1):
         return False
     grown = (taps + -taps % stride for taps, stride in zip(window, sliding.strides, strict=True))
-    is_whole = math.prod(sliding.strides) * channels % forms.WORD == 0
-    return is_whole and math.prod(grown) * channels <= math.prod(window) * forms.WORD
+    is_whole = math.prod(sliding.strides) * channels % WORD == 0
+    return is_whole and math.prod(grown) * channels <= math.prod(window) * WORD

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.kernels.lanes import materialized, taps_in_channels
-from jqnn.kernels.matmul import in_rows, matmul
+from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot, matmul
 from jqnn.kernels.runs import added
 from jqnn.kernels.windows import all_taps, extent, window_count
 
-WORD = 4  # how many channels one lane of an integer dot product takes
 WIDTH = 32  # of the results that the kernel computes together
 
 
@@ -71,8 +70,7 @@ def as_matmul(x: Array, w: Array, sliding: Sliding) -> Array:
         return matmul(patches.reshape(*positions, depth), w.reshape(depth, features))
     rows = patches.reshape(math.prod(positions), groups, depth).swapaxes(0, 1)
     columns = w.reshape(depth, groups, features // groups).swapaxes(0, 1)
-    sums = jnp.matmul(rows, columns, preferred_element_type=jnp.int32)
-    return sums.swapaxes(0, 1).reshape(*positions, features)
+    return int8_dot(rows, columns, BATCHED).swapaxes(0, 1).reshape(*positions, features)
 
 
 def by_taps(x: Array, w: Array, sliding: Sliding) -> Array:

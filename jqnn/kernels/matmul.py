@@ -1,6 +1,7 @@
 """int8 × int8 → int32 matrix products."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,40 @@ from jax.custom_batching import custom_vmap
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import column_sums, is_plain, materialized, running_sums
 from jqnn.kernels.windows import is_at_most
+from jqnn.numerics.exact import worked_around
 
 _FEWEST_WEIGHTS, _FEWEST_COLUMNS = 2**16, 64  # that make a loop of our own worth compiling
 _CACHED_WEIGHTS, _LONG_ROW = 2**21, 1024
+WORD = 4  # how many codes one lane of an integer dot product takes
+BATCHED = (((2,), (1,)), ((0,), (0,)))  # the axes of `(b, m, k) × (b, k, n)`
+
+
+@jax.jit(static_argnums=2)
+def int8_dot(a: Array, b: Array, axes: Any) -> Array:
+    """`lax.dot_general` with int32 sums. Every matrix product of codes goes through here.
+
+    On an NVIDIA GPU, XLA's int8 kernel doubles every sum if its tile is 16 deep (JAX 0.11.2). The
+    autotuner avoids that tile only for a depth of whole words, so zeros are added up to one.
+    """
+    (a_inner, b_inner), _ = axes
+
+    def plain(a: Array, b: Array) -> Array:
+        return lax.dot_general(a, b, axes, preferred_element_type=jnp.int32)
+
+    def in_words(x: Array, axis: int) -> Array:
+        widths = [(0, -size % WORD if own == axis else 0) for own, size in enumerate(x.shape)]
+        return materialized(jnp.pad(x, widths))
+
+    if not a_inner or is_at_most(math.prod(a.shape[axis] for axis in a_inner) % WORD, 0):
+        return plain(a, b)
+    return worked_around(
+        plain, lambda a, b: plain(in_words(a, a_inner[0]), in_words(b, b_inner[0])), a, b
+    )
 
 
 def plain_matmul(x: Array, w: Array) -> Array:
-    """`(..., k) × (k, n)`, as XLA does it unaided."""
-    return lax.dot_general(x, w, (((x.ndim - 1,), (0,)), ((), ())), preferred_element_type="int32")
+    """`(..., k) × (k, n)`, with its operands as they are."""
+    return int8_dot(x, w, (((x.ndim - 1,), (0,)), ((), ())))
 
 
 def matmul(x: Array, w: Array) -> Array:

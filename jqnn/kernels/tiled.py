@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.kernels.devices import device_count, stripe_count
-from jqnn.kernels.matmul import in_rows
+from jqnn.kernels.matmul import BATCHED, in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, total
 from jqnn.numerics.exact import as_float
 
@@ -121,9 +121,9 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
     # XLA transposes the right operand of a batched product, so there the weight goes on the left.
     rows, columns = (1, 2) if count == 1 else (2, 1)
     if count == 1:
-        sums = jnp.inner(x.codes[0], weights[0], preferred_element_type=jnp.int32)[None]
+        sums = int8_dot(x.codes[0], weights[0], (((1,), (1,)), ((), ())))[None]
     else:
-        sums = jnp.matmul(weights, x.codes, preferred_element_type=jnp.int32)
+        sums = int8_dot(weights, x.codes, BATCHED)
     sums += jnp.expand_dims(w_sums, rows) * jnp.expand_dims(x.shift, (0, columns))
     if zero is not None:
         sums -= jnp.expand_dims(zero.T, rows) * jnp.expand_dims(x.sums, columns)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from jqnn.kernels import conv, conv_forms, lanes, matmul, pool
 from jqnn.kernels.conv_forms import Sliding
 from tests import reference
+from tests.compiled import as_on_accelerators, on_the_cpu
 from tests.reference import random_codes
 
 seeds = st.integers(0, 2**32 - 1)
@@ -42,10 +44,13 @@ def test_every_convolution_form_gives_the_same_integers(seed):
         conv_forms.with_rows_joined: groups == 1 < rank and strides[-2] == 1,
         conv_forms.with_strides_in_channels: groups == 1 and dilation == (1, 1),
     }
-    forms = [conv.conv, conv.on_cpu, conv_forms.plain_conv, conv_forms.as_matmul]
+    forms = [conv.conv, conv_forms.as_matmul]
     forms += [functools.partial(form, conv_forms.as_matmul) for form in suits if suits[form]]
     forms += [conv_forms.by_taps] * bool(depth == 1 or (groups == 1 and w.size // width <= 36))
     assert_forms_agree(x, w, Sliding(strides, dilation, groups), forms)
+    with on_the_cpu():  # a GPU has no int8 convolution with int32 sums
+        own = [conv.on_cpu, conv_forms.plain_conv]
+        assert_forms_agree(x, w, Sliding(strides, dilation, groups), own)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +59,9 @@ def test_every_convolution_form_gives_the_same_integers(seed):
 def test_strides_over_few_channels(rng, window, strides):
     x, w = random_codes(rng, (2, 14, 17, 3)), random_codes(rng, (*window, 3, 20))
     blocks = functools.partial(conv_forms.with_strides_in_channels, conv_forms.plain_conv)
-    assert_forms_agree(x, w, Sliding(strides, (1, 1), 1), [conv.conv, blocks])
+    assert_forms_agree(x, w, Sliding(strides, (1, 1), 1), [conv.conv])
+    with on_the_cpu():
+        assert_forms_agree(x, w, Sliding(strides, (1, 1), 1), [blocks])
 
 
 def test_a_flag_of_one_example_counts_for_all():
@@ -71,7 +78,8 @@ def test_a_mapped_convolution_keeps_its_groups(rng, axes):
     expected = [
         reference.conv(a.astype(int), b.astype(int), (1, 2), None, (1, 1), 1) for a, b in pairs
     ]
-    np.testing.assert_array_equal(jax.jit(run)(*given), expected)
+    with on_the_cpu():
+        np.testing.assert_array_equal(jax.jit(run)(*given), expected)
     assert "feature_group_count = 3" not in jax.jit(run).lower(*given).as_text()
 
 
@@ -96,6 +104,31 @@ def test_matmul(rng, x, columns):
     x, w = random_codes(rng, x), random_codes(rng, (x[-1], columns))
     for form in (matmul.matmul, matmul.plain_matmul):
         np.testing.assert_array_equal(jax.jit(form)(x, w), x.astype(int) @ w.astype(int))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "a", "b", "axes"),
+    [
+        ("mk,kn->mn", (3, 77), (77, 9), (((1,), (0,)), ((), ()))),
+        ("mk,kn->mn", (2, 0), (0, 3), (((1,), (0,)), ((), ()))),
+        ("bmk,bkn->bmn", (2, 3, 27), (2, 27, 4), matmul.BATCHED),
+        ("jmbk,knjb->bmn", (7, 3, 2, 6), (6, 5, 7, 2), (((0, 3), (2, 0)), ((2,), (3,)))),
+    ],
+)
+def test_products_of_codes_are_exact_on_every_platform(rng, subscripts, a, b, axes):
+    a, b = random_codes(rng, a), random_codes(rng, b)
+    expected = np.einsum(subscripts, a.astype(int), b.astype(int))
+    run = functools.partial(matmul.int8_dot, axes=axes)
+    for found in (run(a, b), *as_on_accelerators(run, a, b)):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("platform", "depth"), [("cpu", "77"), ("cuda", "80")])
+def test_a_gpu_multiplies_whole_words(rng, platform, depth):
+    """At other depths, XLA may pick a kernel that doubles the sums."""
+    traced = jax.jit(matmul.matmul).trace(random_codes(rng, (3, 77)), random_codes(rng, (77, 9)))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert re.findall(r"dot_general.*tensor<3x(\d+)xi8>", text) == [depth]
 
 
 @pytest.mark.parametrize("axes", [(0, 0, None), (0, None, None), (None, 0, None), (0, None, 0)])

@@ -11,9 +11,12 @@ from jax import export, lax
 
 import jqnn
 from jqnn import QParams, QTensor, ops
+from jqnn.graph import jaxpr
+from jqnn.graph.builder import Values
+from jqnn.graph.run import FOREIGN
 from tests.compiled import as_on_accelerators
 from tests.oracles.cases import RUNTIMES
-from tests.reference import random_codes
+from tests.reference import random_codes, random_qtensor
 
 
 def weight(*shape):
@@ -158,3 +161,15 @@ def test_a_quantized_tensor_can_leave_an_exported_function():
     jqnn.testing.assert_equal(
         again.call(jnp.full(2, 4.0)), QTensor([8, 2], QParams([0.5, 2], axis=0))
     )
+
+
+def test_the_forms_for_a_gpu_stay_out_of_a_graph(rng):
+    """A choice of platform would be a foreign step, which no file can hold."""
+    x, w = random_qtensor(rng, (4, 6)), random_qtensor(rng, (6, 3))
+
+    def layer(x):
+        return ops.linear(x, w, out_qparams=QParams(9.0))
+
+    jqnn.testing.assert_runs_on_integers(layer, x)
+    graph = jaxpr.read(jax.make_jaxpr(layer)(x), [], Values())
+    assert FOREIGN not in {node.op for node in graph.walk()}

@@ -26,6 +26,7 @@ from jqnn.graph.ops.op import (
     within_example,
 )
 from jqnn.kernels.conv_forms import channels_last
+from jqnn.kernels.matmul import int8_dot
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
 from jqnn.ops.functions import Clamp, leaky_relu
 from jqnn.ops.ordering import ranked
@@ -93,6 +94,8 @@ def _experts(x: Array, w: Array, bias: Array | None, route: Array | None, **opti
 
 
 def _dot(a: Array, b: Array, *, axes: Any, dtype: str, precision: Any) -> Array:
+    if a.dtype == b.dtype == jnp.int8 and dtype == "int32":
+        return int8_dot(a, b, axes)
     return lax.dot_general(a, b, axes, precision, usable(dtype))
 
 
