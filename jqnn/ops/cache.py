@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jqnn.core import checks
+from jqnn.ops.products.general import float_precision
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 _LARGEST_CODE = 127
@@ -132,7 +133,7 @@ def _product(x: Array, held: Array, axis: int) -> Array:
     """A plain batched matmul. With more axes, XLA would transpose the cache at each step."""
     batch, heads, group, tokens, depth = x.shape
     rows, axes = x.reshape(batch, heads, group * tokens, depth), (((3,), (axis,)), ((0, 1), (0, 1)))
-    y = lax.dot_general(rows, held.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+    y = lax.dot_general(rows, held.astype(x.dtype), axes, float_precision(), jnp.float32)
     return y.reshape(batch, heads, group, tokens, y.shape[-1])
 
 

@@ -103,3 +103,10 @@ def test_a_saved_model_takes_and_returns_a_cache(tmp_path):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(KVCache.create(2, 9, 2, 8))
+
+
+def test_attention_takes_all_of_float32():
+    """A CPU always does, but a GPU would round the operands to TF32."""
+    text = jax.jit(KVCache.attend).lower(KVCache.create(2, 9, 2, 8), Q).as_text()
+    assert "HIGHEST" in text
+    assert "DEFAULT" not in text

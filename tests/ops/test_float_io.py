@@ -1,5 +1,7 @@
 """Contractions with weights of every format, against NumPy in float64."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -392,3 +394,18 @@ def test_bad_operands_are_named(rng):
             inputs(rng, (2, 8), "int8")[0],
             jqnn.QTensor(np.ones((3, 8), "int32"), jqnn.QParams(1, dtype="int32")),
         )
+
+
+@pytest.mark.parametrize("op", ["linear", "conv"])
+def test_float_products_take_all_of_float32_unless_told_otherwise(rng, op):
+    """A CPU always does, but a GPU would round the operands to TF32."""
+    x, _ = inputs(rng, (2, 20, 16), None)
+    w, _ = weight(rng, (16, 4) if op == "linear" else (3, 16, 4), "int8", channel=-1)
+
+    def precisions():
+        text = jax.jit(getattr(ops, op)).lower(x, w).as_text()
+        return set(re.findall("DEFAULT|HIGHEST", text))
+
+    assert precisions() == {"HIGHEST"}
+    with jax.default_matmul_precision("default"):
+        assert precisions() == {"DEFAULT"}

@@ -104,8 +104,8 @@ def products(x: Array, w: Matrix) -> Array:
     """
     options: dict[str, Any] = {"spare": w.spare, "is_transposed": w.is_transposed}
     # The body is traced later, outside the caller's `jax.default_matmul_precision`.
-    if checks.is_float(x) and (precision := jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
-        options["precision"] = precision
+    if checks.is_float(x):
+        options["precision"] = float_precision()
     is_single = w.data.ndim == 2
     return as_primitive(
         "products", _stacked, x, w.qparams, w.data, broadcasts=is_single, **options
@@ -127,8 +127,17 @@ def _stacked(x: Array, qparams: QParams, data: Array, **options: Any) -> list[Ar
         return [_of_matrix(x, Matrix(qparams, data, **options), shape[-1]).reshape(shape)]
 
 
+def float_precision(otherwise: str = "highest") -> str:
+    """The caller's `jax.default_matmul_precision`, or else all of float32.
+
+    Unasked, a GPU rounds the operands of a product to 11 bits, and a TPU to 8.
+    """
+    return jax.config.jax_default_matmul_precision or otherwise  # type: ignore[attr-defined]
+
+
 def at_precision(precision: str | None) -> contextlib.AbstractContextManager[Any]:
-    return jax.default_matmul_precision(precision) if precision else contextlib.nullcontext()
+    """For a model's product. If that names no precision, it has JAX's, as the float model does."""
+    return jax.default_matmul_precision(precision or float_precision("default"))
 
 
 def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
@@ -204,7 +213,7 @@ def contract(
         if scale is not None:
             raise ValueError(f"{names[1]} needs a fixed shape for integer sums, got {w.shape}")
         numbers = (x_axes[2], w_axes[2]), (x_axes[0], w_axes[0])
-        return lax.dot_general(inputs, to_reals(w), numbers)
+        return lax.dot_general(inputs, to_reals(w), numbers, float_precision())
     order, kept = [axis for axes in x_axes for axis in axes], x.ndim - len(x_axes[2])
     leading = [x.shape[axis] for axis in order[:kept]]
     depth = math.prod(x.shape[axis] for axis in x_axes[2])

@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import all_taps, extent, is_at_most, window_count
-from jqnn.ops.products.general import Matrix, as_matrix, operand, products
+from jqnn.ops.products.general import Matrix, as_matrix, float_precision, operand, products
 
 _FEW_POSITIONS = 16
 
@@ -36,9 +36,9 @@ def convolve(
         # Tied to the input, only one layer's weight is decoded at a time.
         inputs, w = lax.optimization_barrier((inputs, w))
         kernel = (to_reals(w).T if first else to_reals(w)).reshape(*window, -1, out)
-        numbers = channels_last(x.ndim)
+        numbers, precision = channels_last(x.ndim), float_precision()
         return lax.conv_general_dilated(
-            inputs, kernel, strides, padding, gaps, dilation, numbers, groups
+            inputs, kernel, strides, padding, gaps, dilation, numbers, groups, precision=precision
         )
 
     padded = spaced(inputs, jnp.zeros((), inputs.dtype), padding, gaps)
