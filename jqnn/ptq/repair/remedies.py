@@ -18,7 +18,7 @@ from jqnn.spec.rules import changed, undotted, with_layers, written
 
 GOOD_DB, AIM_DB = 30, 33  # the aim leaves room for the error of the estimates
 _AHEAD_DB, _URGENCY = 2, 4
-_NEGLIGIBLE = 10 ** (-AIM_DB / 10) / 8  # for all the layers that are not looked into, together
+_NEGLIGIBLE_DB = 9  # past the aim, for all the layers that are not looked into, together
 # Wide or float weights may bring a model to this share of float's bytes, and take this share of the
 # multiply-adds out of integers. Below so many bytes neither matters.
 _MOST_BYTES, _MOST_FLOAT_WORK, _SMALL = 0.29, 0.08, 250_000
@@ -74,15 +74,19 @@ class Remedies:
     """What each remedy would do for each layer of a model, or of all its entry points."""
 
     def __init__(
-        self, plans: Sequence[Plan], costs: Sequence[Costs], qmodels: Sequence[QModel], tries: bool
+        self,
+        plans: Sequence[Plan],
+        costs: Sequence[Costs],
+        qmodels: Sequence[QModel],
+        aim_db: float | None,
     ) -> None:
-        """Unless it `tries` remedies, it only knows what the layers cost as they are."""
-        self._plans, self._costs = plans, costs
+        """Without an aim, it only knows what the layers cost as they are."""
+        self._plans, self._costs, self._aim_db = plans, costs, aim_db or -math.inf
         self._written = [written(plan.recipe, plan.roles) for plan in plans]
         layers = (layer for qmodel in qmodels for layer in qmodel.summary().layers)
         self._work = {layer.name: layer.multiply_adds for layer in layers}
-        groups = _groups(plans)
-        self._units = [self._unit(own, _NEGLIGIBLE / len(groups), tries) for own in groups]
+        groups, negligible = _groups(plans), 10 ** (-(self._aim_db + _NEGLIGIBLE_DB) / 10)
+        self._units = [self._unit(own, negligible / len(groups)) for own in groups]
         held = (x.nbytes for x in plans[0].traced.values.constants.values())
         self._spare_bytes = _MOST_BYTES * sum(held) - qmodels[0].nbytes
         self.unchanged = self._choice([0] * len(self._units))
@@ -104,13 +108,14 @@ class Remedies:
             )
             prices.append(weight * np.array(list(own)))
 
-        floor = min(self._choice(list(map(_for_each_token, self._units))).db + _AHEAD_DB, GOOD_DB)
+        plain = self._choice(list(map(_for_each_token, self._units)))
+        floor = min(plain.db + _AHEAD_DB, self._aim_db - (AIM_DB - GOOD_DB))
 
         def merit(choice: Choice) -> float:
             price = sum(own[at] for own, at in zip(prices, choice.remedies, strict=True))
             figures = choice.db - doubt + np.array([0, offset_db])
-            gain = np.minimum(figures, [AIM_DB, GOOD_DB]).sum() + _URGENCY * min(choice.db, floor)
-            return gain - thrift * price
+            gain = np.minimum(figures, [self._aim_db, GOOD_DB]).sum()
+            return gain + _URGENCY * min(choice.db, floor) - thrift * price
 
         rates = max(self.unchanged.noise, 1e-30) * 2.0 ** np.arange(10, -80, -0.25)[:, None]
         picks = [(a + rates * b).argmin(1) for a, b in zip(costs, prices, strict=True)]
@@ -172,7 +177,7 @@ class Remedies:
     def _size(self) -> int:
         return sum(unit.size for unit in self._units)
 
-    def _unit(self, members: Sequence[tuple[int, str]], negligible: float, tries: bool) -> _Unit:
+    def _unit(self, members: Sequence[tuple[int, str]], negligible: float) -> _Unit:
         layers = [(at, name) for at, name in members if name in self._plans[at].sites]
         uses = [(at, use) for at, name in layers for use in self._plans[at].sites[name].uses]
         uses = uses or list(members)
@@ -189,7 +194,7 @@ class Remedies:
             return np.nan_to_num(total, nan=1e30, posinf=1e30)
 
         remedies, ops = [_NOTHING], {self._plans[at].sites[name].node.op for at, name in layers}
-        if tries and costs(remedies).sum() > negligible:
+        if costs(remedies).sum() > negligible:
             remedies = list(_remedies(kept, is_table, ops))
         work = sum(self._work.get(name, 0) for name in {name for _, name in layers})
         return _Unit(

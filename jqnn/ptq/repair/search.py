@@ -16,7 +16,7 @@ from jqnn.ptq.distributed import Peers
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.repair.costs import Costs
 from jqnn.ptq.repair.outputs import Score
-from jqnn.ptq.repair.remedies import GOOD_DB, Choice, Remedies
+from jqnn.ptq.repair.remedies import AIM_DB, GOOD_DB, Choice, Remedies
 from jqnn.ptq.repair.sensitivity import Study, study
 from jqnn.ptq.repair.trials import Built, Trial, Trials
 from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
@@ -28,7 +28,7 @@ _POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with le
 # A model that is good if offsets count as signal is repaired only for this much.
 _WORTH_DB = 8
 _THRIFT, _ROUNDS = 1.5, 4
-_COMPOUNDING = 3  # in a loop, one wrong token spoils all that follow
+_LOOP_AIM_DB, _LOOP_THRIFT = 45, 0.5  # where one wrong token spoils all that follow
 _FAIR_DB, _FEW_LAYERS = 25, 24  # past both, a model is not built again
 _MISSED_DB = 4  # by which an estimate is off, if it has overlooked something
 _FINITE_DB = 200  # JSON has no infinity
@@ -92,21 +92,21 @@ class _Search:
                 calibrations = robust if is_better else calibrations
         if self.best.score.sqnr_db >= (GOOD_DB if extent == "all" else self.poor_db):
             return
+        is_looped = any(judge.outputs.is_looped for judge in self._trials.judges)
+        aim_db, thrift = (_LOOP_AIM_DB, _LOOP_THRIFT) if is_looped else (AIM_DB, _THRIFT)
         remedies = Remedies(
             [each.plan for each in calibrations],
             list(map(Costs, calibrations, self._studied())),
             [each.qmodel for each in self.best.entries],
-            extent == "all",
+            aim_db if extent == "all" else None,
         )
-        choice = self._cheapest(remedies) if extent == "all" else remedies.unchanged
+        choice = self._cheapest(remedies, thrift) if extent == "all" else remedies.unchanged
         self.repairs, self._worst = tuple(remedies.repairs(choice)), remedies.worst(choice, 3)
 
-    def _cheapest(self, remedies: Remedies) -> Choice:
+    def _cheapest(self, remedies: Remedies, thrift: float) -> Choice:
         """Each round trusts the estimates less, and minds the prices less."""
         best = last = remedies.unchanged
-        doubt, thrift, measured = 0.0, _THRIFT, self.best.score
-        if any(judge.outputs.is_looped for judge in self._trials.judges):
-            thrift /= _COMPOUNDING
+        doubt, measured = 0.0, self.best.score
         offset_db = np.nan_to_num(measured.plain_db - measured.sqnr_db)
         for attempt in range(_ROUNDS):
             is_desperate = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
