@@ -172,8 +172,8 @@ class _Search:
             offset = f", beside an offset that makes the plain SQNR {plain:.0f} dB"
         worst = f" Most of the noise comes from {', '.join(self._worst)}." if self._worst else ""
         warn(
-            f"the quantized model is far from float: {figure:.1f} dB on the calibration data{offset}."
-            f"{worst} {advice}"
+            f"the quantized model is far from float: {figure:.1f} dB on the calibration data"
+            f"{offset}.{worst} {advice}"
         )
 
     def finished(self) -> list[QModel]:

@@ -76,8 +76,8 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
                 found.energy[key] += share * float(np.square(g).sum())
                 usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
                 found.usual[key] = usual.merge(found.usual.get(key, usual))
-    for name, own in parts.items():
-        found.usual[name] = found.usual[name]._replace(mean=own.total[1] / own.count[1])
+    for name, part in parts.items():
+        found.usual[name] = found.usual[name]._replace(mean=part.total[1] / part.count[1])
     return found
 
 
