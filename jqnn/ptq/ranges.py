@@ -14,8 +14,8 @@ from jqnn.graph.run import Runner
 
 _WORTH = 2  # a range has to shrink by this factor to be worth changing
 _ROOM = 1.25  # beyond the extremes of a sample
-# Other data may be so many times as wide as this many examples before it counts as outliers.
-_UNUSUAL, _ENOUGH = 4, 8
+_GAP, _TAIL = 4, 1.5  # the least gap before an outlier, and how it grows with the others' spread
+_ENOUGH = 8  # examples, to tell what is usual
 _FLAT = 2.0**-11  # of an activation's range: an eighth of a step
 _SIZES = np.float32(2.0 ** np.arange(-8, 127, 1 / 8))
 _GRID = np.concatenate([-_SIZES[::-1], np.zeros(1, np.float32), _SIZES])
@@ -26,12 +26,19 @@ def width(ends: Range) -> float:
     return max(float(ends.high), 0) - min(float(ends.low), 0)
 
 
+def outlier_gap(largest: Any, sizes: np.ndarray) -> Any:
+    """How many times the `largest` of some sizes an outlier is. A heavy tail is real data."""
+    typical = np.quantile(sizes, 0.5, 0, method="higher").astype(np.float64)
+    return np.maximum((largest / np.where(typical > 0, typical, np.inf)) ** _TAIL, _GAP)
+
+
 class Usual(NamedTuple):
     """A tensor in a sample without outliers."""
 
     seen: Range
     needed: Range  # in the rows on which some output depends
     examples: int
+    gap: float  # `outlier_gap` of those rows
     mean: Any = None  # of those rows, for a layer's input: `(groups, depth)`
 
     @classmethod
@@ -39,19 +46,20 @@ class Usual(NamedTuple):
         seen, needed = (
             Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed])
         )
-        return cls(seen, needed, examples)
+        sizes = np.pad(np.ravel(abs(x[is_needed]).max(-1, initial=0)), (0, 1))  # never empty
+        return cls(seen, needed, examples, float(outlier_gap(sizes.max(), sizes)))
 
     def merge(self, other: "Usual") -> "Usual":
         pairs = zip(self[:2], other[:2], strict=True)
         seen, needed = (Range(min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
-        return Usual(seen, needed, self.examples)
+        return Usual(seen, needed, self.examples, max(self.gap, other.gap))
 
     def narrowed(self, ends: Range) -> Range:
         """`ends`, unless padding or outliers have made them far too wide."""
         low, high = min(self.needed.low, 0) * _ROOM, max(self.needed.high, 0) * _ROOM
         own = Range(max(ends.low, np.float32(low)), min(ends.high, np.float32(high)))
         has_padding = width(self.seen) > _WORTH * width(own)
-        has_outliers = self.examples >= _ENOUGH and width(ends) > _UNUSUAL * width(own)
+        has_outliers = self.examples >= _ENOUGH and width(ends) > self.gap * width(own)
         return own if width(own) > 0 and (has_padding or has_outliers) else ends
 
     def replaced(self, inputs: Sequence[Any]) -> list[Any]:

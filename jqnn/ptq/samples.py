@@ -18,13 +18,14 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import steps_of
 from jqnn.model.chunks import can_split
 from jqnn.ptq.distributed import Peers
+from jqnn.ptq.ranges import outlier_gap
 from jqnn.ptq.statistics import Piece
 
 MOST_STEPS = 24  # of a loop, such as one that generates text, that are measured
 _VALUE = 100  # multiply-adds take as long as computing one value of any tensor
 _AT_ONCE = 3e10  # of work, so that a derivative fits in memory
 _ENOUGH = 100  # examples, for the ranges of most of them to say how those of all will do
-_OUTLIERS, _GAP = 0.02, 4  # at most this share of examples, so many times as large as the others
+_OUTLIERS = 0.02  # at most this share of the examples
 
 Inputs = list[Any]
 
@@ -224,7 +225,7 @@ def _outliers(examples: Sequence[_Example], axes: Any) -> set[int]:
         return set()
     sizes, most = np.array(list(map(peaks, examples))), math.ceil(_OUTLIERS * len(examples))
     usual = np.sort(sizes, 0)[-1 - most]
-    found = np.flatnonzero(((sizes / _GAP > usual) & (usual > 0)).any(1))
+    found = np.flatnonzero(((sizes / outlier_gap(usual, sizes) > usual) & (usual > 0)).any(1))
     return {id(examples[index]) for index in found.tolist()} if len(found) <= most else set()
 
 

@@ -73,6 +73,12 @@ def test_a_pattern_is_ruinous_without_repairs(name):
     assert sqnr(pattern.model, qmodel, pattern.unseen) < 17
 
 
+def test_a_heavy_tail_is_not_clipped_as_an_outlier():
+    batches = [np.exp(2 * plain(seed)) for seed in range(12)]
+    qmodel = jqnn.quantize_model(mlp, batches[:8])
+    assert min(sqnr(mlp, qmodel, x) for x in batches) > 25
+
+
 def test_a_model_that_static_int8_serves_is_that_of_w8a8():
     qmodel = jqnn.quantize_model(mlp, BATCHES)
     assert_same_model(qmodel, jqnn.quantize_model(mlp, BATCHES, "w8a8"))
