@@ -8,7 +8,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.kernels.matmul import on_kernel
+from jqnn.kernels.matmul import in_rows, int8_dot
 from jqnn.numerics.exact import as_float
 
 _LONGEST = 4096  # so many products of two digits, each with its offset, stay within int32
@@ -36,6 +36,8 @@ def wide_products(x: Array, codes: Array, zero: Array, scale: Array, block: int 
         return total + sums * as_float(scale)[None], None
 
     start = jnp.zeros((x.shape[0], len(codes)), jnp.float32)
+    if count == 1:  # a loop would copy the weight
+        return add_block(start, (x, codes, zero[:, 0], scale[:, 0]))[0]
     return lax.scan(add_block, start, (in_blocks(x), in_blocks(codes), zero.T, scale.T))[0]
 
 
@@ -49,7 +51,8 @@ def _of_steps(steps: Array) -> list[Digit]:
 
 def _of_codes(codes: Array, zero: Array) -> list[Digit]:
     middle = (jnp.iinfo(codes.dtype).min + jnp.iinfo(codes.dtype).max + 1) // 2
-    return _digits(codes.astype(jnp.int32) - middle, middle - zero, codes.dtype.itemsize > 1)
+    signed = codes if codes.dtype == jnp.int8 else codes.astype(jnp.int32) - middle
+    return _digits(signed, middle - zero, codes.dtype.itemsize > 1)
 
 
 def _digits(signed: Array, offset: Array, is_wide: bool) -> list[Digit]:
@@ -62,12 +65,16 @@ def _digits(signed: Array, offset: Array, is_wide: bool) -> list[Digit]:
 def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
     total = [jnp.zeros((x[0][0].shape[0], len(w[0][0])), jnp.int32)] * _DIGITS
     for start in range(0, w[0][0].shape[1], _LONGEST):
-        for i, (a, a_offset) in enumerate(x):
-            for j, (b, b_offset) in enumerate(w):
-                left, right = a[:, start : start + _LONGEST], b[:, start : start + _LONGEST].T
-                a_sums = left.sum(1, jnp.int32, keepdims=True) + len(right) * a_offset
-                b_sums = right.sum(0, jnp.int32, keepdims=True)
-                total[i + j] += on_kernel(left, right) + a_sums * b_offset.T + a_offset * b_sums
+        lefts = [a[:, start : start + _LONGEST] for a, _ in x]
+        rows, depth = lefts[0].shape
+        # One pass over the weight serves every digit, and a row of ones gives its own sums.
+        left = in_rows(jnp.concatenate([*lefts, jnp.ones((1, depth), jnp.int8)]))
+        for j, (b, b_offset) in enumerate(w):
+            sums = int8_dot(left, in_rows(b[:, start : start + _LONGEST]), (((1,), (1,)), ((), ())))
+            for i, (a, (_, a_offset)) in enumerate(zip(lefts, x, strict=True)):
+                a_sums = a.sum(1, jnp.int32, keepdims=True) + depth * a_offset
+                own = lax.slice_in_dim(sums, i * rows, (i + 1) * rows)
+                total[i + j] += own + a_sums * b_offset.T + a_offset * sums[-1:]
         for place in range(_DIGITS - 1):
             total[place], total[place + 1] = (
                 total[place] & 255,
