@@ -30,7 +30,7 @@ MODULES = {
     "jqnn.testing": "[Assertions](ops.md#testing).",
     "jqnn.nnx": "[Flax layers](layers.md#nnx).",
     "jqnn.linen": "[Flax layers](layers.md#linen).",
-    "jqnn.zoo": "[Pretrained models](models.md#the-zoo).",
+    "jqnn.zoo": "[Pretrained models](zoo.md).",
 }
 MADE_BY_JQNN = {
     *("QModel", "QAT", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
@@ -48,8 +48,8 @@ INTERNAL_TO = {
 SET_IN_INIT = {
     "QAT": ("params", "state"),
     "Tokenizer": ("end",),
-    **dict.fromkeys(("GPT2", "Llama"), ("tokenizer", "context")),
-    **dict.fromkeys(("ResNet", "ViT"), ("preprocessing",)),
+    **dict.fromkeys(("BERT", "GPT2", "Llama"), ("tokenizer", "context")),
+    **dict.fromkeys(("MobileNet", "ResNet", "ViT"), ("preprocessing",)),
 }
 
 
