@@ -36,7 +36,7 @@ def main() -> None:
     # The rows are sorted by class.
     rows = np.random.default_rng(0).permutation(len(x_train))[:_CALIBRATION_ROWS]
     calibration = np.split(x_train[rows].astype(np.float32), _CALIBRATION_ROWS // _BATCH)
-    qmodel = jqnn.quantize_model(_voxnet.with_weights(weights), calibration)
+    qmodel = jqnn.quantize_model(_voxnet.with_weights(weights), calibration, "w8a8")
 
     def in_float(tuned: bool) -> Callable[[Any], Any]:
         return functools.partial(jax.jit(lambda w, x: _voxnet.with_weights(w, tuned)(x)), weights)

@@ -42,7 +42,7 @@ def main() -> None:
         return [np.stack([model.preprocessing(files[i]) for i in part]) for part in parts]
 
     calibration, scored = batches(classes[::8]), batches(held_out)
-    qmodel = jqnn.quantize_model(model, calibration)
+    qmodel = jqnn.quantize_model(model, calibration, "w8a8")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print(exported := jqnn.interop.to_onnx(qmodel, folder / "exported.onnx"))

@@ -21,7 +21,9 @@ def quantize(folder: Path, count: int, batch_size: int) -> None:
     model = jqnn.zoo.load("timm/resnet18.a1_in1k")
     files = itertools.islice(itertools.cycle(sorted(folder.glob("*.jpg"))[::8]), count)
     groups = iter(lambda: list(itertools.islice(files, batch_size)), [])
-    jqnn.quantize_model(model, (np.stack(list(map(model.preprocessing, g))) for g in groups))
+    jqnn.quantize_model(
+        model, (np.stack(list(map(model.preprocessing, g))) for g in groups), "w8a8"
+    )
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 

@@ -36,7 +36,7 @@ def native(workload: Any, setting: Setting) -> Ready:
         return _ready(lambda: language_call(model, workload))
     x = noise(workload.shape)
     qmodel = _kept(
-        setting, workload.layers, lambda: jqnn.quantize_model(network(workload), [x[:1]])
+        setting, workload.layers, lambda: jqnn.quantize_model(network(workload), [x[:1]], "w8a8")
     )
     return _of_model(qmodel, x)
 

@@ -233,7 +233,7 @@ def test_classes_that_saving_reorders_and_sizes_that_vary(tmp_path):
         return Two(jnp.where(jnp.arange(4)[None, None] == 0, -jnp.inf, y), two.a @ weight(1, 6, 1))
 
     batches = [Two(normal(t, 3, t, 16), normal(t, 3, 6)) for t in (5, 7)]
-    qmodel = jqnn.quantize_model(model, batches)
+    qmodel = jqnn.quantize_model(model, batches, "w8a8")
     with pytest.warns(UserWarning, match="cannot hold the class"):
         jqnn.save(qmodel, tmp_path / "m.jqnn")
     found = jqnn.report(model, jqnn.load(tmp_path / "m.jqnn"), batches)
@@ -250,7 +250,9 @@ def test_a_scalar_argument_tied_weights_and_a_bounded_size():
         return gain * (jax.nn.relu((x + jnp.asarray(positions)[:, : x.shape[1]]) @ w) @ w)
 
     batches = [(2.0, normal(0, 2, 9, 16)), (3.0, normal(1, 3, 4, 16))]
-    qmodel = jqnn.quantize_model(model, batches, shapes=("", "b, t, 16"), constraints=["t <= 32"])
+    qmodel = jqnn.quantize_model(
+        model, batches, "w8a8", shapes=("", "b, t, 16"), constraints=["t <= 32"]
+    )
     found = jqnn.report(model, qmodel, batches)
     exact, own = (np.concatenate([f(*b).ravel() for b in batches]) for f in (model, qmodel))
     assert found.sqnr_db == pytest.approx(db(exact, own), abs=0.01)
@@ -264,7 +266,7 @@ def test_a_layer_whose_sums_fit_only_by_its_weights():
     def model(x):
         return x @ w
 
-    qmodel = jqnn.quantize_model(model, [x])
+    qmodel = jqnn.quantize_model(model, [x], "w8a8")
     (layer,) = jqnn.report(model, qmodel, [x]).layers
     assert layer.sqnr_alone_db == pytest.approx(db(x.astype(float) @ w, qmodel(x)), abs=0.01)
 

@@ -56,18 +56,20 @@ def test_pictures_are_prepared_alike_for_quantizing_and_running(command, tmp_pat
 def test_run_finds_the_axis_of_examples(command):
     rows = normal(0, 7, 16)
     np.save("x.npy", rows)
-    qmodel = jqnn.quantize_model(lambda x: mlp(x).T, [rows])
+    qmodel = jqnn.quantize_model(lambda x: mlp(x).T, [rows], "w8a8")
     jqnn.save(qmodel, "m.jqnn")
     assert command("run m.jqnn --data x.npy --batch-size 4 --out y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy"), qmodel(rows))
-    jqnn.save(jqnn.quantize_model(lambda x: mlp(x).sum(0), [rows]), "m.jqnn")
+    jqnn.save(jqnn.quantize_model(lambda x: mlp(x).sum(0), [rows], "w8a8"), "m.jqnn")
     assert "has no axis of examples" in command("run m.jqnn --data x.npy --batch-size 4")[2]
 
 
 def test_run_does_not_fill_a_batch_whose_examples_affect_each_other(command):
     rows = normal(0, 7, 16)
     np.save("x.npy", rows)
-    jqnn.save(qmodel := jqnn.quantize_model(lambda x: mlp(x - x.max(0)[None]), [rows]), "m.jqnn")
+    jqnn.save(
+        qmodel := jqnn.quantize_model(lambda x: mlp(x - x.max(0)[None]), [rows], "w8a8"), "m.jqnn"
+    )
     assert command("run m.jqnn --data x.npy --batch-size 4 --out y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy")[4:], qmodel(rows[4:]))
 

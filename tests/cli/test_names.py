@@ -82,13 +82,13 @@ def test_a_factorys_parameters_name_its_arrays(command, model):
 @pytest.mark.thorough
 def test_the_keys_of_a_dict_name_its_arrays(command):
     batch = {"user": USER, "item": ITEM}
-    qmodel = jqnn.quantize_model(lambda x: towers(x["user"], x["item"]), [batch])
+    qmodel = jqnn.quantize_model(lambda x: towers(x["user"], x["item"]), [batch], "w8a8")
     jqnn.save(qmodel, "m.jqnn")
     np.testing.assert_array_equal(outputs(command, "m.jqnn --data ordered.npz"), qmodel(batch))
 
 
 def test_a_model_without_names_takes_the_arrays_in_order(command):
-    jqnn.save(qmodel := jqnn.quantize_model(towers, [(USER, ITEM)]), "m.jqnn")
+    jqnn.save(qmodel := jqnn.quantize_model(towers, [(USER, ITEM)], "w8a8"), "m.jqnn")
     np.testing.assert_array_equal(outputs(command, "m.jqnn --data ordered.npz"), qmodel(USER, ITEM))
 
 

@@ -65,7 +65,7 @@ def test_run_notices_pixels_of_another_scale(command, model, recipe, is_later):
 
 
 def test_the_share_and_the_range(command):
-    jqnn.save(jqnn.quantize_model(mlp, [PIXELS]), "m.jqnn")
+    jqnn.save(jqnn.quantize_model(mlp, [PIXELS], "w8a8"), "m.jqnn")
     np.save("x.npy", np.float32(np.where(np.arange(20)[:, None] < 15, 3, PIXELS[:20])))
     (found,) = notices(command, "run m.jqnn --data x.npy")
     assert [found[key] for key in ("share", "low", "high")] == pytest.approx(
@@ -89,7 +89,9 @@ def test_values_that_lose_nothing_are_not_noticed(command, model, recipe):
 
 def test_a_narrow_input_beside_a_wide_one(command):
     wide, narrow = PIXELS[:, :12], PIXELS[:, 12:]
-    qmodel = jqnn.quantize_model(lambda a, b: mlp(jnp.concatenate([a, b], 1)), [(wide, narrow)])
+    qmodel = jqnn.quantize_model(
+        lambda a, b: mlp(jnp.concatenate([a, b], 1)), [(wide, narrow)], "w8a8"
+    )
     jqnn.save(qmodel, "m.jqnn")
     np.savez("x.npz", user=wide, age=100 * narrow)
     assert [each["input"] for each in notices(command, "run m.jqnn --data x.npz")] == [

@@ -94,7 +94,7 @@ def test_nor_what_a_factory_or_the_hub_may_read(command, model, out):
 
 @pytest.mark.thorough
 def test_earlier_results_are_replaced(command):
-    jqnn.save(jqnn.quantize_model(mlp, [2 * ROWS]), "earlier")
+    jqnn.save(jqnn.quantize_model(mlp, [2 * ROWS], "w8a8"), "earlier")
     before = Path("earlier").read_bytes()
     assert command("quantize net:make --data rows.npy --out earlier")[0] == 0
     assert Path("earlier").read_bytes() != before
@@ -154,7 +154,7 @@ def test_a_pipe_is_not_replaced(command):
 
 
 def test_export_offers_the_quicker_files(command):
-    jqnn.save(qmodel := jqnn.quantize_model(mlp, [ROWS]), "m.jqnn")
+    jqnn.save(qmodel := jqnn.quantize_model(mlp, [ROWS], "w8a8"), "m.jqnn")
     choices = {
         "": {},
         "--weight-dtype int8": {"weight_dtype": "int8"},

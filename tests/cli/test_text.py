@@ -22,7 +22,7 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
     assert status == 0, err
     found, model, entries = json.loads(out), language.shallow(), jqnn.load("m.jqnn")
     windows = model.tokenizer.encode(language.TEXT * 2)[:120].reshape(5, 24)
-    assert found["recipe"] == "w8a8-dynamic"
+    assert found["recipe"] == "auto"
     assert (found["calibration_windows"], found["evaluation_windows"]) == (2, 3)
     assert found["float_perplexity"] == pytest.approx(zoo.perplexity(model, windows[2:]))
     assert found["quantized_perplexity"] == pytest.approx(zoo.perplexity(entries, windows[2:]))

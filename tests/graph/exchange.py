@@ -22,7 +22,7 @@ def save(folder):
         ("float-linen", linen, (pictures,), {"variables": variables, "shapes": "b, h, w, 3"}),
         ("float-everything", models.everything, models.everything_batch(8), {}),
     ):
-        write(folder, name, jqnn.quantize_model(model, [args], **options), args)
+        write(folder, name, jqnn.quantize_model(model, [args], "w8a8", **options), args)
 
 
 def write(folder, name, model, args):

@@ -57,7 +57,7 @@ def test_the_gradient_passes_straight_through(model, recipe):
 
 
 def test_a_clamped_input_has_no_gradient():
-    qmodel, x = jqnn.quantize_model(lambda x: x @ B, [X]), X.copy()
+    qmodel, x = jqnn.quantize_model(lambda x: x @ B, [X], "w8a8"), X.copy()
     x[0, 0, 0] = 100
     found = jax.vmap(jax.grad(lambda x: qmodel(x[None]).sum()))(x)
     np.testing.assert_allclose(found, np.where(x == 100, 0, B.sum(1)), atol=0.02)

@@ -23,7 +23,7 @@ ROWS = models.normal(0, 8, 16)
 
 @pytest.fixture(scope="module")
 def qmodel():
-    return jqnn.quantize_model(models.mlp, [ROWS])
+    return jqnn.quantize_model(models.mlp, [ROWS], "w8a8")
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def saved(qmodel, tmp_path):
 
 
 def round_trip(model, args, folder):
-    qmodel = jqnn.quantize_model(model, [args])
+    qmodel = jqnn.quantize_model(model, [args], "w8a8")
     jqnn.save(qmodel, folder / "m.jqnn")
     return qmodel, jqnn.load(folder / "m.jqnn")
 
@@ -94,7 +94,7 @@ def test_an_unknown_primitive_runs_but_is_refused_by_name(saved):
         return jax.lax.reduce(models.mlp(x), np.float32(0), lambda a, b: jnp.hypot(a, b), (1,))
 
     with pytest.warns(UserWarning, match="jqnn.save will refuse"):
-        before, qmodel = saved.read_bytes(), jqnn.quantize_model(model, [ROWS])
+        before, qmodel = saved.read_bytes(), jqnn.quantize_model(model, [ROWS], "w8a8")
     assert jqnn.compare(model(ROWS[:3]), qmodel(ROWS[:3])).sqnr_db > 30
     with pytest.raises(ValueError, match="cannot save a model that uses 'reduce'"):
         jqnn.save(qmodel, saved)

@@ -36,7 +36,7 @@ def test_doubling_a_scale_doubles_the_product(mode, tmp_path):
 
 @pytest.mark.thorough
 def test_any_change_gives_what_its_saved_copy_gives(tmp_path):
-    qmodel = jqnn.quantize_model(model, [X], variables=PARAMS)
+    qmodel = jqnn.quantize_model(model, [X], "w8a8", variables=PARAMS)
     names = {(a.key, b.key) for (a, b, *_), _ in jax.tree.leaves_with_path(qmodel)}
     assert names == {
         *(("first", part) for part in ("input", "weight", "bias", "output")),
@@ -51,7 +51,7 @@ def test_any_change_gives_what_its_saved_copy_gives(tmp_path):
 
 
 def test_leaves_that_change_in_place_are_read_anew():
-    held = jax.tree.map(np.array, jqnn.quantize_model(model, [X], variables=PARAMS))
+    held = jax.tree.map(np.array, jqnn.quantize_model(model, [X], "w8a8", variables=PARAMS))
     before = held(X)
     held.layers["second"].weight.qparams.scale[...] *= 2
     held.layers["second"].bias.qparams.scale[...] *= 2

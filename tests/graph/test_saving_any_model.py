@@ -34,7 +34,7 @@ def assert_steps_survive(step, tmp_path, *extra):
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return x @ W, step(x, *extra)
 
-    loaded = reloaded(jqnn.quantize_model(model, [(X, *extra)]), tmp_path)
+    loaded = reloaded(jqnn.quantize_model(model, [(X, *extra)], "w8a8"), tmp_path)
     x = normal(2, 5, 16)
     pairs = zip(plain(loaded(x, *extra)[1]), plain(jax.jit(model)(x, *extra)[1]), strict=True)
     for found, expected in pairs:
@@ -48,7 +48,7 @@ def test_half_precision_attention(dtype, tmp_path):
     model = nnx.MultiHeadAttention(2, 16, dtype=dtype, decode=False, rngs=nnx.Rngs(0))
     x = normal(0, 4, 6, 16)
     with jax.numpy_dtype_promotion("standard"):
-        qmodel, expected = jqnn.quantize_model(model, [x]), model(x)
+        qmodel, expected = jqnn.quantize_model(model, [x], "w8a8"), model(x)
     np.testing.assert_array_equal(reloaded(qmodel, tmp_path)(x), qmodel(x))
     assert jqnn.compare(expected, qmodel(x)).sqnr_db > 28
 
@@ -136,7 +136,7 @@ def test_other_ways_to_sample(tmp_path):
 
 def test_complex_inputs(tmp_path):
     z = (X + 1j * X[::-1]).astype("complex64")
-    loaded = reloaded(jqnn.quantize_model(lambda z: abs(z) @ W, [z]), tmp_path)
+    loaded = reloaded(jqnn.quantize_model(lambda z: abs(z) @ W, [z], "w8a8"), tmp_path)
     assert jqnn.compare(abs(z) @ W, loaded(z.astype("complex128"))).sqnr_db > 35
 
 
@@ -146,7 +146,7 @@ def test_a_ragged_product(tmp_path):
     def model(x, experts):
         return x @ W, lax.ragged_dot(x, experts, sizes)
 
-    qmodel = jqnn.quantize_model(model, [(X, experts)], shapes=("8, 16", "3, 16, 4"))
+    qmodel = jqnn.quantize_model(model, [(X, experts)], "w8a8", shapes=("8, 16", "3, 16, 4"))
     found = reloaded(qmodel, tmp_path)(X, experts)[1]
     np.testing.assert_allclose(
         found, np.concatenate([X[:3] @ experts[0], X[3:] @ experts[2]]), 1e-4

@@ -127,7 +127,7 @@ def test_growth_adds_up_over_layers():
         return x
 
     params = [weight(seed, 16, 16) for seed in range(5)]
-    qmodel = jqnn.quantize_model(deep, [normal(0, 64, 16)], variables=params)
+    qmodel = jqnn.quantize_model(deep, [normal(0, 64, 16)], "w8a8", variables=params)
     with pytest.raises(ValueError, match="is too far"):
         qmodel.with_weights({n: scaled(layer.weight, 1.2) for n, layer in qmodel.layers.items()})
     (name, layer), (other, later), *_ = qmodel.layers.items()
@@ -140,7 +140,7 @@ def test_growth_adds_up_over_layers():
 @pytest.mark.parametrize("change", [lambda w: w + 0.012, lambda w: np.maximum(w, 0)])
 def test_small_changes_of_one_sign_add_up(change):
     w, last = weight(0, 512, 16), weight(1, 16, 4)
-    qmodel = jqnn.quantize_model(lambda x: x @ w @ last, [abs(normal(0, 64, 512))])
+    qmodel = jqnn.quantize_model(lambda x: x @ w @ last, [abs(normal(0, 64, 512))], "w8a8")
     new = jqnn.quantize(change(w), jqnn.choose_qparams(change(w), symmetric=True, axis=-1))
     with pytest.raises(ValueError, match="is too far"):
         qmodel.with_weights({next(iter(qmodel.layers)): new})

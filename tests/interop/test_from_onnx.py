@@ -88,7 +88,7 @@ def test_a_float_model_is_quantized_like_any_other(float_file):
         *qmodel.layers
     }
     with pytest.raises(ValueError, match="already quantized: its layer 'stem'"):
-        jqnn.quantize_model(qmodel, [PICTURES])
+        jqnn.quantize_model(qmodel, [PICTURES], "w8a8")
 
 
 @pytest.mark.thorough
@@ -185,7 +185,7 @@ def test_shape_arithmetic_follows_open_sizes(tmp_path):
 @pytest.mark.thorough
 def test_quantizing_keeps_the_files_open_sizes(tmp_path):
     model = from_onnx(encoder(tmp_path / "encoder.onnx"))
-    qmodel = jqnn.quantize_model(model, [tokens(8, 12)])
+    qmodel = jqnn.quantize_model(model, [tokens(8, 12)], "w8a8")
     assert jqnn.compare(model(*tokens(2, 20)), qmodel(*tokens(2, 20))).sqnr_db > 30
 
 
@@ -218,7 +218,7 @@ def test_open_picture_sizes(tmp_path):
 def test_same_padding_on_open_sizes_comes_back_from_an_export(tmp_path):
     w = np.random.default_rng(0).normal(size=(4, 3, 3, 3)).astype("float32")
     qmodel = jqnn.quantize_model(
-        lambda x: jax.lax.conv(x, w, (2, 2), "SAME"), [PICTURES], shapes="n, 3, h, w"
+        lambda x: jax.lax.conv(x, w, (2, 2), "SAME"), [PICTURES], "w8a8", shapes="n, 3, h, w"
     )
     jqnn.interop.to_onnx(qmodel, tmp_path / "same.onnx")
     x = PICTURES[:2, :, :9, :12]

@@ -83,7 +83,7 @@ def test_a_float_file_quantizes_with_its_batch_norm_folded(dtype, is_wrapped, tm
     y = net.MatMul(net.Flatten(net.GlobalAveragePool(y)), net.normal(8, 3).astype(dtype))
     model, data = from_onnx(net.save(tmp_path / "cnn.onnx", y)), net.normal(32, 4, 6, 6, scale=1)
     data = data.astype(dtype)
-    qmodel = jqnn.quantize_model((lambda x: model(x)) if is_wrapped else model, [data])
+    qmodel = jqnn.quantize_model((lambda x: model(x)) if is_wrapped else model, [data], "w8a8")
     layer = next(iter(qmodel.layers.values()))
     gain = vectors[0] / np.sqrt(vectors[3].astype("float32") + 1e-5)
     np.testing.assert_allclose(

@@ -28,7 +28,7 @@ assert "jqnn" not in sys.modules
 @pytest.mark.thorough
 def test_a_process_without_jqnn_gets_identical_results(tmp_path):
     x = normal(0, 8, 8, 8, 3)
-    qmodel = jqnn.quantize_model(models.nnx_net(), [x])
+    qmodel = jqnn.quantize_model(models.nnx_net(), [x], "w8a8")
     exported = to_stablehlo(qmodel, tmp_path / "model.jaxexport")
     assert exported.platforms == ("cpu", "cuda", "tpu")
     np.save(tmp_path / "x.npy", x)

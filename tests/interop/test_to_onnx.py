@@ -201,7 +201,7 @@ def transformer(ids):
 @thorough
 def test_a_transformer_at_several_lengths(rng, tmp_path):
     ids = rng.integers(50, size=(8, 12), dtype=np.int32)
-    qmodel = jqnn.quantize_model(transformer, [ids], shapes="b, t", constraints=["t <= 12"])
+    qmodel = jqnn.quantize_model(transformer, [ids], "w8a8", shapes="b, t", constraints=["t <= 12"])
     exported = Exported(qmodel, tmp_path)
     assert exported.result.output_names == ("best", "logits")
     assert (exported.result.float_layers, exported.kernels["QGemm"]) == ((), 7)
@@ -213,7 +213,7 @@ def test_a_transformer_at_several_lengths(rng, tmp_path):
 @thorough
 def test_a_table_that_is_also_the_output_head(rng, tmp_path):
     ids = rng.integers(500, size=(4, 6), dtype=np.int32)
-    exported = Exported(jqnn.quantize_model(models.TiedNet(), [ids]), tmp_path)
+    exported = Exported(jqnn.quantize_model(models.TiedNet(), [ids], "w8a8"), tmp_path)
     exported.assert_close(ids[:3])
     assert exported.float_layer_count == 0
     assert exported.result.nbytes < 500 * 16 * 4

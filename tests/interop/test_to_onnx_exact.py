@@ -42,7 +42,7 @@ def test_padding_before_a_convolution(mode, tmp_path):
         return conv(jnp.pad(x, ((0, 0), (1, 1), (0, 0)), mode), 0, 5, padding="VALID")
 
     x = normal(0, 4, 10, 6)
-    exported = Exported(jqnn.quantize_model(model, [x]), tmp_path)
+    exported = Exported(jqnn.quantize_model(model, [x], "w8a8"), tmp_path)
     assert exported(x)[0].shape == (4, 10, 5)
     exported.assert_identical(x)
 
@@ -50,7 +50,7 @@ def test_padding_before_a_convolution(mode, tmp_path):
 def test_a_layer_on_what_is_left_of_a_strided_length(tmp_path):
     x = normal(0, 4, 9, 4)
     qmodel = jqnn.quantize_model(
-        lambda x: dense(x[:, ::2][:, ::2][:, 1:], 0, 3), [x], shapes="b, t, 4"
+        lambda x: dense(x[:, ::2][:, ::2][:, 1:], 0, 3), [x], "w8a8", shapes="b, t, 4"
     )
     Exported(qmodel, tmp_path).assert_identical(x[:3, :7])
 
@@ -152,7 +152,7 @@ def test_a_run_past_a_constraint_fails(tmp_path):
         return dense(x[:, :8].mean(1), 0, 3)
 
     options = {"shapes": "b, t, 4", "constraints": ["t <= 8"]}
-    qmodel = jqnn.quantize_model(model, [normal(0, 4, 6, 4)], **options)
+    qmodel = jqnn.quantize_model(model, [normal(0, 4, 6, 4)], "w8a8", **options)
     exported, x = Exported(qmodel, tmp_path), normal(1, 2, 12, 4)
     exported.assert_identical(x[:, :8])
     with pytest.raises(InvalidArgument, match="the model needs t <= 8"):

@@ -38,7 +38,7 @@ def test_float_steps_round_as_in_pytorch(tmp_path):
 def test_a_float_module_quantizes_with_its_batch_norm_folded():
     module, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).eval(), torch.randn(16, 4)
     module[1].running_var.fill_(1 / 9)
-    (layer,) = jqnn.quantize_model(from_torch(module, x), [x.numpy()]).layers.values()
+    (layer,) = jqnn.quantize_model(from_torch(module, x), [x.numpy()], "w8a8").layers.values()
     np.testing.assert_allclose(
         jqnn.dequantize(layer.weight), 3 * module[0].weight.data.T, atol=0.01
     )

@@ -52,7 +52,7 @@ def refused_sizes(model, qmodel, inputs):
 
 @pytest.mark.thorough
 def test_a_branch_for_one_row():
-    qmodel = jqnn.quantize_model(centred, [X[:64]])
+    qmodel = jqnn.quantize_model(centred, [X[:64]], "w8a8")
     assert refused_sizes(centred, qmodel, {n: X[:n] for n in (1, 2, 64)}) == [1]
     assert qmodel.summary().integer_share == 1
 
@@ -77,7 +77,7 @@ def test_ways_to_test_a_size(gain, refused):
     def model(x):
         return mlp(x) * jax.jit(lambda x: gain(x.shape[0]) * 1.0)(x)
 
-    qmodel = jqnn.quantize_model(model, [X])
+    qmodel = jqnn.quantize_model(model, [X], "w8a8")
     assert refused_sizes(model, qmodel, {n: X[:n] for n in (1, 2, 7, 100)}) == refused
 
 
@@ -93,7 +93,7 @@ def test_sizes_that_matter_only_together(is_special):
     def model(x):
         return mlp(x) * (-1 if is_special(*x.shape[:3]) else 1)
 
-    qmodel = jqnn.quantize_model(model, [normal(0, 8, 4, 5, 16)], shapes="b, h, w, 16")
+    qmodel = jqnn.quantize_model(model, [normal(0, 8, 4, 5, 16)], "w8a8", shapes="b, h, w, 16")
     inputs = {shape: normal(1, *shape, 16) for shape in [(3, 2, 2), (3, 3, 4)]}
     assert refused_sizes(model, qmodel, inputs) == [(3, 2, 2)]
 
@@ -103,7 +103,9 @@ def test_a_branch_for_nothing(has_past):
     def model(x, past):
         return mlp(x + past.sum(1) + 1 if has_past(past.shape[1]) else x)
 
-    qmodel = jqnn.quantize_model(model, [(X, normal(0, 101, 3, 16))], shapes=("b, 16", "b, t, 16"))
+    qmodel = jqnn.quantize_model(
+        model, [(X, normal(0, 101, 3, 16))], "w8a8", shapes=("b, 16", "b, t, 16")
+    )
     with pytest.raises(ValueError, match="needs t != 0"):
         qmodel(X, np.zeros((101, 0, 16), "float32"))
 
@@ -132,7 +134,7 @@ def test_branches_that_change_nothing_refuse_nothing():
         y = mlp(x)[:, :length]
         return y if length == 1 else jnp.cumsum(y, 1)
 
-    qmodel = jqnn.quantize_model(model, [normal(0, 16, 8, 16)], shapes="b, t, 16")
+    qmodel = jqnn.quantize_model(model, [normal(0, 16, 8, 16)], "w8a8", shapes="b, t, 16")
     assert refused_sizes(model, qmodel, {t: normal(1, 8, t, 16) for t in (1, 4, 5)}) == []
 
 
@@ -159,7 +161,7 @@ def shifted(x, past):
 )
 def test_branches_that_agree_only_on_the_calibration_data(model, idle, spec):
     x = normal(0, 8, 5, 16)
-    qmodel = jqnn.quantize_model(model, [(x, idle)], shapes=("b, t, 16", spec))
+    qmodel = jqnn.quantize_model(model, [(x, idle)], "w8a8", shapes=("b, t, 16", spec))
     with pytest.raises(ValueError, match="needs t != 1"):
         qmodel(x[:, :1], idle[:, :1] if spec else idle)
 
@@ -207,7 +209,7 @@ def test_arithmetic_on_sizes_refuses_nothing(model, shapes, constraints):
 
 @pytest.mark.thorough
 def test_every_copy_of_the_model_refuses(tmp_path):
-    qmodel = jqnn.quantize_model(centred, [X])
+    qmodel = jqnn.quantize_model(centred, [X], "w8a8")
     jqnn.save(qmodel, tmp_path / "model.jqnn")
     session = onnxruntime.InferenceSession(jqnn.interop.to_onnx(qmodel, tmp_path / "m.onnx").path)
     for run in (
@@ -222,7 +224,7 @@ def test_every_copy_of_the_model_refuses(tmp_path):
 
 
 def test_symbolic_sizes_have_to_meet_the_constraints():
-    qmodel = jqnn.quantize_model(centred, [X])
+    qmodel = jqnn.quantize_model(centred, [X], "w8a8")
 
     def result(*constraints):
         shape = export.symbolic_shape("n, 16", constraints=constraints)
@@ -236,7 +238,9 @@ def test_symbolic_sizes_have_to_meet_the_constraints():
 @pytest.mark.parametrize("constraint", ["t == b + 1", "u <= 3"])
 def test_a_constraint_on_a_size_that_no_shape_keeps(constraint):
     with pytest.raises(ValueError, match=f"no shape is left with '{constraint[0]}'"):
-        jqnn.quantize_model(mlp, [normal(0, 4, 5, 16)], shapes="b, t, 16", constraints=[constraint])
+        jqnn.quantize_model(
+            mlp, [normal(0, 4, 5, 16)], "w8a8", shapes="b, t, 16", constraints=[constraint]
+        )
 
 
 def test_jax_still_shows_its_comparisons():
@@ -259,7 +263,7 @@ def test_sizes_are_fixed_if_the_code_cannot_be_watched():
     before = sys.gettrace()
     try:
         with pytest.warns(UserWarning, match=r"takes only float32\[101, 16\].*could not watch"):
-            jqnn.quantize_model(model, [X])
+            jqnn.quantize_model(model, [X], "w8a8")
     finally:
         sys.settrace(before)
 
@@ -280,6 +284,6 @@ def with_computed_positions(x):
 def test_a_length_that_varies_stays_open(model, container):
     with warnings.catch_warnings(action="error"):
         batches = [normal(0, 8, 11, 16), normal(1, 8, 7, 16)]
-        qmodel = jqnn.quantize_model(model, container(batches))
+        qmodel = jqnn.quantize_model(model, container(batches), "w8a8")
     x = batches[0][:3, :9]
     assert jqnn.compare(model(x), qmodel(x)).sqnr_db > 28

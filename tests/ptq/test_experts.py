@@ -80,7 +80,7 @@ def test_an_expert_that_calibration_never_meets_and_an_index_past_the_last():
         return jnp.einsum("td,tdf->tf", x, w[chosen])
 
     seen, chosen = np.zeros(200, np.int32), np.arange(200, dtype=np.int32) % 5
-    qmodel = jqnn.quantize_model(model, [(TOKENS, seen)], variables=PARAMS["up"])
+    qmodel = jqnn.quantize_model(model, [(TOKENS, seen)], "w8a8", variables=PARAMS["up"])
     found, is_valid = np.asarray(qmodel(TOKENS, chosen)), chosen < experts.EXPERTS
     assert sqnr(model(PARAMS["up"], TOKENS, chosen)[is_valid], found[is_valid]) > 35
     assert np.isnan(found[~is_valid]).all()

@@ -256,7 +256,7 @@ def test_a_model_that_quantizes_by_itself_can_be_saved(tmp_path):
         return ops.top_k(fake_quantize(x @ weight(0, 8, 8), HIDDEN), 2)
 
     x = normal(0, 16, 8)
-    qmodel = jqnn.quantize_model(model, [x])
+    qmodel = jqnn.quantize_model(model, [x], "w8a8")
     jqnn.save(qmodel, tmp_path / "model.jqnn")
     assert jqnn.compare(qmodel(x), jqnn.load(tmp_path / "model.jqnn")(x)).match_ratio == 1
     np.testing.assert_allclose(qmodel(x)[0], model(x)[0], atol=0.0401)

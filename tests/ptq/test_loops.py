@@ -112,7 +112,7 @@ def while_loop(w, x):
     [nested, recurrent, *(pytest.param(m, marks=SLOW) for m in (repeated_stack, while_loop))],
 )
 def test_other_loops(model, tmp_path):
-    qmodel = jqnn.quantize_model(model, [X], variables=STACK)
+    qmodel = jqnn.quantize_model(model, [X], "w8a8", variables=STACK)
     assert qmodel.summary().integer_share == 1
     assert float_bytes(qmodel) < STACK[0, 0].nbytes
     assert sqnr(model(STACK, UNSEEN), qmodel(UNSEEN)) > 22
@@ -126,7 +126,7 @@ def test_a_branch_that_calibration_never_takes_is_named_and_still_right():
 
     params = {"usual": STACK[0, 0], "rare": STACK[0, 1]}
     with pytest.warns(UserWarning, match="no calibration sample reaches layer 'rare'"):
-        qmodel = jqnn.quantize_model(model, [X], variables=params)
+        qmodel = jqnn.quantize_model(model, [X], "w8a8", variables=params)
     for x in (X, 100 * X):
         assert sqnr(model(params, x), qmodel(x)) > 32
 

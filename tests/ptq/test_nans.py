@@ -83,7 +83,7 @@ def spoiled(x, value):
     "model", [mlp, cnn, time_major, moves_examples, picks_channels, products_of_codes, recurrent]
 )
 def test_nan_in_one_example(model):
-    assert_spoils_one(model, jqnn.quantize_model(model, [X]), X, spoiled(X, np.nan))
+    assert_spoils_one(model, jqnn.quantize_model(model, [X], "w8a8"), X, spoiled(X, np.nan))
 
 
 @pytest.mark.sampled(thorough=2)
@@ -95,7 +95,7 @@ def test_nan_in_layers_that_take_floats(recipe):
 
 @pytest.mark.thorough
 def test_infinity_and_fixed_sizes():
-    qmodel = jqnn.quantize_model(cnn, [X], shapes="6, 8, 16")
+    qmodel = jqnn.quantize_model(cnn, [X], "w8a8", shapes="6, 8, 16")
     assert_spoils_one(cnn, qmodel, X, spoiled(X, np.inf))
 
 
@@ -105,7 +105,7 @@ def test_nan_that_the_model_makes(function):
         return function(x) @ B + x @ B
 
     good = np.minimum(abs(X), 1)
-    assert_spoils_one(model, jqnn.quantize_model(model, [good]), good, spoiled(good, -900))
+    assert_spoils_one(model, jqnn.quantize_model(model, [good], "w8a8"), good, spoiled(good, -900))
 
 
 @pytest.mark.thorough
@@ -119,7 +119,9 @@ def test_nan_that_the_model_replaces_or_masks_does_no_harm():
         )
 
     bad = spoiled(X, np.nan)
-    for expected, found in zip(model(bad), jqnn.quantize_model(model, [X])(bad), strict=True):
+    for expected, found in zip(
+        model(bad), jqnn.quantize_model(model, [X], "w8a8")(bad), strict=True
+    ):
         assert jqnn.compare(expected, found).sqnr_db > 30
 
 
@@ -127,7 +129,7 @@ def test_an_activation_that_passes_nan_on_still_runs_on_codes():
     def model(x):
         return jax.nn.mish(x @ A) @ B
 
-    qmodel = jqnn.quantize_model(model, [X])
+    qmodel = jqnn.quantize_model(model, [X], "w8a8")
     assert not qmodel.summary().float_ops
     assert_spoils_one(model, qmodel, X, spoiled(X, np.nan))
 
@@ -154,7 +156,9 @@ def test_a_token_past_the_table(name, recipe):
 
 
 def test_a_look_up_that_asks_to_clamp():
-    qmodel = jqnn.quantize_model(lambda t: mlp(jnp.take(TABLE, t, 0, mode="clip")), [TOKENS])
+    qmodel = jqnn.quantize_model(
+        lambda t: mlp(jnp.take(TABLE, t, 0, mode="clip")), [TOKENS], "w8a8"
+    )
     np.testing.assert_array_equal(qmodel(spoiled(TOKENS, 99)), qmodel(spoiled(TOKENS, 39)))
 
 
@@ -168,10 +172,10 @@ def test_a_window_past_a_table_of_positions():
         return jax.vmap(at_offset)(X, offsets)
 
     offsets = np.int32([0, 7, 32, 32, 5, 1])
-    qmodel = jqnn.quantize_model(each, [offsets], shapes="6")
+    qmodel = jqnn.quantize_model(each, [offsets], "w8a8", shapes="6")
     assert_spoils_one(each, qmodel, offsets, spoiled(offsets, 33))
     qmodel = jqnn.quantize_model(
-        at_offset, [(X[0], np.int32(3))], shapes=("t, 16", ""), constraints=["t <= 40"]
+        at_offset, [(X[0], np.int32(3))], "w8a8", shapes=("t, 16", ""), constraints=["t <= 40"]
     )
     assert np.isfinite(qmodel(X[0, :5], 35)).all()
     assert np.isnan(qmodel(X[0, :5], 36)).all()
@@ -181,7 +185,7 @@ def test_a_window_past_a_table_of_positions():
 def test_calibration_data_that_relies_on_clamping_is_refused(name):
     padded = np.where(TOKENS < 30, TOKENS, -100)
     with pytest.raises(ValueError, match=r'batch 1 has an index past.*mode="clip"'):
-        jqnn.quantize_model(LOOK_UPS[name], [TOKENS, padded])
+        jqnn.quantize_model(LOOK_UPS[name], [TOKENS, padded], "w8a8")
 
 
 def test_a_bad_index_that_the_model_discards():
@@ -189,11 +193,14 @@ def test_a_bad_index_that_the_model_discards():
         return mlp(jnp.where(tokens[..., None] < 0, 0, jnp.asarray(TABLE)[tokens]))
 
     padded = np.where(TOKENS < 30, TOKENS, -100)
-    assert jqnn.compare(model(padded), jqnn.quantize_model(model, [padded])(padded)).sqnr_db > 30
+    assert (
+        jqnn.compare(model(padded), jqnn.quantize_model(model, [padded], "w8a8")(padded)).sqnr_db
+        > 30
+    )
 
 
 def test_intermediates_in_floats_show_nan():
-    *_, last = jqnn.quantize_model(mlp, [X]).intermediates(spoiled(X, np.nan)).values()
+    *_, last = jqnn.quantize_model(mlp, [X], "w8a8").intermediates(spoiled(X, np.nan)).values()
     assert np.isnan(last).any((1, 2)).tolist() == [False, False, True, False, False, False]
 
 
@@ -207,7 +214,7 @@ def attend(x, cache):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_fifth_token_in_a_cache_of_four(dtype):
     empty = jqnn.KVCache.create(6, 4, 2, 8, dtype)
-    qmodel = jqnn.quantize_model(attend, [(X[:, :1], empty)])
+    qmodel = jqnn.quantize_model(attend, [(X[:, :1], empty)], "w8a8")
     cache = empty._replace(length=jnp.int32([0, 0, 1, 0, 0, 0]))
     for step in range(4):
         y, cache = qmodel(X[:, step : step + 1], cache)
@@ -233,7 +240,7 @@ def test_an_int8_cache_keeps_nan(place):
     [(cnn, X, spoiled(X, np.nan)), (LOOK_UPS["tied index"], TOKENS, spoiled(TOKENS, 40))],
 )
 def test_saved_and_exported_models_do_the_same(model, good, bad, tmp_path):
-    qmodel = jqnn.quantize_model(model, [good])
+    qmodel = jqnn.quantize_model(model, [good], "w8a8")
     jqnn.save(qmodel, tmp_path / "model.jqnn")
     assert_spoils_one(model, jqnn.load(tmp_path / "model.jqnn"), good, bad)
     session = onnxruntime.InferenceSession(jqnn.interop.to_onnx(qmodel, tmp_path / "m.onnx").path)

@@ -34,7 +34,7 @@ def assert_all_integer(qmodel):
 @pytest.fixture(scope="module")
 def net():
     model = models.nnx_net()
-    return model, jqnn.quantize_model(model, [PICTURES[:20], PICTURES[20:]])
+    return model, jqnn.quantize_model(model, [PICTURES[:20], PICTURES[20:]], "w8a8")
 
 
 def test_nnx(net):
@@ -48,7 +48,7 @@ def test_nnx(net):
 @pytest.mark.thorough
 def test_linen():
     module, variables = models.linen_net()
-    qmodel = jqnn.quantize_model(module, [PICTURES], variables=variables)
+    qmodel = jqnn.quantize_model(module, [PICTURES], "w8a8", variables=variables)
     assert list(qmodel.layers) == ["Conv_0", "depthwise", "head"]
     assert_all_integer(qmodel)
     assert_close(module.apply(variables, PICTURES[:3]), qmodel(PICTURES[:3]))
@@ -57,18 +57,18 @@ def test_linen():
 @pytest.mark.thorough
 def test_equinox():
     model, x = models.equinox_net(), PICTURES.transpose(0, 3, 1, 2)
-    qmodel = jqnn.quantize_model(eqx.filter_vmap(model), [x])
+    qmodel = jqnn.quantize_model(eqx.filter_vmap(model), [x], "w8a8")
     assert_all_integer(qmodel)
     assert_close(jax.vmap(model)(x[:5]), qmodel(x[:5]))
     with pytest.warns(UserWarning, match=r"takes only float32\[3, 8, 8\].*jax.vmap"):
-        single = jqnn.quantize_model(model, list(x))
+        single = jqnn.quantize_model(model, list(x), "w8a8")
     assert list(single.layers) == [f"layers/{i}/weight" for i in (0, 3, 7)]
     assert_close(jax.vmap(model)(x), jax.vmap(single)(x))
 
 
 @pytest.mark.thorough
 def test_a_plain_function(both_widths):
-    qmodel = jqnn.quantize_model(models.mlp, [ROWS])
+    qmodel = jqnn.quantize_model(models.mlp, [ROWS], "w8a8")
     assert list(qmodel.layers) == ["linear_0", "linear_1"]
     assert_all_integer(qmodel)
     assert_close(models.mlp(ROWS), qmodel(ROWS.astype(np.float64)))
@@ -83,7 +83,7 @@ def test_other_float_types(dtype):
 
     with jax.enable_x64(dtype == jnp.float64):
         x = jnp.asarray(ROWS, dtype)
-        found = jqnn.quantize_model(model, [x])(x)
+        found = jqnn.quantize_model(model, [x], "w8a8")(x)
         assert found.dtype == dtype
         assert_close(model(x), found)
 
@@ -100,7 +100,9 @@ def test_it_sees_through_wrappers():
 
     first.defvjp(lambda x: (x, None), lambda _, g: (g,))
     second.defjvp(lambda x, t: (x, t))
-    qmodel = jqnn.quantize_model(lambda x: second(jnp.where((y := first(x)) > 0, y, 0)), [ROWS])
+    qmodel = jqnn.quantize_model(
+        lambda x: second(jnp.where((y := first(x)) > 0, y, 0)), [ROWS], "w8a8"
+    )
     assert_all_integer(qmodel)
     assert qmodel.intermediates(ROWS)["linear_0"].qparams.zero_point == -128  # relu was fused
     assert_close(second(jax.nn.relu(first(ROWS))), qmodel(ROWS))
@@ -129,7 +131,7 @@ def test_a_large_batch_runs_in_chunks_with_the_same_results():
         return model(x - x.max(0, keepdims=True))
 
     x = normal(0, 15, 2000, 2)
-    apart, mixing = (jqnn.quantize_model(f, [x]) for f in (model, centred))
+    apart, mixing = (jqnn.quantize_model(f, [x], "w8a8") for f in (model, centred))
     assert "while" in jax.jit(apart).lower(x).as_text()
     np.testing.assert_array_equal(apart(x), np.concatenate([apart(row[None]) for row in x]))
     assert "while" not in jax.jit(mixing).lower(x).as_text()
@@ -138,7 +140,7 @@ def test_a_large_batch_runs_in_chunks_with_the_same_results():
 
 def test_results_do_not_depend_on_the_batching(net):
     model, qmodel = net
-    other = jqnn.quantize_model(model, (PICTURES[i : i + 8] for i in (24, 16, 8, 0)))
+    other = jqnn.quantize_model(model, (PICTURES[i : i + 8] for i in (24, 16, 8, 0)), "w8a8")
     np.testing.assert_array_equal(other(PICTURES), qmodel(PICTURES))
 
 
@@ -154,15 +156,15 @@ def test_batches_are_not_kept():
         gc.collect()
         assert [ref() is None for ref in alive[:-2]] == [True] * 6
 
-    jqnn.quantize_model(models.mlp, batches())
+    jqnn.quantize_model(models.mlp, batches(), "w8a8")
 
 
 @pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 def test_channels_first_becomes_the_same_program(both_widths):
     first = PICTURES.transpose(0, 3, 1, 2)
-    qlast = jqnn.quantize_model(models.residual_cnn(False), [PICTURES])
-    qfirst = jqnn.quantize_model(models.residual_cnn(True), [first])
+    qlast = jqnn.quantize_model(models.residual_cnn(False), [PICTURES], "w8a8")
+    qfirst = jqnn.quantize_model(models.residual_cnn(True), [first], "w8a8")
     assert_all_integer(qfirst)
     assert_close(models.residual_cnn(True)(first), qfirst(first))
     np.testing.assert_array_equal(qfirst(first), qlast(PICTURES))
@@ -188,14 +190,14 @@ def test_channels_first_becomes_the_same_program(both_widths):
 def test_kinds_of_layer(layer, shape):
     x = abs(normal(0, 8, *shape))
     variables = layer.init(jax.random.key(0), x)
-    qmodel = jqnn.quantize_model(layer, [x], variables=variables)
+    qmodel = jqnn.quantize_model(layer, [x], "w8a8", variables=variables)
     assert qmodel.summary().integer_share == 1
     assert_close(layer.apply(variables, x[:3]), qmodel(x[:3]), 35)
 
 
 @pytest.mark.thorough
 def test_several_inputs_and_pytree_outputs():
-    qmodel = jqnn.quantize_model(models.everything, [models.everything_batch(64)])
+    qmodel = jqnn.quantize_model(models.everything, [models.everything_batch(64)], "w8a8")
     args = models.everything_batch(7)
     expected, found = models.everything(*args), qmodel(*args)
     assert jax.tree.structure(found) == jax.tree.structure(expected)
@@ -208,8 +210,8 @@ def test_sizes_that_vary_or_are_named_stay_open():
     module, variables = models.linen_net()
     batches, larger = [PICTURES, normal(1, 4, 10, 12, 3)], normal(2, 2, 11, 9, 3)
     for qmodel in (
-        jqnn.quantize_model(module, batches, variables=variables),
-        jqnn.quantize_model(module, [PICTURES], variables=variables, shapes="b, h, w, 3"),
+        jqnn.quantize_model(module, batches, "w8a8", variables=variables),
+        jqnn.quantize_model(module, [PICTURES], "w8a8", variables=variables, shapes="b, h, w, 3"),
     ):
         assert_close(module.apply(variables, larger), qmodel(larger), 25)
 
@@ -219,7 +221,7 @@ def test_constraints_are_checked_on_each_call():
         return (x + jnp.asarray(normal(0, 1, 8, 16))[:, : x.shape[1]]) @ weight(1, 16, 4)
 
     x = normal(2, 16, 6, 16)
-    qmodel = jqnn.quantize_model(model, [x], shapes="b, t, 16", constraints=["t <= 8"])
+    qmodel = jqnn.quantize_model(model, [x], "w8a8", shapes="b, t, 16", constraints=["t <= 8"])
     assert_close(model(x[:, :3]), qmodel(x[:, :3]))
     with pytest.raises(ValueError, match=r"needs t <= 8.*'t': 9"):
         qmodel(normal(0, 1, 9, 16))
@@ -230,7 +232,7 @@ def test_a_model_that_needs_fixed_sizes_still_takes_a_short_last_batch():
         return models.mlp(x) + np.ones((len(x), 4), np.float32)
 
     with pytest.warns(UserWarning, match=r"takes only float32\[8, 16\]"):
-        qmodel = jqnn.quantize_model(model, [ROWS[:8], 3 * ROWS[8:11]])
+        qmodel = jqnn.quantize_model(model, [ROWS[:8], 3 * ROWS[8:11]], "w8a8")
     x = np.concatenate([3 * ROWS[8:11], ROWS[:5]])
     assert_close(model(x), qmodel(x))
 
@@ -277,24 +279,24 @@ def test_weights_never_stay_float_in_silence():
         return (x[:, :, None] * weight(0, 1, 16, 16)).sum(1)
 
     with pytest.warns(UserWarning, match="weights stay float.*written as a sum"):
-        qmodel = jqnn.quantize_model(model, [ROWS])
+        qmodel = jqnn.quantize_model(model, [ROWS], "w8a8")
     assert (qmodel.summary().multiply_adds, qmodel.summary().integer_share) == (256, 0)
     with pytest.warns(UserWarning, match="nothing was quantized"):
-        jqnn.quantize_model(jnp.sin, [ROWS])
+        jqnn.quantize_model(jnp.sin, [ROWS], "w8a8")
 
 
 @pytest.mark.thorough
 def test_sums_that_could_pass_int32_are_still_exact():
     x = np.ones((2, 70_000), "float32")
     x[1, 0] = 0
-    qmodel = jqnn.quantize_model(lambda x: x @ jnp.ones((70_000, 1)), [x])
+    qmodel = jqnn.quantize_model(lambda x: x @ jnp.ones((70_000, 1)), [x], "w8a8")
     assert qmodel.summary().integer_share == 1
     np.testing.assert_allclose(qmodel(x), [[70_000], [69_999]], rtol=1e-6)
 
 
 def test_a_shared_weight_is_one_copy():
     w = weight(0, 16, 16)
-    qmodel = jqnn.quantize_model(lambda x: jax.nn.relu(x @ w) @ w, [ROWS])
+    qmodel = jqnn.quantize_model(lambda x: jax.nn.relu(x @ w) @ w, [ROWS], "w8a8")
     first, second = qmodel.layers.values()
     assert first.weight is second.weight
 
@@ -304,7 +306,9 @@ def test_a_dead_channel_keeps_its_bias(gain):
     def model(x):
         return (x @ weight(0, 16, 2)) * jnp.array([[gain, 1]]) + jnp.array([[0.5, 0]])
 
-    np.testing.assert_allclose(jqnn.quantize_model(model, [ROWS])(ROWS)[:, 0], 0.5, rtol=1e-6)
+    np.testing.assert_allclose(
+        jqnn.quantize_model(model, [ROWS], "w8a8")(ROWS)[:, 0], 0.5, rtol=1e-6
+    )
 
 
 @pytest.mark.thorough

@@ -265,7 +265,7 @@ def test_batch_norm_is_never_frozen_or_trained_by_gradient_in_silence():
 @pytest.mark.thorough
 def test_quantize_model_sets_a_flag_that_has_no_default():
     (model, variables), x = with_variables(Dropping(), lambda m: m, False), normal(0, 32, 8)
-    qmodel = jqnn.quantize_model(model, [x], variables=variables)
+    qmodel = jqnn.quantize_model(model, [x], "w8a8", variables=variables)
     assert jqnn.compare(model.apply(variables, x, False), qmodel(x)).sqnr_db > 30
 
 

@@ -29,7 +29,7 @@ def assert_close_everywhere(qmodel, *inputs):
 def test_resnet():
     model, x = zoo.ResNet((1, 1), width=24, rngs=nnx.Rngs(0)), normal(0, 2, 32, 32, 3)
     model.eval()
-    qmodel = jqnn.quantize_model(model, [x])
+    qmodel = jqnn.quantize_model(model, [x], "w8a8")
     for found in as_on_accelerators(apply, qmodel, x):
         np.testing.assert_array_equal(found, qmodel(x))
     traced = jax.jit(apply).trace(qmodel, x)
