@@ -9,6 +9,7 @@ from flax import nnx
 from jax import lax
 
 from jqnn.core.formats import format_of
+from jqnn.spec.recipe import as_recipe
 from jqnn.spec.specs import Spec
 
 
@@ -136,3 +137,8 @@ def everything_batch(size, seed=0):
 
 def spec_of(dtype="int8", **settings):
     return Spec(dtype, **{"bits": format_of(dtype).bits, **settings})
+
+
+def unchecked(recipe="w8a8"):
+    """For a model that is far from float on purpose, or whose accuracy is beside the point."""
+    return as_recipe(as_recipe(recipe).to_dict() | {"check": False})

@@ -14,8 +14,9 @@ import pytest
 from flax import nnx
 
 import jqnn
+from jqnn.analysis import report_meter
 from jqnn.analysis.report import LayerReport
-from jqnn.calibration import fidelity, report_meter
+from jqnn.calibration import fidelity
 from tests import models
 from tests.models import normal, weight
 

@@ -93,11 +93,14 @@ def test_w4a8_keeps_its_ends_at_8_bits_and_is_packed_on_disk(tmp_path):
 
 
 def test_gptq_keeps_a_bounded_number_of_examples_from_the_whole_stream():
-    from jqnn.ptq.calibrate import _Reservoir
+    from jqnn.frontend.models import traceable
+    from jqnn.frontend.shapes import Tracer
+    from jqnn.ptq.calibrate import Calibrator
 
-    reservoir = _Reservoir(100, seed=0)
-    reservoir.add([np.full((8, 2), index)] for index in range(1000))
-    kept = [int(x[0, 0]) for (x,) in reservoir.pieces]
+    recipe = jqnn.Recipe.from_dict({"samples": 100, "default": {"weights": {"rounding": "gptq"}}})
+    calibrator = Calibrator(Tracer(traceable(models.mlp, None), None, ()), [recipe])
+    (found,) = calibrator((np.full((8, 16), index, np.float32) for index in range(1000)), None)
+    kept = [int(x[0, 0]) for (x,) in found.samples.fitting]
     assert len(kept) == 13
     assert min(kept) < 300
     assert max(kept) > 700

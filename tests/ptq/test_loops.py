@@ -8,6 +8,7 @@ from flax import linen, nnx
 
 import jqnn
 from tests import transformers as lm
+from tests.models import unchecked
 
 SLOW = pytest.mark.thorough
 RANDOM = np.random.default_rng(0)
@@ -289,7 +290,8 @@ def test_a_function_that_generates_holds_each_weight_once(preset):
 
         return jax.lax.scan(step, following(p, tokens), length=2)[0]
 
-    qmodel = jqnn.quantize_model(generate, [np.arange(48)], preset, variables=params)
+    # One other token changes all the logits that follow, so they may be far from float.
+    qmodel = jqnn.quantize_model(generate, [np.arange(48)], unchecked(preset), variables=params)
     codes = [x for x in jax.tree.leaves(qmodel) if x.size >= STACK[0].size // 2]
     assert sorted(x.nbytes for x in codes) == [384 if preset == "w4" else 768, 768]
 

@@ -192,7 +192,7 @@ def test_a_setting_may_be_inherited_completed_or_switched_off():
         {"match": "b", "activations": FLOAT},
         {"match": "b", "skip": True, "correct_bias": False},
     ]
-    layers = quantized({"default": default, "rules": rules}).layers
+    layers = quantized({"default": default, "rules": rules, "check": False}).layers
     assert (abs(layers["a"].weight.values).max(), layers["b"].weight.dtype) == (7, np.float32)
 
 
