@@ -8,7 +8,7 @@ import pytest
 import jqnn
 from jqnn.analysis.evaluate import evaluate
 from jqnn.frontend.models import traceable
-from tests.models import normal
+from tests.models import normal, unchecked
 
 A, B, X = normal(0, 16, 32) / 4, normal(1, 32, 4) / 4, normal(2, 64, 16)
 EXACT = normal(3, 64, 12)
@@ -45,7 +45,7 @@ def test_a_masked_output_gives_the_figure_of_the_real_ones():
 
     swept = jqnn.sweep(model, [X], over={"weights.bits": [2, 8]})
     for recipe, found in zip(swept.recipes, swept.sqnr_db, strict=True):
-        qmodel = jqnn.quantize_model(model, [X], recipe)
+        qmodel = jqnn.quantize_model(model, [X], unchecked(recipe))
         expected = db(model(X)[:, :3], qmodel(X)[:, :3])
         assert found == pytest.approx(expected, abs=0.01)
     report = jqnn.report(model, qmodel, [X])

@@ -10,7 +10,7 @@ import jqnn
 from jqnn.analysis import scoring, search
 from jqnn.spec.rules import Roles, layer_specs, with_layers
 from tests import models
-from tests.models import normal, weight
+from tests.models import normal, unchecked, weight
 
 ROWS, UNSEEN = normal(0, 64, 16), normal(1, 64, 16)
 PARAMS = {"in": weight(0, 16, 16), "faint": weight(1, 16, 16) / 30, "out": weight(2, 16, 16)}
@@ -22,7 +22,7 @@ def net(params, x):
 
 
 def alone(recipe, batches=(ROWS,), params=PARAMS):
-    return jqnn.quantize_model(net, batches, recipe, variables=params)
+    return jqnn.quantize_model(net, batches, unchecked(recipe), variables=params)
 
 
 def score(recipe):

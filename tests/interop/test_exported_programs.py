@@ -8,6 +8,7 @@ import jqnn
 from jqnn.interop import to_stablehlo
 from tests.interop.exporting import Exported
 from tests.interop.random_programs import program
+from tests.models import unchecked
 
 # A random program may well compute a constant, and that must export too.
 pytestmark = pytest.mark.filterwarnings("ignore:a tensor after .* is constant")
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:a tensor after .* is constant")
 
 def quantized(seed):
     drawn = program(seed)
-    options = {"shapes": drawn.shapes}
-    return jqnn.quantize_model(drawn.function, [drawn.calibration], drawn.recipe, **options), drawn
+    given = drawn.function, [drawn.calibration], unchecked(drawn.recipe)
+    return jqnn.quantize_model(*given, shapes=drawn.shapes), drawn
 
 
 def assert_matches(run, qmodel, inputs, has_floats):

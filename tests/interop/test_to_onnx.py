@@ -44,7 +44,7 @@ def leaky_stack(x):
 
 
 def quantized(model, shape=PICTURES, recipe="w8a8", **options):
-    return jqnn.quantize_model(model, [normal(0, *shape)], recipe, **options)
+    return jqnn.quantize_model(model, [normal(0, *shape)], models.unchecked(recipe), **options)
 
 
 def listed(exported):

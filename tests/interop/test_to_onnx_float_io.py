@@ -18,7 +18,7 @@ BLOCKS = {"granularity": "block", "block_size": 16}
 
 def recipe(weights, activations):
     settings = {"weights": weights, "activations": activations, "correct_bias": False}
-    return jqnn.Recipe.from_dict({"default": settings})
+    return jqnn.Recipe.from_dict({"default": settings, "check": False})
 
 
 def normal(rng, *shape):

@@ -21,7 +21,7 @@ def deep(x):
 
 
 def sqnr_db(model, settings, x=ROWS, unseen=UNSEEN):
-    qmodel = jqnn.quantize_model(model, [x], {"default": settings})
+    qmodel = jqnn.quantize_model(model, [x], {"default": settings, "check": False})
     return jqnn.compare(model(unseen), qmodel(unseen)).sqnr_db
 
 

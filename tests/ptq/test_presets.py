@@ -86,7 +86,10 @@ def test_rescaling_rescues_a_layer_with_outlier_channels():
     unseen = np.random.default_rng(5).normal(size=X.shape).astype(np.float32) * loud[None]
 
     def quality(rescale):
-        recipe = {"default": {"activations": {"mode": "dynamic"}, "rescale": rescale}}
+        recipe = {
+            "default": {"activations": {"mode": "dynamic"}, "rescale": rescale},
+            "check": False,
+        }
         qmodel = jqnn.quantize_model(lambda x: x @ w, [x], recipe)
         assert (qmodel.layers["linear_0"].input_gain is None) == (rescale == "none")
         return sqnr(unseen @ w, qmodel(unseen))

@@ -206,7 +206,8 @@ def test_a_setting_needs_an_effect_in_only_one_entry_point():
     with pytest.raises(ValueError, match=r"activations\.percentile=90\.0 has no effect"):
         entries({"default": default})
     rules = [{"match": "b", "activations": {"observer": "percentile"}}]
-    assert list(entries({"default": default, "rules": rules})) == ["all", "first"]
+    with pytest.warns(UserWarning, match="far from float.* 'b' "):  # it clips a tenth of the values
+        assert list(entries({"default": default, "rules": rules})) == ["all", "first"]
 
 
 @pytest.mark.sampled(thorough=3)
@@ -242,7 +243,7 @@ def test_every_setting_changes_the_outputs_or_is_refused(mode, key):
         own = {"activations": {"mode": mode, "bits": 5}, "weights": {"bits": 4}}
         own["activations"] = FLOAT if mode == "float" else own["activations"]
         change = {part: {name: CHANGES[key]}} if name else {part: CHANGES[key]} if part else {}
-        return quantized({"default": own, "rules": [{"match": "*", **change}]})(X)
+        return quantized({"default": own, "rules": [{"match": "*", **change}], "check": False})(X)
 
     try:
         changed = outputs(*key.split("."))
