@@ -33,9 +33,9 @@ def main() -> None:
     start = time.perf_counter()
     swept = jqnn.sweep(model, batches, over=OVER, metric=logits)
     middle = time.perf_counter()
+    unchecked = (recipe.to_dict() | {"check": False} for recipe in swept.recipes.flat)
     alone = [
-        jqnn.quantize_model(model, batches, r)(*batches).block_until_ready()
-        for r in swept.recipes.flat
+        jqnn.quantize_model(model, batches, r)(*batches).block_until_ready() for r in unchecked
     ]
     ratio = (time.perf_counter() - middle) / (middle - start)
     equal = sum(map(np.array_equal, alone, swept.metric.reshape(len(alone), *alone[0].shape)))

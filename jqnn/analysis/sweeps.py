@@ -102,7 +102,8 @@ def sweep(
         _require_effects(changes, plans)
         if sets is not None and not any(plan.has_ranges or plan.reads_samples for plan in plans):
             raise ValueError("over['calibration'] has no effect: the recipe reads no data")
-        recipes[:] = map(effects.pruned, plans)
+        # A sweep repairs nothing, and each recipe has to give the model that was scored.
+        recipes[:] = (msgspec.structs.replace(effects.pruned(p), repair="none") for p in plans)
 
     tracer = Tracer(original, shapes, constraints)
     calibrator = Calibrator(tracer, [change.recipe for change in changes], review=review)

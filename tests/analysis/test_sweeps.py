@@ -110,6 +110,17 @@ def test_scalars_text_and_masked_logits_do_not_upset_the_scores():
 
 
 @pytest.mark.thorough
+def test_a_recipe_gives_its_row_where_ranges_could_be_repaired():
+    batches = [np.concatenate([ROWS, 1000 * ROWS[:1]])]
+    result = jqnn.sweep(net, batches, over={"weights.bits": [8]}, variables=PARAMS)
+    assert jqnn.quantize_model(net, batches, "w8a8", variables=PARAMS).summary().repairs
+    with pytest.warns(UserWarning, match="far from float"):
+        qmodel = jqnn.quantize_model(net, batches, result.recipes[0], variables=PARAMS)
+    found = jqnn.report(net, qmodel, batches, variables=PARAMS)
+    assert found.sqnr_db == pytest.approx(result.sqnr_db[0], abs=1e-3)
+
+
+@pytest.mark.thorough
 def test_sensitivity_puts_the_layer_that_hardly_matters_last():
     result = jqnn.sensitivity(net, [ROWS], variables=PARAMS)
     assert result.over["layer"][-1] == "faint"
