@@ -130,7 +130,7 @@ def test_the_damaged_layer_ranks_first_and_its_neighbours_are_clean(name, part, 
     def model(params, x):
         return net(params, x, activation)
 
-    qmodel = quantized({"match": name, part: {"bits": 3}}, model=model)
+    qmodel = quantized({"match": name, part: {"bits": 3}}, model=model, check=False)
     worst, *others = jqnn.report(model, qmodel, [CALIBRATION], variables=PARAMS).layers
     assert worst.name == name
     assert worst.sqnr_alone_db < 20 < 35 < others[0].sqnr_alone_db

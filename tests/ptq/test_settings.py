@@ -10,7 +10,7 @@ import pytest
 import jqnn
 from jqnn.spec.recipe import presets
 from jqnn.spec.rules import Roles, layer_specs, with_layers
-from tests.models import normal, weight
+from tests.models import normal, unchecked, weight
 
 X, IDS = normal(0, 64, 16), np.arange(64, dtype="int32") % 20
 PARAMS = {"a": weight(0, 16, 32), "b": weight(1, 32, 4)}
@@ -111,7 +111,7 @@ def test_each_row_differs_and_is_what_its_recipe_gives(recipe, over):
     swept = sweep(recipe, over, metric=lambda y, _: y)
     assert len(np.unique(swept.sqnr_db)) == 2
     for found, each in zip(swept.metric.reshape(2, 64, 4), swept.recipes.flat, strict=True):
-        np.testing.assert_allclose(found, quantized(each)(X), atol=1e-5)
+        np.testing.assert_allclose(found, quantized(unchecked(each))(X), atol=1e-5)
 
 
 FLOAT, DYNAMIC = {"mode": "float"}, {"mode": "dynamic"}
