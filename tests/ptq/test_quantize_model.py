@@ -145,7 +145,8 @@ def test_results_do_not_depend_on_the_batching(net):
 
 
 @pytest.mark.thorough
-def test_batches_are_not_kept():
+@pytest.mark.parametrize("recipe", ["auto", "w8a8"])
+def test_batches_are_not_kept(recipe):
     alive = []
 
     def batches():
@@ -156,7 +157,7 @@ def test_batches_are_not_kept():
         gc.collect()
         assert [ref() is None for ref in alive[:-2]] == [True] * 6
 
-    jqnn.quantize_model(models.mlp, batches(), "w8a8")
+    jqnn.quantize_model(models.mlp, batches(), recipe)
 
 
 @pytest.mark.sampled(thorough=1)
