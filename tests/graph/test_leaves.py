@@ -52,7 +52,7 @@ def test_any_change_gives_what_its_saved_copy_gives(tmp_path):
 
 def test_leaves_that_change_in_place_are_read_anew():
     held = jax.tree.map(np.array, jqnn.quantize_model(model, [X], "w8a8", variables=PARAMS))
-    before = held(X)
+    before = held(X).block_until_ready()  # it may still be reading those arrays
     held.layers["second"].weight.qparams.scale[...] *= 2
     held.layers["second"].bias.qparams.scale[...] *= 2
     np.testing.assert_array_equal(held(X), 2 * before)
