@@ -10,7 +10,7 @@ import jqnn
 from jqnn.analysis import scoring, search
 from jqnn.spec.rules import Roles, layer_specs, with_layers
 from tests import models
-from tests.models import normal, weight
+from tests.models import normal, unchecked, weight
 
 ROWS, UNSEEN = normal(0, 64, 16), normal(1, 64, 16)
 PARAMS = {"in": weight(0, 16, 16), "faint": weight(1, 16, 16) / 30, "out": weight(2, 16, 16)}
@@ -22,7 +22,7 @@ def net(params, x):
 
 
 def alone(recipe, batches=(ROWS,), params=PARAMS):
-    return jqnn.quantize_model(net, batches, recipe, variables=params)
+    return jqnn.quantize_model(net, batches, unchecked(recipe), variables=params)
 
 
 def score(recipe):
@@ -107,6 +107,17 @@ def test_scalars_text_and_masked_logits_do_not_upset_the_scores():
     result = jqnn.sweep(model, items, over=over, metric=lambda _, item: item[2], inputs=inputs)
     assert result.metric == pytest.approx([2 / 18])
     assert 30 < result.sqnr_db[0] < 60
+
+
+@pytest.mark.thorough
+def test_a_recipe_gives_its_row_where_ranges_could_be_repaired():
+    batches = [np.concatenate([ROWS, 1000 * ROWS[:1]])]
+    result = jqnn.sweep(net, batches, over={"weights.bits": [8]}, variables=PARAMS)
+    assert jqnn.quantize_model(net, batches, "w8a8", variables=PARAMS).summary().repairs
+    with pytest.warns(UserWarning, match="far from float"):
+        qmodel = jqnn.quantize_model(net, batches, result.recipes[0], variables=PARAMS)
+    found = jqnn.report(net, qmodel, batches, variables=PARAMS)
+    assert found.sqnr_db == pytest.approx(result.sqnr_db[0], abs=1e-3)
 
 
 @pytest.mark.thorough

@@ -8,6 +8,7 @@ from flax import linen, nnx
 
 import jqnn
 from tests import transformers as lm
+from tests.models import unchecked
 
 SLOW = pytest.mark.thorough
 RANDOM = np.random.default_rng(0)
@@ -112,7 +113,7 @@ def while_loop(w, x):
     [nested, recurrent, *(pytest.param(m, marks=SLOW) for m in (repeated_stack, while_loop))],
 )
 def test_other_loops(model, tmp_path):
-    qmodel = jqnn.quantize_model(model, [X], variables=STACK)
+    qmodel = jqnn.quantize_model(model, [X], "w8a8", variables=STACK)
     assert qmodel.summary().integer_share == 1
     assert float_bytes(qmodel) < STACK[0, 0].nbytes
     assert sqnr(model(STACK, UNSEEN), qmodel(UNSEEN)) > 22
@@ -126,7 +127,7 @@ def test_a_branch_that_calibration_never_takes_is_named_and_still_right():
 
     params = {"usual": STACK[0, 0], "rare": STACK[0, 1]}
     with pytest.warns(UserWarning, match="no calibration sample reaches layer 'rare'"):
-        qmodel = jqnn.quantize_model(model, [X], variables=params)
+        qmodel = jqnn.quantize_model(model, [X], "w8a8", variables=params)
     for x in (X, 100 * X):
         assert sqnr(model(params, x), qmodel(x)) > 32
 
@@ -289,7 +290,8 @@ def test_a_function_that_generates_holds_each_weight_once(preset):
 
         return jax.lax.scan(step, following(p, tokens), length=2)[0]
 
-    qmodel = jqnn.quantize_model(generate, [np.arange(48)], preset, variables=params)
+    # One other token changes all the logits that follow, so they may be far from float.
+    qmodel = jqnn.quantize_model(generate, [np.arange(48)], unchecked(preset), variables=params)
     codes = [x for x in jax.tree.leaves(qmodel) if x.size >= STACK[0].size // 2]
     assert sorted(x.nbytes for x in codes) == [384 if preset == "w4" else 768, 768]
 

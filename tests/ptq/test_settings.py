@@ -10,7 +10,7 @@ import pytest
 import jqnn
 from jqnn.spec.recipe import presets
 from jqnn.spec.rules import Roles, layer_specs, with_layers
-from tests.models import normal, weight
+from tests.models import normal, unchecked, weight
 
 X, IDS = normal(0, 64, 16), np.arange(64, dtype="int32") % 20
 PARAMS = {"a": weight(0, 16, 32), "b": weight(1, 32, 4)}
@@ -111,7 +111,7 @@ def test_each_row_differs_and_is_what_its_recipe_gives(recipe, over):
     swept = sweep(recipe, over, metric=lambda y, _: y)
     assert len(np.unique(swept.sqnr_db)) == 2
     for found, each in zip(swept.metric.reshape(2, 64, 4), swept.recipes.flat, strict=True):
-        np.testing.assert_allclose(found, quantized(each)(X), atol=1e-5)
+        np.testing.assert_allclose(found, quantized(unchecked(each))(X), atol=1e-5)
 
 
 FLOAT, DYNAMIC = {"mode": "float"}, {"mode": "dynamic"}
@@ -192,7 +192,7 @@ def test_a_setting_may_be_inherited_completed_or_switched_off():
         {"match": "b", "activations": FLOAT},
         {"match": "b", "skip": True, "correct_bias": False},
     ]
-    layers = quantized({"default": default, "rules": rules}).layers
+    layers = quantized({"default": default, "rules": rules, "check": False}).layers
     assert (abs(layers["a"].weight.values).max(), layers["b"].weight.dtype) == (7, np.float32)
 
 
@@ -206,7 +206,8 @@ def test_a_setting_needs_an_effect_in_only_one_entry_point():
     with pytest.raises(ValueError, match=r"activations\.percentile=90\.0 has no effect"):
         entries({"default": default})
     rules = [{"match": "b", "activations": {"observer": "percentile"}}]
-    assert list(entries({"default": default, "rules": rules})) == ["all", "first"]
+    with pytest.warns(UserWarning, match="far from float.* 'b' "):  # it clips a tenth of the values
+        assert list(entries({"default": default, "rules": rules})) == ["all", "first"]
 
 
 @pytest.mark.sampled(thorough=3)
@@ -242,7 +243,7 @@ def test_every_setting_changes_the_outputs_or_is_refused(mode, key):
         own = {"activations": {"mode": mode, "bits": 5}, "weights": {"bits": 4}}
         own["activations"] = FLOAT if mode == "float" else own["activations"]
         change = {part: {name: CHANGES[key]}} if name else {part: CHANGES[key]} if part else {}
-        return quantized({"default": own, "rules": [{"match": "*", **change}]})(X)
+        return quantized({"default": own, "rules": [{"match": "*", **change}], "check": False})(X)
 
     try:
         changed = outputs(*key.split("."))
