@@ -19,6 +19,7 @@ class Pause(NamedTuple):
     node: Node
     arguments: list[Any]
     runner: Runner
+    computed: list[Any] | None = None  # the results of a loop that has been stepped through
 
     @property
     def name(self) -> str:
@@ -32,7 +33,7 @@ class Pause(NamedTuple):
         return dict(zip(OPS[self.node.op].inputs, self.arguments, strict=False))
 
     def results(self) -> list[Any]:
-        return self.runner.call(self.node, self.arguments)
+        return self.computed or self.runner.call(self.node, self.arguments)
 
 
 Run = Generator[Pause, Any, list[Any]]  # send it each paused node's result, or a list of them
@@ -70,20 +71,27 @@ class Interpreter:
         return list(map(read, graph.outputs))
 
     def _results(self, node: Node, arguments: list[Any]) -> Run:
+        computed = yield from self._stepped(node, arguments)
         if self._is_stop(node):
-            sent = yield Pause(node, arguments, self._runner)
+            sent = yield Pause(node, arguments, self._runner, computed or None)
             return sent if isinstance(sent, list) else [sent]
-        if any(self._is_stop(inner) for body in node.subgraphs for inner in body.walk()):
-            if node.op == "switch":
-                branches = node.options["branches"]
-                branch = branches[min(max(int(arguments[0]), 0), len(branches) - 1)]
-                return (yield from self.run(branch, arguments[1:]))
-            if node.op == "while":
-                return (yield from self._while(node, arguments))
-            if self._runner.options(node)["length"]:
-                return (yield from self._scan(node, arguments))
         with jax.debug_nans(False):  # a step may hold a NaN that is never selected
-            return self._runner.call(node, arguments)
+            return computed or self._runner.call(node, arguments)
+
+    def _stepped(self, node: Node, arguments: list[Any]) -> Run:
+        """The results of a loop or a branch with a pause in it, and none for any other node."""
+        inside = (inner for body in node.subgraphs for inner in body.walk())
+        if node.op not in control.OPS or not any(map(self._is_stop, inside)):
+            return []
+        if node.op == "switch":
+            branches = node.options["branches"]
+            branch = branches[min(max(int(arguments[0]), 0), len(branches) - 1)]
+            return (yield from self.run(branch, arguments[1:]))
+        if node.op == "while":
+            return (yield from self._while(node, arguments))
+        if self._runner.options(node)["length"]:
+            return (yield from self._scan(node, arguments))
+        return []
 
     def _is_stop(self, node: Node) -> bool:
         return any(value in self._stops for value in node.outputs)

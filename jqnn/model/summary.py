@@ -55,7 +55,7 @@ class Summary:
     has_open_loops: bool = False  # whose length depends on data, so that they count as one step
     sqnr_db: float | None = None  # against float, as `quantize_model` measured it
     checked_examples: int = 0
-    is_held_out: bool = False  # whether those examples had no part in fitting the layers
+    is_held_out: bool = False  # whether those examples had no part in its ranges or weights
     repairs: tuple[Repair, ...] = ()
     recipe: Recipe | None = None  # with the repairs as rules: it gives this model with no search
 

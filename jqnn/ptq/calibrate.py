@@ -65,7 +65,7 @@ class Calibration(NamedTuple):
             ends = usual.seen
             if name in self.plan.layers:
                 ends = self.extremes(self.plan.placement.input_of(use.site.node)[0])
-            if self.samples.has_outliers or usual.narrowed(ends) != ends:
+            if self.samples.has_outlier or usual.narrowed(ends) != ends:
                 return usual.mean
         return self.statistics.input_sums[name].mean(groups)
 
@@ -147,7 +147,7 @@ class Calibrator:
         for plan, at, key in zip(main.plans, main.places, self._keys(main), strict=True):
             own = samples.get(key, Samples())
             if key not in usual and plan.is_robust:
-                usual[key] = study(plan, own.studying).usual
+                usual[key] = study(plan, own).usual
             tensors = tuple(plan.placement.measured)
             calibrations.append(Calibration(plan, found[at], tensors, own, usual.get(key, {})))
         return calibrations

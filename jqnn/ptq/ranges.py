@@ -15,7 +15,6 @@ from jqnn.graph.run import Runner
 _WORTH = 2  # a range has to shrink by this factor to be worth changing
 _ROOM = 1.25  # beyond the extremes of a sample
 _GAP, _TAIL = 4, 1.5  # the least gap before an outlier, and how it grows with the others' spread
-_ENOUGH = 8  # examples, to tell what is usual
 _FLAT = 2.0**-11  # of an activation's range: an eighth of a step
 _SIZES = np.float32(2.0 ** np.arange(-8, 127, 1 / 8))
 _GRID = np.concatenate([-_SIZES[::-1], np.zeros(1, np.float32), _SIZES])
@@ -37,30 +36,29 @@ class Usual(NamedTuple):
 
     seen: Range
     needed: Range  # in the rows on which some output depends
-    examples: int
-    gap: float  # `outlier_gap` of those rows
+    gap: float  # `outlier_gap` of those rows, or infinity if the data has no outlier
     mean: Any = None  # of those rows, for a layer's input: `(groups, depth)`
 
     @classmethod
-    def of(cls, x: np.ndarray, is_needed: np.ndarray, examples: int) -> "Usual":
+    def of(cls, x: np.ndarray, is_needed: np.ndarray, has_outlier: bool) -> "Usual":
         seen, needed = (
             Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed])
         )
         sizes = np.pad(np.ravel(abs(x[is_needed]).max(-1, initial=0)), (0, 1))  # never empty
-        return cls(seen, needed, examples, float(outlier_gap(sizes.max(), sizes)))
+        return cls(seen, needed, float(outlier_gap(sizes.max(), sizes)) if has_outlier else np.inf)
 
     def merge(self, other: "Usual") -> "Usual":
         pairs = zip(self[:2], other[:2], strict=True)
         seen, needed = (Range(min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
-        return Usual(seen, needed, self.examples, max(self.gap, other.gap))
+        return Usual(seen, needed, max(self.gap, other.gap))
 
     def narrowed(self, ends: Range) -> Range:
         """`ends`, unless padding or outliers have made them far too wide."""
         low, high = min(self.needed.low, 0) * _ROOM, max(self.needed.high, 0) * _ROOM
         own = Range(max(ends.low, np.float32(low)), min(ends.high, np.float32(high)))
         has_padding = width(self.seen) > _WORTH * width(own)
-        has_outliers = self.examples >= _ENOUGH and width(ends) > self.gap * width(own)
-        return own if width(own) > 0 and (has_padding or has_outliers) else ends
+        has_outlier = width(ends) / self.gap > width(own)
+        return own if width(own) > 0 and (has_padding or has_outlier) else ends
 
     def replaced(self, inputs: Sequence[Any]) -> list[Any]:
         """The `inputs`, with usual rows in place of those that lie outside the narrowed range."""

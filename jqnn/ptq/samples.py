@@ -25,7 +25,7 @@ MOST_STEPS = 24  # of a loop, such as one that generates text, that are measured
 _VALUE = 100  # multiply-adds take as long as computing one value of any tensor
 _AT_ONCE = 3e10  # of work, so that a derivative fits in memory
 _ENOUGH = 100  # examples, for the ranges of most of them to say how those of all will do
-_OUTLIERS = 0.02  # at most this share of the examples
+_RARE, _FEWEST = 0.02, 8  # a share of the examples, and how many it takes to tell
 
 Inputs = list[Any]
 
@@ -48,11 +48,11 @@ CHECKING, _STUDYING, _FITTING = (
 
 class Samples(NamedTuple):
     fitting: Sequence[Inputs] = ()
-    studying: Sequence[Inputs] = ()  # a part of those, without outliers, to take derivatives on
-    checking: Sequence[Inputs] = ()  # without outliers
-    is_held_out: bool = False  # whether `checking` is no part of `fitting`
+    studying: Sequence[Inputs] = ()  # a part of those, without the outlier, to take derivatives on
+    checking: Sequence[Inputs] = ()  # without the outlier
+    is_held_out: bool = False  # whether `checking` is no part of `fitting`, or of `others`
     others: Range | None = None  # the tensors' extremes without `checking`, given enough data
-    has_outliers: bool = False
+    has_outlier: bool = False  # one example, far beyond all others. What recurs is real data.
 
 
 class _Example(NamedTuple):
@@ -75,12 +75,14 @@ class Reservoir:
         )
         self._held: list[tuple[float, Piece, np.ndarray]] = []  # each with its rank and its cost
         self._dropped: list[Range] = []  # the extremes of all the other pieces, as one at most
+        self._peaks: list[np.ndarray] = []  # of each tensor, in the two examples with the largest
         self._count, self._works = 0, dict[Any, float]()
 
     def add(self, pieces: Iterable[Piece], traced: Traced | None) -> None:
         """Without a trace that takes them, the pieces only count for the ranges."""
         for piece in pieces:
             self._count += example_count(piece.inputs)
+            self._peaks = _two_largest([*self._peaks, *_peaks(piece.ranges)])
             if traced is None:
                 self._drop([piece.ranges])
                 continue
@@ -99,7 +101,8 @@ class Reservoir:
         chosen = {rank for rank, _ in ranked[: self._needed([cost for _, cost in ranked])]}
         self._drop(piece.ranges for rank, piece, _ in self._held if rank not in chosen)
         own = [entry for entry in self._held if entry[0] in chosen], self._dropped, self._count
-        held, dropped, counts = zip(*peers.share(own), strict=True)
+        held, dropped, counts, peaks = zip(*peers.share((*own, self._peaks)), strict=True)
+        self._peaks = _two_largest([row for each in peaks for row in each])
         entries = ((r, Piece(x, Range(*ends)), c) for each in held for r, (x, ends), c in each)
         self._held, self._count = sorted(entries, key=lambda e: e[0]), sum(counts)
         self._drop(Range(*ends) for each in dropped for ends in each)
@@ -108,7 +111,12 @@ class Reservoir:
         axes = _batch_axes(traced)
         everything = list(self._examples(axes))
         everything = [everything[i] for i in np.random.default_rng(0).permutation(len(everything))]
-        outliers = _outliers(everything, axes)
+        rare, has_outlier = _rare(everything, axes), False
+        if self._count >= _FEWEST and len(rare) <= 1 and len(self._peaks) == 2:
+            second, first = self._peaks
+            is_alone = (first / outlier_gap(second, second[None]) > second) & (second > 0)
+            has_outlier = bool(is_alone.any() if first.size else rare)
+        outliers = rare if has_outlier else set()
         usable = _within(everything, _FITTING) if self._size == "auto" else everything
         usual = [each for each in usable if id(each) not in outliers] or usable
         most = max(example_count(piece.inputs) for _, piece, _ in self._held)
@@ -122,7 +130,7 @@ class Reservoir:
         left_out = set(map(id, held_out))
         fitting = [piece.inputs for _, piece, _ in self._held]
         if self._size == "auto":
-            fitting = batched([e for e in usable if id(e) not in left_out], 1 / 4) or fitting
+            fitting = batched([e for e in usual if id(e) not in left_out], 1 / 4) or fitting
         studying = batched(_within([e for e in usual if id(e) not in left_out], _STUDYING))
         others = None
         if held_out and self._count >= _ENOUGH:
@@ -130,7 +138,7 @@ class Reservoir:
             own = (Range(*(ends[e.rows] for ends in e.piece.ranges)) for e in rest)
             others = Range(*(ends[0] for ends in _merged([*self._dropped, *own])))
         whole = fitting[:1]
-        facts = bool(held_out), others, bool(outliers)
+        facts = others is not None, others, has_outlier
         return Samples(fitting, studying or whole, checking or whole, *facts)
 
     def _examples(self, axes: Any) -> Iterator[_Example]:
@@ -209,7 +217,15 @@ def _part(example: _Example, leaf: int, axis: int) -> np.ndarray:
     return example.piece.inputs[leaf][(slice(None),) * axis + (example.rows,)]
 
 
-def _outliers(examples: Sequence[_Example], axes: Any) -> set[int]:
+def _peaks(ranges: Range) -> np.ndarray:
+    return np.maximum(-ranges.low, ranges.high)
+
+
+def _two_largest(rows: list[np.ndarray]) -> list[np.ndarray]:
+    return list(np.sort(rows, 0)[-2:])
+
+
+def _rare(examples: Sequence[_Example], axes: Any) -> set[int]:
     """The identities of the rare examples in which some tensor is far larger than in the rest."""
 
     def peaks(each: _Example) -> np.ndarray:
@@ -218,15 +234,15 @@ def _outliers(examples: Sequence[_Example], axes: Any) -> set[int]:
             each.piece.inputs[at] if axes is None or axes[at] is None else _part(each, at, axes[at])
             for at in leaves
         )
-        tensors = np.maximum(-each.piece.ranges.low, each.piece.ranges.high)[each.rows].max(0)
+        tensors = _peaks(each.piece.ranges)[each.rows].max(0)
         return np.append(tensors, [abs(x.astype(np.float32)).max(initial=0) for x in own])
 
-    if len(examples) < 8:
+    if len(examples) < _FEWEST:
         return set()
-    sizes, most = np.array(list(map(peaks, examples))), math.ceil(_OUTLIERS * len(examples))
+    sizes, most = np.array(list(map(peaks, examples))), math.ceil(_RARE * len(examples))
     usual = np.sort(sizes, 0)[-1 - most]
     found = np.flatnonzero(((sizes / outlier_gap(usual, sizes) > usual) & (usual > 0)).any(1))
-    return {id(examples[index]) for index in found.tolist()} if len(found) <= most else set()
+    return {id(examples[index]) for index in found.tolist()}
 
 
 def _batch_axes(traced: Traced) -> list[int | None] | None:

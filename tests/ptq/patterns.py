@@ -71,11 +71,24 @@ def _masked_mean(x, mask):
     return (mlp(x) * mask).sum(1) / mask.sum(1)
 
 
+def _recurrence(x):
+    def step(state, row):
+        return jnp.tanh(row @ (A / _UNITS.T) + state @ weight(6, 32, 32) / 2), None
+
+    return jax.lax.scan(step, jnp.zeros((x.shape[0], 32)), x.swapaxes(0, 1))[0] @ B
+
+
+def _sequences(seed):
+    return np.stack([_with_large_feature(3 * seed + step) for step in range(3)], 1)
+
+
 PATTERNS = {
     "a large feature": Pattern(lambda x: mlp(x, A / _UNITS.T), _with_large_feature),
     "a missing value": Pattern(mlp, plain, _with_missing_value),
     "a concatenation": Pattern(_concatenation, plain),
     "a mask": Pattern(lambda x: jax.nn.sigmoid(x @ A + _MASK) @ B, plain),
     "a time step": Pattern(lambda t: mlp(jnp.sin(t @ _FREQUENCIES)), _time),
+    "both": Pattern(lambda x: mlp(x, A / _UNITS.T), _with_large_feature, _with_missing_value),
+    "a loop before a layer": Pattern(_recurrence, _sequences),
     "padding": Pattern(_masked_mean, _padded),
 }

@@ -79,6 +79,18 @@ def test_a_heavy_tail_is_not_clipped_as_an_outlier():
     assert min(sqnr(mlp, qmodel, x) for x in batches) > 25
 
 
+@pytest.mark.sampled(quick=1)
+@pytest.mark.parametrize("rows", [[3, 200], [3, 200, 700, 1500, 2100, 3000, 3900]])
+def test_large_rows_that_recur_are_real_data(rows):
+    x = normal(0, 4096, 16)
+    x[rows] *= np.float32(200) / abs(x[rows]).max(1, keepdims=True)
+    batches, others = np.split(x, 16), plain(1)
+    qmodel = jqnn.quantize_model(mlp, batches)
+    assert min(sqnr(mlp, qmodel, x[rows]), sqnr(mlp, qmodel, others)) > 25
+    with pytest.warns(UserWarning, match="far from float"):
+        assert sqnr(mlp, jqnn.quantize_model(mlp, batches, "w8a8"), x[rows]) > 25
+
+
 def test_a_model_that_static_int8_serves_is_that_of_w8a8():
     qmodel = jqnn.quantize_model(mlp, BATCHES)
     assert_same_model(qmodel, jqnn.quantize_model(mlp, BATCHES, "w8a8"))

@@ -6,6 +6,7 @@ counts as even steps of its width. The model that they lead to is then measured.
 
 import collections
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ from jqnn.ptq.repair.sensitivity import Study
 from jqnn.spec.specs import LayerSpec, Spec
 
 _LEFT_BY_GPTQ = 0.6  # of the noise that rounding to nearest adds
+_UNSEEN = 2  # times the samples' range
 _FLOAT_BITS = 7  # a float of one byte, which spends some on its exponent
 
 
@@ -51,8 +53,18 @@ class Costs:
             self._layer = {name: _Layer(self._calibration, self._study, name)}
         site, layer = self._plan.uses[name].site, self._layer[name]
         passes_codes = name in self._plan.layers and not why_floats_pass(site, spec, None, False)
+        if spec.has_static_input and not passes_codes and self._has_unseen(name, spec):
+            return math.inf, 0
         between = self._between[name] * passes_codes
         return between + layer.of_input(spec, passes_codes), layer.of_weight(spec)
+
+    def _has_unseen(self, name: str, spec: LayerSpec) -> bool:
+        """Whether a range from the samples would clip much of what all the batches held."""
+        if name not in self._plan.layers:
+            return False
+        value, _ = self._plan.placement.input_of(self._plan.layers[name])
+        ends = self._calibration.range(value, spec.activations.replace(clip=1.0))
+        return width(ends) > _UNSEEN * width(self._study.usual[name].seen)
 
     def _between_layers(self) -> dict[str, float]:
         """What the codes cost that other ops read, by the layer that would end that with floats."""

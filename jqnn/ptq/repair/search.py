@@ -87,7 +87,7 @@ class _Search:
             before, after = (self._estimate(each) for each in (calibrations, robust))
             if extent == "all" and before + _BETTER_DB <= after < _FAIR_DB:
                 calibrations = robust  # it will need more, so it is not built by itself
-            elif before + _BETTER_DB <= after or calibrations[0].samples.has_outliers:
+            elif before + _BETTER_DB <= after or calibrations[0].samples.has_outlier:
                 is_better = self._keep_if_better(self._trials(robust))
                 calibrations = robust if is_better else calibrations
         if self.best.score.sqnr_db >= (GOOD_DB if extent == "all" else self.poor_db):
@@ -138,7 +138,7 @@ class _Search:
 
     def _studied(self) -> list[Study]:
         pairs = zip(self._calibrations, self._trials.judges, strict=True)
-        found = (study(each.plan, each.samples.studying, judge.outputs) for each, judge in pairs)
+        found = (study(each.plan, each.samples, judge.outputs) for each, judge in pairs)
         self._studies = self._studies or list(found)
         return self._studies
 
@@ -207,7 +207,7 @@ def _narrows(calibration: Calibration) -> bool:
     ends += [
         (usual[n], usual[n].seen) for n, u in plan.uses.items() if u.spec.is_robust and n in usual
     ]
-    has_unseen = calibration.samples.has_outliers and len(plan.layers) < len(plan.sites)
+    has_unseen = calibration.samples.has_outlier and len(plan.layers) < len(plan.sites)
     return has_unseen or any(own.narrowed(seen) != seen for own, seen in ends)
 
 

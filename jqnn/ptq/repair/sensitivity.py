@@ -25,7 +25,7 @@ from jqnn.ops.products.convolution import Geometry
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.ranges import Usual
 from jqnn.ptq.repair.outputs import Outputs, Tensors, metered, weights
-from jqnn.ptq.samples import Inputs
+from jqnn.ptq.samples import Inputs, Samples
 
 _ROWS, _COLUMNS = 256, 256  # of each layer, on which remedies are tried
 
@@ -54,11 +54,11 @@ class Study(NamedTuple):
     rows: dict[str, Rows]
 
 
-def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None) -> Study:
+def study(plan: Plan, samples: Samples, outputs: Outputs | None = None) -> Study:
     taps, random = _Taps(plan, outputs or Outputs(plan.traced)), np.random.default_rng(0)
     found = Study({}, defaultdict(float), parts := dict[str, Rows]())
-    examples = sum(map(example_count, samples))
-    for inputs in samples:
+    examples = sum(map(example_count, samples.studying))
+    for inputs in samples.studying:
         share, (seen, slopes) = example_count(inputs) / examples, taps(inputs, random)
         runs = Counter(tap[:2] for tap in seen)
         while slopes:
@@ -74,7 +74,7 @@ def study(plan: Plan, samples: Sequence[Inputs], outputs: Outputs | None = None)
                 found.energy[key] += share * float(np.square(g * size).sum())
             else:
                 found.energy[key] += share * float(np.square(g).sum())
-                usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, examples)
+                usual = Usual.of(x, g.any(-1) if g.ndim else g != 0, samples.has_outlier)
                 found.usual[key] = usual.merge(found.usual.get(key, usual))
     for name, part in parts.items():
         found.usual[name] = found.usual[name]._replace(mean=part.total[1] / part.count[1])

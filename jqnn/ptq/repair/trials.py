@@ -100,7 +100,7 @@ class _Judge:
 
 def _narrowed(calibration: Calibration, layers: Sequence[str]) -> Iterator[Repair]:
     """The ranges that leave out part of what calibration has seen, unasked."""
-    plan, padding = calibration.plan, "padding or a rare outlier would set the range"
+    plan, padding = calibration.plan, "padding or one stray example would set the range"
     named = set[str]()
     for value, spec in plan.placement.observed.items():
         extremes = spec.replace(observer="minmax", clip=1.0)
