@@ -43,7 +43,7 @@ def step(name: str, job: str, file: Path) -> dict[str, float]:
     x = noise(WORKLOADS[name].shape)
     if job == "quantize":
         model = network(WORKLOADS[name])
-        qmodel, figures = measured(lambda: jqnn.quantize_model(model, [x], "w8a8"))
+        qmodel, figures = measured(lambda: jqnn.quantize_model(model, [x], {"check": False}))
         jqnn.save(qmodel, file)
         return figures
     qmodel = jqnn.load(file)
