@@ -14,7 +14,7 @@ from jqnn.graph.run import Runner
 
 _WORTH = 2  # a range has to shrink by this factor to be worth changing
 _ROOM = 1.25  # beyond the extremes of a sample
-_GAP, _TAIL = 4, 1.5  # the least gap before an outlier, and how it grows with the others' spread
+LEAST_GAP, _TAIL = 4, 1.5  # the gap before an outlier, and how it grows with the others' spread
 _FLAT = 2.0**-11  # of an activation's range: an eighth of a step
 _SIZES = np.float32(2.0 ** np.arange(-8, 127, 1 / 8))
 _GRID = np.concatenate([-_SIZES[::-1], np.zeros(1, np.float32), _SIZES])
@@ -28,7 +28,7 @@ def width(ends: Range) -> float:
 def outlier_gap(largest: Any, sizes: np.ndarray) -> Any:
     """How many times the `largest` of some sizes an outlier is. A heavy tail is real data."""
     typical = np.quantile(sizes, 0.5, 0, method="higher").astype(np.float64)
-    return np.maximum((largest / np.where(typical > 0, typical, np.inf)) ** _TAIL, _GAP)
+    return np.maximum((largest / np.where(typical > 0, typical, np.inf)) ** _TAIL, LEAST_GAP)
 
 
 class Usual(NamedTuple):
@@ -41,11 +41,12 @@ class Usual(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, is_needed: np.ndarray, has_outlier: bool) -> "Usual":
-        seen, needed = (
-            Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, x[is_needed])
-        )
-        sizes = np.pad(np.ravel(abs(x[is_needed]).max(-1, initial=0)), (0, 1))  # never empty
-        return cls(seen, needed, float(outlier_gap(sizes.max(), sizes)) if has_outlier else np.inf)
+        rows = x[is_needed]
+        seen, needed = (Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, rows))
+        if not has_outlier:
+            return cls(seen, needed, np.inf)
+        sizes = np.pad(np.ravel(abs(rows).max(-1, initial=0)), (0, 1))  # never empty
+        return cls(seen, needed, float(outlier_gap(sizes.max(), sizes)))
 
     def merge(self, other: "Usual") -> "Usual":
         pairs = zip(self[:2], other[:2], strict=True)

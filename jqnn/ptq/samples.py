@@ -18,7 +18,7 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import steps_of
 from jqnn.model.chunks import can_split
 from jqnn.ptq.distributed import Peers
-from jqnn.ptq.ranges import outlier_gap
+from jqnn.ptq.ranges import LEAST_GAP, outlier_gap
 from jqnn.ptq.statistics import Piece
 
 MOST_STEPS = 24  # of a loop, such as one that generates text, that are measured
@@ -50,7 +50,6 @@ class Samples(NamedTuple):
     fitting: Sequence[Inputs] = ()
     studying: Sequence[Inputs] = ()  # a part of those, without the outlier, to take derivatives on
     checking: Sequence[Inputs] = ()  # without the outlier
-    is_held_out: bool = False  # whether `checking` is no part of `fitting`, or of `others`
     others: Range | None = None  # the tensors' extremes without `checking`, given enough data
     has_outlier: bool = False  # one example, far beyond all others. What recurs is real data.
 
@@ -112,9 +111,9 @@ class Reservoir:
         everything = list(self._examples(axes))
         everything = [everything[i] for i in np.random.default_rng(0).permutation(len(everything))]
         rare, has_outlier = _rare(everything, axes), False
-        if self._count >= _FEWEST and len(rare) <= 1 and len(self._peaks) == 2:
+        if self._count >= _FEWEST and len(rare) <= 1:
             second, first = self._peaks
-            is_alone = (first / outlier_gap(second, second[None]) > second) & (second > 0)
+            is_alone = (first / LEAST_GAP > second) & (second > 0)
             has_outlier = bool(is_alone.any() if first.size else rare)
         outliers = rare if has_outlier else set()
         usable = _within(everything, _FITTING) if self._size == "auto" else everything
@@ -128,18 +127,18 @@ class Reservoir:
         if not (checking := batched(held_out)):
             held_out, checking = [], batched(_within(usual, CHECKING))
         left_out = set(map(id, held_out))
+        kept = [e for e in usual if id(e) not in left_out]
         fitting = [piece.inputs for _, piece, _ in self._held]
         if self._size == "auto":
-            fitting = batched([e for e in usual if id(e) not in left_out], 1 / 4) or fitting
-        studying = batched(_within([e for e in usual if id(e) not in left_out], _STUDYING))
+            fitting = batched(kept, 1 / 4) or fitting
+        studying = batched(_within(kept, _STUDYING))
         others = None
         if held_out and self._count >= _ENOUGH:
             rest = (e for e in everything if id(e) not in left_out)
             own = (Range(*(ends[e.rows] for ends in e.piece.ranges)) for e in rest)
             others = Range(*(ends[0] for ends in _merged([*self._dropped, *own])))
         whole = fitting[:1]
-        facts = others is not None, others, has_outlier
-        return Samples(fitting, studying or whole, checking or whole, *facts)
+        return Samples(fitting, studying or whole, checking or whole, others, has_outlier)
 
     def _examples(self, axes: Any) -> Iterator[_Example]:
         for index, (_, piece, cost) in enumerate(self._held):

@@ -187,9 +187,8 @@ class _Search:
                 return with_check(each.qmodel, Check(recipe, repairs=repairs))
             figure = float(np.clip(each.sqnr_db, -_FINITE_DB, _FINITE_DB))
             examples = sum(map(example_count, samples.checking))
-            return with_check(
-                each.qmodel, Check(recipe, figure, examples, samples.is_held_out, repairs)
-            )
+            is_held_out = samples.others is not None
+            return with_check(each.qmodel, Check(recipe, figure, examples, is_held_out, repairs))
 
         return list(map(finished, self.best.entries, plans))
 
