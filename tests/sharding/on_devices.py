@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jqnn
 from jqnn import QParams, QTensor, ops
 from jqnn.ops.products import float_io
+from jqnn.ops.products.backward import with_backward
 from tests.ptq.patterns import PATTERNS, A, B
 
 thorough = pytest.mark.thorough
@@ -286,6 +287,31 @@ def test_a_sharded_model_is_repaired(kind):
         qmodel = jqnn.quantize_model(model, pattern.batches(), variables=weights)
         found = qmodel(pattern.unseen)
     assert jqnn.compare(pattern.model(pattern.unseen), np.asarray(found)).sqnr_db > 25
+
+
+@thorough
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, "shard_map"])
+@pytest.mark.parametrize("specs", [(P("m"), P(), P("m")), (P(), P(None, "m"), P(None, "m"))])
+def test_the_8_bit_backward_pass(rng, kind, specs):
+    on = line(AUTO if kind == "shard_map" else kind)
+    arrays = [rng.normal(size=shape).astype("f") for shape in ((64, 32), (32, 48), (64, 48))]
+
+    def layer(x, w):
+        return with_backward(x @ w, x, w, (((1,), (0,)), ((), ())), "int8")
+
+    def gradients(layer, x, w, g):
+        return jax.vjp(layer, x, w)[1](g)
+
+    alone, (x, w, g) = gradients(layer, *arrays), arrays
+    if kind == "shard_map":
+        layer = jax.shard_map(layer, in_specs=specs[:2], out_specs=specs[2])
+    with jax.set_mesh(on().mesh):
+        split = jax.device_put(arrays, [on(*spec) for spec in specs])
+        found = jax.jit(gradients, static_argnums=0)(layer, *split)
+    for got, own, exact in zip(found, alone, (g @ w.T, x.T @ g), strict=True):
+        assert jqnn.compare(exact, np.asarray(got)).sqnr_db > 35
+        if kind != "shard_map":  # there each device has its own scales
+            assert_near(got, own)
 
 
 def test_bad_shardings_are_named(rng):

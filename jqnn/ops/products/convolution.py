@@ -187,7 +187,7 @@ def convolve(
     _check_channels(x, w, groups)
     require_uniform("x", x, range(x.ndim))
     if prepared is None:
-        out = output_grid(stage.out_qparams, _output_shape(x, w, geometry))
+        out = output_grid(stage.out_qparams, output_shape(x, w, geometry))
         prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage, geometry)
 
     def input_sums() -> Array:
@@ -259,7 +259,7 @@ def _check_channels(x: QTensor, w: QTensor, groups: int) -> None:
         )
 
 
-def _output_shape(x: QTensor, w: QTensor, geometry: Geometry) -> tuple[int, ...]:
+def output_shape(x: QTensor | Array, w: QTensor | Array, geometry: Geometry) -> tuple[int, ...]:
     dilated = map(extent, x.shape[1:-1], geometry.input_dilation)
     padded = [size + sum(pair) for size, pair in zip(dilated, geometry.padding, strict=True)]
     space = map(window_count, padded, w.shape, geometry.strides, geometry.dilation)

@@ -227,7 +227,7 @@ def _sizes(q: QTensor, axes: Axes) -> tuple[int, ...]:
     return tuple(q.shape[axis] for axis in axes)
 
 
-def split_axes(a: Any, b: QTensor, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
+def split_axes(a: Any, b: Any, numbers: Any) -> list[tuple[Axes, Axes, Axes]]:
     """The batch, free and contracted axes of each operand."""
     try:
         (a_inner, b_inner), (a_batch, b_batch) = numbers
