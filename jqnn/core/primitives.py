@@ -1,6 +1,6 @@
 """Calls that stay whole in a jaxpr, so that `integerize` can tell what they mean.
 
-Each is one primitive. Its shape, lowering and derivative all come from its body.
+Each is one primitive. Its shape, lowering and derivative come from its body.
 """
 
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
@@ -22,7 +22,8 @@ class Body:
     """`body(*operands, **options)`, which gives a list of arrays.
 
     The body must treat leading axes that it does not know as a batch: either of all the arrays
-    or, if `broadcasts`, of the first alone.
+    or, if `broadcasts`, of the first alone. If it has the option `reverse`, it is linear in its
+    first array, and the other value of that option gives its transpose.
     """
 
     name: str
@@ -66,7 +67,32 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, op: Body) -
 
 def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, op: Body) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    if "reverse" not in dict(op.options) or 0 not in moving:
+        return _through_body(arrays, tangents, moving, op)
+    # The tangent goes through the primitive, so the backward pass keeps nothing but its operands.
+    (y,), (_, *fixed) = whole_p.bind(*arrays, op=op), arrays
+    (slope,) = whole_p.bind(_varying_as(tangents[0], y), *fixed, op=op)
+    if moving[1:]:
+        slope += _through_body(arrays, tangents, moving[1:], op)[1][0]
+    return [y], [slope]
 
+
+def _varying_as(x: Array, y: Array) -> Array:
+    """Under `shard_map`, the transpose of this cast adds up the devices' shares."""
+    own, wanted = (jax.typeof(each).manual_axis_type.varying for each in (x, y))
+    return lax.pcast(x, tuple(wanted - own), to="varying") if wanted - own else x
+
+
+def _transposed(cotangents: Sequence[Any], _: Any, *fixed: Array, op: Body) -> list[Any]:
+    options = tuple((key, not own if key == "reverse" else own) for key, own in op.options)
+    reverse = dataclasses.replace(op, options=options)
+    (dx,) = whole_p.bind(ad.instantiate_zeros(cotangents[0]), *fixed, op=reverse)
+    return [dx, *[None] * len(fixed)]
+
+
+def _through_body(
+    arrays: Sequence[Array], tangents: Sequence[Any], moving: Sequence[int], op: Body
+) -> Any:
     def run(*moved: Array) -> list[Array]:
         return _run(
             *(dict(enumerate(arrays)) | dict(zip(moving, moved, strict=True))).values(), op=op
@@ -80,3 +106,4 @@ whole_p.def_abstract_eval(_types)
 mlir.register_lowering(whole_p, mlir.lower_fun(_run, multiple_results=True))
 batching.primitive_batchers[whole_p] = _batched
 ad.primitive_jvps[whole_p] = _derivative
+ad.primitive_transposes[whole_p] = _transposed

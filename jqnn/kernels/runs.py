@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array, lax
 from jqnn.kernels.decoding import Decoder
 from jqnn.kernels.devices import stripe_count
 from jqnn.numerics.base import static
+from jqnn.numerics.exact import as_float
 
 SAFE_DEPTH = (2**31 - 1) // 255**2  # this many products of 8-bit codes never overflow int32
 _SHORTEST_RUN = 32  # shorter ones cost more than padding does
@@ -37,6 +38,16 @@ class Runs:
         """How many values a run has."""
         return self.data.shape[-1] * self.places
 
+    @property
+    def height(self) -> int:
+        """How many rows of `reals` an entry of the first axis stands for."""
+        return 1
+
+    @property
+    def width(self) -> int:
+        """How many values a row of `reals` has."""
+        return self.data.shape[1] * self.length
+
     def cut(self, block: int, devices: int, longest: int | None = None) -> Self:
         """From one run a row, whose parameters change every `block` values, to true runs.
 
@@ -58,14 +69,70 @@ class Runs:
 
     def arranged(self, x: Array) -> Array:
         """An input `(rows, depth)` as `(rows, runs, places, items)`."""
-        _, count, items = self.data.shape
-        padded = jnp.pad(x, ((0, 0), (0, count * self.length - x.shape[1])))
+        count, items = self.width // self.length, self.data.shape[-1]
+        padded = jnp.pad(x, ((0, 0), (0, self.width - x.shape[1])))
         return padded.reshape(x.shape[0], count, items, self.places).swapaxes(2, 3)
+
+    def restored(self, y: Array) -> Array:
+        """Rows in the order of `reals`, put back in that of the weight. The padding stays."""
+        count, items = self.width // self.length, self.data.shape[-1]
+        return y.reshape(y.shape[0], count, self.places, items).swapaxes(2, 3).reshape(y.shape)
 
     def levels(self) -> Array:
         """Every code, as `(out, runs, places, items)`."""
         place = lax.broadcasted_iota(jnp.int16, (1, 1, self.places, 1), 2)
         return self.read(self.data[:, :, None], place)
+
+    def reals(self) -> Array:
+        """The real values as a matrix, whose rows are in the order of `arranged`."""
+        steps = self.levels()
+        if self.zero is not None:
+            steps -= self._spread(self.zero).astype(steps.dtype)
+        reals = lax.optimization_barrier(as_float(steps) * as_float(self._spread(self.scale)))
+        return reals.reshape(-1, self.width)
+
+    def _spread(self, leaf: Array) -> Array:
+        return leaf[..., None, None]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Columns(Runs):
+    """A weight that is stored `(depth, out)`, so that its runs go down the columns.
+
+    `data` is `(runs, length, items)`, and the parameters are `(runs, places, items)`.
+    """
+
+    @classmethod
+    def of(cls, data: Array, parameters: Any, read: Decoder, block: int, devices: int) -> Self:
+        """From scales and zero points `(out, blocks)`. It may add rows, as `cut` adds values."""
+        depth, items = data.shape
+        stripes = stripe_count(depth, devices)
+        run = math.gcd(block, depth // stripes)
+        run = block if run < _SHORTEST_RUN and stripes == 1 else run
+        count = -(-depth // run)
+
+        def by_place(leaf: Array) -> Array:
+            padded = jnp.pad(leaf.T, ((0, 0), (0, items * read.places - len(leaf))))
+            own = padded.reshape(-1, items, read.places).swapaxes(1, 2)
+            shape = (count, read.places, items)
+            spread = jnp.broadcast_to(repeated(own, block // run, count, 0), shape)
+            return lax.optimization_barrier(spread)
+
+        data = jnp.pad(data, ((0, count * run - depth), (0, 0))).reshape(count, run, items)
+        scale, zero = jax.tree.map(by_place, parameters)
+        return cls(data, scale, zero, read)
+
+    @property
+    def height(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.length
+
+    def _spread(self, leaf: Array) -> Array:
+        return leaf[:, None]
 
 
 def repeated(leaf: Array, times: int, count: int, axis: int) -> Array:

@@ -3,6 +3,7 @@
 `x` is `(rows, depth)`: float32, or int16 steps of 8-bit codes. The result is float32.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ from jax import Array, lax
 from jqnn.kernels.devices import device_count, stripe_count
 from jqnn.kernels.matmul import BATCHED, in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, total
-from jqnn.numerics.exact import as_float
+from jqnn.numerics.exact import as_float, bits_of
 
 _CPU_TILE = 2**19  # values, so that a tile stays in cache
 _OTHER_TILE = 2**25
 _FEWEST_ROWS = 64  # of a tile
+_SUMMED_ROWS = 256  # of a tile whose product is added to the others
 _LONG_INPUT = 1024  # stands for a symbolic number of rows
 _MOST_TERMS = 32  # so many runs are added in the loop that scales them
 
@@ -32,8 +34,9 @@ class _Bytes(NamedTuple):
 
 
 def by_tiles(x: Array, w: Runs) -> Array:
-    (out, count, _), rows = w.data.shape, x.shape[0]
-    width, inputs = count * w.length, w.arranged(x).reshape(rows, count, w.length)
+    """`x @ w.reals().T`. Each tile gives some columns of the result."""
+    rows, width, count = x.shape[0], w.width, w.width // w.length
+    inputs = w.arranged(x).reshape(rows, count, w.length)
     given: Any
     if x.dtype == jnp.float32:
         given, product = in_rows(inputs.reshape(rows, width)), _of_floats
@@ -43,53 +46,103 @@ def by_tiles(x: Array, w: Runs) -> Array:
         given, product = _as_bytes(inputs), _of_integers  # type: ignore[assignment]
         # Each run of a tile has its own sums, which take memory too.
         width = max(width, count * (rows if isinstance(rows, int) else _LONG_INPUT) // 2)
-    if out <= _CPU_TILE // width:
-        return product(given, w)
-    run = functools.partial(_looped, product, rows, stripe_count(out, device_count(x, w)))
-    return lax.platform_dependent(
-        given,
-        w,
-        cpu=functools.partial(run, _CPU_TILE // width),
-        default=functools.partial(run, _OTHER_TILE // width),
-    )
+    return _tiled(functools.partial(_joined, product, rows), given, w, width, _FEWEST_ROWS)
 
 
-def _looped(product: Callable, rows: int, stripes: int, most: int, x: Any, w: Runs) -> Array:
-    """`product` with tiles that take about `most` of the weight's rows from each stripe.
+def by_sums(x: Array, w: Runs) -> Array:
+    """`x @ w.reals()` for floats. Each tile adds to the whole result, which keeps its padding."""
+    rows = x.shape[0]
+    # A tile that is thinner than the result would cost more in adding than it saves in memory.
+    least = max(min(rows, _SUMMED_ROWS), _FEWEST_ROWS) if isinstance(rows, int) else _SUMMED_ROWS
+    padded = jnp.pad(x, ((0, 0), (0, len(w.data) * w.height - x.shape[1])))
+    return w.restored(_tiled(_summed, padded, w, w.width, least))
 
-    So no device needs another's weights.
-    """
-    out = len(w.data)
-    length = out // stripes
-    steps = -(-length // max(most, _FEWEST_ROWS))
-    if steps == 1:
-        return product(x, w)
-    size = -(-length // (steps * 16)) * 16
-    striped = jax.tree.map(lambda leaf: leaf.reshape(stripes, length, *leaf.shape[1:]), w)
 
-    def part(start: Any) -> Array:
-        def tile(leaf: Array) -> Array:
-            taken = lax.dynamic_slice_in_dim(leaf, start, size, 1)
-            return taken.reshape(stripes * size, *leaf.shape[2:])
+class _Tiling(NamedTuple):
+    """Each tile takes `size` entries from every stripe, so no device needs another's weights."""
 
-        return product(x, jax.tree.map(tile, striped)).reshape(rows, stripes, size)
+    stripes: int
+    length: int  # of a stripe
+    size: int
+
+    def start(self, index: Array) -> Array:
+        """The last tile overlaps the one before."""
+        return jnp.minimum(index * self.size, self.length - self.size)
+
+    def tile(self, w: Runs, index: Array) -> Runs:
+        def part(leaf: Array) -> Array:
+            striped = leaf.reshape(self.stripes, self.length, *leaf.shape[1:])
+            taken = lax.dynamic_slice_in_dim(striped, self.start(index), self.size, 1)
+            return taken.reshape(self.stripes * self.size, *leaf.shape[1:])
+
+        return jax.tree.map(part, w)
+
+    def loop(self, step: Callable, shape: tuple[int, ...], *operands: Any) -> Array:
+        # Under `shard_map`, the zeros must vary across devices as a product does.
+        corners = (x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(operands))
+        empty = jnp.broadcast_to(jnp.zeros_like(added(corners)), shape)
+        return lax.fori_loop(0, -(-self.length // self.size), step, empty)
+
+
+def _tiled(run: Callable, x: Any, w: Runs, width: int, least: int) -> Array:
+    """`run(tiling, x, w)`, with tiles of at least `least` rows, or with None for a single one."""
+    stripes = stripe_count(len(w.data), device_count(x, w))
+    length, unit = len(w.data) // stripes, -(-16 // w.height)
+
+    def tiling(values: int) -> _Tiling | None:
+        steps = -(-length // max(max(values // width, least) // w.height, 1))
+        size = -(-length // (steps * unit)) * unit
+        return _Tiling(stripes, length, size) if size < length else None
+
+    if tiling(_CPU_TILE) is None:
+        return run(None, x, w)
+    cpu, other = (functools.partial(run, tiling(size)) for size in (_CPU_TILE, _OTHER_TILE))
+    return lax.platform_dependent(x, w, cpu=cpu, default=other)
+
+
+def _joined(product: Callable, rows: int, tiling: _Tiling | None, x: Any, w: Runs) -> Array:
+    if tiling is None:
+        return product(x, _after(x, w))
+    stripes, length, size = tiling
 
     def step(index: Array, y: Array) -> Array:
-        start = jnp.minimum(index * size, length - size)  # the last tile overlaps the one before
-        return lax.dynamic_update_slice_in_dim(y, part(start), start, 2)
+        part = product(x, tiling.tile(w, index)).reshape(rows, stripes, size * w.height)
+        return lax.dynamic_update_slice_in_dim(y, part, tiling.start(index) * w.height, 2)
 
-    # Under `shard_map`, the zeros must vary across devices as a product does.
-    corners = (leaf[(0,) * leaf.ndim].astype(jnp.float32) for leaf in jax.tree.leaves((x, w)))
-    empty = jnp.broadcast_to(jnp.zeros_like(added(corners)), (rows, stripes, length))
-    return lax.fori_loop(0, -(-length // size), step, empty).reshape(rows, out)
+    y = tiling.loop(step, (rows, stripes, length * w.height), x, w)
+    return y.reshape(rows, stripes * length * w.height)
+
+
+def _summed(tiling: _Tiling | None, x: Array, w: Runs) -> Array:
+    if tiling is None:
+        return in_rows(x) @ in_rows(_after(x, w).reals())
+    rows, (stripes, length, size) = x.shape[0], tiling
+    striped = x.reshape(rows, stripes, length, w.height)
+
+    def step(index: Array, y: Array) -> Array:
+        start = tiling.start(index)
+        part = lax.dynamic_slice_in_dim(striped, start, size, 2)
+        is_new = start + lax.broadcasted_iota(start.dtype, part.shape, 2) >= index * size
+        part = jnp.where(is_new, part, 0).reshape(rows, stripes * size * w.height)
+        return y + in_rows(part) @ in_rows(tiling.tile(w, index).reals())
+
+    return tiling.loop(step, (rows, w.width), x, w)
+
+
+def _after(x: Any, w: Runs) -> Runs:
+    """`w`, with codes that seem to depend on a float `x`.
+
+    JAX 0.10 drops barriers early. It would decode every small weight of a model at the start, and
+    keep it for the backward pass.
+    """
+    if isinstance(x, _Bytes) or device_count(x, w) > 1 or w.data.dtype.kind not in "iu":
+        return w
+    never = (bits_of(lax.stop_gradient(x[0, 0])) | 1) == 0
+    return dataclasses.replace(w, data=w.data | never.astype(w.data.dtype))
 
 
 def _of_floats(x: Array, w: Runs) -> Array:
-    steps = w.levels()
-    if w.zero is not None:
-        steps -= w.zero[..., None, None].astype(steps.dtype)
-    reals = lax.optimization_barrier(as_float(steps) * as_float(w.scale)[..., None, None])
-    return jnp.inner(x, in_rows(reals.reshape(len(reals), -1)))
+    return jnp.inner(x, in_rows(w.reals()))
 
 
 def _as_bytes(steps: Array) -> _Bytes:

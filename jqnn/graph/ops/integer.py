@@ -156,9 +156,11 @@ def _concatenate(*inputs: Any, axis: int, numerics: str) -> Any:
     return ops.concatenate(inputs[:-1], axis, out_qparams=inputs[-1], numerics=numerics)
 
 
-def _products(x: Array, *w: Any, precision: str | None = None, **options: Any) -> Array:
+def _products(
+    x: Array, *w: Any, precision: str | None = None, reverse: bool = False, **options: Any
+) -> Array:
     with general.at_precision(precision):
-        return general.products(x, general.Matrix(*w, **options))
+        return general.products(x, general.Matrix(*w, **options), reverse)
 
 
 def _qparams(

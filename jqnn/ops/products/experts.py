@@ -1,5 +1,6 @@
 """Running a layer with other weights for different rows, as a mixture of experts does."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ from jqnn.core.qtensor import member, stacked_leaves
 
 _MOST_ROWS = 256  # of a tile
 _USUAL_ROWS = 64  # of a tile, if the number of rows is symbolic
+
+# The backward pass picks an expert's weight again, and so keeps no copy of it.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 def by_expert(
@@ -28,7 +32,7 @@ def by_expert(
         return jax.vmap(layer)(x, *stacked_leaves(parameters))
     route = jnp.clip(route.astype(jnp.int32), 0, len(parameters[0]) - 1)
     if not route.ndim:
-        return layer(x, *member(parameters, route))
+        return _recomputed(lambda: layer(x, *member(parameters, route)))()
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     y = _in_tiles(layer, rows, parameters, route.ravel())
     return y.reshape(*x.shape[:-1], y.shape[-1])
@@ -53,6 +57,7 @@ def _in_tiles(layer: Callable[..., Array], x: Array, parameters: Any, route: Arr
 
     like = jax.eval_shape(run, jnp.int32(0), jax.ShapeDtypeStruct((size, depth), x.dtype))
 
+    @_recomputed
     def run_if_used(tile: tuple[Array, Array]) -> Array:
         return lax.cond(tile[0] < experts, run, lambda *_: jnp.zeros(like.shape, like.dtype), *tile)
 

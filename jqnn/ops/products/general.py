@@ -1,6 +1,7 @@
 """Products with a weight of any format and granularity: laying it out, and choosing a kernel."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels import fused, tiled
 from jqnn.kernels.decoding import Decoder
 from jqnn.kernels.devices import device_count, stripe_count
-from jqnn.kernels.runs import SAFE_DEPTH, Runs
+from jqnn.kernels.runs import SAFE_DEPTH, Columns, Runs
 from jqnn.kernels.wide import wide_products
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import narrow_codes, require_uniform
@@ -27,6 +28,7 @@ from jqnn.ops.arguments import narrow_codes, require_uniform
 Axes = Sequence[int]
 
 _LONG_BLOCK = 4096  # the parts of a row that is too long for one int32 sum
+_WHOLE_COLUMNS = 64  # the runs of a column that has one scale
 _SHORT_BLOCK = 8  # below this, a fused loop has too little to add up
 _FEW_ROWS = 2  # for more, a matrix product wins. Twice as many, where that product costs more.
 
@@ -96,16 +98,17 @@ def _merged(layout: Layout, count: int, shape: tuple[int, ...]) -> Layout:
     return Layout(leaves, shape, layout.like, block if merged[-1] != 1 else None)
 
 
-def products(x: Array, w: Matrix) -> Array:
+def products(x: Array, w: Matrix, reverse: bool = False) -> Array:
     """`x @ w.T` in float32, for float32 `x` or the steps of codes, in a type twice as wide.
 
     The leading axes of `w` are those of `x`. It is one primitive, so that `vmap` adds to the rows
-    of `x` before a kernel is chosen.
+    of `x` before a kernel is chosen. With `reverse` it gives `x @ w` for floats. Each direction is
+    the other's backward pass, which therefore decodes the weight again.
     """
     options: dict[str, Any] = {"spare": w.spare, "is_transposed": w.is_transposed}
     # The body is traced later, outside the caller's `jax.default_matmul_precision`.
     if checks.is_float(x):
-        options["precision"] = float_precision()
+        options |= {"precision": float_precision(), "reverse": reverse}
     is_single = w.data.ndim == 2
     return as_primitive(
         "products", _stacked, x, w.qparams, w.data, broadcasts=is_single, **options
@@ -118,13 +121,15 @@ def _stacked(x: Array, qparams: QParams, data: Array, **options: Any) -> list[Ar
         axes = (0, 0 if qparams.stack_shape else None, 0)
         return jax.vmap(lambda *each: _stacked(*each, **options), axes)(x, qparams, data)
     stored = QTensor.tree_unflatten(options["spare"], (data, qparams)).shape
-    shape = (*x.shape[:-1], stored[options["is_transposed"]])
+    reverse = options.pop("reverse", False)
+    shape = (*x.shape[:-1], stored[options["is_transposed"] != reverse])
     if 0 in shape or x.shape[-1] == 0:
         return [jnp.zeros(shape, jnp.float32)]
     # Tied to the input, the decoding can neither be done early nor leave a loop over tokens.
     x, data = lax.optimization_barrier((x.reshape(math.prod(shape[:-1]), x.shape[-1]), data))
     with at_precision(options.pop("precision", None)):
-        return [_of_matrix(x, Matrix(qparams, data, **options), shape[-1]).reshape(shape)]
+        y = _of_matrix(x, Matrix(qparams, data, **options), reverse)
+    return [y.reshape(shape)]
 
 
 def float_precision(otherwise: str = "highest") -> str:
@@ -140,9 +145,10 @@ def at_precision(precision: str | None) -> contextlib.AbstractContextManager[Any
     return jax.default_matmul_precision(precision or float_precision("default"))
 
 
-def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
-    (rows, depth), devices, is_integer = x.shape, device_count(x, w.data), x.dtype == jnp.int16
+def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
+    rows, devices, is_integer = x.shape[0], device_count(x, w.data), x.dtype == jnp.int16
     stored = QTensor.tree_unflatten(w.spare, (w.data, w.qparams))
+    out, depth = stored.shape[::-1] if w.is_transposed else stored.shape
     scale, zero, given = _parameters(w.qparams, (out, depth))
     if x.dtype == jnp.int32 or (is_integer and w.qparams.format.bits > 8):
         assert zero is not None
@@ -167,11 +173,17 @@ def _of_matrix(x: Array, w: Matrix, out: int) -> Array:
         return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
 
     def many(x: Array) -> Array:
+        if w.is_transposed and not is_integer:
+            parameters, size = (scale, zero), given or _WHOLE_COLUMNS
+            columns = Columns.of(_readable(stored), parameters, _decoder(stored), size, devices)
+            y = (tiled.by_tiles if reverse else tiled.by_sums)(x, columns)
+            return y[:, : depth if reverse else out]
         whole = runs()
         size, most = (whole.length, None) if is_whole else (block, longest)
-        return tiled.by_tiles(x, whole.cut(size, devices, most))
+        cut = whole.cut(size, devices, most)
+        return tiled.by_sums(x, cut)[:, :depth] if reverse else tiled.by_tiles(x, cut)
 
-    if math.gcd(run if w.is_transposed else block, fused.SPAN) < _SHORT_BLOCK:
+    if reverse or math.gcd(run if w.is_transposed else block, fused.SPAN) < _SHORT_BLOCK:
         return many(x)
     decodes_integers = is_integer and not (is_whole and w.spare is None)
     limit = _FEW_ROWS * (2 if decodes_integers or w.is_transposed else 1)
@@ -204,10 +216,14 @@ def _readable(q: QTensor) -> Array:
 
 
 @jax.jit(static_argnums=(2, 3, 4))
+@functools.partial(jax.checkpoint, static_argnums=(2, 3, 4), prevent_cse=False)
 def contract(
     x: Array | QTensor, w: QTensor, x_axes: tuple[Axes, ...], w_axes: tuple[Axes, ...], names: str
 ) -> Array:
-    """`dot_general` in float32. Each operand's axes are given as batch, free and contracted."""
+    """`dot_general` in float32. Each operand's axes are given as batch, free and contracted.
+
+    The backward pass lays the weight out again, or a scan would keep that copy for every step.
+    """
     inputs, scale = operand(x, w, x_axes[2], names)
     if not all(isinstance(size, int) for size in w.shape):
         if scale is not None:
@@ -217,7 +233,12 @@ def contract(
     order, kept = [axis for axes in x_axes for axis in axes], x.ndim - len(x_axes[2])
     leading = [x.shape[axis] for axis in order[:kept]]
     depth = math.prod(x.shape[axis] for axis in x_axes[2])
-    y = products(inputs.transpose(order).reshape(*leading, depth), as_matrix(w, *w_axes))
+    batch, free, inner = w_axes
+    # Blocks that run along a free axis are those of the backward pass of another product.
+    block = Layout.of(w.qparams, w.shape).block
+    reverse = scale is None and block is not None and block[0] in free
+    matrix = as_matrix(w, batch, inner, free) if reverse else as_matrix(w, *w_axes)
+    y = products(inputs.transpose(order).reshape(*leading, depth), matrix, reverse)
     if scale is not None:
         y *= scale.transpose(order).reshape(*(scale.shape[axis] for axis in order[:kept]), 1)
     return y.reshape((*leading, *(w.shape[axis] for axis in w_axes[1])))

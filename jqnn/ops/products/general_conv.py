@@ -1,5 +1,6 @@
 """Convolution with a weight of any format and granularity."""
 
+import functools
 import math
 from typing import Any
 
@@ -19,10 +20,14 @@ _FEW_POSITIONS = 16
 
 
 @jax.jit(static_argnums=(2, 3, 4))
+@functools.partial(jax.checkpoint, static_argnums=(2, 3, 4))
 def convolve(
     x: Array | QTensor, w: QTensor, window: tuple[int, ...], geometry: Any, out_axis: int
 ) -> Array:
-    """In float32. Without `out_axis`, the first or last, `w` is in the order of a Flax kernel."""
+    """In float32. Without `out_axis`, the first or last, `w` is in the order of a Flax kernel.
+
+    The backward pass decodes the weight again.
+    """
     strides, padding, dilation, gaps, groups = geometry
     inputs, scale = operand(x, w, range(1, x.ndim))
     out, first = w.shape[out_axis], int(out_axis == 0)
