@@ -24,6 +24,7 @@ from jqnn.ptq.integerize import integerize
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
 from jqnn.storage.file import load, save
+from jqnn.training.lora import LoRA, prepare_lora
 from jqnn.training.qat import QAT, prepare_qat
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "EntryPoints",
     "KVCache",
     "Layer",
+    "LoRA",
     "QModel",
     "QParams",
     "QTensor",
@@ -59,6 +61,7 @@ __all__ = [
     "load",
     "load_checkpoint",
     "ops",
+    "prepare_lora",
     "prepare_qat",
     "quantize",
     "quantize_checkpoint",

@@ -8,7 +8,7 @@ import jax
 from jax import export
 
 from jqnn.graph import jaxpr
-from jqnn.graph.builder import Values, on_host
+from jqnn.graph.builder import Training, Values, on_host
 from jqnn.graph.dims import Dim, Sizes, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
 from jqnn.graph.passes import simplify
@@ -24,7 +24,7 @@ class Traceable:
     apply: Callable[..., Any]
     weights: Sequence[Any] = ()
     paths: Sequence[str] = ()
-    is_trained: bool = False  # whether its traces keep their `Original`
+    training: Training = ""  # with any, its traces keep their `Original`
     sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
     parameters: Parameters = dataclasses.field(default_factory=Parameters)
     # A batch's arguments, with `Named` for a dict of keywords. `apply` takes either.
@@ -78,7 +78,7 @@ def trace(
         jax.tree.structure(results),
         model.parameters,
     )
-    return Traced(graph, values, signature, read if model.is_trained else None)
+    return Traced(graph, values, signature, read if model.training else None)
 
 
 def example_of(sizes: Sizes, bounds: tuple[Dim, ...]) -> tuple[tuple[str, int], ...]:
@@ -115,12 +115,12 @@ def _read(model: Traceable, specs: Any) -> tuple[Original, Any]:
     types = [jax.ShapeDtypeStruct(w.shape, jax.typeof(w).dtype) for w in model.weights]
     # A new function each time: JAX would otherwise answer from a trace with other weights.
     closed, results = jax.make_jaxpr(lambda *a: model.apply(*a), return_shape=True)(types, *specs)
-    values = Values()
+    values = Values(model.training)
     # By identity, so that tied weights are one constant.
     held = {id(w): values.new(t.shape, t.dtype) for w, t in zip(model.weights, types, strict=True)}
     weights = [held[id(w)] for w in model.weights]
     # Their contents come afterwards, or reading would already compute with them.
-    graph = jaxpr.read(closed, weights, values, model.is_trained)
+    graph = jaxpr.read(closed, weights, values, bool(model.training))
     for value, w, path in zip(weights, model.weights, model.paths, strict=True):
         dtype = values.dtype(value)
         values.constants[value] = on_host(w if w.dtype == dtype else w.astype(dtype))

@@ -1,7 +1,8 @@
 """Building graphs. Every pass reads one graph and builds the next."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +13,26 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.dims import Shape, resolve
 from jqnn.graph.ir import Graph, Node, Type
 
+Training = Literal["", "weights", "adapters"]  # what will be trained, if anything
+
 
 class Values:
     """What is known about each numbered value while a model is being rewritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, training: Training = "") -> None:
+        self.training = training
         self.types: list[Type] = []
         self.constants: dict[int, Any] = {}
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
         self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
+        self.moves: dict[int, Node] = {}  # for a rearranged constant, the step that was saved
+        self.products: dict[str, int] = {}  # for each layer, the result of its traced product
 
     def copy(self) -> "Values":
         """For rewriting a graph in more than one way."""
         twin = Values()
-        vars(twin).update({name: held.copy() for name, held in vars(self).items()})
+        vars(twin).update({name: copy.copy(held) for name, held in vars(self).items()})
         return twin
 
     def new(self, shape: Iterable[Any], dtype: Any) -> int:
@@ -64,6 +70,10 @@ class Values:
 
     def is_weight(self, value: int) -> bool:
         return value in self.constants and value not in self.formulas and self.is_float(value)
+
+    def may_be_tied(self, a: int, b: int) -> bool:
+        """Whether two weights that are equal now will stay so."""
+        return not self.training or self.paths.get(a) == self.paths.get(b)
 
     def scalar(self, value: int) -> float | None:
         """The number that a constant holds, if it holds just one."""
@@ -132,7 +142,8 @@ class Builder:
             content = values.constants.get(value)
             if isinstance(content, np.ndarray):
                 moved = getattr(content, op)(*resolve(tuple(options.values()), {}))
-                self._moved[key] = values.constant(moved, values.paths.get(value, ""))
+                self._moved[key] = new = values.constant(moved, values.paths.get(value, ""))
+                values.moves[new] = Node(op, (value,), (new,), options)
             else:
                 self._moved[key] = self.emit(
                     op, [value], Type(result, values.dtype(value)), **options

@@ -37,6 +37,11 @@ OPS = MappingProxyType(
 Watcher = Callable[[Node, list[Any], list[Any]], None]
 
 
+def calling(function: Callable[..., Any]) -> dict[str, Any]:
+    """The options of a foreign node that gives `function(*inputs)`."""
+    return {"call": lambda inputs, _: [function(*inputs)], "params": ()}
+
+
 def kind(node: Node) -> Kind:
     return OPS[node.op].kind
 

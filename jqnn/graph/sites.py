@@ -60,7 +60,7 @@ class Sites:
                 self.other_lookups += site.node.outputs if table is not None else ()
                 continue
             if table not in names:
-                head = next((n for n, s in self.layers.items() if _is_tied(s, site)), None)
+                head = next((n for n, s in self.layers.items() if self._is_tied(s, table)), None)
                 path = own_name(site.node, table, values)
                 is_part = any(name.startswith(f"{path}/") for name in self.layers)
                 if not path or (is_part and table not in values.paths):
@@ -89,6 +89,11 @@ class Sites:
         )
         weighted, scorers, others = names
         return Roles(weighted, list(untied), scorers, others, functools.cache(self._is_fixed))
+
+    def _is_tied(self, layer: Site, table: int) -> bool:
+        is_matrix = layer.node.op == "linear" and not layer.steps
+        is_equal = is_matrix and np.array_equal(layer.weight.T, self._values.constants[table])
+        return is_equal and self._values.may_be_tied(layer.node.operands[1], table)
 
     def _is_fixed(self, use: str) -> bool:
         site = self.layers.get(use) or self.layers[without_steps(use)]
@@ -148,8 +153,3 @@ def with_products(graph: Graph, sites: Mapping[str, Site]) -> Graph:
 def _is_product(node: Node, values: Values) -> bool:
     are_activations = (values.is_float(v) and v not in values.constants for v in node.operands)
     return node.op == "dot" and bool(node.options["axes"][0][0]) and all(are_activations)
-
-
-def _is_tied(layer: Site, lookup: Site) -> bool:
-    is_matrix = layer.node.op == "linear" and not layer.steps
-    return is_matrix and np.array_equal(layer.weight.T, lookup.weight)

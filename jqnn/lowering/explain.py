@@ -115,7 +115,7 @@ def computes_floats(node: Node, values: Values) -> bool:
 
 def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
     if _is_embedding(node, values):
-        return "the table is no embedding of whole rows, or is skipped or trained"
+        return "the table is no embedding of whole rows, or is skipped"
     if node.op == FOREIGN:
         return "jqnn has no op for this primitive"
     if node.op in (*CONTRACTIONS, "ragged_dot"):

@@ -231,7 +231,7 @@ class _Stage:
     def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
         self.traced, planner = traced, Planner(traced, purpose)
         self.look_ups = LookUps(traced)
-        tracks = purpose == "training"  # it starts from a moving average of every tensor
+        tracks = traced.values.training == "weights"  # which starts from moving averages
         self.plans = [Plan(planner, recipe) for recipe in recipes]
         # Rounding codes to their own grid changes nothing, and lets the plans share a program.
         requantized = frozenset().union(*(plan.placement.requantized for plan in self.plans))

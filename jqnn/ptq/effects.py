@@ -73,7 +73,7 @@ def _can_fuse_more(plan: Plan) -> bool:
 
 
 def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
-    activations, trains = spec.activations, plan.purpose == "training"
+    activations, trains = spec.activations, plan.traced.values.training == "weights"
     if spec.skip:
         yield DEFAULTS, f"layer {name!r} has skip: true"
     if name not in plan.roles.products:
@@ -83,19 +83,18 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
     else:
         yield [*_WEIGHTS, *_FITTING, "rescale"], f"the product {name!r} has no weights"
     if name in plan.roles.embeddings:
-        if trains:
-            yield DEFAULTS, f"training leaves the embedding table {name!r} float"
         why = f"{name!r} is an embedding table, whose weights are rounded to nearest"
         yield [*_ACTIVATIONS, *_FITTING, "rescale"], why
-    if trains:
-        yield _FITTING, "training does not use it"
-    else:
+    if plan.traced.values.training:
+        yield ["equalize"], "training keeps each channel at the size that the model gives it"
+    if not trains:
         yield ["weights.learn", "activations.learn"], "only prepare_qat learns ranges"
 
     if activations.mode == "float":
         yield [*_ACTIVATIONS, "products"], "activations.mode is float, so no activation is rounded"
     if activations.mode == "dynamic":
-        yield _RANGING, "activations.mode is dynamic, so ranges are found as the model runs"
+        why = "activations.mode is dynamic, so ranges are found as the model runs"
+        yield [*_RANGING, "activations.learn"], why
     for key, observer in (("percentile", "percentile"), ("momentum", "moving_average")):
         if activations.observer != observer and not (trains and key == "momentum"):
             why = f"activations.observer is {activations.observer}, and it needs {observer}"

@@ -45,6 +45,8 @@ class Fitter:
         self._calibration, self._plan, self._fits = calibration, calibration.plan, fits
         self._uses, self._fitted = self._plan.uses, dict[str, Parameters]()
         self.narrowed: list[str] = []  # the layers whose ranges leave some rows out
+        # For each use and operand with a static range, the mean of each sample's extremes.
+        self.extremes: dict[tuple[str, str], np.ndarray] = {}
         self._keys = {name: self._key(use) for name, use in self._uses.items()}
         counts = collections.Counter(self._keys.values())
         # A weight that is used again waits for all its inputs, and runs in floats until then.
@@ -156,6 +158,7 @@ class Fitter:
                 f"the calibration data makes the model compute NaN or infinity, first in the input "
                 f"of layer {name!r}"
             )
+        given = dict(operands)
         usual = self._calibration.usual.get(name) if self._uses[name].spec.is_robust else None
         if usual is not None and own:
             seen, operands["input"] = operands["input"], usual.replaced(operands["input"])
@@ -172,6 +175,8 @@ class Fitter:
                 )
             elif checks.is_float(seen[0]):
                 found = found._replace(**{f"{operand}_range": _range(spec, seen, found)})
+                if self._plan.traced.values.training == "weights":
+                    self.extremes[name, operand] = _usual_extremes(given[operand], found)
         self._fitted[name] = found
 
     def _with_bias(self, name: str, inputs: Sequence[Sample]) -> Parameters:
@@ -236,6 +241,11 @@ def _range(spec: LayerSpec, seen: Sequence[Array], fitted: Parameters) -> Array:
     for x in seen:
         state = observer.update(state, rescaled(x, fitted.input_shift, fitted.input_gain))
     return jnp.stack(observer.finish(state)) * np.float32(spec.activations.clip)
+
+
+def _usual_extremes(seen: Sequence[Array], fitted: Parameters) -> np.ndarray:
+    each = (np.asarray(rescaled(x, fitted.input_shift, fitted.input_gain)) for x in seen if x.size)
+    return np.mean([(x.min(), x.max()) for x in each], 0)
 
 
 def _completed(fitted: Parameters, site: Site, spec: LayerSpec) -> Parameters:

@@ -28,7 +28,7 @@ from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import layer_specs
 from jqnn.spec.specs import LayerSpec, Spec
 
-Purpose = Literal["model", "entry point", "training"]
+Purpose = Literal["model", "entry point"]
 
 _SKIPPED = "the recipe skips it"
 
@@ -97,6 +97,7 @@ class Plan:
             for step in steps_of(site.node)
         )
         equalized = frozenset(name for name, s in specs.items() if s.equalize and not s.skip)
+        self.unrolled = uneven  # the scans that are gone, by the values that counted their steps
         self.traced, self._gains, self.all_sites = planner.variant(equalized, uneven)
         self.roles = self.all_sites.roles
         self.specs = layer_specs(recipe, self.roles, is_whole=False) if uneven else specs
@@ -107,10 +108,11 @@ class Plan:
         for name, site in self.all_sites.layers.items():
             spec, table = self.spec(name), self.all_sites.tables.get(name)
             why = why_floats_pass(site, spec, table, self.purpose == "entry point")
+            why = why or "it may get an adapter" * (self.traced.values.training == "adapters")
             rounds_both = spec.products and not spec.skip and spec.activations.mode != "float"
             if site.weight is None and not rounds_both:
                 continue
-            if reason := self._why_float(site, why):
+            if reason := self._why_float(site):
                 self._skipped[name] = reason
             else:
                 self.sites[name] = site
@@ -118,8 +120,7 @@ class Plan:
         self.tables = {
             name: table
             for name, table in self.all_sites.tables.items()
-            if self.purpose != "training"
-            and (name in self.sites.keys() - asked.keys() if table.head else not specs[name].skip)
+            if (name in self.sites.keys() - asked.keys() if table.head else not specs[name].skip)
         }
         fuse_all = recipe.fuse_activations == "all"
         self.placement = place(self.traced.graph, self.traced.values, asked, fuse_all)
@@ -226,16 +227,7 @@ class Plan:
         is_picture = site.node.op == "conv" and not site.is_nested
         return dataclasses.replace(spec, correct_bias=corrects) if is_picture else spec
 
-    def _why_float(self, site: Site, why_floats_pass: str) -> str:
+    def _why_float(self, site: Site) -> str:
         if self.spec(site.node.layer).skip:
             return _SKIPPED
-        if site.weight is not None and site.weight.size == 0:
-            return "it has no weights"
-        if self.purpose != "training" or not why_floats_pass:
-            return ""
-        if why_floats_pass.startswith("the recipe") or site.weight is None:
-            raise ValueError(
-                f"layer {site.node.layer!r} cannot be trained, since {why_floats_pass}. Give it "
-                "static int8 activations, and integer weights for each channel or tensor"
-            )
-        return f"training leaves it out, since {why_floats_pass}"
+        return "it has no weights" if site.weight is not None and site.weight.size == 0 else ""

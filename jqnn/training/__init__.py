@@ -1,5 +1,5 @@
-"""Quantization-aware training of a model that knows nothing of it.
+"""Training a model that knows nothing of quantization: all of it, or adapters beside its codes.
 
 What to quantize is decided on the model in evaluation mode, as `quantize_model` decides it. Each
-training step traces the model again, finds the same tensors there, and rounds them.
+training step traces the model again, finds the same layers and tensors there, and rounds them.
 """

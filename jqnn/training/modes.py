@@ -17,6 +17,7 @@ from jqnn.frontend.keywords import Flags, Keywords
 from jqnn.frontend.models import is_module, traceable, with_keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable
+from jqnn.graph.builder import Training
 from jqnn.model.qmodel import QModel
 
 
@@ -29,7 +30,7 @@ class Modes:
     call: Callable[..., tuple[Any, Any]]
     keywords: Keywords
 
-    def evaluated(self, params: Any, state: Any) -> Traceable:
+    def evaluated(self, params: Any, state: Any, training: Training) -> Traceable:
         """The model in evaluation mode. Its weights are the leaves of `params`, then of `state`."""
 
         def apply(held: Any, *args: Any) -> Any:
@@ -39,7 +40,7 @@ class Modes:
         held = jax.tree.map(lambda x: x.copy(), (params, state))
         model = with_keywords(held, apply, self.keywords, self.keywords.in_mode(False, ...))
         paths = [path.partition("/")[2] for path in model.paths]
-        return dataclasses.replace(model, paths=paths, is_trained=True)
+        return dataclasses.replace(model, paths=paths, training=training)
 
 
 def modes(model: Any, variables: Any, flags: Any) -> Modes:
@@ -184,9 +185,10 @@ def _from_tree(model: Any, variables: Any, flags: Flags) -> Modes:
     structure: Any
     leaves, structure = jax.tree.flatten(model if variables is None else variables)
     is_trained = [isinstance(x, jax.Array | np.ndarray) and checks.is_float(x) for x in leaves]
+    others = [None if trained else x for x, trained in zip(leaves, is_trained, strict=True)]
 
     def call(params: Any, state: Any, key: Any, train: bool, *args: Any) -> tuple[Any, Any]:
-        given, pairs = iter(jax.tree.leaves(params)), zip(leaves, is_trained, strict=True)
+        given, pairs = iter(jax.tree.leaves(params)), zip(others, is_trained, strict=True)
         held = structure.unflatten(next(given) if trained else x for x, trained in pairs)
         if is_module(held, "equinox"):
             held = sys.modules["equinox"].nn.inference_mode(held, not train)

@@ -4,7 +4,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -12,6 +11,7 @@ from flax import nnx
 import jqnn
 from tests import models
 from tests.models import normal, weight
+from tests.training.loops import trained
 
 W4A4 = {"default": {"weights": {"bits": 4}, "activations": {"bits": 4}}}
 PICTURES = normal(0, 32, 8, 8, 3)
@@ -21,27 +21,6 @@ def assert_converts_faithfully(qat, params, state, *args):
     """At 4 bits, a rounding that training did not simulate would leave about 20 dB."""
     simulated, _ = qat.apply(params, state, *args)
     assert jqnn.compare(simulated, qat.convert(params, state)(*args)).sqnr_db > 45
-
-
-def trained(qat, x, target, steps, rate=1e-2):
-    optimizer = optax.adam(rate)
-
-    @jax.jit
-    def step(params, state, moments):
-        def loss(params):
-            outputs, changed = qat.apply(params, state, x, train=True)
-            return jnp.square(outputs - target).mean(), changed
-
-        (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-        with jax.numpy_dtype_promotion("standard"):
-            updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(params, updates), state, moments, value
-
-    params, state, moments, losses = qat.params, qat.state, optimizer.init(qat.params), []
-    for _ in range(steps):
-        params, state, moments, value = step(params, state, moments)
-        losses.append(float(value))
-    return params, state, losses
 
 
 def differs(a, b):

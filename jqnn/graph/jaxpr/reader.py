@@ -30,9 +30,15 @@ from jqnn.graph.jaxpr.primitives import (
 from jqnn.graph.run import FOREIGN
 from jqnn.numerics.exact import WORKAROUND
 
+# Marks before and after the steps of a `jax.checkpoint`. The first has that function's `keywords`.
+REMAT_START, REMAT_END = "remat_start", "remat_end"
+# Kept steps that return their input.
+KEPT_COPIES = ("stop_gradient", "name", "sharding_constraint")
+
+_REMATS = ("remat", "remat2", "checkpoint")
 # Primitives that only wrap a jaxpr, with the parameter that holds it.
 _WRAPPERS = {
-    **dict.fromkeys(("jit", "pjit", "remat", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("jit", "pjit", *_REMATS), "jaxpr"),
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "call"), "call_jaxpr"),
     "custom_vmap_call": "call",
 }
@@ -41,10 +47,7 @@ _IDENTITIES = (
     *("copy", "stop_gradient", "name", "random_clone"),
     *("device_put", "sharding_constraint", "reshard", "mesh_cast"),
 )
-_OWN_GRADIENTS = (
-    *("stop_gradient", "scan", "while", "cond"),
-    *("custom_linear_solve", "call_hi_primitive"),
-)
+_OWN_GRADIENTS = (*KEPT_COPIES, "custom_linear_solve", "call_hi_primitive")
 _PLATFORMS = frozenset({"cpu", "cuda", "rocm", "tpu"})
 _CONTRACTIONS = {"conv_general_dilated": "conv", "dot_general": "dot"}
 
@@ -55,7 +58,7 @@ def read(
     """The graph of a closed jaxpr whose first arguments are the constants `weights`.
 
     With `keeps_gradients`, a step that may have a gradient of its own stays one foreign node,
-    whose option `computes` is the graph of its values.
+    whose option `computes` is the graph of its values, and each `remat` is marked.
     """
     reader = _Reader(values, {})
     reader.keeps_gradients = keeps_gradients
@@ -122,6 +125,11 @@ def _is_kept(eqn: Any) -> bool:
     return True
 
 
+def _remat_keywords(params: Mapping[str, Any]) -> dict[str, Any]:
+    """`prevent_cse` may be given for each operand, and the steps will have other operands."""
+    return {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
+
+
 def _expanded(name: str, eqn: Any) -> Any:
     """A jaxpr of plainer steps that stands for the equation, if there is one."""
     platforms = eqn.params.get("branches_platforms") if name == "cond" else None
@@ -170,6 +178,10 @@ class _Reader:
             operands = [value(var) for var in eqn.invars]
             if self.keeps_gradients and _is_kept(eqn):
                 results = self._kept(eqn, jaxpr, operands)
+            elif self.keeps_gradients and eqn.primitive.name in _REMATS:
+                self._mark(REMAT_START, keywords=_remat_keywords(eqn.params))
+                results = self._equation(eqn, operands)
+                self._mark(REMAT_END)
             else:
                 results = self._equation(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -177,6 +189,7 @@ class _Reader:
 
     def subgraph(self, jaxpr: Any) -> Graph:
         reader = _Reader(self.values, self._captured, self._keeps_sizes)
+        reader.keeps_gradients = self.keeps_gradients
         inputs = [reader.new(var) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
         return reader.builder.finish(inputs, reader.inline(jaxpr, inputs, self.builder.scope))
 
@@ -240,6 +253,10 @@ class _Reader:
 
         options = {"primitive": eqn.primitive.name, "call": call, "params": (), "computes": body}
         return self._node(FOREIGN, inputs, eqn, options)
+
+    def _mark(self, name: str, **options: Any) -> None:
+        options |= {"primitive": name, "has_effects": True, "computes": Graph((), (), ())}
+        self.builder.add(Node(FOREIGN, (), (), options))
 
     def _called(self, call: OpCall, result: Type, leaves: list[int]) -> int:
         """One of the graph's own ops, whose operands a jaxpr holds as separate arrays."""

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jqnn import _limits as limits
+from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values, has_effects, on_host
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
@@ -17,6 +18,9 @@ def inline_kept(graph: Graph, values: Values) -> Graph:
     """Replace each step that was kept whole for its gradient with what it computes."""
     builder = Builder(values)
     for node in graph.nodes:
+        if node.op in control.OPS:
+            bodies = [inline_kept(body, values) for body, _ in control.bindings(node)]
+            node = control.with_subgraphs(node, bodies)
         if (body := node.options.get("computes")) is None:
             builder.add(node)
             continue
@@ -83,6 +87,8 @@ def fold_constants(graph: Graph, values: Values, keep: tuple[str, ...] = ()) -> 
                 arrays = {value for value in operands if set(values.shape(value)) - {1}}
                 if node.op == "iota" or (arrays and arrays <= values.formulas):
                     values.formulas.update(folded[key])
+                for old, new in zip(node.outputs, folded[key], strict=True):
+                    values.stands_for(new, old)
             for old, new in zip(node.outputs, folded[key], strict=True):
                 builder.alias(old, new)
     return builder.finish(graph.inputs, graph.outputs)

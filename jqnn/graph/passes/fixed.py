@@ -17,6 +17,8 @@ def is_fixed_matrix(layer: Node, values: Values) -> bool:
     """
     if (value := layer.operands[1]) in values.formulas:
         return True
+    if values.training and value in values.paths:
+        return False
     weight = values.constants[value]
     columns = weight.reshape(-1, weight.shape[-1]) if weight.size else np.zeros((0, 0))
     columns = columns if len(columns) >= columns.shape[1] else columns.T

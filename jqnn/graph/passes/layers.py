@@ -26,7 +26,9 @@ def name_layers(graph: Graph, values: Values) -> Graph:
             return node
         name = own_name(node, node.operands[1], values) or f"{node.base}_{next(unnamed[node.base])}"
         uses[name] += 1
-        return node.replace(layer=f"{name}:{uses[name] - 1}" if uses[name] > 1 else name)
+        name = f"{name}:{uses[name] - 1}" if uses[name] > 1 else name
+        values.products[name] = values.sources.get(node.output, node.output)
+        return node.replace(layer=name)
 
     return control.map_nodes(graph, named)
 
@@ -51,7 +53,9 @@ def fold_affine(graph: Graph, values: Values) -> Graph:
     tied = {layer.layer for layer in tied_tables(graph, values).values()}
     for node in graph.nodes:
         if node.layer and node.op != "experts":
-            builder.add(_absorb(node, graph, values, folded, node.layer in tied))
+            # A tied table has to stay one tensor, and frozen codes cannot follow BatchNorm.
+            is_fixed_weight = node.layer in tied or values.training == "adapters"
+            builder.add(_absorb(node, graph, values, folded, not is_fixed_weight))
         elif folded.intersection(node.outputs):
             builder.alias(node.output, next(v for v in node.operands if v not in values.constants))
         else:
@@ -59,8 +63,7 @@ def fold_affine(graph: Graph, values: Values) -> Graph:
     return builder.finish(graph.inputs, graph.outputs)
 
 
-def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int], is_tied: bool) -> Node:
-    """A weight that is also an embedding table takes no gain, so that it stays one tensor."""
+def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int], takes_gain: bool) -> Node:
     x, w = layer.operands
     weight = values.constants[w]
     features, value = weight.shape[-1], layer.output
@@ -72,7 +75,7 @@ def _absorb(layer: Node, graph: Graph, values: Values, folded: set[int], is_tied
             if (
                 step is None
                 or not np.isfinite(np.stack(step)).all()
-                or (is_tied and np.any(step[0] != 1))
+                or (not takes_gain and np.any(step[0] != 1))
             ):
                 break
             gain, shift = gain * step[0], shift * step[0] + step[1]

@@ -6,8 +6,9 @@ its result.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from jqnn.graph import control
@@ -17,6 +18,7 @@ from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.picks import Pick, picked
 from jqnn.graph.passes.stacks import Stacks
+from jqnn.graph.run import FOREIGN, calling
 
 _INDEX, _BOOL = np.dtype("int32"), np.dtype(bool)
 
@@ -25,7 +27,7 @@ def find_layers(graph: Graph, values: Values) -> Graph:
     stacks = Stacks(values)
 
     def rewritten(graph: Graph, steps: tuple[int, ...]) -> Graph:
-        finder = _Finder(graph, values, stacks)
+        finder = Finder(graph, values, stacks)
         for node in graph.nodes:
             finder.builder.scope = node.scope
             if node.op not in control.OPS:
@@ -43,8 +45,18 @@ def find_layers(graph: Graph, values: Values) -> Graph:
     return rewritten(graph, ())
 
 
-class _Finder:
-    def __init__(self, graph: Graph, values: Values, stacks: Stacks) -> None:
+class Weights(Protocol):
+    """Which values are weights, and what a layer reads for one: see `Stacks`."""
+
+    def is_weight(self, value: int) -> bool: ...
+
+    def constant(self, weight: int) -> tuple[int, tuple[int, ...]]: ...
+
+
+class Finder:
+    """Copies the nodes that it visits to `builder`. A product keeps its name as a layer."""
+
+    def __init__(self, graph: Graph, values: Values, stacks: Weights) -> None:
         self._graph, self._values, self._stacks = graph, values, stacks
         self.builder = Builder(values)
 
@@ -119,7 +131,6 @@ class _Finder:
             y = self._layer(node, x, w, (w_batch, *own), None)
         else:
             y = self._layer(node, x, w, own)
-            values.stands_for(y, node.output)
         y = builder.reshape(y, shape(axes := [*rows, *(~a for a in features)]))
         if summed:
             over = tuple(range(len(x_batch), len(lead)))
@@ -136,8 +147,7 @@ class _Finder:
         """`groups` has the axes of `w` for the experts, if any, then the depth and the features."""
         builder, (w, steps) = self.builder, self._stacks.constant(w)
         if pick and (pick.factor != 1 or any(source >= 0 for source, _ in pick.cuts)):
-            part = pick.part_of(self._values.constants[w], len(steps))
-            w = self._values.constant(part, self._values.paths.get(w, ""))
+            w = self._part(w, pick, len(steps))
         shape, count = resolve(self._values.shape(w), {}), len(steps)
         order = [*range(count), *(count + axis for axes in groups for axis in axes)]
         w = builder.transpose(w, (*order, *(a for a in range(len(shape)) if a not in order)))
@@ -145,7 +155,20 @@ class _Finder:
         inputs = [x, builder.reshape(w, (*shape[:count], *sizes)), None, *route, *steps]
         result = Type((*self._values.shape(x)[:-1], sizes[-1]), self._values.dtype(node.output))
         options = {key: node.options[key] for key in ("dtype", "precision")}
-        return builder.emit("experts" if route else "linear", inputs, result, **options)
+        op, y = "experts" if route else "linear", self._values.new(*result)
+        builder.add(Node(op, tuple(inputs), (y,), options, builder.scope, node.layer))
+        self._values.stands_for(y, node.output)
+        return y
+
+    def _part(self, w: int, pick: Pick, steps: int) -> int:
+        values = self._values
+        if w in values.constants:
+            return values.constant(
+                pick.part_of(values.constants[w], steps), values.paths.get(w, "")
+            )
+        like = jax.eval_shape(lambda w: pick.part_of(w, 0), jax.ShapeDtypeStruct(*values.types[w]))
+        options = calling(lambda w: pick.part_of(w, 0))
+        return self.builder.emit(FOREIGN, [w], Type(like.shape, like.dtype), **options)
 
     def _ragged(self, node: Node) -> int | None:
         """Each row's expert is the number of groups that end before it."""

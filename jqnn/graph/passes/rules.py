@@ -80,6 +80,7 @@ def tied_tables(graph: Graph, values: Values) -> dict[int, Node]:
         if node.op in GATHERS and values.is_weight(node.input)
         for layer in reversed(layers)
         if np.array_equal(constants[node.input].T, constants[layer.operands[1]])
+        if values.may_be_tied(node.input, layer.operands[1])
     }
 
 

@@ -56,6 +56,8 @@ def _unroll(scan: Node, builder: Builder, steps: Set[int]) -> None:
         builder.add(Node("concatenate", tuple(parts), (old,), {"axis": 0}, scan.scope))
     for old, new in zip(scan.outputs, carry, strict=False):
         builder.alias(old, new)
+        if new not in scan.operands:
+            values.stands_for(new, old)
 
 
 def _at_row(values: Values, step: int, row: int, node: Node) -> Node:

@@ -51,6 +51,14 @@ def checked(
     return search.finished()
 
 
+def repaired(calibration: Calibration, say: Callable[[str], None]) -> Calibration:
+    """The same for the recipe that `checked` would build the model with."""
+    search = _Search([calibration], say)
+    if search.wants(extent := calibration.plan.recipe.repair):
+        search.repair(extent)
+    return search.best.entries[0].calibration
+
+
 class _Search:
     def __init__(self, calibrations: Sequence[Calibration], say: Callable[[str], None]) -> None:
         self._calibrations, self._say, self._trials = calibrations, say, Trials(calibrations)

@@ -15,6 +15,7 @@ import jax
 
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.jaxpr import KEPT_COPIES
 from jqnn.graph.passes.rules import CONTRACTIONS, moves_values
 
 RESULT = "result"  # the op of an anchor that stands for the model's caller
@@ -99,7 +100,7 @@ class Chains:
             return Role.NOISE
         if node.op in _AFFINE:
             return Role.AFFINE
-        is_copy = node.op == "convert" or node.options.get("primitive") == "stop_gradient"
+        is_copy = node.op == "convert" or node.options.get("primitive") in KEPT_COPIES
         is_move = node.op != RESULT and node.input == tensor and moves_values(node, self.values)
         return Role.MOVE if is_copy or is_move else None
 

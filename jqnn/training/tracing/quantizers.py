@@ -2,18 +2,16 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax import Array
-
 from jqnn.graph.builder import Builder
-from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.rules import CONTRACTIONS
-from jqnn.graph.run import FOREIGN
+from jqnn.graph.ir import Node
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
-from jqnn.training.chains import RESULT, Chains, Link, Role
+from jqnn.training.tracing.chains import RESULT, Chains, Link, Role
+from jqnn.training.tracing.places import Call
+from jqnn.training.tracing.runner import QUANTIZER
 
 
 class Insertion(NamedTuple):
@@ -40,32 +38,25 @@ def quantizer_names(plan: Plan) -> dict[tuple[int, Spec], str]:
 
 
 class Quantizers:
-    """A plan's quantizers and layers, by the names of the anchors of the model as it was traced."""
+    """The quantizers of the codes that pass between layers, by the names of the anchors.
 
-    def __init__(self, plan: Plan, chains: Chains) -> None:
-        self._plan, self._chains = plan, chains
-        by_output = {node.output: name for name, node in chains.anchors.items() if node.outputs}
-        self.layers: dict[int, str] = {}
-        self.folded: dict[
-            str, tuple[Node, int]
-        ] = {}  # each contraction, and the end of its folding
-        for name, layer in plan.layers.items():
-            value = end = self._source(layer.output)
-            while (node := chains.graph.producers[value]).op not in CONTRACTIONS:
-                value = next(v for v in node.operands if v in chains.active)
-            if value in by_output:  # otherwise no result depends on the data through it
-                self.layers[by_output[value]], self.folded[name] = name, (node, end)
-        for value, layer in plan.placement.tables.items():
-            self.layers[by_output.get(self._source(value), -2)] = layer.layer
+    The first `trained` of the model's leaves are its parameters.
+    """
+
+    def __init__(self, plan: Plan, trained: int) -> None:
+        assert plan.traced.original is not None
+        graph, values, leaves = plan.traced.original
+        self._plan, self._trained = plan, trained
+        self._chains = self._chains_of(
+            Call(graph, values, graph.inputs, leaves, len(graph.outputs), None), {}
+        )
         self._insertions = self._find()
 
-    def insert(
-        self,
-        chains: Chains,
-        quantize: Callable[[str, Array], Array],
-        run_layer: Callable[..., Array],
-    ) -> Graph:
-        """The graph of `chains`, with `quantize(name, x)` and `run_layer(name, node, *inputs)`."""
+    def insert(self, call: Call) -> Call:
+        """With a node for each of them."""
+        if not self._insertions:
+            return call
+        chains = self._chains_of(call, self._chains.names)
         for (name, _), insertion in self._insertions.items():
             if insertion.is_needed and name not in chains.anchors:
                 raise _mismatch(insertion)
@@ -74,8 +65,7 @@ class Quantizers:
 
         @functools.cache
         def rounded(value: int, name: str) -> int:
-            options = _calling(functools.partial(quantize, name))
-            return builder.emit(FOREIGN, [value], values.types[value], **options)
+            return builder.emit(QUANTIZER, [value], values.types[value], name=name)
 
         @functools.cache
         def repeated(value: int, step: Link) -> int:
@@ -101,26 +91,28 @@ class Quantizers:
             return value
 
         for node in graph.nodes:
-            changed = node.replace(inputs=tuple(operand(node, i) for i in range(len(node.inputs))))
-            if (layer := self.layers.get(names.get(id(node), -1))) is not None:
-                options = _calling(functools.partial(run_layer, layer, node))
-                changed = changed.replace(op=FOREIGN, options=options)
-            builder.add(changed)
-        results = [operand(node, 0) for node in chains.results]
-        return builder.finish(graph.inputs, [*results, *graph.outputs[len(results) :]])
+            builder.add(
+                node.replace(inputs=tuple(operand(node, i) for i in range(len(node.inputs))))
+            )
+        results = [*(operand(node, 0) for node in chains.results), *graph.outputs[call.results :]]
+        return call._replace(graph=builder.finish(graph.inputs, results))
+
+    def _chains_of(self, call: Call, names: Mapping[Any, int]) -> Chains:
+        weights = {value: at for at, value in enumerate(call.leaves[: self._trained])}
+        return Chains(call.graph, call.values, call.data, weights, call.results, names)
 
     def _find(self) -> dict[tuple[int, int], Insertion]:
         plan, placement, chains = self._plan, self._plan.placement, self._chains
         names, on_codes = quantizer_names(plan), self._on_codes()
         observed = {self._source(v): (v, spec) for v, spec in placement.observed.items()}
+        layers = {plan.traced.values.products[name]: name for name in placement.requantized}
         insertions = {}
         for name, anchor in chains.anchors.items():
             for index, value in enumerate(anchor.inputs):
                 if value not in chains.active:
                     continue
                 found, depth = [], 0
-                layer = self.layers.get(name, "")
-                if layer in placement.requantized and anchor.op in CONTRACTIONS:
+                if anchor.outputs and (layer := layers.get(anchor.output)):
                     found.append((names[placement.input_of(plan.layers[layer])], 0))
                 # A tensor that was computed in floats is rounded only for readers of codes.
                 reads_codes = bool(on_codes.intersection(anchor.outputs))
@@ -163,10 +155,6 @@ class Quantizers:
                 break
             value = node.input
         return source
-
-
-def _calling(function: Callable[..., Array]) -> dict[str, Any]:
-    return {"call": lambda inputs, _: [function(*inputs)], "params": ()}
 
 
 def _places(steps: list[Link], insertion: Insertion, chains: Chains) -> list[tuple[str, int]]:

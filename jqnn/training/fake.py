@@ -1,0 +1,221 @@
+"""A plan's quantizers and layers as QAT has them: where they start, and how they round."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqnn._layers.norm import unfolded
+from jqnn._layers.tensor import simulated
+from jqnn.core.convert import as_real, quantize, with_gradient
+from jqnn.core.qparams import QParams
+from jqnn.graph.ir import Node
+from jqnn.graph.passes.rules import group_count
+from jqnn.numerics.exact import as_float
+from jqnn.ops.products.float_io import Parameters, as_kernel, rescaled
+from jqnn.ptq.plan import Plan
+from jqnn.spec.specs import Spec
+from jqnn.training import weights
+from jqnn.training.folding import Folding
+from jqnn.training.layers import (
+    as_rows,
+    by_row,
+    input_formats,
+    on_codes,
+    product,
+    rounded,
+    window_of,
+)
+from jqnn.training.simulation import Start
+from jqnn.training.tracing.places import Places
+from jqnn.training.tracing.quantizers import quantizer_names
+from jqnn.training.tracing.runner import Observer, Steps
+
+# What calibration has fitted to one weight, with an axis for each of its steps: its
+# `weights.Ranging`, the "input_shift" and "input_gain" of `Parameters`, and a bias's "correction".
+Fitted = dict[str, Array]
+_RANGING = ("shares", "bits", "learns", "offset")
+
+
+class FakeModel:
+    """`fitted` and `clips` are where training starts. Layers that share codes share a clip."""
+
+    def __init__(self, start: Start, places: Places, backward: str | None) -> None:
+        self.plan = plan = start.calibration.plan
+        self.backward, self.fitted, self.clips = backward, dict[str, Fitted](), dict[str, Array]()
+        self.owners: dict[str, str] = {}
+        self.foldings: dict[str, Folding] = {}
+        first: dict[Any, str] = {}
+        for name in dict.fromkeys((*plan.sites, *plan.tables)):
+            if (found := start.fitted[name]).weight is None:
+                continue
+            value = plan.sites[name].node.operands[1] if name in plan.sites else name
+            self.owners[name] = first.setdefault((value, id(found.weight)), name)
+            self.fitted[name] = self._fitted(name, found)
+            if (site := plan.sites.get(name)) and not site.is_nested and site.node.op != "experts":
+                self.foldings[name] = Folding(plan, name, places.layers[name].weight_side == 0)
+        names = quantizer_names(plan)
+        self.inputs = {n: names[plan.placement.input_of(node)] for n, node in plan.layers.items()}
+
+    def specs(self, name: str) -> list[Spec]:
+        """A weight's, for each of its steps."""
+        uses = self.plan.sites[name].uses if name in self.plan.sites else [name]
+        return [self.plan.specs[use].weights for use in uses]
+
+    def ranging(
+        self, name: str, clips: Mapping[str, Array], fitted: Mapping[str, Fitted]
+    ) -> Fitted:
+        owner = self.owners[name]
+        own = {key: x for key, x in fitted[owner].items() if key in _RANGING}
+        return own | ({"clip": clips[key]} if (key := f"{owner}/weight") in clips else {})
+
+    def converted(
+        self, plan: Plan, clips: Mapping[str, Array], fitted: Mapping[str, Fitted]
+    ) -> dict[str, Parameters]:
+        """The weights and biases for `plan`, which is this one's for the trained parameters."""
+
+        @functools.cache
+        def codes(name: str) -> Any:
+            rows, own = _rows(plan, name, fitted[name]), self.ranging(name, clips, fitted)
+            return weights.codes(rows, own, self.specs(name)[0], plan.recipe.numerics)
+
+        found = {}
+        for name, own in fitted.items():
+            terms = (*_bias_terms(plan, name, own), own.get("correction"))
+            given = [np.asarray(term, np.float64) for term in terms if term is not None]
+            bias = jnp.asarray(sum(given), jnp.float32) if given else None
+            rescaling = own.get("input_shift"), own.get("input_gain")
+            found[name] = Parameters(codes(self.owners[name]), bias, *rescaling)
+        return found
+
+    def _fitted(self, name: str, found: Parameters) -> Fitted:
+        plan, specs = self.plan, self.specs(name)
+        own = {key: getattr(found, key) for key in ("input_shift", "input_gain")}
+        own = {key: x for key, x in own.items() if x is not None}
+        if found.bias is not None and plan.spec(name).correct_bias:
+            rest = sum(np.asarray(x, np.float64) for x in _bias_terms(plan, name, own))
+            own["correction"] = jnp.asarray(np.asarray(found.bias) - rest, jnp.float32)
+        if self.owners[name] == name:
+            own |= weights.ranging(rows := _rows(plan, name, own), found.weight, specs)
+            if any(spec.learn for spec in specs):
+                shape = weights.clip_shape(rows.shape, specs[0])
+                self.clips[f"{name}/weight"] = jnp.zeros(shape, jnp.float32)
+        return own
+
+
+@dataclasses.dataclass(frozen=True)
+class FakeRounding:
+    """A `Rounding`, for the parameters and the state of one call."""
+
+    model: FakeModel
+    leaves: Sequence[Array]
+    clips: Mapping[str, Array]
+    fitted: Mapping[str, Fitted]
+    qparams: Mapping[str, QParams]
+
+    def activation(self, name: str, x: Array) -> Array:
+        return simulated(x, self.qparams[name], self.model.plan.recipe.numerics)
+
+    def table(self, name: str, table: Array | None) -> Array:
+        assert table is not None
+        gain = self.fitted[name].get("input_gain")
+        rows = weights.rescaled_rows(as_float(table).reshape(-1, table.shape[-1]), gain, 1)
+        return rescaled(self._rounded(name, (), rows, None)[0], None, gain)
+
+    def layer(
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+    ) -> Array:
+        model, plan = self.model, self.model.plan
+        if name not in plan.sites:
+            return product(node, inputs)
+        own = _at(self.fitted.get(name, {}), at)
+        operands, codes = dict(inputs), {}
+        for operand, format in input_formats(plan, name).items():
+            x, key = inputs[operand], model.inputs.get(name, f"{name}/{operand}")
+            if format is not None or own.keys() & {"input_shift", "input_gain"}:
+                x = rescaled(x, own.get("input_shift"), own.get("input_gain"))
+            static = _at(self.qparams.get(key), at)
+            if name in plan.layers:  # it was rounded on its way here
+                operands[operand], codes[operand] = x, quantize(*lax.stop_gradient((x, static)))
+            else:
+                observe(key, at, x)
+                operands[operand], codes[operand] = rounded(x, node, operand, format, static)
+        if node.op == "dot":
+            y = product(node, jax.tree.map(as_float, operands), model.backward, dtype="float32")
+        else:
+            y = self._weighted(name, at, node, operands, codes["input"])
+        return as_real(y, node.options["dtype"])
+
+    def _weighted(self, name: str, at: Steps, node: Node, inputs: dict[str, Any], x: Any) -> Array:
+        """`x` has the codes of the input, if it has any."""
+        model, own, kernel = self.model, _at(self.fitted[name], at), as_float(inputs["weight"])
+        window, plain = kernel.shape[: window_of(node)], as_rows(kernel, window_of(node))
+        rows = weights.rescaled_rows(plain, own.get("input_gain"), group_count(node))
+        folding, passes_codes = model.foldings.get(name), name in model.plan.layers
+        has_gain = folding is not None and folding.has_gain
+        gain, bias = (
+            folding(self.leaves) if folding and (has_gain or passes_codes) else (None, None)
+        )
+        added, room = own.get("correction", jnp.zeros(rows.shape[:-1], jnp.float32)), None
+        if passes_codes:
+            room = bias + added, lax.stop_gradient(self.qparams[model.inputs[name]].scale)
+        reals, codes = self._rounded(name, at, rows * gain[:, None] if has_gain else rows, room)
+        if room is not None:  # its bias is an integer too
+            step = room[1] * codes.qparams.scale
+            added = jnp.round(room[0] / step) * step - bias
+        if has_gain:
+            reals, added = unfolded(reals.T, rows.T, gain).T, unfolded(added, 0 * added, gain)
+        if "input_shift" in own:
+            added += (plain * lax.broadcast_to_rank(own["input_shift"], plain.ndim)).sum(-1)
+
+        weight = as_kernel(reals, window).astype(inputs["input"].dtype)
+        y = product(node, inputs | {"weight": weight}, model.backward, dtype="float32")
+        if model.backward and x is not None and not has_gain and node.op != "experts":
+            y = with_gradient(on_codes(node, x, codes, window, None), y)
+        if passes_codes or own.keys() & {"correction", "input_shift"}:
+            y += by_row(added, y, inputs.get("route"))
+        return y
+
+    def _rounded(self, name: str, at: Steps, rows: Array, room: Any) -> Any:
+        model = self.model
+        own = _at(model.ranging(name, self.clips, self.fitted), at)
+        return weights.fake_rounded(
+            rows, own, model.specs(name)[0], model.plan.recipe.numerics, room
+        )
+
+
+def _at(tree: Any, at: Steps) -> Any:
+    return jax.tree.map(lambda x: x[at], tree) if at else tree
+
+
+def _plain_rows(plan: Plan, name: str) -> np.ndarray:
+    if name not in plan.sites:
+        table = plan.tables[name].lookups[0].weight
+        return table.reshape(-1, table.shape[-1]).astype(np.float32, copy=False)
+    site = plan.sites[name]
+    return as_rows(site.weight, window_of(site.node)).astype(np.float32, copy=False)
+
+
+def _rows(plan: Plan, name: str, own: Fitted) -> np.ndarray:
+    """A weight at all its steps, as it is rounded."""
+    rows = _plain_rows(plan, name)
+    if "input_gain" not in own:
+        return rows
+    gain, groups = np.asarray(own["input_gain"]), group_count(plan.sites[name].node)
+    each = [weights.rescaled_rows(rows[at], gain[at], groups) for at in np.ndindex(gain.shape[:-1])]
+    return np.reshape(each, rows.shape)
+
+
+def _bias_terms(plan: Plan, name: str, own: Fitted) -> list[np.ndarray]:
+    """A layer's own bias, and what makes up for the shift of its input."""
+    terms = [] if name not in plan.sites or plan.bias(name) is None else [plan.bias(name)]
+    if "input_shift" in own:
+        rows, shift = _plain_rows(plan, name), np.asarray(own["input_shift"], np.float64)
+        shift = np.expand_dims(shift, tuple(range(shift.ndim - 1, rows.ndim - 2)))
+        terms.append((rows @ shift[..., None])[..., 0])
+    return terms

@@ -1,0 +1,304 @@
+"""`prepare_lora`: low-rank adapters on a frozen, quantized base (Hu et al., 2021)."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqnn._util import PathLike, PyTree, Shapes, suggest, without_steps
+from jqnn.calibration.observers import Range
+from jqnn.core import checks
+from jqnn.core.convert import as_real, to_reals
+from jqnn.core.qtensor import member
+from jqnn.frontend.trace import retrace
+from jqnn.graph import trees
+from jqnn.graph.ir import Node
+from jqnn.graph.passes.rules import group_count
+from jqnn.model.qmodel import QModel
+from jqnn.ops.products.float_io import InputFormat, Parameters, rescaled
+from jqnn.ops.products.general import at_precision
+from jqnn.ptq.plan import Plan, Planner
+from jqnn.spec.recipe import Recipe, Rule, as_recipe
+from jqnn.training import adapters
+from jqnn.training.layers import by_row, input_formats, on_codes, product, rounded, window_of
+from jqnn.training.modes import Modes, modes
+from jqnn.training.simulation import (
+    Simulation,
+    Start,
+    require_finite,
+    require_like,
+    require_static,
+    start,
+)
+from jqnn.training.tracing.rewrite import without_weights
+from jqnn.training.tracing.runner import Observer, Steps
+
+
+def prepare_lora(
+    model: Callable[..., Any],
+    batches: Iterable[Any],
+    recipe: Recipe | PathLike = "nf4",
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    match: str | Sequence[str] | None = None,
+    variables: PyTree = None,
+    flags: Mapping[str, tuple[Any, Any]] | None = None,
+    seed: int = 0,
+    inputs: Callable[[Any], Any] | None = None,
+    shapes: Shapes = None,
+    constraints: Sequence[str] = (),
+) -> "LoRA":
+    """Quantize `model` by the recipe, and give its layers adapters to train in place of the weights.
+
+    An adapter adds `alpha / rank * (x @ a) @ b` to its layer's result. `b` starts at 0. The other
+    arguments are those of `prepare_qat`.
+
+    Args:
+        alpha: By default, twice the rank.
+        match: The layers that get adapters, as one or more patterns like a rule's `match`. By
+            default all get one, but an output head, fixed matrices and grouped convolutions.
+        seed: Starts the random numbers for the adapters and for dropout.
+
+    Returns:
+        The adapters and the frozen state, with functions to run and convert them.
+    """
+    recipe, seed = as_recipe(recipe), checks.integer("seed", seed)
+    rank, patterns = checks.integer("rank", rank, minimum=1), _patterns(match)
+    alpha = 2 * rank if alpha is None else alpha
+    if not isinstance(alpha, int | float | np.number) or not 0 < alpha < math.inf:
+        raise ValueError(f"alpha must be a positive number, got {alpha!r}")
+    found = modes(model, variables, flags)
+    begun = start(found, "adapters", recipe, batches, inputs, shapes, constraints)
+    scales = _scales(begun.calibration.plan, patterns, alpha / rank)
+    return LoRA(found, begun, scales, rank, seed)
+
+
+class _Frozen(NamedTuple):
+    """A quantized layer, less its parameters."""
+
+    formats: Mapping[str, InputFormat | None]
+    window: tuple[int, ...]
+
+
+class LoRA:
+    """Adapters in training, as pure functions of `params` and `state`, which start as those here.
+
+    `params` holds the matrices "a" and "b" for each layer's name. `state` holds the quantized layers
+    as "base", the model's other parameters as "frozen", its own state, and a random key. Neither
+    they nor this object hold a float copy of a weight that is quantized.
+    """
+
+    def __init__(
+        self, model: Modes, begun: Start, scales: Mapping[str, np.ndarray], rank: int, seed: int
+    ) -> None:
+        plan, sites = begun.calibration.plan, begun.calibration.plan.all_sites.layers
+        self._simulation = Simulation(model, plan, (*plan.sites, *scales))
+        self._recipe, self._scales = plan.recipe, scales
+        self._layers = {
+            name: _Frozen(
+                input_formats(plan, name),
+                np.shape(site.weight)[len(site.steps) :][: window_of(site.node)],
+            )
+            for name, site in plan.sites.items()
+        }
+        self._is_frozen: dict[str, bool] = {}
+        for name in sites:
+            whole = without_steps(name)
+            self._is_frozen[whole] = self._is_frozen.get(whole, True) and name in plan.sites
+        # What the model's parameters are like. Those that only codes stand for are dropped.
+        self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model.params)
+        self._model = dataclasses.replace(model, params=None)
+        self._kept = self._read_leaves(plan)
+        key, *keys = jax.random.split(jax.random.key(seed), 1 + len(scales))
+        pairs = zip(scales, keys, strict=True)
+        self.params = {name: adapters.initial(sites[name], rank, own) for name, own in pairs}
+        leaves, names = jax.tree.leaves(model.params), trees.leaf_names(model.params)
+        self._names = [f"{at}:{name}" for at, name in enumerate(names)]
+        self.state = {
+            "model": model.state,
+            "frozen": {self._names[at]: leaves[at] for at in self._kept},
+            "base": {
+                name: _without_own_bias(plan, name, own) for name, own in begun.fitted.items()
+            },
+            "key": jax.random.key_data(key),
+        }
+        self._compiled = jax.jit(self._apply, static_argnums=3)
+
+    def apply(
+        self, params: Any, state: Any, *args: Any, train: bool = False, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """The outputs of the base with its adapters, and the new state, as `QAT.apply` gives them."""
+        self._check(params, state)
+        leaves = self._simulation.signature.leaves(args, kwargs)
+        outputs, changed = self._compiled(params, state, leaves, require_static(train))
+        return outputs, {**state, **changed} if train else state
+
+    def convert(
+        self, params: Any, state: Any, *, merge: bool | Mapping[str, Any] = False
+    ) -> QModel:
+        """The quantized model. By default its adapters stay beside their layers, in floats.
+
+        Args:
+            merge: True adds each adapter to its weight, and rounds the sum to 8 bits. Settings as
+                in a recipe's `weights`, such as `{"dtype": "int4", "block_size": 32}`, choose
+                another format. Under 8 bits, that adds noise as great as that of quantizing.
+        """
+        self._check(params, state)
+        require_finite(params, state)
+        spec = adapters.merged_spec(merge)
+        # No pass reads the values of a weight that codes stand for.
+        ones = (np.ones(like.shape, like.dtype) for like in jax.tree.leaves(self._types))
+        leaves = [
+            state["frozen"].get(name, one) for name, one in zip(self._names, ones, strict=True)
+        ]
+        held = jax.tree.structure(self._types).unflatten(leaves)
+        model = self._model.evaluated(held, state["model"], "adapters")
+        plan = Plan(Planner(retrace(model, self._simulation.signature)), self._recipe)
+        fitted = {name: _with_own_bias(plan, name, own) for name, own in state["base"].items()}
+        base = plan.lowered(_no_codes_pass, fitted)
+        scaled = {name: adapters.scaled(own, self._scales[name]) for name, own in params.items()}
+        return (
+            adapters.beside(base, scaled) if spec is None else adapters.merged(base, scaled, spec)
+        )
+
+    def _apply(self, params: Any, state: Any, data: list[Any], train: bool) -> tuple[Any, Any]:
+        key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
+        call = self._simulation.trace((self._types, state["model"]), key, data, train)
+        graph = without_weights(self._simulation.with_layers(call).graph, self._is_frozen)
+        leaves = [state["frozen"].get(name) for name in self._names]
+        for name, leaf, value in zip(self._names, leaves, graph.inputs, strict=False):
+            if leaf is None and graph.readers.get(value):
+                raise ValueError(
+                    f"this call reads {name.partition(':')[2]!r} outside its layer, but only its "
+                    "codes are kept. Leave that layer float, with skip: true"
+                )
+        inputs = [*leaves, *jax.tree.leaves(state["model"]), key, *data]
+        scaled = {name: adapters.scaled(own, self._scales[name]) for name, own in params.items()}
+        rounding = _Adapted(self._layers, state["base"], scaled)
+        outputs, changed, _ = self._simulation.run(call._replace(graph=graph), inputs, rounding, {})
+        return outputs, {"model": changed, "key": jax.random.key_data(next_key)} if train else None
+
+    def _read_leaves(self, plan: Plan) -> list[int]:
+        """The places of the parameters that are more than the weights of quantized layers."""
+        assert plan.traced.original is not None
+        graph, values, leaves = plan.traced.original
+        graph = self._simulation.rewritten(graph, values.copy(), graph.inputs, leaves)
+        unread = graph.constants - without_weights(graph, self._is_frozen).constants
+        count = len(jax.tree.leaves(self._types))
+        return [at for at, leaf in enumerate(leaves[:count]) if leaf not in unread]
+
+    def _check(self, params: Any, state: Any) -> None:
+        require_like("params", params, self.params, "lora")
+        require_like("state", state, self.state, "lora")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Adapted:
+    """A `Rounding` that runs the base's codes, and the adapters beside them."""
+
+    layers: Mapping[str, _Frozen]
+    base: Mapping[str, Mapping[str, Any]]
+    adapters: Mapping[str, adapters.Adapter]
+
+    def table(self, name: str, table: Array | None) -> Array:
+        return rescaled(
+            to_reals(self.base[name]["weight"]), None, self.base[name].get("input_gain")
+        )
+
+    def layer(
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+    ) -> Array:
+        y = (
+            self._quantized(name, at, node, inputs)
+            if name in self.layers
+            else product(node, inputs)
+        )
+        if name not in self.adapters:
+            return y
+        for part, weight in zip(adapters.nodes(node), self.adapters[name], strict=True):
+            inputs = inputs | {"weight": weight[at]}
+            inputs["input"] = product(part, inputs)
+        return y + inputs["input"]
+
+    def _quantized(self, name: str, at: Steps, node: Node, inputs: dict[str, Any]) -> Array:
+        (formats, window), own, operands = self.layers[name], Parameters(**self.base[name]), {}
+        for step in at:
+            own = Parameters(*member(own, step))
+        for operand, format in formats.items():
+            x, static = rescaled(inputs[operand], own.input_shift, own.input_gain), None
+            if format is not None and (span := getattr(own, f"{operand}_range")) is not None:
+                static = Range(*span).qparams(
+                    format.dtype, symmetric=format.symmetric, bits=format.bits
+                )
+            operands[operand] = rounded(x, node, operand, format, static).reals
+        if node.op == "dot":
+            return as_real(product(node, operands, dtype="float32"), node.options["dtype"])
+        with at_precision(None):
+            y = on_codes(node, operands["input"], own.weight, window, inputs.get("route"))
+        y = y if own.bias is None else y + by_row(own.bias, y, inputs.get("route"))
+        return as_real(y, node.options["dtype"])
+
+    def activation(self, name: str, x: Array) -> Array:
+        return _no_codes_pass()
+
+
+def _no_codes_pass(*_: Any) -> Any:
+    raise AssertionError("layers that may get adapters take and give floats")
+
+
+def _patterns(match: Any) -> list[str] | None:
+    patterns = [match] if isinstance(match, str) else match
+    is_list = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
+    if match is not None and not (is_list and patterns):
+        raise TypeError(f"match must be a pattern or a list of patterns, got {match!r}")
+    return patterns
+
+
+def _scales(plan: Plan, patterns: Sequence[str] | None, scale: float) -> dict[str, np.ndarray]:
+    """For each layer with an adapter, its factor at each step. That is 0 where none is asked for."""
+    roles, sites = plan.roles, plan.all_sites.layers
+    able = {
+        use
+        for site in sites.values()
+        if site.weight is not None and site.weight.size and group_count(site.node) == 1
+        for use in site.uses
+    }
+    chosen = {use for use in able.difference(roles.heads) if not roles.is_fixed(use)}
+    if patterns is not None:
+        chosen = set()
+        for pattern in patterns:
+            if not (own := able.intersection(roles.matched(Rule(match=pattern)))):
+                raise ValueError(
+                    f"match={pattern!r} fits no matrix or ungrouped convolution. "
+                    f"{suggest(pattern, sorted(able))}"
+                )
+            chosen |= own
+    if not chosen:
+        raise ValueError(
+            "the model has no layer that gets an adapter by default: name one in match="
+        )
+    return {
+        name: np.float32([scale * (use in chosen) for use in site.uses]).reshape(site.steps)
+        for name, site in sites.items()
+        if not chosen.isdisjoint(site.uses)
+    }
+
+
+def _without_own_bias(plan: Plan, name: str, fitted: Parameters) -> dict[str, Any]:
+    """The model adds that by itself, and BatchNorm may change it."""
+    if name in plan.sites and (own := plan.bias(name)) is not None:
+        fitted = fitted._replace(bias=fitted.bias - own.astype(np.float32))
+    return {key: x for key, x in fitted._asdict().items() if x is not None}
+
+
+def _with_own_bias(plan: Plan, name: str, held: Mapping[str, Any]) -> Parameters:
+    fitted = Parameters(**held)
+    if name in plan.sites and (own := plan.bias(name)) is not None:
+        return fitted._replace(bias=fitted.bias + jnp.asarray(own, jnp.float32))
+    return fitted

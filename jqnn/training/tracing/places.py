@@ -1,0 +1,180 @@
+"""Finding a plan's layers and tables in another trace of the model, at any depth of loops.
+
+That trace has other sizes, and may be in training mode. In both, a product is known by the
+parameters that reach one of its operands, and a table by the steps that compute it from them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqnn._util import without_steps
+from jqnn.graph import control
+from jqnn.graph.builder import Values
+from jqnn.graph.dims import is_fixed
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.embeddings import table_of
+from jqnn.graph.passes.regions import reached
+from jqnn.graph.run import FOREIGN, inputs_of, steps_of
+from jqnn.graph.sites import Site
+from jqnn.ptq.plan import Plan
+
+_PRODUCTS = ("conv", "dot", "ragged_dot")
+
+
+class Call(NamedTuple):
+    """One trace of the model. Its inputs are the model's leaves, a key and the data."""
+
+    graph: Graph
+    values: Values
+    data: Sequence[int]
+    leaves: Sequence[int]
+    results: int  # how many of its outputs are no new state
+    structure: Any  # of the results and the new state
+
+
+class Names:
+    """What one trace's products and weights are known by.
+
+    `leaves` are the values of the model's parameters, and then of its state. `formulas` numbers the
+    steps from them to a weight. Share it between traces to compare them.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        values: Values,
+        data: Iterable[int],
+        leaves: Sequence[int],
+        trained: int,
+        formulas: Mapping[Any, int],
+    ) -> None:
+        self.values, self.formulas = values, dict(formulas)
+        self.from_data = reached(data, steps_between(control.edges(graph)))
+        self.products: dict[Any, Node] = {}
+        self.formula_of: dict[int, int] = {leaf: ~at for at, leaf in enumerate(leaves)}
+        self._made_of = {leaf: frozenset([at]) for at, leaf in enumerate(leaves[:trained])}
+        self._uses = Counter[Any]()
+        self._visit(graph)
+
+    def _visit(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            sources = [self._made_of.get(value, frozenset()) for value in node.operands]
+            if node.op in control.OPS:
+                sources += self._enter(node)
+            elif self.from_data.isdisjoint(node.operands):
+                self._name_formula(node)
+            if node.op in _PRODUCTS:
+                sources = self._name_product(node, sources)
+            self._made_of.update(dict.fromkeys(node.outputs, frozenset().union(*sources)))
+
+    def _enter(self, node: Node) -> Iterator[frozenset[int]]:
+        for body, places in control.bindings(node):
+            for place, inner in zip(places, body.inputs, strict=True):
+                self._made_of[inner] = self._made_of.get(outer := node.operands[place], frozenset())
+                if place < control.carried(node).start and outer in self.formula_of:
+                    self.formula_of[inner] = self.formula_of[outer]
+            self._visit(body)
+            yield from (self._made_of.get(value, frozenset()) for value in body.outputs)
+
+    def _name_formula(self, node: Node) -> None:
+        operands = tuple(map(self.formula_of.get, node.operands))
+        options = node.options["primitive"] if node.op == FOREIGN else repr(node.options)
+        for index, value in enumerate(node.outputs):
+            key = node.op, options, operands, index, self.values.shape(value)
+            self.formula_of[value] = self.formulas.setdefault(key, len(self.formulas))
+
+    def _name_product(self, node: Node, sources: list[frozenset[int]]) -> list[frozenset[int]]:
+        """Gives what its result is made of. BatchNorm further up must not count."""
+        is_weight = [value not in self.from_data for value in node.operands]
+        for side in (0, 1):
+            key = node.op, side, is_weight[side], sources[side]
+            self.products[*key, self._uses[key]] = node
+            self._uses[key] += 1
+        return [own for own, counts in zip(sources, is_weight, strict=True) if counts]
+
+
+class LayerPlace(NamedTuple):
+    key: Any  # among `Names.products`
+    weight_side: int | None  # None if the data picks its weight, or it has none
+    shape: tuple[int, ...] | None  # of its weight at one step
+    # Among the scans around it, from the outside, those that the plan has unrolled with their
+    # lengths, and those that step through its parameters.
+    unrolled: Mapping[int, int]
+    stacked: tuple[int, ...]
+
+
+class TablePlace(NamedTuple):
+    name: str
+    moves: tuple[Node, ...]  # from the traced value to the table
+
+
+class Places:
+    """`layers` has the sites that are wanted, by their names without steps."""
+
+    def __init__(self, plan: Plan, names: Names, wanted: Iterable[str]) -> None:
+        traced, sites = plan.planner.traced, plan.planner.sites.layers
+        values, self.formulas = traced.values, names.formulas
+        keys = {(node.output, key[1]): key for key, node in names.products.items()}
+        scans = dict(_scans_around(traced.graph, ()))
+        self.layers: dict[str, LayerPlace] = {}
+        for name in dict.fromkeys(map(without_steps, wanted)):
+            site = sites[name]
+            result = values.products.get(name, site.node.output)
+            side = _weight_side(site, names.products[keys[result, 1]], names)
+            steps = [control.step_of(scan) for scan in scans[site.node.output]]
+            lengths = (scan.options["length"] for scan in scans[site.node.output])
+            self.layers[name] = LayerPlace(
+                keys[result, 1 if side is None else side],
+                side,
+                None if site.weight is None else site.weight.shape[len(site.steps) :],
+                {at: n for at, n in enumerate(lengths) if steps[at] in plan.unrolled},
+                tuple(steps.index(s) for s in steps_of(site.node) if s not in plan.unrolled),
+            )
+        tables = {table.value: name for name, table in plan.tables.items()}
+        for node in plan.graph.nodes:
+            if node.outputs and (head := plan.placement.tables.get(node.output)) is not None:
+                tables[table_of(node, plan.traced.values) or node.input] = head.layer
+        self.tables = dict(_table(name, value, values, names) for value, name in tables.items())
+
+
+def steps_between(edges: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
+    steps: dict[int, list[int]] = {}
+    for a, b in edges:
+        steps.setdefault(a, []).append(b)
+    return steps
+
+
+def _scans_around(graph: Graph, scans: tuple[Node, ...]) -> Iterator[tuple[int, tuple[Node, ...]]]:
+    for node in graph.nodes:
+        yield from ((value, scans) for value in node.outputs)
+        for body, _ in control.bindings(node) if node.op in control.OPS else ():
+            yield from _scans_around(body, (*scans, node) if node.op == "scan" else scans)
+
+
+def _weight_side(site: Site, product: Node, names: Names) -> int | None:
+    if site.weight is None or (product.op == "dot" and "route" in inputs_of(site.node)):
+        return None
+
+    def is_weight(side: int) -> bool:
+        shape: tuple = names.values.shape(value := product.operands[side])
+        is_alike = is_fixed(shape) and np.prod((*site.steps, *shape)) == site.weight.size
+        return is_alike and value not in names.from_data
+
+    return int(is_weight(1) or not is_weight(0))
+
+
+def _table(name: str, value: int, values: Values, names: Names) -> tuple[int, TablePlace]:
+    moves: tuple[Node, ...] = ()
+    while (source := values.sources.get(value, value)) not in names.formula_of:
+        if value not in values.moves:
+            break
+        moves, value = (values.moves[value], *moves), values.moves[value].input
+    if source not in names.formula_of or values.shape(source) != values.shape(value):
+        raise ValueError(
+            f"training cannot follow the table {name!r} back to the model's parameters. "
+            f"Leave it float with the rule {{match: {name!r}, skip: true}}"
+        )
+    return names.formula_of[source], TablePlace(name, moves)

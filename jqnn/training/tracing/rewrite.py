@@ -1,0 +1,118 @@
+"""A traced model with the plan's products written as named layers, and its tables marked."""
+
+from collections.abc import Mapping
+
+from jqnn.graph import control
+from jqnn.graph.builder import Values, has_effects
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes.constants import fold_constants
+from jqnn.graph.passes.products import Finder
+from jqnn.graph.passes.regions import reached
+from jqnn.graph.run import inputs_of
+from jqnn.training.tracing.places import Names, Places, steps_between
+
+TABLE = "table"  # the op of a node that gives a table as it is rounded. It has the option `place`.
+
+
+def rewritten(graph: Graph, names: Names, places: Places) -> Graph:
+    """Weights stay where the model computes them, so `scan` and `remat` treat them as in float."""
+    values, layers, activations = names.values, dict[int, str](), set[int]()
+    for name, place in places.layers.items():
+        if (node := names.products.get(place.key)) is None:
+            raise _missing(name)
+        layers[node.output] = name
+        activations.update(v for at, v in enumerate(node.operands) if at != place.weight_side)
+    graph = _with_layers(graph, values, layers, _Weights(names, activations))
+    for node in (node for node in graph.walk() if node.layer):
+        weight = inputs_of(node).get("weight")
+        if places.layers[node.layer].shape != (None if weight is None else values.shape(weight)):
+            raise _missing(node.layer)
+    return _with_tables(graph, names, places)
+
+
+def without_weights(graph: Graph, frozen: Mapping[str, bool]) -> Graph:
+    """Without all that computes tables, and the weights of the layers that are `frozen`."""
+    nodes = []
+    for node in graph.nodes:
+        if node.op in control.OPS:
+            bodies = [without_weights(body, frozen) for body, _ in control.bindings(node)]
+            node = control.without_unread(control.with_subgraphs(node, bodies))
+        elif node.op == TABLE:
+            node = node.replace(inputs=(None,))
+        elif frozen.get(node.layer) and node.op != "dot":
+            node = node.replace(inputs=(node.input, None, *node.inputs[2:]))
+        nodes.append(node)
+    return Graph(graph.inputs, tuple(nodes), graph.outputs).pruned(has_effects)
+
+
+class _Weights:
+    def __init__(self, names: Names, activations: set[int]) -> None:
+        self._values, self._others = names.values, names.from_data | activations
+
+    def is_weight(self, value: int) -> bool:
+        return value not in self._others and self._values.is_float(value)
+
+    def constant(self, weight: int) -> tuple[int, tuple[int, ...]]:
+        return weight, ()
+
+
+def _with_layers(
+    graph: Graph, values: Values, layers: Mapping[int, str], weights: _Weights
+) -> Graph:
+    graph = _with_numbers(graph, values)
+    finder = Finder(graph, values, weights)
+    for node in graph.nodes:
+        if node.op in control.OPS:
+            bodies = [_with_layers(b, values, layers, weights) for b, _ in control.bindings(node)]
+            node = control.with_subgraphs(node, bodies)
+        if node.outputs and node.output in layers:
+            finder.visit(node.replace(layer=layers[node.output]))
+        else:
+            finder.builder.add(node)
+    return finder.builder.finish(graph.inputs, graph.outputs)
+
+
+def _with_numbers(graph: Graph, values: Values) -> Graph:
+    """Single numbers as constants, since one may scale the weights that the data has picked."""
+    nodes = []
+    for node in graph.nodes:
+        is_known = node.operands and all(values.scalar(v) is not None for v in node.operands)
+        if is_known and len(node.outputs) == 1 and set(values.shape(node.output)) <= {1}:
+            alone = fold_constants(Graph((), (node,), node.outputs), values)
+            if not alone.nodes:
+                values.constants[node.output] = values.constants[alone.outputs[0]]
+                continue
+        nodes.append(node)
+    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _with_tables(graph: Graph, names: Names, places: Places) -> Graph:
+    """A head that is tied to a table rounds its weight by itself."""
+    values, found = names.values, set[int]()
+    weights = [node.operands[1] for node in graph.walk() if node.layer and node.op != "dot"]
+    sources = steps_between((b, a) for a, b in control.edges(graph) if b not in names.from_data)
+    for_layers = reached(weights, sources) - names.from_data
+
+    def marked(node: Node) -> list[Node]:
+        added, inputs = [], list(node.inputs)
+        if node.layer or node.op in control.OPS or for_layers.intersection(node.outputs):
+            return [node]
+        for at, value in enumerate(node.inputs):
+            if value is not None and (key := names.formula_of.get(value)) in places.tables:
+                found.add(key)
+                inputs[at] = rounded = values.new(*values.types[value])
+                options = {"place": places.tables[key], "like": values.types[value]}
+                added.append(Node(TABLE, (value,), (rounded,), options))
+        return [*added, node.replace(inputs=tuple(inputs))]
+
+    graph = control.map_nodes(graph, marked)
+    for key in places.tables.keys() - found:
+        raise _missing(places.tables[key].name)
+    return graph
+
+
+def _missing(name: str) -> ValueError:
+    return ValueError(
+        f"cannot find {name!r} in this call: the model must use its weights in training as it "
+        "does in evaluation, and at these sizes as it does at those of the calibration"
+    )

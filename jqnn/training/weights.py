@@ -1,0 +1,152 @@
+"""Rounding a weight in training, so that it starts with the codes that the recipe gave it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqnn._layers.tensor import simulated
+from jqnn.calibration.bias import with_room
+from jqnn.calibration.fit import stacked
+from jqnn.calibration.rescaling import Rescaling
+from jqnn.core.choose import value_range
+from jqnn.core.convert import to_codes, to_reals
+from jqnn.core.formats import code_range
+from jqnn.core.qparams import QParams, fitted, with_scale
+from jqnn.core.qtensor import QTensor, stacked_leaves
+from jqnn.numerics import runtime
+from jqnn.numerics.exact import as_float
+from jqnn.spec.specs import Spec
+
+# Arrays of one weight that lead with its steps and experts, as far as it has them:
+# "shares", what its extremes are multiplied by; "bits"; "offset", what GPTQ has moved it by;
+# "learns", 0 at the steps whose range is not learned; and "clip", what has been learned.
+Ranging = dict[str, Array]
+
+
+def ranging(rows: np.ndarray, start: QTensor, specs: Sequence[Spec]) -> Ranging:
+    """For floats `(..., out, depth)` that were rounded to `start`, with a spec for each step."""
+    found, lead = {}, rows.shape[:-2]
+
+    def each(name: str) -> Array:
+        own = np.repeat(
+            [getattr(spec, name) for spec in specs], np.prod(lead, dtype=int) // len(specs)
+        )
+        return jnp.asarray(own.reshape(lead), jnp.int32 if name == "bits" else jnp.float32)
+
+    for key, name in (("bits", "bits"), ("learns", "learn")):
+        if len({getattr(spec, name) for spec in specs}) > 1:
+            found[key] = each(name)
+    if all((spec.observer, spec.rounding) == ("minmax", "nearest") for spec in specs):
+        found["shares"] = jnp.stack([each("clip")] * 2, -1)
+    else:
+        found["shares"] = _shares(rows, start, found.get("bits"), _layout(specs[0]))
+    if any(spec.rounding == "gptq" for spec in specs):
+        found["offset"] = _offset(rows, start)
+    return found
+
+
+def clip_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
+    """That of the ranges of a weight `(..., out, depth)`."""
+    *lead, out, depth = shape
+    return (
+        *lead,
+        *(() if spec.axis is None else (out, -(-depth // spec.block)) if spec.block else (out,)),
+    )
+
+
+def rescaled_rows(rows: Any, gain: Any, groups: int) -> Any:
+    """A weight at one step, times the gains of its input."""
+    flat = rows.reshape(-1, rows.shape[-1])
+    return Rescaling(gain=gain).rows(flat, groups).reshape(rows.shape)
+
+
+def fake_rounded(
+    rows: Array, own: Ranging, spec: Spec, numerics: str, bias: tuple[Array, Array] | None = None
+) -> tuple[Array, QTensor]:
+    """The real values of the codes, with gradients for `rows` and the clip, and the codes.
+
+    A layer that passes codes gives its `bias` and the scale of its input, which must find room.
+    """
+    if rows.ndim > 2:
+        return jax.vmap(lambda *each: fake_rounded(*each, spec, numerics))(rows, own)
+    plain = _qparams(lax.stop_gradient(rows), lax.stop_gradient(own), spec)
+    plain = plain if bias is None else with_room(plain, lax.stop_gradient(rows).T, *bias)
+    clip = _clip(own)
+    qparams = with_scale(plain, plain.scale * (1 + (clip - lax.stop_gradient(clip))))
+    rows = _moved(rows, own)
+    held = to_codes(lax.stop_gradient(rows), fitted(plain, rows.shape), runtime(numerics))
+    return simulated(rows, qparams, numerics), held
+
+
+def codes(rows: np.ndarray, own: Ranging, spec: Spec, numerics: str) -> QTensor:
+    """What `fake_rounded` stands for, as `Parameters` holds it."""
+    lead, layout = rows.shape[:-2], _layout(spec)
+    parts = [
+        _codes(rows[at], {key: x[at] for key, x in own.items()}, layout, numerics)
+        for at in np.ndindex(lead)
+    ]
+    return stacked(parts, lead)
+
+
+def _layout(spec: Spec) -> Spec:
+    """Only what decides the program."""
+    keys = ("dtype", "bits", "symmetric", "granularity", "block_size")
+    return Spec(**{key: getattr(spec, key) for key in keys})
+
+
+def _clip(own: Ranging) -> Any:
+    return own["clip"] * own.get("learns", 1.0) if "clip" in own else 0.0
+
+
+def _moved(rows: Array, own: Ranging) -> Array:
+    return rows + as_float(own["offset"]) if "offset" in own else rows
+
+
+def _qparams(rows: Array, own: Ranging, spec: Spec) -> QParams:
+    low, high = value_range(rows, spec.axis, spec.block)
+    shares, factor = own["shares"], jnp.exp(_clip(own)) if "clip" in own else 1.0
+    spec = spec.replace(bits=own.get("bits", spec.bits))
+    return spec.covering(low * shares[..., 0] * factor, high * shares[..., 1] * factor)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
+    qparams = fitted(_qparams(rows, own, spec), rows.shape)
+    return to_codes(_moved(rows, own), qparams, runtime(numerics))
+
+
+@jax.jit
+def _offset(rows: Array, start: QTensor) -> Array:
+    """To the middle of its code, so that a small update does not undo the compensation."""
+    return (to_reals(start) - rows).astype(jnp.bfloat16)
+
+
+@jax.jit(static_argnums=3)
+def _shares(rows: Array, start: QTensor, bits: Array | None, spec: Spec) -> Array:
+    if rows.ndim > 2:
+        one: Callable[..., Array] = functools.partial(_shares, spec=spec)
+        return jax.vmap(one)(rows, *stacked_leaves([start]), bits)
+    extremes = jnp.stack(value_range(rows, spec.axis, spec.block), -1)
+    plain = _qparams(
+        rows, {"shares": jnp.ones(2, jnp.float32)} | ({} if bits is None else {"bits": bits}), spec
+    )
+    scale, zero = (_per_range(x, plain) for x in (start.qparams.scale, start.qparams.zero_point))
+    shares = jnp.stack([scale / plain.scale] * 2, -1)
+    if spec.symmetric or not spec.format.is_integer:
+        return shares
+    # GPTQ may have chosen the range for other weights, which make up for the layers before.
+    steps = [as_float(end) - zero for end in code_range(plain.dtype, plain.bits, plain.narrow)]
+    ends = jnp.stack(steps, -1) * scale[..., None]
+    is_other = (zero != as_float(plain.zero_point))[..., None] & (extremes != 0)
+    return jnp.where(is_other, ends / jnp.where(is_other, extremes, 1), shares)
+
+
+def _per_range(leaf: Array, like: QParams) -> Array:
+    """Stacking may have given a leaf of the parameters more axes, of size 1."""
+    shape, leaf = like.scale.shape, as_float(leaf)
+    return leaf.reshape(shape) if leaf.size > 1 else jnp.broadcast_to(leaf.reshape(()), shape)
