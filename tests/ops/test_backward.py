@@ -21,7 +21,7 @@ formats = pytest.mark.parametrize("format", LEAST_DB)
 def decibels(expected, got):
     expected, got = np.asarray(expected, np.float64), np.asarray(got, np.float64)
     assert expected.shape == got.shape
-    return 10 * np.log10((expected**2).sum() / max(((expected - got) ** 2).sum(), 1e-300))
+    return 10 * np.log10((expected**2).sum() / max(((expected - got) ** 2).sum(), 1e-200))
 
 
 def normal(rng, *shapes):

@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec as P
 import jqnn
 from jqnn import QParams, QTensor, ops
 from jqnn.ops.products import float_io
-from jqnn.ops.products.backward import with_backward
 from tests.ptq.patterns import PATTERNS, A, B
 
 thorough = pytest.mark.thorough
@@ -292,15 +291,16 @@ def test_a_sharded_model_is_repaired(kind):
 @thorough
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT, "shard_map"])
 @pytest.mark.parametrize("specs", [(P("m"), P(), P("m")), (P(), P(None, "m"), P(None, "m"))])
-def test_the_8_bit_backward_pass(rng, kind, specs):
+def test_training_on_8_bit_products(rng, kind, specs):
     on = line(AUTO if kind == "shard_map" else kind)
     arrays = [rng.normal(size=shape).astype("f") for shape in ((64, 32), (32, 48), (64, 48))]
 
     def layer(x, w):
-        return with_backward(x @ w, x, w, (((1,), (0,)), ((), ())), "int8")
+        return jnp.einsum("mk,kn->mn", x, w, _dot_general=ops.quantized_dot_general())
 
     def gradients(layer, x, w, g):
-        return jax.vjp(layer, x, w)[1](g)
+        y, pull = jax.vjp(layer, x, w)
+        return y, *pull(g)
 
     alone, (x, w, g) = gradients(layer, *arrays), arrays
     if kind == "shard_map":
@@ -308,10 +308,28 @@ def test_the_8_bit_backward_pass(rng, kind, specs):
     with jax.set_mesh(on().mesh):
         split = jax.device_put(arrays, [on(*spec) for spec in specs])
         found = jax.jit(gradients, static_argnums=0)(layer, *split)
-    for got, own, exact in zip(found, alone, (g @ w.T, x.T @ g), strict=True):
+    for got, own, exact in zip(found, alone, (x @ w, g @ w.T, x.T @ g), strict=True):
         assert jqnn.compare(exact, np.asarray(got)).sqnr_db > 35
         if kind != "shard_map":  # there each device has its own scales
             assert_near(got, own)
+
+
+@thorough
+@both_kinds
+@pytest.mark.parametrize("backward", ["int8", None])
+def test_8_bit_products_sum_across_devices(rng, kind, backward):
+    on, dot = line(kind), ops.quantized_dot_general(backward=backward)
+    x, w = (rng.normal(size=shape).astype("f") for shape in ((64, 32), (32, 48)))
+
+    def loss(x, w, **options):
+        return (dot(x, w, (((1,), (0,)), ((), ())), **options) ** 2).sum()
+
+    options = {"out_sharding": P("m")} if kind == EXPLICIT else {}
+    with jax.set_mesh(on().mesh):
+        split = jax.device_put((x, w), (on(None, "m"), on("m")))
+        found = jax.jit(jax.grad(lambda x, w: loss(x, w, **options), (0, 1)))(*split)
+    for got, expected in zip(found, jax.grad(loss, (0, 1))(x, w), strict=True):
+        assert_near(got, expected)
 
 
 def test_bad_shardings_are_named(rng):

@@ -14,7 +14,8 @@ from jqnn.core.sharding import placed, spec_of
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import all_taps
 from jqnn.numerics.exact import as_float
-from jqnn.ops.products.backward_codes import CODE_TYPES, Labels, rounded_product
+from jqnn.ops.products.backward_codes import CODE_TYPES, nearest, stochastic
+from jqnn.ops.products.backward_product import Labels, rounded_product
 from jqnn.ops.products.convolution import Geometry, output_shape
 from jqnn.ops.products.matmul import split_axes
 
@@ -35,13 +36,17 @@ def with_backward(y: Array, lhs: Array, rhs: Array, dimension_numbers: Any, form
     No gradient goes into `y`, which the caller computes in any way.
     """
     lhs, rhs = checks.real_array("lhs", lhs), checks.real_array("rhs", rhs)
+    labels = labels_of(lhs, rhs, dimension_numbers)
+    checks.shape("y", y, [(*lhs.shape, *rhs.shape)[label] for label in labels[2]])
+    return _attach(y, lhs, rhs, (_by_lhs, _by_rhs), labels, format)
+
+
+def labels_of(lhs: Array, rhs: Array, dimension_numbers: Any) -> tuple[Any, Any, Any]:
+    """Each axis is named by its first place among the axes of `lhs` and then `rhs`."""
     (batch, rows, inner), (paired, columns, summed) = split_axes(lhs, rhs, dimension_numbers)
     shared = dict(zip((*paired, *summed), (*batch, *inner), strict=True))
-    left = tuple(range(lhs.ndim))
     right = tuple(shared.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
-    out = (*batch, *rows, *(right[axis] for axis in columns))
-    checks.shape("y", y, [(*lhs.shape, *rhs.shape)[label] for label in out])
-    return _attach(y, lhs, rhs, (_by_lhs, _by_rhs), (left, right, out), format)
+    return tuple(range(lhs.ndim)), right, (*batch, *rows, *(right[axis] for axis in columns))
 
 
 def with_conv_backward(y: Array, x: Array, kernel: Array, geometry: Geometry, format: str) -> Array:
@@ -88,7 +93,7 @@ _attached.defvjp(_forward, _backward)
 
 def _product(g: Array, other: Array, labels: Labels, format: str) -> Array:
     """Rounding has no derivative, so a second derivative is that of the product, in 8 bits too."""
-    y = rounded_product(*lax.stop_gradient((g, other)), labels, format)
+    y = rounded_product(*lax.stop_gradient((g, other)), labels, (stochastic, nearest), format)
     return _attach(y, g, other, (_by_lhs, _by_rhs), labels, format)
 
 

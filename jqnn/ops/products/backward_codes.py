@@ -1,75 +1,85 @@
-"""One product of a backward pass: both operands rounded to 8 bits, and their codes multiplied."""
+"""Rounding the operands of a training step's products to 8 bits.
 
-import math
-from collections.abc import Hashable, Sequence
+Each rounder takes a stack of matrices, whose values along `axis` share a scale. If one of those is
+not finite, neither is the scale.
+"""
 
-import jax
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import max_dim
 
-from jqnn.kernels.lanes import materialized
-from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot
-from jqnn.kernels.runs import added
-from jqnn.numerics.exact import as_float, bits_of, power_of_two_below, round_between
+from jqnn.core.convert import to_codes
+from jqnn.core.formats import format_of
+from jqnn.core.layout import Layout
+from jqnn.kernels.lanes import SLICES, is_plain, materialized
+from jqnn.numerics import runtime
+from jqnn.numerics.exact import bits_of, power_of_two_below, round_between
+from jqnn.ops.products.float_io import per_token
 
 # Each row has its own scale, so e4m3 has range enough, and half the error of e5m2.
-CODE_TYPES = {"int8": np.dtype("int8"), "fp8": np.dtype(jnp.float8_e4m3fn)}
-_LARGEST = {"int8": 127, "fp8": 448}
-_LONGEST = (2**31 - 1) // 127**2  # this many products never overflow int32
+CODE_TYPES = {name: format_of(name).codes for name in ("int8", "fp8")}
 _LEAST_PEAK = np.float32(2.0**-116)  # its scale and the inverse of that are normal numbers
-
-# A name for each axis of both operands and of the result, as in `einsum`.
-Labels = tuple[Sequence[Hashable], Sequence[Hashable], Sequence[Hashable]]
-
-
-@jax.jit(static_argnums=(2, 3))
-def rounded_product(g: Array, other: Array, labels: Labels, format: str) -> Array:
-    """An `einsum` in float32, with `g` rounded stochastically and `other` to the nearest code."""
-    first, second, out = labels
-    sizes = dict(zip((*first, *second), (*g.shape, *other.shape), strict=True))
-    inner = [label for label in first if label not in out]
-    batch = [label for label in out if label in first and label in second]
-    free = [label for label in out if label not in batch]
-    operands = [(g, first, True), (other, second, False)]
-    if free and free[0] in second:  # then the result needs no transpose
-        operands.reverse()
-    rows, columns = ([label for label in free if label in own] for _, own, _ in operands)
-
-    def matrices(x: Array, own: Sequence[Hashable], is_random: bool, *groups: list) -> list[Array]:
-        order = [own.index(label) for group in groups for label in group]
-        shape = [math.prod(sizes[label] for label in group) for group in groups]
-        codes, scale = _rounded(x, tuple(map(own.index, inner)), format, is_random)
-        flat = [1 if group is inner else size for group, size in zip(groups, shape, strict=True)]
-        return [codes.transpose(order).reshape(shape), scale.transpose(order).reshape(flat)]
-
-    a, a_scale = matrices(*operands[0], batch, rows, inner)
-    b, b_scale = matrices(*operands[1], batch, inner, columns)
-    order = [*batch, *rows, *columns]
-    y = (_sums(a, b, format) * a_scale * b_scale).reshape([sizes[label] for label in order])
-    return y.transpose([order.index(label) for label in out])
+_SIGN = np.int32(-(2**31))
+_SHORT_AXIS = 32
 
 
-def _rounded(x: Array, axes: tuple[int, ...], format: str, is_random: bool) -> tuple[Array, Array]:
-    """The bytes of the codes, and a scale that the values along `axes` share.
+class Codes(NamedTuple):
+    data: Array  # int8. XLA would move float8 codes by converting them to a wider type and back.
+    scale: Array
+    zero: Array | None = None
 
-    If one of those is not finite, neither is the scale.
-    """
-    x, largest = as_float(x), jnp.float32(_LARGEST[format])
-    # Magnitudes are in the order of their bits, where NaN is the largest and cannot get lost.
-    peak = (bits_of(x) & 0x7FFFFFFF).max(axes, keepdims=True, initial=_LEAST_PEAK.view(np.int32))
-    peak = lax.bitcast_convert_type(peak, jnp.float32)
+
+Rounder = Callable[[Array, int, str], Codes]
+
+
+def as_input(x: Array, axis: int, format: str) -> Codes:
+    """As a dynamic layer rounds its input. Only that uses a zero point."""
+    if format != "int8":
+        return as_weight(x, axis, format)
+    return _as_in_layers(x, [-_largest(x, axis, _below), _largest(x, axis, bits_of)], axis, format)
+
+
+def as_weight(x: Array, axis: int, format: str) -> Codes:
+    """As a layer rounds its weight."""
+    return _as_in_layers(x, [_largest(x, axis, _magnitude)], axis, format)
+
+
+def _as_in_layers(x: Array, ends: list[Array], axis: int, format: str) -> Codes:
+    """A peak, or both ends of a range, have the parameters of the values that they bound."""
+    is_symmetric = len(ends) == 1
+    own = per_token(jnp.concatenate(ends, axis), format, symmetric=is_symmetric, axes=(axis,))
+    layout = Layout.of(own.qparams, own.shape).moved(materialized, x.shape)
+    codes, (scale, zero, _) = to_codes(x, layout.qparams(), runtime("onnx")).values, layout.leaves
+    return Codes(_bytes(codes), scale, None if is_symmetric else zero.astype(jnp.int32))
+
+
+def nearest(x: Array, axis: int, format: str) -> Codes:
+    return _symmetric(x, axis, format, is_random=False)
+
+
+def stochastic(x: Array, axis: int, format: str) -> Codes:
+    """Each value goes to one of its two neighbours, with the odds that make it right on average."""
+    return _symmetric(x, axis, format, is_random=True)
+
+
+def _symmetric(x: Array, axis: int, format: str, is_random: bool) -> Codes:
+    """No runtime has to agree with these codes, so a product replaces the slower division."""
+    dtype = CODE_TYPES[format]
+    largest = jnp.float32(127 if format == "int8" else jnp.finfo(dtype).max)
+    peak = jnp.maximum(_largest(x, axis, _magnitude), _LEAST_PEAK)
     x = x * materialized(largest / peak)
     noise = _noise(x) if is_random else np.float32(0)
     if format == "int8":
-        codes = round_between(x + noise, -largest, largest).astype(jnp.int8)
+        levels = round_between(x + noise, -largest, largest)
     else:
-        info = jnp.finfo(CODE_TYPES[format])
+        info = jnp.finfo(dtype)
         step = power_of_two_below(jnp.maximum(abs(x), float(info.tiny))) * float(info.eps)
         levels = jnp.clip(jnp.round(x / step + noise) * step, -largest, largest)
-        codes = lax.bitcast_convert_type(levels.astype(CODE_TYPES[format]), jnp.int8)
-    return materialized((codes, peak / largest))
+    return Codes(_bytes(levels.astype(dtype)), materialized(peak / largest))
 
 
 def _noise(x: Array) -> Array:
@@ -84,22 +94,28 @@ def _noise(x: Array) -> Array:
     return lax.bitcast_convert_type((state >> 9) | 0x3F800000, jnp.float32) - 1.5
 
 
-def _sums(a: Array, b: Array, format: str) -> Array:
-    """`(batch, m, k) × (batch, k, n)` in float32."""
-    if format != "int8":
-        a, b = (lax.bitcast_convert_type(x, CODE_TYPES[format]) for x in (a, b))
-        return lax.dot_general(a, b, BATCHED, preferred_element_type=jnp.float32)
-    (_, rows, depth), columns = a.shape, b.shape[2]
-    # Given one row, one column or less than a word, XLA widens both operands to int32.
-    a, b = _at_least(a, (1, 2, WORD)), _at_least(b, (1, WORD, 2))
-    parts = (
-        int8_dot(in_rows(a[:, :, own]), in_rows(b[:, own]), BATCHED)
-        for own in (slice(start, start + _LONGEST) for start in range(0, depth, _LONGEST))
-    )
-    return added(map(as_float, parts))[:, :rows, :columns]
+def _bytes(codes: Array) -> Array:
+    return materialized(lax.bitcast_convert_type(codes, jnp.int8))
 
 
-def _at_least(x: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.pad(
-        x, [(0, max_dim(least - own, 0)) for least, own in zip(shape, x.shape, strict=True)]
-    )
+def _magnitude(x: Array) -> Array:
+    return bits_of(x) & ~_SIGN
+
+
+def _below(x: Array) -> Array:
+    return bits_of(x) ^ _SIGN
+
+
+def _largest(x: Array, axis: int, bits: Callable[[Array], Array]) -> Array:
+    """The largest of 0 and the floats that have `bits(x)`.
+
+    Positive floats are in the order of their bits, where NaN is the largest and cannot get lost.
+    Maxima of slices make vector loops, which XLA's own reduction does not.
+    """
+    size = x.shape[axis]
+    if not is_plain(x) or size <= _SHORT_AXIS:
+        return lax.bitcast_convert_type(bits(x).max(axis, keepdims=True, initial=0), jnp.float32)
+    length = -(-size // SLICES)
+    starts = (min(start, size - length) for start in range(0, size, length))
+    slices = (bits(lax.slice_in_dim(x, start, start + length, axis=axis)) for start in starts)
+    return _largest(materialized(functools.reduce(jnp.maximum, slices)), axis, jnp.asarray)

@@ -108,7 +108,7 @@ def multiply(
     return stage.of_reals(y if order is None else y.transpose(order))
 
 
-def product_spec(a: Any, b: QTensor, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
+def product_spec(a: Any, b: Any, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
     """How a product is split, unless it is told."""
     left, right = spec_of(a), spec_of(b)
     batch = [(right[j], left[i]) for i, j in zip(a_axes[0], b_axes[0], strict=True)]

@@ -1,0 +1,82 @@
+"""A stand-in for `lax.dot_general` that trains on 8-bit products."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jqnn.core import checks
+from jqnn.core.sharding import placed
+from jqnn.ops.products.backward import checked_backward, labels_of, with_backward
+from jqnn.ops.products.backward_codes import as_input, as_weight
+from jqnn.ops.products.backward_product import rounded_product
+from jqnn.ops.products.matmul import product_spec, split_axes
+
+
+def quantized_dot_general(
+    *, forward: str | None = "int8", backward: str | None = "int8"
+) -> "QuantizedDotGeneral":
+    """A function like `jax.lax.dot_general`, whose products and gradients use 8-bit codes.
+
+    Args:
+        forward: "int8", "fp8", or None for float. The first operand is rounded for each token and
+            the second for each channel, as the presets `w8a8-dynamic` and `fp8` round them.
+        backward: "int8", "fp8", or None for float. The cotangent is rounded stochastically.
+
+    Returns:
+        A function for Flax's `dot_general=`, which takes floats and gives floats. Functions with
+        the same settings are equal, so they compile nothing again.
+
+    >>> dot = quantized_dot_general(forward="int8", backward="int8")
+    >>> x, w = jnp.array([[255.0, 1.2]]), jnp.array([[0.0], [127.0]])
+    >>> dot(x, w, (((1,), (0,)), ((), ()))).tolist()
+    [[127.0]]
+    """
+    return QuantizedDotGeneral(checked_backward(forward, "forward"), checked_backward(backward))
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedDotGeneral:
+    forward: str | None
+    backward: str | None
+
+    def __call__(
+        self,
+        lhs: ArrayLike,
+        rhs: ArrayLike,
+        dimension_numbers: Any,
+        precision: Any = None,
+        preferred_element_type: DTypeLike | None = None,
+        *,
+        out_sharding: Any = None,
+    ) -> Array:
+        """`precision` applies to the passes that are float."""
+        a, b = checks.real_array("lhs", lhs), checks.real_array("rhs", rhs)
+        axes = split_axes(a, b, dimension_numbers)
+        numbers = (axes[0][2], axes[1][2]), (axes[0][0], axes[1][0])
+
+        def plain(a: Array, b: Array) -> Array:
+            return lax.dot_general(
+                a, b, numbers, precision, preferred_element_type, out_sharding=out_sharding
+            )
+
+        dtype = jax.eval_shape(plain, a, b).dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"preferred_element_type must be a float type, got {dtype}")
+
+        def on_codes(a: Array, b: Array) -> Array:
+            labels = labels_of(a, b, numbers)
+            return rounded_product(a, b, labels, (as_input, as_weight), self.forward).astype(dtype)
+
+        @jax.custom_jvp
+        def rounded(a: Array, b: Array) -> Array:
+            return placed(on_codes, (a, b), lambda: product_spec(a, b, *axes), out_sharding)
+
+        rounded.defjvps(lambda t, _, a, b: plain(t, b), lambda t, _, a, b: plain(a, t))
+        product = plain if self.forward is None else rounded
+        if self.backward is None:
+            return product(a, b)
+        return with_backward(product(*lax.stop_gradient((a, b))), a, b, numbers, self.backward)
