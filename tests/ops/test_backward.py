@@ -189,10 +189,11 @@ CONVOLUTIONS = [
     ((3, 17, 6), (4, 1, 6), Geometry((3,), ((-1, 2),), (1,), (1,), 6)),
     ((2, 5, 6, 4), (3, 3, 4, 5), Geometry((1, 1), ((2, 1), (1, 1)), (1, 1), (2, 3), 1)),
     ((1, 5, 4, 6, 3), (2, 1, 2, 1, 6), Geometry((1, 2, 2), ((0, 0),) * 3, (2, 1, 1), (1,) * 3, 3)),
+    ((6, 48, 48, 32), (3, 3, 32, 8), Geometry((1, 1), ((1, 1), (1, 1)), (1, 1), (1, 1), 1)),
 ]
 
 
-@pytest.mark.sampled(quick=1, thorough=4)
+@pytest.mark.sampled(quick=1, thorough=6)
 @formats
 @pytest.mark.parametrize(("shape", "kernel_shape", "geometry"), CONVOLUTIONS)
 def test_convolutions(rng, shape, kernel_shape, geometry, format):

@@ -1,6 +1,7 @@
 """Gradients of products, computed by products of 8-bit codes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.sharding import placed, spec_of
+from jqnn.kernels.lanes import is_plain
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import all_taps
 from jqnn.numerics.exact import as_float
@@ -109,29 +111,44 @@ def _by_rhs(g: Array, lhs: Array, rhs: Array, labels: Labels, format: str) -> Ar
 
 # A convolution is a product of its windows: position, group, tap, input and output channel.
 _WINDOWS, _KERNEL, _RESULT = "pgti", "tigo", "pgo"
+_CHUNK = 2**21  # values of windows
 
 
 @jax.jit(static_argnums=(3, 4))
 def _by_input(g: Array, x: Array, kernel: Array, geometry: Geometry, format: str) -> Array:
     *window, channels, out = kernel.shape
-    groups = geometry.groups
-    by_windows = _product(
-        g.reshape(-1, groups, out // groups),
-        kernel.reshape(-1, channels, groups, out // groups),
-        (_RESULT, _KERNEL, _WINDOWS),
-        format,
-    )
-    return jax.vjp(lambda x: _windows(x, window, geometry), as_float(x))[1](by_windows)[0]
+    widths = geometry.groups, out // geometry.groups
+    weights = kernel.reshape(-1, channels, *widths)
+
+    def run(g: Array, x: Array) -> Array:
+        by_windows = _product(g.reshape(-1, *widths), weights, (_RESULT, _KERNEL, _WINDOWS), format)
+        return jax.vjp(lambda x: _windows(x, window, geometry), as_float(x))[1](by_windows)[0]
+
+    return _in_chunks(run, g, x, window).reshape(x.shape)
 
 
 @jax.jit(static_argnums=(3, 4))
 def _by_kernel(g: Array, x: Array, kernel: Array, geometry: Geometry, format: str) -> Array:
-    return _product(
-        g.reshape(-1, geometry.groups, kernel.shape[-1] // geometry.groups),
-        _windows(x, kernel.shape[:-2], geometry),
-        (_RESULT, _WINDOWS, _KERNEL),
-        format,
-    ).reshape(kernel.shape)
+    *window, _, out = kernel.shape
+    widths = geometry.groups, out // geometry.groups
+
+    def run(g: Array, x: Array) -> Array:
+        windows = _windows(x, window, geometry)
+        return _product(g.reshape(-1, *widths), windows, (_RESULT, _WINDOWS, _KERNEL), format)
+
+    return _in_chunks(run, g, x, window).sum(0).reshape(kernel.shape)
+
+
+def _in_chunks(
+    run: Callable[[Array, Array], Array], g: Array, x: Array, window: Sequence[int]
+) -> Array:
+    """`run` on a few examples at a time, whose windows stay in cache. Results are stacked."""
+    values = math.prod((*g.shape[1:-1], *window, x.shape[-1]))
+    if not is_plain(g, x) or len(x) * values <= _CHUNK:
+        return run(g, x)[None]
+    size = max(n for n in range(1, max(_CHUNK // values, 1) + 1) if len(x) % n == 0)
+    chunks = [each.reshape(-1, size, *each.shape[1:]) for each in (g, x)]
+    return lax.map(lambda pair: run(*pair), chunks)
 
 
 def _windows(x: Array, window: Sequence[int], geometry: Geometry) -> Array:
