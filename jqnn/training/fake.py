@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jqnn._layers.norm import unfolded
 from jqnn._layers.tensor import simulated
-from jqnn.core.convert import as_real, quantize, with_gradient
+from jqnn.core.convert import as_real, quantize
 from jqnn.core.qparams import QParams
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
@@ -25,6 +25,7 @@ from jqnn.training.folding import Folding
 from jqnn.training.layers import (
     as_rows,
     by_row,
+    in_float32,
     input_formats,
     on_codes,
     product,
@@ -134,7 +135,7 @@ class FakeRounding:
         if name not in plan.sites:
             return product(node, inputs)
         own = _at(self.fitted.get(name, {}), at)
-        operands, codes = dict(inputs), {}
+        operands, codes = dict(inputs), dict[str, Any]()
         for operand, format in input_formats(plan, name).items():
             x, key = inputs[operand], model.inputs.get(name, f"{name}/{operand}")
             if format is not None or own.keys() & {"input_shift", "input_gain"}:
@@ -146,7 +147,7 @@ class FakeRounding:
                 observe(key, at, x)
                 operands[operand], codes[operand] = rounded(x, node, operand, format, static)
         if node.op == "dot":
-            y = product(node, jax.tree.map(as_float, operands), model.backward, dtype="float32")
+            y = product(in_float32(node), jax.tree.map(as_float, operands), model.backward)
         else:
             y = self._weighted(name, at, node, operands, codes["input"])
         return as_real(y, node.options["dtype"])
@@ -158,6 +159,7 @@ class FakeRounding:
         rows = weights.rescaled_rows(plain, own.get("input_gain"), group_count(node))
         folding, passes_codes = model.foldings.get(name), name in model.plan.layers
         has_gain = folding is not None and folding.has_gain
+        gain: Any
         gain, bias = (
             folding(self.leaves) if folding and (has_gain or passes_codes) else (None, None)
         )
@@ -174,9 +176,9 @@ class FakeRounding:
             added += (plain * lax.broadcast_to_rank(own["input_shift"], plain.ndim)).sum(-1)
 
         weight = as_kernel(reals, window).astype(inputs["input"].dtype)
-        y = product(node, inputs | {"weight": weight}, model.backward, dtype="float32")
-        if model.backward and x is not None and not has_gain and node.op != "experts":
-            y = with_gradient(on_codes(node, x, codes, window, None), y)
+        is_exact = model.backward and x is not None and not has_gain and node.op != "experts"
+        y = on_codes(node, x, codes, window, None) if is_exact else None
+        y = product(in_float32(node), inputs | {"weight": weight}, model.backward, y)
         if passes_codes or own.keys() & {"correction", "input_shift"}:
             y += by_row(added, y, inputs.get("route"))
         return y
@@ -213,7 +215,8 @@ def _rows(plan: Plan, name: str, own: Fitted) -> np.ndarray:
 
 def _bias_terms(plan: Plan, name: str, own: Fitted) -> list[np.ndarray]:
     """A layer's own bias, and what makes up for the shift of its input."""
-    terms = [] if name not in plan.sites or plan.bias(name) is None else [plan.bias(name)]
+    bias = plan.bias(name) if name in plan.sites else None
+    terms = [] if bias is None else [bias]
     if "input_shift" in own:
         rows, shift = _plain_rows(plan, name), np.asarray(own["input_shift"], np.float64)
         shift = np.expand_dims(shift, tuple(range(shift.ndim - 1, rows.ndim - 2)))

@@ -52,29 +52,36 @@ def rounded(
 
 
 def product(
-    node: Node, inputs: Mapping[str, Any], backward: str | None = None, **options: Any
+    node: Node, inputs: Mapping[str, Any], backward: str | None = None, y: Array | None = None
 ) -> Array:
-    """The float op of `node`, without a bias. Its gradient is in the format `backward`, if any."""
-    x, w, options = inputs["input"], inputs.get("weight"), {**node.options, **options}
+    """The float op of `node`, without a bias. Its gradient is in the format `backward`, if any.
+
+    With that, `y` may be its result as the codes have given it.
+    """
+    x, w, options = inputs["input"], inputs["other" if node.op == "dot" else "weight"], node.options
     if node.op == "experts":
-        one = node.replace(op="linear", options=options)
+        one = node.replace(op="linear")
         return by_expert(
             lambda x, w: product(one, {"input": x, "weight": w}, backward), x, (w,), inputs["route"]
         )
-    operands = (x, inputs["other"]) if node.op == "dot" else (x, w, None)
-    y = OPS[node.op].run(*operands, **options)
+    if y is None:
+        y = OPS[node.op].run(*((x, w) if node.op == "dot" else (x, w, None)), **options)
     if backward is None:
         return y
     if node.op == "conv":
-        return with_conv_backward(y, x, operands[1], Geometry(*options["geometry"]), backward)
+        return with_conv_backward(y, x, w, Geometry(*options["geometry"]), backward)
     numbers = options.get("axes", (((x.ndim - 1,), (0,)), ((), ())))
-    return with_backward(y, x, operands[1], numbers, backward)
+    return with_backward(y, x, w, numbers, backward)
+
+
+def in_float32(node: Node) -> Node:
+    return node.replace(options={**node.options, "dtype": "float32"})
 
 
 def on_codes(
     node: Node, x: Array | QTensor, rows: QTensor, window: tuple[int, ...], route: Any
 ) -> Array:
-    """The product with a weight `(..., out, depth)` by the kernels that the converted model runs."""
+    """The product with a weight `(..., out, depth)` by the kernels of the converted model."""
     if node.op == "conv":
         return float_io.convolve(x, rows, window, Geometry(*node.options["geometry"]))
     if node.op == "experts":

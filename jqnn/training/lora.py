@@ -1,6 +1,7 @@
 """`prepare_lora`: low-rank adapters on a frozen, quantized base (Hu et al., 2021)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +26,15 @@ from jqnn.ops.products.general import at_precision
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
 from jqnn.training import adapters
-from jqnn.training.layers import by_row, input_formats, on_codes, product, rounded, window_of
+from jqnn.training.layers import (
+    by_row,
+    in_float32,
+    input_formats,
+    on_codes,
+    product,
+    rounded,
+    window_of,
+)
 from jqnn.training.modes import Modes, modes
 from jqnn.training.simulation import (
     Simulation,
@@ -54,7 +63,7 @@ def prepare_lora(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> "LoRA":
-    """Quantize `model` by the recipe, and give its layers adapters to train in place of the weights.
+    """Quantize `model` by the recipe, and give its layers adapters to train.
 
     An adapter adds `alpha / rank * (x @ a) @ b` to its layer's result. `b` starts at 0. The other
     arguments are those of `prepare_qat`.
@@ -89,9 +98,9 @@ class _Frozen(NamedTuple):
 class LoRA:
     """Adapters in training, as pure functions of `params` and `state`, which start as those here.
 
-    `params` holds the matrices "a" and "b" for each layer's name. `state` holds the quantized layers
-    as "base", the model's other parameters as "frozen", its own state, and a random key. Neither
-    they nor this object hold a float copy of a weight that is quantized.
+    `params` holds the matrices "a" and "b" for each layer's name. `state` holds the quantized
+    layers as "base", the model's other parameters as "frozen", its own state, and a random key.
+    Neither they nor this object hold a float copy of a weight that is quantized.
     """
 
     def __init__(
@@ -133,7 +142,7 @@ class LoRA:
     def apply(
         self, params: Any, state: Any, *args: Any, train: bool = False, **kwargs: Any
     ) -> tuple[Any, Any]:
-        """The outputs of the base with its adapters, and the new state, as `QAT.apply` gives them."""
+        """The outputs of the base with its adapters, and the new state, as in `QAT.apply`."""
         self._check(params, state)
         leaves = self._simulation.signature.leaves(args, kwargs)
         outputs, changed = self._compiled(params, state, leaves, require_static(train))
@@ -157,7 +166,7 @@ class LoRA:
         leaves = [
             state["frozen"].get(name, one) for name, one in zip(self._names, ones, strict=True)
         ]
-        held = jax.tree.structure(self._types).unflatten(leaves)
+        held = jax.tree.unflatten(jax.tree.structure(self._types), leaves)
         model = self._model.evaluated(held, state["model"], "adapters")
         plan = Plan(Planner(retrace(model, self._simulation.signature)), self._recipe)
         fitted = {name: _with_own_bias(plan, name, own) for name, own in state["base"].items()}
@@ -214,11 +223,10 @@ class _Adapted:
     def layer(
         self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
     ) -> Array:
-        y = (
-            self._quantized(name, at, node, inputs)
-            if name in self.layers
-            else product(node, inputs)
-        )
+        run: Callable[..., Array] = functools.partial(self._quantized, name, at, node)
+        if at or node.op == "experts":  # or a loop would keep a copy of each step's codes
+            run = jax.checkpoint(run, prevent_cse=False)
+        y = run(inputs) if name in self.layers else product(node, inputs)
         if name not in self.adapters:
             return y
         for part, weight in zip(adapters.nodes(node), self.adapters[name], strict=True):
@@ -238,7 +246,7 @@ class _Adapted:
                 )
             operands[operand] = rounded(x, node, operand, format, static).reals
         if node.op == "dot":
-            return as_real(product(node, operands, dtype="float32"), node.options["dtype"])
+            return as_real(product(in_float32(node), operands), node.options["dtype"])
         with at_precision(None):
             y = on_codes(node, operands["input"], own.weight, window, inputs.get("route"))
         y = y if own.bias is None else y + by_row(own.bias, y, inputs.get("route"))
@@ -261,7 +269,7 @@ def _patterns(match: Any) -> list[str] | None:
 
 
 def _scales(plan: Plan, patterns: Sequence[str] | None, scale: float) -> dict[str, np.ndarray]:
-    """For each layer with an adapter, its factor at each step. That is 0 where none is asked for."""
+    """For each layer with an adapter, its factor at each step: 0 where none is asked for."""
     roles, sites = plan.roles, plan.all_sites.layers
     able = {
         use

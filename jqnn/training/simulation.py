@@ -93,7 +93,8 @@ class Simulation:
         """The results, the model's new state, and `seen` with the extremes of this call."""
         constants = {value: call.values.constants[value] for value in call.graph.constants}
         runner = TrainingRunner(on_device(constants), self.places, rounding, seen)
-        return *call.structure.unflatten(runner.run(call.graph, *inputs)), runner.seen
+        results, changed = call.structure.unflatten(runner.run(call.graph, *inputs))
+        return results, changed, runner.seen
 
 
 def require_like(name: str, given: Any, own: Mapping[str, Any], owner: str = "qat") -> None:

@@ -73,7 +73,7 @@ def fake_rounded(
     A layer that passes codes gives its `bias` and the scale of its input, which must find room.
     """
     if rows.ndim > 2:
-        return jax.vmap(lambda *each: fake_rounded(*each, spec, numerics))(rows, own)
+        return jax.vmap(functools.partial(fake_rounded, spec=spec, numerics=numerics))(rows, own)
     plain = _qparams(lax.stop_gradient(rows), lax.stop_gradient(own), spec)
     plain = plain if bias is None else with_room(plain, lax.stop_gradient(rows).T, *bias)
     clip = _clip(own)

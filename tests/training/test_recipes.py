@@ -37,7 +37,7 @@ def agreement(qat, params, state, *args):
 
 
 def check(model, params, x, recipe, unseen=None, least_db=40):
-    """It starts as `quantize_model` ends, trains every weight, and converts to what it simulates."""
+    """It starts as `quantize_model` ends, trains every weight, and converts as it simulates."""
     unseen = x if unseen is None else unseen
     qat = jqnn.prepare_qat(model, [x], recipe, variables=params)
     calibrated = jqnn.quantize_model(model, [x], recipe, variables=params)
