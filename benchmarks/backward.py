@@ -19,6 +19,7 @@ import numpy as np
 import optax
 from flax import linen as nn
 
+import jqnn
 from jqnn import ops
 
 LENGTH, BATCH, HEAD = 64, 16, 32  # bytes in a window, windows in a step, and the width of a head
@@ -79,6 +80,15 @@ def with_qwix(rounding: str | None, model: Transformer, params: Any, tokens: np.
     return Learner(params, jax.random.key(0), apply)
 
 
+def with_qat(model: Transformer, params: Any, tokens: np.ndarray) -> Learner:
+    """The unedited model, with the types of `w8a8-dynamic`."""
+    default = {"activations": {"mode": "dynamic"}, "correct_bias": False}
+    rules = [{"match": name, "skip": True} for name in (":head", ":embeddings")]
+    recipe = {"default": default, "rules": rules}
+    qat = jqnn.prepare_qat(model, [tokens], recipe, variables=params, backward="int8")
+    return Learner(qat.params, qat.state, functools.partial(qat.apply, train=True))
+
+
 def with_jqnn(forward: str | None, backward: str) -> Callable[..., Learner]:
     return functools.partial(
         with_dot, ops.quantized_dot_general(forward=forward, backward=backward)
@@ -88,6 +98,7 @@ def with_jqnn(forward: str | None, backward: str) -> Callable[..., Learner]:
 ROWS: dict[str, Callable[[Transformer, Any, np.ndarray], Learner]] = {
     "float": functools.partial(with_dot, None),
     "int8": with_jqnn("int8", "int8"),
+    "qat-int8": with_qat,
     "fp8": with_jqnn("fp8", "fp8"),
     "qwix-int8": functools.partial(with_qwix, None),
     "qwix-int8-stochastic": functools.partial(with_qwix, "low_bit_uniform"),

@@ -14,6 +14,7 @@ from typing import Any
 
 import _language
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -48,16 +49,27 @@ def optimizer_for(options: argparse.Namespace) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), own)
 
 
-def tuned(trainable: Any, text: np.ndarray, distills: bool, options: argparse.Namespace) -> Any:
+def text_loss(logits: jax.Array, tokens: jax.Array, unknown: np.ndarray) -> jax.Array:
+    """The validation text has "<unk>" for rare words, which a model should not learn to write."""
+    following = jnp.roll(tokens, -1, 1)
+    counts = ~jnp.isin(following, unknown) & (jnp.arange(tokens.shape[1]) < tokens.shape[1] - 1)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, following).mean(where=counts)
+
+
+def tuned(
+    trainable: Any,
+    text: np.ndarray,
+    unknown: np.ndarray,
+    distills: bool,
+    options: argparse.Namespace,
+) -> Any:
     optimizer, random = optimizer_for(options), np.random.default_rng(0)
 
     def loss(params: Any, state: Any, tokens: jax.Array, teacher: Any) -> Any:
         if distills:
             return trainable.distill(params, state, tokens, teacher=teacher)
         logits, state = trainable.apply(params, state, tokens, train=True)
-        following = jax.numpy.roll(tokens, -1, 1)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, following)
-        return losses[:, :-1].mean(), state
+        return text_loss(logits, tokens, unknown), state
 
     @jax.jit(donate_argnums=(0, 2))
     def step(params: Any, state: Any, moments: Any, tokens: jax.Array, teacher: Any) -> Any:
@@ -67,7 +79,7 @@ def tuned(trainable: Any, text: np.ndarray, distills: bool, options: argparse.Na
         updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(params, updates), state, moments, value
 
-    params, state = jax.tree.map(jax.numpy.copy, trainable.params), trainable.state
+    params, state = jax.tree.map(jnp.copy, trainable.params), trainable.state
     moments, teacher = optimizer.init(params), trainable.params if distills else None
     windows = text[: len(text) // options.length * options.length].reshape(-1, 1, options.length)
     order, start = np.resize(random.permutation(len(windows)), options.steps), time.perf_counter()
@@ -97,18 +109,24 @@ def main() -> None:
     model = zoo.load(_language.MODELS[options.model])
     windows = model.tokenizer.windows(options.wikitext / "wiki.valid.tokens", 1024)
     test = model.tokenizer.windows(options.wikitext / "wiki.test.raw", 1024, options.windows)
-    test = windows[-_SPARE:] if options.trial else test
+    unknown = model.tokenizer.encode(" <unk>")
+
+    def perplexity(own: Any) -> float:
+        if not options.trial:
+            return zoo.perplexity(own, test)
+        return np.exp(np.mean([text_loss(own(x), x, unknown) for x in windows[-_SPARE:, None]]))
+
     batches, text = [own[None] for own in windows[:8]], np.ravel(windows[:-_SPARE])
     sizes = {"shapes": "batch, length", "constraints": [f"length <= {model.context}"]}
     print("| Row | Perplexity before | After | Minutes | Peak GB so far |\n|---|---|---|---|---|")
     for row in options.rows or ROWS[options.method]:
         (prepare, distills), start = ROWS[options.method][row], time.perf_counter()
         trainable = prepare(model, batches, **sizes)
-        qmodel = trainable.convert(*tuned(trainable, text, distills, options))
+        qmodel = trainable.convert(*tuned(trainable, text, unknown, distills, options))
         minutes = (time.perf_counter() - start) / 60
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         first = trainable.convert(trainable.params, trainable.state)
-        before, after = (zoo.perplexity(own, test) for own in (first, qmodel))
+        before, after = map(perplexity, (first, qmodel))
         print(f"| {row} | {before:.3f} | {after:.3f} | {minutes:.1f} | {peak:.1f} |", flush=True)
 
 

@@ -151,11 +151,6 @@ def test_layers_that_pass_codes_and_floats_work_together_and_report():
     assert 15 < found[0].sqnr_alone_db < 30 < found[1].sqnr_alone_db
 
 
-def test_training_refuses_float_activations():
-    with pytest.raises(ValueError, match="layer 'w' cannot be trained, since the recipe gives"):
-        jqnn.prepare_qat(lambda p, x: x @ p["w"], [X], "w4", variables={"w": W})
-
-
 def test_nan_before_a_dynamic_layer_is_named():
     with pytest.raises(ValueError, match="NaN or infinity, first in the input of layer 'linear_0'"):
         jqnn.quantize_model(lambda x: jnp.log(x) @ W, [X], "w8a8-dynamic")

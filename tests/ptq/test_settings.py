@@ -255,18 +255,16 @@ def test_every_setting_changes_the_outputs_or_is_refused(mode, key):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"equalize": True}, {"weights": {"rounding": "gptq"}}, {"activations": {"percentile": 90}}],
+    [
+        {"equalize": True},
+        {"activations": {"percentile": 90}},
+        {"activations": {"mode": "dynamic", "learn": False}},
+    ],
     ids=str,
 )
 def test_training_refuses_what_it_does_not_use(settings):
     with pytest.raises(ValueError, match=r"recipe default: .* has no effect"):
         jqnn.prepare_qat(mlp, [X], {"default": settings}, variables=PARAMS)
-
-
-@pytest.mark.thorough
-def test_a_preset_trains_as_far_as_it_applies():
-    qat = jqnn.prepare_qat(mlp, [X], "w8a8-accurate", variables=PARAMS)
-    assert jqnn.compare(mlp(PARAMS, X), qat.convert(qat.params, qat.state)(X)).sqnr_db > 30
 
 
 @pytest.mark.thorough
