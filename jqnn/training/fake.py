@@ -60,6 +60,9 @@ class FakeModel:
             self.fitted[name] = self._fitted(name, found)
             if (site := plan.sites.get(name)) and not site.is_nested and site.node.op != "experts":
                 self.foldings[name] = Folding(plan, name, places.layers[name].weight_side == 0)
+        # The layers whose weights the model holds with the inputs' axis last.
+        weighted = ((n, site.weight) for n, site in plan.sites.items() if site.weight is not None)
+        self.in_rows = {name for name, w in weighted if w.strides[-2] < w.strides[-1]}
         names = quantizer_names(plan)
         self.inputs = {n: names[plan.placement.input_of(node)] for n, node in plan.layers.items()}
 
@@ -126,7 +129,7 @@ class FakeRounding:
         assert table is not None
         gain = self.fitted[name].get("input_gain")
         rows = weights.rescaled_rows(as_float(table).reshape(-1, table.shape[-1]), gain, 1)
-        return rescaled(self._rounded(name, (), rows, None)[0], None, gain)
+        return rescaled(self._rounded(name, (), rows, False, None)[0], None, gain)
 
     def layer(
         self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
@@ -166,7 +169,8 @@ class FakeRounding:
         added, room = own.get("correction", jnp.zeros(rows.shape[:-1], jnp.float32)), None
         if passes_codes:
             room = bias + added, lax.stop_gradient(self.qparams[model.inputs[name]].scale)
-        reals, codes = self._rounded(name, at, rows * gain[:, None] if has_gain else rows, room)
+        folded, by_columns = rows * gain[:, None] if has_gain else rows, name not in model.in_rows
+        reals, codes = self._rounded(name, at, folded, by_columns, room)
         if room is not None:  # its bias is an integer too
             step = room[1] * codes.qparams.scale
             added = jnp.round(room[0] / step) * step - bias
@@ -183,12 +187,10 @@ class FakeRounding:
             y += by_row(added, y, inputs.get("route"))
         return y
 
-    def _rounded(self, name: str, at: Steps, rows: Array, room: Any) -> Any:
-        model = self.model
+    def _rounded(self, name: str, at: Steps, rows: Array, by_columns: bool, room: Any) -> Any:
+        model, numerics = self.model, self.model.plan.recipe.numerics
         own = _at(model.ranging(name, self.clips, self.fitted), at)
-        return weights.fake_rounded(
-            rows, own, model.specs(name)[0], model.plan.recipe.numerics, room
-        )
+        return weights.fake_rounded(rows, own, model.specs(name)[0], numerics, by_columns, room)
 
 
 def _at(tree: Any, at: Steps) -> Any:

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn._layers.tensor import simulated
+from jqnn._layers.tensor import keeping_nan
 from jqnn.calibration.bias import with_room
 from jqnn.calibration.fit import stacked
 from jqnn.calibration.rescaling import Rescaling
 from jqnn.core.choose import value_range
-from jqnn.core.convert import to_codes, to_reals
+from jqnn.core.convert import to_codes, to_reals, with_gradient
 from jqnn.core.formats import code_range
-from jqnn.core.qparams import QParams, fitted, with_scale
+from jqnn.core.qparams import QParams, fitted, reach
 from jqnn.core.qtensor import QTensor, stacked_leaves
+from jqnn.kernels.lanes import materialized
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
 from jqnn.spec.specs import Spec
@@ -66,21 +67,55 @@ def rescaled_rows(rows: Any, gain: Any, groups: int) -> Any:
 
 
 def fake_rounded(
-    rows: Array, own: Ranging, spec: Spec, numerics: str, bias: tuple[Array, Array] | None = None
+    rows: Array, own: Ranging, spec: Spec, numerics: str, by_columns: bool, bias: Any = None
 ) -> tuple[Array, QTensor]:
     """The real values of the codes, with gradients for `rows` and the clip, and the codes.
 
-    A layer that passes codes gives its `bias` and the scale of its input, which must find room.
+    Args:
+        by_columns: Whether the model holds the transpose of `rows`. All steps then run on that,
+            since transposing floats would take longer than rounding them.
+        bias: If the layer passes codes, its bias and the scale of its input, which need room.
     """
     if rows.ndim > 2:
-        return jax.vmap(functools.partial(fake_rounded, spec=spec, numerics=numerics))(rows, own)
-    plain = _qparams(lax.stop_gradient(rows), lax.stop_gradient(own), spec)
-    plain = plain if bias is None else with_room(plain, lax.stop_gradient(rows).T, *bias)
-    clip = _clip(own)
-    qparams = with_scale(plain, plain.scale * (1 + (clip - lax.stop_gradient(clip))))
-    rows = _moved(rows, own)
-    held = to_codes(lax.stop_gradient(rows), fitted(plain, rows.shape), runtime(numerics))
-    return simulated(rows, qparams, numerics), held
+        return jax.vmap(lambda x, own: fake_rounded(x, own, spec, numerics, by_columns))(rows, own)
+    (out, depth), axis = rows.shape, 1 if by_columns else 2
+    size = min(spec.block or depth, depth)
+
+    def in_blocks(x: Array) -> Array:
+        """`axis` runs within a block."""
+        x = jnp.pad(
+            x.T if by_columns else x, [(0, -depth % size), (0, 0)][:: 1 if by_columns else -1]
+        )
+        return x.reshape(-1, size, out) if by_columns else x.reshape(out, -1, size)
+
+    def as_rows(x: Array) -> Array:
+        return x.reshape(-1, out)[:depth].T if by_columns else x.reshape(out, -1)[:, :depth]
+
+    def per_block(x: Array) -> Array:
+        x = jnp.broadcast_to(x.reshape((*x.shape, 1, 1)[:2]), (out, -(-depth // size)))
+        return materialized(jnp.expand_dims(x.T if by_columns else x, axis))
+
+    blocks, fixed = in_blocks(rows), lax.stop_gradient(own)
+    ends = (end(lax.stop_gradient(blocks), axis, initial=0) for end in (jnp.min, jnp.max))
+    low, high = (x.T if by_columns else x for x in ends)
+    peaks = jnp.maximum(-low, high).T
+    low, high = (low.min(), high.max()) if spec.axis is None else (low, high)
+    shape = clip_shape(rows.shape, spec)
+    plain = _covering(low.reshape(shape), high.reshape(shape), fixed, spec)
+    plain = plain if bias is None else with_room(plain, peaks, *bias)
+
+    leaves, (dtype, _, _, narrow, _) = plain.tree_flatten()
+    dtype = plain.format.codes if plain.format.is_integer else dtype  # which needs no packing
+    qparams = QParams.tree_unflatten((dtype, axis - 3, size, narrow, 3), map(per_block, leaves))
+    blocks += in_blocks(as_float(own["offset"])) if "offset" in own else 0
+    held = to_codes(x := lax.stop_gradient(blocks), qparams, runtime(numerics))
+
+    # The gradients of `fake_quantize`, from the codes that are at hand.
+    reals, (low, high, margin) = keeping_nan(to_reals(held), x), reach(qparams, x.shape)
+    inside = (x >= low - margin) & (x <= high + margin)
+    by_clip = per_block(jnp.asarray(_clip(own))) * (reals - jnp.where(inside, x, 0))
+    reals = with_gradient(reals, jnp.where(inside, blocks, 0) + by_clip)
+    return as_rows(reals), QTensor(as_rows(held.values), plain)
 
 
 def codes(rows: np.ndarray, own: Ranging, spec: Spec, numerics: str) -> QTensor:
@@ -103,12 +138,7 @@ def _clip(own: Ranging) -> Any:
     return own["clip"] * own.get("learns", 1.0) if "clip" in own else 0.0
 
 
-def _moved(rows: Array, own: Ranging) -> Array:
-    return rows + as_float(own["offset"]) if "offset" in own else rows
-
-
-def _qparams(rows: Array, own: Ranging, spec: Spec) -> QParams:
-    low, high = value_range(rows, spec.axis, spec.block)
+def _covering(low: Array, high: Array, own: Ranging, spec: Spec) -> QParams:
     shares, factor = own["shares"], jnp.exp(_clip(own)) if "clip" in own else 1.0
     spec = spec.replace(bits=own.get("bits", spec.bits))
     return spec.covering(low * shares[..., 0] * factor, high * shares[..., 1] * factor)
@@ -116,8 +146,8 @@ def _qparams(rows: Array, own: Ranging, spec: Spec) -> QParams:
 
 @jax.jit(static_argnums=(2, 3))
 def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
-    qparams = fitted(_qparams(rows, own, spec), rows.shape)
-    return to_codes(_moved(rows, own), qparams, runtime(numerics))
+    qparams = fitted(_covering(*value_range(rows, spec.axis, spec.block), own, spec), rows.shape)
+    return to_codes(rows + as_float(own.get("offset", 0)), qparams, runtime(numerics))
 
 
 @jax.jit
@@ -131,10 +161,9 @@ def _shares(rows: Array, start: QTensor, bits: Array | None, spec: Spec) -> Arra
     if rows.ndim > 2:
         one: Callable[..., Array] = functools.partial(_shares, spec=spec)
         return jax.vmap(one)(rows, *stacked_leaves([start]), bits)
-    extremes = jnp.stack(value_range(rows, spec.axis, spec.block), -1)
-    plain = _qparams(
-        rows, {"shares": jnp.ones(2, jnp.float32)} | ({} if bits is None else {"bits": bits}), spec
-    )
+    low, high = value_range(rows, spec.axis, spec.block)
+    extremes = jnp.stack([low, high], -1)
+    plain = (spec if bits is None else spec.replace(bits=bits)).covering(low, high)
     scale, zero = (_per_range(x, plain) for x in (start.qparams.scale, start.qparams.zero_point))
     shares = jnp.stack([scale / plain.scale] * 2, -1)
     if spec.symmetric or not spec.format.is_integer:

@@ -166,3 +166,27 @@ def test_no_float_product_is_left_with_int8_in_both_directions():
     assert all("xi8>" in line for line in products), products
     with pytest.raises(ValueError, match=r"backward.*'int4'"):
         jqnn.prepare_qat(model, [x], variables=params, backward="int4")
+
+
+@pytest.mark.parametrize(("dtype", "is_transposed"), [("int4", False), ("nf4", True)])
+def test_weights_and_clips_get_the_gradients_of_fake_quantize(dtype, is_transposed):
+    def model(w, x):
+        return x @ (w.T if is_transposed else w)
+
+    rows, x = normal(0, 6, 20), normal(1, 8, 20)
+    settings = {"weights": {"dtype": dtype, "block_size": 8, "clip": 0.7}, "correct_bias": False}
+    recipe = {"default": settings | {"activations": {"mode": "float"}}}
+    qat = jqnn.prepare_qat(model, [x], recipe, variables=rows if is_transposed else rows.T.copy())
+    found, _ = gradient_of(qat, x)(qat.params)
+    start = jqnn.choose_qparams(rows * 0.7, dtype, symmetric=True, axis=1, block_size=8)
+
+    def reference(rows, clips):
+        own = jqnn.QParams(
+            start.scale * jnp.exp(clips), 0, dtype, axis=1, block_size=8, narrow=True
+        )
+        return jnp.square(x @ jqnn.fake_quantize(rows, own).T).mean()
+
+    by_rows, by_clips = jax.grad(reference, (0, 1))(rows, jnp.zeros((6, 3)))
+    assert 0.1 < np.mean(np.asarray(by_rows) == 0) < 0.4
+    assert jqnn.compare(by_rows if is_transposed else by_rows.T, found["model"]).sqnr_db > 90
+    assert jqnn.compare(by_clips, *found["clips"].values()).sqnr_db > 90
