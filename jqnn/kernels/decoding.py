@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.numerics.exact import as_float
+from jqnn.kernels.devices import device_count
+from jqnn.numerics.exact import as_float, bits_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,18 @@ class Decoder:
             is_nan = (fields + 0x80) & 0x4000  # all ones carry into the exponent's top bit
             return _half(fields | is_nan) * 2.0**8
         return as_float(lax.bitcast_convert_type(data, self.codes))
+
+
+def after(x: Array, data: Array) -> Array:
+    """`data`, which now seems to depend on the float32 matrix `x`.
+
+    JAX 0.10 drops barriers early. It would decode every small weight of a model at the start, and
+    keep it for the backward pass.
+    """
+    if device_count(x, data) > 1 or data.dtype.kind not in "iu":
+        return data
+    never = (bits_of(lax.stop_gradient(x[0, 0])) | 1) == 0
+    return data | never.astype(data.dtype)
 
 
 def _half(bits: Array) -> Array:

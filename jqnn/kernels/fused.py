@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.kernels.decoding import Decoder
+from jqnn.kernels.decoding import Decoder, after
 from jqnn.kernels.devices import stripe_count
 from jqnn.kernels.matmul import in_rows
 from jqnn.kernels.runs import Runs, added, repeated, total
@@ -100,7 +100,7 @@ def by_columns(
     count, parts = depth // run, run // slices
     dtype = jnp.float32 if x.dtype == jnp.float32 else jnp.int32
     inputs = in_rows(x).reshape(x.shape[0], count, parts, slices, 1).astype(dtype)
-    data = data.reshape(1, count, parts, slices, items)
+    data = (after(x, data) if read.table else data).reshape(1, count, parts, slices, items)
 
     def at(leaf: Array, place: int) -> Array:
         padded = jnp.pad(leaf, ((0, 0), (0, items * read.places - out)))

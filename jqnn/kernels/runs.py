@@ -100,16 +100,16 @@ class Runs:
 class Columns(Runs):
     """A weight that is stored `(depth, out)`, so that its runs go down the columns.
 
-    `data` is `(runs, length, items)`, and the parameters are `(runs, places, items)`.
+    `data` is `(runs, length, items)`, and the parameters are `(runs, places, items)`. It is for
+    one device, since `reals` takes the places of each item far apart.
     """
 
     @classmethod
-    def of(cls, data: Array, parameters: Any, read: Decoder, block: int, devices: int) -> Self:
+    def of(cls, data: Array, parameters: Any, read: Decoder, block: int) -> Self:
         """From scales and zero points `(out, blocks)`. It may add rows, as `cut` adds values."""
         depth, items = data.shape
-        stripes = stripe_count(depth, devices)
-        run = math.gcd(block, depth // stripes)
-        run = block if run < _SHORTEST_RUN and stripes == 1 else run
+        run = math.gcd(block, depth)
+        run = block if run < _SHORTEST_RUN else run
         count = -(-depth // run)
 
         def by_place(leaf: Array) -> Array:

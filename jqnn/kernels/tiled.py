@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.kernels.decoding import after
 from jqnn.kernels.devices import device_count, stripe_count
 from jqnn.kernels.matmul import BATCHED, in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, total
-from jqnn.numerics.exact import as_float, bits_of
+from jqnn.numerics.exact import as_float
 
 _CPU_TILE = 2**19  # values, so that a tile stays in cache
 _OTHER_TILE = 2**25
@@ -130,15 +131,7 @@ def _summed(tiling: _Tiling | None, x: Array, w: Runs) -> Array:
 
 
 def _after(x: Any, w: Runs) -> Runs:
-    """`w`, with codes that seem to depend on a float `x`.
-
-    JAX 0.10 drops barriers early. It would decode every small weight of a model at the start, and
-    keep it for the backward pass.
-    """
-    if isinstance(x, _Bytes) or device_count(x, w) > 1 or w.data.dtype.kind not in "iu":
-        return w
-    never = (bits_of(lax.stop_gradient(x[0, 0])) | 1) == 0
-    return dataclasses.replace(w, data=w.data | never.astype(w.data.dtype))
+    return w if isinstance(x, _Bytes) else dataclasses.replace(w, data=after(x, w.data))
 
 
 def _of_floats(x: Array, w: Runs) -> Array:

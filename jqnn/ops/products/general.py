@@ -158,6 +158,7 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
     block = given or _LONG_BLOCK
     longest = _LONG_BLOCK if block > SAFE_DEPTH else None
     run = math.gcd(depth // stripe_count(depth, devices), 0 if is_whole else block, longest or 0)
+    in_columns = w.is_transposed and not is_integer and devices == 1
 
     def runs() -> Runs:
         q = loose(stored) if w.is_transposed or block % _decoder(stored).places else stored
@@ -173,9 +174,9 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
         return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
 
     def many(x: Array) -> Array:
-        if w.is_transposed and not is_integer:
+        if in_columns:
             parameters, size = (scale, zero), given or _WHOLE_COLUMNS
-            columns = Columns.of(_readable(stored), parameters, _decoder(stored), size, devices)
+            columns = Columns.of(_readable(stored), parameters, _decoder(stored), size)
             y = (tiled.by_tiles if reverse else tiled.by_sums)(x, columns)
             return y[:, : depth if reverse else out]
         whole = runs()
@@ -186,7 +187,7 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
     if reverse or math.gcd(run if w.is_transposed else block, fused.SPAN) < _SHORT_BLOCK:
         return many(x)
     decodes_integers = is_integer and not (is_whole and w.spare is None)
-    limit = _FEW_ROWS * (2 if decodes_integers or w.is_transposed else 1)
+    limit = _FEW_ROWS * (2 if decodes_integers or (w.is_transposed and not in_columns) else 1)
     if isinstance(rows, int):
         return few(x) if rows <= limit else many(x)
     return lax.cond(jnp.asarray(rows) <= limit, few, many, x)
@@ -234,11 +235,23 @@ def contract(
     leading = [x.shape[axis] for axis in order[:kept]]
     depth = math.prod(x.shape[axis] for axis in x_axes[2])
     batch, free, inner = w_axes
-    # Blocks that run along a free axis are those of the backward pass of another product.
-    block = Layout.of(w.qparams, w.shape).block
-    reverse = scale is None and block is not None and block[0] in free
+    reverse = scale is None and _suits_reverse(Layout.of(w.qparams, w.shape), free, inner)
     matrix = as_matrix(w, batch, inner, free) if reverse else as_matrix(w, *w_axes)
     y = products(inputs.transpose(order).reshape(*leading, depth), matrix, reverse)
     if scale is not None:
         y *= scale.transpose(order).reshape(*(scale.shape[axis] for axis in order[:kept]), 1)
     return y.reshape((*leading, *(w.shape[axis] for axis in w_axes[1])))
+
+
+def _suits_reverse(layout: Layout, free: Axes, inner: Axes) -> bool:
+    """Whether values share their parameters along the result, as they do in a backward pass."""
+
+    def run(axes: Axes) -> int:
+        length = 1
+        for axis in reversed(axes):
+            if layout.varies(axis):
+                return length * (layout.block[1] if layout.block and layout.block[0] == axis else 1)
+            length *= layout.shape[axis]
+        return length
+
+    return any(map(layout.varies, inner)) and run(free) > run(inner)
