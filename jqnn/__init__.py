@@ -21,6 +21,8 @@ from jqnn.model.summary import Summary
 from jqnn.ops.cache import KVCache
 from jqnn.ptq.checkpoint import load_checkpoint, quantize_checkpoint
 from jqnn.ptq.integerize import integerize
+from jqnn.ptq.params.lift import lift
+from jqnn.ptq.params.quantize import quantize_params
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
 from jqnn.storage.file import load, save
@@ -58,6 +60,7 @@ __all__ = [
     "fake_quantize",
     "integerize",
     "interop",
+    "lift",
     "load",
     "load_checkpoint",
     "ops",
@@ -66,6 +69,7 @@ __all__ = [
     "quantize",
     "quantize_checkpoint",
     "quantize_model",
+    "quantize_params",
     "report",
     "requantize",
     "save",

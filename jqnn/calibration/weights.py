@@ -3,6 +3,7 @@
 A large weight goes through in slabs of rows. They have one shape, so each step compiles once.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -104,6 +105,15 @@ def joined(slabs: Sequence[QTensor]) -> QTensor:
         return jnp.asarray(np.concatenate(leaves) if leaves[0].ndim else leaves[0])
 
     return jax.tree.map(join, *slabs)
+
+
+def from_rows(rows: QTensor, shape: tuple[int, ...], own: range) -> QTensor:
+    """The tensor of `shape` whose axes `own` made each row."""
+    axes = range(len(shape))
+    order = [*axes[: own.start], *axes[own.stop :], *own]
+    if len(order) > 2 or rows.size != math.prod(shape):
+        rows = rows.reshape([shape[axis] for axis in order])
+    return rows if order == list(axes) else rows.transpose(np.argsort(order).tolist())
 
 
 @jax.jit

@@ -130,6 +130,7 @@ def brief(value: Any) -> str:
     """A value as an error message quotes it."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         kind = "array" if isinstance(value, Array | np.ndarray) else type(value).__name__
-        return f"{kind} {value.dtype}[{', '.join(map(str, value.shape))}]"
+        dtype = "float0" if str(value.dtype) == str(jax.dtypes.float0) else value.dtype
+        return f"{kind} {dtype}[{', '.join(map(str, value.shape))}]"
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

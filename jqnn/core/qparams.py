@@ -343,7 +343,9 @@ def _checked_granularity(
 
 
 def _is_concrete(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray | np.generic) and not checks.is_traced(leaf)
+    """Whether it has values to show. The gradient of an integer has none."""
+    is_array = isinstance(leaf, Array | np.ndarray | np.generic)
+    return is_array and not checks.is_traced(leaf) and leaf.dtype != jax.dtypes.float0
 
 
 def _show(leaf: Any) -> str:

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +17,32 @@ from jqnn.core import checks, subbyte
 from jqnn.core.formats import Format
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
+from jqnn.core.state_dicts import register_with_flax
+
+_ADVICE = (
+    "pass it to jqnn.lift(function) to run code that takes arrays. "
+    "jqnn.dequantize(q) gives its real values, and q.values its codes"
+)
+
+
+class _Advising(type):
+    """`jnp.einsum` and its like refuse an argument with nothing but the text of its class."""
+
+    def __str__(cls) -> str:
+        return "<class 'jqnn.QTensor'> (to pass one for an array, use jqnn.lift)"
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
-class QTensor:
+class QTensor(metaclass=_Advising):
     """A quantized array, and a pytree.
 
     `values` gives one code per element. `data` is what is stored: the same array or, under 8
     bits, bytes that each hold several neighbours along the last axis. `qparams` fits the shape
     and counts its axis from the end, so a stack of `QTensor`s is a valid `QTensor`. It indexes,
-    reshapes and transposes like an array, and each value keeps its parameters. It never converts
-    to an array by itself: ask for `.values` or call `dequantize`.
+    reshapes and transposes like an array, and each value keeps its parameters. `x @ q` and
+    `q @ x` multiply its codes. It never converts to an array by itself: ask for `.values`, call
+    `dequantize`, or pass it to a function under `lift`.
 
     >>> QTensor([[1, 2], [3, 4]], QParams([0.5, 2.0], axis=0))[1]
     QTensor([3 4], QParams(scale=2.0, zero_point=0, dtype=int8))
@@ -132,13 +147,28 @@ class QTensor:
     def __iter__(self) -> Iterator["QTensor"]:
         return (self[index] for index in range(len(self)))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "a QTensor does not convert to an array: "
-            "use jqnn.dequantize(q) for its real values, or q.values for its codes"
-        )
+    def __matmul__(self, other: Any) -> Array:
+        return _matmul(self, other)
 
-    __bool__ = __array__
+    def __rmatmul__(self, other: Any) -> Array:
+        return _matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Array:
+        """NumPy's `x @ q` comes here."""
+        is_product = ufunc is np.matmul and method == "__call__" and not options
+        return _matmul(*operands) if is_product else self.__array__()
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"a QTensor does not convert to an array: {_ADVICE}")
+
+    __bool__ = __neg__ = __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __array__
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __array__
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = f": {_ADVICE}" if hasattr(np.ndarray, name) else ""
+            raise AttributeError(f"a QTensor has no attribute {name!r}{advice}")
 
     def __repr__(self) -> str:
         codes = (
@@ -161,6 +191,8 @@ class QTensor:
     def _fill(self, *fields: Any) -> None:
         for name, field in zip(("data", "qparams", "_spare"), fields, strict=True):
             object.__setattr__(self, name, field)
+        if "flax.serialization" in sys.modules:
+            register_with_flax(QTensor)
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], int | None]:
         return (self.data, self.qparams), self._spare
@@ -182,6 +214,12 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=lambda spare: b"" if spare is None else bytes([spare]),
     deserialize_auxdata=lambda text: text[0] if text else None,
 )
+
+
+def _matmul(a: Any, b: Any) -> Array:
+    from jqnn.ops.products.einsum import matmul  # the ops are built on this module
+
+    return matmul(a, b)
 
 
 def require_qtensor(name: str, value: Any) -> QTensor:

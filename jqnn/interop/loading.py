@@ -39,4 +39,6 @@ def open_any(path: PathLike, **options: Any) -> QModel | EntryPoints:
             return interop.from_tflite(path, **options)
     if files.kind_of(Path(path)) == files.LFS_POINTER:
         raise ValueError(f"{str(path)!r} is not a model. It is {files.LFS_POINTER}")
-    return load(path)
+    if not isinstance(found := load(path), QModel | EntryPoints):
+        raise ValueError(f"{str(path)!r} is not a model. It holds a tree of parameters")
+    return found

@@ -1,8 +1,6 @@
 """Quantizing a checkpoint's tensors one slab at a time, without the model."""
 
-import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,15 @@ from jqnn._util import (
     names_format,
     replacing,
     require_other_file,
-    suggest,
     warn,
     writable_file,
 )
-from jqnn.calibration.weights import joined, quantized_slabs, slab_spans
+from jqnn.calibration.weights import from_rows, joined, quantized_slabs, slab_spans
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
-from jqnn.spec.effects import DEFAULTS, Reader, Unread, ignored, refuse, unread_by_weights
-from jqnn.spec.recipe import Recipe, Rule, as_recipe
-from jqnn.spec.rules import Roles, layer_specs
-from jqnn.spec.specs import LayerSpec, Spec
+from jqnn.ptq.params.rules import TABLE, is_matrix, matched_tables, roles_of, row_axes, weight_specs
+from jqnn.spec.recipe import Recipe, as_recipe
+from jqnn.spec.specs import Spec
 from jqnn.storage import checkpoint_files as files
 from jqnn.storage.checkpoint_files import Rows, Stored
 from jqnn.storage.file import loading, require_version
@@ -36,10 +32,6 @@ from jqnn.storage.tensors import Constant, Tensors, decode_constant, encode_cons
 FORMAT_VERSION = 1
 _VERSION, _CONTENTS = "jqnn.checkpoint.version", "jqnn.checkpoint"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_TABLE = re.compile(r"(^|[./])(wte|wpe|\w*embed\w*)([./](weight|embedding))?$", re.IGNORECASE)
-_HEAD = re.compile(r"(^|[./])lm_head([./](weight|kernel))?$")
-_ONLY_WEIGHTS = "in a checkpoint only weights are rounded. Use jqnn.quantize_model"
-_LEAST_BLOCK = 16  # in a kernel with fewer input channels, scales for blocks would outweigh codes
 _PIECE_BYTES = 800  # the most that a slab adds to the header, besides its name and shape
 
 
@@ -50,12 +42,6 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     first: int = 0
     end: int = 0
     slabs: list[Constant] = []
-
-
-class _DottedRule(Rule, frozen=True, kw_only=True):
-    def matches(self, name: str) -> bool:
-        """In a checkpoint, dots separate the parts of a name too."""
-        return any(Rule.matches(self, name[: cut.start()]) for cut in re.finditer(r"\.|$", name))
 
 
 def quantize_checkpoint(
@@ -90,11 +76,15 @@ def quantize_checkpoint(
             f"destination={str(destination)!r} names the format {suffix}, "
             "but a checkpoint is written as .safetensors"
         )
-    weights = {name: tensor for name, tensor in tensors.items() if _is_weight(tensor)}
-    tables = _tables(weights, embeddings)
+    floats = {name: x.shape for name, x in tensors.items() if x.dtype.name in _FLOATS}
+    weights = {name: shape for name, shape in floats.items() if is_matrix(shape)}
+    flat = [name for name, shape in weights.items() if len(shape) == 2]
+    tables = list(filter(TABLE.search, flat))
+    tables = tables if embeddings is None else matched_tables(flat, embeddings)
+    roles = roles_of(list(tensors), weights, tables)
     jobs = {
         name: _job(tensors[name], spec, 0 if name in tables else out_axis)
-        for name, spec in _specs(as_recipe(recipe), tensors, weights, tables).items()
+        for name, spec in weight_specs(as_recipe(recipe), roles, weights, "a checkpoint").items()
     }
     if not jobs:
         warn(f"nothing was quantized: the recipe covers no float matrix of {str(source)!r}")
@@ -127,85 +117,11 @@ def load_checkpoint(path: PathLike) -> dict[str, QTensor | np.ndarray]:
         return {key: _read(key, entry, tensors) for key, entry in contents.items()}
 
 
-def _is_weight(tensor: Stored) -> bool:
-    is_matrix = sum(size > 1 for size in tensor.shape) > 1 and 0 not in tensor.shape
-    return is_matrix and tensor.dtype.name in _FLOATS
-
-
-def _tables(weights: Mapping[str, Stored], patterns: Sequence[str] | None) -> list[str]:
-    matrices = [name for name, tensor in weights.items() if len(tensor.shape) == 2]
-    if patterns is None:
-        return list(filter(_TABLE.search, matrices))
-    found: list[str] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (matched := list(filter(_DottedRule(match=pattern).matches, matrices))):
-            raise ValueError(
-                f"embeddings: {pattern!r} fits no matrix. {suggest(pattern, matrices)}"
-            )
-        found += matched
-    return found
-
-
-def _specs(
-    recipe: Recipe, tensors: Mapping[str, Stored], weights: Mapping[str, Stored], tables: list[str]
-) -> dict[str, Spec]:
-    """The spec of each weight that is not skipped."""
-    if recipe.repair == "all":
-        raise ValueError(
-            "the recipe has repair: all, as 'auto' does, which needs the model and data. "
-            "Use jqnn.quantize_model, or a recipe such as 'w4'"
-        )
-    for index, rule in enumerate(recipe.rules):
-        if rule.match in (":first", ":last"):
-            raise ValueError(
-                f"recipe rules[{index}]: a checkpoint does not say which layer is {rule.match!r}. "
-                "Match the tensor by its name"
-            )
-    # Without a head of its own, the model scores its tokens with their table.
-    entries = max((weights[name].shape[0] for name in tables), default=0)
-    tied = [name for name in tables if weights[name].shape[0] == entries]
-    heads = list(filter(_HEAD.search, weights)) or tied
-    rules = tuple(_DottedRule(**msgspec.structs.asdict(rule)) for rule in recipe.rules)
-    roles = Roles(list(tensors), [name for name in tables if name not in heads], heads)
-    with_dots = msgspec.structs.replace(recipe, rules=rules)
-    settings = layer_specs(with_dots, roles)
-
-    found = {}
-    for name in (name for name in weights if not settings[name].skip):
-        own = settings[name]
-        asked = {
-            f"rounding: {own.weights.rounding}": own.weights.rounding != "nearest",
-            f"rescale: {own.rescale}": own.rescale != "none",
-            "equalize: true": own.equalize,
-        }
-        if any(asked.values()):
-            raise ValueError(
-                f"the recipe gives tensor {name!r} {' and '.join(filter(asked.get, asked))}, which "
-                "needs the model and data. Use jqnn.quantize_model, or a recipe such as 'w4'"
-            )
-        found[name] = own.weights
-
-    def unread(name: str, spec: LayerSpec) -> Unread:
-        yield [k for k in DEFAULTS if not k.startswith("weights.") or "learn" in k], _ONLY_WEIGHTS
-        if spec.skip or name not in weights:
-            yield DEFAULTS, "it fits no float matrix or kernel that is quantized"
-        yield from unread_by_weights(spec.weights)
-
-    if weights:
-        own_keys = dict.fromkeys(("numerics", "fuse_activations", "samples"), _ONLY_WEIGHTS)
-        refuse(recipe, ignored([Reader(roles, unread, own_keys)], with_dots))
-    return found
-
-
 def _job(tensor: Stored, spec: Spec, out_axis: int) -> tuple[Rows, Spec]:
-    """Blocks run along the input channels alone, so that `QParams` can hold them in any rank."""
     rank = len(tensor.shape)
-    if spec.block:
-        in_axis = 1 if out_axis == 0 else rank - 2
-        if rank == 2 or tensor.shape[in_axis] >= _LEAST_BLOCK:
-            return Rows(tensor, in_axis, in_axis + 1), spec
-        spec = spec.replace(granularity="channel", block_size=0)
-    return (Rows(tensor, 1, rank) if out_axis == 0 else Rows(tensor, 0, rank - 1)), spec
+    in_axis, summed = (1, range(1, rank)) if out_axis == 0 else (rank - 2, range(rank - 1))
+    axes, spec = row_axes(tensor.shape, spec, in_axis, summed)
+    return Rows(tensor, axes.start, axes.stop), spec
 
 
 def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, Any]]) -> int:
@@ -242,8 +158,4 @@ def _read(name: str, entry: _Entry, tensors: Mapping[str, Stored]) -> QTensor | 
         return decode_constant(prefix, description, {key: tensors[key].whole() for key in keys})
 
     rows = joined([slab(f"{name}/{index}", each) for index, each in enumerate(entry.slabs)])
-    axes = range(len(entry.shape))
-    order = [*axes[: entry.first], *axes[entry.end :], *axes[entry.first : entry.end]]
-    if len(order) > 2 or rows.size != math.prod(entry.shape):
-        rows = rows.reshape([entry.shape[axis] for axis in order])
-    return rows if order == list(axes) else rows.transpose(np.argsort(order).tolist())
+    return from_rows(rows, entry.shape, range(entry.first, entry.end))

@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from jqnn import _limits as limits
-from jqnn._util import PathLike, existing_file, first_line, replacing, warn
+from jqnn._util import PathLike, PyTree, existing_file, first_line, replacing, warn
 from jqnn.core import checks
 from jqnn.graph import trees
 from jqnn.graph.ir import Graph
@@ -21,24 +21,38 @@ from jqnn.graph.run import FOREIGN
 from jqnn.graph.signature import Signature
 from jqnn.model.entries import EntryPoints, places
 from jqnn.model.qmodel import Program, QModel, parts, with_check
-from jqnn.storage import consistency
+from jqnn.storage import consistency, params
 from jqnn.storage.description import Description, describe, rebuild
 from jqnn.storage.tensors import Tensors, type_name
 
 FORMAT_VERSION = 1
 _VERSION, _MODEL, _CHECKSUM = "jqnn.version", "jqnn.model", "jqnn.sha256"
-_ENTRY_POINTS = "jqnn.entry_points"
+_ENTRY_POINTS, _TREE = "jqnn.entry_points", "jqnn.tree"
 
 
 def save(
-    qmodel: QModel | EntryPoints, path: PathLike, *, metadata: Mapping[str, str] | None = None
+    qmodel: QModel | EntryPoints | PyTree,
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a model to one file. If that fails, a file that was there stays whole.
+    """Write a model, or a tree with `QTensor`s, to one file.
 
-    `metadata` is text of your own, which comes back as `qmodel.metadata`.
+    If that fails, a file that was there stays whole.
+
+    Args:
+        qmodel: A `QModel`, `EntryPoints`, or a tree such as `quantize_params` gives.
+        path: The file to write.
+        metadata: Text of your own, which comes back as a model's `metadata`.
     """
     if not isinstance(qmodel, QModel | EntryPoints):
-        raise TypeError(f"qmodel must be a QModel, got {checks.brief(qmodel)}")
+        if not params.is_tree(qmodel):
+            raise TypeError(
+                f"qmodel must be a QModel or a tree with QTensors, got {checks.brief(qmodel)}"
+            )
+        if metadata:
+            raise ValueError("metadata= is for models. A tree can hold strings as leaves instead")
+        return _write(path, _TREE, params.describe(qmodel, leaves := Tensors()), leaves)
     texts = {**qmodel.metadata, **(metadata or {})}
     if not all(isinstance(text, str) for pair in texts.items() for text in pair):
         raise TypeError(f"metadata must map strings to strings, got {checks.brief(metadata)}")
@@ -58,15 +72,30 @@ def save(
     else:
         key = _ENTRY_POINTS
         content = {name: described(qmodel[name], own) for name, own in places(qmodel).items()}
+    return _write(path, key, content, tensors)
+
+
+def _write(path: PathLike, key: str, content: Any, tensors: Tensors) -> None:
     text = msgspec.json.encode(content).decode()
     header = {_VERSION: str(FORMAT_VERSION), key: text, _CHECKSUM: _checksum(text, tensors)}
     with replacing(path) as stream:
         stream.write(safetensors.numpy.save(tensors, header))
 
 
-def load(path: PathLike) -> QModel | EntryPoints:
-    """The saved `QModel` or `EntryPoints`. It needs no model code, and runs none from the file."""
+def load(path: PathLike, *, like: PyTree = None) -> QModel | EntryPoints | PyTree:
+    """What `save` wrote. It needs no model code, and runs none from the file.
+
+    Args:
+        path: The file to read.
+        like: For a tree: one with the same paths, whose classes the result takes. It may be the
+            float model, or only its shapes. Without it, a class of your own comes back as a dict.
+
+    Returns:
+        A `QModel`, `EntryPoints` or a tree.
+    """
     key, text, tensors = _read(path)
+    if key != _TREE and like is not None:
+        raise ValueError(f"like= is for trees, but {str(path)!r} holds a model")
 
     def rebuilt(description: Description) -> QModel:
         program, constants = rebuild(description, tensors)
@@ -76,6 +105,11 @@ def load(path: PathLike) -> QModel | EntryPoints:
         return qmodel
 
     with loading(path):
+        if key == _TREE:
+            content = msgspec.json.decode(text, type=params.Tree)
+            _require_described(tensors, [content])
+            tree = params.rebuild(content, tensors)
+            return tree if like is None else params.arranged(tree, like)
         if key == _MODEL:
             description = msgspec.json.decode(text, type=Description)
             _require_described(tensors, [description])
@@ -121,19 +155,19 @@ def _read(path: PathLike) -> tuple[str, str, Tensors]:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{name} is not a jqnn model, or is cut short ({error})") from error
-    key = _ENTRY_POINTS if _ENTRY_POINTS in header else _MODEL
+    key = next((key for key in (_ENTRY_POINTS, _TREE) if key in header), _MODEL)
     text = header.get(key, "")
     if header.get(_CHECKSUM) != _checksum(text, tensors):
         raise ValueError(f"{name} is damaged: its content does not match its checksum")
     return key, text, tensors
 
 
-def _require_described(tensors: Tensors, descriptions: Iterable[Description]) -> None:
+def _require_described(tensors: Tensors, descriptions: Iterable[Description | params.Tree]) -> None:
     named = {
         name
         for each in descriptions
         for value, constant in each.constants.items()
-        for name in constant.tensor_names(each.stored.get(value, value))
+        for name in constant.tensor_names(getattr(each, "stored", {}).get(value, value))
     }
     for name in sorted(named - tensors.keys()):
         raise ValueError(f"its description needs the tensor {name!r}, which it lacks")

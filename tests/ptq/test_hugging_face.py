@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import jqnn
+from tests.params.common import assert_close, coded, is_codes, reals, steps
 
 pytestmark = pytest.mark.exhaustive
 
@@ -89,3 +90,35 @@ def test_generating(hf, tmp_path):
     assert len(np.unique(expected)) > 10
     assert np.mean(found[:, 1:] == expected[:, 1:]) > 0.8
     assert "decoder/block/0/layer/1/EncDecAttention/q" in qmodel.layers
+
+
+@pytest.mark.parametrize("family", ["BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM"])
+def test_quantized_parameters_run_through_lift(hf, family):
+    kind = getattr(hf, f"Flax{family}")
+    model, batch = (
+        kind(kind.config_class(**SMALL | {"hidden_size": 64, "max_position_embeddings": 72})),
+        tokenized(hf, 1, 4),
+    )
+    qparams = jqnn.quantize_params(model.params, "nf4")
+    assert all(x.ndim == 1 or is_codes(x) for x in jax.tree.leaves(qparams, is_codes))
+
+    def logits(params):
+        return model(**batch, params=params).logits
+
+    wanted = logits(reals(qparams))
+    assert_close(jax.jit(jqnn.lift(logits))(qparams), wanted)
+    assert_close(jqnn.lift(model)(**batch, params=qparams).logits, wanted)
+    made = {
+        var.aval.shape
+        for eqn in steps(jax.make_jaxpr(jqnn.lift(logits))(qparams))
+        for var in eqn.outvars
+        if var.aval.dtype == np.float32
+    }
+    assert made.isdisjoint(q.shape for q in coded(qparams).values())
+    model.params = qparams
+    assert_close(jqnn.lift(model)(**batch).logits, wanted)
+    if family != "BertForMaskedLM":
+        options = {"max_length": 8, "pad_token_id": 0}
+        found = jqnn.lift(model.generate)(batch["input_ids"], **options).sequences
+        floats = model.generate(batch["input_ids"], params=reals(qparams), **options).sequences
+        np.testing.assert_array_equal(found, floats)

@@ -186,6 +186,26 @@ def test_a_layer_under_shard_map(rng):
     assert_near(jax.jit(mapped)(x, rows), run(x, rows))
 
 
+@thorough
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, "shard_map"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_lifted_layer_and_its_gradient(rng, kind, axis):
+    on = line(AUTO if kind == "shard_map" else kind)
+    w = quantized(rng.normal(size=(512, 4608)), "int4", axis, 64)  # two tiles for each device
+    x = rng.normal(size=(9, 512)).astype(np.float32)
+    layer = jqnn.lift(lambda x, w: jnp.sin(x @ w / 32))
+
+    def gradient(layer, x, w):
+        return jax.grad(lambda x: layer(x, w).sum())(x)
+
+    wanted = gradient(layer, x, jqnn.dequantize(w))
+    if kind == "shard_map":
+        layer = jax.shard_map(layer, in_specs=(P(), P(None, "m")), out_specs=P(None, "m"))
+    with jax.set_mesh(on().mesh):
+        there = jqnn.shard(w, on(None, "m"))
+        assert_near(compiled(lambda *given: gradient(layer, *given), x, there, weight=w), wanted)
+
+
 def mlp(weights, x):
     return (
         jax.nn.relu(x @ weights["up"] + lax.broadcast_to_rank(weights["bias"], x.ndim))

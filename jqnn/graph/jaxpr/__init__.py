@@ -1,5 +1,6 @@
 """Reading a jaxpr into a graph. No other package knows JAX's primitives or their parameters."""
 
+from jqnn.graph.jaxpr.lifting import on_views
 from jqnn.graph.jaxpr.primitives import plain
 from jqnn.graph.jaxpr.reader import (
     KEPT_COPIES,
@@ -14,6 +15,7 @@ __all__ = [
     "KEPT_COPIES",
     "REMAT_END",
     "REMAT_START",
+    "on_views",
     "operations",
     "plain",
     "read",

@@ -46,6 +46,19 @@ def einsum(
     return placed(run, (first, b, out_qparams), natural, out_sharding)
 
 
+def matmul(a: Any, b: Any) -> Array:
+    """`a @ b`, where either is a `QTensor`. Half floats give their own type, all else float32."""
+    a, b = codes_or_floats("a", a), codes_or_floats("b", b)
+    if 0 in (a.ndim, b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"a @ b cannot multiply the shapes {a.shape} and {b.shape}")
+    rows, columns = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
+    terms, x, w = [f"...{rows}j", f"...j{columns}"], a, b
+    if not isinstance(b, QTensor):
+        terms, x, w = terms[::-1], b, a
+    y: Any = einsum(f"{','.join(terms)}->...{rows}{columns}", x, w)
+    return y if isinstance(x, QTensor) or x.dtype.itemsize != 2 else y.astype(x.dtype)
+
+
 def _contracted(
     subscripts: str, operands: tuple[Any, Any], labels: list[Labels], stage: OutputStage
 ) -> QTensor | Array:
