@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import jax
+
 from jqnn.core import checks
 from jqnn.core.qparams import QParams, is_uniform
 from jqnn.core.qtensor import QTensor, member
@@ -127,7 +129,17 @@ class Runner:
         if op.kind is Kind.MOVE and isinstance(arguments[0], QTensor):
             return move(node.op, arguments[0], arguments[1:], options)
         if steps_of(node):
-            arguments = list(at_step(node, arguments).values())
+
+            def run() -> Any:
+                return self._results(node, list(at_step(node, arguments).values()), options)
+
+            # The backward pass picks the step's weight again, or the scan would stack a copy.
+            is_traced = op.holds_rows and checks.is_traced(arguments[-1])
+            return jax.checkpoint(run, prevent_cse=False)() if is_traced else run()
+        return self._results(node, arguments, options)
+
+    def _results(self, node: Node, arguments: Sequence[Any], options: Any) -> list[Any]:
+        op = OPS[node.op]
         if op.prepare is not None:
             arguments = [self._prepared.get(node.output), *arguments]
         results = op.run(*arguments, **options)

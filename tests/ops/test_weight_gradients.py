@@ -111,3 +111,13 @@ def test_small_weights_and_experts_keep_no_float_weight(rng):
 
     assert share_of_floats(chain, x, [w] * 16, values=16 * w.size) <= 0.35
     assert share_of_floats(routed, x, stack_of(w, 16), route, values=16 * w.size) <= 0.35
+
+
+@thorough
+def test_a_scanned_model_keeps_no_copy_of_its_codes(rng):
+    def model(stack, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0]
+
+    stack, x = np.float32(rng.normal(size=(16, 256, 256))) / 16, np.ones((4, 256), "f")
+    qmodel = jqnn.quantize_model(model, [x], "nf4", variables=stack)
+    assert share_of_floats(lambda x, m: m(x).sum(), x, qmodel, values=stack.size) <= 0.3
