@@ -47,9 +47,9 @@ def quantize_params(
     Returns:
         A new tree. `params` is left as it is.
 
-    >>> qparams = quantize_params({"kernel": np.ones((64, 8)), "bias": np.ones(8)}, "nf4")
+    >>> qparams = quantize_params({"kernel": np.ones((128, 8)), "bias": np.ones(8)}, "nf4")
     >>> qparams["kernel"].qparams.scale.shape, qparams["bias"].shape
-    ((1, 8), (8,))
+    ((2, 8), (8,))
     """
     if out_axis is not None and checks.integer("out_axis", out_axis) not in (0, -1):
         raise ValueError(f"out_axis must be 0 (Equinox's layout) or -1 (Flax's), got {out_axis}")
