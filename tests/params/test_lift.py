@@ -110,6 +110,12 @@ OTHERS = {
 LAYOUTS = [("nf4", 32, 0), ("int8", None, 0), ("uint4", 16, 1), ("mxfp4", 32, 0), ("fp8", None, 1)]
 
 
+def tier(layout, function):
+    if layout or (function > 3 and function % 2 == 0):
+        return exhaustive
+    return thorough if function > 3 else ()
+
+
 def with_gradient(function):
     def run(w, x):
         y, pull = jax.vjp(functools.partial(function, w), x)
@@ -121,7 +127,7 @@ def with_gradient(function):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        pytest.param(name, layout, marks=exhaustive if later else thorough if index > 3 else ())
+        pytest.param(name, layout, marks=tier(later, index))
         for later, layout in enumerate(LAYOUTS)
         for index, name in enumerate(ON_CODES | OTHERS)
     ],

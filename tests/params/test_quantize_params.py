@@ -64,7 +64,9 @@ class Language(nn.Module):
         return table.attend(blocks(table(tokens), None)[0])
 
 
-@pytest.mark.parametrize("has_bias", [True, pytest.param(False, marks=exhaustive)])
+@pytest.mark.parametrize(
+    "has_bias", [pytest.param(True, marks=thorough), pytest.param(False, marks=exhaustive)]
+)
 def test_a_scanned_linen_transformer(rng, has_bias):
     model = Language(has_bias)
     shapes = jax.eval_shape(model.init, jax.random.key(0), TOKENS)
@@ -94,6 +96,7 @@ class Pictures(nnx.Module):
         return self.out(x) + self.again(-x * 2)
 
 
+@thorough
 def test_an_nnx_module_changes_as_it_would(rng):
     original, x = Pictures(nnx.Rngs(0)), floats(rng, 2, 3, 3, 32)
     model = quantize_params(original, BLOCKS)
@@ -111,7 +114,7 @@ def test_an_nnx_module_changes_as_it_would(rng):
         model.out(jnp.ones(32))
 
 
-@thorough
+@exhaustive
 def test_nnx_transforms_keep_the_codes(rng):
     stack = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))
     stack = quantize_params(stack(jax.random.split(jax.random.key(0), 3)), "nf4")
@@ -127,7 +130,7 @@ def test_nnx_transforms_keep_the_codes(rng):
     assert list(coded(nnx.state(stack))) == ["kernel/value"]
 
 
-@thorough
+@exhaustive
 def test_nnx_adapters_learn(rng):
     model = quantize_params(nnx.LoRALinear(32, 16, lora_rank=4, rngs=nnx.Rngs(0)), "nf4")
     assert list(coded(nnx.state(model))) == ["kernel/value"]
@@ -163,7 +166,13 @@ class Mixer(eqx.Module):
         return jax.vmap(self.mlp)(self.attention(x, x, x))
 
 
-@thorough
+def test_an_equinox_layer(rng):
+    model, x = quantize_params(eqx.nn.Linear(32, 8, key=jax.random.key(0)), BLOCKS), floats(rng, 32)
+    assert block_axes(model) == {"weight": 1}
+    check(lambda m, x: m(x), model, x)
+
+
+@exhaustive
 def test_an_equinox_module(rng):
     model = quantize_params(Mixer(jax.random.key(0)), BLOCKS)
     assert len(coded(model)) == 8
@@ -196,7 +205,7 @@ def test_each_output_has_its_scale(rng, shapes, scales):
     assert {name: q.qparams.scale.shape for name, q in coded(tree).items()} == scales
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("out_axis", [0, -1])
 def test_the_codes_are_those_of_a_checkpoint(rng, tmp_path, out_axis):
     shapes = {"wte": (50, 64), "fc": (64, 96), "conv": (16, 16, 16, 16)}

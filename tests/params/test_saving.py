@@ -54,10 +54,16 @@ def through_orbax(tree, path):
 
 
 @pytest.mark.parametrize(
-    "names", [["nf4"], pytest.param(EVERY, marks=pytest.mark.exhaustive)], ids=["nf4", "all"]
-)
-@pytest.mark.parametrize(
-    "through", [through_jqnn, through_flax, pytest.param(through_orbax, marks=thorough)]
+    ("through", "names"),
+    [
+        (through_jqnn, ["nf4"]),
+        (through_flax, ["nf4"]),
+        pytest.param(through_orbax, ["nf4"], marks=thorough),
+        *(
+            pytest.param(through, EVERY, marks=pytest.mark.exhaustive)
+            for through in (through_jqnn, through_flax, through_orbax)
+        ),
+    ],
 )
 def test_a_tree_comes_back_as_it_was(rng, tmp_path, through, names):
     tree = tree_of(rng, names)
