@@ -86,8 +86,8 @@ def tuned(
     for index, tokens in enumerate(windows[order]):
         params, state, moments, value = step(params, state, moments, tokens, teacher)
         if index % 10 == 0:
-            seconds = time.perf_counter() - start
-            print(f"step {index}: loss {float(value):.3f}, {seconds:.0f} s", file=sys.stderr)
+            value, seconds = float(value), time.perf_counter() - start
+            print(f"step {index}: loss {value:.3f}, {seconds:.0f} s", file=sys.stderr)
     return params, state
 
 

@@ -17,8 +17,11 @@ from jqnn.frontend.holders import Keras, with_params
 from jqnn.frontend.keywords import Keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable, symbolic_shapes
-from jqnn.graph import trees
+from jqnn.graph import control, jaxpr, trees
+from jqnn.graph.builder import Values
 from jqnn.graph.containers import Named
+from jqnn.graph.ops.op import Kind
+from jqnn.graph.run import kind
 from jqnn.graph.signature import Parameters
 from jqnn.model.qmodel import QModel, parts
 
@@ -141,7 +144,8 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords
     # Unlike flattening, `split` keeps a shared weight as one.
     graphdef, state = nnx.split(module)
 
-    def call(traced_state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(traced_state: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        """The results, and what the call has written of the state that training changes."""
         copy = nnx.merge(graphdef, traced_state, copy=True)
         # Other layers than dropout may draw a key without using it, as `nnx.RNN` does.
         dropouts = [
@@ -159,9 +163,19 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords
         results = function(*args, **kwargs)
         after = nnx.state(copy, mutable)
         pairs = zip(trees.leaf_names(after), before, jax.tree.leaves(after), strict=True)
-        for name, old, new in pairs:
-            if old is not new:
-                raise TrainingModeError(f"a call changes {name.removesuffix('/value')!r}")
+        return results, {name: new for name, old, new in pairs if old is not new}
+
+    def call(traced_state: Any, /, *args: Any, **kwargs: Any) -> Any:
+        results, written = run(traced_state, args, kwargs)
+        if written:  # `remat` also writes back what it has not changed
+            closed = jax.make_jaxpr(lambda: run(traced_state, args, kwargs)[1])()
+            graph, _, _ = jaxpr.read_in_place(closed, Values())
+            for name, value in zip(sorted(written), graph.outputs, strict=True):
+                if any(
+                    kind(n) is Kind.ELEMENTWISE
+                    for n in control.pruned(graph.giving([value])).walk()
+                ):
+                    raise TrainingModeError(f"a call changes {name.removesuffix('/value')!r}")
         return results
 
     return _evaluated(state, call, keywords)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jqnn.graph.builder import Builder, Values
+from jqnn.graph.builder import Builder, Values, has_effects
 from jqnn.graph.ir import Graph, Node
 
 OPS = ("scan", "while", "switch")
@@ -122,6 +122,38 @@ def without_unread(node: Node) -> Node:
         counts = {"test_fixed": for_test, "body_fixed": fixed - for_test}
     node, inputs = with_subgraphs(node, bodies), tuple(node.inputs[place] for place in sorted(read))
     return node.replace(inputs=inputs, options={**node.options, **counts})
+
+
+def pruned(graph: Graph) -> Graph:
+    """Without what the outputs do not need, down to single results of scans."""
+    needed, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs) or has_effects(node):
+            if node.op == "scan":
+                node = _giving_only(node, needed)
+            if node.op in OPS:
+                node = without_unread(with_subgraphs(node, [pruned(b) for b, _ in bindings(node)]))
+            needed.update(node.operands)
+            nodes.append(node)
+    return Graph(graph.inputs, tuple(reversed(nodes)), graph.outputs)
+
+
+def _giving_only(scan: Node, needed: set[int]) -> Node:
+    """It keeps the carried values that the `needed` results depend on."""
+    body, loop = scan.options["body"], carried(scan)
+    kept, grown = None, {at for at, value in enumerate(scan.outputs) if value in needed}
+    while kept != grown:
+        kept, inner = grown, pruned(body.giving(body.outputs[at] for at in sorted(grown)))
+        grown = kept | {
+            at for at, place in enumerate(loop) if inner.readers.get(body.inputs[place])
+        }
+    places = [p for p in range(len(scan.inputs)) if p not in loop or p - loop.start in kept]
+    inner = Graph(tuple(body.inputs[place] for place in places), inner.nodes, inner.outputs)
+    return scan.replace(
+        inputs=tuple(scan.inputs[place] for place in places),
+        outputs=tuple(scan.outputs[at] for at in sorted(kept)),
+        options={**scan.options, "body": inner, "carried": sum(at < len(loop) for at in kept)},
+    )
 
 
 def exposed(

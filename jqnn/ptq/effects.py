@@ -73,7 +73,7 @@ def _can_fuse_more(plan: Plan) -> bool:
 
 
 def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
-    activations, trains = spec.activations, plan.traced.values.training == "weights"
+    activations, training = spec.activations, plan.traced.values.training
     if spec.skip:
         yield DEFAULTS, f"layer {name!r} has skip: true"
     if name not in plan.roles.products:
@@ -85,9 +85,9 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
     if name in plan.roles.embeddings:
         why = f"{name!r} is an embedding table, whose weights are rounded to nearest"
         yield [*_ACTIVATIONS, *_FITTING, "rescale"], why
-    if plan.traced.values.training:
+    if training:
         yield ["equalize"], "training keeps each channel at the size that the model gives it"
-    if not trains:
+    if training != "weights":
         yield ["weights.learn", "activations.learn"], "only prepare_qat learns ranges"
 
     if activations.mode == "float":
@@ -96,7 +96,7 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
         why = "activations.mode is dynamic, so ranges are found as the model runs"
         yield [*_RANGING, "activations.learn"], why
     for key, observer in (("percentile", "percentile"), ("momentum", "moving_average")):
-        if activations.observer != observer and not (trains and key == "momentum"):
+        if activations.observer != observer and not (training and key == "momentum"):
             why = f"activations.observer is {activations.observer}, and it needs {observer}"
             yield [f"activations.{key}"], why
     if not (activations.symmetric or activations.format.is_integer):

@@ -175,7 +175,7 @@ class Fitter:
                 )
             elif checks.is_float(seen[0]):
                 found = found._replace(**{f"{operand}_range": _range(spec, seen, found)})
-                if self._plan.traced.values.training == "weights":
+                if self._plan.traced.values.training:
                     self.extremes[name, operand] = _usual_extremes(given[operand], found)
         self._fitted[name] = found
 

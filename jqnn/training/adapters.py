@@ -90,18 +90,18 @@ def beside(base: QModel, adapters: Mapping[str, Adapter]) -> QModel:
 def merged(base: QModel, adapters: Mapping[str, Adapter], spec: Spec) -> QModel:
     """A table that is tied to a layer keeps the weight as it was."""
 
+    sums: dict[Any, dict[str, Any]] = {}
+
     def adapted(node: Node, adapter: Adapter, new: Callable[..., int], held: Any) -> list[Node]:
         (a, b), window = adapter, window_of(node.replace(op=node.base))
         own = {key: held[value] for key, value in inputs_of(node).items() if value in held}
         change = jnp.matmul(b.swapaxes(-1, -2), as_rows(a, window), precision="highest")
-        if isinstance(own["weight"], QTensor):
+        if isinstance(weight := own["weight"], QTensor):
             found = _with_change(own, change, len(steps_of(node)), spec)
         else:
-            weight = own["weight"]
-            found = {
-                "weight": weight
-                + change.swapaxes(-1, -2).reshape(weight.shape).astype(weight.dtype)
-            }
+            change = change.swapaxes(-1, -2).reshape(weight.shape)
+            found = {"weight": weight + change.astype(weight.dtype)}
+        found["weight"] = sums.setdefault((id(adapter), id(weight)), found)["weight"]
         places = {OPS[node.op].inputs.index(key): new(x) for key, x in found.items()}
         return [node.replace(inputs=tuple(places.get(*each) for each in enumerate(node.inputs)))]
 
@@ -136,9 +136,12 @@ def _changed(
         1 + max(v for g in graphs for v in (*g.inputs, *g.producers, *constants))
     )
 
+    held: dict[int, int] = {}  # by identity, so that what layers share is held once
+
     def new(content: Any = None) -> int:
-        value = next(numbers)
-        constants.update({} if content is None else {value: content})
+        if content is None:
+            return next(numbers)
+        constants[value := held.setdefault(id(content), next(numbers))] = content
         return value
 
     def change(node: Node) -> Node | list[Node]:

@@ -1,6 +1,6 @@
 """How far a model's outputs are from those of the float model, as a loss."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def distillation_loss(
         if not checks.is_traced(temperature) and not 0 < temperature < np.inf:
             raise ValueError(f"temperature must be positive, got {temperature}")
         kind = "kl"
-    pairs = zip(*map(jax.tree.leaves, (outputs, lax.stop_gradient(targets))), strict=True)
+    pairs = _paired(outputs, lax.stop_gradient(targets))
     floats = [(as_float(y), as_float(t)) for y, t in pairs if checks.is_float(t)]
     floats = [(jnp.atleast_1d(y), jnp.atleast_1d(t)) for y, t in floats]
     logits = [pair for pair in floats if kind == "kl" or pair[0].shape[-1] in vocabularies]
@@ -50,6 +50,15 @@ def distillation_loss(
         for pair, own in zip(chosen, weights, strict=True)
     ]
     return jnp.stack(losses).mean()
+
+
+def _paired(outputs: Any, targets: Any) -> Iterator[tuple[Array, Array]]:
+    """Training may give more outputs, and so nest them otherwise. Then the first alike counts."""
+    left = dict(jax.tree.leaves_with_path(outputs))
+    for path, target in jax.tree.leaves_with_path(targets):
+        alike = [own for own, y in left.items() if jnp.shape(y) == jnp.shape(target)]
+        if alike:
+            yield left.pop(path if path in alike else alike[0]), target
 
 
 def _weights(where: Any, y: Array) -> Array | None:

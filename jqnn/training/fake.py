@@ -24,6 +24,7 @@ from jqnn.training import weights
 from jqnn.training.folding import Folding
 from jqnn.training.layers import (
     as_rows,
+    at_steps,
     by_row,
     in_float32,
     input_formats,
@@ -137,13 +138,13 @@ class FakeRounding:
         model, plan = self.model, self.model.plan
         if name not in plan.sites:
             return product(node, inputs)
-        own = _at(self.fitted.get(name, {}), at)
+        own = at_steps(self.fitted.get(name, {}), at)
         operands, codes = dict(inputs), dict[str, Any]()
         for operand, format in input_formats(plan, name).items():
             x, key = inputs[operand], model.inputs.get(name, f"{name}/{operand}")
             if format is not None or own.keys() & {"input_shift", "input_gain"}:
                 x = rescaled(x, own.get("input_shift"), own.get("input_gain"))
-            static = _at(self.qparams.get(key), at)
+            static = at_steps(self.qparams.get(key), at)
             if name in plan.layers:  # it was rounded on its way here
                 operands[operand], codes[operand] = x, quantize(*lax.stop_gradient((x, static)))
             else:
@@ -157,7 +158,7 @@ class FakeRounding:
 
     def _weighted(self, name: str, at: Steps, node: Node, inputs: dict[str, Any], x: Any) -> Array:
         """`x` has the codes of the input, if it has any."""
-        model, own, kernel = self.model, _at(self.fitted[name], at), as_float(inputs["weight"])
+        model, own, kernel = self.model, at_steps(self.fitted[name], at), as_float(inputs["weight"])
         window, plain = kernel.shape[: window_of(node)], as_rows(kernel, window_of(node))
         rows = weights.rescaled_rows(plain, own.get("input_gain"), group_count(node))
         folding, passes_codes = model.foldings.get(name), name in model.plan.layers
@@ -189,12 +190,8 @@ class FakeRounding:
 
     def _rounded(self, name: str, at: Steps, rows: Array, by_columns: bool, room: Any) -> Any:
         model, numerics = self.model, self.model.plan.recipe.numerics
-        own = _at(model.ranging(name, self.clips, self.fitted), at)
+        own = at_steps(model.ranging(name, self.clips, self.fitted), at)
         return weights.fake_rounded(rows, own, model.specs(name)[0], numerics, by_columns, room)
-
-
-def _at(tree: Any, at: Steps) -> Any:
-    return jax.tree.map(lambda x: x[at], tree) if at else tree
 
 
 def _plain_rows(plan: Plan, name: str) -> np.ndarray:

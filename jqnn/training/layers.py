@@ -90,6 +90,10 @@ def on_codes(
     return float_io.project(x, rows)
 
 
+def at_steps(tree: Any, at: tuple[Any, ...]) -> Any:
+    return jax.tree.map(lambda x: x[at], tree) if at else tree
+
+
 def by_row(bias: Array, y: Array, route: Array | None) -> Array:
     """A bias, which may have one row for each expert, as it is added to `y`."""
     if route is not None:

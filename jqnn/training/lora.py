@@ -1,7 +1,6 @@
 """`prepare_lora`: low-rank adapters on a frozen, quantized base (Hu et al., 2021)."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jqnn._util import PathLike, PyTree, Shapes, suggest, without_steps
-from jqnn.calibration.observers import Range
 from jqnn.core import checks
 from jqnn.core.convert import as_real, to_reals
+from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import member
 from jqnn.frontend.trace import retrace
 from jqnn.graph import trees
@@ -27,6 +26,7 @@ from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
 from jqnn.training import adapters
 from jqnn.training.layers import (
+    at_steps,
     by_row,
     in_float32,
     input_formats,
@@ -36,9 +36,11 @@ from jqnn.training.layers import (
     window_of,
 )
 from jqnn.training.modes import Modes, modes
+from jqnn.training.ranges import Ranges, with_ranges
 from jqnn.training.simulation import (
     Simulation,
     Start,
+    copied,
     require_finite,
     require_like,
     require_static,
@@ -99,8 +101,8 @@ class LoRA:
     """Adapters in training, as pure functions of `params` and `state`, which start as those here.
 
     `params` holds the matrices "a" and "b" for each layer's name. `state` holds the quantized
-    layers as "base", the model's other parameters as "frozen", its own state, and a random key.
-    Neither they nor this object hold a float copy of a weight that is quantized.
+    layers as "base", the model's other parameters as "frozen", its own state, any static ranges
+    and a random key. Neither they nor this object hold a float copy of a quantized weight.
     """
 
     def __init__(
@@ -108,7 +110,13 @@ class LoRA:
     ) -> None:
         plan, sites = begun.calibration.plan, begun.calibration.plan.all_sites.layers
         self._simulation = Simulation(model, plan, (*plan.sites, *scales))
-        self._recipe, self._scales = plan.recipe, scales
+        self._recipe, self._scales, self._ranges = plan.recipe, scales, Ranges(begun)
+        # The uses of one weight share an adapter.
+        first: dict[Any, str] = {}
+        self._owners = {
+            name: first.setdefault((sites[name].node.operands[1], own.tobytes()), name)
+            for name, own in scales.items()
+        }
         self._layers = {
             name: _Frozen(
                 input_formats(plan, name),
@@ -122,19 +130,21 @@ class LoRA:
             self._is_frozen[whole] = self._is_frozen.get(whole, True) and name in plan.sites
         # What the model's parameters are like. Those that only codes stand for are dropped.
         self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model.params)
-        self._model = dataclasses.replace(model, params=None)
-        self._kept = self._read_leaves(plan)
-        key, *keys = jax.random.split(jax.random.key(seed), 1 + len(scales))
-        pairs = zip(scales, keys, strict=True)
+        self._model = dataclasses.replace(model, params=None, state=None)
+        self._names = [f"{at}:{name}" for at, name in enumerate(trees.leaf_names(model.params))]
+        original = self._simulation.with_layers(self._simulation.original(plan))
+        read = without_weights(original.graph, self._is_frozen).constants
+        unread = original.graph.constants - read
+        leaves = zip(self._names, jax.tree.leaves(model.params), original.leaves, strict=False)
+
+        key, *keys = jax.random.split(jax.random.key(seed), 1 + len(first))
+        pairs = zip(first.values(), keys, strict=True)
         self.params = {name: adapters.initial(sites[name], rank, own) for name, own in pairs}
-        leaves, names = jax.tree.leaves(model.params), trees.leaf_names(model.params)
-        self._names = [f"{at}:{name}" for at, name in enumerate(names)]
         self.state = {
-            "model": model.state,
-            "frozen": {self._names[at]: leaves[at] for at in self._kept},
-            "base": {
-                name: _without_own_bias(plan, name, own) for name, own in begun.fitted.items()
-            },
+            "model": copied(model.state),
+            "frozen": copied({name: x for name, x, value in leaves if value not in unread}),
+            "base": {name: _base(plan, name, own) for name, own in begun.fitted.items()},
+            **self._ranges.state,
             "key": jax.random.key_data(key),
         }
         self._compiled = jax.jit(self._apply, static_argnums=3)
@@ -170,11 +180,15 @@ class LoRA:
         model = self._model.evaluated(held, state["model"], "adapters")
         plan = Plan(Planner(retrace(model, self._simulation.signature)), self._recipe)
         fitted = {name: _with_own_bias(plan, name, own) for name, own in state["base"].items()}
-        base = plan.lowered(_no_codes_pass, fitted)
-        scaled = {name: adapters.scaled(own, self._scales[name]) for name, own in params.items()}
+        fitted = with_ranges(fitted, plan, self._ranges.ends({}, state))
+        base, scaled = plan.lowered(_no_codes_pass, fitted), self._adapters(params)
         return (
             adapters.beside(base, scaled) if spec is None else adapters.merged(base, scaled, spec)
         )
+
+    def _adapters(self, params: Any) -> dict[str, adapters.Adapter]:
+        own = {name: adapters.scaled(each, self._scales[name]) for name, each in params.items()}
+        return {name: own[owner] for name, owner in self._owners.items()}
 
     def _apply(self, params: Any, state: Any, data: list[Any], train: bool) -> tuple[Any, Any]:
         key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
@@ -188,23 +202,19 @@ class LoRA:
                     "codes are kept. Leave that layer float, with skip: true"
                 )
         inputs = [*leaves, *jax.tree.leaves(state["model"]), key, *data]
-        scaled = {name: adapters.scaled(own, self._scales[name]) for name, own in params.items()}
-        rounding = _Adapted(self._layers, state["base"], scaled)
-        outputs, changed, _ = self._simulation.run(call._replace(graph=graph), inputs, rounding, {})
-        return outputs, {"model": changed, "key": jax.random.key_data(next_key)} if train else None
-
-    def _read_leaves(self, plan: Plan) -> list[int]:
-        """The places of the parameters that are more than the weights of quantized layers."""
-        assert plan.traced.original is not None
-        graph, values, leaves = plan.traced.original
-        graph = self._simulation.rewritten(graph, values.copy(), graph.inputs, leaves)
-        unread = graph.constants - without_weights(graph, self._is_frozen).constants
-        count = len(jax.tree.leaves(self._types))
-        return [at for at, leaf in enumerate(leaves[:count]) if leaf not in unread]
+        ranges, call = self._ranges, call._replace(graph=graph)
+        qparams = ranges.qparams(ranges.ends({}, state))
+        rounding = _Adapted(self._layers, state["base"], qparams, self._adapters(params))
+        seen = ranges.unseen() if train else {}
+        outputs, changed, seen = self._simulation.run(call, inputs, rounding, seen)
+        if not train:
+            return outputs, None
+        followed = ranges.followed(state["ranges"], seen)
+        return outputs, {"model": changed, "ranges": followed, "key": jax.random.key_data(next_key)}
 
     def _check(self, params: Any, state: Any) -> None:
-        require_like("params", params, self.params, "lora")
-        require_like("state", state, self.state, "lora")
+        require_like("params", params, self.params, "lora.params")
+        require_like("state", state, self.state, "lora.state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,6 +223,7 @@ class _Adapted:
 
     layers: Mapping[str, _Frozen]
     base: Mapping[str, Mapping[str, Any]]
+    qparams: Mapping[str, QParams]
     adapters: Mapping[str, adapters.Adapter]
 
     def table(self, name: str, table: Array | None) -> Array:
@@ -223,10 +234,10 @@ class _Adapted:
     def layer(
         self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
     ) -> Array:
-        run: Callable[..., Array] = functools.partial(self._quantized, name, at, node)
-        if at or node.op == "experts":  # or a loop would keep a copy of each step's codes
-            run = jax.checkpoint(run, prevent_cse=False)
-        y = run(inputs) if name in self.layers else product(node, inputs)
+        if name in self.layers:
+            y = self._quantized(name, at, node, inputs, observe)
+        else:
+            y = product(node, inputs)
         if name not in self.adapters:
             return y
         for part, weight in zip(adapters.nodes(node), self.adapters[name], strict=True):
@@ -234,22 +245,29 @@ class _Adapted:
             inputs["input"] = product(part, inputs)
         return y + inputs["input"]
 
-    def _quantized(self, name: str, at: Steps, node: Node, inputs: dict[str, Any]) -> Array:
-        (formats, window), own, operands = self.layers[name], Parameters(**self.base[name]), {}
-        for step in at:
-            own = Parameters(*member(own, step))
+    def _quantized(
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+    ) -> Array:
+        (formats, window), operands = self.layers[name], {}
+        own = at_steps({key: x for key, x in self.base[name].items() if key != "weight"}, at)
         for operand, format in formats.items():
-            x, static = rescaled(inputs[operand], own.input_shift, own.input_gain), None
-            if format is not None and (span := getattr(own, f"{operand}_range")) is not None:
-                static = Range(*span).qparams(
-                    format.dtype, symmetric=format.symmetric, bits=format.bits
-                )
+            x = rescaled(inputs[operand], own.get("input_shift"), own.get("input_gain"))
+            observe(key := f"{name}/{operand}", at, x)
+            static = at_steps(self.qparams.get(key), at)
             operands[operand] = rounded(x, node, operand, format, static).reals
         if node.op == "dot":
             return as_real(product(in_float32(node), operands), node.options["dtype"])
-        with at_precision(None):
-            y = on_codes(node, operands["input"], own.weight, window, inputs.get("route"))
-        y = y if own.bias is None else y + by_row(own.bias, y, inputs.get("route"))
+
+        def multiplied(x: Array) -> Array:
+            weight = self.base[name]["weight"]
+            for step in at:
+                (weight,) = member([weight], step)
+            with at_precision(None):
+                return on_codes(node, x, weight, window, inputs.get("route"))
+
+        # Otherwise a scan would keep a copy of each step's codes.
+        y = (jax.checkpoint(multiplied, prevent_cse=False) if at else multiplied)(operands["input"])
+        y = y + by_row(own["bias"], y, inputs.get("route")) if "bias" in own else y
         return as_real(y, node.options["dtype"])
 
     def activation(self, name: str, x: Array) -> Array:
@@ -298,8 +316,9 @@ def _scales(plan: Plan, patterns: Sequence[str] | None, scale: float) -> dict[st
     }
 
 
-def _without_own_bias(plan: Plan, name: str, fitted: Parameters) -> dict[str, Any]:
-    """The model adds that by itself, and BatchNorm may change it."""
+def _base(plan: Plan, name: str, fitted: Parameters) -> dict[str, Any]:
+    """Without what changes: its ranges, and its own bias, which BatchNorm is folded into."""
+    fitted = fitted._replace(input_range=None, other_range=None)
     if name in plan.sites and (own := plan.bias(name)) is not None:
         fitted = fitted._replace(bias=fitted.bias - own.astype(np.float32))
     return {key: x for key, x in fitted._asdict().items() if x is not None}

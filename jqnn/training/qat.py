@@ -1,10 +1,12 @@
 """`prepare_qat`, and the pure functions that it gives."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,17 +16,17 @@ from jqnn.core.qparams import QParams
 from jqnn.frontend.trace import retrace
 from jqnn.model.qmodel import QModel
 from jqnn.ops.products.backward import checked_backward
-from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.specs import Spec
 from jqnn.training.distillation import distillation_loss
 from jqnn.training.fake import FakeModel, FakeRounding
 from jqnn.training.modes import Modes, modes
-from jqnn.training.ranges import Ranges
+from jqnn.training.ranges import Ranges, with_ranges
 from jqnn.training.simulation import (
     Simulation,
     Start,
+    copied,
     require_finite,
     require_like,
     require_static,
@@ -76,14 +78,22 @@ class QAT:
     """
 
     def __init__(self, model: Modes, begun: Start, seed: int, backward: str | None) -> None:
-        self._model, self._plan, self._ranges = model, begun.calibration.plan, Ranges(begun)
-        self._simulation = Simulation(model, self._plan, self._plan.sites)
+        self._plan = plan = begun.calibration.plan
+        self._ranges = Ranges(begun)
+        self._model = dataclasses.replace(model, params=None, state=None)
+        self._simulation = Simulation(model, plan, plan.sites)
         self._fake = FakeModel(begun, self._simulation.places, backward)
-        self._quantizers = Quantizers(self._plan, len(jax.tree.leaves(model.params)))
-        self.params = {"model": model.params, "clips": self._fake.clips | self._ranges.clips}
+        original, trained = self._simulation.original(plan), len(jax.tree.leaves(model.params))
+        self._quantizers = Quantizers(plan, original, trained)
+        leaves = [original.names.values.constants[leaf] for leaf in original.leaves]
+        self._teacher = jax.tree.unflatten(jax.tree.structure((model.params, model.state)), leaves)
+        self.params = {
+            "model": copied(model.params),
+            "clips": self._fake.clips | self._ranges.clips,
+        }
         self.state = {
-            "model": model.state,
-            "ranges": self._ranges.averages,
+            "model": copied(model.state),
+            **self._ranges.state,
             "fitted": self._fake.fitted,
             "key": jax.random.key_data(jax.random.key(seed)),
         }
@@ -118,7 +128,7 @@ class QAT:
         """A loss that draws `apply`'s outputs to those of the float model, and the new state.
 
         Args:
-            teacher: Parameters like `qat.params`, which are the default. Pass a large model's
+            teacher: Parameters like `qat.params`, by default the model's own. Pass a large model's
                 through `jit` as an argument, or they are compiled in as constants.
             kind: "kl" takes the outputs' last axis for logits, and gives their Kullback-Leibler
                 divergence. "mse" gives the squared error, as a share of the outputs' own size.
@@ -127,11 +137,15 @@ class QAT:
             where: Which examples or tokens count. Its shape leads that of the outputs.
         """
         outputs, state = self.apply(params, state, *args, train=train, **kwargs)
-        require_like("params", teacher := self.params if teacher is None else teacher, self.params)
+        held = self._teacher
+        if teacher is not None:
+            require_like("teacher", teacher, self.params, "qat.params")
+            held = teacher["model"], held[1]
         signature, sites = self._simulation.signature, self._plan.all_sites.layers
         given = signature.arguments.unflatten(signature.leaves(args, kwargs))
-        held = teacher["model"], self._model.state
-        targets, _ = self._model.call(*held, jax.random.key(0), False, *given)
+        targets, _ = self._model.call(
+            *jax.tree.map(jnp.asarray, held), jax.random.key(0), False, *given
+        )
         heads = (site for site in sites.values() if site.uses.keys() & self._plan.roles.heads)
         sizes = {site.weight.shape[-1] for site in heads}
         return distillation_loss(outputs, targets, sizes, kind, temperature, where), state
@@ -142,7 +156,7 @@ class QAT:
         require_finite(params, state)
         model = self._model.evaluated(params["model"], state["model"], "weights")
         plan = Plan(Planner(retrace(model, self._simulation.signature)), self._plan.recipe)
-        ends = self._ranges.ends(params["clips"], state["ranges"])
+        ends = self._ranges.ends(params["clips"], state)
         names, qparams = quantizer_names(plan), self._ranges.qparams(ends)
 
         def qparams_for(value: int, spec: Spec) -> QParams:
@@ -151,21 +165,14 @@ class QAT:
             return QParams(own.scale, zero_point, own.dtype, bits=own.bits, narrow=own.narrow)
 
         fitted = self._fake.converted(plan, params["clips"], state["fitted"])
-        for name in plan.sites.keys() - plan.layers.keys():
-            ranges = {f"{each}_range": ends.get(f"{name}/{each}") for each in ("input", "other")}
-            fitted[name] = fitted.get(name, Parameters())._replace(**ranges)
-        return plan.lowered(functools.cache(qparams_for), fitted)
+        return plan.lowered(functools.cache(qparams_for), with_ranges(fitted, plan, ends))
 
     def _apply(self, params: Any, state: Any, data: list[Any], train: bool) -> tuple[Any, Any]:
         simulation, ranges, held = self._simulation, self._ranges, (params["model"], state["model"])
         key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
-        call = simulation.with_layers(
-            self._quantizers.insert(simulation.trace(held, key, data, train))
-        )
-        leaves, qparams = (
-            jax.tree.leaves(held),
-            ranges.qparams(ranges.ends(params["clips"], state["ranges"])),
-        )
+        call = self._quantizers.insert(simulation.trace(held, key, data, train))
+        call, leaves = simulation.with_layers(call), jax.tree.leaves(held)
+        qparams = ranges.qparams(ranges.ends(params["clips"], state))
         rounding = FakeRounding(self._fake, leaves, params["clips"], state["fitted"], qparams)
         seen = ranges.unseen() if train else {}
         outputs, changed, seen = simulation.run(call, [*leaves, key, *data], rounding, seen)
@@ -175,5 +182,5 @@ class QAT:
         return outputs, {"model": changed, "ranges": followed, "key": jax.random.key_data(next_key)}
 
     def _check(self, params: Any, state: Any) -> None:
-        require_like("params", params, self.params)
-        require_like("state", state, self.state)
+        require_like("params", params, self.params, "qat.params")
+        require_like("state", state, self.state, "qat.state")

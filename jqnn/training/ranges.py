@@ -10,6 +10,8 @@ from jax import Array, lax
 from jqnn.calibration.observers import Range
 from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
+from jqnn.ops.products.float_io import Parameters
+from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
 from jqnn.training.simulation import Start
 from jqnn.training.tracing.quantizers import quantizer_names
@@ -33,20 +35,18 @@ class Ranges:
 
     def __init__(self, start: Start) -> None:
         self._quantizers = dict(_quantizers(start))
-        self.clips = {
-            name: jnp.zeros(own.start.shape, jnp.float32)
-            for name, own in self._quantizers.items()
-            if own.learns.any()
+        learned = {n: own for n, own in self._quantizers.items() if own.learns.any()}
+        self.clips = {n: jnp.zeros(own.start.shape, jnp.float32) for n, own in learned.items()}
+        self.state = {
+            "ranges": {name: jnp.asarray(own.start) for name, own in self._quantizers.items()},
+            "shares": {name: jnp.asarray(own.share) for name, own in self._quantizers.items()},
         }
-        self.averages = {name: jnp.asarray(own.start) for name, own in self._quantizers.items()}
 
-    def ends(self, clips: Mapping[str, Array], averages: Mapping[str, Array]) -> dict[str, Array]:
+    def ends(self, clips: Mapping[str, Array], state: Mapping[str, Any]) -> dict[str, Array]:
         found = {}
         for name, own in self._quantizers.items():
-            share = (
-                own.share * jnp.exp(clips[name] * own.learns) if name in self.clips else own.share
-            )
-            found[name] = lax.stop_gradient(averages[name]) * share
+            found[name] = lax.stop_gradient(state["ranges"][name] * state["shares"][name])
+            found[name] *= jnp.exp(clips[name] * own.learns) if name in clips else 1
         return found
 
     def qparams(self, ends: Mapping[str, Array]) -> dict[str, QParams]:
@@ -81,6 +81,17 @@ class Ranges:
             )
             found[name] = jnp.where((low > high)[..., None], old, new)
         return found
+
+
+def with_ranges(
+    fitted: Mapping[str, Parameters], plan: Plan, ends: Mapping[str, Array]
+) -> dict[str, Parameters]:
+    """With the ranges of the layers that take floats."""
+    found = dict(fitted)
+    for name in plan.sites.keys() - plan.layers.keys():
+        ranges = {f"{each}_range": ends.get(f"{name}/{each}") for each in ("input", "other")}
+        found[name] = found.get(name, Parameters())._replace(**ranges)
+    return found
 
 
 def _quantizers(start: Start) -> Iterator[tuple[str, _Quantizer]]:

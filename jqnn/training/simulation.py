@@ -22,7 +22,7 @@ from jqnn.ptq.repair.search import repaired
 from jqnn.spec.recipe import Recipe
 from jqnn.training.modes import Modes
 from jqnn.training.tracing.places import Call, Names, Places
-from jqnn.training.tracing.rewrite import rewritten
+from jqnn.training.tracing.rewrite import named, rewritten
 from jqnn.training.tracing.runner import Rounding, Seen, TrainingRunner
 
 
@@ -60,9 +60,14 @@ class Simulation:
         graph, values, leaves = plan.traced.original
         self._call, self._trained = model.call, len(jax.tree.leaves(model.params))
         self.signature = plan.traced.signature
-        self.places = Places(
-            plan, Names(graph, values, graph.inputs, leaves, self._trained, {}), wanted
-        )
+        names = Names(graph, values, graph.inputs, leaves, self._trained, {})
+        self.places = Places(plan, names, wanted)
+
+    def original(self, plan: Plan) -> Call:
+        """The trace that the plan was made from. Its leaves are constants."""
+        assert plan.traced.original is not None
+        graph, values, leaves = plan.traced.original
+        return self._named(graph, values.copy(), graph.inputs, leaves, len(graph.outputs), None)
 
     def trace(self, held: tuple[Any, Any], key: Array, data: list[Any], train: bool) -> Call:
         """`held` has the model's parameters and state."""
@@ -76,31 +81,36 @@ class Simulation:
         graph = jaxpr.read(closed, [], values := Values(), keeps_gradients=True)
         count, results = (len(jax.tree.leaves(each)) for each in (held, shapes[0]))
         leaves, inputs = graph.inputs[:count], graph.inputs[count + 1 :]
-        return Call(graph, values, inputs, leaves, results, jax.tree.structure(shapes))
+        return self._named(graph, values, inputs, leaves, results, jax.tree.structure(shapes))
 
-    def rewritten(
-        self, graph: Graph, values: Values, data: Sequence[int], leaves: Sequence[int]
-    ) -> Graph:
+    def _named(
+        self, graph: Graph, values: Values, data: Sequence[int], leaves: Sequence[int], *rest: Any
+    ) -> Call:
         names = Names(graph, values, data, leaves, self._trained, self.places.formulas)
-        return rewritten(graph, names, self.places)
+        return Call(named(graph, names, self.places), names, data, leaves, *rest)
 
     def with_layers(self, call: Call) -> Call:
-        return call._replace(graph=self.rewritten(*call[:4]))
+        return call._replace(graph=rewritten(call.graph, call.names, self.places))
 
     def run(
         self, call: Call, inputs: Sequence[Any], rounding: Rounding, seen: Seen
     ) -> tuple[Any, Any, Seen]:
         """The results, the model's new state, and `seen` with the extremes of this call."""
-        constants = {value: call.values.constants[value] for value in call.graph.constants}
+        constants = {value: call.names.values.constants[value] for value in call.graph.constants}
         runner = TrainingRunner(on_device(constants), self.places, rounding, seen)
         results, changed = call.structure.unflatten(runner.run(call.graph, *inputs))
         return results, changed, runner.seen
 
 
-def require_like(name: str, given: Any, own: Mapping[str, Any], owner: str = "qat") -> None:
+def copied(tree: Any) -> Any:
+    """A training step may donate what it is given, which must leave the model's own arrays."""
+    return jax.tree.map(lambda x: x.copy(), tree)
+
+
+def require_like(name: str, given: Any, own: Mapping[str, Any], like: str) -> None:
     if not isinstance(given, Mapping) or given.keys() != own.keys():
         got = list(given) if isinstance(given, Mapping) else checks.brief(given)
-        raise TypeError(f"{name} must be like {owner}.{name}, with the keys {list(own)}, got {got}")
+        raise TypeError(f"{name} must be like {like}, with the keys {list(own)}, got {got}")
 
 
 def require_static(train: Any) -> bool:

@@ -146,7 +146,8 @@ def _covering(low: Array, high: Array, own: Ranging, spec: Spec) -> QParams:
 
 @jax.jit(static_argnums=(2, 3))
 def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
-    qparams = fitted(_covering(*value_range(rows, spec.axis, spec.block), own, spec), rows.shape)
+    low, high = value_range(rows, spec.axis, spec.block)
+    qparams = fitted(_covering(low, high, own, spec), rows.shape)
     return to_codes(rows + as_float(own.get("offset", 0)), qparams, runtime(numerics))
 
 

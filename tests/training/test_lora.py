@@ -179,3 +179,31 @@ def test_bad_input_is_named():
         lora.convert(lora.params, lora.state, merge="int8")
     with pytest.raises(ValueError, match="holds NaN"):
         lora.convert(with_random_adapters(lora, np.nan), lora.state)
+
+
+def test_the_uses_of_one_weight_share_an_adapter():
+    def model(p, x):
+        return jnp.tanh(x @ p["a"]) @ p["a"]
+
+    lora = jqnn.prepare_lora(model, [X], variables=MLP)
+    assert list(lora.params) == ["a"]
+    params = with_random_adapters(lora)
+    assert_converts(lora, params, lora.state, X)
+    for merge, most in ((False, 0.45), (True, 0.3)):
+        leaves = jax.tree.leaves(lora.convert(params, lora.state, merge=merge))
+        assert sum(leaf.nbytes for leaf in leaves) < most * MLP["a"].nbytes
+
+
+@pytest.mark.thorough
+def test_static_ranges_follow_batch_norm_to_new_data():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(64, 64, rngs=rngs),
+        nnx.BatchNorm(64, momentum=0.8, rngs=rngs),
+        nnx.Linear(64, 8, rngs=rngs),
+    )
+    lora = jqnn.prepare_lora(model, [X / 5], "w8a8")
+    state = lora.state
+    for _ in range(60):
+        _, state = lora.apply(lora.params, state, X / 5, train=True)
+    assert jqnn.compare(model(X / 5), lora.convert(lora.params, state)(X / 5)).sqnr_db > 30

@@ -277,3 +277,85 @@ def test_bad_input_is_named():
     diverged = {**qat.params, "model": {**params, "b": params["b"] * np.nan}}
     with pytest.raises(ValueError, match="'model/b' holds NaN"):
         qat.convert(diverged, qat.state)
+
+
+def two_layers(p, x):
+    return jnp.tanh(x @ p["a"]) @ p["b"]
+
+
+TWO_LAYERS = {"a": weight(0, 8, 8), "b": weight(1, 8, 8)}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("prepare", [jqnn.prepare_qat, jqnn.prepare_lora])
+def test_params_and_state_alone_decide_the_model(prepare):
+    data = normal(0, 6, 32, 8) ** 3
+    first, resumed = (
+        prepare(two_layers, list(own), "w8a8-accurate", variables=TWO_LAYERS)
+        for own in (data[:3], data[3:])
+    )
+    params, state, _ = trained(first, data[0], 0, 2)
+    np.testing.assert_array_equal(
+        *(own.convert(params, state)(data[5]) for own in (first, resumed))
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("prepare", [jqnn.prepare_qat, jqnn.prepare_lora])
+def test_a_step_may_donate_what_it_starts_from(prepare):
+    model = models.nnx_net()
+    own, expected = prepare(model, [PICTURES], "w8"), model(PICTURES)
+    params, state = jax.tree.map(jnp.copy, (own.params, own.state))
+    for leaf in jax.tree.leaves((own.params, own.state)):
+        leaf.delete()
+    np.testing.assert_array_equal(model(PICTURES), expected)
+    assert jqnn.compare(expected, own.convert(params, state)(PICTURES)).sqnr_db > 30
+    if prepare is jqnn.prepare_qat:
+        assert own.distill(params, state, PICTURES, train=False)[0] < 1e-3
+
+
+@pytest.mark.parametrize(
+    "recipe", ["w4", pytest.param(W4A4, marks=pytest.mark.thorough)], ids=["w4", "w4a4"]
+)
+def test_an_extra_use_in_training_does_not_take_the_place_of_a_layer(recipe):
+    def model(p, x, train):
+        extra = [x @ p["b"]] * train
+        return (two_layers(p, x), *extra) if train else two_layers(p, x)
+
+    def twice(p, x, train):
+        return sum(two_layers(p, x) for _ in range(1 + train))
+
+    x = normal(2, 32, 8)
+    qat = jqnn.prepare_qat(model, [x], recipe, variables=TWO_LAYERS)
+    (main, _), evaluated = (qat.apply(qat.params, qat.state, x, train=t)[0] for t in (True, False))
+    assert jqnn.compare(evaluated, main).sqnr_db > 100
+    losses = (qat.distill(qat.params, qat.state, x, train=t)[0] for t in (True, False))
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    qat = jqnn.prepare_qat(twice, [x], recipe, variables=TWO_LAYERS)
+    with pytest.raises(ValueError, match="cannot find 'a' in this call"):
+        qat.apply(qat.params, qat.state, x, train=True)
+
+
+@pytest.mark.thorough
+def test_an_nnx_scan_with_remat_and_dropout_is_in_evaluation_mode_and_exports(tmp_path):
+    def block(key):
+        rngs = nnx.Rngs(key)
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.blocks = nnx.vmap(block)(jax.random.split(jax.random.key(0), 2))
+
+        def __call__(self, x):
+            step = nnx.remat(lambda x, block: block(x))
+            return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.blocks)
+
+    model, x = Stack(), normal(0, 32, 8)
+    with pytest.raises(ValueError, match="a call changes"):
+        jqnn.quantize_model(model, [x], "w8")
+    model.eval()
+    qat = jqnn.prepare_qat(model, [x], "w8")
+    assert np.mean(np.asarray(qat.apply(qat.params, qat.state, x, train=True)[0]) == 0) > 0.3
+    for qmodel in (jqnn.quantize_model(model, [x], "w8"), qat.convert(qat.params, qat.state)):
+        assert jqnn.compare(model(x), qmodel(x)).sqnr_db > 35
+        jqnn.interop.to_onnx(qmodel, tmp_path / "m.onnx")

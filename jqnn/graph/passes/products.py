@@ -42,7 +42,7 @@ def find_layers(graph: Graph, values: Values) -> Graph:
             finder.builder.add(control.without_unread(control.with_subgraphs(node, bodies)))
         return finder.builder.finish(graph.inputs, graph.outputs)
 
-    return rewritten(graph, ())
+    return rewritten(control.pruned(graph), ())
 
 
 class Weights(Protocol):

@@ -2,8 +2,8 @@
 
 The modes differ in BatchNorm and dropout, which both scale and shift one tensor by something that
 is not an activation. A chain is a run of such steps, and of steps that only move values. Every
-other step on activations is an anchor, and is the same in both modes. An anchor is named after
-its weights if it has any, and otherwise after the anchors that feed it.
+other step on activations is an anchor, and is the same in both modes. An anchor is known by its
+layer's name, or else by its weights if it has any, or else by the anchors that feed it.
 """
 
 import enum
@@ -88,7 +88,7 @@ class Chains:
                 self._roots[value] = self._roots[tensors[0]]
             return
         is_layer = node.op in CONTRACTIONS and len(tensors) == 1
-        fed_by = weights if is_layer else tuple(self._roots[value] for value in tensors)
+        fed_by = node.layer or (weights if is_layer else tuple(map(self._roots.get, tensors)))
         key = (node.options.get("primitive", node.op), fed_by)
         name = self.names.setdefault((key, self._uses[key]), len(self.names))
         self._uses[key] += 1

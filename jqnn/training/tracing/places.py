@@ -4,7 +4,6 @@ That trace has other sizes, and may be in training mode. In both, a product is k
 parameters that reach one of its operands, and a table by the steps that compute it from them.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ class Call(NamedTuple):
     """One trace of the model. Its inputs are the model's leaves, a key and the data."""
 
     graph: Graph
-    values: Values
+    names: "Names"
     data: Sequence[int]
     leaves: Sequence[int]
     results: int  # how many of its outputs are no new state
@@ -56,8 +55,18 @@ class Names:
         self.products: dict[Any, Node] = {}
         self.formula_of: dict[int, int] = {leaf: ~at for at, leaf in enumerate(leaves)}
         self._made_of = {leaf: frozenset([at]) for at, leaf in enumerate(leaves[:trained])}
-        self._uses = Counter[Any]()
+        # For each key less its count, the parameters that reach the other operand at each use.
+        self.uses: dict[Any, list[frozenset[int]]] = {}
         self._visit(graph)
+
+    def find(self, key: Any, uses: Sequence[frozenset[int]]) -> Node | None:
+        """The product of another trace, where its operand had these `uses`, if that is certain."""
+        own = self.uses.get(key[:-1], [])
+        if len(own) == len(uses):
+            return self.products[key]
+        shared = [at for at, other in enumerate(own) if other in uses]
+        is_same = [own[at] for at in shared] == list(uses)
+        return self.products[*key[:-1], shared[key[-1]]] if is_same else None
 
     def _visit(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -91,13 +100,15 @@ class Names:
         is_weight = [value not in self.from_data for value in node.operands]
         for side in (0, 1):
             key = node.op, side, is_weight[side], sources[side]
-            self.products[*key, self._uses[key]] = node
-            self._uses[key] += 1
+            uses = self.uses.setdefault(key, [])
+            self.products[*key, len(uses)] = node
+            uses.append(sources[1 - side])
         return [own for own, counts in zip(sources, is_weight, strict=True) if counts]
 
 
 class LayerPlace(NamedTuple):
     key: Any  # among `Names.products`
+    uses: Sequence[frozenset[int]]
     weight_side: int | None  # None if the data picks its weight, or it has none
     shape: tuple[int, ...] | None  # of its weight at one step
     # Among the scans around it, from the outside, those that the plan has unrolled with their
@@ -127,7 +138,8 @@ class Places:
             steps = [control.step_of(scan) for scan in scans[site.node.output]]
             lengths = (scan.options["length"] for scan in scans[site.node.output])
             self.layers[name] = LayerPlace(
-                keys[result, 1 if side is None else side],
+                key := keys[result, 1 if side is None else side],
+                names.uses[key[:-1]],
                 side,
                 None if site.weight is None else site.weight.shape[len(site.steps) :],
                 {at: n for at, n in enumerate(lengths) if steps[at] in plan.unrolled},

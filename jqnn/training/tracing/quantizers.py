@@ -43,13 +43,9 @@ class Quantizers:
     The first `trained` of the model's leaves are its parameters.
     """
 
-    def __init__(self, plan: Plan, trained: int) -> None:
-        assert plan.traced.original is not None
-        graph, values, leaves = plan.traced.original
+    def __init__(self, plan: Plan, original: Call, trained: int) -> None:
         self._plan, self._trained = plan, trained
-        self._chains = self._chains_of(
-            Call(graph, values, graph.inputs, leaves, len(graph.outputs), None), {}
-        )
+        self._chains = self._chains_of(original, {})
         self._insertions = self._find()
 
     def insert(self, call: Call) -> Call:
@@ -65,11 +61,14 @@ class Quantizers:
 
         @functools.cache
         def rounded(value: int, name: str) -> int:
-            return builder.emit(QUANTIZER, [value], values.types[value], name=name)
+            result = builder.emit(QUANTIZER, [value], values.types[value], name=name)
+            call.names.from_data.add(result)
+            return result
 
         @functools.cache
         def repeated(value: int, step: Link) -> int:
             outputs = tuple(values.new(*values.types[v]) for v in step.node.outputs)
+            call.names.from_data.update(outputs)
             inputs = tuple(value if v == step.input else v for v in step.node.inputs)
             builder.add(step.node.replace(inputs=inputs, outputs=outputs))
             return outputs[step.node.outputs.index(step.output)]
@@ -99,21 +98,20 @@ class Quantizers:
 
     def _chains_of(self, call: Call, names: Mapping[Any, int]) -> Chains:
         weights = {value: at for at, value in enumerate(call.leaves[: self._trained])}
-        return Chains(call.graph, call.values, call.data, weights, call.results, names)
+        return Chains(call.graph, call.names.values, call.data, weights, call.results, names)
 
     def _find(self) -> dict[tuple[int, int], Insertion]:
         plan, placement, chains = self._plan, self._plan.placement, self._chains
         names, on_codes = quantizer_names(plan), self._on_codes()
         observed = {self._source(v): (v, spec) for v, spec in placement.observed.items()}
-        layers = {plan.traced.values.products[name]: name for name in placement.requantized}
         insertions = {}
         for name, anchor in chains.anchors.items():
             for index, value in enumerate(anchor.inputs):
                 if value not in chains.active:
                     continue
                 found, depth = [], 0
-                if anchor.outputs and (layer := layers.get(anchor.output)):
-                    found.append((names[placement.input_of(plan.layers[layer])], 0))
+                if anchor.layer in placement.requantized:
+                    found.append((names[placement.input_of(plan.layers[anchor.layer])], 0))
                 # A tensor that was computed in floats is rounded only for readers of codes.
                 reads_codes = bool(on_codes.intersection(anchor.outputs))
                 for step in (*chains.chain(value), None):

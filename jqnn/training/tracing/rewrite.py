@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jqnn.graph import control
-from jqnn.graph.builder import Values, has_effects
+from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.products import Finder
@@ -14,15 +14,26 @@ from jqnn.training.tracing.places import Names, Places, steps_between
 TABLE = "table"  # the op of a node that gives a table as it is rounded. It has the option `place`.
 
 
-def rewritten(graph: Graph, names: Names, places: Places) -> Graph:
-    """Weights stay where the model computes them, so `scan` and `remat` treat them as in float."""
-    values, layers, activations = names.values, dict[int, str](), set[int]()
+def named(graph: Graph, names: Names, places: Places) -> Graph:
+    """With each layer's name on its product."""
+    layers = {}
     for name, place in places.layers.items():
-        if (node := names.products.get(place.key)) is None:
+        if (node := names.find(place.key, place.uses)) is None:
             raise _missing(name)
-        layers[node.output] = name
-        activations.update(v for at, v in enumerate(node.operands) if at != place.weight_side)
-    graph = _with_layers(graph, values, layers, _Weights(names, activations))
+        layers[node.outputs] = name
+    return control.map_nodes(graph, lambda node: node.replace(layer=layers.get(node.outputs, "")))
+
+
+def rewritten(graph: Graph, names: Names, places: Places) -> Graph:
+    """A `named` graph, whose weights stay where the model computes them.
+
+    So `scan` and `remat` treat them as they do in float.
+    """
+    values, activations = names.values, set[int]()
+    for node in (node for node in graph.walk() if node.layer):
+        side = places.layers[node.layer].weight_side
+        activations.update(value for at, value in enumerate(node.operands) if at != side)
+    graph = _with_layers(graph, values, _Weights(names, activations))
     for node in (node for node in graph.walk() if node.layer):
         weight = inputs_of(node).get("weight")
         if places.layers[node.layer].shape != (None if weight is None else values.shape(weight)):
@@ -32,17 +43,14 @@ def rewritten(graph: Graph, names: Names, places: Places) -> Graph:
 
 def without_weights(graph: Graph, frozen: Mapping[str, bool]) -> Graph:
     """Without all that computes tables, and the weights of the layers that are `frozen`."""
-    nodes = []
-    for node in graph.nodes:
-        if node.op in control.OPS:
-            bodies = [without_weights(body, frozen) for body, _ in control.bindings(node)]
-            node = control.without_unread(control.with_subgraphs(node, bodies))
-        elif node.op == TABLE:
-            node = node.replace(inputs=(None,))
-        elif frozen.get(node.layer) and node.op != "dot":
-            node = node.replace(inputs=(node.input, None, *node.inputs[2:]))
-        nodes.append(node)
-    return Graph(graph.inputs, tuple(nodes), graph.outputs).pruned(has_effects)
+
+    def stripped(node: Node) -> Node:
+        if node.op == TABLE:
+            return node.replace(inputs=(None,))
+        has_codes = frozen.get(node.layer) and node.op != "dot"
+        return node.replace(inputs=(node.input, None, *node.inputs[2:])) if has_codes else node
+
+    return control.pruned(control.map_nodes(graph, stripped))
 
 
 class _Weights:
@@ -56,17 +64,15 @@ class _Weights:
         return weight, ()
 
 
-def _with_layers(
-    graph: Graph, values: Values, layers: Mapping[int, str], weights: _Weights
-) -> Graph:
+def _with_layers(graph: Graph, values: Values, weights: _Weights) -> Graph:
     graph = _with_numbers(graph, values)
     finder = Finder(graph, values, weights)
     for node in graph.nodes:
         if node.op in control.OPS:
-            bodies = [_with_layers(b, values, layers, weights) for b, _ in control.bindings(node)]
+            bodies = [_with_layers(b, values, weights) for b, _ in control.bindings(node)]
             node = control.with_subgraphs(node, bodies)
-        if node.outputs and node.output in layers:
-            finder.visit(node.replace(layer=layers[node.output]))
+        if node.layer:
+            finder.visit(node)
         else:
             finder.builder.add(node)
     return finder.builder.finish(graph.inputs, graph.outputs)
