@@ -106,6 +106,7 @@ ACROSS_SPACE = [name for name in (*COMPUTING, *MOVING) if name.endswith(("pool",
 
 def test_the_tables_leave_no_op_out():
     contractions = {"linear", "dot_general", "einsum", "conv", "conv_transpose"}
+    contractions |= {"quantized_dot_general"}
     functions = {name for name in ops.__all__ if callable(getattr(ops, name))}
     assert functions - contractions == {*COMPUTING, *MOVING}
 
