@@ -278,7 +278,11 @@ class _Reader:
     def _whole(self, operand: Any) -> int | None:
         """One value for a `QTensor` or `QParams` whose leaves are values."""
         if isinstance(operand, QTensor):
-            codes, qparams = operand.tree_flatten()[0]
+            (codes, qparams), spare = operand.tree_flatten()
+            if spare is not None:
+                format, (*leading, size) = qparams.format, self.values.shape(codes)
+                like = Type((*leading, size * (8 // format.bits) - spare), format.codes)
+                codes = self.builder.emit("unpack", [codes], like, dtype=format.name, spare=spare)
             return self.builder.emit(
                 "qtensor", [codes, self._whole(qparams)], self.values.types[codes]
             )
