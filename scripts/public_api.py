@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jqnn
+from jqnn.spec.specs import Spec
 
 INTRODUCTION = """\
 # API reference
@@ -39,8 +40,7 @@ MADE_BY_JQNN = {
 # For JAX, Flax and other parts of jqnn to call.
 INTERNAL = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "set_view", "scope"}
 INTERNAL_TO = {
-    "Weights": {"choose", "qparams"},
-    "Outputs": {"choose", "qparams", "no_ranges", "observe"},
+    **{name: set(vars(Spec)) - set(Spec.__dataclass_fields__) for name in ("Weights", "Outputs")},
     "Recipe": {"default", "rules"},
     "GPT2": {"checked"},
     "Llama": {"checked"},

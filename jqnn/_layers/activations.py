@@ -1,16 +1,25 @@
-"""A layer's activation: as the ops take it, and as training differentiates it."""
+"""A layer's activation: as the graph's ops take it, and as training differentiates it."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jqnn._util import lookup
+from jqnn.core import checks
+from jqnn.core.convert import quantize
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.calls import call_of_layer
+from jqnn.numerics import runtime
 from jqnn.ops import functions
-from jqnn.ops.functions import Function
+from jqnn.ops.functions import Clamp, Function
 
 ActivationLike = str | tuple[str, float] | Function | None
 
@@ -27,6 +36,11 @@ _KINKED: dict[str, Callable[..., Array]] = {
 
 def for_ops(activation: ActivationLike) -> Function | None:
     """The `activation=` of the integer op."""
+    if hasattr(activation, "items"):
+        raise TypeError(
+            f"activation must be a name or a function, got {checks.brief(activation)}. "
+            "For how the input is quantized, write activations="
+        )
     if not isinstance(activation, tuple):
         return functions.resolve(activation)
     name, value = activation if len(activation) == 2 else (None, None)
@@ -41,3 +55,53 @@ def differentiable(activation: ActivationLike) -> Function | None:
     if isinstance(name, str) and name in _KINKED:
         return lambda x: _KINKED[name](x, *getattr(function, "parameters", ()))
     return activation if callable(activation) else function
+
+
+class Stage(NamedTuple):
+    """How an integer layer ends: its activation, and its only rounding."""
+
+    activation: ActivationLike
+    out: QParams | None
+    numerics: str
+
+    def fused(self, op: str, *operands: Any, **options: Any) -> QTensor | Array:
+        """One of the graph's integer ops that take an activation."""
+        options |= {"dtype": "float32", "numerics": self.numerics}
+        if _holds_arrays(self.activation):
+            return self.of_reals(call_of_layer(op, *operands, None, activation=None, **options))
+        option = _option(self.activation)
+        return call_of_layer(op, *operands, self.out, activation=option, **options)
+
+    def of_reals(self, y: Array) -> QTensor | Array:
+        function, numerics = for_ops(self.activation), runtime(self.numerics)
+        reals: Any = functions.finish_reals(y, function, None, numerics)
+        return reals if self.out is None else quantize(reals, self.out, numerics=self.numerics)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subgraph:
+    """A function as an option of the graph. It compares as the function does."""
+
+    function: Function
+
+    def __call__(self, x: Array) -> list[Array]:
+        return [self.function(x)]
+
+
+def _option(activation: ActivationLike) -> Any:
+    function: Any = for_ops(activation)
+    if isinstance(function, Clamp):
+        return float(function.low), float(function.high)
+    if function is None or callable(activation):
+        return function and _Subgraph(function)
+    if function.name == "leaky_relu":
+        return function.parameters[0]
+    return (function.name, *function.parameters) if function.parameters else function.name
+
+
+def _holds_arrays(activation: ActivationLike) -> bool:
+    """Whether it closes over more than plain numbers, which an op's option cannot."""
+    if not callable(activation):
+        return False
+    closed = jax.make_jaxpr(activation)(np.float32(0))
+    return any(checks.is_traced(x) or np.ndim(x) for x in closed.consts)

@@ -2,21 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn import ops
-from jqnn._layers.operations import Weighted, batched, plus, summable
+from jqnn._layers.activations import Stage
+from jqnn._layers.operations import Floats, Shape, Weighted, batched, plus
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.calls import call_of_layer
 from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.windows import Pairs, extent
 from jqnn.ops.arguments import padding_pairs, per_axis
-from jqnn.ops.products.convolution import transposed_padding
+from jqnn.ops.products.convolution import Geometry, transposed_padding
 from jqnn.ops.shape import PAD_MODES
 
 Sizes = int | Sequence[int] | None
@@ -95,58 +97,70 @@ class Convolution(Weighted):
         ones = (1,) * len(window)
         return cls(window, ones, padding, gaps, dilation, 1, copies, bool(transpose_kernel))
 
-    @property
-    def weight_rank(self) -> int:
-        return len(self.window) + 2
-
-    def weight_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
+    def weight_shape(self, in_features: int, out_features: int) -> Shape:
         if in_features % self.groups or out_features % self.groups:
             raise ValueError(
                 f"feature_group_count={self.groups} must divide {in_features} input "
                 f"and {out_features} output features"
             )
         channels = (in_features // self.groups, out_features)
-        shape = (*self.window, *(channels[::-1] if self.transpose_kernel else channels))
-        return summable(shape, math.prod(self.window) * channels[0])
+        return *self.window, *(channels[::-1] if self.transpose_kernel else channels)
+
+    def matrix_shape(self, shape: Shape) -> tuple[int, int]:
+        out = shape[-1 - self.transpose_kernel]
+        return out, math.prod(shape) // out
+
+    def summed_axes(self, *inputs: Any) -> Sequence[Sequence[int]]:
+        return [range(-min(len(self.window) + 1, inputs[0].ndim), 0)]
 
     def arranged(self, weight: Array) -> Array:
         if not self.transpose_kernel:
             return weight
         return jnp.flip(weight, range(len(self.window))).swapaxes(-1, -2)
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        x, w, bias = operands
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        def run(x: QTensor, geometry: Geometry) -> QTensor | Array:
+            return stage.fused("q.conv", x, *operands[1:], geometry=geometry)
 
-        def run(x: QTensor) -> QTensor | Array:
-            if self.copies is not None:
-                x = ops.pad(x, ((0, 0), *self.copies[1], (0, 0)), self.copies[0])
-            return ops.conv(
-                *(x, w, bias),
-                strides=self.strides,
-                padding=self.padding,
-                dilation=self.dilation,
-                groups=self.groups,
-                input_dilation=self.input_dilation,
-                **stage,
-            )
+        return self._convolved(run, operands[0])
 
-        return batched(run, x, len(self.window))
+    def on_floats(self, given: Floats, *parameters: Any) -> Array:
+        def run(x: Array, geometry: Geometry) -> Array:
+            options = {"window": self.window, "geometry": geometry, **given.options}
+            return call_of_layer("mixed.conv", x, *parameters, None, None, *given.spans, **options)
+
+        return self._convolved(run, *given.inputs)
 
     def on_reals(self, *operands: Any) -> Array:
-        (x, w, bias), rank = operands, len(self.window)
+        x, w, bias = operands
         features = w.shape[-2] * self.groups
         checks.shape("inputs", x, (..., features), f"(..., *space, {features})")
 
-        def run(x: Array) -> Array:
-            if self.copies is not None:
-                x = jnp.pad(x, ((0, 0), *self.copies[1], (0, 0)), PAD_MODES[self.copies[0]])
-            return lax.conv_general_dilated(
-                *(x, w, self.strides, self.padding, self.input_dilation, self.dilation),
+        def run(x: Array, geometry: Geometry) -> Array:
+            y = lax.conv_general_dilated(
+                *(x, w, self.strides, geometry.padding, self.input_dilation, self.dilation),
                 dimension_numbers=channels_last(x.ndim),
                 feature_group_count=self.groups,
             )
+            return plus(y, bias)
 
-        return plus(batched(run, x, rank), bias)
+        return self._convolved(run, x)
+
+    def _convolved(self, run: Callable[[Any, Geometry], Any], x: Any) -> Any:
+        """`run` on one batch of codes or floats, which has its copies already."""
+
+        def on_batch(x: Any) -> Any:
+            if self.copies is not None:
+                mode, widths = self.copies[0], ((0, 0), *self.copies[1], (0, 0))
+                is_codes = isinstance(x, QTensor)
+                x = ops.pad(x, widths, mode) if is_codes else jnp.pad(x, widths, PAD_MODES[mode])
+            space = list(map(extent, x.shape[1:-1], self.input_dilation))
+            spans = list(map(extent, self.window, self.dilation))
+            pairs = padding_pairs(self.padding, space, spans, self.strides)
+            gaps = self.input_dilation
+            return run(x, Geometry(self.strides, pairs, self.dilation, gaps, self.groups))
+
+        return batched(on_batch, x, len(self.window))
 
 
 def window_of(name: str, value: Any) -> tuple[int, ...]:

@@ -1,62 +1,88 @@
-"""What layers compute. Each operation is written twice: on codes, and on floats for gradients."""
+"""What layers compute. Each operation is written as a graph's op, and in floats for gradients."""
 
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn import ops
+from jqnn._layers.activations import Stage
 from jqnn._layers.tensor import FakeQTensor, require_quantized
 from jqnn.core import checks
-from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.calls import call_of_layer
 from jqnn.numerics.exact import as_float
-from jqnn.ops.arguments import narrow_codes, require_uniform
 from jqnn.ops.arithmetic import common_shape
-from jqnn.ops.products.epilogue import SAFE_DEPTH
+from jqnn.ops.products.float_io import InputFormat
+
+Shape = tuple[int, ...]
+
+
+class Floats(NamedTuple):
+    """The inputs of an op that takes floats, and how it rounds them."""
+
+    inputs: Sequence[Array]
+    spans: Sequence[Array | None]  # the ends of each static range
+    format: InputFormat | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"codes": self.format and tuple(self.format), "dtype": "float32"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation(abc.ABC):
+class Operation:
     """Static options, compared by value. With weights, the operands are `(x, weight, bias)`."""
 
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         """The layer's inputs, once they are known to be of the right kind."""
         return tuple(require_quantized("inputs", x) for x in inputs)
 
-    @abc.abstractmethod
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        """`stage` is the `out_qparams` and `numerics` of the ops, and any `activation`."""
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        """The integer form. By default it has only its stage."""
+        return stage.of_reals(operands[0])
 
     def on_reals(self, *operands: Any) -> Array:
         """The result before its activation: the input, for a layer that has only that."""
         return operands[0]
 
 
-class Weighted(Operation):
+class Contraction(Operation, abc.ABC):
+    """An operation that sums products, and may round its own inputs for that."""
+
+    roles: ClassVar[tuple[str, ...]] = ("input",)
+
+    def summed_axes(self, *inputs: Any) -> Sequence[Sequence[int]]:
+        """For each input, the axes over which it has one dynamic range."""
+        return [(-1,)]
+
+    @abc.abstractmethod
+    def on_floats(self, given: Floats, *parameters: Any) -> Array:
+        """The integer form for any format. A weight is a matrix `(out, depth)`."""
+
+
+class Weighted(Contraction):
     """An operation with a weight, and perhaps a bias."""
 
     weight_name: ClassVar[str] = "kernel"
-    channel_axis: ClassVar[int] = -1
 
-    @property
-    def weight_rank(self) -> int:
-        return 2
+    def matrix_shape(self, shape: Shape) -> tuple[int, int]:
+        """`(out, depth)`, for Flax's weight of this shape."""
+        return shape[-1], math.prod(shape[:-1])
 
     def arranged(self, weight: Array) -> Array:
-        """Flax's weight in the layout of the op."""
+        """Flax's weight with its output channels last, as `on_reals` and `on_codes` take it."""
         return weight
 
-    def accept(self, *inputs: Any) -> tuple[Any, ...]:
-        # Training does not run the op, and must not succeed where the integer form would fail.
-        (x,) = super().accept(*inputs)
-        codes = narrow_codes("inputs", x.codes if isinstance(x, FakeQTensor) else x, 8)
-        require_uniform("inputs", codes, range(codes.ndim))
-        return (x,)
+    def bias_shape(self, out_features: int) -> Shape:
+        return (out_features,)
+
+    def initializer(self, init: Callable[..., Array]) -> Callable[..., Array]:
+        """`init` for the kernel or the bias, as Flax's layer calls it."""
+        return init
 
 
 class Rounding(Operation):
@@ -65,35 +91,35 @@ class Rounding(Operation):
             raise TypeError("inputs is quantized already: put a Dequantize layer before this one")
         return (as_float(checks.real_array("inputs", inputs[0])),)
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor:
-        return quantize(operands[0], stage["out_qparams"], numerics=stage["numerics"])
-
 
 class Elementwise(Operation):
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        return ops.elementwise(operands[0], stage.pop("activation"), **stage)
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        return stage.fused("q.map", *operands)
 
 
 class Sum(Operation):
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         a, b = super().accept(*inputs)
-        common_shape(a, b)
-        return a, b
+        rank = len(common_shape(a, b))
+        return tuple(x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        return ops.add(*operands, **stage)
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        return stage.fused("q.add", *operands)
 
     def on_reals(self, *operands: Any) -> Array:
-        rank = max(x.ndim for x in operands)
-        return jnp.add(*(lax.broadcast_to_rank(x, rank) for x in operands))
+        return jnp.add(*operands)
 
 
 class Product(Weighted):
-    def weight_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
-        return summable((in_features, out_features), in_features)
+    def weight_shape(self, in_features: int, out_features: int) -> Shape:
+        return in_features, out_features
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        return ops.linear(*operands, **stage)
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        return stage.fused("q.linear", *operands)
+
+    def on_floats(self, given: Floats, *parameters: Any) -> Array:
+        operands = (*given.inputs, *parameters, None, None, *given.spans)
+        return call_of_layer("mixed.linear", *operands, **given.options)
 
     def on_reals(self, *operands: Any) -> Array:
         x, w, bias = operands
@@ -101,12 +127,21 @@ class Product(Weighted):
         return plus(jnp.tensordot(x, w, 1), bias)
 
 
-@dataclasses.dataclass(frozen=True)
-class Lookup(Weighted):
-    entries: int
+class Table(Product):
+    """An embedding's table, as the output layer. Its rows are its output channels."""
 
     weight_name = "embedding"
-    channel_axis = 0
+
+    def matrix_shape(self, shape: Shape) -> tuple[int, int]:
+        return shape[0], shape[1]
+
+    def arranged(self, weight: Array) -> Array:
+        return weight.T
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Table):
+    entries: int
 
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         ids = checks.numbers("inputs", inputs[0])
@@ -114,44 +149,20 @@ class Lookup(Weighted):
         if not checks.is_traced(ids):
             valid = (ids >= 0) & (ids < self.entries)
             checks.require_all("inputs", ids, valid, f"from 0 to {self.entries - 1}")
-        return (ids,)
+        return (jnp.asarray(ids),)
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        """A traced index cannot be refused, so one past the table gives NaN, or codes clamp it."""
         ids, table, _ = operands
-        rows = ops.embedding(table, ids, **stage)
-        return self._found(ids, dequantize(rows)) if stage["out_qparams"] is None else rows
-
-    def on_reals(self, *operands: Any) -> Array:
-        ids, table, _ = operands
-        return self._found(ids, jnp.take(table, ids, axis=0, mode="clip"))
-
-    def _found(self, ids: Array, rows: Array) -> Array:
-        """A traced index cannot be refused, so one past the table gives NaN."""
-        ids = jnp.asarray(ids).astype(int)[..., None]
-        return jnp.where((ids >= 0) & (ids < self.entries), rows, jnp.nan)
-
-
-class Attention(Weighted):
-    """An embedding's table as the output layer."""
-
-    weight_name = "embedding"
-    channel_axis = 0
-
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        return ops.linear(operands[0], operands[1].T, **stage)
-
-    def on_reals(self, *operands: Any) -> Array:
-        return Product().on_reals(operands[0], operands[1].T, None)
-
-
-def summable(shape: tuple[int, ...], depth: int) -> tuple[int, ...]:
-    """A kernel's shape, refused now if the integer op would refuse it after training."""
-    if depth > SAFE_DEPTH:
-        raise ValueError(
-            f"a kernel of shape {shape} sums {depth} products, and more than {SAFE_DEPTH} could "
-            "overflow int32. Split the layer and add the parts"
+        options = {"row": table.shape[1:], "fill": None if stage.out else math.nan}
+        return stage.of_reals(
+            call_of_layer("mixed.embed", ids[..., None], table, None, **options, dtype="float32")
         )
-    return shape
+
+    def on_reals(self, *operands: Any) -> Array:
+        ids, columns, _ = operands
+        rows, ids = jnp.take(columns.T, ids, axis=0, mode="clip"), ids.astype(int)[..., None]
+        return jnp.where((ids >= 0) & (ids < self.entries), rows, jnp.nan)
 
 
 def plus(y: Array, bias: Array | None) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,15 +12,20 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jqnn import ops
+from jqnn._layers.activations import Stage
 from jqnn._layers.convolution import Sizes, padding_of, sizes, window_of
 from jqnn._layers.operations import Operation, batched
 from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, steered
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, with_gradient
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, comparable
+from jqnn.graph.calls import call_of_layer
+from jqnn.kernels.pool import Pooling
 from jqnn.kernels.windows import Pairs
+from jqnn.ops.arguments import padding_pairs, require_uniform
 from jqnn.ops.ordering import RETURNS
+from jqnn.ops.pooling import pooled, spatial_pooling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +46,14 @@ class Windows:
             raise ValueError(f"padding={padding} must be from 0 to less than the window {window}")
         return cls(window, sizes("strides", strides, window), padding)
 
-    def on_codes(self, pool: Any, x: QTensor, **options: Any) -> Any:
-        geometry = {"window": self.window, "strides": self.strides, "padding": self.padding}
-        return batched(functools.partial(pool, **geometry, **options), x, len(self.window))
+    def on_codes(self, pool: Callable[[QTensor, Pooling], Any], x: QTensor) -> Any:
+        def run(x: QTensor) -> Any:
+            require_uniform("inputs", x, range(1, x.ndim - 1))
+            pairs = padding_pairs(self.padding, x.shape[1:-1], self.window, self.strides)
+            ones = (1,) * len(self.window)
+            return pool(x, spatial_pooling(self.window, self.strides, pairs, ones, False)[0])
+
+        return batched(run, x, len(self.window))
 
     def on_reals(self, reduce: Any, neutral: float, x: Array) -> Array:
         padding = self.padding if isinstance(self.padding, str) else ((0, 0), *self.padding, (0, 0))
@@ -59,9 +70,12 @@ class WindowMean(Operation):
     windows: Windows
     count_include_pad: bool
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        counts = self.count_include_pad
-        return self.windows.on_codes(ops.avg_pool, *operands, count_include_pad=counts, **stage)
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        def pool(x: QTensor, pooling: Pooling) -> Any:
+            options = {"pooling": pooling, "counts_padding": self.count_include_pad}
+            return call_of_layer("q.avg_pool", x, stage.out, **options, numerics=stage.numerics)
+
+        return self.windows.on_codes(pool, *operands)
 
     def on_reals(self, *operands: Any) -> Array:
         (x,), total = operands, functools.partial(self.windows.on_reals, lax.add, 0)
@@ -77,8 +91,9 @@ class GlobalMean(Operation):
             raise ValueError(f"inputs must have shape (batch, *space, channels), got {x.shape}")
         return (x,)
 
-    def on_codes(self, *operands: Any, **stage: Any) -> QTensor | Array:
-        return ops.global_avg_pool(*operands, **stage)
+    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+        options = {"axes": tuple(range(1, operands[0].ndim - 1)), "how": "adaptive"}
+        return call_of_layer("q.mean", *operands, stage.out, **options, numerics=stage.numerics)
 
     def on_reals(self, *operands: Any) -> Array:
         return operands[0].mean(range(1, operands[0].ndim - 1))
@@ -86,9 +101,13 @@ class GlobalMean(Operation):
 
 def max_pool(x: Any, windows: Windows) -> Any:
     if not isinstance(require_quantized("inputs", x), FakeQTensor):
-        return windows.on_codes(ops.max_pool, x)
-    exact = windows.on_codes(ops.max_pool, x.codes)
+        return windows.on_codes(_largest, x)
+    exact = windows.on_codes(_largest, x.codes)
     return steered(exact, windows.on_reals(lax.max, -np.inf, x.reals))
+
+
+def _largest(x: QTensor, pooling: Pooling) -> QTensor:
+    return pooled(x, call_of_layer("max_pool", comparable(x), pooling=pooling))
 
 
 def top_k(x: Any, k: int, axis: int, largest: bool, returns: str, index_dtype: DTypeLike) -> Any:

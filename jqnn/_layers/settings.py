@@ -1,197 +1,220 @@
-"""How a layer quantizes its weights and its outputs. Settings are static and compare by value."""
+"""A layer's `weights`, `activations` and `outputs`, each as the `Spec` that recipes use."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import msgspec
 import numpy as np
-from jax import Array, lax
 
-from jqnn._util import lookup
-from jqnn.calibration.bias import kernel_qparams
-from jqnn.calibration.observers import MovingAverage, Range
+from jqnn.calibration.observers import MSE, MinMax, MovingAverage, Percentile, observer_of
 from jqnn.core import checks
 from jqnn.core.formats import format_of
-from jqnn.core.qparams import QParams, checked_bits, is_uniform, with_scale
-from jqnn.numerics.exact import as_float, product
-from jqnn.spec.specs import Spec
+from jqnn.core.qparams import QParams, checked_bits
+from jqnn.spec import rules
+from jqnn.spec.effects import unread_by_weights
+from jqnn.spec.recipe import ActivationSettings, WeightSettings
+from jqnn.spec.settings_file import convert
+from jqnn.spec.specs import LayerSpec, Spec
 
-Arrays = dict[str, Array]
+SpecLike = Spec | Mapping[str, Any]
+OutputsLike = SpecLike | QParams | None
 
-# A layer meets its input's scale only when it is called, so the op rounds the bias, and adds one
-# that int32 cannot hold exactly. With this stand-in, only channels that are all but zero are
-# widened, and their steps are fine enough to lose nothing of the bias.
-_LARGE_INPUT_SCALE = 2.0**16
+LEAVES = ("bits", "clip")  # the fields of a `Spec` that may be traced
+
+_DEFAULTS = LayerSpec(
+    weights=Spec(learn=False),
+    activations=Spec(symmetric=False, observer="moving_average", learn=False),
+)
+_SECTIONS = {"weights": WeightSettings, "activations": ActivationSettings}
+_OBSERVERS = {
+    MinMax: "minmax",
+    MovingAverage: "moving_average",
+    Percentile: "percentile",
+    MSE: "mse",
+}
+_RANGING = ("observer", "percentile", "momentum", "clip", "learn")
 
 
-@dataclasses.dataclass(frozen=True)
-class Weights:
+class _Written(Spec):
+    """A `Spec` that is written with keywords."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(**vars(spec))
+
+    def replace(self, **changes: Any) -> Spec:
+        return Spec(**vars(self) | changes)
+
+
+class Weights(_Written):
     """How a layer quantizes its weights: to cover their range, whatever it is at each step.
 
+    It is the same as a dict with these keys, which are those of a recipe's `weights`.
+
     Args:
-        dtype: The storage type of the codes: int8 or uint8.
-        bits: Clamps codes to this width.
+        dtype: The format of the codes, such as "int8", "int4", "nf4", "fp8" or "mxfp4".
+        bits: Clamps integer codes to this width. It may be traced.
         symmetric: Centres the range on 0.
-        granularity: One scale for each output "channel" or embedding row, or for the "tensor".
+        granularity: One scale for each output "channel" or embedding row, for each "block" of
+            one, or for the "tensor".
         learn: Multiplies each scale by a trained factor, which starts at 1.
+        block_size: How many of a channel's weights share a scale. Giving it implies "block".
+        observer: "minmax", or "mse" for the range with the least squared error.
+        clip: Multiplies the range. It may be traced.
+
+    >>> Weights("int4", block_size=32).granularity
+    'block'
     """
 
-    dtype: Any = "int8"
-    _: dataclasses.KW_ONLY
-    bits: int | None = None
-    symmetric: bool = True
-    granularity: str = "channel"
-    learn: bool = False
+    dtype: str
+    bits: Any
+    symmetric: bool
+    granularity: str
+    learn: bool
 
-    def __post_init__(self) -> None:
-        _normalize(self, most_bits=8)
-        lookup("granularity", self.granularity, dict.fromkeys(("channel", "tensor")))
+    def __init__(
+        self,
+        dtype: Any = "int8",
+        *,
+        bits: Any = None,
+        symmetric: bool = True,
+        granularity: str = "channel",
+        learn: bool = False,
+        block_size: int | None = None,
+        observer: str = "minmax",
+        clip: Any = 1.0,
+    ) -> None:
+        own = {"dtype": dtype, "bits": bits, "symmetric": symmetric, "learn": learn, "clip": clip}
+        own |= {"block_size": block_size, "observer": observer}
+        own |= {} if granularity == "channel" else {"granularity": granularity}
+        super().__init__(weights_spec(own))
 
-    def choose(self, weight: Array, bias: Array | None, axis: int) -> QParams:
-        weight, bias = lax.stop_gradient((jnp.moveaxis(weight, axis, -1), bias))
-        spec = Spec(self.dtype, self.bits, self.symmetric, granularity=self.granularity)
-        found = kernel_qparams(weight, bias, _LARGE_INPUT_SCALE, spec)
-        # Rounding would hide NaN, so the scale carries it.
-        scale = jnp.where(jnp.isfinite(weight).all(), found.scale, jnp.nan)
-        return self.qparams(scale, found.zero_point, axis)
 
-    def qparams(self, scale: Array, zero_point: Array, axis: int) -> QParams:
-        # The ops skip a pass over the input when they can see that the zero point is 0.
-        zero = 0 if self.symmetric and self.dtype == "int8" else zero_point
-        return QParams(scale, zero, self.dtype, axis=axis, bits=self.bits, narrow=self.symmetric)
-
-
-@dataclasses.dataclass(frozen=True)
-class Outputs:
+class Outputs(_Written):
     """How a layer quantizes its results: per tensor, to cover the range that it has observed.
 
+    It is the same as a dict with these keys, which are those of a recipe's `activations`.
+
     Args:
-        dtype: The storage type of the codes, of 8 or 16 bits. Layers with weights read 8.
-        bits: Clamps codes to this width.
+        dtype: The format of the codes: an integer of 8 or 16 bits, or a float8 type.
+        bits: Clamps integer codes to this width. It may be traced.
         symmetric: Centres the range on 0.
-        observer: One of `jqnn.calibration`'s.
+        observer: One of `jqnn.calibration`'s, or its name in a recipe.
         learn: Multiplies the scale by a trained factor, which starts at 1.
+        clip: Multiplies the range. It may be traced.
+
+    >>> Outputs(bits=4, observer=Percentile(99)).percentile
+    99.0
     """
 
-    dtype: Any = "int8"
-    _: dataclasses.KW_ONLY
-    bits: int | None = None
-    symmetric: bool = False
-    observer: Any = dataclasses.field(default=MovingAverage(), compare=False)
-    learn: bool = False
-    # Observers compare by identity, which would make two equal models compile twice.
-    _observer: str = dataclasses.field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        _normalize(self, most_bits=16)
-        has_methods = all(hasattr(self.observer, name) for name in ("init", "update", "finish"))
-        if isinstance(self.observer, type) or not has_methods:
-            raise TypeError(
-                "observer must be an observer, such as jqnn.calibration.MinMax(), "
-                f"got {checks.brief(self.observer)}"
-            )
-        object.__setattr__(self, "_observer", repr(self.observer))
-
-    def no_ranges(self) -> Arrays:
-        """The observer's first state."""
-        return _named(self.observer.init())
-
-    def observe(self, ranges: Arrays, y: Array) -> Arrays:
-        return _named(self.observer.update(self._state(ranges), y))
-
-    def choose(self, ranges: Arrays) -> QParams:
-        """Traced parameters have a NaN scale unless finite values have been observed."""
-        span = Range(*self.observer.finish(self._state(ranges)))
-        found = span.qparams(self.dtype, symmetric=self.symmetric, bits=self.bits)
-        return self.qparams(found.scale, found.zero_point)
-
-    def qparams(self, scale: Array, zero_point: Array) -> QParams:
-        return QParams(scale, zero_point, self.dtype, bits=self.bits, narrow=self.symmetric)
-
-    def _state(self, ranges: Arrays) -> Any:
-        empty = self.observer.init()
-        return jax.tree.unflatten(jax.tree.structure(empty), [ranges[n] for n in _named(empty)])
-
-
-@dataclasses.dataclass(frozen=True)
-class Given:
-    """Output parameters that the user has fixed. It stands in for an `Outputs`."""
-
-    scale: Any  # a NumPy scalar, whose type says how it divides
-    zero_point: int
     dtype: str
-    bits: int
-    narrow: bool
+    bits: Any
+    symmetric: bool
+    observer: Any
+    learn: bool
 
-    def no_ranges(self) -> Arrays:
-        # Held as arrays, they stack with the rest of a layer's state.
-        zero_point = jnp.asarray(self.zero_point, self.dtype)
-        return {"scale": jnp.asarray(self.scale), "zero_point": zero_point}
+    def __init__(
+        self,
+        dtype: Any = "int8",
+        *,
+        bits: Any = None,
+        symmetric: bool = False,
+        observer: Any = MovingAverage(),  # noqa: B008 (it is frozen)
+        learn: bool = False,
+        clip: Any = 1.0,
+    ) -> None:
+        own = {"dtype": dtype, "bits": bits, "symmetric": symmetric, "learn": learn, "clip": clip}
+        super().__init__(activations_spec(own | {"observer": observer}, "outputs"))
 
-    def choose(self, ranges: Arrays) -> QParams:
-        return self.qparams(ranges["scale"], ranges["zero_point"])
 
-    def qparams(self, scale: Array, zero_point: Array) -> QParams:
-        return QParams(scale, zero_point, self.dtype, bits=self.bits, narrow=self.narrow)
+def weights_spec(given: Any) -> Spec:
+    """What a `weights=` argument stands for."""
+    spec = _spec("weights", given, "weights")
+    unread = [(key.partition(".")[2], why) for keys, why in unread_by_weights(spec) for key in keys]
+    unread.append(("rounding", "a layer rounds its weights to nearest at each step"))
+    if spec.format.is_mx:
+        unread.append(("learn", f"the scales of {spec.dtype} are powers of two"))
+    _refuse("weights", spec, _DEFAULTS.weights, unread)
+    return spec
 
 
-OutputsLike = Outputs | QParams | None
+def activations_spec(given: Any, name: str = "activations") -> Spec:
+    """What an `activations=` argument stands for, or another one with the same keys."""
+    spec, unread = _spec(name, given, "activations"), []
+    if spec.observer == "robust":
+        raise ValueError(f"{name}: observer='robust' needs all the data at once. Use 'percentile'")
+    if spec.mode != "static":
+        keys = _RANGING + ("dtype", "bits", "symmetric") * (spec.mode == "float")
+        unread += [(key, f"its mode is {spec.mode}") for key in keys]
+    for key, owner in (("percentile", "percentile"), ("momentum", "moving_average")):
+        unread += [(key, f"its observer is not {owner}")] * (spec.observer != owner)
+    _refuse(name, spec, _DEFAULTS.activations, unread)
+    return spec
 
 
-def checked_outputs(outputs: Any) -> Outputs | Given | None:
-    """What an `outputs=` argument stands for."""
-    if outputs is None or isinstance(outputs, Outputs):
-        return outputs
-    if not isinstance(outputs, QParams):
+def _refuse(name: str, spec: Spec, default: Spec, unread: list[tuple[str, str]]) -> None:
+    for key, why in unread:
+        if checks.is_traced(value := getattr(spec, key)) or value != getattr(default, key):
+            raise ValueError(f"{name}: {key}={checks.brief(value)} has no effect, since {why}")
+
+
+def _spec(name: str, given: Any, section: str) -> Spec:
+    if isinstance(given, Spec):
+        return given.replace()
+    if not isinstance(given, Mapping):
+        kinds = "a Weights or a dict" if section == "weights" else "a dict"
+        hint = ". For a function, write activation=" * (name == "activations")
         raise TypeError(
-            f"outputs must be an Outputs, a QParams or None, got {checks.brief(outputs)}"
+            f"{name} must be {kinds} with the keys of a recipe's {section}, "
+            f"got {checks.brief(given)}{hint}"
         )
-    _require_plain("outputs.dtype", outputs.dtype)
-    if checks.is_traced(outputs) or not is_uniform(outputs) or outputs.dtype.itemsize > 2:
-        raise ValueError(
-            f"outputs must be concrete, per tensor and of at most 16 bits, got {outputs}"
+    own = {key: _plain(key, value) for key, value in given.items() if value is not None}
+    apart = {key: own.pop(key) for key in LEAVES if checks.is_traced(own.get(key))}
+    observer = own.get("observer", "")
+    if not isinstance(observer, str) and section == "activations":
+        apart["observer"] = _checked_observer(own.pop("observer"))
+    own = msgspec.to_builtins(convert(own, _SECTIONS[section], name))
+    merged = rules.changed(_DEFAULTS, {f"{section}.{key}": value for key, value in own.items()})
+    spec = getattr(merged, section)
+    spec = spec.replace(dtype=spec.format.name, **apart)
+    for key in LEAVES:
+        checks.shape(f"{name}.{key}", checks.numbers(key, getattr(spec, key)), ())
+    checked_bits(spec.bits, spec.dtype)
+    return _by_name(spec)
+
+
+def _plain(key: str, value: Any) -> Any:
+    if key in ("symmetric", "learn"):
+        return checks.flag(key, value)
+    if key == "dtype" and not isinstance(value, str):
+        return format_of(value).name
+    is_number = isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim
+    return value.item() if is_number and not checks.is_traced(value) else value
+
+
+def _checked_observer(observer: Any) -> Any:
+    has_methods = all(hasattr(observer, name) for name in ("init", "update", "finish"))
+    if isinstance(observer, type) or not has_methods:
+        raise TypeError(
+            "observer must be an observer, such as jqnn.calibration.MinMax(), or its name, "
+            f"got {checks.brief(observer)}"
         )
-    scale, zero_point, bits = (np.asarray(leaf)[()] for leaf in jax.tree.leaves(outputs))
-    return Given(scale, int(np.round(zero_point)), outputs.dtype.name, int(bits), outputs.narrow)
+    return observer
 
 
-def stretched(qparams: QParams, log_factor: Array | None) -> QParams:
-    """`qparams` with a learned factor on the scale. As a logarithm it cannot change sign."""
-    if log_factor is None:
-        return qparams
-    # XLA's constant folding has another exp, which would move the scale by a last bit.
-    factor = jnp.exp(lax.optimization_barrier(as_float(log_factor)))
-    return with_scale(qparams, product(qparams.scale, factor))
-
-
-def _named(state: Any) -> Arrays:
-    """A flat dict, which every serializer takes."""
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="_"): x for path, x in leaves}
-
-
-def _require_plain(name: str, dtype: Any) -> np.dtype:
-    format = format_of(dtype)
-    if not format.is_plain:
-        raise ValueError(
-            f"{name} must be an integer type of whole bytes in a layer, got {format.name}. Use "
-            "bits= for narrow integers, or jqnn.fake_quantize to train for any other format"
-        )
-    return format.dtype
-
-
-def _normalize(settings: Weights | Outputs, most_bits: int) -> None:
-    dtype = _require_plain("dtype", settings.dtype)
-    if dtype.itemsize * 8 > most_bits:
-        raise ValueError(f"dtype must have at most {most_bits} bits, got {dtype}")
-    bits = None if settings.bits is None else checks.integer("bits", settings.bits)
-    for name in ("symmetric", "learn"):
-        object.__setattr__(settings, name, checks.flag(name, getattr(settings, name)))
-    object.__setattr__(settings, "dtype", dtype.name)
-    object.__setattr__(settings, "bits", int(checked_bits(bits, dtype)))
+def _by_name(spec: Spec) -> Spec:
+    """Observers compare by identity, which would make two equal models compile twice."""
+    name = _OBSERVERS.get(type(observer := spec.observer))  # type: ignore[arg-type]
+    if name is None or checks.is_traced((vars(observer), spec.bits if name == "mse" else None)):
+        return spec
+    own = {key: float(value) for key, value in vars(observer).items() if key in _RANGING}
+    named = spec.replace(observer=name, **own)
+    return named if vars(observer_of(named)) == vars(observer) else spec
 
 
 # The defaults of every layer.
 WEIGHTS = Weights()
 OUTPUTS = Outputs()
+# A layer with `activations` takes floats, and then gives floats unless it is told otherwise.
+AS_INPUTS = "as the inputs"
+object.__setattr__(OUTPUTS, "mode", AS_INPUTS)

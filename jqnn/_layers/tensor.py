@@ -11,6 +11,7 @@ from jqnn.core import checks
 from jqnn.core.convert import dequantize, fake_quantize, with_gradient
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.calls import ROUNDED
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +77,8 @@ def simulated(x: Array, qparams: QParams, numerics: str) -> Array:
 
 def keeping_nan(value: Array, source: Array) -> Array:
     """`value`, but NaN where `source` is. No code stands for that."""
-    return jnp.where(jnp.isnan(source), source.astype(value.dtype), value)
+    with jax.named_scope(ROUNDED):  # by which `report` finds the values without their rounding
+        return jnp.where(jnp.isnan(source), source.astype(value.dtype), value)
 
 
 def codes_of(x: Any) -> Any:
@@ -91,10 +93,11 @@ def reals_of(x: Any) -> Any:
     return dequantize(x) if isinstance(x, QTensor) else x
 
 
-def require_quantized(name: str, x: Any) -> Any:
+def require_quantized(name: str, x: Any, otherwise: str = "") -> Any:
     if not isinstance(x, QTensor | FakeQTensor):
         raise TypeError(
-            f"{name} must be quantized, got {checks.brief(x)}. Put a Quantize layer before this one"
+            f"{name} must be quantized, got {checks.brief(x)}. "
+            f"Put a Quantize layer before this one{otherwise}"
         )
     return x
 

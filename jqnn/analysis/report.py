@@ -11,13 +11,16 @@ from jqnn._util import PathLike, PyTree, replacing
 from jqnn.analysis import report_page
 from jqnn.analysis.report_meter import Meter, Tally
 from jqnn.analysis.report_pairs import Pair, Pairing
-from jqnn.core import checks
 from jqnn.core.formats import format_of
 from jqnn.core.packing import packed_nbytes
+from jqnn.core.qtensor import QTensor
 from jqnn.frontend.batches import arguments
-from jqnn.frontend.models import traceable
+from jqnn.frontend.models import is_module, traceable
+from jqnn.frontend.shapes import Tracer
+from jqnn.graph import trees
 from jqnn.graph.run import has_static_range
-from jqnn.model.qmodel import QModel
+from jqnn.model.qmodel import QModel, parts, require_qmodel
+from jqnn.ptq.handwritten import as_written
 
 _LONGEST_NAME = 60
 
@@ -85,18 +88,27 @@ def report(
     so only the *accumulated* SQNR has it.
 
     Args:
-        model: The float model, as it was passed to `quantize_model`.
-        qmodel: What `quantize_model` made of it, or `load` read.
+        model: The float model, as it was passed to `quantize_model`. A trainable model of jqnn's
+            Flax layers stands for the same model without any rounding.
+        qmodel: What `quantize_model` made of it, or `load` read, or `jqnn.nnx.to_integer` gave.
         batches: Inputs as for `quantize_model`; best, others than those that calibrated it.
         variables: The weights of a Linen module, or the first argument of a function.
         inputs: Picks the model's arguments from each item, for example to drop labels.
     """
     if isinstance(model, QModel) and not isinstance(qmodel, QModel):
         raise TypeError(f"model must be the float model, got {model!r}. qmodel comes second")
-    if not isinstance(qmodel, QModel):
-        raise TypeError(f"qmodel must be a QModel, got {checks.brief(qmodel)}; see jqnn.load")
+    given = arguments(batches, inputs)
+    if is_module(qmodel, "flax.nnx"):
+        given = iter(kept := list(given))
+        qmodel = as_written(Tracer(traceable(qmodel), None, ()), kept)
+    results = trees.skeleton(parts(require_qmodel(qmodel))[0].signature.results)
+    if any(map(_is_codes, jax.tree.leaves(results, _is_codes))):
+        raise ValueError(
+            "qmodel returns codes, and a report compares real values. End it with a Dequantize "
+            "layer, or give its last layer outputs=None"
+        )
     pairing, meter = Pairing(traceable(model, variables), qmodel), None
-    for index, args in enumerate(arguments(batches, inputs)):
+    for index, args in enumerate(given):
         if jax.tree.leaves(args)[0].shape[:1] != (0,):
             leaves = pairing.leaves(index, args)
             meter = meter or Meter(pairing.paired(), qmodel)
@@ -116,6 +128,10 @@ def report(
         meter.examples,
         qmodel.packed_nbytes,
     )
+
+
+def _is_codes(y: Any) -> bool:
+    return isinstance(y, QTensor)
 
 
 def _layer(index: int, pair: Pair, name: str, at: tuple[int, ...], tally: Tally) -> LayerReport:

@@ -22,6 +22,7 @@ from jqnn.frontend.batches import example_count
 from jqnn.graph import control
 from jqnn.graph.builder import on_device
 from jqnn.graph.ir import Graph, Node
+from jqnn.graph.ops.integer import activation_of
 from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.graph.run import OPS, Runner, inputs_of, prepare_all, static_operands, steps_of
 from jqnn.model.chunks import can_split
@@ -191,16 +192,9 @@ def _run(runner: Runner, graph: Graph, inputs: Sequence[Array]) -> tuple[Mapping
 
 def _activated(y: Array, layer: Node, runner: Runner) -> Array:
     """A float layer's output after the activation that is fused into its integer form."""
-    match layer.options.get("activation"):
-        case None:
-            return y
-        case tuple() as bounds:
-            op, options = "clamp", dict[str, Any](bounds=bounds)
-        case float() as slope:
-            op, options = "leaky_relu", {"slope": slope}
-        case body:
-            op, options = "map", {"body": body}
-    return runner.call(Node(op, layer.outputs, layer.outputs, options), [y])[0]
+    options = runner.options(layer)
+    function = activation_of(options.get("activation"), options["dtype"])
+    return y if function is None else function(y)
 
 
 def _require_same_shapes(what: str, expected: Sequence[Any], found: Sequence[Any]) -> None:

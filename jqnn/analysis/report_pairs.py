@@ -89,6 +89,7 @@ class Pairing:
         if self._tracer is None:
             shapes = like_args([", ".join(map(str, t.shape)) for t in signature.types])
             self._tracer = Tracer(self._model, shapes, [c.text for c in signature.constraints])
+            self._tracer.takes_layers = True
         try:
             self._tracer.for_batch(index, like_args(leaves))
         except ValueError as error:

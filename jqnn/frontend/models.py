@@ -138,6 +138,10 @@ def _from_tree(tree: Any, call: Callable[..., Any], parameters: Parameters) -> T
     return Traceable(apply, weights, paths, parameters=parameters)
 
 
+def _decodes(node: Any) -> bool:
+    return type(node).__module__ == "jqnn.nnx.attention" and node.decode
+
+
 def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords) -> Traceable:
     from flax import nnx
 
@@ -158,6 +162,11 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords
             is_dropout = any(path[: len(prefix)] == prefix for prefix in dropouts)
             return isinstance(x, nnx.BatchStat) or (is_dropout and isinstance(x, nnx.RngCount))
 
+        if any(_decodes(node) for _, node in nnx.iter_graph(copy)):
+            raise ValueError(
+                "it has attention with decode=True, and a QModel keeps no state between calls. "
+                "Give a function that takes and returns the cache"
+            )
         before = jax.tree.leaves(nnx.state(copy, mutable))
         function = copy if method is None else functools.partial(method, copy)
         results = function(*args, **kwargs)

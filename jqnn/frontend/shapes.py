@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jqnn._util import first_line
+from jqnn._util import first_line, warn
 from jqnn.frontend.branches import other_branch, require_same_branches, trace_open
+from jqnn.frontend.handwritten import HandwrittenError, form_of
 from jqnn.frontend.lengths import with_bounds, with_open_lengths
 from jqnn.frontend.models import TrainingModeError
 from jqnn.frontend.trace import Traceable, Traced, example_of, open_shapes, trace
@@ -33,11 +34,14 @@ class Tracer:
         self._last: Traced | None = None
         self.traced: Traced | None = None
         self.why_fixed = ""  # set if some size had to stay fixed
+        self.takes_layers = False  # whether a model of jqnn's own layers is welcome
 
     def for_batch(self, index: int, args: tuple[Any, ...]) -> Traced:
         """A trace that takes this batch: `traced`, unless its sizes are fixed."""
         if self.traced is None:
             self.traced = self._first(args)
+            if not self.takes_layers and (form := form_of(self.traced.graph)):
+                raise HandwrittenError(form)
         try:
             shapes = [leaf.shape for leaf in self.traced.signature.leaves(args)]
             if self._shapes is not None:
@@ -67,6 +71,15 @@ class Tracer:
             return wider
         self._last = self._fixed(args, f"batch {index}", f", unlike batch 0 with {_show(first)}")
         return self._last
+
+    def warn_if_fixed(self) -> None:
+        if self.why_fixed and self.traced is not None:
+            warn(
+                f"the model takes only {', '.join(map(str, self.traced.signature.types))}, since "
+                f"its code needs fixed sizes ({self.why_fixed}). Write x.shape[0] for "
+                "len(x). If it takes one example at a time, quantize jax.vmap(model); else see "
+                "shapes= and constraints="
+            )
 
     def _remember(self, shapes: Shapes) -> None:
         # Only which sizes vary together matters, and a few batches show that.

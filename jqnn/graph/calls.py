@@ -1,7 +1,8 @@
 """Calling one of the graph's ops from a function that is being traced.
 
-An importer knows which kernel its runtime runs, so it names the op and leaves nothing to be
-recognized. The call stays one primitive in the jaxpr, and is read as that node.
+An importer knows which kernel its runtime runs, and a Flax layer of jqnn's which op it is. So they
+name the op and leave nothing to be recognized. The call stays one primitive in the jaxpr, and is
+read as that node.
 """
 
 import dataclasses
@@ -10,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jqnn.core.qparams import QParams
@@ -22,7 +23,14 @@ from jqnn.graph.run import OPS
 call_p = Primitive("jqnn_op")
 
 # Their first axis is a batch already, and the others have fixed places.
-_SPATIAL = ("conv", "avg_pool", "adaptive_avg_pool")
+_SPATIAL = ("conv", "avg_pool", "adaptive_avg_pool", "max_pool")
+# How many of an op's first operands hold examples. For any other, all but its result's parameters.
+_OF_EXAMPLES = dict.fromkeys(("linear", "embed", *_SPATIAL), 1) | {"dot": 2}
+
+# Scopes in the name stack: of a Flax layer in either form, of each `where` by which the trainable
+# form takes a rounded value for an exact one, and of an op whose weights `vmap` has mapped.
+INTEGER, TRAINABLE = "jqnn.integer", "jqnn.trainable"
+ROUNDED, MAPPED = "jqnn.rounded", "jqnn.mapped"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,6 +38,7 @@ class OpCall:
     op: str
     operands: PyTreeDef
     options: tuple[tuple[str, Any], ...]
+    maps_weights: bool = False  # whether `vmap` may map them, after which it is no node any more
 
     def __repr__(self) -> str:
         return self.op
@@ -37,10 +46,20 @@ class OpCall:
 
 def call(op: str, *operands: Any, **options: Any) -> Any:
     """The one result of `op`. An option that is a function maps one float to a list of one."""
-    arrays, structure = jax.tree.flatten(
-        tuple(loose(x) if isinstance(x, QTensor) else x for x in operands)
-    )
-    result = call_p.bind(*arrays, call=OpCall(op, structure, tuple(options.items())))
+    given = tuple(loose(x) if isinstance(x, QTensor) else x for x in operands)
+    return _bound(op, given, options, maps_weights=False)
+
+
+def call_of_layer(op: str, *operands: Any, **options: Any) -> Any:
+    """`call` for a layer that users run themselves. Packed weights stay packed."""
+    first, *rest = operands
+    given = (loose(first) if isinstance(first, QTensor) else first, *rest)
+    return _bound(op, given, options, maps_weights=True)
+
+
+def _bound(op: str, operands: tuple[Any, ...], options: dict[str, Any], maps_weights: bool) -> Any:
+    arrays, structure = jax.tree.flatten(operands)
+    result = call_p.bind(*arrays, call=OpCall(op, structure, tuple(options.items()), maps_weights))
     return QTensor(result, operands[-1]) if isinstance(operands[-1], QParams) else result
 
 
@@ -51,6 +70,13 @@ def _run(*arrays: Array, call: OpCall) -> Array:
     return _array(op.run(*unprepared, *call.operands.unflatten(arrays), **dict(call.options)))
 
 
+def _type(*arrays: Any, call: OpCall) -> Any:
+    if call.op == "mixed.dot":  # its kernels need the length of the sums, which may be open
+        floats = functools.partial(lax.dot_general, dimension_numbers=dict(call.options)["axes"])
+        return jax.jit(floats).trace(*arrays[:2]).jaxpr.out_avals[0]
+    return _run.trace(*arrays, call=call).jaxpr.out_avals[0]
+
+
 def _array(x: Any) -> Array:
     return x.values if isinstance(x, QTensor) else x
 
@@ -58,7 +84,7 @@ def _array(x: Any) -> Array:
 def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, call: OpCall) -> Any:
     """The same op on a leading axis of examples."""
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-    kind, options = call.op.removeprefix("q."), dict(call.options)
+    kind, options = call.op.rpartition(".")[2], dict(call.options)
     places = call.operands.unflatten(range(len(arrays)))
     operands = list(call.operands.unflatten(arrays))
 
@@ -68,7 +94,11 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, call: OpCal
     def leading(tree: Any) -> Any:
         return jax.tree.map(lambda i: batching.bdim_at_front(arrays[i], axes[i], size), tree)
 
-    count = 1 if kind in ("linear", *_SPATIAL) else len(places) - 1
+    count = _OF_EXAMPLES.get(kind, len(places) - 1)
+    scales = [place.qparams for place in places[:count] if isinstance(place, QTensor)]
+    if call.maps_weights and varies((places[count:], scales)):
+        with jax.named_scope(MAPPED):
+            return jax.vmap(functools.partial(_run, call=call), tuple(axes))(*arrays), 0
     if varies(places[count:]):
         raise ValueError(f"the weights or parameters of {kind} depend on the example")
     for index, place in enumerate(places[:count]):
@@ -87,11 +117,22 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, call: OpCal
         along = {key: options[key] for key in ("axis", "axes") if key in options}
         options |= jax.tree.map(lambda axis: axis + 1, along)
     leaves, structure = jax.tree.flatten(tuple(operands))
-    y = call_p.bind(*leaves, call=OpCall(call.op, structure, tuple(options.items())))
+    call = dataclasses.replace(call, operands=structure, options=tuple(options.items()))
+    y = call_p.bind(*leaves, call=call)
     return y.reshape(size, batch, *y.shape[1:]) if kind in _SPATIAL else y, 0
 
 
+def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, call: OpCall) -> Any:
+    moving = {at: slope for at, slope in enumerate(tangents) if not isinstance(slope, ad.Zero)}
+
+    def run(moved: dict[int, Array]) -> Array:
+        return _run(*(moved.get(at, x) for at, x in enumerate(arrays)), call=call)
+
+    return jax.jvp(run, [{at: arrays[at] for at in moving}], [moving])
+
+
 call_p.def_impl(_run)
-call_p.def_abstract_eval(lambda *arrays, call: _run.trace(*arrays, call=call).jaxpr.out_avals[0])
+call_p.def_abstract_eval(_type)
 mlir.register_lowering(call_p, mlir.lower_fun(_run, multiple_results=False))
 batching.primitive_batchers[call_p] = _batched
+ad.primitive_jvps[call_p] = _derivative

@@ -8,8 +8,8 @@ from jax import export
 
 from jqnn._util import PathLike, lookup, replacing, writable_file
 from jqnn.graph import trees
-from jqnn.interop.symbolic import require_qmodel, symbolic_inputs, symbolic_sizes
-from jqnn.model.qmodel import QModel, parts
+from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
+from jqnn.model.qmodel import QModel, parts, require_qmodel
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

@@ -7,20 +7,11 @@ from typing import Any
 import jax
 from jax import export
 
-from jqnn.core import checks
 from jqnn.graph import control
 from jqnn.graph.dims import Dim, for_jax, names_in, pinned, resolve
 from jqnn.graph.ir import Node, Type
 from jqnn.graph.signature import Signature
-from jqnn.model.qmodel import Program, QModel
-
-
-def require_qmodel(qmodel: Any) -> QModel:
-    if not isinstance(qmodel, QModel):
-        raise TypeError(
-            f"qmodel must be a QModel, got {checks.brief(qmodel)}; see jqnn.quantize_model"
-        )
-    return qmodel
+from jqnn.model.qmodel import Program
 
 
 def symbolic_sizes(signature: Signature) -> dict[str, Any]:

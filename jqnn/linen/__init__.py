@@ -1,6 +1,7 @@
 """Quantized layers for Flax Linen. They train with fake quantization, until `to_integer`."""
 
 from jqnn._layers.settings import Outputs, Weights
+from jqnn.linen.attention import MultiHeadAttention
 from jqnn.linen.base import to_integer
 from jqnn.linen.weighted import Conv, ConvTranspose, Dense, Embed
 from jqnn.linen.weightless import (
@@ -25,6 +26,7 @@ __all__ = [
     "Embed",
     "GlobalAvgPool",
     "MaxPool",
+    "MultiHeadAttention",
     "Outputs",
     "Quantize",
     "TopK",

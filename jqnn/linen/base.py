@@ -10,13 +10,16 @@ from flax import linen as nn
 from flax import traverse_util
 from flax.core import meta
 
-from jqnn._layers.layer import Layer, Trainable, require_sound
+from jqnn._layers import integer, trainable
+from jqnn._layers.layer import Layer, Trainable
 from jqnn._layers.norm import Norm, require_foldable
-from jqnn._layers.settings import OUTPUTS, Arrays, OutputsLike
+from jqnn._layers.quantizers import Arrays
+from jqnn._layers.settings import OUTPUTS, OutputsLike
 from jqnn.core import checks
 
 RANGES, INTEGER = "ranges", "integer"
 _FOLDED = "folded"  # marks a BatchNorm for `to_integer` to drop
+_CONVERTED = "converted"  # marks an integer layer that holds nothing else
 
 Variables = dict[str, Any]
 
@@ -36,53 +39,53 @@ class Holder(nn.Module, kw_only=True):
         layer: Layer,
         *inputs: Any,
         params: Mapping[str, tuple[Any, ...]] | None = None,
-        channels: int = 0,
         mask: Any = None,
         batch_norm: nn.BatchNorm | None = None,
         use_running_average: bool | None = None,
-        acting: Layer | None = None,
+        attends: bool = False,
     ) -> Any:
-        """Hold the arrays of `layer`, and run it or `acting` on them.
+        """Hold the arrays of `layer`, and run it on them, or the layer that `attends` to its table.
 
         `params` has the arguments of `self.param` for each name.
         """
-        acting = acting or layer
+        layer, settings = layer.split()
+        acting = layer.attending() if attends else layer
         require_foldable(batch_norm, nn.BatchNorm)
         if isinstance(layer.activation, nn.Module):
             kind = type(layer.activation).__name__
             raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
-        if integer := self.variables.get(INTEGER):
-            return acting.run(dict(integer), inputs)
+        if converted := self.variables.get(INTEGER):
+            return integer.run(acting, settings | dict(converted), inputs)
 
         arrays = {name: self.param(name, *how) for name, how in (params or {}).items()}
-        for name, first in layer.first_factors(channels).items():
+        for name, first in layer.first_factors().items():
             arrays[name] = self.param(name, nn.initializers.zeros, first.shape, first.dtype)
         held = {
             name: self.variable(RANGES, name, lambda first=first: first)
             for name, first in layer.no_ranges().items()
         }
-        norm = None if batch_norm is None else self._norm(batch_norm, channels, use_running_average)
+        norm = None if batch_norm is None else self._norm(batch_norm, layer, use_running_average)
         mask = None if mask is None else jnp.asarray(mask)
-        state = Trainable(arrays, {name: x.value for name, x in held.items()}, mask, norm)
+        state = Trainable(arrays, {name: x.value for name, x in held.items()}, settings, mask, norm)
 
         observes = self.is_initializing() or self.is_mutable_collection(RANGES)
-        if self._is_converting():
-            return acting.run(self._convert(layer, state, batch_norm), inputs)
+        if is_converting(self):
+            return integer.run(acting, self._convert(layer, state, batch_norm), inputs)
         normalize = None
         if batch_norm is not None and not nn.merge_param(
             "use_running_average", batch_norm.use_running_average, use_running_average
         ):
             normalize = functools.partial(batch_norm, use_running_average=use_running_average)
-        y, ranges = acting.train(state, inputs, observes, normalize)
+        y, ranges = trainable.train(acting, state, inputs, observes, normalize)
         if observes and acting.observes and not self.is_initializing():
             for name, array in ranges.items():
                 held[name].value = array
         return y
 
     @nn.nowrap
-    def _norm(self, batch_norm: nn.BatchNorm, channels: int, mode: bool | None) -> Norm:
+    def _norm(self, batch_norm: nn.BatchNorm, layer: Layer, mode: bool | None) -> Norm:
         if self.is_initializing():
-            batch_norm(jnp.zeros((1, channels), jnp.float32), mode)
+            batch_norm(jnp.zeros((1, layer.matrix_shape[0]), jnp.float32), mode)
         variables = meta.unbox(batch_norm.variables)
         found = {**variables.get("params", {}), **variables.get("batch_stats", {})}
         used = {
@@ -99,21 +102,33 @@ class Holder(nn.Module, kw_only=True):
         return Norm._make(found[name] if used[name] else None for name in Norm._fields)
 
     @nn.nowrap
-    def _is_converting(self) -> bool:
-        """`to_integer` makes one collection mutable. `True` or a `DenyList` makes others so too."""
-        others = (RANGES, "params", "batch_stats", "intermediates")
-        return self.is_mutable_collection(INTEGER) and not any(
-            map(self.is_mutable_collection, others)
-        )
-
-    @nn.nowrap
     def _convert(self, layer: Layer, state: Trainable, batch_norm: nn.BatchNorm | None) -> Arrays:
-        integer = layer.convert(state)
-        for name, array in integer.items():
+        arrays = trainable.convert(layer, state) or {_CONVERTED: jnp.ones((), bool)}
+        for name, array in arrays.items():
             self.put_variable(INTEGER, name, array)
         if batch_norm is not None:
             batch_norm.put_variable(INTEGER, _FOLDED, jnp.ones((), bool))
-        return integer
+        return arrays
+
+
+def is_converting(module: nn.Module) -> bool:
+    """`to_integer` makes one collection mutable. `True` or a `DenyList` makes others so too."""
+    is_mutable, others = module.is_mutable_collection, ("params", "batch_stats", "intermediates")
+    return is_mutable(INTEGER) and not any(map(is_mutable, (RANGES, *others)))
+
+
+def bound_variables(name: str, module: nn.Module) -> Variables:
+    if module.scope is None or not module.variables:
+        raise ValueError(
+            f"{name} has no variables: pass {name}.bind(variables), or a submodule of a bound model"
+        )
+    return {collection: dict(arrays) for collection, arrays in module.variables.items()}
+
+
+def first_variables(layer: Layer, params: Mapping[str, Any]) -> Variables:
+    """Those of a trainable layer that has the `params` of a float one."""
+    found = {"params": {**params, **layer.first_factors()}, RANGES: layer.no_ranges()}
+    return {collection: arrays for collection, arrays in found.items() if arrays}
 
 
 def to_integer(
@@ -124,10 +139,11 @@ def to_integer(
     A layer's codes, scales and bias go to the "integer" collection, with any mask and BatchNorm
     folded in, and its float variables are dropped. It then gives what the trainable form gives in
     evaluation mode. `args` and `kwargs` go to `model.apply`, which is traced to find the layers.
+    `jqnn.quantize_model(model, [args], variables=...)` makes a `QModel` of the result.
     """
     convert = jax.jit(lambda given: model.apply(given, *args, **kwargs, mutable=INTEGER)[1])
-    integer = _by_module(convert(variables).get(INTEGER, {}))
-    if not integer:
+    layers = _by_module(convert(variables).get(INTEGER, {}))
+    if not layers:
         raise ValueError(
             f"model has no jqnn.linen layer to convert, got {checks.brief(type(model))}. "
             "For a float model, see jqnn.quantize_model"
@@ -135,7 +151,7 @@ def to_integer(
     kept: dict[tuple[str, ...], Any] = {}
     for collection in variables.keys() - {INTEGER}:
         for path, arrays in _by_module(variables[collection]).items():
-            if path in integer:
+            if path in layers:
                 continue
             if collection == RANGES:
                 raise ValueError(
@@ -143,8 +159,8 @@ def to_integer(
                     f"any nn.scan or nn.vmap around it must list {INTEGER!r} in variable_axes"
                 )
             kept |= {(collection, *path, name): x for name, x in arrays.items()}
-    for path, arrays in integer.items():
-        require_sound(f"layer {'/'.join(path) or type(model).__name__!r}", arrays)
+    for path, arrays in layers.items():
+        trainable.require_sound(f"layer {'/'.join(path) or type(model).__name__!r}", arrays)
         kept |= {(INTEGER, *path, name): x for name, x in arrays.items() if name != _FOLDED}
     return traverse_util.unflatten_dict(dict(sorted(kept.items())))
 

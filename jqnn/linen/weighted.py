@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from flax.typing import Initializer
 from jax import Array
@@ -14,20 +15,23 @@ from jqnn._layers.activations import ActivationLike
 from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolution, Sizes
 from jqnn._layers.layer import Layer
 from jqnn._layers.norm import require_foldable, require_plain
-from jqnn._layers.operations import Lookup, Product
-from jqnn._layers.settings import WEIGHTS, Weights
+from jqnn._layers.operations import Lookup, Product, Shape
+from jqnn._layers.settings import WEIGHTS, SpecLike
 from jqnn.core import checks
-from jqnn.linen.base import RANGES, Holder, Variables
+from jqnn.linen.base import Holder, Variables, bound_variables, first_variables
 
 
-class _Kernel(Holder, kw_only=True):
+class Kernel(Holder, kw_only=True):
+    """A layer with a kernel."""
+
     use_bias: bool = True
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer = nn.initializers.lecun_normal()
     bias_init: Initializer = nn.initializers.zeros
     batch_norm: nn.BatchNorm | None = None
     activation: ActivationLike = None
-    weights: Weights = WEIGHTS
+    weights: SpecLike = WEIGHTS
+    activations: SpecLike | None = None
 
     _flax: ClassVar[type]  # the layer that `from_float` takes
     _op: ClassVar[Callable[..., Product | Convolution]]
@@ -35,17 +39,18 @@ class _Kernel(Holder, kw_only=True):
 
     def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
         """`use_running_average` goes to the BatchNorm."""
-        op = type(self)._op(*(getattr(self, name) for name in self._op_fields))
-        features = checks.integer("features", self.features, minimum=1)
-        (inputs,) = op.accept(inputs)
-        shape = op.weight_shape(inputs.shape[-1], features)
-        params = {"kernel": (self.kernel_init, shape, self.param_dtype)}
+        op, features = self._operation(), checks.integer("features", self.features, minimum=1)
+        shape = np.shape(inputs)
+        if not shape:
+            raise ValueError(f"inputs must have an axis of features, got {checks.brief(inputs)}")
+        layer = self._layer(op.weight_shape(shape[-1], features))
+        params = {"kernel": (op.initializer(self.kernel_init), layer.shape, self.param_dtype)}
         if self.use_bias:
-            params["bias"] = (self.bias_init, (features,), self.param_dtype)
+            init = op.initializer(self.bias_init)
+            params["bias"] = (init, op.bias_shape(features), self.param_dtype)
         return self._apply(
-            *(self._layer(op), inputs),
+            *(layer, inputs),
             params=params,
-            channels=features,
             mask=getattr(self, "mask", None),
             batch_norm=self.batch_norm,
             use_running_average=use_running_average,
@@ -65,22 +70,26 @@ class _Kernel(Holder, kw_only=True):
             batch_norm=batch_norm and batch_norm.copy(parent=None),
             parent=None,
         )
-        # The first variables are the same for any operation with a kernel.
-        variables = _first_variables(made._layer(Product()), layer, layer.features)
+        params = bound_variables("layer", layer)["params"]
+        variables = first_variables(made._layer(nn.unbox(params["kernel"]).shape), params)
         if batch_norm is not None:
-            for collection, arrays in _bound_variables("batch_norm", batch_norm).items():
+            for collection, arrays in bound_variables("batch_norm", batch_norm).items():
                 variables.setdefault(collection, {})["batch_norm"] = arrays
         return made, variables
 
     @nn.nowrap
-    def _layer(self, op: Product | Convolution) -> Layer:
-        return Layer.of(
-            op, self.outputs, self.numerics, self.activation, self.weights, self.batch_norm
-        )
+    def _operation(self) -> Product | Convolution:
+        return type(self)._op(*(getattr(self, name) for name in self._op_fields))
+
+    @nn.nowrap
+    def _layer(self, shape: Shape) -> Layer:
+        own = {name: getattr(self, name) for name in ("weights", "activations", "batch_norm")}
+        op = self._operation()
+        return Layer.of(op, self.outputs, self.numerics, self.activation, shape=shape, **own)
 
 
-class Dense(_Kernel):
-    """`activation(batch_norm(inputs @ kernel + bias))`, on quantized inputs.
+class Dense(Kernel):
+    """`activation(batch_norm(inputs @ kernel + bias))`, with quantized weights.
 
     It takes `use_bias`, `param_dtype`, `kernel_init` and `bias_init` as in Flax, and these
     keywords, which `Conv` and `ConvTranspose` also take.
@@ -89,8 +98,10 @@ class Dense(_Kernel):
         batch_norm: An `nn.BatchNorm` that follows the product, and is folded into the weights.
         activation: A name, a pair such as `("leaky_relu", 0.1)`, or an elementwise function. It
             comes before the only rounding.
-        weights: How the kernel is quantized.
-        outputs: How the result is quantized: an `Outputs`, a fixed `QParams`, or None for floats.
+        weights: How the kernel is quantized: a `Weights`, or a recipe's `weights` as a dict.
+        activations: How the input is, as a recipe's `activations`. With it the layer takes floats,
+            and by default gives floats. Without it the layer takes codes.
+        outputs: How the result is: an `Outputs` or its dict, a fixed `QParams`, or None for floats.
         numerics: The runtime whose rounding to reproduce.
     """
 
@@ -100,8 +111,8 @@ class Dense(_Kernel):
     _op = Product
 
 
-class Conv(_Kernel):
-    """`nn.Conv` on quantized inputs, with any number of spatial axes. `Dense` has the options."""
+class Conv(Kernel):
+    """A quantized `nn.Conv`, with any number of spatial axes. `Dense` has the options."""
 
     features: int
     kernel_size: Sizes
@@ -117,8 +128,8 @@ class Conv(_Kernel):
     _op_fields = FORWARD_FIELDS
 
 
-class ConvTranspose(_Kernel):
-    """`nn.ConvTranspose` on quantized inputs. `Dense` has the options."""
+class ConvTranspose(Kernel):
+    """A quantized `nn.ConvTranspose`. `Dense` has the options."""
 
     features: int
     kernel_size: Sizes
@@ -134,7 +145,7 @@ class ConvTranspose(_Kernel):
 
 
 class Embed(Holder):
-    """`nn.Embed` with a quantized table. See `Dense` for `weights`, `outputs` and `numerics`."""
+    """`nn.Embed` with a quantized table. See `Dense`. Its `activations` are for `attend`."""
 
     num_embeddings: int
     features: int
@@ -143,14 +154,15 @@ class Embed(Holder):
     embedding_init: Initializer = nn.initializers.variance_scaling(
         1, "fan_in", "normal", out_axis=0
     )
-    weights: Weights = WEIGHTS
+    weights: SpecLike = WEIGHTS
+    activations: SpecLike | None = None
 
     def __call__(self, inputs: Any) -> Any:
         """The rows at the integers `inputs`. A traced one past the table gives NaN as a float."""
         return self._with_table(inputs, attends=False)
 
     def attend(self, query: Any) -> Array:
-        """The float product of a quantized `query` with each row of the same table."""
+        """The float product of `query` with each row of the same table."""
         return self._with_table(query, attends=True)
 
     @classmethod
@@ -159,32 +171,17 @@ class Embed(Holder):
         require_plain("layer", layer, nn.Embed)
         shape = layer.num_embeddings, layer.features
         made = cls(*shape, param_dtype=layer.param_dtype, **options, parent=None)
-        return made, _first_variables(made._layer(), layer, layer.num_embeddings)
+        return made, first_variables(made._layer(), bound_variables("layer", layer)["params"])
 
     @nn.nowrap
     def _layer(self) -> Layer:
         op = Lookup(checks.integer("num_embeddings", self.num_embeddings, minimum=1))
-        return Layer.of(op, self.outputs, self.numerics, weights=self.weights)
+        own: dict[str, Any] = {"weights": self.weights, "activations": self.activations}
+        shape = self.num_embeddings, self.features
+        return Layer.of(op, self.outputs, self.numerics, shape=shape, **own)
 
     @nn.nowrap
     def _with_table(self, inputs: Any, attends: bool) -> Any:
-        layer, shape = self._layer(), (self.num_embeddings, self.features)
-        return self._apply(
-            *(layer, inputs),
-            params={"embedding": (self.embedding_init, shape, self.param_dtype)},
-            channels=self.num_embeddings,
-            acting=layer.attending() if attends else layer,
-        )
-
-
-def _bound_variables(name: str, module: nn.Module) -> Variables:
-    if module.scope is None or not module.variables:
-        raise ValueError(
-            f"{name} has no variables: pass {name}.bind(variables), or a submodule of a bound model"
-        )
-    return {collection: dict(arrays) for collection, arrays in module.variables.items()}
-
-
-def _first_variables(layer: Layer, source: nn.Module, channels: int) -> Variables:
-    params = _bound_variables("layer", source)["params"] | layer.first_factors(channels)
-    return {"params": params} | ({} if layer.outputs is None else {RANGES: layer.no_ranges()})
+        layer = self._layer()
+        params = {"embedding": (self.embedding_init, layer.shape, self.param_dtype)}
+        return self._apply(layer, inputs, params=params, attends=attends)

@@ -208,6 +208,21 @@ def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
     return program, constants
 
 
+def require_qmodel(qmodel: Any, wanted: str = "a QModel") -> QModel:
+    if isinstance(qmodel, QModel):
+        return qmodel
+    libraries = {".".join(kind.__module__.split(".")[:2]) for kind in type(qmodel).__mro__}
+    hint = "; see jqnn.quantize_model and jqnn.load"
+    if "flax.nnx" in libraries:
+        hint = (
+            ". A module does not know the shapes of its inputs. For one of jqnn's layers, pass "
+            "jqnn.nnx.to_integer(model, x) with a typical input x. Else see jqnn.quantize_model"
+        )
+    elif "flax.linen" in libraries or (isinstance(qmodel, Mapping) and "integer" in qmodel):
+        hint = ". Pass jqnn.quantize_model(module, [x], variables=variables) for a typical input x"
+    raise TypeError(f"qmodel must be {wanted}, got {checks.brief(qmodel)}{hint}")
+
+
 def with_check(model: QModel, check: Check | None) -> QModel:
     """A model that has just been made, with what is known of it."""
     model._check = check

@@ -1,6 +1,7 @@
 """Quantized layers for Flax NNX. They train with fake quantization, until `to_integer`."""
 
 from jqnn._layers.settings import Outputs, Weights
+from jqnn.nnx.attention import MultiHeadAttention
 from jqnn.nnx.base import to_integer
 from jqnn.nnx.weighted import Conv, ConvTranspose, Embed, Linear
 from jqnn.nnx.weightless import (
@@ -25,6 +26,7 @@ __all__ = [
     "GlobalAvgPool",
     "Linear",
     "MaxPool",
+    "MultiHeadAttention",
     "Outputs",
     "Quantize",
     "TopK",

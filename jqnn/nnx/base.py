@@ -1,14 +1,17 @@
 """How NNX holds a layer's arrays, and swaps them for those of the integer form."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import jax.numpy as jnp
 from flax import nnx
 
-from jqnn._layers.layer import Layer, Trainable, require_sound
+from jqnn._layers import integer, trainable
+from jqnn._layers.layer import Layer, Trainable
 from jqnn._layers.norm import Norm, require_foldable
-from jqnn._layers.settings import Arrays
+from jqnn._layers.quantizers import Arrays
 from jqnn.core import checks
+from jqnn.model.qmodel import QModel
+from jqnn.ptq.quantize import quantize_model
 
 Model = TypeVar("Model")
 
@@ -26,7 +29,6 @@ class Holder(nnx.Module):
         self,
         layer: Layer,
         params: dict[str, nnx.Param] | None = None,
-        channels: int = 0,
         mask: Any = None,
         batch_norm: nnx.BatchNorm | None = None,
     ) -> None:
@@ -34,12 +36,14 @@ class Holder(nnx.Module):
         if isinstance(layer.activation, nnx.Module):
             kind = type(layer.activation).__name__
             raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
-        self._layer = layer
+        self._layer, settings = layer.split()
+        self._settings = tuple(settings)
         self.is_integer = False
         self.use_running_average = False
         self.update_ranges: bool | None = None
-        factors = {name: nnx.Param(x) for name, x in layer.first_factors(channels).items()}
-        self._hold((params or {}) | factors)
+        factors = {name: nnx.Param(x) for name, x in layer.first_factors().items()}
+        traced = {name: nnx.Variable(x) for name, x in settings.items()}
+        self._hold((params or {}) | factors | traced)
         self.ranges = nnx.Dict({name: nnx.BatchStat(x) for name, x in layer.no_ranges().items()})
         self.mask = nnx.data(None if mask is None else nnx.Variable(jnp.asarray(mask)))
         self.batch_norm = nnx.data(batch_norm)
@@ -61,12 +65,12 @@ class Holder(nnx.Module):
     def _apply(self, *inputs: Any, layer: Layer | None = None) -> Any:
         layer = layer or self._layer
         if self.is_integer:
-            return layer.run(self._arrays(), inputs)
+            return integer.run(layer, self._arrays(), inputs)
         observes = self.update_ranges
         observes = not self.use_running_average if observes is None else bool(observes)
         is_frozen = self.batch_norm is None or self.batch_norm.use_running_average
-        y, ranges = layer.train(
-            self._trainable(), inputs, observes, None if is_frozen else self.batch_norm
+        y, ranges = trainable.train(
+            layer, self._trainable(), inputs, observes, None if is_frozen else self.batch_norm
         )
         if observes and layer.observes:
             for name, array in ranges.items():
@@ -86,14 +90,16 @@ class Holder(nnx.Module):
         if self.batch_norm is not None:
             norm = Norm(*(_value(getattr(self.batch_norm, name)) for name in Norm._fields))
         ranges = {name: variable[...] for name, variable in self.ranges.items()}
-        return Trainable(self._arrays(), ranges, _value(self.mask), norm)
+        params = self._arrays()
+        settings = {name: params.pop(name) for name in self._settings}
+        return Trainable(params, ranges, settings, _value(self.mask), norm)
 
     def _convert(self, where: str) -> None:
-        integer = self._layer.convert(self._trainable())
-        require_sound(where, integer)
+        arrays = trainable.convert(self._layer, self._trainable())
+        trainable.require_sound(where, arrays)
         for name in (*self._names, "ranges", "mask", "batch_norm"):
             delattr(self, name)
-        self._hold({name: nnx.Variable(integer[name]) for name in sorted(integer)})
+        self._hold({name: nnx.Variable(arrays[name]) for name in sorted(arrays)})
         self.is_integer, self.use_running_average, self.update_ranges = True, True, None
 
 
@@ -102,12 +108,34 @@ class Unary(Holder):
         return self._apply(inputs)
 
 
-def to_integer(model: Model) -> Model:
+class Binary(Holder):
+    def __call__(self, a: Any, b: Any) -> Any:
+        return self._apply(a, b)
+
+
+@overload
+def to_integer(model: Model) -> Model: ...
+@overload
+def to_integer(model: Any, example: Any, /, *examples: Any) -> QModel: ...
+def to_integer(model: Any, *examples: Any) -> Any:
     """A copy of `model`, in which each jqnn layer has its integer form.
 
     That form holds codes, scales and a bias as plain `nnx.Variable`s, with any mask and BatchNorm
     folded in. It gives what the trainable form gives in evaluation mode. Layers that `nnx.vmap`
     has stacked along leading axes stay stacked.
+
+    Args:
+        model: A module with layers of `jqnn.nnx`.
+        *examples: Typical arguments of the model. Only their shapes and types matter.
+
+    Returns:
+        The module or, with `examples`, the `QModel` that runs it in evaluation mode. That is what
+        `jqnn.save` and the exporters take.
+
+    >>> from jqnn.nnx import Linear
+    >>> layer = Linear(4, 2, weights={"bits": 4}, activations={"mode": "dynamic"}, rngs=nnx.Rngs(0))
+    >>> to_integer(layer, jnp.ones((1, 4))).summary().integer_share
+    1.0
     """
     model = nnx.clone(model)
     layers = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, Holder)]
@@ -119,7 +147,10 @@ def to_integer(model: Model) -> Model:
     for path, layer in layers:
         if not layer.is_integer:
             layer._convert(f"layer {'/'.join(map(str, path)) or type(layer).__name__!r}")
-    return model
+    if not examples:
+        return model
+    model.eval()
+    return quantize_model(model, [examples])
 
 
 def _value(variable: Any) -> Any:

@@ -1,6 +1,6 @@
 """The layers with weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -14,15 +14,17 @@ from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolut
 from jqnn._layers.layer import Layer
 from jqnn._layers.norm import require_plain
 from jqnn._layers.operations import Lookup, Product
-from jqnn._layers.settings import OUTPUTS, WEIGHTS, OutputsLike, Weights
+from jqnn._layers.settings import OUTPUTS, WEIGHTS, OutputsLike, SpecLike
 from jqnn.core import checks
 from jqnn.nnx.base import Holder, Unary
 
-_LECUN, _ZEROS = nnx.initializers.lecun_normal(), nnx.initializers.zeros
+LECUN, ZEROS = nnx.initializers.lecun_normal(), nnx.initializers.zeros
 _EMBED = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
-class _Kernel(Unary):
+class Kernel(Unary):
+    """A layer with a kernel."""
+
     _flax: ClassVar[type]  # the layer that `from_float` takes
     _copied: ClassVar[tuple[str, ...]] = ()  # its fields, beyond those that every such layer has
 
@@ -35,11 +37,12 @@ class _Kernel(Unary):
         *,
         use_bias: bool = True,
         param_dtype: DTypeLike = jnp.float32,
-        kernel_init: Initializer = _LECUN,
-        bias_init: Initializer = _ZEROS,
+        kernel_init: Initializer = LECUN,
+        bias_init: Initializer = ZEROS,
         batch_norm: nnx.BatchNorm | None = None,
         activation: ActivationLike = None,
-        weights: Weights = WEIGHTS,
+        weights: SpecLike = WEIGHTS,
+        activations: SpecLike | None = None,
         outputs: OutputsLike = OUTPUTS,
         numerics: str = "onnx",
         rngs: nnx.Rngs,
@@ -49,11 +52,13 @@ class _Kernel(Unary):
         shape = op.weight_shape(in_features, out_features)
         if mask is not None:
             checks.shape("mask", jnp.asarray(mask), shape)
-        params = {"kernel": nnx.Param(kernel_init(rngs.params(), shape, param_dtype))}
+        own = {"weights": weights, "activations": activations, "batch_norm": batch_norm}
+        layer = Layer.of(op, outputs, numerics, activation, shape=shape, **own)
+        first = {"kernel": op.initializer(kernel_init)(rngs.params(), shape, param_dtype)}
         if use_bias:
-            params["bias"] = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype))
-        layer = Layer.of(op, outputs, numerics, activation, weights, batch_norm)
-        super().__init__(layer, params, out_features, mask, batch_norm)
+            init = op.initializer(bias_init)
+            first["bias"] = init(rngs.params(), op.bias_shape(out_features), param_dtype)
+        super().__init__(layer, {name: nnx.Param(x) for name, x in first.items()}, mask, batch_norm)
 
     @classmethod
     def from_float(
@@ -61,12 +66,12 @@ class _Kernel(Unary):
     ) -> Self:
         """The trainable form of Flax's layer and the BatchNorm after it. Both are copied."""
         fields = ("in_features", "out_features", "use_bias", *cls._copied)
-        own = {"batch_norm": batch_norm and nnx.clone(batch_norm), "kernel_init": _ZEROS}
+        own = {"batch_norm": batch_norm and nnx.clone(batch_norm), "kernel_init": ZEROS}
         return _copy(cls, layer, cls._flax, fields, **options, **own)
 
 
-class Linear(_Kernel):
-    """`activation(batch_norm(inputs @ kernel + bias))`, on quantized inputs.
+class Linear(Kernel):
+    """`activation(batch_norm(inputs @ kernel + bias))`, with quantized weights.
 
     Args:
         **options: `rngs`, `use_bias`, `param_dtype`, `kernel_init` and `bias_init`, as in Flax, and
@@ -74,8 +79,10 @@ class Linear(_Kernel):
         batch_norm: An `nnx.BatchNorm` that follows the product, and is folded into the weights.
         activation: A name, a pair such as `("leaky_relu", 0.1)`, or an elementwise function. It
             comes before the only rounding.
-        weights: How the kernel is quantized.
-        outputs: How the result is quantized: an `Outputs`, a fixed `QParams`, or None for floats.
+        weights: How the kernel is quantized: a `Weights`, or a recipe's `weights` as a dict.
+        activations: How the input is, as a recipe's `activations`. With it the layer takes floats,
+            and by default gives floats. Without it the layer takes codes.
+        outputs: How the result is: an `Outputs` or its dict, a fixed `QParams`, or None for floats.
         numerics: The runtime whose rounding to reproduce.
     """
 
@@ -85,8 +92,8 @@ class Linear(_Kernel):
         super().__init__(Product(), in_features, out_features, None, **options)
 
 
-class Conv(_Kernel):
-    """`nnx.Conv` on quantized inputs, with any number of spatial axes. `Linear` has the options."""
+class Conv(Kernel):
+    """A quantized `nnx.Conv`, with any number of spatial axes. `Linear` has the options."""
 
     _flax = nnx.Conv
     _copied = (*FORWARD_FIELDS, "mask")
@@ -111,8 +118,8 @@ class Conv(_Kernel):
         super().__init__(op, in_features, out_features, mask, **options)
 
 
-class ConvTranspose(_Kernel):
-    """`nnx.ConvTranspose` on quantized inputs. `Linear` has the options."""
+class ConvTranspose(Kernel):
+    """A quantized `nnx.ConvTranspose`. `Linear` has the options."""
 
     _flax = nnx.ConvTranspose
     _copied = (*TRANSPOSED_FIELDS, "mask")
@@ -137,7 +144,7 @@ class ConvTranspose(_Kernel):
 
 
 class Embed(Holder):
-    """`nnx.Embed` with a quantized table. See `Linear` for `weights`, `outputs` and `numerics`."""
+    """`nnx.Embed` with a quantized table. See `Linear`. Its `activations` are for `attend`."""
 
     def __init__(
         self,
@@ -146,7 +153,8 @@ class Embed(Holder):
         *,
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Initializer = _EMBED,
-        weights: Weights = WEIGHTS,
+        weights: SpecLike = WEIGHTS,
+        activations: SpecLike | None = None,
         outputs: OutputsLike = OUTPUTS,
         numerics: str = "onnx",
         rngs: nnx.Rngs,
@@ -154,30 +162,36 @@ class Embed(Holder):
         self.num_embeddings = checks.integer("num_embeddings", num_embeddings, minimum=1)
         self.features = checks.integer("features", features, minimum=1)
         table = embedding_init(rngs.params(), (num_embeddings, features), param_dtype)
-        layer = Layer.of(Lookup(num_embeddings), outputs, numerics, weights=weights)
-        super().__init__(layer, {"embedding": nnx.Param(table)}, num_embeddings)
+        own: dict[str, Any] = {"weights": weights, "activations": activations}
+        layer = Layer.of(Lookup(num_embeddings), outputs, numerics, shape=table.shape, **own)
+        super().__init__(layer, {"embedding": nnx.Param(table)})
 
     def __call__(self, inputs: Any) -> Any:
         """The rows at the integers `inputs`. A traced one past the table gives NaN as a float."""
         return self._apply(inputs)
 
     def attend(self, query: Any) -> Array:
-        """The float product of a quantized `query` with each row of the same table."""
+        """The float product of `query` with each row of the same table."""
         return self._apply(query, layer=self._layer.attending())
 
     @classmethod
     def from_float(cls, layer: nnx.Embed, **options: Any) -> Self:
         """The trainable form of Flax's layer, which is copied."""
         fields = ("num_embeddings", "features")
-        return _copy(cls, layer, nnx.Embed, fields, **options, embedding_init=_ZEROS)
+        return _copy(cls, layer, nnx.Embed, fields, **options, embedding_init=ZEROS)
 
 
 def _copy(cls: type, layer: Any, kind: type, fields: Sequence[str], **options: Any) -> Any:
     """A `cls` with the `fields` and the parameters of `layer`, which is Flax's `kind`."""
     require_plain("layer", layer, kind)
-    for name in options.keys() & {"param_dtype", "bias_init"}:
-        raise TypeError(f"from_float copies the layer's parameters, so it takes no {name}")
     made = cls(**{name: getattr(layer, name) for name in fields}, **options, rngs=nnx.Rngs(0))
+    return copy_parameters(layer, made, options)
+
+
+def copy_parameters(layer: Any, made: Any, options: Mapping[str, Any]) -> Any:
+    """`made`, with the parameters of Flax's `layer`. `options` are those of `from_float`."""
+    for name in options.keys() & {"param_dtype", "bias_init", "out_kernel_init", "out_bias_init"}:
+        raise TypeError(f"from_float copies the layer's parameters, so it takes no {name}")
     for name in ("kernel", "bias", "embedding"):
         if hasattr(made, name):
             param, shape = getattr(layer, name), getattr(made, name).shape

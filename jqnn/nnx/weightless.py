@@ -13,7 +13,7 @@ from jqnn._layers.convolution import Sizes
 from jqnn._layers.layer import Layer
 from jqnn._layers.settings import OUTPUTS, OutputsLike
 from jqnn.core import checks
-from jqnn.nnx.base import Holder, Unary
+from jqnn.nnx.base import Binary, Unary
 
 
 class Quantize(Unary):
@@ -42,7 +42,7 @@ class Activation(Unary):
         super().__init__(Layer.of(operations.Elementwise(), outputs, numerics, function))
 
 
-class Add(Holder):
+class Add(Binary):
     """`activation(a + b)`. Shapes broadcast."""
 
     def __init__(
@@ -53,9 +53,6 @@ class Add(Holder):
         numerics: str = "onnx",
     ) -> None:
         super().__init__(Layer.of(operations.Sum(), outputs, numerics, activation))
-
-    def __call__(self, a: Any, b: Any) -> Any:
-        return self._apply(a, b)
 
 
 class MaxPool(nnx.Module):

@@ -7,6 +7,7 @@ from typing import Any, overload
 from jqnn._text import Progress
 from jqnn._util import PathLike, PyTree, Shapes, lookup
 from jqnn.core.checks import brief
+from jqnn.frontend.handwritten import HandwrittenError
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
 from jqnn.model.entries import EntryPoints
@@ -15,9 +16,10 @@ from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.fitting import Fits, Fitter
+from jqnn.ptq.handwritten import as_written
 from jqnn.ptq.plan import Purpose
 from jqnn.ptq.repair.search import checked
-from jqnn.spec.recipe import Recipe, as_recipe
+from jqnn.spec.recipe import Recipe, as_recipe, presets
 from jqnn.spec.rules import Roles, layer_specs
 
 Model = Callable[..., Any]
@@ -68,6 +70,9 @@ def quantize_model(
     is then a dict with the same keys, as `inputs`, `shapes` and `constraints` may be. The first
     entry point that has a weight decides how it is rounded.
 
+    A model of `jqnn.nnx` or `jqnn.linen` layers in their integer form keeps its codes and ranges.
+    Its batches give only the shapes.
+
     Args:
         model: A function, or a Flax, Equinox, Keras or Hugging Face model, in evaluation mode.
         batches: Typical inputs. Each item is an array, a tuple or list (positional arguments),
@@ -97,13 +102,22 @@ def _quantized(
 ) -> Any:
     def calibrated(
         model: Any, batches: Any, inputs: Any, shapes: Any, constraints: Any, purpose: Purpose
-    ) -> Calibration:
+    ) -> Any:
         tracer = Tracer(traceable(model, variables), shapes, constraints or ())
         review = require_effects if purpose == "model" else None
-        return Calibrator(tracer, [recipe], purpose, review, say)(batches, inputs, peers)[0]
+        try:
+            return Calibrator(tracer, [recipe], purpose, review, say)(batches, inputs, peers)[0]
+        except HandwrittenError:
+            if recipe not in map(Recipe.load, presets()):
+                raise ValueError(
+                    "recipe has no effect, since the model is made of jqnn's own layers. "
+                    "Give those the settings as weights= and activations="
+                ) from None
+        return as_written(tracer, batches, inputs)
 
     if not isinstance(model, Mapping) or callable(model):
-        return checked([calibrated(model, **data, purpose="model")], peers, say)[0]
+        found = calibrated(model, **data, purpose="model")
+        return found if isinstance(found, QModel) else checked([found], peers, say)[0]
     calibrations = {}
     for name, arguments in _by_entry(model, **data).items():
         try:
@@ -111,6 +125,13 @@ def _quantized(
         except (TypeError, ValueError) as error:
             error.args = (f"entry point {name!r}: {error}",)
             raise
+    written = [name for name, each in calibrations.items() if isinstance(each, QModel)]
+    if len(written) == len(calibrations):
+        return EntryPoints(calibrations)
+    if written:
+        raise ValueError(
+            f"of the entry points {list(model)}, only {written} have jqnn's own layers"
+        )
     # A rule has to fit a layer of one of them, and a setting has to have an effect in one.
     plans = [each.plan for each in calibrations.values()]
     layer_specs(recipe, Roles([name for plan in plans for name in plan.specs]))

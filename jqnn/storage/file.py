@@ -20,7 +20,7 @@ from jqnn.graph.ir import Graph
 from jqnn.graph.run import FOREIGN
 from jqnn.graph.signature import Signature
 from jqnn.model.entries import EntryPoints, places
-from jqnn.model.qmodel import Program, QModel, parts, with_check
+from jqnn.model.qmodel import Program, QModel, parts, require_qmodel, with_check
 from jqnn.storage import consistency, params
 from jqnn.storage.description import Description, describe, rebuild
 from jqnn.storage.tensors import Tensors, type_name
@@ -47,9 +47,7 @@ def save(
     """
     if not isinstance(qmodel, QModel | EntryPoints):
         if not params.is_tree(qmodel):
-            raise TypeError(
-                f"qmodel must be a QModel or a tree with QTensors, got {checks.brief(qmodel)}"
-            )
+            require_qmodel(qmodel, "a QModel or a tree with QTensors")
         if metadata:
             raise ValueError("metadata= is for models. A tree can hold strings as leaves instead")
         return _write(path, _TREE, params.describe(qmodel, leaves := Tensors()), leaves)

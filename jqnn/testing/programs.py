@@ -26,6 +26,10 @@ def assert_runs_on_integers(function: Callable[..., Any], /, *args: Any, **kwarg
                 f"the function runs a {name} on {' and '.join(map(str, operands))}"
             )
     graph = jaxpr.read_in_place(closed, values)[0]
+    for node in (node for node in graph.walk() if "codes" in node.options):
+        given = (node.options["codes"] or ["float32"])[0]
+        if given not in FORMATS or not FORMATS[given].is_integer:
+            raise AssertionError(f"the function runs a {node.base} on {given} inputs")
     named = (node for node in graph.walk() if node.op in ("qparams", "pack", "unpack"))
     types = [each for _, operands in steps for each in operands if each.dtype is not None]
     held = {str(each.dtype) for each in (*types, *closed.out_avals)}

@@ -13,7 +13,7 @@ from jqnn import nnx as qnn
 from jqnn.calibration import MinMax, MovingAverage
 
 CODES = QTensor(np.zeros((2, 5, 4), np.int8), QParams(1.0))
-WIDE = QTensor(CODES.values, QParams(1.0, 0, "int16"))
+WIDE = QTensor(CODES.values, QParams(1.0, 0, "int32"))
 PER_CHANNEL = QTensor(CODES.values, QParams([1, 2, 3, 4], axis=-1))
 
 
@@ -53,11 +53,24 @@ BAD = {
     "pure function, got a PReLU": lambda: linen(qlinen.Activation(nn.PReLU()), CODES),
     "function must be a name": lambda: qnn.Activation(None),
     "numerics='tflight'": lambda: qnn.Add(numerics="tflight"),
-    "weights must be a Weights, got 4": lambda: conv(3, weights=4),
+    "weights must be a Weights or a dict.*got 4": lambda: conv(3, weights=4),
     "outputs must be an Outputs.*'int8'": lambda: conv(3, outputs="int8"),
     "outputs must be concrete, per tensor": lambda: conv(3, outputs=PER_CHANNEL.qparams),
     "Quantize needs outputs": lambda: qnn.Quantize(None),
-    "at most 8 bits, got int16": lambda: qnn.Weights("int16"),
+    "dtype='int32' is not one of": lambda: qnn.Weights("int32"),
+    r"weights: .*'bitz'.*'bits'\?": lambda: conv(3, weights={"bitz": 4}),
+    "rounding='gptq' has no effect": lambda: conv(3, weights={"rounding": "gptq"}),
+    "symmetric=False has no effect.*nf4": lambda: qnn.Weights("nf4", symmetric=False),
+    "learn=True has no effect.*powers of two": lambda: qnn.Weights("mxfp4", learn=True),
+    "observer='robust' needs all the data": lambda: qnn.Quantize({"observer": "robust"}),
+    "percentile=99.0 has no effect": lambda: qnn.Quantize({"percentile": 99}),
+    "activations: learn=True has no effect.*dynamic": lambda: conv(
+        3, activations={"mode": "dynamic", "learn": True}
+    ),
+    "bits=4 has no effect.*float": lambda: conv(3, activations={"mode": "float", "bits": 4}),
+    "outputs cannot have mode='dynamic'": lambda: conv(3, outputs={"mode": "dynamic"}),
+    "For a function, write activation=": lambda: conv(3, activations="relu"),
+    "is quantized, write activations=": lambda: conv(3, activation={"mode": "dynamic"}),
     "bits must be a whole number from 2 to 8": lambda: qnn.Outputs(bits=9),
     "observer must be an observer": lambda: qnn.Outputs(observer=MinMax),
     "batch_norm must be exactly.*LayerNorm": lambda: linen(
@@ -73,7 +86,7 @@ BAD = {
     "Put a Quantize layer before": lambda: conv(3)(np.zeros((2, 5, 4))),
     "inputs is quantized already": lambda: qnn.Quantize()(CODES),
     "inputs must be quantized": lambda: qnn.Dequantize()(np.zeros(2)),
-    "inputs must have codes of at most 8 bits": lambda: conv(3)(WIDE),
+    "inputs must have codes of at most 16 bits": lambda: conv(3)(WIDE),
     "inputs must have the same parameters": lambda: conv(3)(PER_CHANNEL),
     r"shape \(..., \*space, 4\), got \(2, 5, 3\)": lambda: conv(3)(CODES[..., :3]),
     "with 3 spatial axes": lambda: conv((1, 1, 1))(CODES),
@@ -104,7 +117,7 @@ def test_importing_jqnn_does_not_import_flax():
 def test_no_argument_is_ignored_or_taken_for_another():
     with pytest.raises(TypeError, match="symmetric must be True or False, got 'false'"):
         qnn.Weights(symmetric="false")
-    with pytest.raises(TypeError, match="bits must be an integer"):
-        jax.jit(lambda bits: qnn.Outputs(bits=bits).bits)(12)
+    with pytest.raises(ValueError, match=r"outputs.bits must have shape \(\)"):
+        jax.jit(lambda bits: qnn.Outputs(bits=bits).bits)(np.int32([4, 6]))
     with pytest.raises(TypeError, match="takes no param_dtype"):
         qnn.Linear.from_float(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), param_dtype="bfloat16")

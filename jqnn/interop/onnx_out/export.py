@@ -13,8 +13,8 @@ from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rules import layers
 from jqnn.interop.onnx_out.walk import Walk
 from jqnn.interop.ports import ports
-from jqnn.interop.symbolic import require_qmodel, without_guesses
-from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.interop.symbolic import without_guesses
+from jqnn.model.qmodel import Program, QModel, parts, require_qmodel
 from jqnn.ops.products.float_io import InputFormat
 
 
