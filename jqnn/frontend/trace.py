@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import export
 
+from jqnn.frontend.handwritten import simplify
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Training, Values, on_host
 from jqnn.graph.dims import Dim, Sizes, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
-from jqnn.graph.passes import simplify
 from jqnn.graph.signature import Parameters, Signature, solve
 
 BATCH, LENGTH = "batch", "length"

@@ -207,13 +207,7 @@ class Calibrator:
         return stage
 
     def _diagnose(self, stage: "_Stage", found: Statistics, variety: diagnose.Variety) -> None:
-        if self._tracer.why_fixed:
-            warn(
-                f"the model takes only {', '.join(map(str, stage.traced.signature.types))}, since "
-                f"its code needs fixed sizes ({self._tracer.why_fixed}). Write x.shape[0] for "
-                "len(x). If it takes one example at a time, quantize jax.vmap(model); else see "
-                "shapes= and constraints="
-            )
+        self._tracer.warn_if_fixed()
         traced = stage.traced
         try:
             require_savable(traced.graph, traced.signature, traced.values.constants)
