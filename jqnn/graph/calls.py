@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
+from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.graph.run import OPS
@@ -39,6 +41,7 @@ class OpCall:
     operands: PyTreeDef
     options: tuple[tuple[str, Any], ...]
     maps_weights: bool = False  # whether `vmap` may map them, after which it is no node any more
+    is_centred: bool = False  # whether the zero points of its second operand are known to be 0
 
     def __repr__(self) -> str:
         return self.op
@@ -47,19 +50,21 @@ class OpCall:
 def call(op: str, *operands: Any, **options: Any) -> Any:
     """The one result of `op`. An option that is a function maps one float to a list of one."""
     given = tuple(loose(x) if isinstance(x, QTensor) else x for x in operands)
-    return _bound(op, given, options, maps_weights=False)
+    return _bound(op, given, options)
 
 
 def call_of_layer(op: str, *operands: Any, **options: Any) -> Any:
     """`call` for a layer that users run themselves. Packed weights stay packed."""
     first, *rest = operands
     given = (loose(first) if isinstance(first, QTensor) else first, *rest)
-    return _bound(op, given, options, maps_weights=True)
+    zero = rest[0].qparams.zero_point if op in ("q.linear", "q.conv") else 1
+    is_centred = not checks.is_traced(zero) and not np.any(np.asarray(zero))
+    return _bound(op, given, options, maps_weights=True, is_centred=is_centred)
 
 
-def _bound(op: str, operands: tuple[Any, ...], options: dict[str, Any], maps_weights: bool) -> Any:
+def _bound(op: str, operands: tuple[Any, ...], options: dict[str, Any], **flags: bool) -> Any:
     arrays, structure = jax.tree.flatten(operands)
-    result = call_p.bind(*arrays, call=OpCall(op, structure, tuple(options.items()), maps_weights))
+    result = call_p.bind(*arrays, call=OpCall(op, structure, tuple(options.items()), **flags))
     return QTensor(result, operands[-1]) if isinstance(operands[-1], QParams) else result
 
 
@@ -67,7 +72,12 @@ def _bound(op: str, operands: tuple[Any, ...], options: dict[str, Any], maps_wei
 def _run(*arrays: Array, call: OpCall) -> Array:
     op = OPS[call.op]
     unprepared = () if op.prepare is None else (None,)
-    return _array(op.run(*unprepared, *call.operands.unflatten(arrays), **dict(call.options)))
+    operands = list(call.operands.unflatten(arrays))
+    if call.is_centred:  # the op skips a pass over its input when it can see that
+        (data, scale, zero, bits), structure = jax.tree.flatten(operands[1])
+        zero = np.zeros(zero.shape, zero.dtype)
+        operands[1] = jax.tree.unflatten(structure, (data, scale, zero, bits))
+    return _array(op.run(*unprepared, *operands, **dict(call.options)))
 
 
 def _type(*arrays: Any, call: OpCall) -> Any:
