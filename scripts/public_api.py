@@ -24,7 +24,8 @@ made by jqnn. `help(name)` has the details, and a default shown as `...` is Flax
 `python scripts/public_api.py > docs/api.md` writes this page.
 """
 MODULES = {
-    "jqnn": "[Models](models.md), [tensors](ops.md), [sweeps](sweeps.md), [training](training.md).",
+    "jqnn": "[Models](models.md), [tensors](ops.md), [sweeps](sweeps.md), [training](training.md), "
+    "[adapters](adapters.md), [trees](params.md).",
     "jqnn.ops": "[Tensors and ops](ops.md#ops).",
     "jqnn.calibration": "[Observers](recipes.md#observers).",
     "jqnn.interop": "[Importing](interop.md) and [exporting](export.md).",

@@ -103,7 +103,7 @@ def sweep(
         if sets is not None and not any(plan.has_ranges or plan.reads_samples for plan in plans):
             raise ValueError("over['calibration'] has no effect: the recipe reads no data")
         # A sweep repairs nothing, and each recipe has to give the model that was scored.
-        recipes[:] = (msgspec.structs.replace(effects.pruned(p), repair="none") for p in plans)
+        recipes[:] = list(map(effects.pruned, plans))
 
     tracer = Tracer(original, shapes, constraints)
     calibrator = Calibrator(tracer, [change.recipe for change in changes], review=review)

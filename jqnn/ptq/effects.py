@@ -29,8 +29,11 @@ def ignored_by(plan: Plan) -> dict[Place, str]:
 
 
 def pruned(*plans: Plan) -> Recipe:
-    """Their one recipe without the settings that have no effect. It gives the same model."""
-    content = plans[0].recipe.to_dict()
+    """Their one recipe without the settings that have no effect. It gives the same model.
+
+    So it asks for no repair either.
+    """
+    content = plans[0].recipe.to_dict() | {"repair": "none"}
     for section, key in ignored(map(_reader, plans), plans[0].recipe):
         own = content if section is None else [content["default"], *content["rules"]][section]
         part, _, name = key.rpartition(".")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import msgspec
 import numpy as np
 
 from jqnn._text import counted
@@ -186,7 +185,7 @@ class _Search:
 
     def finished(self) -> list[QModel]:
         plans = [each.calibration.plan for each in self.best.entries]
-        recipe = msgspec.structs.replace(effects.pruned(*plans), repair="none")
+        recipe = effects.pruned(*plans)
 
         def finished(each: Built, plan: Plan) -> QModel:
             own = (r for r in self.repairs if r.layer in plan.sites or r.layer in plan.tables)
