@@ -16,6 +16,7 @@ from jqnn.core import checks
 from jqnn.graph.dims import resolve
 from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import QModel, parts
+from jqnn.ptq.params.lift import lift
 from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
 from jqnn.zoo.language import STEP
 
@@ -76,7 +77,7 @@ def generate(
     """The `count` tokens that follow a prompt.
 
     Args:
-        model: A `GPT2` or `Llama`, or the entry points that `zoo.quantize` made of one.
+        model: A `GPT2` or `Llama`, or what `zoo.quantize` or `quantize_params` made of one.
         prompt: Tokens of shape `(length,)` or `(batch, length)`. The result has the same rank.
         top_k: Sample among so many of the likeliest tokens; 1 takes the likeliest.
         stop: A token that ends a sequence, and then pads it. The result is shorter than `count`
@@ -136,7 +137,7 @@ def _cache_of(step: QModel, batch: int, capacity: int) -> Any:
 @jax.jit(static_argnums=0, donate_argnums=3)
 def _step(structure: Any, weights: list[Array], tokens: Array, cache: Any) -> tuple[Array, Any]:
     model = jax.tree.unflatten(structure, weights)
-    return (model if isinstance(model, QModel) else model.step)(tokens, cache)
+    return (model if isinstance(model, QModel) else lift(model.step))(tokens, cache)
 
 
 @jax.jit(static_argnums=3)

@@ -15,6 +15,7 @@ from jqnn._util import PathLike, lookup
 from jqnn.core import checks
 from jqnn.model.entries import EntryPoints
 from jqnn.ops.cache import KVCache
+from jqnn.ptq.params.lift import lift
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
 from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
@@ -95,7 +96,7 @@ def _batch(index: int, window: Any) -> np.ndarray:
 
 @jax.jit
 def _compiled(model: Any, tokens: Array) -> Array:
-    return model(tokens)
+    return lift(model)(tokens)
 
 
 @jax.jit

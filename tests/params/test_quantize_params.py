@@ -12,7 +12,8 @@ from flax import linen as nn
 from flax import nnx
 
 import jqnn
-from jqnn import lift, quantize_params
+from jqnn import lift, quantize_params, zoo
+from tests.language import shallow
 from tests.params.common import assert_close, coded, floats, is_codes, largest_floats, reals
 
 thorough, exhaustive = pytest.mark.thorough, pytest.mark.exhaustive
@@ -114,6 +115,79 @@ def test_an_nnx_module_changes_as_it_would(rng):
         model.out(jnp.ones(32))
 
 
+class Counting(nnx.Module):
+    def __init__(self):
+        self.layer, self.calls, self.last = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), 0, nnx.data(None)
+
+    def __call__(self, x):
+        self.calls, self.last = self.calls + 1, nnx.Cache(self.layer(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_an_nnx_module_keeps_its_new_attributes(rng, wrap):
+    model, x = quantize_params(Counting()), floats(rng, 2, 4)
+    kernel = model.layer.kernel
+    for _ in range(2):
+        wrap(lift(lambda m, x: m(x)))(model, x)
+    assert model.calls == 2
+    assert model.layer.kernel is kernel
+    assert is_codes(kernel.get_value())
+    assert_close(model.last[...], reals(model.layer)(x))
+    assert_close(jax.jit(lift(model.layer))(x), model.last[...])
+
+
+def test_a_lifted_equinox_module_is_a_pytree(rng):
+    model, x = quantize_params(eqx.nn.Linear(4, 4, key=jax.random.key(0))), floats(rng, 2, 4)
+    assert len(coded(lift(model))) == 1
+    assert_close(eqx.filter_jit(eqx.filter_vmap(lift(model)))(x), jax.vmap(reals(model))(x))
+
+
+@thorough
+def test_a_language_model_of_the_zoo_writes_and_is_scored():
+    model, tokens = quantize_params(shallow()), np.arange(20)
+    plain = reals(model)
+    written = (zoo.generate(each, tokens[:4], 3, top_k=1) for each in (model, plain))
+    np.testing.assert_array_equal(*written)
+    assert zoo.perplexity(model, [tokens]) == pytest.approx(zoo.perplexity(plain, [tokens]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {"dtype": "int4", "block_size": 16},
+        *(
+            pytest.param(each, marks=exhaustive)
+            for each in (
+                {"dtype": "int8"},
+                {"dtype": "nf4"},
+                {"dtype": "mxfp4"},
+                {"dtype": "fp8", "granularity": "tensor"},
+            )
+        ),
+    ],
+)
+def test_shapes_give_the_shapes_of_the_result(rng, weights):
+    tree = {"w": floats(rng, 2, 75, 7), "conv": floats(rng, 3, 3, 4, 8), "b": floats(rng, 2, 7)}
+    recipe = {"default": {"weights": weights}}
+    found = quantize_params(jax.eval_shape(lambda: tree), recipe)
+    wanted = jax.eval_shape(lambda: quantize_params(tree, recipe))
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert (type(a), a.shape, a.dtype) == (jax.ShapeDtypeStruct, b.shape, b.dtype)
+
+
+@pytest.mark.parametrize("rows", [2, *(pytest.param(n, marks=exhaustive) for n in (1, 3))])
+@pytest.mark.parametrize(
+    "recipe", ["nf4", *(pytest.param(name, marks=exhaustive) for name in ("w4", "w8"))]
+)
+@pytest.mark.parametrize(("product", "out_axis"), [(jnp.dot, -1), (jnp.inner, 0)])
+def test_a_product_with_few_rows_stores_no_float_weight(recipe, rows, product, out_axis):
+    w, x = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((4096, 4096), (rows, 4096)))
+    q = quantize_params(w, recipe, out_axis=out_axis)
+    compiled = jax.jit(lift(product)).lower(x, q).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * 4 * w.size
+
+
 @exhaustive
 def test_nnx_transforms_keep_the_codes(rng):
     stack = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))
@@ -197,6 +271,9 @@ def test_an_equinox_module(rng):
         ({"kernel": (5, 1, 8), "bias": (8,)}, {"kernel": (8,)}),
         ({"kernel": (2, 3, 3, 4, 8), "bias": (2, 8)}, {"kernel": (2, 8)}),
         ({"gating": (2, 2, 32, 8), "ln_1.weight": (2, 32)}, {"gating": (2, 2, 8)}),
+        ({"tok_emb": (8, 32), "pos_emb": (1, 5, 32)}, {"tok_emb": (8,)}),
+        ({"experts": (40, 32, 8)}, {"experts": (40, 8)}),
+        ({"w_mean": (32, 8), "normal_fc": (32, 8)}, {"w_mean": (8,), "normal_fc": (8,)}),
         ({"fc.weight": (8, 32), "pos_embedding": (1, 5, 32)}, {"fc.weight": (8,)}),
     ],
 )

@@ -189,6 +189,9 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
     decodes_integers = is_integer and not (is_whole and w.spare is None)
     limit = _FEW_ROWS * (2 if decodes_integers or (w.is_transposed and not in_columns) else 1)
     if isinstance(rows, int):
+        if w.qparams.format.codebook and 1 < rows <= limit:
+            # On a CPU, XLA stores the levels that it looks up for several rows: the whole weight.
+            return lax.platform_dependent(x, cpu=many, default=few)
         return few(x) if rows <= limit else many(x)
     return lax.cond(jnp.asarray(rows) <= limit, few, many, x)
 

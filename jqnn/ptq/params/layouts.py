@@ -19,10 +19,14 @@ from jqnn.ptq.params.rules import LEAST_BLOCK, TABLE, is_matrix, matched_tables
 
 _KERNEL = re.compile(r"(^|[/._])kernel$")
 _NO_WEIGHT = re.compile(
-    r"(^|[/._])(bias(es)?|scales?|gains?|gamma|beta|offset|mean|var|sin|cos|mask|freqs?)(_[a-z]{1,2})?_?\d*$"
-    r"|(norm|(^|[/._])ln)[^/]*(/(weight|[wbg]))?$|(^|[/._])lora|^(batch_stats|cache)/",
+    r"(^|[/._])(bias(es)?|scales?|gains?|gamma|beta|offset|(?<!\bw_)(mean|var)|sin|cos|mask|freqs?)"
+    r"(_[a-z]{1,2})?_?\d*$"
+    r"|(norm(?!als?(\b|_))|(^|[/._])ln)[^/]*(/(weight|[wbg]))?$"
+    r"|(^|[/._])lora|^(batch_stats|cache)/",
     re.IGNORECASE,
 )
+_SHORT_TABLE = re.compile(r"(^|[/._])embs?([/.]weight)?$", re.IGNORECASE)
+_EXPERTS = re.compile(r"expert|(^|[/.])moe[/._]", re.IGNORECASE)
 _HEAD = re.compile(r"head|unembed|logits|out|decoder", re.IGNORECASE)
 
 
@@ -93,12 +97,17 @@ def heads_of(weights: Mapping[str, Shape], tables: Sequence[str]) -> list[str]:
 
 
 def _is_float_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and checks.is_float(x) and x.dtype.itemsize > 1
+    is_array = isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    return is_array and checks.is_float(x) and x.dtype.itemsize > 1
+
+
+def _has_table_name(leaf: Leaf) -> bool:
+    return bool(TABLE.search(leaf.name) or _SHORT_TABLE.search(leaf.name))
 
 
 def _is_table(leaf: Leaf) -> bool:
-    is_named = TABLE.search(leaf.name) and "unembed" not in leaf.name and "linear" not in leaf.kind
-    return bool(is_named) or leaf.kind == "embedding"
+    is_named = _has_table_name(leaf) and "unembed" not in leaf.name and "linear" not in leaf.kind
+    return is_named or leaf.kind == "embedding"
 
 
 def _is_no_weight(leaf: Leaf) -> bool:
@@ -106,7 +115,7 @@ def _is_no_weight(leaf: Leaf) -> bool:
     box = leaf.holders[-1] if leaf.holders else None
     if is_module(box, "flax.nnx", "Variable") and not is_module(box, "flax.nnx", "Param"):
         return True
-    is_added = leaf.value.shape[0] == 1 and TABLE.search(leaf.name)
+    is_added = leaf.value.shape[0] == 1 and _has_table_name(leaf)
     return bool(is_added or leaf.kind.endswith("norm") or _NO_WEIGHT.search(leaf.name))
 
 
@@ -128,6 +137,8 @@ def _out_last(leaf: Leaf, bias: Shape) -> Axes:
         end = rank - len(bias) + stack
         if bias == (*shape[:stack], *shape[end:]):
             return Axes(stack, end - stack - 1, range(end - stack))
+    if _EXPERTS.search(leaf.name) and not re.search("conv|att", leaf.name, re.IGNORECASE):
+        return Axes(rank - 2, 0, range(1))
     if _is_convolution(leaf, shape[:-2]):
         return Axes(0, rank - 2, range(rank - 1))
     # The input is wider than there are layers, experts or heads.

@@ -1,6 +1,8 @@
 """`lift`: code that was written for arrays, run on `QTensor`s."""
 
 import functools
+import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -48,34 +50,76 @@ def lift(function: Callable[..., Any], *, dtype: DTypeLike | None = None) -> Cal
         raise TypeError(f"function must be a function or a module, got {checks.brief(function)}")
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
+    if is_module(function, "equinox"):
+        # It stays a pytree, so Equinox's transformations find its arrays.
+        bound: Any = jax.tree_util.Partial(lift(operator.call, dtype=dtype), function)
+        bound.__signature__ = inspect.signature(function)  # for `static_argnames`
+        return bound
 
     @functools.wraps(function, updated=())
     def lifted(*args: Any, **kwargs: Any) -> Any:
         call = _opened(function, args, kwargs)
+        if not _has_codes(call):
+            return function(*args, **kwargs)
         seen = _float_type([call[0], *call[1], *call[2].values()]) if dtype is None else dtype
         leaves, structure = jax.tree.flatten(call, lambda x: _is_whole(x) or _is_mutable(x))
-        held = _Modules([leaf for leaf in leaves if _is_mutable(leaf)])
-        given = ([None if _is_mutable(leaf) else leaf for leaf in leaves], held.state)
-        if not any(isinstance(x, QTensor) for x in jax.tree.leaves(given, _is_whole)):
-            return function(*args, **kwargs)
+        fixed = [None if _is_mutable(leaf) else leaf for leaf in leaves]
 
-        def run(plain: list[Any], state: Any) -> Any:
-            modules, changes = held.copies(state)
+        def run(plain: list[Any], modules: list[Any]) -> Any:
             own = iter(modules)
             pairs = zip(leaves, plain, strict=True)
             filled = [next(own) if _is_mutable(x) else y for x, y in pairs]
             f, args, kwargs = jax.tree.unflatten(structure, filled)
-            return f(*args, **kwargs), changes()
+            return f(*args, **kwargs)
 
-        def viewed(x: Any) -> Any:
-            return View.of(x, seen) if isinstance(x, QTensor) else x
-
-        results = on_views(run, *jax.tree.map(viewed, given, is_leaf=_is_whole))
-        results, changes = jax.tree.map(_unviewed, results, is_leaf=lambda x: isinstance(x, View))
-        held.update(changes)
-        return results
+        if modules := list(filter(_is_mutable, leaves)):
+            return _changing(run, seen, fixed, modules)
+        return _on_codes(run, seen, fixed, [])
 
     return lifted
+
+
+def _on_codes(function: Callable[..., Any], dtype: DTypeLike, *args: Any) -> Any:
+    def viewed(x: Any) -> Any:
+        return View.of(x, dtype) if isinstance(x, QTensor) else x
+
+    results = on_views(function, *jax.tree.map(viewed, args, is_leaf=_is_whole))
+    return jax.tree.map(_unviewed, results, is_leaf=lambda x: isinstance(x, View))
+
+
+def _changing(function: Callable[..., Any], dtype: DTypeLike, fixed: Any, modules: Any) -> Any:
+    """`_on_codes` with copies of NNX objects, whose changes then reach the objects themselves."""
+    nnx, tag = sys.modules["flax.nnx"], object()
+
+    def split(objects: Any) -> Any:
+        with nnx.split_context(tag) as context:
+            return context.split(objects)
+
+    def merge(is_inner: bool, *parts: Any) -> Any:
+        with nnx.merge_context(tag, is_inner) as context:
+            return context.merge(*parts)
+
+    def run(fixed: Any, graph: Any, state: Any) -> Any:
+        copies = merge(True, graph, state)
+        structure = nnx.graphdef(copies)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
+
+        def is_changed(path: Any, x: Any) -> bool:
+            return list(map(id, jax.tree.leaves(x))) != list(map(id, before[path]))
+
+        results = function(fixed, copies)
+        if nnx.graphdef(copies) != structure:
+            return results, *split(copies)
+        # Nothing else is written, since a module in the closure of `jit` refuses any change.
+        return results, None, nnx.state(copies, is_changed)
+
+    with nnx.update_context(tag):
+        results, graph, state = _on_codes(run, dtype, fixed, *split(modules))
+        if graph is not None:
+            merge(False, graph, state)
+        elif state:
+            nnx.update(modules, state)
+    return results
 
 
 def _opened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,31 +161,3 @@ def _float_type(arguments: list[Any]) -> np.dtype:
             dtype = jax.dtypes.canonicalize_dtype(found.pop())
             return np.dtype(np.float32) if found or dtype.itemsize == 1 else dtype
     return np.dtype(np.float32)
-
-
-class _Modules:
-    """NNX objects, which a call may change in place. It runs on copies of them."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        self._objects, self._nnx = objects, sys.modules.get("flax.nnx")
-        self._graph: Any
-        self.state: Any
-        self._graph, self.state = (
-            self._nnx.split(objects) if self._nnx and objects else (None, None)
-        )
-
-    def copies(self, state: Any) -> tuple[list[Any], Callable[[], Any]]:
-        """The objects with this state, and a function that gives the part which has changed."""
-        if (nnx := self._nnx) is None or not self._objects:
-            return [], lambda: None
-        objects = nnx.merge(self._graph, state, copy=True)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
-
-        def is_changed(path: Any, x: Any) -> bool:
-            return list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, [])))
-
-        return objects, lambda: nnx.state(objects, is_changed)
-
-    def update(self, changes: Any) -> None:
-        if self._nnx and changes:
-            self._nnx.update(self._objects, changes)
