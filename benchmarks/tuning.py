@@ -22,6 +22,8 @@ import jqnn
 from jqnn import zoo
 
 _SPARE = 6  # windows of the validation text that nothing is trained on
+NF4_ACCURATE = jqnn.Recipe.load("w4-accurate").to_dict()
+NF4_ACCURATE["default"]["weights"] |= {"dtype": "nf4", "symmetric": True, "block_size": 64}
 FLOAT = {"default": {"skip": True}}
 # For each row, how its model is prepared, and whether it learns from the float model's logits.
 ROWS = {
@@ -32,6 +34,7 @@ ROWS = {
     },
     "lora": {
         "nf4": (functools.partial(jqnn.prepare_lora, recipe="nf4"), False),
+        "nf4-accurate": (functools.partial(jqnn.prepare_lora, recipe=NF4_ACCURATE), False),
         "float": (functools.partial(jqnn.prepare_lora, recipe=FLOAT), False),
     },
 }

@@ -35,7 +35,7 @@ MODULES = {
     "jqnn.zoo": "[Pretrained models](zoo.md).",
 }
 MADE_BY_JQNN = {
-    *("QModel", "QAT", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
+    *("QModel", "QAT", "LoRA", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
     *("Report", "Summary", "Sweep", "OnnxExport", "Verification"),
 }
 # For JAX, Flax and other parts of jqnn to call.
@@ -48,6 +48,7 @@ INTERNAL_TO = {
 }
 SET_IN_INIT = {
     "QAT": ("params", "state"),
+    "LoRA": ("params", "state"),
     "Tokenizer": ("end",),
     **dict.fromkeys(("BERT", "GPT2", "Llama"), ("tokenizer", "context")),
     **dict.fromkeys(("MobileNet", "ResNet", "ViT"), ("preprocessing",)),

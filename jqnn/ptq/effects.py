@@ -33,7 +33,7 @@ def pruned(*plans: Plan) -> Recipe:
 
     So it asks for no repair either.
     """
-    content = plans[0].recipe.to_dict() | {"repair": "none"}
+    content: dict[str, Any] = plans[0].recipe.to_dict() | {"repair": "none"}
     for section, key in ignored(map(_reader, plans), plans[0].recipe):
         own = content if section is None else [content["default"], *content["rules"]][section]
         part, _, name = key.rpartition(".")

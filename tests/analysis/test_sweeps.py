@@ -135,6 +135,7 @@ def test_the_searched_recipe_beats_the_uniform_one_of_equal_size(tmp_path):
     size = alone(uniform).packed_nbytes
     jqnn.search_recipe(net, [ROWS], max_bytes=size, variables=PARAMS).save(tmp_path / "r.yaml")
     assert alone(tmp_path / "r.yaml").packed_nbytes <= size
+    assert jqnn.Recipe.load(tmp_path / "r.yaml").repair == "none"
     assert score(tmp_path / "r.yaml") > score(uniform) + 3
 
 

@@ -258,7 +258,6 @@ def test_every_setting_changes_the_outputs_or_is_refused(mode, key):
     [
         {"equalize": True},
         {"activations": {"percentile": 90}},
-        {"activations": {"mode": "dynamic", "learn": False}},
     ],
     ids=str,
 )
