@@ -12,23 +12,23 @@ from jax import Array, lax
 
 from jqnn._layers.norm import unfolded
 from jqnn._layers.tensor import simulated
-from jqnn.core.convert import as_real, quantize
+from jqnn.core.convert import as_real, with_gradient
 from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
-from jqnn.numerics.exact import as_float
+from jqnn.numerics.exact import as_float, pin
 from jqnn.ops.products.float_io import Parameters, as_kernel, rescaled
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
 from jqnn.training import weights
 from jqnn.training.folding import Folding
 from jqnn.training.layers import (
+    Operation,
     as_rows,
     at_steps,
     by_row,
     in_float32,
-    input_formats,
-    on_codes,
     product,
     rounded,
     window_of,
@@ -50,6 +50,7 @@ class FakeModel:
     def __init__(self, start: Start, places: Places, backward: str | None) -> None:
         self.plan = plan = start.calibration.plan
         self.backward, self.fitted, self.clips = backward, dict[str, Fitted](), dict[str, Array]()
+        self.operations = {name: Operation.of(plan, name) for name in plan.sites}
         self.owners: dict[str, str] = {}
         self.foldings: dict[str, Folding] = {}
         first: dict[Any, str] = {}
@@ -121,6 +122,7 @@ class FakeRounding:
     leaves: Sequence[Array]
     clips: Mapping[str, Array]
     fitted: Mapping[str, Fitted]
+    ends: Mapping[str, Array]  # of each static range
     qparams: Mapping[str, QParams]
 
     def activation(self, name: str, x: Array) -> Array:
@@ -138,26 +140,32 @@ class FakeRounding:
         model, plan = self.model, self.model.plan
         if name not in plan.sites:
             return product(node, inputs)
-        own = at_steps(self.fitted.get(name, {}), at)
-        operands, codes = dict(inputs), dict[str, Any]()
-        for operand, format in input_formats(plan, name).items():
+        own, operation = at_steps(self.fitted.get(name, {}), at), model.operations[name]
+        operands, held = dict(inputs), inputs | own
+        for operand, format in operation.formats.items():
             x, key = inputs[operand], model.inputs.get(name, f"{name}/{operand}")
             if format is not None or own.keys() & {"input_shift", "input_gain"}:
                 x = rescaled(x, own.get("input_shift"), own.get("input_gain"))
-            static = at_steps(self.qparams.get(key), at)
-            if name in plan.layers:  # it was rounded on its way here
-                operands[operand], codes[operand] = x, quantize(*lax.stop_gradient((x, static)))
-            else:
+            if name not in plan.layers:  # or else it was rounded on its way here
                 observe(key, at, x)
-                operands[operand], codes[operand] = rounded(x, node, operand, format, static)
+                x = rounded(x, node, operand, format, at_steps(self.qparams.get(key), at))
+            operands[operand] = x
+            held |= {f"{operand}_range": self.ends[key][at]} if key in self.ends else {}
         if node.op == "dot":
             y = product(in_float32(node), jax.tree.map(as_float, operands), model.backward)
         else:
-            y = self._weighted(name, at, node, operands, codes["input"])
-        return as_real(y, node.options["dtype"])
+            y, held["weight"], held["bias"] = self._weighted(name, at, node, operands)
+        y, folding = as_real(y, node.options["dtype"]), model.foldings.get(name)
+        # Between codes, the converted model runs another op. This one then only saves time.
+        is_exact = operation.rounds_inputs and (name not in plan.layers or model.backward)
+        return (
+            operation.exact(node, held, y) if is_exact and not (folding and folding.has_gain) else y
+        )
 
-    def _weighted(self, name: str, at: Steps, node: Node, inputs: dict[str, Any], x: Any) -> Array:
-        """`x` has the codes of the input, if it has any."""
+    def _weighted(
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any]
+    ) -> tuple[Array, QTensor, Array | None]:
+        """Its result, its codes, and what it adds beside the model's own bias."""
         model, own, kernel = self.model, at_steps(self.fitted[name], at), as_float(inputs["weight"])
         window, plain = kernel.shape[: window_of(node)], as_rows(kernel, window_of(node))
         rows = weights.rescaled_rows(plain, own.get("input_gain"), group_count(node))
@@ -177,16 +185,14 @@ class FakeRounding:
             added = jnp.round(room[0] / step) * step - bias
         if has_gain:
             reals, added = unfolded(reals.T, rows.T, gain).T, unfolded(added, 0 * added, gain)
-        if "input_shift" in own:
-            added += (plain * lax.broadcast_to_rank(own["input_shift"], plain.ndim)).sum(-1)
+        if (shift := own.get("input_shift")) is not None:
+            added += with_gradient(_of_shift(*lax.stop_gradient((plain, shift))), plain @ shift)
 
         weight = as_kernel(reals, window).astype(inputs["input"].dtype)
-        is_exact = model.backward and x is not None and not has_gain and node.op != "experts"
-        y = on_codes(node, x, codes, window, None) if is_exact else None
-        y = product(in_float32(node), inputs | {"weight": weight}, model.backward, y)
-        if passes_codes or own.keys() & {"correction", "input_shift"}:
-            y += by_row(added, y, inputs.get("route"))
-        return y
+        y = product(in_float32(node), inputs | {"weight": weight}, model.backward)
+        if not (passes_codes or own.keys() & {"correction", "input_shift"}):
+            return y, codes, None
+        return y + by_row(added, y, inputs.get("route")), codes, added
 
     def _rounded(self, name: str, at: Steps, rows: Array, by_columns: bool, room: Any) -> Any:
         model, numerics = self.model, self.model.plan.recipe.numerics
@@ -217,7 +223,18 @@ def _bias_terms(plan: Plan, name: str, own: Fitted) -> list[np.ndarray]:
     bias = plan.bias(name) if name in plan.sites else None
     terms = [] if bias is None else [bias]
     if "input_shift" in own:
-        rows, shift = _plain_rows(plan, name), np.asarray(own["input_shift"], np.float64)
-        shift = np.expand_dims(shift, tuple(range(shift.ndim - 1, rows.ndim - 2)))
-        terms.append((rows @ shift[..., None])[..., 0])
+        rows, shift = _plain_rows(plan, name), own["input_shift"]
+        each = [_of_shift(rows[at], shift[at]) for at in np.ndindex(shift.shape[:-1])]
+        terms.append(np.reshape(each, rows.shape[:-1]))
     return terms
+
+
+@jax.jit
+def _of_shift(rows: Array, shift: Array) -> Array:
+    """Added in pairs, so that training and conversion find the same last bit."""
+    terms = pin(rows * lax.broadcast_to_rank(shift, rows.ndim))
+    depth = 1 << (terms.shape[-1] - 1).bit_length()
+    terms = jnp.pad(terms, [(0, 0)] * (rows.ndim - 1) + [(0, depth - terms.shape[-1])])
+    while depth := depth // 2:
+        terms = terms[..., :depth] + terms[..., depth:]
+    return terms[..., 0]

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn._layers.tensor import simulated
-from jqnn.core.convert import quantize, to_reals, with_gradient
+from jqnn.core.convert import to_reals, with_gradient
 from jqnn.core.qparams import QParams
-from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Node
 from jqnn.graph.run import OPS
-from jqnn.ops.products import float_io
+from jqnn.lowering.layers import layer_options
 from jqnn.ops.products.backward import with_backward, with_conv_backward
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.experts import by_expert
@@ -21,51 +20,69 @@ from jqnn.ops.products.float_io import InputFormat
 from jqnn.ptq.plan import Plan
 
 
-class Rounded(NamedTuple):
-    reals: Array  # with the straight-through gradient
-    codes: QTensor | None  # None where floats are used as they are
+class Operation(NamedTuple):
+    """What is fixed about a quantized site."""
 
+    formats: Mapping[str, InputFormat | None]  # how it rounds each activation, if it does
+    options: Mapping[str, Any]  # of its op in the converted model
 
-def input_formats(plan: Plan, name: str) -> dict[str, InputFormat | None]:
-    """How a site rounds each of its activations. Those that are codes already stay as they are."""
-    site, values = plan.sites[name], plan.traced.values
-    own = plan.spec(name).activations.input_format(plan.recipe.numerics)
-    operands = zip(
-        ("input", "other")[: 1 + (site.weight is None)], site.node.operands, strict=False
-    )
-    return {operand: own if values.is_float(value) else None for operand, value in operands}
+    @classmethod
+    def of(cls, plan: Plan, name: str) -> "Operation":
+        """Activations that are codes already stay as they are."""
+        site, spec, numerics = plan.sites[name], plan.spec(name), plan.recipe.numerics
+        own, is_float = spec.activations.input_format(numerics), plan.traced.values.is_float
+        names = ("input", "other")[: 1 + (site.weight is None)]
+        pairs = zip(names, site.node.operands, strict=False)
+        formats = {operand: own if is_float(value) else None for operand, value in pairs}
+        return cls(formats, layer_options(site, spec, numerics))
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return all(self.formats.values())
+
+    def run(self, node: Node, inputs: Mapping[str, Any], **changes: Any) -> Array:
+        """The converted model's op, at the sizes that `node` has."""
+        op, sized = OPS[f"mixed.{node.op}"], node.options.keys() & {"geometry", "axes"}
+        options = {**self.options, **{key: node.options[key] for key in sized}, **changes}
+        return op.run(*map(inputs.get, op.inputs), **options)
+
+    def exact(self, node: Node, inputs: Mapping[str, Any], guide: Array) -> Array:
+        """The result of the converted model's op, with the gradient of `guide`.
+
+        Float sums differ in their last bits. That would turn a code here and there, and each layer
+        after it would then turn more.
+        """
+        y = self.run(node, lax.stop_gradient(inputs))
+        # No static code stands for NaN, which has to reach the loss.
+        axes = {"dot": None, "conv": range(1, y.ndim)}.get(node.op, [-1])
+        for operand in (each for each in self.formats if f"{each}_range" in inputs):
+            is_nan = jnp.isnan(inputs[operand]).any(axes and tuple(axes), keepdims=bool(axes))
+            y = jnp.where(is_nan, jnp.array(jnp.nan, y.dtype), y)
+        return with_gradient(y, guide)
 
 
 def rounded(
     x: Array, node: Node, operand: str, format: InputFormat | None, static: QParams | None
-) -> Rounded:
+) -> Array:
     """An activation as a layer rounds it: to `static` parameters, or else by its own range."""
     if format is None:
-        return Rounded(x, None)
+        return x
     if static is not None:
-        codes = quantize(*lax.stop_gradient((x, static)), numerics=format.numerics)
-        return Rounded(simulated(x, static, format.numerics), codes)
+        return simulated(x, static, format.numerics)
     axes = range(1, x.ndim) if node.op == "conv" else (-1,)
     axes = node.options["axes"][0][operand == "other"] if node.op == "dot" else axes
-    codes = format.rounded(lax.stop_gradient(x), None, axes)
-    return Rounded(with_gradient(to_reals(codes), x), codes)
+    return with_gradient(to_reals(format.rounded(lax.stop_gradient(x), None, axes)), x)
 
 
-def product(
-    node: Node, inputs: Mapping[str, Any], backward: str | None = None, y: Array | None = None
-) -> Array:
-    """The float op of `node`, without a bias. Its gradient is in the format `backward`, if any.
-
-    With that, `y` may be its result as the codes have given it.
-    """
+def product(node: Node, inputs: Mapping[str, Any], backward: str | None = None) -> Array:
+    """The float op of `node`, without a bias. Its gradient is in the format `backward`, if any."""
     x, w, options = inputs["input"], inputs["other" if node.op == "dot" else "weight"], node.options
     if node.op == "experts":
         one = node.replace(op="linear")
         return by_expert(
             lambda x, w: product(one, {"input": x, "weight": w}, backward), x, (w,), inputs["route"]
         )
-    if y is None:
-        y = OPS[node.op].run(*((x, w) if node.op == "dot" else (x, w, None)), **options)
+    y = OPS[node.op].run(*((x, w) if node.op == "dot" else (x, w, None)), **options)
     if backward is None:
         return y
     if node.op == "conv":
@@ -76,18 +93,6 @@ def product(
 
 def in_float32(node: Node) -> Node:
     return node.replace(options={**node.options, "dtype": "float32"})
-
-
-def on_codes(
-    node: Node, x: Array | QTensor, rows: QTensor, window: tuple[int, ...], route: Any
-) -> Array:
-    """The product with a weight `(..., out, depth)` by the kernels of the converted model."""
-    if node.op == "conv":
-        return float_io.convolve(x, rows, window, Geometry(*node.options["geometry"]))
-    if node.op == "experts":
-        assert isinstance(x, jax.Array)
-        return by_expert(float_io.project, x, (rows,), route)
-    return float_io.project(x, rows)
 
 
 def at_steps(tree: Any, at: tuple[Any, ...]) -> Any:

@@ -1,9 +1,10 @@
 """`prepare_lora`: low-rank adapters on a frozen, quantized base (Hu et al., 2021)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +21,16 @@ from jqnn.graph import trees
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
 from jqnn.model.qmodel import QModel
-from jqnn.ops.products.float_io import InputFormat, Parameters, rescaled
-from jqnn.ops.products.general import at_precision
+from jqnn.ops.products.float_io import Parameters, rescaled
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
 from jqnn.training import adapters
 from jqnn.training.layers import (
+    Operation,
     at_steps,
-    by_row,
     in_float32,
-    input_formats,
-    on_codes,
     product,
     rounded,
-    window_of,
 )
 from jqnn.training.modes import Modes, modes
 from jqnn.training.ranges import Ranges, with_ranges
@@ -90,13 +87,6 @@ def prepare_lora(
     return LoRA(found, begun, scales, rank, seed)
 
 
-class _Frozen(NamedTuple):
-    """A quantized layer, less its parameters."""
-
-    formats: Mapping[str, InputFormat | None]
-    window: tuple[int, ...]
-
-
 class LoRA:
     """Adapters in training, as pure functions of `params` and `state`, which start as those here.
 
@@ -117,13 +107,7 @@ class LoRA:
             name: first.setdefault((sites[name].node.operands[1], own.tobytes()), name)
             for name, own in scales.items()
         }
-        self._layers = {
-            name: _Frozen(
-                input_formats(plan, name),
-                np.shape(site.weight)[len(site.steps) :][: window_of(site.node)],
-            )
-            for name, site in plan.sites.items()
-        }
+        self._layers = {name: Operation.of(plan, name) for name in plan.sites}
         self._is_frozen: dict[str, bool] = {}
         for name in sites:
             whole = without_steps(name)
@@ -203,8 +187,10 @@ class LoRA:
                 )
         inputs = [*leaves, *jax.tree.leaves(state["model"]), key, *data]
         ranges, call = self._ranges, call._replace(graph=graph)
-        qparams = ranges.qparams(ranges.ends({}, state))
-        rounding = _Adapted(self._layers, state["base"], qparams, self._adapters(params))
+        ends = ranges.ends({}, state)
+        rounding = _Adapted(
+            self._layers, state["base"], ends, ranges.qparams(ends), self._adapters(params)
+        )
         seen = ranges.unseen() if train else {}
         outputs, changed, seen = self._simulation.run(call, inputs, rounding, seen)
         if not train:
@@ -221,8 +207,9 @@ class LoRA:
 class _Adapted:
     """A `Rounding` that runs the base's codes, and the adapters beside them."""
 
-    layers: Mapping[str, _Frozen]
+    layers: Mapping[str, Operation]
     base: Mapping[str, Mapping[str, Any]]
+    ends: Mapping[str, Array]  # of each static range
     qparams: Mapping[str, QParams]
     adapters: Mapping[str, adapters.Adapter]
 
@@ -248,27 +235,37 @@ class _Adapted:
     def _quantized(
         self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
     ) -> Array:
-        (formats, window), operands = self.layers[name], {}
-        own = at_steps({key: x for key, x in self.base[name].items() if key != "weight"}, at)
-        for operand, format in formats.items():
-            x = rescaled(inputs[operand], own.get("input_shift"), own.get("input_gain"))
+        operation, operands, base = self.layers[name], {}, self.base[name]
+        held = inputs | at_steps({key: x for key, x in base.items() if key != "weight"}, at)
+        for operand, format in operation.formats.items():
+            x = rescaled(inputs[operand], held.get("input_shift"), held.get("input_gain"))
             observe(key := f"{name}/{operand}", at, x)
-            static = at_steps(self.qparams.get(key), at)
-            operands[operand] = rounded(x, node, operand, format, static).reals
-        if node.op == "dot":
-            return as_real(product(in_float32(node), operands), node.options["dtype"])
+            operands[operand] = rounded(
+                x, node, operand, format, at_steps(self.qparams.get(key), at)
+            )
+            held |= {f"{operand}_range": self.ends[key][at]} if key in self.ends else {}
+
+        def weight() -> Any:
+            return functools.reduce(member, at, [base.get("weight")])[0]
 
         def multiplied(x: Array) -> Array:
-            weight = self.base[name]["weight"]
-            for step in at:
-                (weight,) = member([weight], step)
-            with at_precision(None):
-                return on_codes(node, x, weight, window, inputs.get("route"))
+            given = {
+                "input": x,
+                "weight": weight(),
+                "bias": held.get("bias"),
+                "route": held.get("route"),
+            }
+            return operation.run(node, given, codes=None)
 
-        # Otherwise a scan would keep a copy of each step's codes.
-        y = (jax.checkpoint(multiplied, prevent_cse=False) if at else multiplied)(operands["input"])
-        y = y + by_row(own["bias"], y, inputs.get("route")) if "bias" in own else y
-        return as_real(y, node.options["dtype"])
+        if node.op == "dot":
+            y = as_real(product(in_float32(node), operands), node.options["dtype"])
+        else:  # `checkpoint` keeps a scan from holding a copy of each step's codes
+            y = (jax.checkpoint(multiplied, prevent_cse=False) if at else multiplied)(
+                operands["input"]
+            )
+        return (
+            operation.exact(node, held | {"weight": weight()}, y) if operation.rounds_inputs else y
+        )
 
     def activation(self, name: str, x: Array) -> Array:
         return _no_codes_pass()

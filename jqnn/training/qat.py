@@ -172,8 +172,10 @@ class QAT:
         key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
         call = self._quantizers.insert(simulation.trace(held, key, data, train))
         call, leaves = simulation.with_layers(call), jax.tree.leaves(held)
-        qparams = ranges.qparams(ranges.ends(params["clips"], state))
-        rounding = FakeRounding(self._fake, leaves, params["clips"], state["fitted"], qparams)
+        ends = ranges.ends(params["clips"], state)
+        rounding = FakeRounding(
+            self._fake, leaves, params["clips"], state["fitted"], ends, ranges.qparams(ends)
+        )
         seen = ranges.unseen() if train else {}
         outputs, changed, seen = simulation.run(call, [*leaves, key, *data], rounding, seen)
         if not train:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jqnn._text import Progress
 from jqnn.core import checks
@@ -97,7 +97,10 @@ class Simulation:
     ) -> tuple[Any, Any, Seen]:
         """The results, the model's new state, and `seen` with the extremes of this call."""
         constants = {value: call.names.values.constants[value] for value in call.graph.constants}
-        runner = TrainingRunner(on_device(constants), self.places, rounding, seen)
+        # A `QModel` takes them as arguments, so XLA must not divide by them in another way here.
+        floats = {value: x for value, x in constants.items() if call.names.values.is_float(value)}
+        constants = on_device(constants) | lax.optimization_barrier(on_device(floats))
+        runner = TrainingRunner(constants, self.places, rounding, seen)
         results, changed = call.structure.unflatten(runner.run(call.graph, *inputs))
         return results, changed, runner.seen
 

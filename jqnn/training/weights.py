@@ -16,7 +16,7 @@ from jqnn.calibration.rescaling import Rescaling
 from jqnn.core.choose import value_range
 from jqnn.core.convert import to_codes, to_reals, with_gradient
 from jqnn.core.formats import code_range
-from jqnn.core.qparams import QParams, fitted, reach
+from jqnn.core.qparams import QParams, fitted, reach, with_scale
 from jqnn.core.qtensor import QTensor, stacked_leaves
 from jqnn.kernels.lanes import materialized
 from jqnn.numerics import runtime
@@ -115,6 +115,8 @@ def fake_rounded(
     inside = (x >= low - margin) & (x <= high + margin)
     by_clip = per_block(jnp.asarray(_clip(own))) * (reals - jnp.where(inside, x, 0))
     reals = with_gradient(reals, jnp.where(inside, blocks, 0) + by_clip)
+    # Its codes have no NaN to pass on, but its scales can.
+    plain = with_scale(plain, jnp.where(jnp.isnan(x).any(), np.float32(np.nan), plain.scale))
     return as_rows(reals), QTensor(as_rows(held.values), plain)
 
 

@@ -1,6 +1,7 @@
 """What a model says about its own gradient holds in QAT, and the 8-bit backward pass."""
 
 import functools
+import re
 
 import jax
 import jax.flatten_util
@@ -160,10 +161,9 @@ def test_no_float_product_is_left_with_int8_in_both_directions():
         return jnp.tanh(x @ p["a"]) @ p["b"]
 
     qat = jqnn.prepare_qat(model, [x], "w8a8-dynamic", variables=params, backward="int8")
-    text = jax.jit(gradient_of(qat, x)).lower(qat.params).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert len(products) >= 5
-    assert all("xi8>" in line for line in products), products
+    text = jax.jit(gradient_of(qat, x)).lower(qat.params).compile().as_text()
+    results = re.findall(r"= (\w+)\[.* dot\(", text)
+    assert results == ["s32"] * 5
     with pytest.raises(ValueError, match=r"backward.*'int4'"):
         jqnn.prepare_qat(model, [x], variables=params, backward="int4")
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from jax import lax
 
 import jqnn
@@ -165,3 +166,29 @@ def test_loops_branches_and_picks(model, preset):
 def test_convolutions_with_batch_norm(preset):
     model, x = models.nnx_net(), normal(0, 32, 8, 8, 3)
     check(model, None, x, jqnn.Recipe.load(preset).to_dict() | {"check": False})
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        loud = nn.initializers.constant(6.0 * (np.arange(64) % 16 == 0))
+        x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm(bias_init=loud)(x))
+        return x + nn.Dense(64)(nn.gelu(nn.Dense(256)(nn.LayerNorm()(x)))), None
+
+
+class Deep(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=8)
+        return nn.Dense(96)(nn.LayerNorm()(blocks()(nn.Embed(96, 64)(tokens), None)[0]))
+
+
+@pytest.mark.sampled(thorough=1)
+@pytest.mark.thorough
+@pytest.mark.parametrize("preset", ["fp8", "w8a8", "w8a8-dynamic", "w4a8-dynamic"])
+def test_last_bits_do_not_grow_apart_in_a_deep_model(preset):
+    tokens, unseen = transformers.tokens(2, 8, 64)
+    with jax.numpy_dtype_promotion("standard"):
+        variables = Deep().init(jax.random.key(0), tokens)
+        qat = jqnn.prepare_qat(Deep(), [tokens], preset, variables=variables)
+        assert agreement(qat, qat.params, qat.state, unseen) > 60
