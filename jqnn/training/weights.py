@@ -155,8 +155,18 @@ def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
 
 @jax.jit
 def _offset(rows: Array, start: QTensor) -> Array:
-    """To the middle of its code, so that a small update does not undo the compensation."""
-    return (to_reals(start) - rows).astype(jnp.bfloat16)
+    """By whole steps, so that as many codes follow a small update as without GPTQ.
+
+    Where levels are uneven and that would miss its code, a weight goes to the code itself.
+    """
+
+    def nearest(x: Array) -> Array:
+        return to_reals(to_codes(x, start.qparams, runtime("onnx")))
+
+    wanted = to_reals(start)
+    steps = (wanted - nearest(rows)).astype(jnp.bfloat16)
+    is_reached = nearest(rows + as_float(steps)) == wanted
+    return jnp.where(is_reached, steps, (wanted - rows).astype(jnp.bfloat16))
 
 
 @jax.jit(static_argnums=3)

@@ -192,3 +192,14 @@ def test_last_bits_do_not_grow_apart_in_a_deep_model(preset):
         variables = Deep().init(jax.random.key(0), tokens)
         qat = jqnn.prepare_qat(Deep(), [tokens], preset, variables=variables)
         assert agreement(qat, qat.params, qat.state, unseen) > 60
+
+
+def test_codes_that_gptq_has_chosen_follow_a_small_update_on_average():
+    x, w = normal(0, 512, 16) @ normal(1, 16, 128) + normal(2, 512, 128), weight(3, 128, 256)
+    recipe = {"default": weights_only(bits=4, rounding="gptq") | {"correct_bias": False}}
+    qat = jqnn.prepare_qat(lambda w, x: x @ w, [x], recipe, variables=w)
+    change, rows = normal(4, 128, 256) * abs(w).max() / 100, np.eye(128, dtype=np.float32)
+    before, after = (
+        qat.apply(qat.params | {"model": own}, qat.state, rows)[0] for own in (w, w + change)
+    )
+    assert np.vdot(after - before, change) / np.vdot(change, change) == pytest.approx(1, abs=0.15)
