@@ -93,7 +93,7 @@ def merged(base: QModel, adapters: Mapping[str, Adapter], spec: Spec) -> QModel:
     sums: dict[Any, dict[str, Any]] = {}
 
     def adapted(node: Node, adapter: Adapter, new: Callable[..., int], held: Any) -> list[Node]:
-        (a, b), window = adapter, window_of(node.replace(op=node.base))
+        (a, b), window = adapter, window_of(node)
         own = {key: held[value] for key, value in inputs_of(node).items() if value in held}
         change = jnp.matmul(b.swapaxes(-1, -2), as_rows(a, window), precision="highest")
         if isinstance(weight := own["weight"], QTensor):

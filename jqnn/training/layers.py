@@ -115,4 +115,4 @@ def as_rows(kernel: Any, window: int) -> Any:
 
 
 def window_of(node: Node) -> int:
-    return len(node.options["geometry"][0]) if node.op == "conv" else 0
+    return len(node.options["geometry"][0]) if node.base == "conv" else 0

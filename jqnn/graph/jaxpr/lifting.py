@@ -19,6 +19,7 @@ from jax.extend import core
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.views import View
+from jqnn.graph.jaxpr.primitives import remat_keywords, run_alone
 from jqnn.graph.jaxpr.view_rules import RULES, Results, reals
 
 
@@ -72,7 +73,7 @@ def _run(closed: Any, *operands: Any) -> list[Any]:
 
     for eqn in jaxpr.eqns:
         given, results = list(map(value, eqn.invars)), None
-        plain, name = functools.partial(_alone, jaxpr, eqn), eqn.primitive.name
+        plain, name = functools.partial(run_alone, jaxpr, eqn), eqn.primitive.name
         if any(map(is_view, given)):
             if name in _CUSTOM:
                 results = _CUSTOM[name](eqn, plain, given)
@@ -91,14 +92,6 @@ def _run(closed: Any, *operands: Any) -> list[Any]:
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
     return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, core.Literal)))
-
-
-def _alone(jaxpr: Any, eqn: Any, *operands: Any) -> list[Any]:
-    """One equation, run by JAX."""
-    pairs = zip(eqn.invars, operands, strict=True)
-    given = {var: x for var, x in pairs if not isinstance(var, core.Literal)}
-    alone = jaxpr.replace(constvars=[], invars=[*given], outvars=eqn.outvars, eqns=[eqn])
-    return jax.core.eval_jaxpr(alone, [], *given.values())
 
 
 def _in_floats(closed: Any, *operands: Any) -> list[Any]:
@@ -136,14 +129,14 @@ _compiled = jax.jit(_by_reference, static_argnums=0)
 
 def _remat(eqn: Any, *operands: Any) -> Results:
     p = eqn.params
-    prevent_cse = bool(np.any(p["prevent_cse"]))
-    if p["differentiated"] and prevent_cse:  # it is a backward pass, which has to compute anew
+    keywords = remat_keywords(p)
+    if p["differentiated"] and keywords["prevent_cse"]:  # a backward pass has to compute anew
         arrays = lax.optimization_barrier([x for x in operands if not is_view(x)])
         operands = tuple(_filled(operands, lambda x: not is_view(x), arrays))
 
     def wrapped(closed: Any, *operands: Any) -> Any:
         body = functools.partial(_by_reference, closed)
-        return jax.checkpoint(body, prevent_cse=prevent_cse, policy=p["policy"])(*operands)
+        return jax.checkpoint(body, **keywords)(*operands)
 
     return _call(wrapped, p["jaxpr"], operands)
 

@@ -24,6 +24,8 @@ from jqnn.graph.jaxpr.primitives import (
     foreign_op,
     has_half_floats,
     plain,
+    remat_keywords,
+    run_alone,
     single_op,
     type_of,
 )
@@ -125,11 +127,6 @@ def _is_kept(eqn: Any) -> bool:
     return True
 
 
-def _remat_keywords(params: Mapping[str, Any]) -> dict[str, Any]:
-    """`prevent_cse` may be given for each operand, and the steps will have other operands."""
-    return {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
-
-
 def _expanded(name: str, eqn: Any) -> Any:
     """A jaxpr of plainer steps that stands for the equation, if there is one."""
     platforms = eqn.params.get("branches_platforms") if name == "cond" else None
@@ -179,7 +176,7 @@ class _Reader:
             if self.keeps_gradients and _is_kept(eqn):
                 results = self._kept(eqn, jaxpr, operands)
             elif self.keeps_gradients and eqn.primitive.name in _REMATS:
-                self._mark(REMAT_START, keywords=_remat_keywords(eqn.params))
+                self._mark(REMAT_START, keywords=remat_keywords(eqn.params))
                 results = self._equation(eqn, operands)
                 self._mark(REMAT_END)
             else:
@@ -245,11 +242,9 @@ class _Reader:
         reader = _Reader(self.values, self._captured)
         reader.builder.scope, own = self.builder.scope, [reader.new(var) for var in eqn.invars]
         body = reader.builder.finish(own, reader._equation(eqn, own))
-        places = {var: i for i, var in enumerate(eqn.invars) if not isinstance(var, core.Literal)}
 
         def call(given: Sequence[Any], _: Any) -> list[Any]:
-            alone = jaxpr.replace(constvars=[], invars=[*places], outvars=eqn.outvars, eqns=[eqn])
-            return jax.core.eval_jaxpr(alone, [], *(given[i] for i in places.values()))
+            return run_alone(jaxpr, eqn, *given)
 
         options = {"primitive": eqn.primitive.name, "call": call, "params": (), "computes": body}
         return self._node(FOREIGN, inputs, eqn, options)

@@ -8,7 +8,7 @@ from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
-from jqnn.graph.passes.regions import reached
+from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS
 from jqnn.graph.run import kind
 
@@ -105,7 +105,4 @@ def _only_scales(node: Node) -> bool:
 
 def _reached(graph: Graph, starts: set[int], passes: Callable[[Node], bool]) -> set[int]:
     """The values that `starts` lead to, through the nodes that `passes` accepts."""
-    steps: dict[int, list[int]] = {}
-    for a, b in control.edges(graph, passes):
-        steps.setdefault(a, []).append(b)
-    return reached(starts, steps)
+    return reached(starts, steps_between(control.edges(graph, passes)))

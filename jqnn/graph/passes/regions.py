@@ -108,6 +108,13 @@ def _nodes(graph: Graph) -> Iterator[Node]:
             yield from _nodes(subgraph)
 
 
+def steps_between(edges: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
+    steps: dict[int, list[int]] = {}
+    for a, b in edges:
+        steps.setdefault(a, []).append(b)
+    return steps
+
+
 def reached(starts: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
     seen, pending = set[int](), list(starts)
     while pending:

@@ -15,7 +15,7 @@ from jqnn.graph.builder import Values
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.embeddings import table_of
-from jqnn.graph.passes.regions import reached
+from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.run import FOREIGN, inputs_of, steps_of
 from jqnn.graph.sites import Site
 from jqnn.ptq.plan import Plan
@@ -150,13 +150,6 @@ class Places:
             if node.outputs and (head := plan.placement.tables.get(node.output)) is not None:
                 tables[table_of(node, plan.traced.values) or node.input] = head.layer
         self.tables = dict(_table(name, value, values, names) for value, name in tables.items())
-
-
-def steps_between(edges: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
-    steps: dict[int, list[int]] = {}
-    for a, b in edges:
-        steps.setdefault(a, []).append(b)
-    return steps
 
 
 def _scans_around(graph: Graph, scans: tuple[Node, ...]) -> Iterator[tuple[int, tuple[Node, ...]]]:

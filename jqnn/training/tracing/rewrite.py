@@ -7,9 +7,9 @@ from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.products import Finder
-from jqnn.graph.passes.regions import reached
+from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.run import inputs_of
-from jqnn.training.tracing.places import Names, Places, steps_between
+from jqnn.training.tracing.places import Names, Places
 
 TABLE = "table"  # the op of a node that gives a table as it is rounded. It has the option `place`.
 
