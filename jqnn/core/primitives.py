@@ -52,8 +52,13 @@ def _run(*arrays: Array, op: Body) -> list[Array]:
     return list(op.body(*op.operands.unflatten(arrays), **dict(op.options)))
 
 
+def body_of(types: Sequence[Any], op: Body) -> Any:
+    """The jaxpr that the primitive stands for."""
+    return _run.trace(*types, op=op).jaxpr
+
+
 def _types(*arrays: Any, op: Body) -> list[Any]:
-    return list(_run.trace(*arrays, op=op).jaxpr.out_avals)
+    return list(body_of(arrays, op).out_avals)
 
 
 def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, op: Body) -> Any:

@@ -1,9 +1,21 @@
-"""What a kernel can know of sharding while it is traced."""
+"""What a kernel can know, while it is traced, of where it will run."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
+
+PREPACKED = "prepacked"  # no platform, but the name of a form that `graph/jaxpr/folding.py` takes
+
+
+def if_prepacked(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+    """`form` where a model keeps what it derives from its weights, which may then be costly.
+
+    Such a form has the weight as the right operand of its products.
+    """
+    return lax.platform_dependent(*operands, default=otherwise, **{PREPACKED: form})
 
 
 def device_count(*operands: Any) -> int:

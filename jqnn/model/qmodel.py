@@ -28,6 +28,7 @@ from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import materialized
 from jqnn.model import chunks, drift, straight_through
 from jqnn.model.check import Check
+from jqnn.model.executables import LIMIT, Executables
 from jqnn.model.layers import Layer, Layers
 from jqnn.model.parameters import Paths, held_by_layers, nested, paths_of
 from jqnn.model.summary import Summary, summarize
@@ -88,12 +89,18 @@ class QModel:
                 self._program.graph, self._constants, dict(self._program.signature.example)
             )
 
+    @functools.cached_property
+    def _executables(self) -> Executables:
+        return Executables((self, self._prepared), LIMIT)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature = parts(self)[0].signature
         inputs = signature.leaves(args, kwargs)
-        # A custom derivative makes JAX pass XLA the leaves that `_prepared` has replaced, too.
-        run = _differentiable if self._is_traced or checks.is_traced(inputs) else _plain
-        return signature.results.unflatten(_outputs(run, self, self._prepared, *inputs))
+        if (outputs := self._executables.call(_whole_call, *inputs)) is None:
+            # A custom derivative makes JAX pass XLA the leaves that `_prepared` has replaced, too.
+            run = _differentiable if self._is_traced or checks.is_traced(inputs) else _plain
+            outputs = _outputs(run, self, self._prepared, *inputs)
+        return signature.results.unflatten(outputs)
 
     def intermediates(self, *args: Any, **kwargs: Any) -> dict[str, QTensor | Array]:
         """The output of each layer: channels last, and after a fused activation.
@@ -257,6 +264,10 @@ def _outputs(run: Callable[..., Any], model: QModel, prepared: Any, *inputs: Arr
             )
             return chunks.in_chunks(functools.partial(run, model, once), inputs, size)
     return run(model, prepared, *inputs)
+
+
+def _whole_call(weights: tuple[QModel, Any], *inputs: Array) -> list[Array]:
+    return _outputs(_plain, *weights, *inputs)
 
 
 @jax.jit

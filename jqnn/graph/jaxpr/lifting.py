@@ -19,7 +19,7 @@ from jax.extend import core
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.views import View
-from jqnn.graph.jaxpr.primitives import remat_keywords, run_alone
+from jqnn.graph.jaxpr.primitives import remat_keywords, run_alone, scan_counts
 from jqnn.graph.jaxpr.view_rules import RULES, Results, reals
 
 
@@ -200,12 +200,9 @@ def _while(eqn: Any, *operands: Any) -> Results:
 def _scan(eqn: Any, *operands: Any) -> Results:
     """A stacked weight stays whole, and each step reads its own part."""
     p, body = eqn.params, eqn.params["jaxpr"]
-    # JAX releases count the operands differently. Ranks tell which ones are stacked.
-    first, carried = (
-        sum(var.aval.ndim == own.aval.ndim for var, own in zip(*both, strict=True))
-        for both in ((eqn.invars, body.jaxpr.invars), (eqn.outvars, body.jaxpr.outvars))
-    )
-    fixed, stacks = operands[: first - carried], operands[first:]
+    count, carried = scan_counts(eqn)
+    first = count + carried
+    fixed, stacks = operands[:count], operands[first:]
     passed: dict[int, View] = {}  # the stacks that come out as they went in
 
     def loop(start: list[Any], whole: Callable, kept: Callable) -> list[Any]:
@@ -229,7 +226,7 @@ def _scan(eqn: Any, *operands: Any) -> Results:
         return [*whole(end), *(passed.get(index, y) for index, y in enumerate(ys, carried))]
 
     is_empty = p["length"] == 0
-    return None if is_empty else _carrying(loop, operands[first - carried : first], eqn.outvars)
+    return None if is_empty else _carrying(loop, operands[count:first], eqn.outvars)
 
 
 def _custom_jvp(eqn: Any, plain: Callable[..., Any], operands: Sequence[Any]) -> Results:

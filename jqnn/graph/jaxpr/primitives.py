@@ -62,6 +62,19 @@ def run_alone(jaxpr: Any, eqn: Any, *operands: Any) -> list[Any]:
     return jax.core.eval_jaxpr(alone, [], *given.values())
 
 
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands stay fixed, and how many are carried.
+
+    JAX releases count them differently. Ranks tell which ones are stacked.
+    """
+    body = eqn.params["jaxpr"].jaxpr
+    unstacked, carried = (
+        sum(var.aval.ndim == own.aval.ndim for var, own in zip(*both, strict=True))
+        for both in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
+    )
+    return unstacked - carried, carried
+
+
 def remat_keywords(params: Mapping[str, Any]) -> dict[str, Any]:
     """`prevent_cse` may be given for each operand, and the steps will have other operands."""
     return {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}

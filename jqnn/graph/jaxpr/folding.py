@@ -1,0 +1,282 @@
+"""Splitting a jaxpr into what its weights decide alone, and what every call has to compute.
+
+Kernels already put a barrier around each value that deserves a loop of its own. Where such a value
+depends on weights alone, it is derived once and passed in. So is the weight of each product, with
+a mark that lets XLA keep its packed form.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+
+from jqnn.core.primitives import body_of, whole_p
+from jqnn.graph.jaxpr.primitives import run_alone, scan_counts
+from jqnn.kernels.devices import PREPACKED
+
+MARK = "is_constant"
+_BARRIER = "optimization_barrier"
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+_SMALL_BYTES = 2**16  # so small a value is kept even where weights are not copied
+_FEWEST_PACKED = 2**12  # weights. XLA may run smaller products in loops of its own.
+
+
+class Kind(enum.Enum):
+    VARYING = enum.auto()  # it depends on the call's inputs
+    COMPUTED = enum.auto()  # from weights, but too cheap or too large to keep
+    HELD = enum.auto()  # a weight or a derived value, perhaps reshaped
+
+
+class Derived(NamedTuple):
+    value: Array
+    is_packed: bool  # `run` then takes it flat, and must get the same content at every call
+
+
+class _Body(NamedTuple):
+    folding: "Folding"
+    operands: Sequence[Any]  # the caller's variables for its first inputs
+
+
+Scope = Callable[[int, bool], Array]  # an input, or with True the array of which it is a view
+
+
+class Folding:
+    """One jaxpr, for inputs of these kinds. Without `packs`, it keeps only small values.
+
+    Attributes:
+        reads: Whether `run` needs each input.
+        count: How many values `derive` gives.
+        packed_bytes: The size of the copies that XLA will keep.
+    """
+
+    def __init__(self, closed: Any, kinds: Sequence[Kind], packs: bool, known: Any = None) -> None:
+        self._jaxpr = jaxpr = getattr(closed, "jaxpr", closed)
+        self._consts = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+        self._packs, self._known = packs, {} if known is None else known
+        self._kinds = dict(zip(jaxpr.invars, kinds, strict=True))
+        self._stored: set[Any] = set()
+        self._bodies: dict[Any, list[_Body]] = {}
+        for eqn in jaxpr.eqns:
+            self._classify(eqn)
+        self._needed = set(_variables(jaxpr.outvars))
+        self._eqns = [eqn for eqn in reversed(jaxpr.eqns) if self._require(eqn)][::-1]
+        self._kept = [
+            var for eqn in jaxpr.eqns for var in eqn.outvars if var in self._stored & {var}
+        ]
+        self._kept = [var for var in self._kept if var in self._needed]
+        self._packed = [eqn.invars[1] for eqn in self._eqns if self._is_packed(eqn)]
+        inner = [body.folding for eqn in self._eqns for body in self._bodies.get(eqn, ())]
+        self._inner = inner
+        self.reads = [var in self._needed for var in jaxpr.invars]
+        self.count = len(self._kept) + len(self._packed) + sum(own.count for own in inner)
+        self.packed_bytes = sum(map(_bytes, self._packed)) + sum(own.packed_bytes for own in inner)
+
+    def derive(self, scope: Scope) -> list[Derived]:
+        """What `run` takes first."""
+        places = {var: place for place, var in enumerate(self._jaxpr.invars)}
+        producers = {var: eqn for eqn in self._jaxpr.eqns for var in eqn.outvars}
+        known = dict(self._consts)
+
+        def value(var: Any, as_held: bool = False) -> Array:
+            if isinstance(var, core.Literal):
+                return var.val
+            if var in places:
+                return scope(places[var], as_held)
+            if as_held and self._kind(var) is Kind.HELD and var not in self._stored:
+                return value(_source(producers[var], var), True)
+            if var not in known:
+                eqn = producers[var]
+                if eqn.primitive.name == _BARRIER:
+                    known[var] = lax.optimization_barrier(value(_source(eqn, var)))
+                else:
+                    results = run_alone(self._jaxpr, eqn, *map(value, eqn.invars))
+                    known.update(zip(eqn.outvars, results, strict=True))
+            return known[var]
+
+        found = [Derived(value(var), False) for var in self._kept]
+        found += [Derived(value(var, True), True) for var in self._packed]
+        for folding, operands in (b for eqn in self._eqns for b in self._bodies.get(eqn, ())):
+            found += folding.derive(lambda at, as_held, own=operands: value(own[at], as_held))  # type: ignore[misc]
+        return found
+
+    def run(self, derived: Sequence[Array], *inputs: Any) -> list[Any]:
+        """The jaxpr's results. An input that it does not read may be None."""
+        given = iter(derived)
+        known = self._consts | dict(zip(self._jaxpr.invars, inputs, strict=True))
+        known |= {var: next(given) for var in self._kept}
+        packed = iter([next(given) for _ in self._packed])
+
+        def value(var: Any) -> Any:
+            return var.val if isinstance(var, core.Literal) else known.get(var)
+
+        for eqn in self._eqns:
+            operands = list(map(value, eqn.invars))
+            if eqn.primitive.name == _BARRIER:
+                tied = {var: value(_source(eqn, var)) for var in self._live(eqn)}
+                is_idle = all(self._kind(var) is Kind.HELD for var in tied)
+                values = list(tied.values())
+                known.update(
+                    zip(tied, values if is_idle else lax.optimization_barrier(values), strict=True)
+                )
+                continue
+            if self._is_packed(eqn):
+                weight = next(packed).reshape(eqn.invars[1].aval.shape)
+                operands[1] = set_xla_metadata(weight, **{MARK: "true"})
+            if bodies := self._bodies.get(eqn):
+                calls = [body.folding.bound(given) for body in bodies]
+                results = _rebuilt(eqn, calls, operands)
+            else:
+                results = run_alone(self._jaxpr, eqn, *operands)
+            known.update(zip(eqn.outvars, results, strict=True))
+        return list(map(value, self._jaxpr.outvars))
+
+    def bound(self, derived: Any) -> Callable[..., list[Any]]:
+        """`run` with its share of an iterator. A layer that recurs is traced once."""
+        own = [next(derived) for _ in range(self.count)]
+        return lambda *inputs: self._traced(
+            own, *(x if is_read else None for x, is_read in zip(inputs, self.reads, strict=True))
+        )
+
+    @functools.cached_property
+    def _traced(self) -> Callable[..., list[Any]]:
+        return jax.jit(lambda *operands: self.run(*operands))
+
+    def _kind(self, var: Any) -> Kind:
+        is_literal = isinstance(var, core.Literal)
+        return Kind.COMPUTED if is_literal else self._kinds.get(var, Kind.COMPUTED)
+
+    def _classify(self, eqn: Any) -> None:
+        name, kinds = eqn.primitive.name, list(map(self._kind, eqn.invars))
+        if name == _BARRIER:
+            for var, kind in zip(eqn.outvars, kinds, strict=True):
+                is_worthy = var.aval.size > 1 and (self._packs or _bytes(var) <= _SMALL_BYTES)
+                if kind is Kind.COMPUTED and is_worthy:
+                    self._stored.add(var)
+                self._kinds[var] = Kind.HELD if var in self._stored else kind
+        elif Kind.VARYING in kinds:
+            self._kinds |= dict.fromkeys(eqn.outvars, Kind.VARYING)
+            bodies = self._bodies_of(eqn) if set(kinds) != {Kind.VARYING} else []
+            if any(body.folding.count for body in bodies):
+                self._bodies[eqn] = bodies
+        elif name == "reshape" and eqn.params["dimensions"] is None:
+            self._kinds[eqn.outvars[0]] = kinds[0]
+
+    def _bodies_of(self, eqn: Any) -> list[_Body]:
+        name, p, operands = eqn.primitive.name, eqn.params, eqn.invars
+        if name in _BODIES:
+            return [self._body(p[_BODIES[name]], operands)]
+        if eqn.primitive is whole_p:
+            return [self._body(body_of([var.aval for var in operands], **p), operands)]
+        if name == "cond" and (platforms := p.get("branches_platforms")):
+            pairs = zip(platforms, p["branches"], strict=True)
+            forms = {platform: branch for own, branch in pairs for platform in own or [None]}
+            if PREPACKED in forms and self._packs:
+                body = self._body(forms[PREPACKED], operands[1:])
+                if body.folding.packed_bytes:
+                    return [body]
+            return [self._body(forms.get("cpu", forms.get(None)), operands[1:])]
+        if name == "cond":
+            return [self._body(branch, operands[1:]) for branch in p["branches"]]
+        if name == "scan":
+            return [self._body(p["jaxpr"], operands[: scan_counts(eqn)[0]])]
+        if name == "while" and not p["cond_jaxpr"].jaxpr.outvars[0].aval.shape:
+            first, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+            parts = (p["cond_jaxpr"], operands[:first]), (p["body_jaxpr"], operands[first:end])
+            return [self._body(*part) for part in parts]
+        return []
+
+    def _body(self, closed: Any, operands: Sequence[Any]) -> _Body:
+        """What a loop carries or steps through comes after `operands`, and always varies."""
+        others = len(getattr(closed, "jaxpr", closed).invars) - len(operands)
+        kinds = (*map(self._kind, operands), *[Kind.VARYING] * others)
+        if (key := (closed, kinds)) not in self._known:
+            self._known[key] = Folding(closed, kinds, self._packs, self._known)
+        return _Body(self._known[key], operands)
+
+    def _is_packed(self, eqn: Any) -> bool:
+        if not self._packs or eqn.primitive.name not in _PRODUCTS:
+            return False
+        x, w = (self._kind(var) is Kind.VARYING for var in eqn.invars)
+        is_plain = eqn.params.get("feature_group_count", 1) == 1
+        return x and not w and is_plain and eqn.invars[1].aval.size >= _FEWEST_PACKED
+
+    def _live(self, eqn: Any) -> list[Any]:
+        return [var for var in eqn.outvars if var in self._needed and var not in self._stored]
+
+    def _require(self, eqn: Any) -> bool:
+        """Whether `run` needs the equation. If so, it needs what that reads."""
+        if not (live := self._live(eqn)):
+            return False
+        operands = eqn.invars
+        if eqn.primitive.name == _BARRIER:
+            operands = [_source(eqn, var) for var in live]
+        elif self._is_packed(eqn):
+            operands = operands[:1]
+        elif bodies := self._bodies.get(eqn):
+            pairs = (zip(body.operands, body.folding.reads, strict=False) for body in bodies)
+            operands = [var for own in pairs for var, is_read in own if is_read]
+            operands += _own_operands(eqn)
+        self._needed.update(_variables(operands))
+        return True
+
+
+def _own_operands(eqn: Any) -> Sequence[Any]:
+    """Those that a branch or a loop reads, whatever its bodies do."""
+    name, p = eqn.primitive.name, eqn.params
+    if name == "scan":
+        return eqn.invars[scan_counts(eqn)[0] :]
+    if name == "while":
+        return eqn.invars[p["cond_nconsts"] + p["body_nconsts"] :]
+    return eqn.invars[:1] if name == "cond" and not p.get("branches_platforms") else ()
+
+
+def _rebuilt(eqn: Any, calls: Sequence[Callable[..., list[Any]]], operands: list[Any]) -> list[Any]:
+    """The equation's results, with these functions for its bodies."""
+    name, p = eqn.primitive.name, eqn.params
+    if name == "cond":
+        branches = [functools.partial(call, *operands[1:]) for call in calls]
+        return branches[0]() if p.get("branches_platforms") else lax.switch(operands[0], branches)
+    if name == "while":
+        first, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+        return lax.while_loop(
+            lambda state: calls[0](*operands[:first], *state)[0],
+            lambda state: calls[1](*operands[first:end], *state),
+            operands[end:],
+        )
+    if name == "scan":
+        fixed, carried = scan_counts(eqn)
+
+        def step(state: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = calls[0](*operands[:fixed], *state, *rows)
+            return results[:carried], results[carried:]
+
+        start, stacks = operands[fixed : fixed + carried], operands[fixed + carried :]
+        end, rows = lax.scan(step, start, stacks, p["length"], p["reverse"], p["unroll"])
+        return [*end, *rows]
+    return calls[0](*operands)
+
+
+def _source(eqn: Any, var: Any) -> Any:
+    """The operand that a barrier or a reshape passes on as `var`."""
+    return eqn.invars[eqn.outvars.index(var)]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _bytes(var: Any) -> int:
+    return math.prod(var.aval.shape) * var.aval.dtype.itemsize
