@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_SMALL_BYTES = 2**22
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -32,6 +34,13 @@ def numbers(name: str, value: Any) -> Any:
     if not (is_float(array) or is_integer(array)):
         raise TypeError(f"{name} must hold real numbers, got {brief(value)}")
     return array
+
+
+def as_array(x: Any) -> Array:
+    """`jnp.asarray`, which would compile a copy for each shape of a small NumPy array."""
+    if isinstance(x, np.ndarray) and x.nbytes <= _SMALL_BYTES:
+        return jax.device_put(np.array(x, order="C"))  # it may keep the buffer that it is given
+    return jnp.asarray(x)
 
 
 def real_array(name: str, value: Any) -> Array:

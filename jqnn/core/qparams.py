@@ -86,7 +86,7 @@ class QParams:
             axis, block_size = _checked_granularity(shape, axis, block_size)
         # Concrete parameters stay concrete inside `jit`, so that later checks can read them.
         with jax.ensure_compile_time_eval():
-            arrays = [jnp.asarray(leaf.reshape(shape)) for leaf in leaves]
+            arrays = [checks.as_array(leaf.reshape(shape)) for leaf in leaves]
         self._fill(arrays, (dtype, axis, block_size, bool(narrow), len(shape)))
 
     @property

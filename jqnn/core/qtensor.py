@@ -319,4 +319,4 @@ def _checked_codes(values: Any, format: Format) -> Array:
     if isinstance(values, Array) and values.dtype == dtype:
         return values  # where it is, on its devices
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(codes.astype(dtype))
+        return checks.as_array(codes.astype(dtype))

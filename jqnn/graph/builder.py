@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.dims import Shape, resolve
@@ -181,4 +182,4 @@ def on_host(array: Any) -> Any:
 def on_device(constants: Any) -> Any:
     """Constants as JAX arrays. A NaN among them is a model's marker for bad input, not a fault."""
     with jax.debug_nans(False):
-        return jax.tree.map(jnp.asarray, constants)
+        return jax.tree.map(checks.as_array, constants)

@@ -86,6 +86,8 @@ class Contraction:
     is_depthwise: bool = static()
     is_transposed: bool = static()
     per_channel: bool = static()
+    # If all is concrete: the least and the greatest sum of each channel, with its bias, in int64.
+    reach: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Rescale(Protocol):

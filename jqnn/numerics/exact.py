@@ -84,6 +84,7 @@ _corrected_division.defjvps(
 )
 
 
+@jax.jit
 def ratio(a: ArrayLike, b: ArrayLike) -> Array:
     """`divide` for parameters, which may be of any type and shape."""
     return divide(*jnp.broadcast_arrays(as_float(a), as_float(b)))

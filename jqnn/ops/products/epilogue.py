@@ -20,9 +20,10 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
-from jqnn.core.qtensor import QTensor
+from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels.lanes import any_in_batch, materialized, per_channel
 from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.numerics import host
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
 from jqnn.ops.arguments import narrow_codes, require_rescalable, require_uniform
@@ -119,8 +120,14 @@ def prepare(
     coarsest: Any = None if out is None else np.float32(np.inf)
     if stage.within_step:
         coarsest = target and as_float(target.scale)
-    offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = _terms(
-        source, Totals.of(w), bias, coarsest, 0 if out is None else out.scale.ndim, stage.numerics
+    totals, features = Totals.of(w), w.shape[-1]
+    given = source, totals, loose(bias) if isinstance(bias, QTensor) else bias, coarsest
+    on_host = totals.codes is None and host.is_per_channel((given, out, target), features)
+    terms = functools.partial(
+        _terms, out_rank=0 if out is None else out.scale.ndim, numerics=stage.numerics
+    )
+    offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = (
+        host.at_common_length(terms, features, *given) if on_host else terms(*given)
     )
     if _is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
         weight_zero = None
@@ -133,9 +140,15 @@ def prepare(
         is_depthwise=groups > 1 and w.shape[-2:] == (1, groups),
         is_transposed=is_transposed,
         per_channel=w.qparams.axis is not None,
+        reach=totals.reach(offset, signed_zero(jax.device_get(source))) if on_host else None,
     )
-    rescale = target and _rescale(layer, target, stage.numerics)
-    return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
+    if not on_host:
+        rescale = target and _rescale(layer, target, stage.numerics)
+        return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
+    rescale = target and host.at_common_length(
+        stage.numerics.prepare_rescale, features, layer, target
+    )
+    return host.beside(w.data, Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale))
 
 
 def _is_known_to_be(array: Any, value: int) -> bool:

@@ -48,6 +48,12 @@ class Totals(NamedTuple):
         )
         return amounts <= INT32_MAX - WIDEST_STEP * lax.broadcast_to_rank(sizes, amounts.ndim)
 
+    def reach(self, offset: np.ndarray, x_zero_point: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on Σ x·(w - zw) + offset, for concrete weights and any input."""
+        middle = offset + x_zero_point * self.sums.astype(np.int64)
+        radius = WIDEST_STEP * self.sizes.astype(np.int64)
+        return middle - radius, middle + radius
+
     def _sizes(self, codes: Array, amount: Array) -> Array:
         """Zeros will do if any weights would leave room, and that saves a pass over them."""
         zero_point = self.grid.zero_point.reshape(1, -1)

@@ -1,0 +1,41 @@
+"""Computing with concrete parameters, where compiling takes far longer than running."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+_LEAST_LENGTH = 2048
+
+
+def is_per_channel(tree: Any, channels: int) -> bool:
+    """Whether each leaf is concrete, and has one entry for each channel or one for all."""
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or np.shape(leaf) not in ((), (1,), (channels,))
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
+def at_common_length(function: Callable[..., Any], channels: int, *operands: Any) -> Any:
+    """`function(*operands)` in NumPy arrays, for operands that are `is_per_channel`.
+
+    The last channel is repeated up to a length that most layers share, so they share one program.
+    """
+    length = max(_LEAST_LENGTH, 1 << (channels - 1).bit_length())
+    places = np.minimum(np.arange(length), channels - 1)
+
+    def longer(leaf: Any) -> Any:
+        return np.asarray(leaf).take(places, mode="clip") if np.ndim(leaf) else leaf
+
+    def cut(leaf: Any) -> Any:
+        return np.asarray(leaf)[:channels] if leaf.ndim else np.asarray(leaf)
+
+    with jax.core.eval_context():
+        return jax.tree.map(cut, function(*jax.tree.map(longer, operands)))
+
+
+def beside(array: jax.Array, tree: Any) -> Any:
+    """The leaves as JAX arrays, on the device of `array` if that is committed to it."""
+    with jax.core.eval_context():
+        return jax.device_put(tree, next(iter(array.devices())) if array.committed else None)
