@@ -40,7 +40,10 @@ def quantize(
             # Unmarked, or `integerize` would round to nearest in its place.
             return to_codes(x, qparams, runtime(numerics), _noise(key, x.shape))
         (codes,) = as_primitive(
-            "quantize", _codes, x, qparams, broadcasts=_broadcasts(qparams), numerics=name
+            *("quantize", _codes, x, qparams),
+            broadcasts=_broadcasts(qparams),
+            converts_to=qparams.format.codes,
+            numerics=name,
         )
         return QTensor(codes, qparams)
 
@@ -59,7 +62,14 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     name = jnp.dtype(dtype).name
 
     def run(q: QTensor) -> Array:
-        return as_primitive("dequantize", _reals, loose(q), broadcasts=broadcasts, dtype=name)[0]
+        return as_primitive(
+            "dequantize",
+            _reals,
+            loose(q),
+            broadcasts=broadcasts,
+            converts_to=jnp.dtype(dtype),
+            dtype=name,
+        )[0]
 
     return placed(run, (q,), lambda: spec_of(q))
 

@@ -31,6 +31,7 @@ class Body:
     operands: PyTreeDef
     options: tuple[tuple[str, Any], ...]
     broadcasts: bool
+    converts_to: Any = None  # the type of its one result, if that has the first array's shape
 
     def __repr__(self) -> str:
         return self.name
@@ -41,10 +42,12 @@ def as_primitive(
     body: Callable[..., Sequence[Array]],
     *operands: Any,
     broadcasts: bool,
+    converts_to: Any = None,
     **options: Any,
 ) -> list[Array]:
     arrays, structure = jax.tree.flatten(operands)
-    return whole_p.bind(*arrays, op=Body(name, body, structure, tuple(options.items()), broadcasts))
+    op = Body(name, body, structure, tuple(options.items()), broadcasts, converts_to)
+    return whole_p.bind(*arrays, op=op)
 
 
 @jax.jit(static_argnames="op")
@@ -57,7 +60,15 @@ def body_of(types: Sequence[Any], op: Body) -> Any:
     return _run.trace(*types, op=op).jaxpr
 
 
+def are_off_mesh(types: Sequence[Any]) -> bool:
+    """Whether a result's type can say nothing more than its shape and its dtype."""
+    return jax.sharding.get_abstract_mesh().empty and all(t.sharding.mesh.empty for t in types)
+
+
 def _types(*arrays: Any, op: Body) -> list[Any]:
+    if op.converts_to is not None and are_off_mesh(arrays):  # tracing the body takes far longer
+        dtype = jax.dtypes.canonicalize_dtype(op.converts_to)
+        return [arrays[0].update(dtype=dtype, weak_type=False)]
     return list(body_of(arrays, op).out_avals)
 
 

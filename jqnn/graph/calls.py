@@ -18,8 +18,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jqnn.core import checks
+from jqnn.core.primitives import are_off_mesh
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, loose
+from jqnn.graph.outline import outline
 from jqnn.graph.run import OPS
 
 call_p = Primitive("jqnn_op")
@@ -84,7 +86,14 @@ def _type(*arrays: Any, call: OpCall) -> Any:
     if call.op == "mixed.dot":  # its kernels need the length of the sums, which may be open
         floats = functools.partial(lax.dot_general, dimension_numbers=dict(call.options)["axes"])
         return jax.jit(floats).trace(*arrays[:2]).jaxpr.out_avals[0]
-    return _run.trace(*arrays, call=call).jaxpr.out_avals[0]
+    outlined = _outline.trace(*arrays, call=call).jaxpr.out_avals if are_off_mesh(arrays) else ()
+    return (outlined or _run.trace(*arrays, call=call).jaxpr.out_avals)[0]
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _outline(*arrays: Array, call: OpCall) -> Array | None:
+    y = outline(call.op, call.operands.unflatten(arrays), dict(call.options))
+    return None if y is None else y.values
 
 
 def _array(x: Any) -> Array:

@@ -10,6 +10,7 @@ from jqnn.graph.builder import Values
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Node
 from jqnn.graph.ops.op import Kind
+from jqnn.graph.outline import outline
 from jqnn.graph.run import Runner, kind
 
 
@@ -44,7 +45,9 @@ class DryRun:
 
         def call(given: dict[int, Any]) -> list[Any]:
             arguments = [None if v is None else given.get(v, constants.get(v)) for v in node.inputs]
-            return Runner(constants, self._sizes).call(node, arguments)
+            runner = Runner(constants, self._sizes)
+            y = outline(node.op, arguments, runner.options(node))
+            return runner.call(node, arguments) if y is None else [y]
 
         given = {value: self.form(value) for value in node.operands if value not in constants}
         self.forms.update(zip(node.outputs, jax.eval_shape(call, given), strict=True))

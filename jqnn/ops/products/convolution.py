@@ -183,9 +183,7 @@ def convolve(
     prepared: epilogue.Epilogue | None = None,
 ) -> QTensor | Array:
     """`conv` with its arguments normalized."""
-    x, w, groups = narrow_codes("x", x, 8), narrow_codes("w", w, 8), geometry.groups
-    _check_channels(x, w, groups)
-    require_uniform("x", x, range(x.ndim))
+    check_codes(x, w, groups := geometry.groups)
     if prepared is None:
         out = output_grid(stage.out_qparams, output_shape(x, w, geometry))
         prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage, geometry)
@@ -199,6 +197,11 @@ def convolve(
         zero = lax.broadcast_to_rank(prepared.weight_zero.ravel(), w.ndim)
         weights, prepared = weights.astype(jnp.int32) - zero, prepared._replace(weight_zero=None)
     return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, stage)
+
+
+def check_codes(x: QTensor, w: QTensor, groups: int) -> None:
+    _check_channels(narrow_codes("x", x, 8), narrow_codes("w", w, 8), groups)
+    require_uniform("x", x, range(x.ndim))
 
 
 def prepare(

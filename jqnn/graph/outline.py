@@ -1,0 +1,27 @@
+"""A node's result as zeros, where that takes much less time to trace than its kernels do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jqnn.core.qtensor import QTensor
+from jqnn.graph.ops.op import Options
+from jqnn.ops.arguments import output_grid
+from jqnn.ops.products import convolution, epilogue
+
+
+def outline(op: str, operands: Sequence[Any], options: Options) -> QTensor | None:
+    """Zeros like the result, after the op's own checks. It is None if only the op can tell."""
+    if op != "q.conv" or len(operands) != 4 or callable(options["activation"]):
+        return None
+    (x, w, bias, out), geometry = operands, convolution.Geometry(*options["geometry"])
+    sizes = (*x.shape[1:], *w.shape, *(size for pair in geometry.padding for size in pair))
+    is_plain = all(isinstance(size, int) and size >= 0 for size in sizes)
+    if out is None or not is_plain or max(geometry.input_dilation) > 1:
+        return None
+    convolution.check_codes(x, w, geometry.groups)
+    output_grid(out, shape := convolution.output_shape(x, w, geometry))
+    epilogue.checked_weights(w, not options.get("within_step"))
+    epilogue.checked_bias(bias, w.shape[-1])
+    return QTensor(jnp.zeros(shape, out.format.codes), out)
