@@ -29,10 +29,10 @@ def whole_rows(x: Array, w: Runs) -> Array:
     """For integers with one run a row."""
     assert w.zero is not None
     inputs, data = in_rows(w.arranged(x))[:, 0].astype(jnp.int32), w.data[None, :, 0]
-    places = range(w.places)
-    sums = total([w.read(data, p).astype(jnp.int32) * inputs[:, None, p] for p in places])
-    x_sums = total([inputs])[0].sum(1, dtype=jnp.int32, keepdims=True)
-    return as_float(added(sums) - w.zero.astype(jnp.int32).T * x_sums) * as_float(w.scale).T
+    # Reading the weight bounds this loop, so taking off its zero point there is free.
+    steps = ((w.read(data, p) - w.zero[None].astype(jnp.int16)) for p in range(w.places))
+    sums = total([own.astype(jnp.int32) * inputs[:, None, p] for p, own in enumerate(steps)])
+    return as_float(added(sums)) * as_float(w.scale).T
 
 
 def by_lanes(x: Array, w: Runs, devices: int) -> Array:

@@ -1,9 +1,10 @@
-"""The positions of the largest or smallest values along the last axis.
+"""The largest or smallest values, and their positions along the last axis.
 
 Ties go to the lowest index. NaN counts as the largest value.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqnn.kernels.windows import is_at_most
@@ -28,6 +29,19 @@ def order(x: Array, k: int | None, largest: bool) -> Array:
     codes, indices = x.astype(jnp.int32), lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
     keys = (~codes if largest else codes) << index_bits | indices
     return lax.sort(keys, is_stable=False) & (1 << index_bits) - 1
+
+
+def ends(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The lowest and the highest of 0 and the float32 values along `axes`, which stay as ones.
+
+    Floats of one sign are in the order of their bits, where NaN is the largest and cannot get lost.
+    XLA makes one vector loop of two integer reductions, but four scalar ones of a minimum and a maximum.
+    """
+    keys = tuple(lax.bitcast_convert_type(x, dtype) for dtype in (jnp.uint32, jnp.int32))
+    zeros = np.uint32(2**31), np.int32(0)
+    found = lax.reduce(keys, zeros, lambda a, b: tuple(map(lax.max, a, b)), axes)
+    low, high = (lax.bitcast_convert_type(jnp.expand_dims(y, axes), jnp.float32) for y in found)
+    return low, high
 
 
 def _integer_keys(x: Array, largest: bool) -> Array:

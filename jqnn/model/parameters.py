@@ -4,6 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.dtypes import extended
+
 from jqnn.graph import control
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import inputs_of
@@ -44,6 +49,20 @@ def paths_of(graph: Graph, gains: Iterable[tuple[str, int]]) -> Paths:
             paths[value] = OTHERS, f"{op}_{counts[op]}"
             counts[op] += 1
     return paths
+
+
+def with_literals_shared(graph: Graph, paths: Paths, constants: Mapping[int, Any]) -> Graph:
+    """With one constant for all the equal numbers in a model's code.
+
+    XLA then sees that layers repeat a step, such as making a mask, and takes it once.
+    """
+    first, same = dict[Any, int](), dict[int, int]()
+    for value, (layer, _) in paths.items():
+        x = constants[value]
+        is_number = isinstance(x, Array) and x.size == 1 and not jnp.issubdtype(x.dtype, extended)
+        if layer == OTHERS and is_number:
+            same[value] = first.setdefault((x.shape, x.dtype, np.asarray(x).tobytes()), value)
+    return graph if len(first) == len(same) else graph.renumbered(lambda v: same.get(v, v))
 
 
 def nested(paths: Paths, constants: Mapping[int, Any]) -> Tree:

@@ -28,9 +28,9 @@ from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import materialized
 from jqnn.model import chunks, drift, straight_through
 from jqnn.model.check import Check
-from jqnn.model.executables import LIMIT, Executables
+from jqnn.model.executables import LIMIT, Executables, Function, is_at_hand
 from jqnn.model.layers import Layer, Layers
-from jqnn.model.parameters import Paths, held_by_layers, nested, paths_of
+from jqnn.model.parameters import Paths, held_by_layers, nested, paths_of, with_literals_shared
 from jqnn.model.summary import Summary, summarize
 from jqnn.model.work import Call
 
@@ -62,6 +62,7 @@ class QModel:
     _calibrated: Mapping[str, Any] = MappingProxyType({})
     # No part of the pytree, since it would no longer hold once the leaves have changed.
     _check: Check | None = None
+    _limit = LIMIT
 
     def __init__(self, program: Program, constants: Mapping[int, Any]) -> None:
         self._program = program
@@ -90,13 +91,18 @@ class QModel:
             )
 
     @functools.cached_property
-    def _executables(self) -> Executables:
-        return Executables((self, self._prepared), LIMIT)
+    def _executables(self) -> Executables | None:
+        if not all(map(is_at_hand, jax.tree.leaves(self._tree))):
+            return None
+        program = self._program
+        graph = with_literals_shared(program.graph, program.paths, self._constants)
+        twin = with_constants(dataclasses.replace(program, graph=graph), self._constants)
+        return Executables((twin, self._prepared), self._limit)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         signature = parts(self)[0].signature
         inputs = signature.leaves(args, kwargs)
-        if (outputs := self._executables.call(_whole_call, *inputs)) is None:
+        if (outputs := own_call(self, _whole_call, *inputs)) is None:
             # A custom derivative makes JAX pass XLA the leaves that `_prepared` has replaced, too.
             run = _differentiable if self._is_traced or checks.is_traced(inputs) else _plain
             outputs = _outputs(run, self, self._prepared, *inputs)
@@ -234,6 +240,11 @@ def with_check(model: QModel, check: Check | None) -> QModel:
     """A model that has just been made, with what is known of it."""
     model._check = check
     return model
+
+
+def own_call(model: QModel, function: Function, *args: Any, donated: int | None = None) -> Any:
+    """`function((model, prepared), *args)` by an executable of the model's, or None if none serves."""
+    return model._executables and model._executables.call(function, *args, donated=donated)
 
 
 def flat_call(model: QModel, inputs: Sequence[Any]) -> list[Array]:

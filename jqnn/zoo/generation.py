@@ -1,5 +1,6 @@
 """Sampling text from a language model, float or quantized."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jqnn import ops
@@ -15,13 +16,14 @@ from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.graph.dims import resolve
 from jqnn.model.entries import EntryPoints
-from jqnn.model.qmodel import QModel, parts
+from jqnn.model.qmodel import QModel, own_call, parts
 from jqnn.ptq.params.lift import lift
 from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
 from jqnn.zoo.language import STEP
 
 _FLOAT32 = np.finfo(np.float32)
 _ROOM = 64  # capacities are multiples of this, so that texts of like length share compiled code
+_TOKENS_AT_ONCE = 64  # between them, Python can be interrupted
 
 
 class Decoder:
@@ -57,10 +59,20 @@ class Decoder:
             return _cache_of(self._model, batch, tokens)
 
     def __call__(self, tokens: Any, cache: Any) -> tuple[Array, Any]:
-        return _step(self._structure, self._weights, tokens, cache)
+        return self._call(_step, tokens, cache)
+
+    def sample(self, tokens: Array, cache: Any, key: Array, *settings: Any, top_k: int) -> Any:
+        """The tokens that follow `(batch,)` others. See `_Sampling`."""
+        return self._call(_Sampling(top_k), tokens, cache, key, *settings)
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        if isinstance(self._model, QModel):
+            if results := own_call(self._model, function, *args, donated=1):
+                return results
+        return _compiled(function, self._structure, self._weights, *args)
 
     def lower(self, tokens: Any, cache: Any) -> Any:
-        return _step.lower(self._structure, self._weights, tokens, cache)
+        return _compiled.lower(_step, self._structure, self._weights, tokens, cache)
 
 
 def generate(
@@ -103,21 +115,16 @@ def generate(
     if stop is not None:
         require_known("stop", np.asarray(checks.integer("stop", stop)), logits.shape[-1])
 
-    key, top_k = jax.random.key(seed), min(top_k, logits.shape[-1])
-    columns, has_ended = list[np.ndarray](), np.zeros(len(rows), bool)
-    while True:
-        drawn, key = _sample(logits, key, np.float32(temperature), top_k)
-        if (tokens := np.asarray(drawn)).min() < 0:
-            raise ValueError(
-                f"the model's logits for new token {len(columns)} hold NaN or infinity"
-            )
-        if stop is not None:
-            tokens = np.where(has_ended, np.int32(stop), tokens)
-            has_ended = tokens == stop
-        columns.append(tokens)
-        if len(columns) == count or has_ended.all():
-            return np.stack(columns, axis=1).reshape(*given.shape[:-1], -1)
-        logits, cache = decoder(tokens[:, None], cache)
+    top_k, heat = min(top_k, logits.shape[-1]), np.float32(temperature)
+    tokens, key = _sample(logits, jax.random.key(seed), heat, top_k)
+    drawn, end = np.asarray(tokens)[None], np.int32(-2 if stop is None else stop)
+    while len(drawn) < count and drawn[-1].min() >= 0 and (drawn[-1] != end).any():
+        most = np.int32(min(count - len(drawn), _TOKENS_AT_ONCE))
+        more, steps, cache, key = decoder.sample(drawn[-1], cache, key, heat, end, most, top_k=top_k)
+        drawn = np.concatenate([drawn, np.asarray(more)[: int(steps)]])
+    if drawn[-1].min() < 0:
+        raise ValueError(f"the model's logits for new token {len(drawn) - 1} hold NaN or infinity")
+    return drawn.T.reshape(*given.shape[:-1], -1)
 
 
 def _cache_of(step: QModel, batch: int, capacity: int) -> Any:
@@ -134,10 +141,42 @@ def _cache_of(step: QModel, batch: int, capacity: int) -> Any:
     return arguments[1].unflatten(jnp.zeros(shape, each.dtype) for shape, each in pairs)
 
 
-@jax.jit(static_argnums=0, donate_argnums=3)
-def _step(structure: Any, weights: list[Array], tokens: Array, cache: Any) -> tuple[Array, Any]:
-    model = jax.tree.unflatten(structure, weights)
+@jax.jit(static_argnums=(0, 1), donate_argnums=4)
+def _compiled(function: Any, structure: Any, weights: list[Array], *args: Any) -> Any:
+    return function((jax.tree.unflatten(structure, weights), None), *args)
+
+
+def _step(weights: tuple[Any, Any], tokens: Array, cache: Any) -> tuple[Array, Any]:
+    model = weights[0]
     return (model if isinstance(model, QModel) else lift(model.step))(tokens, cache)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sampling:
+    """Up to `most` more tokens in one loop, since a call spends a microsecond on each array.
+
+    It ends once a token is -1, or all are `stop`. It gives the tokens `(_TOKENS_AT_ONCE, batch)`,
+    how many rows of them count, the cache and the key.
+    """
+
+    top_k: int
+
+    def __call__(self, weights: Any, tokens: Array, cache: Any, key: Array, *settings: Array) -> Any:
+        temperature, stop, most = settings
+
+        def goes_on(state: Any) -> Array:
+            last, _, steps, *_ = state
+            return (steps < most) & (last.min() >= 0) & (last != stop).any()
+
+        def step(state: Any) -> Any:
+            last, drawn, steps, cache, key = state
+            logits, cache = _step(weights, last[:, None], cache)
+            new, key = _sample(logits, key, temperature, self.top_k)
+            new = jnp.where((last == stop) & (new >= 0), stop, new)
+            return new, drawn.at[steps].set(new), steps + 1, cache, key
+
+        drawn = jnp.zeros((_TOKENS_AT_ONCE, len(tokens)), jnp.int32)
+        return lax.while_loop(goes_on, step, (tokens, drawn, jnp.int32(0), cache, key))[1:]
 
 
 @jax.jit(static_argnums=3)

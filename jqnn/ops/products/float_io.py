@@ -17,9 +17,10 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import checked_bits
 from jqnn.core.qtensor import QTensor, require_qtensor, stacked
 from jqnn.core.sharding import placed, spec_of
+from jqnn.kernels.order import ends
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics import runtime
-from jqnn.numerics.exact import as_float, bits_of
+from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import codes_or_floats, varies
 from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import convolution, general, general_conv, matmul
@@ -99,15 +100,10 @@ def _per_token(
     x: Array, bits: Array, dtype: Any, symmetric: bool, axes: tuple[int, ...]
 ) -> QTensor:
     x = as_float(x)
-    # Magnitudes are in the order of their bits, where NaN is the largest and cannot get lost.
-    peak = (bits_of(x) & 0x7FFFFFFF).max(axes, keepdims=True, initial=0)
-    peak = lax.bitcast_convert_type(peak, jnp.float32)
-    low, high = -peak, peak
-    if not symmetric:
-        low, high = (f(x, axes, keepdims=True, initial=0) for f in (jnp.min, jnp.max))
+    low, high = ends(x, axes)
     like = qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, axis=0, block_size=1)
     scale, *rest = like.tree_flatten()[0]
-    leaves = (jnp.where(jnp.isfinite(peak), scale, np.float32(np.nan)), *rest)
+    leaves = (jnp.where(jnp.isfinite(low) & jnp.isfinite(high), scale, np.float32(np.nan)), *rest)
     return to_codes(x, Layout(leaves, x.shape, like).qparams(), runtime("onnx"))
 
 

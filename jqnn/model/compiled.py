@@ -1,0 +1,134 @@
+"""A function of weights, compiled for a CPU once for all models of one structure.
+
+XLA knows a packed weight only by its address, which other weights may have later. So an executable
+that packs is never shared: each model loads its own, and always passes it the same arrays.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+from jqnn.graph.jaxpr.folding import MARK, Folding, Kind
+
+OPTIONS = (("xla_cpu_prefer_vector_width", 512),)
+
+
+class _Source(NamedTuple):
+    index: int  # among the weights, and then the values derived from them
+    is_flat: bool
+
+
+class Compiled:
+    """For a jaxpr whose first `weights` inputs are fixed. It holds no array, and not the jaxpr.
+
+    Attributes:
+        nbytes: What each instance keeps beside the weights.
+    """
+
+    def __init__(self, jaxpr: Any, weights: int, donated: Sequence[int], packs: bool) -> None:
+        types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
+        kinds = [Kind.HELD] * weights + [Kind.VARYING] * (len(types) - weights)
+        # A copy, since a cache keeps this object for as long as the original lives.
+        self._folding = folding = Folding(jaxpr.replace(jaxpr=jaxpr.jaxpr.replace()), kinds, packs)
+        self._reads = [place for place in range(weights) if folding.reads[place]]
+        self._sources: list[_Source] = []
+        self._deriving = jax.jit(lambda *held: self._derived(held)).trace(*types[:weights])
+        self._sources += [_Source(place, False) for place in self._reads]
+        self._held, self._inputs = [*types[:weights], *self._deriving.out_info], types[weights:]
+        self._donated, self._weights = donated, weights
+        self._shared: Any = None
+        self._image: Any = None
+        derived = sum(y.size * y.dtype.itemsize for y in self._deriving.out_info)
+        self.nbytes = folding.packed_bytes + derived
+
+    def instance(self, weights: Sequence[Array]) -> Callable[..., list[Array]] | None:
+        """The function of the other inputs, or None if XLA's program is not safe to run."""
+        if (executable := self._shared or self._loaded() or self._compiled()) is None:
+            return None
+        held = [*weights, *(self._derive(*weights) if self._deriving.out_info else ())]
+        arguments = [_flat(held[at]) if is_flat else held[at] for at, is_flat in self._sources]
+        return functools.partial(executable, *_with_scalars_joined(arguments, _stacked))
+
+    def _derived(self, weights: Sequence[Array]) -> list[Array]:
+        """Each new value once. A weight that is packed as it lies needs no copy here."""
+        places, new = {id(x): place for place, x in enumerate(weights)}, list[Array]()
+        for value, is_packed in self._folding.derive(lambda place, _: weights[place]):
+            if id(value) not in places:
+                places[id(value)] = len(weights) + len(new)
+                new.append(value)
+            self._sources.append(_Source(places[id(value)], is_packed))
+        return new
+
+    @functools.cached_property
+    def _derive(self) -> Any:
+        return self._deriving.lower().compile(dict(OPTIONS))
+
+    def _loaded(self) -> Any:
+        devices = jax.devices()[:1]
+        return self._image and deserialize_and_load(*self._image, execution_devices=devices)
+
+    def _compiled(self) -> Any:
+        folding, pairs = self._folding, ((self._held[at], flat) for at, flat in self._sources)
+        types = [jax.ShapeDtypeStruct((t.size,) if flat else t.shape, t.dtype) for t, flat in pairs]
+        joined = _with_scalars_joined(
+            types, lambda own: jax.ShapeDtypeStruct((len(own),), own[0].dtype)
+        )
+
+        def model(*arguments: Array) -> list[Array]:  # a new function gives a new executable
+            fixed = _with_scalars_apart(arguments[: len(joined)], types)
+            read = dict(zip(self._reads, fixed[folding.count :], strict=True))
+            weights = map(read.get, range(self._weights))
+            return folding.run(fixed[: folding.count], *weights, *arguments[len(joined) :])
+
+        function = jax.jit(model, donate_argnums=[len(joined) + at for at in self._donated])
+        executable = function.lower(*joined, *self._inputs).compile(dict(OPTIONS))
+        if not folding.packed_bytes:
+            self._shared = executable
+        elif marks_only_weights(executable.as_text() or ""):
+            image = serialize(executable)
+            # One from JAX's persistent cache loses its machine code here, but is quick to get again.
+            is_cached = jax.config.jax_compilation_cache_dir and b"\x7fELF" not in image[0]  # type: ignore[attr-defined]
+            self._image = None if is_cached else image
+        else:
+            return None
+        return executable
+
+
+def marks_only_weights(text: str) -> bool:
+    """Whether XLA left the mark on moves of one array. On a result it would freeze that."""
+    lines = (line for line in text.splitlines() if f"{MARK}=" in line)
+    return all(re.search(r" (bitcast|reshape|copy|transpose)\(%[\w.-]+\)", line) for line in lines)
+
+
+def _flat(x: Array) -> Array:
+    """The same memory as a vector, which stays valid even if `x` is donated or deleted."""
+    return jax.device_put(np.asarray(x).reshape(-1), may_alias=True)
+
+
+def _is_scalar(x: Any) -> bool:
+    return not x.shape and x.dtype in (jnp.float32, jnp.int32, jnp.int8, jnp.uint8, jnp.bool)
+
+
+def _stacked(scalars: Sequence[Array]) -> Array:
+    return jax.device_put(np.array([np.asarray(x) for x in scalars]))
+
+
+def _with_scalars_joined(arguments: Sequence[Any], join: Callable[[list[Any]], Any]) -> list[Any]:
+    """Each argument costs about a microsecond, so the scalars of a type travel as one vector."""
+    scalars: dict[Any, list[Any]] = {}
+    for x in filter(_is_scalar, arguments):
+        scalars.setdefault(x.dtype, []).append(x)
+    return [*(x for x in arguments if not _is_scalar(x)), *map(join, scalars.values())]
+
+
+def _with_scalars_apart(joined: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    count = sum(not _is_scalar(own) for own in types)
+    arrays, scalars = iter(joined[:count]), {x.dtype: iter(x) for x in joined[count:]}
+    return [next(scalars[own.dtype] if _is_scalar(own) else arrays) for own in types]
