@@ -62,9 +62,11 @@ def quantized(model: onnx.ModelProto, batches: Iterable[np.ndarray], folder: Pat
     return folder / "int8.onnx"
 
 
-def session(file: Path, threads: int) -> onnxruntime.InferenceSession:
+def session(file: Path, threads: int, disabled: Iterable[str] = ()) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take cores from the peer whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        file, options, ["CPUExecutionProvider"], disabled_optimizers=set(disabled)
+    )

@@ -16,12 +16,15 @@ def pin(cores: int) -> None:
 
 
 def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    """With its family and model, since a virtual machine may give little more than the brand."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    name, flags = fields.get("model name", platform.machine()), fields.get("flags", "").split()
+    if "cpu family" in fields:
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
     has_vnni = any(flag.endswith("vnni") for flag in flags)
     units = "with AMX" if "amx_int8" in flags else "with VNNI" if has_vnni else "without VNNI"
-    return f"{next(names, platform.machine())} {units}"
+    return f"{name} {units}"
 
 
 def median_ms(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

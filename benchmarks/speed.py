@@ -1,96 +1,142 @@
-"""jqnn beside float JAX, Qwix, ONNX Runtime, PyTorch and LiteRT.
+"""jqnn beside float JAX, Qwix, ONNX Runtime, PyTorch, LiteRT and llama.cpp.
 
 Each engine runs in its own process, on the same pinned cores, and they take turns in rounds.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import _timing
 from _speed import results
-from _speed.workloads import ENGINES, RATE, WORKLOADS
+from _speed.results import Result
+from _speed.turns import Engine, EngineError, take_turns
+from _speed.workloads import ENGINES, PRESETS, RATE, TEXT_FILE, WORKLOADS, Language, Model
 
-_IN_PEERS_PYTHON = ("PyTorch", "LiteRT")
+_FLOAT = "float JAX"
 
 
-def measure(
-    workload: str, cores: int, options: argparse.Namespace, folder: Path
-) -> list[results.Result]:
-    def answer(engine: str) -> dict[str, Any]:
-        if not (line := workers[engine].stdout.readline()):
-            raise SystemExit(f"{engine} failed on {workload}. To leave it out, pass --engines")
-        return json.loads(line)
+def measured(
+    workload: str,
+    cores: int,
+    engines: Sequence[str],
+    options: argparse.Namespace,
+    started: Callable[[str], Engine] | None = None,
+) -> list[Result]:
+    """The engines' results from one set of turns. `started` gives the last, if it is shared."""
+    key = zlib.crc32(repr((list(engines), options.rounds, _timing.processor())).encode())
+    file = options.keep / "times" / f"{quote(workload, safe=' ,')}-{cores}-{key:x}.json"
+    if options.retime or not file.exists():
+        with contextlib.ExitStack() as stack:
+            own = engines[:-1] if started else engines
+            running = [stack.enter_context(Engine(e, workload, cores, options)) for e in own]
+            running += [started(engines[-1])] if started else []
+            file.write_text(json.dumps(take_turns(running, options.rounds)))
+    found = [Result(*row) for row in json.loads(file.read_text())]
+    times = "; ".join(f"{r.engine} {1000 * r.seconds:.3g}" for r in found)
+    print(f"{workload}, {cores} core(s), ms: {times}", file=sys.stderr)
+    return found
 
-    workers, starts = {}, {}
+
+def of_presets(workload: str, options: argparse.Namespace) -> Iterator[list[Result]]:
+    """Each takes turns with float JAX alone, since all at once would need too much memory."""
+    cores = min(options.cores)
     with contextlib.ExitStack() as stack:
-        for engine in (e for e in WORKLOADS[workload].engines if e in options.engines):
-            python = options.peers_python if engine in _IN_PEERS_PYTHON else sys.executable
-            process = subprocess.Popen(
-                [python, "-m", "_speed.worker", engine, workload, options.data.resolve(), folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                bufsize=1,
-                cwd=Path(__file__).parent,
-                env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-                preexec_fn=lambda: _timing.pin(cores),
-            )
-            workers[engine] = stack.enter_context(process)
-            starts[engine] = answer(engine)
-        rounds: dict[str, list[dict[str, Any]]] = {engine: [] for engine in workers}
-        for _ in range(options.rounds):
-            for engine, worker in workers.items():
-                worker.stdin.write("\n")
-                rounds[engine].append(answer(engine))
 
-    def result(engine: str) -> results.Result:
-        low, median, high = statistics.quantiles([r["seconds"] for r in rounds[engine]])
-        figures = {"seconds": median, "spread": high - low, "peak": rounds[engine][-1]["peak"]}
-        return results.Result(workload, cores, engine, **figures, **starts[engine])
+        @functools.cache
+        def shared(engine: str) -> Engine:
+            return stack.enter_context(Engine(engine, workload, cores, options))
 
-    return list(map(result, workers))
+        for preset in options.presets:
+            try:
+                yield measured(workload, cores, (f"jqnn, {preset}", _FLOAT), options, shared)
+            except EngineError as error:
+                print(error, file=sys.stderr)
+                yield []
 
 
-def main() -> None:
+def parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "data", type=Path, nargs="?", default=Path(), help="holds the MobileNetV2 files in models/"
-    )
-    parser.add_argument("--cores", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of workloads' names")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--peers-python", default=sys.executable, help="has PyTorch and LiteRT")
-    parser.add_argument("--write", type=Path, help="a folder for speed.md and speed.svg")
-    parser.add_argument("--keep", type=Path, help="save results here, and reuse those already here")
+    add = parser.add_argument
+    add("data", type=Path, nargs="?", default=Path(), help="see docs/benchmarks.md")
+    add("--cores", type=int, nargs="+", default=[1, 2], help="presets run on the fewest")
+    add("--rounds", type=int, default=15)
+    add("--only", nargs="+", default=[""], help="parts of workloads' names")
+    add("--engines", nargs="*", choices=ENGINES, default=list(ENGINES), help="none: only presets")
+    add("--without", nargs="+", choices=ENGINES, default=[], metavar="ENGINE")
+    add("--presets", nargs="+", choices=("all", *PRESETS), default=[], help="to time beside float")
+    add("--peers-python", default=sys.executable, help="has PyTorch and LiteRT")
+    add("--llama-python", default=sys.executable, help="has llama-cpp-python and gguf")
+    add("--write", type=Path, help="a folder for speed.md and speed.svg")
+    add("--keep", type=Path, help="save models and times here, and reuse those already here")
+    add("--retime", action="store_true", help="reuse the kept models, but not the times")
+    add("--prepare", action="store_true", help="only make the models to keep")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error(f"a spread needs at least 2 rounds, got --rounds {options.rounds}")
+    if not 1 <= min(options.cores) <= max(options.cores) <= (most := len(os.sched_getaffinity(0))):
+        parser.error(f"--cores must be from 1 to {most} here, got {options.cores}")
+    if options.prepare and not options.keep:
+        parser.error("--prepare needs --keep")
+    for part in options.only:
+        if not any(part in name for name in WORKLOADS):
+            parser.error(f"--only {part!r} is in none of {list(WORKLOADS)}")
+    options.presets = PRESETS if "all" in options.presets else options.presets
+    return options
+
+
+def run(options: argparse.Namespace) -> None:
     names = [name for name in WORKLOADS if name == RATE or any(p in name for p in options.only)]
-    found: list[results.Result] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := (options.keep or Path(scratch)).resolve()).mkdir(exist_ok=True)
-        for cores in options.cores:
-            for name in names:
-                if not (file := folder / f"{quote(name, safe='')}-{cores}.json").exists():
-                    file.write_text(json.dumps(measure(name, cores, options, folder)))
-                found += (own := [results.Result(*row) for row in json.loads(file.read_text())])
-                times = ", ".join(f"{r.engine} {1000 * r.seconds:.3g}" for r in own)
-                print(f"{name}, {cores} core(s), ms: {times}", file=sys.stderr)
-    page = results.page(found, _timing.processor(), options.rounds)
-    print(page)
+    texts = [name for name in names if isinstance(WORKLOADS[name], Language)]
+    if texts and not (text := options.data / TEXT_FILE).exists():
+        print(f"Leaving out {texts}, which calibrate on the missing {text}", file=sys.stderr)
+        names = [name for name in names if name not in texts]
+    models = [name for name in names if isinstance(WORKLOADS[name], Model | Language)]
+    chosen = set(options.engines) - set(options.without)
+    engines = {name: [e for e in WORKLOADS[name].engines if e in chosen] for name in names}
+    if options.prepare:
+        for name in models:
+            for engine in (*engines[name], *(f"jqnn, {preset}" for preset in options.presets)):
+                Engine(engine, name, max(options.cores), options).close()
+        return
+    found = [
+        result
+        for name in filter(engines.get, names)
+        for cores in options.cores
+        for result in measured(name, cores, engines[name], options)
+    ]
+    found.sort(key=lambda result: result.cores)
+    presets = {
+        (name, preset): pair
+        for name in models
+        for preset, pair in zip(options.presets, of_presets(name, options), strict=True)
+    }
+    print(page := results.page(found, presets, _timing.processor(), options.rounds))
     if options.write:
         (options.write / "speed.md").write_text(page)
-        results.draw(found, options.write / "speed.svg")
+        if any(result.workload in models for result in found):
+            results.draw(found, _timing.processor(), options.write / "speed.svg")
+    if failed := [key for key, pair in presets.items() if not pair]:
+        raise SystemExit(f"these presets failed: {failed}")
+
+
+def main() -> None:
+    options = parsed()
+    with tempfile.TemporaryDirectory() as scratch:
+        options.keep = (options.keep or Path(scratch)).resolve()
+        (options.keep / "times").mkdir(parents=True, exist_ok=True)
+        try:
+            run(options)
+        except EngineError as error:
+            raise SystemExit(f"{error}. To leave it out, pass --without") from None
 
 
 if __name__ == "__main__":

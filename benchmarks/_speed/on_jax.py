@@ -12,10 +12,9 @@ from flax import nnx
 from jax import Array, lax
 
 from _speed.networks import SLOPE, Conv, Head, Linear, MaxPool, Residual
-from _speed.worker import Ready, Setting
-from _speed.workloads import GPT2, Language, Layer, Model
+from _speed.worker import Call, Ready, Setting, generating
+from _speed.workloads import PROMPT, TOP_K, Language, Layer, Model
 from jqnn import zoo
-from jqnn.zoo.generation import Decoder
 
 _ACTIVATIONS = {
     None: lambda x: x,
@@ -28,7 +27,6 @@ _PLAIN_OPS = {
     "sort": lambda x: lax.sort_key_val(x, lax.broadcasted_iota(jnp.int32, x.shape, 1)),
     "leaky_relu": _ACTIVATIONS["leaky_relu"],
 }
-_CAPACITY = 128
 
 
 class Network(nnx.Module):
@@ -85,21 +83,17 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[[], object]:
     return lambda: jax.block_until_ready(flat(leaves))
 
 
-def language_call(model: Any, workload: Language) -> Callable[[], object]:
-    tokens = jnp.arange(workload.tokens)[None] + 262
-    if workload.tokens > 1:
-        return compiled(lambda model, tokens: model(tokens), model, tokens)
-    decoder = Decoder(model)
-    cache, used = decoder.cache(1, _CAPACITY), 0
+def text_inputs(workload: Language, tokens: Any = (PROMPT,)) -> tuple[Array, ...]:
+    """An encoder also takes a mask."""
+    tokens = jnp.asarray(np.int32(tokens))
+    return (tokens, jnp.ones_like(tokens)) if workload.onnx else (tokens,)
 
-    def step() -> None:
-        nonlocal cache, used
-        if (used := used + 1) % _CAPACITY == 0:
-            cache = decoder.cache(1, _CAPACITY)
-        logits, cache = decoder(tokens, cache)
-        logits.block_until_ready()
 
-    return step
+def language_call(model: Any, workload: Language) -> Call:
+    if workload.job == "call":
+        return compiled(lambda model, *x: model(*x), model, *text_inputs(workload))
+    prompt = np.int32(PROMPT)
+    return generating(workload, lambda count: zoo.generate(model, prompt, count, top_k=TOP_K))
 
 
 def _narrowed(tree: Any) -> Any:
@@ -111,7 +105,7 @@ def _narrowed(tree: Any) -> Any:
 def in_floats(workload: Any, _: Setting) -> Ready:
     version = f"JAX {jax.__version__}"
     if isinstance(workload, Language):
-        model = _narrowed(zoo.load(GPT2))
+        model = _narrowed(zoo.load(workload.name))
         return Ready(version, lambda: language_call(model, workload))
     x = _narrowed(noise(workload.shape))
     if isinstance(workload, Layer):
@@ -128,8 +122,8 @@ def in_qwix(workload: Model | Language, _: Setting) -> Ready:
 
     version = f"Qwix {importlib.metadata.version('qwix')}"
     if isinstance(workload, Language):
-        method = "step" if workload.tokens == 1 else "__call__"
-        model = _qwix.quantized(zoo.load(GPT2), "qwix-w8a8", method)
+        method = "__call__" if workload.job == "call" else "step"
+        model = _qwix.quantized(zoo.load(workload.name), "qwix-w8a8", method)
         return Ready(version, lambda: language_call(model, workload))
     x, rule = noise(workload.shape), qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")
     model = qwix.quantize_model(network(workload), qwix.PtqProvider([rule]), x[:1])

@@ -1,8 +1,8 @@
 """The workloads in jqnn."""
 
 import functools
-import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,15 +11,27 @@ import numpy as np
 
 import jqnn
 from _speed.networks import SLOPE, Conv, Linear
-from _speed.on_jax import compiled, language_call, network, noise
+from _speed.on_jax import compiled, language_call, network, noise, text_inputs
 from _speed.worker import Ready, Setting
-from _speed.workloads import GPT2, MAPPED, ONNX_FILE, TFLITE_FILE, Language, Layer, Mapped, Model
+from _speed.workloads import (
+    MAPPED,
+    ONNX_FILE,
+    PROMPT,
+    TEXT_FILE,
+    TFLITE_FILE,
+    Language,
+    Layer,
+    Mapped,
+    Model,
+)
 from jqnn import interop, ops, zoo
+from jqnn.data.pictures import Preprocessing, find_pictures
 
 _ready = functools.partial(Ready, f"jqnn {jqnn.__version__}")
+_CLS, _SEP = 101, 102  # the tokens around each text of a BERT
 
 
-def native(workload: Any, setting: Setting) -> Ready:
+def native(workload: Any, setting: Setting, recipe: str | None = None) -> Ready:
     if isinstance(workload, Layer):
         function, operands = _layer(workload)
         return _ready(lambda: compiled(function, *operands))
@@ -30,15 +42,18 @@ def native(workload: Any, setting: Setting) -> Ready:
             for axis, parts in zip(axes, zip(*sets, strict=True), strict=True)
         ]
         return _ready(lambda: compiled(jax.vmap(function, axes), *stacked))
-    if isinstance(workload, Language):
-        entries = _kept(setting, GPT2, _language_model)
-        model = entries if workload.tokens == 1 else entries["score"]
-        return _ready(lambda: language_call(model, workload))
-    x = noise(workload.shape)
-    qmodel = _kept(
-        setting, workload.layers, lambda: jqnn.quantize_model(network(workload), [x[:1]], "w8a8")
+    recipe = recipe or workload.recipe
+    file = setting.kept(
+        f"{recipe}.jqnn", lambda new: jqnn.save(_quantized(workload, setting, recipe), new)
     )
-    return _of_model(qmodel, x)
+    model = jqnn.load(file)
+    if isinstance(workload, Model):
+        inputs = (noise(workload.shape),)
+    elif workload.job == "call":
+        model, inputs = model if workload.onnx else model["score"], text_inputs(workload)
+    else:
+        return _ready(lambda: language_call(model, workload))
+    return _ready(lambda: _plain_call(model, *inputs))
 
 
 def one_by_one(workload: Mapped, _: Setting) -> Ready:
@@ -56,25 +71,36 @@ def from_tflite(workload: Model, setting: Setting) -> Ready:
 
 
 def _imported(read: Callable[..., Any], file: str, workload: Model, setting: Setting) -> Ready:
-    pictures = np.random.default_rng(0).integers(0, 256, workload.shape, np.uint8)
-    return _of_model(_kept(setting, file, lambda: read(setting.data / file)), jnp.asarray(pictures))
+    pictures = jnp.asarray(np.random.default_rng(0).integers(0, 256, workload.shape, np.uint8))
+    return _ready(lambda: _plain_call(read(setting.data / file), pictures))
 
 
-def _of_model(qmodel: jqnn.QModel, x: jax.Array) -> Ready:
-    return _ready(lambda: lambda: jax.block_until_ready(qmodel(x)))
+def _plain_call(qmodel: jqnn.QModel, *inputs: jax.Array) -> Callable[[], object]:
+    return lambda: jax.block_until_ready(qmodel(*inputs))
 
 
-def _kept(setting: Setting, key: Any, make: Callable[[], Any]) -> Any:
-    file = setting.folder / f"{zlib.crc32(repr(key).encode()):x}.jqnn"
-    if file.exists():
-        return jqnn.load(file)
-    jqnn.save(model := make(), file)
-    return model
+def _quantized(workload: Model | Language, setting: Setting, recipe: str) -> Any:
+    # Only `auto` chooses types by the data, so one example is enough for the others.
+    count = 8 if recipe == "auto" else 1
+    if isinstance(workload, Model):
+        shape = (count, *workload.shape[1:])
+        x = _examples(setting.data, shape) if recipe == "auto" else noise(shape)
+        return jqnn.quantize_model(network(workload), [x], recipe)
+    model = zoo.load(workload.name)
+    windows = np.array(model.tokenizer.windows(setting.data / TEXT_FILE, len(PROMPT), count))
+    if not workload.onnx:
+        return zoo.quantize(model, windows, recipe)
+    windows[:, 0], windows[:, -1] = _CLS, _SEP
+    return jqnn.quantize_model(model, [text_inputs(workload, windows)], recipe)
 
 
-def _language_model() -> jqnn.EntryPoints:
-    tokens = np.random.default_rng(0).integers(0, 50257, (1, 128))
-    return zoo.quantize(zoo.load(GPT2), tokens, "w8a8-dynamic")
+def _examples(data: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Real ones. A network gives nearly one output for all noise, and `auto` would repair that."""
+    if len(shape) == 5:
+        voxels = np.load(data / "modelnet10_30.npz")["x_train"]
+        return np.float32(voxels[:: len(voxels) // shape[0]][: shape[0]]).reshape(shape)
+    files = find_pictures(data / "imagenet")
+    return np.stack([*map(Preprocessing(), files[:: len(files) // shape[0]][: shape[0]])])
 
 
 def _layer(layer: Layer, seed: int = 0) -> tuple[Callable[..., Any], tuple[Any, ...]]:

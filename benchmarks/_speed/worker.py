@@ -1,41 +1,94 @@
-"""One engine with one workload, in a process of its own. Each line of input asks for a round."""
+"""One engine with one workload, in a process of its own.
+
+It answers once it has its files. The first line of input starts it, and each other asks for a
+round.
+"""
 
 import importlib
 import json
 import os
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _speed.workloads import ENGINES, WORKLOADS
+from _speed.workloads import ENGINES, NEW_TOKENS, WORKLOADS, Language
 
 _ROUND_SECONDS = 0.02
+_WARM_UP_CALLS = 4  # a model may compile again once it has been called a few times
+
+Call = Callable[[], object]
+
+
+class _FileMadeError(Exception):
+    """Making a file leaves compiled code and memory behind, so a fresh process must take over."""
 
 
 class Setting(NamedTuple):
     threads: int
     data: Path
     folder: Path  # for files that a later process can use again
+    model: str
+
+    def kept(self, name: str, write: Callable[[Path], object]) -> Path:
+        """A file of this model. `write` gets a path in an empty folder, if the file is missing."""
+        if (file := self.folder / f"{self.model}-{name}").exists():
+            return file
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            write(new := Path(scratch, name))
+            new.replace(file)
+        raise _FileMadeError
 
 
 class Ready(NamedTuple):
     """`start` compiles or loads, and gives the call to time."""
 
     version: str
-    start: Callable[[], Callable[[], object]]
+    start: Callable[[], Call]
 
 
-def seconds_per_call(call: Callable[[], object]) -> float:
+class EachToken(NamedTuple):
+    """Two texts after one prompt. What the longer takes beyond the shorter is for its tokens."""
+
+    generate: Callable[[int], object]
+
+    def __call__(self) -> object:
+        return self.generate(2)  # the first token comes from the prompt alone
+
+    def seconds(self) -> float:
+        return (_seconds(lambda: self.generate(2 + NEW_TOKENS)) - _seconds(self)) / NEW_TOKENS
+
+
+def generating(workload: Language, generate: Callable[[int], object]) -> Call:
+    """The call to time, from a function that reads the prompt and gives so many new tokens."""
+    return EachToken(generate) if workload.job == "token" else lambda: generate(1)
+
+
+def _seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def seconds_per_call(call: Call) -> float:
     call()  # the engine before has emptied the caches
+    if isinstance(call, EachToken):
+        return call.seconds()
     times: list[float] = []
     while sum(times) < _ROUND_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        times.append(_seconds(call))
     return statistics.median(times)
+
+
+def quickest(calls: Iterable[Call]) -> Call:
+    """The best of a peer's settings, which take turns."""
+    calls = list(calls)
+    rounds = [[seconds_per_call(call) for call in calls] for _ in range(5)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return calls[medians.index(min(medians))]
 
 
 def reset_peak() -> None:
@@ -55,14 +108,25 @@ def main() -> None:
     def answer(**fields: Any) -> None:
         print(json.dumps(fields), file=answers)
 
-    module, name = ENGINES[engine].split(".")
-    setting = Setting(len(os.sched_getaffinity(0)), Path(data), Path(folder))
-    ready = getattr(importlib.import_module(f"_speed.{module}"), name)(WORKLOADS[workload], setting)
-    reset_peak()  # the peak leaves out quantizing
+    place, *options = ENGINES[engine].split()
+    module, name = place.split(".")
+    build = getattr(importlib.import_module(f"_speed.{module}"), name)
+    model = workload.partition(",")[0]
+    setting = Setting(len(os.sched_getaffinity(0)), Path(data), Path(folder), model)
+    try:
+        ready = build(WORKLOADS[workload], setting, *options)
+    except _FileMadeError:
+        answer(version=None)
+        return
+    answer(version=ready.version)
+    if not sys.stdin.readline():
+        return
+    reset_peak()
     start = time.perf_counter()
     call = ready.start()
     call()
-    answer(version=ready.version, first_call=time.perf_counter() - start)
+    first_call = time.perf_counter() - start
+    answer(first_call=first_call, next_calls=sum(_seconds(call) for _ in range(_WARM_UP_CALLS)))
     for _ in sys.stdin:
         answer(seconds=seconds_per_call(call), peak=peak_bytes())
 

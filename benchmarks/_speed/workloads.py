@@ -1,11 +1,13 @@
-"""What is timed. An engine is a module of this package and a function in it."""
+"""What is timed. An engine is a module of this package, a function in it, and its options."""
 
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from _speed import networks
 from _speed.networks import Conv, Linear
 
+PRESETS = tuple(sorted(f.stem for f in (Path(__file__).parents[2] / "configs").glob("*.yaml")))
 ENGINES = MappingProxyType(
     {
         "jqnn": "on_jqnn.native",
@@ -17,13 +19,22 @@ ENGINES = MappingProxyType(
         "ONNX Runtime": "on_onnx.build",
         "PyTorch": "on_torch.build",
         "LiteRT": "on_litert.build",
+        "llama.cpp Q8_0": "on_llama.build Q8_0",
+        "llama.cpp Q4_0": "on_llama.build Q4_0",
+        **{f"jqnn, {preset}": f"on_jqnn.native {preset}" for preset in PRESETS},
     }
+)
+SAME_BITS = MappingProxyType(
+    {"jqnn, w8a8-dynamic": "llama.cpp Q8_0", "jqnn, w4a8-dynamic": "llama.cpp Q4_0"}
 )
 _IN_JAX = ("jqnn", "float JAX", "Qwix")
 _FOR_FILES = ("jqnn, from ONNX", "jqnn, from TFLite", "ONNX Runtime", "LiteRT")
 ONNX_FILE = "models/st_mobilenet_v2_224_per_tensor.onnx"
 TFLITE_FILE = "models/coral_mobilenet_v2_224_ptq.tflite"
-GPT2, MAPPED = "openai-community/gpt2", 8
+TEXT_FILE = "wikitext2/wiki.valid.tokens"
+MAPPED = 8
+PROMPT = tuple(range(1000, 1128))
+NEW_TOKENS, TOP_K = 32, 40
 
 
 class Model(NamedTuple):
@@ -32,11 +43,21 @@ class Model(NamedTuple):
     shape: tuple[int, ...]
     layers: tuple[Any, ...]
     engines: tuple[str, ...] = (*_IN_JAX, "ONNX Runtime", "PyTorch")
+    recipe: str = "w8a8"
 
 
 class Language(NamedTuple):
-    tokens: int  # one is a step with a cache of 128
+    """A pretrained transformer that reads `PROMPT`.
+
+    The job "call" gives the outputs of all tokens, "prompt" gives the first new token, and "token"
+    gives each later one.
+    """
+
+    name: str
+    job: str
     engines: tuple[str, ...] = _IN_JAX
+    recipe: str = "w8a8-dynamic"
+    onnx: str | None = None  # an encoder's float model, on the hub
 
 
 class Layer(NamedTuple):
@@ -70,7 +91,19 @@ def multiplications(workload: Any) -> int | None:
 
 
 _PICTURE, _CONV = (224, 224, 3), Layer((1, 28, 28, 128), Conv(128, 128, 3))
+_GPT2 = Language("openai-community/gpt2", "call")
+_SMOLLM2 = Language(
+    "HuggingFaceTB/SmolLM2-135M-Instruct", "prompt", (*SAME_BITS, "float JAX", *SAME_BITS.values())
+)
+_MINILM = Language(
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "call",
+    ("jqnn", "float JAX", "ONNX Runtime"),
+    recipe="auto",
+    onnx="Xenova/all-MiniLM-L6-v2",
+)
 RATE = "matmul 1024³"
+# Workloads whose names agree up to the comma share their quantized models.
 WORKLOADS = MappingProxyType(
     {
         RATE: Layer((1024, 1024), Linear(1024, 1024)),
@@ -79,8 +112,11 @@ WORKLOADS = MappingProxyType(
         "MobileNetV2": Model((1, *_PICTURE), networks.mobilenet_v2(), (*_IN_JAX, *_FOR_FILES)),
         "3-D CNN": Model((1, 30, 30, 30, 1), networks.voxnet()),
         "Darknet": Model((1, *_PICTURE), networks.darknet()),
-        "GPT-2 prefill, 128 tokens": Language(128),
-        "GPT-2 decode": Language(1),
+        "MiniLM, 128 tokens": _MINILM,
+        "GPT-2, prefill of 128": _GPT2,
+        "GPT-2, each token": _GPT2._replace(job="token"),
+        "SmolLM2, prompt of 128": _SMOLLM2,
+        "SmolLM2, each token": _SMOLLM2._replace(job="token"),
         "uint8 matmul 128×768×3072": Layer((128, 768), Linear(768, 3072), "uint8"),
         "vector × 4096²": Layer((1, 4096), Linear(4096, 4096)),
         "conv 3×3, 8×28²×128": _CONV._replace(shape=(8, 28, 28, 128)),
