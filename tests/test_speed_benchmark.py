@@ -17,19 +17,19 @@ def module(monkeypatch):
 
 
 def test_a_token_leaves_out_the_prompt(module, monkeypatch):
-    worker, clock = module("worker"), [0.0]
+    rounds, clock = module("rounds"), [0.0]
 
     def generate(count):
         clock[0] += 100 + 3 * (count - 1)
 
     token, prompt = (
-        worker.generating(module("workloads").WORKLOADS[f"SmolLM2, {job}"], generate)
+        rounds.generating(module("workloads").WORKLOADS[f"SmolLM2, {job}"], generate)
         for job in ("each token", "prompt of 128")
     )
     with monkeypatch.context() as patch:
-        patch.setattr(worker.time, "perf_counter", lambda: clock[0])
-        found = worker.seconds_per_call(token), worker.seconds_per_call(prompt)
-        best = worker.quickest([prompt, token])
+        patch.setattr(rounds.time, "perf_counter", lambda: clock[0])
+        found = rounds.seconds_per_call(token), rounds.seconds_per_call(prompt)
+        best = rounds.quickest([prompt, token])
     assert found == (3, 100)
     assert best is token
 

@@ -12,7 +12,8 @@ from flax import nnx
 from jax import Array, lax
 
 from _speed.networks import SLOPE, Conv, Head, Linear, MaxPool, Residual
-from _speed.worker import Call, Ready, Setting, generating
+from _speed.rounds import Call, generating
+from _speed.worker import Ready, Setting
 from _speed.workloads import PROMPT, TOP_K, Language, Layer, Model
 from jqnn import zoo
 

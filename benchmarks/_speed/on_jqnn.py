@@ -100,7 +100,8 @@ def _examples(data: Path, shape: tuple[int, ...]) -> np.ndarray:
         voxels = np.load(data / "modelnet10_30.npz")["x_train"]
         return np.float32(voxels[:: len(voxels) // shape[0]][: shape[0]]).reshape(shape)
     files = find_pictures(data / "imagenet")
-    return np.stack([*map(Preprocessing(), files[:: len(files) // shape[0]][: shape[0]])])
+    prepared = Preprocessing(shape[1:3], mean=(0.45,) * 3, std=(0.225,) * 3)
+    return np.stack([*map(prepared, files[:: len(files) // shape[0]][: shape[0]])])
 
 
 def _layer(layer: Layer, seed: int = 0) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -15,7 +15,8 @@ import safetensors
 from huggingface_hub import hf_hub_download
 from llama_cpp._logger import set_verbose
 
-from _speed.worker import Call, Ready, Setting, generating, quickest
+from _speed.rounds import Call, generating, quickest
+from _speed.worker import Ready, Setting
 from _speed.workloads import NEW_TOKENS, PROMPT, TOP_K, Language
 
 _ATTENTIONS = (llama.LLAMA_FLASH_ATTN_TYPE_DISABLED, llama.LLAMA_FLASH_ATTN_TYPE_ENABLED)

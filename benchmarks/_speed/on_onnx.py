@@ -14,7 +14,8 @@ from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 from _speed.networks import SLOPE, Conv, Head, Linear, MaxPool, Residual
-from _speed.worker import Ready, Setting, quickest
+from _speed.rounds import quickest
+from _speed.worker import Ready, Setting
 from _speed.workloads import ONNX_FILE, PROMPT, Language, Model
 
 _VERSION = f"ONNX Runtime {onnxruntime.__version__}"

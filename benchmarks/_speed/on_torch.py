@@ -12,7 +12,8 @@ from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
 
 from _speed.networks import SLOPE, Conv, Head, Linear, MaxPool, Residual
-from _speed.worker import Ready, Setting, seconds_per_call
+from _speed.rounds import seconds_per_call
+from _speed.worker import Ready, Setting
 from _speed.workloads import Layer, Model
 
 _ENGINES = ("x86", "fbgemm", "onednn")

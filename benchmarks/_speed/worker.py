@@ -7,20 +7,17 @@ round.
 import importlib
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _speed.workloads import ENGINES, NEW_TOKENS, WORKLOADS, Language
+from _speed.rounds import Call, seconds_of, seconds_per_call
+from _speed.workloads import ENGINES, WORKLOADS
 
-_ROUND_SECONDS = 0.02
 _WARM_UP_CALLS = 4  # a model may compile again once it has been called a few times
-
-Call = Callable[[], object]
 
 
 class _FileMadeError(Exception):
@@ -48,47 +45,6 @@ class Ready(NamedTuple):
 
     version: str
     start: Callable[[], Call]
-
-
-class EachToken(NamedTuple):
-    """Two texts after one prompt. What the longer takes beyond the shorter is for its tokens."""
-
-    generate: Callable[[int], object]
-
-    def __call__(self) -> object:
-        return self.generate(2)  # the first token comes from the prompt alone
-
-    def seconds(self) -> float:
-        return (_seconds(lambda: self.generate(2 + NEW_TOKENS)) - _seconds(self)) / NEW_TOKENS
-
-
-def generating(workload: Language, generate: Callable[[int], object]) -> Call:
-    """The call to time, from a function that reads the prompt and gives so many new tokens."""
-    return EachToken(generate) if workload.job == "token" else lambda: generate(1)
-
-
-def _seconds(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def seconds_per_call(call: Call) -> float:
-    call()  # the engine before has emptied the caches
-    if isinstance(call, EachToken):
-        return call.seconds()
-    times: list[float] = []
-    while sum(times) < _ROUND_SECONDS:
-        times.append(_seconds(call))
-    return statistics.median(times)
-
-
-def quickest(calls: Iterable[Call]) -> Call:
-    """The best of a peer's settings, which take turns."""
-    calls = list(calls)
-    rounds = [[seconds_per_call(call) for call in calls] for _ in range(5)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    return calls[medians.index(min(medians))]
 
 
 def reset_peak() -> None:
@@ -126,7 +82,7 @@ def main() -> None:
     call = ready.start()
     call()
     first_call = time.perf_counter() - start
-    answer(first_call=first_call, next_calls=sum(_seconds(call) for _ in range(_WARM_UP_CALLS)))
+    answer(first_call=first_call, next_calls=sum(seconds_of(call) for _ in range(_WARM_UP_CALLS)))
     for _ in sys.stdin:
         answer(seconds=seconds_per_call(call), peak=peak_bytes())
 
