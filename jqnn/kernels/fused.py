@@ -8,7 +8,6 @@ the loop runs across lanes, and its body adds up slices.
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,41 +34,63 @@ def whole_rows(x: Array, w: Runs) -> Array:
     return as_float(added(sums)) * as_float(w.scale).T
 
 
+def by_runs(x: Array, w: Runs) -> Array:
+    """For integers in runs of at most `SPAN` values: one loop sums each run, and scales the sum.
+
+    Nothing is masked. A byte that is shifted down to one code still holds the codes above it, so
+    the next place takes their share out of its input.
+    """
+    assert w.zero is not None
+    (out, count, items), bits = w.data.shape, w.read.bits
+    lanes, steps = math.gcd(items, 2 * _LANES), w.arranged(x)
+    (x_sums,) = total([steps.reshape(*steps.shape[:2], w.length).astype(jnp.int32)])
+    data, zero = w.data.astype(jnp.int16), w.zero.astype(jnp.int32)
+    if w.places > 1:
+        lower = jnp.pad(steps[:, :, :-1], ((0, 0), (0, 0), (1, 0), (0, 0)))
+        steps -= lower << bits
+    if w.places > 1 and w.read.codes == jnp.int8:  # flipping its sign bit makes a code unsigned
+        sign = 2 ** (bits - 1)
+        data, zero = data ^ sum(sign << bits * place for place in range(w.places)), zero + sign
+    inputs = in_rows(steps).reshape(x.shape[0], 1, count, w.places, items // lanes, lanes)
+    data = data.reshape(1, out, count, items // lanes, lanes)
+    sums = added(
+        (data[:, :, :, part] >> bits * place).astype(jnp.int32)
+        * inputs[:, :, :, place, part].astype(jnp.int32)
+        for part in range(items // lanes)
+        for place in range(w.places)
+    ).sum(-1, dtype=jnp.int32)
+    sums -= lax.optimization_barrier(zero)[None] * x_sums[:, None]
+    return total([as_float(sums) * as_float(w.scale)[None]])[0]
+
+
 def by_lanes(x: Array, w: Runs, devices: int) -> Array:
-    """For runs of at most `SPAN` values. Several short ones are joined to a span."""
+    """For floats, and runs of at most `SPAN` values. Several short ones are joined to a span."""
     out, count, items = w.data.shape
     local = count // stripe_count(count, devices)
     most = min(_most_slices(w.read) * _LANES * w.places // w.length, _SLICES)
     fitting = [n for n in range(1, most + 1) if local % n == 0]
-    # The lanes of floats go to memory, so they take longer spans where that is cheap to compile.
-    is_plain = w.places == 1 and w.zero is not None
-    span = 2 * SPAN if x.dtype == jnp.float32 and is_plain else SPAN
+    # The lanes go to memory, so they take longer spans where that is cheap to compile.
+    span = 2 * SPAN if w.places == 1 and w.zero is not None else SPAN
     joined = next((n for n in fitting if n * w.length >= span), fitting[-1])
     spans, lanes = count // joined, math.gcd(items, _LANES)
-    parts, runs = items // lanes, range(joined)
+    parts = items // lanes
     inputs = in_rows(w.arranged(x)).reshape(x.shape[0], 1, spans, joined, w.places, parts, lanes)
     data = w.data.reshape(1, out, spans, joined, parts, lanes)
 
     def of_run(leaf: Array, run: int) -> Array:
-        return (leaf if leaf.shape[1] == 1 else leaf.reshape(out, spans, joined)[:, :, run])[None]
+        own = leaf if leaf.shape[1] == 1 else leaf.reshape(out, spans, joined)[:, :, run]
+        return own[None, ..., None]
 
-    def products(run: int, dtype: Any) -> Iterator[Array]:
+    def products(run: int) -> Iterator[Array]:
         for part in range(parts):
             for place in range(w.places):
                 steps = w.read(data[:, :, :, run, part], place)
                 if w.zero is not None:
-                    steps -= of_run(w.zero, run)[..., None].astype(steps.dtype)
-                yield steps.astype(dtype) * inputs[:, :, :, run, place, part].astype(dtype)
+                    steps -= of_run(w.zero, run).astype(steps.dtype)
+                yield as_float(steps) * inputs[:, :, :, run, place, part]
 
-    scales = [as_float(of_run(w.scale, run)) for run in runs]
-    if x.dtype == jnp.float32:
-        partial = added(added(products(run, x.dtype)) * scales[run][..., None] for run in runs)
-        return _materialized(partial).sum((2, 3))
-    is_short = w.places > 1 and parts * w.places * 15 * 255 < 2**15
-    dtype = jnp.int16 if is_short else jnp.int32
-    terms = [added(products(run, dtype)).astype(jnp.int32) for run in runs]
-    sums = total(terms) if joined > 1 else [terms[0].sum(-1, dtype=jnp.int32)]
-    return added(as_float(sums[run]) * scales[run] for run in runs).sum(-1)
+    partial = added(added(products(run)) * as_float(of_run(w.scale, run)) for run in range(joined))
+    return _materialized(partial).sum((2, 3))
 
 
 def _most_slices(read: Decoder) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqnn.kernels.decoding import Decoder
@@ -83,6 +84,16 @@ class Runs:
         place = lax.broadcasted_iota(jnp.int16, (1, 1, self.places, 1), 2)
         return self.read(self.data[:, :, None], place)
 
+    def bytes(self) -> Array:
+        """Packed integers as int8 `(out, runs, length)`, in the weight's own order."""
+        place, bits = lax.broadcasted_iota(jnp.uint8, (1, 1, self.places), 2), self.read.bits
+        shifted = data = self.data.reshape(len(self.data), -1, 1)  # a long loop is vectorized
+        for own in range(1, self.places):
+            shifted = jnp.where(place == own, data >> bits * own, shifted)
+        sign = 2 ** (bits - 1) * (self.read.codes == jnp.int8)
+        codes = ((shifted & 2**bits - 1) ^ sign).astype(jnp.int8) - sign
+        return lax.optimization_barrier(codes).reshape(*self.data.shape[:2], self.length)
+
     def reals(self) -> Array:
         """The real values as a matrix, whose rows are in the order of `arranged`."""
         steps = self.levels()
@@ -147,11 +158,20 @@ def added(terms: Iterable[Array]) -> Array:
 
 
 def total(terms: list[Array]) -> list[Array]:
-    """The sums of int32 arrays along their last axis, in one loop with whatever computes them.
+    """The sums of arrays along their last axis, in one loop with whatever computes them.
 
     XLA would write a long sum's terms to memory first, unless it is one of several.
     """
     given = tuple(terms) if len(terms) > 1 else (terms[0], jnp.zeros_like(terms[0]))
-    zeros, last = (jnp.int32(0),) * len(given), terms[0].ndim - 1
+    zeros, last = (np.zeros((), terms[0].dtype),) * len(given), terms[0].ndim - 1
     sums = lax.reduce(given, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (last,))
     return list(sums) if len(terms) > 1 else [sums[0] + sums[1]]
+
+
+def centring_shift(steps: Array, half: int) -> Array:
+    """`(rows, 1)`: how far each row's steps move to lie from `-half` to `half - 1`, as codes do."""
+    zero = np.zeros((), steps.dtype)
+    low, high = lax.reduce(
+        (steps, steps), (zero, zero), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), (1,)
+    )
+    return (jnp.maximum(high - half + 1, 0) + jnp.minimum(low + half, 0))[:, None]

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from jqnn.kernels.decoding import after
 from jqnn.kernels.devices import device_count, stripe_count
-from jqnn.kernels.matmul import BATCHED, in_rows, int8_dot
-from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, total
+from jqnn.kernels.lanes import materialized
+from jqnn.kernels.matmul import in_rows, int8_dot
+from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, centring_shift, total
 from jqnn.numerics.exact import as_float
 
 _CPU_TILE = 2**19  # values, so that a tile stays in cache
@@ -29,25 +30,22 @@ _MOST_TERMS = 32  # so many runs are added in the loop that scales them
 class _Bytes(NamedTuple):
     """Steps span 256 values, so moving each row brings them into int8."""
 
-    codes: Array  # (runs, length, rows), or (1, rows, length)
-    shift: Array  # (rows,): steps less codes
-    sums: Array  # (runs, rows), of the steps
+    codes: Array  # (runs, rows, length). On one device a row of ones follows.
+    shift: Array  # (1, rows, 1): steps less codes
+    sums: Array  # (runs, rows, 1), of the steps
 
 
 def by_tiles(x: Array, w: Runs) -> Array:
     """`x @ w.reals().T`. Each tile gives some columns of the result."""
     rows, width, count = x.shape[0], w.width, w.width // w.length
-    inputs = w.arranged(x).reshape(rows, count, w.length)
-    given: Any
     if x.dtype == jnp.float32:
-        given, product = in_rows(inputs.reshape(rows, width)), _of_floats
-    elif count == 1 and w.data.dtype == jnp.int8:
-        return _of_integers(_as_bytes(inputs), w)  # nothing has to be decoded
-    else:
-        given, product = _as_bytes(inputs), _of_integers  # type: ignore[assignment]
-        # Each run of a tile has its own sums, which take memory too.
-        width = max(width, count * (rows if isinstance(rows, int) else _LONG_INPUT) // 2)
-    return _tiled(functools.partial(_joined, product, rows), given, w, width, _FEWEST_ROWS)
+        given = in_rows(w.arranged(x).reshape(rows, width))
+        return _tiled(functools.partial(_joined, _of_floats, rows), given, w, _FEWEST_ROWS)
+    if count == 1 and w.data.dtype == jnp.int8:
+        return _of_integers(_as_bytes(x, w), w)  # nothing has to be decoded
+    sums = count * (rows if isinstance(rows, int) else _LONG_INPUT)
+    run = functools.partial(_joined, _of_integers, rows)
+    return _tiled(run, _as_bytes(x, w), w, _FEWEST_ROWS, sums)
 
 
 def by_sums(x: Array, w: Runs) -> Array:
@@ -56,7 +54,7 @@ def by_sums(x: Array, w: Runs) -> Array:
     # A tile that is thinner than the result would cost more in adding than it saves in memory.
     least = max(min(rows, _SUMMED_ROWS), _FEWEST_ROWS) if isinstance(rows, int) else _SUMMED_ROWS
     padded = jnp.pad(x, ((0, 0), (0, len(w.data) * w.height - x.shape[1])))
-    return w.restored(_tiled(_summed, padded, w, w.width, least))
+    return w.restored(_tiled(_summed, padded, w, least))
 
 
 class _Tiling(NamedTuple):
@@ -85,19 +83,24 @@ class _Tiling(NamedTuple):
         return lax.fori_loop(0, -(-self.length // self.size), step, empty)
 
 
-def _tiled(run: Callable, x: Any, w: Runs, width: int, least: int) -> Array:
-    """`run(tiling, x, w)`, with tiles of at least `least` rows, or with None for a single one."""
+def _tiled(run: Callable, x: Any, w: Runs, least: int, sums: int = 0) -> Array:
+    """`run(tiling, x, w)`, with tiles of at least `least` rows, or with None for a single one.
+
+    Each row of a tile has so many int32 `sums`, which take memory too.
+    """
     stripes = stripe_count(len(w.data), device_count(x, w))
     length, unit = len(w.data) // stripes, -(-16 // w.height)
 
-    def tiling(values: int) -> _Tiling | None:
+    def tiling(values: int, width: int) -> _Tiling | None:
         steps = -(-length // max(max(values // width, least) // w.height, 1))
         size = -(-length // (steps * unit)) * unit
         return _Tiling(stripes, length, size) if size < length else None
 
-    if tiling(_CPU_TILE) is None:
+    cached = tiling(_CPU_TILE, max(w.width, 3 * sums))
+    if cached is None:
         return run(None, x, w)
-    cpu, other = (functools.partial(run, tiling(size)) for size in (_CPU_TILE, _OTHER_TILE))
+    large = tiling(_OTHER_TILE, max(w.width, sums // 2))
+    cpu, other = (functools.partial(run, own) for own in (cached, large))
     return lax.platform_dependent(x, w, cpu=cpu, default=other)
 
 
@@ -138,43 +141,45 @@ def _of_floats(x: Array, w: Runs) -> Array:
     return jnp.inner(x, in_rows(w.reals()))
 
 
-def _as_bytes(steps: Array) -> _Bytes:
-    low, high = steps.min((1, 2), initial=0), steps.max((1, 2), initial=0)
-    shift = jnp.maximum(high - 127, 0) + jnp.minimum(low + 128, 0)
-    codes = lax.optimization_barrier((steps - shift[:, None, None]).astype(jnp.int8))
-    (sums,) = total([steps.astype(jnp.int32)])
-    order = (1, 0, 2) if steps.shape[1] == 1 else (1, 2, 0)
-    return _Bytes(in_rows(codes.transpose(order)), shift.astype(jnp.int32), in_rows(sums.T))
+def _as_bytes(x: Array, w: Runs) -> _Bytes:
+    rows, count = x.shape[0], w.width // w.length
+    steps = jnp.pad(x, ((0, 0), (0, w.width - x.shape[1])))
+    shift = centring_shift(steps, 128)
+    codes = (steps - shift).astype(jnp.int8)
+    if device_count(steps, w) == 1:  # that row gives the weight's own sums in the same product
+        codes = jnp.pad(codes, ((0, 1), (0, 0)), constant_values=1)
+    codes = _by_run(materialized(codes).reshape(codes.shape[0], count, w.length))
+    (sums,) = total([steps.reshape(rows, count, w.length).astype(jnp.int32)])
+    return _Bytes(in_rows(codes), shift.astype(jnp.int32)[None], in_rows(sums.T)[..., None])
+
+
+def _by_run(codes: Array) -> Array:
+    """`(rows, runs, length)` with the runs first."""
+    rows, count, length = codes.shape
+    return codes.reshape(1, rows, length) if count == 1 else materialized(codes.swapaxes(0, 1))
 
 
 def _of_integers(x: _Bytes, w: Runs) -> Array:
     assert w.zero is not None
-    out, count, _ = w.data.shape
-    if w.places > 1:
-        steps, zero = w.levels() - w.zero[..., None, None].astype(jnp.int16), None
-    elif w.data.dtype == jnp.int8:
-        steps, zero = w.data, w.zero.astype(jnp.int32)
-    else:
-        steps, zero = w.levels() - 128, w.zero.astype(jnp.int32) - 128
-    codes = lax.optimization_barrier(steps.astype(jnp.int8).swapaxes(0, 1))
-    weights = in_rows(codes.reshape(count, out, w.length))
-    # Inputs are mostly symmetric, which shows only when this runs.
-    w_sums = lax.cond(
-        jnp.any(x.shift != 0),
-        lambda: total([weights.astype(jnp.int32)])[0],
-        lambda: jnp.zeros_like(weights[..., 0], jnp.int32),
-    )
-    # XLA transposes the right operand of a batched product, so there the weight goes on the left.
-    rows, columns = (1, 2) if count == 1 else (2, 1)
+    (out, count, _), rows = w.data.shape, x.shift.shape[1]
+    data, zero = w.data, in_rows(w.zero.astype(jnp.int32).T)[:, None]
+    if w.places > 1:  # so few bits leave room to take off the zero point
+        data, zero = w.bytes() - w.zero.astype(jnp.int8)[..., None], None
+    elif data.dtype != jnp.int8:
+        data, zero = (data.astype(jnp.int16) - 128).astype(jnp.int8), zero - 128
+    data = _by_run(data)
+    weights = in_rows(data)
     if count == 1:
-        sums = int8_dot(x.codes[0], weights[0], (((1,), (1,)), ((), ())))[None]
+        left, right = x.codes.reshape(x.codes.shape[1:]), weights.reshape(out, w.length)
+        sums = int8_dot(left, right, (((1,), (1,)), ((), ())))[None]
     else:
-        sums = int8_dot(weights, x.codes, BATCHED)
-    sums += jnp.expand_dims(w_sums, rows) * jnp.expand_dims(x.shift, (0, columns))
-    if zero is not None:
-        sums -= jnp.expand_dims(zero.T, rows) * jnp.expand_dims(x.sums, columns)
-    y = _scaled(sums, jnp.expand_dims(as_float(w.scale).T, rows), count * w.length)
-    return y if count == 1 else in_rows(lax.optimization_barrier(y).T)
+        sums = int8_dot(x.codes, weights, (((2,), (2,)), ((0,), (0,))))
+    if sums.shape[1] == rows:
+        w_sums = total([weights.astype(jnp.int32)])[0][:, None]
+    else:
+        sums, w_sums = lax.split(sums, (rows, 1), 1)
+    sums += w_sums * x.shift - (0 if zero is None else zero * x.sums)
+    return _scaled(sums, in_rows(as_float(w.scale).T)[:, None], count * w.length)
 
 
 def _scaled(sums: Array, scale: Array, depth: int) -> Array:

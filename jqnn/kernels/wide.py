@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.kernels.matmul import in_rows, int8_dot
+from jqnn.kernels.runs import centring_shift, total
 from jqnn.numerics.exact import as_float
 
 _LONGEST = 4096  # so many products of two digits, each with its offset, stay within int32
@@ -30,10 +31,10 @@ def wide_products(x: Array, codes: Array, zero: Array, scale: Array, block: int 
         padded = jnp.pad(matrix, ((0, 0), (0, count * size - depth)))
         return padded.reshape(matrix.shape[0], count, size).swapaxes(0, 1)
 
-    def add_block(total: Array, own: tuple[Array, ...]) -> tuple[Array, None]:
+    def add_block(y: Array, own: tuple[Array, ...]) -> tuple[Array, None]:
         x, codes, zero, scale = own
         sums = _exact_sums(_of_steps(x), _of_codes(codes, zero[:, None].astype(jnp.int32)))
-        return total + sums * as_float(scale)[None], None
+        return y + sums * as_float(scale)[None], None
 
     start = jnp.zeros((x.shape[0], len(codes)), jnp.float32)
     if count == 1:  # a loop would copy the weight
@@ -44,8 +45,7 @@ def wide_products(x: Array, codes: Array, zero: Array, scale: Array, block: int 
 def _of_steps(steps: Array) -> list[Digit]:
     """A row's steps span no more values than its codes, so moving it brings them into that type."""
     half, steps = 2 ** (4 * steps.dtype.itemsize - 1), steps.astype(jnp.int32)
-    low, high = steps.min(1, keepdims=True, initial=0), steps.max(1, keepdims=True, initial=0)
-    offset = jnp.maximum(high - half + 1, 0) + jnp.minimum(low + half, 0)
+    offset = centring_shift(steps, half)
     return _digits(steps - offset, offset, is_wide=half > 128)
 
 
@@ -63,21 +63,22 @@ def _digits(signed: Array, offset: Array, is_wide: bool) -> list[Digit]:
 
 
 def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
-    total = [jnp.zeros((x[0][0].shape[0], len(w[0][0])), jnp.int32)] * _DIGITS
-    for start in range(0, w[0][0].shape[1], _LONGEST):
+    length = w[0][0].shape[1]
+    count = _DIGITS if length > _LONGEST else len(x) + len(w) - 1
+    digits = [jnp.zeros((x[0][0].shape[0], len(w[0][0])), jnp.int32)] * count
+    for start in range(0, length, _LONGEST):
         lefts = [a[:, start : start + _LONGEST] for a, _ in x]
         rows, depth = lefts[0].shape
+        a_sums = total([a.astype(jnp.int32) for a in lefts])
         # One pass over the weight serves every digit, and a row of ones gives its own sums.
         left = in_rows(jnp.concatenate([*lefts, jnp.ones((1, depth), jnp.int8)]))
         for j, (b, b_offset) in enumerate(w):
             sums = int8_dot(left, in_rows(b[:, start : start + _LONGEST]), (((1,), (1,)), ((), ())))
-            for i, (a, (_, a_offset)) in enumerate(zip(lefts, x, strict=True)):
-                a_sums = a.sum(1, jnp.int32, keepdims=True) + depth * a_offset
+            for i, (_, a_offset) in enumerate(x):
                 own = lax.slice_in_dim(sums, i * rows, (i + 1) * rows)
-                total[i + j] += own + a_sums * b_offset.T + a_offset * sums[-1:]
-        for place in range(_DIGITS - 1):
-            total[place], total[place + 1] = (
-                total[place] & 255,
-                total[place + 1] + (total[place] >> 8),
-            )
-    return functools.reduce(lambda high, low: high * 256 + low, map(as_float, total[::-1]))
+                steps = a_sums[i][:, None] + depth * a_offset
+                digits[i + j] += own + steps * in_rows(b_offset.T) + a_offset * sums[-1:]
+        for place in range(count - 1):
+            digits[place + 1] += digits[place] >> 8
+            digits[place] &= 255
+    return functools.reduce(lambda high, low: high * 256 + low, map(as_float, digits[::-1]))

@@ -120,7 +120,9 @@ def generate(
     drawn, end = np.asarray(tokens)[None], np.int32(-2 if stop is None else stop)
     while len(drawn) < count and drawn[-1].min() >= 0 and (drawn[-1] != end).any():
         most = np.int32(min(count - len(drawn), _TOKENS_AT_ONCE))
-        more, steps, cache, key = decoder.sample(drawn[-1], cache, key, heat, end, most, top_k=top_k)
+        more, steps, cache, key = decoder.sample(
+            drawn[-1], cache, key, heat, end, most, top_k=top_k
+        )
         drawn = np.concatenate([drawn, np.asarray(more)[: int(steps)]])
     if drawn[-1].min() < 0:
         raise ValueError(f"the model's logits for new token {len(drawn) - 1} hold NaN or infinity")
@@ -161,7 +163,9 @@ class _Sampling:
 
     top_k: int
 
-    def __call__(self, weights: Any, tokens: Array, cache: Any, key: Array, *settings: Array) -> Any:
+    def __call__(
+        self, weights: Any, tokens: Array, cache: Any, key: Array, *settings: Array
+    ) -> Any:
         temperature, stop, most = settings
 
         def goes_on(state: Any) -> Array:

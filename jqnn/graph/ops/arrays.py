@@ -28,6 +28,7 @@ from jqnn.graph.ops.op import (
 from jqnn.kernels.conv_forms import channels_last
 from jqnn.kernels.matmul import int8_dot
 from jqnn.kernels.pool import Pooling, plain_window_sum, window_max
+from jqnn.numerics.exact import hold
 from jqnn.ops.functions import Clamp, leaky_relu
 from jqnn.ops.ordering import ranked
 from jqnn.ops.pooling import window_sizes
@@ -96,7 +97,24 @@ def _experts(x: Array, w: Array, bias: Array | None, route: Array | None, **opti
 def _dot(a: Array, b: Array, *, axes: Any, dtype: str, precision: Any) -> Array:
     if a.dtype == b.dtype == jnp.int8 and dtype == "int32":
         return int8_dot(a, b, axes)
+    (a_inner, b_inner), (a_batch, b_batch) = axes
+    if b.ndim - 1 in b_inner and a.ndim - 1 not in (*a_inner, *a_batch) and a_inner:
+        # As `einsum` writes attention's second product. A CPU would transpose both operands.
+        y = lax.dot_general(
+            b, a, ((b_inner, a_inner), (b_batch, a_batch)), _swapped(precision), usable(dtype)
+        )
+        first, end = len(b_batch), b.ndim - len(b_inner)
+        return y.transpose(*range(first), *range(end, y.ndim), *range(first, end))
     return lax.dot_general(a, b, axes, precision, usable(dtype))
+
+
+def _swapped(precision: Any) -> Any:
+    return precision[::-1] if isinstance(precision, tuple) else precision
+
+
+def _rsqrt(x: Array) -> Array:
+    """A CPU's own estimate depends on the width of its vectors, and its last bit turns codes."""
+    return 1 / hold(lax.sqrt(x)) if x.dtype == jnp.float32 else lax.rsqrt(x)
 
 
 def _ragged_dot(
@@ -195,6 +213,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in SIMPLE_ELEMENTWISE},
     **{name: functools.partial(arithmetic, name) for name in ARITHMETIC},
     "fma": multiply_add,
+    "rsqrt": _rsqrt,
     "convert": _convert,
     "integer_pow": lambda x, *, power: lax.integer_pow(x, power),
     "round": lambda x, *, to_even: lax.round(x, lax.RoundingMethod(int(to_even))),

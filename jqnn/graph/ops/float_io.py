@@ -18,6 +18,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.arrays import ARRAY_OPS, usable
 from jqnn.graph.ops.op import Op
+from jqnn.kernels.lanes import materialized
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products import float_io
 from jqnn.ops.products.convolution import Geometry
@@ -40,7 +41,8 @@ def rounded_operands(
         if checks.is_integer(x):  # codes already, as in an int8 cache
             return x, QTensor(x, QParams(1.0, dtype=x.dtype))
         x, span = as_float(x), inputs[f"{name}_range"]
-        return x, x if codes is None else InputFormat(*codes).rounded(x, span, over)
+        # Apart from its producer, or XLA would merge the division by a gain into that by the scale.
+        return x, x if codes is None else InputFormat(*codes).rounded(materialized(x), span, over)
 
     if axes is not None:
         return [

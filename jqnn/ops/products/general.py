@@ -171,7 +171,8 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
             return fused.by_columns(x, _readable(stored), *parameters, _decoder(stored), block, run)
         if is_whole and is_integer:
             return fused.whole_rows(x, runs())
-        return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
+        cut = runs().cut(block, devices, fused.SPAN)
+        return fused.by_runs(x, cut) if is_integer else fused.by_lanes(x, cut, devices)
 
     def many(x: Array) -> Array:
         if in_columns:
