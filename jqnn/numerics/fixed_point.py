@@ -7,11 +7,13 @@ import math
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jqnn.numerics import wide
 
 _LARGEST = 2**31 - 1
+SHORT = 2**29
 
 
 class Multiplier(NamedTuple):
@@ -31,17 +33,52 @@ class Multiplier(NamedTuple):
         mantissa = jnp.where(is_tiny, 0, jnp.where(jnp.less(a, 0), -mantissa, mantissa))
         return cls(mantissa, jnp.where(is_tiny, 0, shift))
 
+    @classmethod
+    def nearest(cls, real: Any) -> Self:
+        """`of` on the host, for float64."""
+        fraction, shift = np.frexp(real)
+        mantissa = np.floor(abs(fraction) * 2**31 + 0.5).astype(np.int64)
+        carry = mantissa >> 31
+        mantissa, shift = np.sign(fraction) * (mantissa >> carry), shift + carry
+        return cls(*(np.where(shift < -31, 0, x).astype(np.int32) for x in (mantissa, shift)))
+
     def __call__(self, x: Array) -> Array:
         """`x` times the multiplier, rounded twice: after the product, and after the shift."""
         scaled = multiply(shift_left(x, jnp.clip(self.shift, 0, 30)), self.mantissa)
         return shift_right(scaled, jnp.maximum(-self.shift, 0))
 
 
+class ShortMultiplier(NamedTuple):
+    """A `Multiplier` in half the steps, for an `x` that is below 2**29 after any left shift.
+
+    The high word of 4x * mantissa has the one extra bit that the first rounding reads. So both
+    roundings add their halves at once, and share a shift.
+    """
+
+    mantissa: Array
+    left: Array
+    halves: Array
+    away: Array | None  # takes a negative tie away from zero. None if negative results are clamped.
+    right: Array
+    limit: Array | None = None  # clamps `x`, so that a result past 2**27 stays past it
+
+    @classmethod
+    def of(cls, factor: Multiplier, *, clamps: bool = False, most_right: int = 30) -> Self:
+        """A right shift of 30 leaves nothing of such an `x`, and a longer one would overflow."""
+        left, right = factor.shift.clip(0, 28), (-factor.shift).clip(0, most_right)
+        limit = (SHORT - 1) >> left if clamps else None
+        return cls(factor.mantissa, left + 2, 1 << right | 1, -2 * right.clip(0, 1), right + 1, limit)
+
+    def __call__(self, x: Array) -> Array:
+        x = x if self.limit is None else jnp.clip(x, -self.limit, self.limit)
+        doubled = wide.high_word(x << self.left, self.mantissa)
+        halves = self.halves if self.away is None else self.halves + (doubled >> 31 & self.away)
+        return doubled + halves >> self.right
+
+
 def multiply(a: Array, b: Array) -> Array:
     """floor((a * b + 2**30) / 2**31)."""
-    high, low = wide.multiply(wide.unsigned(a), wide.unsigned(b))
-    top = wide.signed(high) - (a >> 31 & b) - (b >> 31 & a)
-    return (top << 1) + wide.signed((low >> 30) + 1 >> 1)
+    return (wide.high_word(a, b) << 1) + wide.signed((wide.unsigned(a * b) >> 30) + 1 >> 1)
 
 
 def shift_right(x: Array, shift: Any) -> Array:

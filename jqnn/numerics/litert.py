@@ -1,14 +1,16 @@
 """The arithmetic of LiteRT's reference kernels, which TFLite Micro shares."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqnn.numerics import fixed_point, wide
 from jqnn.numerics.base import Average, Contraction, Grid, Named, Numerics, Rescale, excess_steps
 from jqnn.numerics.exact import as_float, divide, nan_to_lowest, pin, product, ratio, round_away
-from jqnn.numerics.fixed_point import Multiplier
+from jqnn.numerics.fixed_point import SHORT, Multiplier, ShortMultiplier
 
 
 class FixedRescale(NamedTuple):
@@ -25,18 +27,50 @@ class FixedRescale(NamedTuple):
         )
 
 
+class ShortRescale(NamedTuple):
+    """`FixedRescale` for sums whose bounds are known, as quick as a rescale in floats."""
+
+    factor: ShortMultiplier  # which also adds the zero point
+
+    @classmethod
+    def of(cls, factor: Multiplier, reach: tuple[Any, Any], out: Grid) -> Self | None:
+        """In NumPy. It is None if some channel's sums need all of int32."""
+        z, low, high = (np.asarray(x, np.int64) for x in (out.zero_point, out.low, out.high))
+        factor = jax.tree.map(lambda x: x.astype(np.int64), factor)
+        short = ShortMultiplier.of(factor, most_right=31)
+        sums = np.clip(np.stack(reach) << short.left - 2, -(2**31), 2**31 - 1)
+        doubled, halves = sums * short.mantissa >> 30, short.halves + (z << short.right)
+        ends = doubled + halves + (doubled >> 63 & short.away) >> short.right
+        least, most = np.clip(ends, low, high)
+        is_dead = least == most  # such a channel often has a tiny scale, and so a huge bias
+        fits = (abs(sums) < SHORT) & (abs(doubled) + abs(halves) < 2**31 - 2)
+        if not (fits | is_dead).all():
+            return None
+        short = short._replace(
+            mantissa=np.where(is_dead, 0, short.mantissa),
+            halves=np.where(is_dead, least, halves),
+            away=None if (low >= z).all() else short.away,
+            right=np.where(is_dead, 0, short.right),
+        )
+        return cls(jax.tree.map(lambda x: x.astype(np.int32), short))
+
+    def codes(self, sums: Array, out: Grid) -> Array:
+        return jnp.clip(self.factor(sums), out.low, out.high).astype(out.dtype)
+
+
 class FixedAdd(NamedTuple):
     a: Grid
     b: Grid
-    a_factor: Multiplier
-    b_factor: Multiplier
-    out_factor: Multiplier
+    a_factor: Multiplier | ShortMultiplier
+    b_factor: Multiplier | ShortMultiplier
+    out_factor: Multiplier | ShortMultiplier
 
     def codes(self, a: Array, b: Array, out: Grid, sign: int = 1) -> Array:
         headroom = _headroom(self.a, self.b)
         left = self.a_factor(self.a.steps(a) << headroom)
         right = self.b_factor(self.b.steps(b) << headroom)
-        return out.shifted(self.out_factor(left + sign * right))
+        # Without the barrier, each sum in a chain of residual blocks computes all before it again.
+        return lax.optimization_barrier(out.shifted(self.out_factor(left + sign * right)))
 
 
 def _headroom(a: Grid, b: Grid) -> int:
@@ -75,14 +109,24 @@ class LiteRT(Numerics):
         return round_away(ratio(bias, sum_scale))
 
     def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
-        form = Multiplier.of if layer.window else wide.quotient
-        return FixedRescale(form(layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out))
+        scales, excess = (layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out)
+        if not layer.window:
+            return FixedRescale(wide.quotient(*scales), excess)
+        if layer.reach is None:
+            return FixedRescale(Multiplier.of(*scales), excess)
+        x_scale, w_scale, y_scale = (np.asarray(x).astype(np.float64) for x in scales)
+        factor = Multiplier.nearest(x_scale * w_scale / y_scale)
+        short = ShortRescale.of(factor, layer.reach, out) if excess is None else None
+        return short or FixedRescale(factor, excess)
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FixedAdd:
         common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))
         a_factor, b_factor = (Multiplier.of(grid.scale, over=common) for grid in (a, b))
         out_factor = Multiplier.of(common, 2.0 ** -_headroom(a, b), out.scale)
-        return FixedAdd(a, b, a_factor, b_factor, out_factor)
+        if _headroom(a, b) == 15:  # their steps fill int32
+            return FixedAdd(a, b, a_factor, b_factor, out_factor)
+        short = ShortMultiplier.of
+        return FixedAdd(a, b, short(a_factor), short(b_factor), short(out_factor, clamps=True))
 
     def subtract(self, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
         return self.prepare_add(*grids, out).codes(a, b, out, sign=-1)
@@ -91,7 +135,8 @@ class LiteRT(Numerics):
         return out.shifted(Multiplier.of(a.scale, b.scale, out.scale)(products))
 
     def requantize(self, codes: Array, grid: Grid, out: Grid) -> Array:
-        return out.shifted(Multiplier.of(grid.scale, over=out.scale)(grid.steps(codes)))
+        factor = ShortMultiplier.of(Multiplier.of(grid.scale, over=out.scale), clamps=True)
+        return out.shifted(factor(grid.steps(codes)))
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name != "leaky_relu":  # the runtime fills a table in this way

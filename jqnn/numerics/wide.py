@@ -5,6 +5,7 @@ They give the same bits whether or not JAX's 64-bit mode is on, and on any platf
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -35,11 +36,23 @@ def signed(x: Array) -> Array:
 
 
 def multiply(a: Array, b: Array) -> Words:
-    """The whole product of two uint32, from their 16-bit halves."""
+    """The whole product of two uint32."""
+    return high_word(a, b), a * b
+
+
+def high_word(a: Array, b: Array) -> Array:
+    """floor(a * b / 2**32), of two int32 or two uint32. JAX has it as one step from 0.10.2 on."""
+    return getattr(lax, "mulhi", high_word_by_halves)(*jnp.broadcast_arrays(a, b))
+
+
+def high_word_by_halves(a: Array, b: Array) -> Array:
+    if a.dtype == jnp.int32:
+        top = signed(high_word_by_halves(unsigned(a), unsigned(b)))
+        return top - (a >> 31 & b) - (b >> 31 & a)
     (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
     first = a_high * b_low + (a_low * b_low >> 16)
     second = a_low * b_high + (first & 0xFFFF)
-    return a_high * b_high + (first >> 16) + (second >> 16), a * b
+    return a_high * b_high + (first >> 16) + (second >> 16)
 
 
 def long_divide(number: Words, divisor: Array, zero_bytes: int) -> tuple[Words, Array]:
@@ -56,6 +69,7 @@ def long_divide(number: Words, divisor: Array, zero_bytes: int) -> tuple[Words, 
     return lax.scan(step, ((zero, zero), zero), jnp.stack(digits))[0]
 
 
+@jax.jit
 def quotient(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
     """`a * b / c` in float64, of three float32 that are not negative."""
     (a_digits, a_power), (b_digits, b_power), (c_digits, c_power) = map(_frexp, (a, b, c))

@@ -11,6 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jqnn.numerics.wide import high_word_by_halves
+
 _LN2 = math.log(2)
 
 
@@ -54,6 +56,8 @@ def expansion(name: str, eqn: Any) -> Callable[..., Any] | None:
     """A function of the equation's operands that gives its results, if there is one."""
     if name in _FORMULAS:
         return _FORMULAS[name]
+    if name == "mulhi" and eqn.outvars[0].aval.dtype.itemsize == 4:
+        return high_word_by_halves
     if name == "empty":
         return lambda: jnp.zeros(eqn.params["shape"], eqn.params["dtype"])
     # JAX's own composites, such as `searchsorted`. The hook is undocumented: without it they stay

@@ -19,14 +19,8 @@ _LARGEST = 2**31 - 1
 
 
 def multiplier(*factors: SupportsFloat, over: SupportsFloat = 1) -> Multiplier:
-    """`Multiplier.of` on the host, for any float64."""
-    fraction, shift = math.frexp(math.prod(map(float, factors)) / float(over))
-    mantissa = math.floor(fraction * 2**31 + 0.5)
-    if mantissa == 2**31:
-        mantissa, shift = 2**30, shift + 1
-    if shift < -31:
-        mantissa, shift = 0, 0
-    return Multiplier(jnp.int32(mantissa), jnp.int32(shift))
+    real = math.prod(map(float, factors)) / float(over)
+    return Multiplier(*map(jnp.int32, Multiplier.nearest(real)))
 
 
 def bit_length(x: Array) -> Array:
