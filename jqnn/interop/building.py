@@ -17,6 +17,7 @@ from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.layers import name_layers
 from jqnn.graph.signature import Parameters
 from jqnn.interop.ports import ports_in
+from jqnn.lowering.clamps import clamp_codes
 from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import computes_floats
 from jqnn.lowering.integerize import integerize
@@ -49,7 +50,8 @@ def build(
     traced = trace(model, args, shapes, constraints, _simplified)
     graph, values = traced.graph, traced.values
     if fuse_as is not None:
-        graph = integerize(graph, values, DryRun(values, dict(traced.signature.example)), fuse_as)
+        dry_run = DryRun(values, dict(traced.signature.example))
+        graph = clamp_codes(integerize(graph, values, dry_run, fuse_as), values, dry_run)
     graph = _as_written(graph, values, ("mean", "avg_pool"))
     graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
     nodes = (

@@ -17,6 +17,7 @@ from jqnn.core import checks
 from jqnn.core.convert import dequantize, has_kernels, to_codes, to_reals
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.lanes import materialized
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Named, Numerics
@@ -157,6 +158,13 @@ def map_codes(
     else:
         codes = numerics.activate(function, q.values, source, out)
     return QTensor(codes, out_qparams)
+
+
+def clamp_codes(q: QTensor, function: Function, out: QParams, numerics: Numerics) -> QTensor:
+    """`map_codes` to the same grid, for a function that only clamps. Its bounds may be arrays."""
+    ends = (function(jnp.full((1,) * q.ndim, end, jnp.float32)) for end in (-math.inf, math.inf))
+    low, high = materialized([to_codes(end, out, numerics).values for end in ends])
+    return QTensor(jnp.clip(q.values, low, high), out)
 
 
 def _suits_table(q: QTensor, function: Named, out_qparams: QParams, numerics: Numerics) -> bool:

@@ -97,8 +97,12 @@ def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **opt
     return arithmetic.combine(op, a, b, _stage(out, **options), prepared)
 
 
-def _map(q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str) -> Any:
+def _map(
+    q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str, only_clamps: bool = False
+) -> Any:
     function = activation_of(activation, dtype) or Clamp()
+    if only_clamps:
+        return functions.clamp_codes(q, function, out, runtime(numerics))
     return functions.map_codes(q, function, out, runtime(numerics))
 
 

@@ -63,7 +63,7 @@ def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
     return quantized(w, w.fenced(x, *_ABSORBING), out)
 
 
-def _map(w: Writer, stage: OutputStage, q: Tensor) -> Tensor:
+def _map(w: Writer, stage: OutputStage, q: Tensor, only_clamps: bool = False) -> Tensor:
     reals = dequantized(w, q)
     if stage.bounds is not None:
         # A slope of 1 changes nothing, has an integer kernel, and keeps two roundings apart.
