@@ -39,7 +39,11 @@ def _keeps_codes(node: Node, values: Values, dry_run: DryRun) -> bool:
         return False
     is_exact = own.scale.dtype == other.scale.dtype == np.float32 and own.scale.item() < 2.0**100
     is_narrow = own.format.is_integer and own.format.bits <= 16
-    return is_exact and is_narrow and (own.bits.item(), own.narrow) == (other.bits.item(), other.narrow)
+    return (
+        is_exact
+        and is_narrow
+        and (own.bits.item(), own.narrow) == (other.bits.item(), other.narrow)
+    )
 
 
 def _clamping(node: Node, values: Values) -> Graph | None:
@@ -55,7 +59,9 @@ def _clamping(node: Node, values: Values) -> Graph | None:
 
 def _only_clamps(body: Graph) -> bool:
     return all(
-        _only_clamps(node.options["body"]) if node.op == "map" else node.op in ("min", "max", "clamp")
+        _only_clamps(node.options["body"])
+        if node.op == "map"
+        else node.op in ("min", "max", "clamp")
         for node in body.nodes
     )
 

@@ -56,7 +56,7 @@ class ShortMultiplier(NamedTuple):
     """
 
     mantissa: Array
-    left: Array
+    left: Array | None  # None if it is known to be 0
     halves: Array
     away: Array | None  # takes a negative tie away from zero. None if negative results are clamped.
     right: Array
@@ -67,11 +67,11 @@ class ShortMultiplier(NamedTuple):
         """A right shift of 30 leaves nothing of such an `x`, and a longer one would overflow."""
         left, right = factor.shift.clip(0, 28), (-factor.shift).clip(0, most_right)
         limit = (SHORT - 1) >> left if clamps else None
-        return cls(factor.mantissa, left + 2, 1 << right | 1, -2 * right.clip(0, 1), right + 1, limit)
+        return cls(factor.mantissa, left, 1 << right | 1, -2 * right.clip(0, 1), right + 1, limit)
 
     def __call__(self, x: Array) -> Array:
         x = x if self.limit is None else jnp.clip(x, -self.limit, self.limit)
-        doubled = wide.high_word(x << self.left, self.mantissa)
+        doubled = wide.high_word(x << (2 if self.left is None else self.left + 2), self.mantissa)
         halves = self.halves if self.away is None else self.halves + (doubled >> 31 & self.away)
         return doubled + halves >> self.right
 

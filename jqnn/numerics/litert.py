@@ -38,7 +38,7 @@ class ShortRescale(NamedTuple):
         z, low, high = (np.asarray(x, np.int64) for x in (out.zero_point, out.low, out.high))
         factor = jax.tree.map(lambda x: x.astype(np.int64), factor)
         short = ShortMultiplier.of(factor, most_right=31)
-        sums = np.clip(np.stack(reach) << short.left - 2, -(2**31), 2**31 - 1)
+        sums = np.clip(np.stack(reach) << short.left, -(2**31), 2**31 - 1)
         doubled, halves = sums * short.mantissa >> 30, short.halves + (z << short.right)
         ends = doubled + halves + (doubled >> 63 & short.away) >> short.right
         least, most = np.clip(ends, low, high)
@@ -48,6 +48,7 @@ class ShortRescale(NamedTuple):
             return None
         short = short._replace(
             mantissa=np.where(is_dead, 0, short.mantissa),
+            left=short.left if short.left.any() else None,
             halves=np.where(is_dead, least, halves),
             away=None if (low >= z).all() else short.away,
             right=np.where(is_dead, 0, short.right),
@@ -61,16 +62,19 @@ class ShortRescale(NamedTuple):
 class FixedAdd(NamedTuple):
     a: Grid
     b: Grid
-    a_factor: Multiplier | ShortMultiplier
-    b_factor: Multiplier | ShortMultiplier
-    out_factor: Multiplier | ShortMultiplier
+    a_factor: Multiplier
+    b_factor: Multiplier
+    out_factor: Multiplier
 
     def codes(self, a: Array, b: Array, out: Grid, sign: int = 1) -> Array:
-        headroom = _headroom(self.a, self.b)
-        left = self.a_factor(self.a.steps(a) << headroom)
-        right = self.b_factor(self.b.steps(b) << headroom)
+        headroom, factors = _headroom(self.a, self.b), self[2:]
+        if headroom == 20:  # steps of 16 bits would fill int32
+            short = ShortMultiplier.of
+            factors = short(factors[0]), short(factors[1]), short(factors[2], clamps=True)
+        left = factors[0](self.a.steps(a) << headroom)
+        right = factors[1](self.b.steps(b) << headroom)
         # Without the barrier, each sum in a chain of residual blocks computes all before it again.
-        return lax.optimization_barrier(out.shifted(self.out_factor(left + sign * right)))
+        return lax.optimization_barrier(out.shifted(factors[2](left + sign * right)))
 
 
 def _headroom(a: Grid, b: Grid) -> int:
@@ -123,10 +127,7 @@ class LiteRT(Numerics):
         common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))
         a_factor, b_factor = (Multiplier.of(grid.scale, over=common) for grid in (a, b))
         out_factor = Multiplier.of(common, 2.0 ** -_headroom(a, b), out.scale)
-        if _headroom(a, b) == 15:  # their steps fill int32
-            return FixedAdd(a, b, a_factor, b_factor, out_factor)
-        short = ShortMultiplier.of
-        return FixedAdd(a, b, short(a_factor), short(b_factor), short(out_factor, clamps=True))
+        return FixedAdd(a, b, a_factor, b_factor, out_factor)
 
     def subtract(self, a: Array, b: Array, grids: tuple[Grid, Grid], out: Grid) -> Array:
         return self.prepare_add(*grids, out).codes(a, b, out, sign=-1)

@@ -55,25 +55,30 @@ def high_word_by_halves(a: Array, b: Array) -> Array:
     return a_high * b_high + (first >> 16) + (second >> 16)
 
 
-def long_divide(number: Words, divisor: Array, zero_bytes: int) -> tuple[Words, Array]:
-    """Quotient and remainder of `number * 256**zero_bytes` by a divisor of at most 2**24."""
-    digits = [word >> shift & 0xFF for word in number for shift in (24, 16, 8, 0)]
-    *digits, _ = jnp.broadcast_arrays(*digits, *[jnp.uint32(0)] * zero_bytes, divisor)
+def long_divide(number: Words, divisor: Array, zero_digits: int) -> tuple[Words, Array]:
+    """Quotient and remainder of `number * 65536**zero_digits` by a divisor of at most 2**24.
 
-    def step(state: tuple[Words, Array], digit: Array) -> tuple[tuple[Words, Array], None]:
-        (high, low), remainder = state
-        partial = remainder << 8 | digit
-        return ((high << 8 | low >> 24, low << 8 | partial // divisor), partial % divisor), None
-
-    zero = jnp.zeros_like(digits[0])
-    return lax.scan(step, ((zero, zero), zero), jnp.stack(digits))[0]
+    Floats guess each digit of 16 bits, at most one too low. Unlike a loop of integer divisions,
+    that compiles to a few kernels.
+    """
+    digits = [half for word in number for half in (word >> 16, word & 0xFFFF)]
+    high = low = remainder = jnp.uint32(0)
+    inverse = 1 / as_float(divisor)
+    for digit in (*digits, *[jnp.uint32(0)] * zero_digits):
+        guess = (as_float(remainder) * 65536 + as_float(digit)) * inverse - 0.5
+        whole = unsigned(guess.astype(jnp.int32))
+        remainder = (remainder << 16 | digit) - whole * divisor
+        more = (remainder >= divisor).astype(jnp.uint32)
+        remainder -= more * divisor
+        high, low = high << 16 | low >> 16, low << 16 | whole + more
+    return lax.optimization_barrier(((high, low), remainder))
 
 
 @jax.jit
 def quotient(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
     """`a * b / c` in float64, of three float32 that are not negative."""
     (a_digits, a_power), (b_digits, b_power), (c_digits, c_power) = map(_frexp, (a, b, c))
-    words, remainder = long_divide(multiply(a_digits << 3, b_digits << 3), c_digits, 4)
+    words, remainder = long_divide(multiply(a_digits << 3, b_digits << 3), c_digits, 2)
     return _rounded(words, remainder != 0, a_power + b_power - c_power + 1)
 
 

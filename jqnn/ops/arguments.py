@@ -71,7 +71,11 @@ def has_levels(*qparams: QParams | None) -> bool:
 
 def varies(q: QTensor, axis: int) -> bool:
     """Whether the values along `axis` may have different parameters."""
-    return not is_uniform(q.qparams) and Layout.of(q.qparams, q.shape).varies(axis)
+    if is_uniform(q.qparams):
+        return False
+    if q.qparams.block_size is None and not q.qparams.stack_shape:  # a layout reshapes each leaf
+        return q.qparams.scale.size != 1 and (axis - q.qparams.axis) % q.ndim == 0  # type: ignore[operator]
+    return Layout.of(q.qparams, q.shape).varies(axis)
 
 
 def require_uniform(name: str, q: QTensor, axes: Sequence[int]) -> None:

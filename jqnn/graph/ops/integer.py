@@ -98,7 +98,13 @@ def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **opt
 
 
 def _map(
-    q: QTensor, out: QParams, *, activation: Any, dtype: str, numerics: str, only_clamps: bool = False
+    q: QTensor,
+    out: QParams,
+    *,
+    activation: Any,
+    dtype: str,
+    numerics: str,
+    only_clamps: bool = False,
 ) -> Any:
     function = activation_of(activation, dtype) or Clamp()
     if only_clamps:

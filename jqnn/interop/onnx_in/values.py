@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, export
 
 from jqnn.core import checks
-from jqnn.core.convert import dequantize
+from jqnn.core.convert import dequantize, has_kernels
+from jqnn.core.qparams import is_uniform
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_in.real_sizes import RealSize
 
@@ -91,6 +92,14 @@ def along(vector: Value, axis: int, rank: int) -> Array:
 def setting(name: str, value: Value) -> np.ndarray:
     """An input that has to be known, because it decides a shape or a kernel."""
     if isinstance(value, QTensor):
+        if (
+            is_uniform(qparams := value.qparams)
+            and has_kernels(qparams)
+            and qparams.format.is_plain
+        ):
+            # NumPy gives the same floats, and compiles nothing.
+            codes, zero, scale = map(np.asarray, (value.values, qparams.zero_point, qparams.scale))
+            return np.asarray((codes.astype(np.float32) - zero) * scale, np.float32)
         with jax.ensure_compile_time_eval():
             return np.asarray(dequantize(value))
     if not isinstance(value, np.ndarray):
