@@ -73,8 +73,7 @@ class FixedAdd(NamedTuple):
             factors = short(factors[0]), short(factors[1]), short(factors[2], clamps=True)
         left = factors[0](self.a.steps(a) << headroom)
         right = factors[1](self.b.steps(b) << headroom)
-        # Without the barrier, each sum in a chain of residual blocks computes all before it again.
-        return lax.optimization_barrier(out.shifted(factors[2](left + sign * right)))
+        return out.shifted(factors[2](left + sign * right))
 
 
 def _headroom(a: Grid, b: Grid) -> int:

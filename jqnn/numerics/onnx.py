@@ -1,6 +1,6 @@
 """ONNX Runtime's arithmetic on x86."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,11 @@ class FusedAdd(NamedTuple):
     offset: Array
     unit: Array  # a power of two: every partial sum is below 2**23 units
     gain: Array  # its reciprocal
-    splits: Array  # whether `_by_splitting` is exact
+    splits: Array | None  # whether `_by_splitting` is exact. None if it is known to be.
 
     def codes(self, a: Array, b: Array, out: Grid) -> Array:
+        if self.splits is None:
+            return out.rounded(self._by_splitting(as_float(a), as_float(b)))
         return lax.cond(
             self.splits,
             lambda: out.rounded(self._by_splitting(as_float(a), as_float(b))),
@@ -95,6 +97,9 @@ class Onnx(Numerics):
         splits = jnp.all(finest & (unit >= 2.0**-126) & (unit <= 1))
         return FusedAdd(ratio_a, ratio_b, offset, unit, 1 / unit, splits)
 
+    def settled(self, add: Any) -> Add:
+        return add._replace(splits=None) if add.splits else add
+
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name == "leaky_relu":  # it ends in a select, so it needs no `pin`
             return self.quantize(function(grid.reals(codes)), out)
@@ -141,6 +146,9 @@ class OnnxQdq(Onnx):
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
         return UnsignedAdd(super().prepare_add(*map(_unsigned, (a, b, out))))
+
+    def settled(self, add: Any) -> Add:
+        return UnsignedAdd(super().settled(add.add))
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
         return _signed_again(super().multiply(products, a, b, _unsigned(out)), out)

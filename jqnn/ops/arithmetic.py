@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.lanes import materialized
 from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, OutputStage, integer_target
@@ -73,15 +75,21 @@ def combine(
     return QTensor(_codes(op, a, b, target, stage.numerics), stage.out_qparams)
 
 
-@jax.jit(static_argnums=3)
 def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:
-    return PreparedAdd(numerics.prepare_add(a, b, target), target)
+    plan = _plan(a, b, target, numerics)
+    return PreparedAdd(plan if checks.is_traced(plan) else numerics.settled(plan), target)
+
+
+@jax.jit(static_argnums=3)
+def _plan(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> Add:
+    return numerics.prepare_add(a, b, target)
 
 
 @jax.jit
 def _add(a: Array, b: Array, prepared: PreparedAdd) -> Array:
     a, b = _same_rank(a, b)
-    return prepared.plan.codes(a, b, prepared.target)
+    # Fused, each sum in a chain of residual blocks would compute all those before it again.
+    return materialized(prepared.plan.codes(a, b, prepared.target))
 
 
 @jax.jit(static_argnums=(0, 4))
