@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from jqnn.graph.jaxpr.folding import MARK, Folding, Kind
 
 OPTIONS = (("xla_cpu_prefer_vector_width", 512),)
+_LONGEST_JOINED, _LINE = 2048, 16  # in int32
 
 
 class _Source(NamedTuple):
@@ -54,7 +55,7 @@ class Compiled:
             return None
         held = [*weights, *(self._derive(*weights) if self._deriving.out_info else ())]
         arguments = [_flat(held[at]) if is_flat else held[at] for at, is_flat in self._sources]
-        return functools.partial(executable, *_with_scalars_joined(arguments, _stacked))
+        return functools.partial(executable, *_with_small_joined(arguments, _concatenated))
 
     def _derived(self, weights: Sequence[Array]) -> list[Array]:
         """Each new value once. A weight that is packed as it lies needs no copy here."""
@@ -77,12 +78,12 @@ class Compiled:
     def _compiled(self) -> Any:
         folding, pairs = self._folding, ((self._held[at], flat) for at, flat in self._sources)
         types = [jax.ShapeDtypeStruct((t.size,) if flat else t.shape, t.dtype) for t, flat in pairs]
-        joined = _with_scalars_joined(
-            types, lambda own: jax.ShapeDtypeStruct((len(own),), own[0].dtype)
+        joined = _with_small_joined(
+            types, lambda own: jax.ShapeDtypeStruct((sum(map(_room, own)),), own[0].dtype)
         )
 
         def model(*arguments: Array) -> list[Array]:  # a new function gives a new executable
-            fixed = _with_scalars_apart(arguments[: len(joined)], types)
+            fixed = _with_small_apart(arguments[: len(joined)], types)
             read = dict(zip(self._reads, fixed[folding.count :], strict=True))
             weights = map(read.get, range(self._weights))
             return folding.run(fixed[: folding.count], *weights, *arguments[len(joined) :])
@@ -112,23 +113,38 @@ def _flat(x: Array) -> Array:
     return jax.device_put(np.asarray(x).reshape(-1), may_alias=True)
 
 
-def _is_scalar(x: Any) -> bool:
-    return not x.shape and x.dtype in (jnp.float32, jnp.int32, jnp.int8, jnp.uint8, jnp.bool)
+def _is_small(x: Any) -> bool:
+    """A scalar, or the integers that an epilogue has for each channel."""
+    if not x.shape:
+        return x.dtype in (jnp.float32, jnp.int32, jnp.int8, jnp.uint8, jnp.bool)
+    return x.dtype == jnp.int32 and len(x.shape) == 1 and x.size <= _LONGEST_JOINED
 
 
-def _stacked(scalars: Sequence[Array]) -> Array:
-    return jax.device_put(np.array([np.asarray(x) for x in scalars]))
+def _room(x: Any) -> int:
+    """Each vector starts on a cache line."""
+    return x.size + -x.size % _LINE if x.shape else 1
 
 
-def _with_scalars_joined(arguments: Sequence[Any], join: Callable[[list[Any]], Any]) -> list[Any]:
-    """Each argument costs about a microsecond, so the scalars of a type travel as one vector."""
-    scalars: dict[Any, list[Any]] = {}
-    for x in filter(_is_scalar, arguments):
-        scalars.setdefault(x.dtype, []).append(x)
-    return [*(x for x in arguments if not _is_scalar(x)), *map(join, scalars.values())]
+def _concatenated(arrays: Sequence[Array]) -> Array:
+    flat = (np.pad(np.asarray(x).ravel(), (0, _room(x) - x.size)) for x in arrays)
+    return jax.device_put(np.concatenate(list(flat)))
 
 
-def _with_scalars_apart(joined: Sequence[Array], types: Sequence[Any]) -> list[Array]:
-    count = sum(not _is_scalar(own) for own in types)
-    arrays, scalars = iter(joined[:count]), {x.dtype: iter(x) for x in joined[count:]}
-    return [next(scalars[own.dtype] if _is_scalar(own) else arrays) for own in types]
+def _with_small_joined(arguments: Sequence[Any], join: Callable[[list[Any]], Any]) -> list[Any]:
+    """Each argument costs about a microsecond, so small ones of a kind travel as one vector."""
+    small: dict[Any, list[Any]] = {}
+    for x in filter(_is_small, arguments):
+        small.setdefault((x.dtype, x.ndim), []).append(x)
+    return [*(x for x in arguments if not _is_small(x)), *map(join, small.values())]
+
+
+def _with_small_apart(joined: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    arrays, starts = iter(joined), {(own.dtype, own.ndim): 0 for own in filter(_is_small, types)}
+    vectors = dict(zip(starts, joined[len(joined) - len(starts) :], strict=True))
+
+    def part(own: Any) -> Array:
+        start = starts[kind := (own.dtype, own.ndim)]
+        starts[kind] += _room(own)
+        return lax.slice(vectors[kind], [start], [start + own.size]).reshape(own.shape)
+
+    return [part(own) if _is_small(own) else next(arrays) for own in types]
