@@ -37,7 +37,7 @@ class ShortRescale(NamedTuple):
         """In NumPy. It is None if some channel's sums need all of int32."""
         z, low, high = (np.asarray(x, np.int64) for x in (out.zero_point, out.low, out.high))
         factor = jax.tree.map(lambda x: x.astype(np.int64), factor)
-        short = ShortMultiplier.of(factor, most_right=31)
+        short: Any = ShortMultiplier.of(factor, most_right=31)
         sums = np.clip(np.stack(reach) << short.left, -(2**31), 2**31 - 1)
         doubled, halves = sums * short.mantissa >> 30, short.halves + (z << short.right)
         ends = doubled + halves + (doubled >> 63 & short.away) >> short.right
@@ -67,13 +67,15 @@ class FixedAdd(NamedTuple):
     out_factor: Multiplier
 
     def codes(self, a: Array, b: Array, out: Grid, sign: int = 1) -> Array:
-        headroom, factors = _headroom(self.a, self.b), self[2:]
-        if headroom == 20:  # steps of 16 bits would fill int32
-            short = ShortMultiplier.of
-            factors = short(factors[0]), short(factors[1]), short(factors[2], clamps=True)
-        left = factors[0](self.a.steps(a) << headroom)
-        right = factors[1](self.b.steps(b) << headroom)
-        return out.shifted(factors[2](left + sign * right))
+        headroom = _headroom(self.a, self.b)
+
+        def times(x: Array, factor: Multiplier, clamps: bool = False) -> Array:
+            is_short = headroom == 20  # steps of 16 bits fill int32
+            return ShortMultiplier.of(factor, clamps=clamps)(x) if is_short else factor(x)
+
+        left = times(self.a.steps(a) << headroom, self.a_factor)
+        right = times(self.b.steps(b) << headroom, self.b_factor)
+        return out.shifted(times(left + sign * right, self.out_factor, clamps=True))
 
 
 def _headroom(a: Grid, b: Grid) -> int:

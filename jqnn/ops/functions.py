@@ -162,7 +162,7 @@ def map_codes(
 
 def clamp_codes(q: QTensor, function: Function, out: QParams, numerics: Numerics) -> QTensor:
     """`map_codes` to the same grid, for a function that only clamps. Its bounds may be arrays."""
-    ends = [function(np.full((1,) * q.ndim, end, np.float32)) for end in (-math.inf, math.inf)]
+    ends = [function(jnp.full((1,) * q.ndim, end, jnp.float32)) for end in (-math.inf, math.inf)]
     low, high = materialized(to_codes(jnp.stack(ends), out, numerics).values)
     return QTensor(jnp.clip(q.values, low, high), out)
 

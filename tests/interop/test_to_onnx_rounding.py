@@ -107,10 +107,21 @@ def test_a_recipe_s_numerics_hold_in_the_file_unless_it_is_the_quick_one(tmp_pat
         to_onnx(qmodel, tmp_path / "model.onnx", exact=False)
 
 
-def test_a_rounding_that_cannot_be_written_is_refused(tmp_path):
+@pytest.mark.thorough
+def test_a_mean_in_fixed_point_over_open_sizes(tmp_path):
     def model(q, _):
         return [IntegerOps("litert").mean(q, (1, 2), False, OUT)]
 
-    with pytest.raises(ValueError, match=r"q.mean .*cannot round as 'litert'.*exact=False"):
-        exported(model, tmp_path, "b, h, w, 8")
+    file = exported(model, tmp_path, "b, h, w, 8")
+    for codes in (CODES, CODES[:, :5, :3], CODES[:, :1, :1]):
+        file.assert_identical(codes)
+
+
+def test_a_rounding_that_cannot_be_written_is_refused(tmp_path):
+    def model(q, other):
+        matrix = QTensor(other.values[0, 0].T, OTHER)
+        return [IntegerOps("litert").linear(q, matrix, None, OUT)]
+
+    with pytest.raises(ValueError, match=r"q.linear .*cannot round as 'litert'.*exact=False"):
+        exported(model, tmp_path)
     assert not list(tmp_path.iterdir())
