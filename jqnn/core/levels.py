@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core.formats import Format
+from jqnn.kernels.decoding import chosen, float8_codes, float8_levels
 from jqnn.numerics.exact import as_float, power_of_two_below
 
 
@@ -30,13 +31,17 @@ def every_level(format: Format) -> np.ndarray:
 
 def levels_of(codes: Array, format: Format) -> Array:
     """The level of each code, in float32."""
-    return lax.stop_gradient(as_float(codes)) if format.is_float else _chosen(codes, _table(format))
+    if not format.is_float:
+        return chosen(codes, _table(format))
+    if format.bits == 8:
+        return float8_levels(lax.bitcast_convert_type(codes, jnp.int8), codes.dtype)
+    return lax.stop_gradient(as_float(codes))
 
 
 def nearest_codes(steps: Array, format: Format) -> Array:
     """The code of each of `nearest_levels`."""
     if format.is_float:
-        return nearest_levels(steps, format).astype(format.codes)
+        return float8_codes(nearest_levels(steps, format), format.codes)
     steps = jnp.where(jnp.isnan(steps), 0, steps)
     return jnp.asarray(sum((steps > edge).astype(jnp.uint8) for edge in _midpoints(format)))
 
@@ -77,12 +82,3 @@ def _spacing(steps: Array, format: Format) -> Array:
     info = jnp.finfo(format.codes)
     binade = jnp.maximum(power_of_two_below(jnp.abs(steps)), np.float32(2.0**info.minexp))
     return binade * np.float32(2.0**-info.nmant)
-
-
-def _chosen(codes: Array, table: np.ndarray) -> Array:
-    """`table[codes]` as a tree of selects, which vectorizes and shards where a gather does not."""
-    half = len(table) // 2
-    if half == 0:
-        return table[0]
-    is_upper = (codes & np.uint8(half)) != 0
-    return jnp.where(is_upper, _chosen(codes, table[half:]), _chosen(codes, table[:half]))

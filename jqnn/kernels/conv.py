@@ -11,8 +11,10 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels import conv_forms as forms
+from jqnn.kernels import winograd
 from jqnn.kernels.conv_forms import Sliding, as_matmul, output_shape
-from jqnn.kernels.lanes import fills_lanes, is_plain
+from jqnn.kernels.devices import if_prepacked, lacks_int8_dots
+from jqnn.kernels.lanes import fills_lanes, is_plain, materialized
 from jqnn.kernels.matmul import WORD
 from jqnn.kernels.windows import is_at_most
 
@@ -88,8 +90,27 @@ def _unmapped(x: Array, w: Array, sliding: Sliding) -> Array:
     elif channels % WORD:
         rewrite = forms.with_whole_words
     else:
-        return forms.plain_conv(x, w, sliding)
+        return _on_kernel(x, w, sliding)
     return rewrite(_unmapped, x, w, sliding)
+
+
+def _on_kernel(x: Array, w: Array, sliding: Sliding) -> Array:
+    plain = functools.partial(forms.plain_conv, x, w, sliding)
+    if lacks_int8_dots() and winograd.suits(x, w, sliding):
+        return if_prepacked(lambda: winograd.conv(x, w, plain), plain)
+    return plain()
+
+
+def of_floats(x: Array, w: Array, sliding: Sliding) -> Array:
+    """The same in float32 on a CPU. No form here adds zero weights, which would spread a NaN."""
+    *window, channels, _ = w.shape
+    if sliding.groups > 1:
+        return (forms.by_taps if channels == 1 else forms.plain_conv)(x, w, sliding)
+    if len(window) == 1:
+        return forms.as_one_row(of_floats, x, w, sliding)
+    if len(window) > 2:
+        return forms.with_depth_in_channels(of_floats, x, w, sliding)
+    return forms.plain_conv(materialized(x), materialized(w), sliding)
 
 
 def _suits_blocks(w: Array, sliding: Sliding) -> bool:

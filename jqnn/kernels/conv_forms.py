@@ -5,8 +5,8 @@ that takes `inner` writes the convolution as one nearer to XLA's fast kernel, an
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -33,6 +33,10 @@ def output_shape(x: Array, w: Array, sliding: Sliding) -> tuple[int, ...]:
     return (x.shape[0], *space, w.shape[-1])
 
 
+def sum_type(x: Array) -> Any:
+    return jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32
+
+
 def channels_last(rank: int) -> lax.ConvDimensionNumbers:
     activations, weights = (
         (0, rank - 1, *range(1, rank - 1)),
@@ -51,20 +55,29 @@ def plain_conv(x: Array, w: Array, sliding: Sliding) -> Array:
         rhs_dilation=sliding.dilation,
         dimension_numbers=channels_last(x.ndim),
         feature_group_count=sliding.groups,
-        preferred_element_type=jnp.int32,
+        preferred_element_type=sum_type(x),
     )
 
 
-def as_matmul(x: Array, w: Array, sliding: Sliding) -> Array:
-    """Copy each window into a row, and multiply matrices: one product per group."""
-    *window, channels, features = w.shape
+def windows_in_rows(x: Array, window: Sequence[int], sliding: Sliding) -> Array:
+    """`(batch, *positions, groups, depth)`: each window, copied into a row for each group."""
     strides, dilation, groups = sliding
-    patches = materialized(x).reshape(*x.shape[:-1], groups, channels)
+    patches = materialized(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     for axis in reversed(range(len(window))):
         if window[axis] * strides[axis] > 1:
             patches = taps_in_channels(
                 patches, axis + 1, window[axis], strides[axis], dilation[axis]
             )
+    return patches
+
+
+def as_matmul(x: Array, w: Array, sliding: Sliding) -> Array:
+    """Copy each window into a row, and multiply matrices: one product per group."""
+    patches, features, groups = (
+        windows_in_rows(x, w.shape[:-2], sliding),
+        w.shape[-1],
+        sliding.groups,
+    )
     *positions, _, depth = patches.shape
     if groups == 1:
         return matmul(patches.reshape(*positions, depth), w.reshape(depth, features))
@@ -84,8 +97,10 @@ def by_taps(x: Array, w: Array, sliding: Sliding) -> Array:
     views = all_taps(materialized(x), window, sliding.strides, sliding.dilation, first=1)
     if channels > 1:
         views = [view[..., c : c + 1] for view in views for c in range(channels)]
-    weights = materialized(w.astype(jnp.int32)).reshape(len(views), *(1,) * (x.ndim - 1), features)
-    return added(view.astype(jnp.int32) * weights[tap] for tap, view in enumerate(views))
+    weights = materialized(w.astype(sum_type(x))).reshape(
+        len(views), *(1,) * (x.ndim - 1), features
+    )
+    return added(view.astype(sum_type(x)) * weights[tap] for tap, view in enumerate(views))
 
 
 def as_one_row(inner: Form, x: Array, w: Array, sliding: Sliding) -> Array:

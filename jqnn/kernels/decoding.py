@@ -25,8 +25,7 @@ class Decoder:
         if self.places > 1:
             data = (data.astype(jnp.int16) >> (place * self.bits)) & (2**self.bits - 1)
         if self.table:
-            levels = jnp.asarray(self.table, jnp.float32)
-            return levels.at[data.astype(jnp.int32)].get(mode="promise_in_bounds")
+            return chosen(data.astype(jnp.int32), np.float32(self.table))
         if jnp.issubdtype(self.codes, jnp.floating):
             return self._floats(data)
         if self.places > 1 and self.codes == jnp.int8:
@@ -38,24 +37,47 @@ class Decoder:
         """A small float's fields are moved into a float16, which converts in one instruction."""
         if self.places > 1:
             return _half(((data & 7) << 9) | ((data & 8) << 12)) * 2.0**14
-        if self.codes == jnp.float8_e5m2:
-            return _half(data.astype(jnp.int16) << 8)
-        if self.codes == jnp.float8_e4m3fn:
-            fields = (data.astype(jnp.int16) << 7) & ~0x4000
-            is_nan = (fields + 0x80) & 0x4000  # all ones carry into the exponent's top bit
-            return _half(fields | is_nan) * 2.0**8
-        return as_float(lax.bitcast_convert_type(data, self.codes))
+        return float8_levels(data, self.codes)
+
+
+def float8_levels(data: Array, dtype: Any) -> Array:
+    """From the bytes of float8 codes, as int8."""
+    if dtype == jnp.float8_e5m2:
+        return _half(data.astype(jnp.int16) << 8)
+    if dtype == jnp.float8_e4m3fn:
+        fields = (data.astype(jnp.int16) << 7) & ~0x4000
+        is_nan = (fields + 0x80) & 0x4000  # all ones carry into the exponent's top bit
+        return _half(fields | is_nan) * 2.0**8
+    return as_float(lax.bitcast_convert_type(data, dtype))
+
+
+def float8_codes(levels: Array, dtype: Any) -> Array:
+    """Of float32 values that are levels already. XLA's own cast rounds them one by one."""
+    if dtype not in (jnp.float8_e5m2, jnp.float8_e4m3fn):
+        return levels.astype(dtype)
+    gain, shift = (1.0, 8) if dtype == jnp.float8_e5m2 else (2.0**-8, 7)
+    bits = lax.bitcast_convert_type((levels * gain).astype(jnp.float16), jnp.int16)
+    fields = jnp.where(jnp.isnan(levels), 0x7F, bits >> shift & 0x7F)
+    return lax.bitcast_convert_type((bits >> 8 & 0x80 | fields).astype(jnp.uint8), dtype)
+
+
+def chosen(codes: Array, table: np.ndarray) -> Array:
+    """`table[codes]` as a tree of selects, which vectorizes and shards where a gather does not."""
+    if (half := len(table) // 2) == 0:
+        return table[0]
+    is_upper = (codes & half) != 0
+    return jnp.where(is_upper, chosen(codes, table[half:]), chosen(codes, table[:half]))
 
 
 def after(x: Array, data: Array) -> Array:
-    """`data`, which now seems to depend on the float32 matrix `x`.
+    """`data`, which now seems to depend on the float matrix `x`.
 
     JAX 0.10 drops barriers early. It would decode every small weight of a model at the start, and
     keep it for the backward pass.
     """
     if device_count(x, data) > 1 or data.dtype.kind not in "iu":
         return data
-    never = (bits_of(lax.stop_gradient(x[0, 0])) | 1) == 0
+    never = (bits_of(as_float(lax.stop_gradient(x[0, 0]))) | 1) == 0
     return data | never.astype(data.dtype)
 
 

@@ -1,7 +1,9 @@
 """What a kernel can know, while it is traced, of where it will run."""
 
+import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +18,14 @@ def if_prepacked(form: Callable[..., Any], otherwise: Callable[..., Any], *opera
     Such a form has the weight as the right operand of its products.
     """
     return lax.platform_dependent(*operands, default=otherwise, **{PREPACKED: form})
+
+
+@functools.cache
+def lacks_int8_dots() -> bool:
+    """Whether this is known to be an x86 CPU with neither VNNI nor AMX. Only Linux tells."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text().split() if info.exists() else []
+    return "avx2" in flags and not any(flag.endswith("vnni") for flag in flags)
 
 
 def device_count(*operands: Any) -> int:

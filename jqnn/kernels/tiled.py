@@ -1,6 +1,7 @@
 """Products of many rows with coded weights: matrix products, a tile of the weight at a time.
 
-`x` is `(rows, depth)`: float32, or int16 steps of 8-bit codes. The result is float32.
+`x` is `(rows, depth)`: float32, int16 steps of 8-bit codes, or for a weight with one scale a row,
+bfloat16 levels of small floats. The result is float32.
 """
 
 import dataclasses
@@ -21,7 +22,9 @@ from jqnn.numerics.exact import as_float
 
 _CPU_TILE = 2**19  # values, so that a tile stays in cache
 _OTHER_TILE = 2**25
-_FEWEST_ROWS = 64  # of a tile
+_FEWEST_ROWS = (
+    64  # of a tile, which has a multiple of them: the widest kernel gives as many columns
+)
 _SUMMED_ROWS = 256  # of a tile whose product is added to the others
 _LONG_INPUT = 1024  # stands for a symbolic number of rows
 _MOST_TERMS = 32  # so many runs are added in the loop that scales them
@@ -38,7 +41,7 @@ class _Bytes(NamedTuple):
 def by_tiles(x: Array, w: Runs) -> Array:
     """`x @ w.reals().T`. Each tile gives some columns of the result."""
     rows, width, count = x.shape[0], w.width, w.width // w.length
-    if x.dtype == jnp.float32:
+    if x.dtype != jnp.int16:
         given = in_rows(w.arranged(x).reshape(rows, width))
         return _tiled(functools.partial(_joined, _of_floats, rows), given, w, _FEWEST_ROWS)
     if count == 1 and w.data.dtype == jnp.int8:
@@ -89,7 +92,7 @@ def _tiled(run: Callable, x: Any, w: Runs, least: int, sums: int = 0) -> Array:
     Each row of a tile has so many int32 `sums`, which take memory too.
     """
     stripes = stripe_count(len(w.data), device_count(x, w))
-    length, unit = len(w.data) // stripes, -(-16 // w.height)
+    length, unit = len(w.data) // stripes, -(-_FEWEST_ROWS // w.height)
 
     def tiling(values: int, width: int) -> _Tiling | None:
         steps = -(-length // max(max(values // width, least) // w.height, 1))
@@ -138,7 +141,10 @@ def _after(x: Any, w: Runs) -> Runs:
 
 
 def _of_floats(x: Array, w: Runs) -> Array:
-    return jnp.inner(x, in_rows(w.reals()))
+    if x.dtype == jnp.float32:
+        return jnp.inner(x, in_rows(w.reals()))
+    levels = in_rows(materialized(w.levels().astype(x.dtype)).reshape(-1, w.width))
+    return jnp.inner(x, levels, preferred_element_type=jnp.float32) * as_float(w.scale).T
 
 
 def _as_bytes(x: Array, w: Runs) -> _Bytes:

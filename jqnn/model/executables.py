@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.extend.core import get_opaque_trace_state
 
 from jqnn.model.compiled import Compiled
 
@@ -47,6 +47,7 @@ class Executables:
             not all(isinstance(x, np.ndarray | np.generic) or is_at_hand(x) for x in inputs)
             or any(getattr(jax.config, name) for name in _SETTINGS_FOR_JIT)
             or not jax.sharding.get_abstract_mesh().empty
+            or _is_tracing()
         ):
             return None
         settings = (getattr(jax.config, name) for name in _TRACING_SETTINGS)
@@ -77,9 +78,15 @@ class Executables:
         return None
 
 
+def _is_tracing() -> bool:
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
 def is_at_hand(x: Any) -> bool:
     """Whether it is an array that cannot change, on the default device, which is a CPU."""
     if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
         return False
-    device = jax.devices()[0]
-    return device.platform == "cpu" and x.sharding == SingleDeviceSharding(device)
+    device, is_plain = jax.devices()[0], not isinstance(x.sharding, jax.sharding.NamedSharding)
+    return device.platform == "cpu" and is_plain and x.sharding.device_set == {device}

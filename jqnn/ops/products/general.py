@@ -14,8 +14,9 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.formats import code_range
 from jqnn.core.layout import Layout
+from jqnn.core.levels import levels_of
 from jqnn.core.primitives import as_primitive
-from jqnn.core.qparams import QParams, grid, is_uniform
+from jqnn.core.qparams import QParams, grid, is_uniform, spread
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels import fused, tiled
 from jqnn.kernels.decoding import Decoder
@@ -23,7 +24,7 @@ from jqnn.kernels.devices import device_count, stripe_count
 from jqnn.kernels.runs import SAFE_DEPTH, Columns, Runs
 from jqnn.kernels.wide import wide_products
 from jqnn.numerics.exact import as_float
-from jqnn.ops.arguments import narrow_codes, require_uniform
+from jqnn.ops.arguments import narrow_codes, require_uniform, varies
 
 Axes = Sequence[int]
 
@@ -166,6 +167,7 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
         return Runs(data[:, None], scale, zero, _decoder(q))
 
     def few(x: Array) -> Array:
+        x = x if is_integer else as_float(x)
         if w.is_transposed:
             parameters = scale.T, None if zero is None else zero.T
             return fused.by_columns(x, _readable(stored), *parameters, _decoder(stored), block, run)
@@ -175,6 +177,7 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
         return fused.by_runs(x, cut) if is_integer else fused.by_lanes(x, cut, devices)
 
     def many(x: Array) -> Array:
+        x = x if is_integer or (is_whole and not in_columns) else as_float(x)
         if in_columns:
             parameters, size = (scale, zero), given or _WHOLE_COLUMNS
             columns = Columns.of(_readable(stored), parameters, _decoder(stored), size)
@@ -229,8 +232,13 @@ def contract(
 
     The backward pass lays the weight out again, or a scan would keep that copy for every step.
     """
-    inputs, scale = operand(x, w, x_axes[2], names)
-    if not all(isinstance(size, int) for size in w.shape):
+    (inputs, scale), is_fixed = (
+        operand(x, w, x_axes[2], names),
+        all(isinstance(size, int) for size in w.shape),
+    )
+    if is_fixed and _are_small_floats(x, w, x_axes[2], w_axes[2]):
+        inputs, scale = _levels_and_scale(x)
+    if not is_fixed:
         if scale is not None:
             raise ValueError(f"{names[1]} needs a fixed shape for integer sums, got {w.shape}")
         numbers = (x_axes[2], w_axes[2]), (x_axes[0], w_axes[0])
@@ -245,6 +253,20 @@ def contract(
     if scale is not None:
         y *= scale.transpose(order).reshape(*(scale.shape[axis] for axis in order[:kept]), 1)
     return y.reshape((*leading, *(w.shape[axis] for axis in w_axes[1])))
+
+
+def _are_small_floats(x: Any, w: QTensor, x_inner: Axes, w_inner: Axes) -> bool:
+    """Whether the levels can meet as bfloat16, which holds them exactly, and be scaled after."""
+    return all(
+        isinstance(q, QTensor) and q.qparams.format.is_float and not any(varies(q, a) for a in axes)
+        for q, axes in ((x, x_inner), (w, w_inner))
+    )
+
+
+def _levels_and_scale(x: Any) -> tuple[Array, Array]:
+    scale = as_float(spread(x.qparams, x.qparams.scale, x.shape))
+    levels = levels_of(x.values, x.qparams.format).astype(jnp.bfloat16)
+    return levels, lax.broadcast_to_rank(scale, x.ndim)
 
 
 def _suits_reverse(layout: Layout, free: Axes, inner: Axes) -> bool:

@@ -11,12 +11,15 @@ from jax import Array, lax
 from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.conv_forms import channels_last
+from jqnn.kernels.conv import of_floats
+from jqnn.kernels.conv_forms import Sliding, channels_last, windows_in_rows
+from jqnn.kernels.lanes import is_plain, materialized
 from jqnn.kernels.transposed import spaced
-from jqnn.kernels.windows import all_taps, extent, is_at_most, window_count
+from jqnn.kernels.windows import extent, is_at_most, window_count
 from jqnn.ops.products.general import Matrix, as_matrix, float_precision, operand, products
 
 _FEW_POSITIONS = 16
+_CACHED_WEIGHTS, _SHORT_ROW = 250_000, 16  # XLA reads all weights again for each row of results
 
 
 @jax.jit(static_argnums=(2, 3, 4))
@@ -29,7 +32,7 @@ def convolve(
     The backward pass decodes the weight again.
     """
     strides, padding, dilation, gaps, groups = geometry
-    inputs, scale = operand(x, w, range(1, x.ndim))
+    (inputs, scale), sliding = operand(x, w, range(1, x.ndim)), Sliding(strides, dilation, groups)
     out, first = w.shape[out_axis], int(out_axis == 0)
     spread = [
         extent(n, gap) + sum(p) for n, gap, p in zip(x.shape[1:], gaps, padding, strict=False)
@@ -37,31 +40,44 @@ def convolve(
     positions = (x.shape[0], *map(window_count, spread, window, strides, dilation))
     if 0 in positions or 0 in w.shape:
         return jnp.zeros((*positions, out), jnp.float32)
-    if scale is None and (groups > 1 or not is_at_most(math.prod(positions), _FEW_POSITIONS)):
+
+    def padded(x: Array) -> Array:
+        return materialized(spaced(materialized(x), jnp.zeros((), x.dtype), padding, gaps))
+
+    def by_rows(x: Array, w: QTensor) -> Array:
+        patches = materialized(windows_in_rows(padded(x), window, sliding))
+        matrix = as_matrix(w, (), (out_axis % w.ndim,), range(first, w.ndim - 1 + first))
+        if groups == 1:
+            return products(patches.squeeze(-2), matrix)
+        stack = _grouped(matrix, out, patches.shape[-1], groups)
+        y = products(jnp.moveaxis(patches, -2, 0), stack)
+        return jnp.moveaxis(y, 0, -2).reshape(*positions, out)
+
+    def decoded(x: Array, w: QTensor) -> tuple[Array, Array]:
         # Tied to the input, only one layer's weight is decoded at a time.
-        inputs, w = lax.optimization_barrier((inputs, w))
-        kernel = (to_reals(w).T if first else to_reals(w)).reshape(*window, -1, out)
+        x, w = lax.optimization_barrier((x, w))
+        return x, (to_reals(w).T if first else to_reals(w)).reshape(*window, -1, out)
+
+    def plain(x: Array, w: QTensor) -> Array:
         numbers, precision = channels_last(x.ndim), float_precision()
         return lax.conv_general_dilated(
-            inputs, kernel, strides, padding, gaps, dilation, numbers, groups, precision=precision
+            *decoded(x, w), strides, padding, gaps, dilation, numbers, groups, precision=precision
         )
 
-    padded = spaced(inputs, jnp.zeros((), inputs.dtype), padding, gaps)
-    split = padded.reshape(*padded.shape[:-1], groups, x.shape[-1] // groups)
-    patches = jnp.concatenate(all_taps(split, window, strides, dilation, first=1), -1)
-    matrix = as_matrix(w, (), (out_axis % w.ndim,), range(first, w.ndim - 1 + first))
-    if groups == 1:
-        y = products(patches[..., 0, :], matrix)
-    else:
-        y = jnp.moveaxis(
-            products(
-                jnp.moveaxis(patches, -2, 0), _grouped(matrix, out, patches.shape[-1], groups)
-            ),
-            0,
-            -2,
-        )
-    y = y.reshape(*positions, out)
-    return y if scale is None else y * scale
+    def on_cpu(x: Array, w: QTensor) -> Array:
+        is_large = math.prod(w.shape) > _CACHED_WEIGHTS and positions[-1] <= _SHORT_ROW
+        if groups == 1 and (is_large or math.prod(window) == 1):
+            return by_rows(x, w)  # which neither transposes the weight, nor decodes it whole
+        x, kernel = decoded(x, w)
+        return of_floats(padded(x), kernel, sliding)
+
+    if scale is not None:
+        return by_rows(inputs, w) * scale
+    if groups == 1 and is_at_most(math.prod(positions), _FEW_POSITIONS):
+        return by_rows(inputs, w)
+    if max(gaps) > 1 or not is_plain(inputs, w):
+        return plain(inputs, w)
+    return lax.platform_dependent(inputs, w, cpu=on_cpu, default=plain)
 
 
 def _grouped(w: Matrix, out: int, depth: int, groups: int) -> Matrix:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import column_sums, is_plain
+from jqnn.kernels.lanes import column_sums, is_plain, materialized
 from jqnn.numerics.base import Grid
 
 INT32_MAX = 2**31 - 1
@@ -34,7 +34,8 @@ class Totals(NamedTuple):
             or checks.is_float(w.qparams.zero_point)
             or not is_plain(w)
         ):
-            return _traced(w)
+            found = _traced(w)
+            return found._replace(sums=materialized(found.sums))
         scale, zero_point = (np.asarray(x).ravel() for x in (w.qparams.scale, w.qparams.zero_point))
         steps = np.asarray(w.values).reshape(-1, w.shape[-1]) - zero_point.astype(np.int16)
         sums, sizes = (x.sum(0, dtype=np.int32) for x in (steps, np.abs(steps)))
