@@ -10,7 +10,7 @@ from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import materialized
+from jqnn.kernels.lanes import is_plain, materialized
 from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, OutputStage, integer_target
@@ -87,9 +87,11 @@ def _plan(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> Add:
 
 @jax.jit
 def _add(a: Array, b: Array, prepared: PreparedAdd) -> Array:
-    a, b = _same_rank(a, b)
-    # Fused, each sum in a chain of residual blocks would compute all those before it again.
-    return materialized(prepared.plan.codes(a, b, prepared.target))
+    """In a loop of its own: fused, each sum of a residual chain computes all before it again."""
+    (a, b), shape = materialized(_same_rank(a, b)), lax.broadcast_shapes(a.shape, b.shape)
+    if a.shape == b.shape and is_plain(a, b):  # few channels would leave lanes empty
+        a, b = a.ravel(), b.ravel()
+    return materialized(prepared.plan.codes(a, b, prepared.target)).reshape(shape)
 
 
 @jax.jit(static_argnums=(0, 4))

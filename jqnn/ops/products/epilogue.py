@@ -38,6 +38,7 @@ class Epilogue(NamedTuple):
     real_bias: Array | None  # the part of the bias that is not in `offset`
     target: Grid | None  # None if the result passes through real values
     rescale: Any
+    is_asymmetric: Array | None = None  # None unless only a run can show it
 
 
 def signed(codes: Array) -> Array:
@@ -144,7 +145,8 @@ def prepare(
     )
     if not on_host:
         rescale = target and _rescale(layer, target, stage.numerics)
-        return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale)
+        tested = weight_zero != 0 if checks.is_traced(weight_zero) else None
+        return Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale, tested)
     rescale = target and host.at_common_length(
         stage.numerics.prepare_rescale, features, layer, target
     )
@@ -206,9 +208,11 @@ def finish(
     last = _sums if stage.keeps_sums else _codes if has_codes else _reals
     if (zero := epilogue.weight_zero) is None:
         y = last(sums, epilogue)
+    elif epilogue.is_asymmetric is None:
+        y = last(sums - zero * input_sums(), epilogue)
     else:  # weights are mostly symmetric, which a traced zero point shows only when it runs
         y = lax.cond(
-            any_in_batch(zero != 0),
+            any_in_batch(epilogue.is_asymmetric),
             lambda: last(sums - zero * input_sums(), epilogue),
             lambda: last(sums, epilogue),
         )
