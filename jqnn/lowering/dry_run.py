@@ -3,9 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jqnn.core.convert import has_kernels
 from jqnn.core.qparams import QParams, is_uniform
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Values
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Node
@@ -44,8 +47,12 @@ class DryRun:
         constants = self._values.constants
 
         def call(given: dict[int, Any]) -> list[Any]:
-            arguments = [None if v is None else given.get(v, constants.get(v)) for v in node.inputs]
+            arguments: list[Any] = [
+                None if v is None else given.get(v, constants.get(v)) for v in node.inputs
+            ]
             runner = Runner(constants, self._sizes)
+            if node.op == "q.map" and _are_plain(q := arguments[0], out := arguments[1]):
+                return [QTensor(jnp.zeros(q.shape, out.format.codes), out)]
             y = outline(node.op, arguments, runner.options(node))
             return runner.call(node, arguments) if y is None else [y]
 
@@ -77,3 +84,8 @@ class DryRun:
             return own == qparams
         pairs = ((a.scale, b.scale), (a.zero_point, b.zero_point))
         return a.dtype == b.dtype and all(np.array_equal(x, y) for x, y in pairs)
+
+
+def _are_plain(q: Any, out: Any) -> bool:
+    """Between such codes, any activation that a pass has found can run."""
+    return out is not None and has_kernels(q.qparams, out) and is_uniform(out)

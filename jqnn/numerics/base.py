@@ -154,10 +154,6 @@ class Numerics(abc.ABC):
     def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
         """Codes from the sums of q - z, and the divisor of each."""
 
-    def settled(self, add: Any) -> Add:
-        """A concrete result of `prepare_add`, without the branches that it never takes."""
-        return add
-
     def average_pool(
         self, codes: Array, total: Total, count: Array, how: Average, grid: Grid, out: Grid
     ) -> Array:

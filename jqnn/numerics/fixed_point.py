@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.numerics import wide
+from jqnn.numerics.host import is_concrete
 
 _LARGEST = 2**31 - 1
 SHORT = 2**29
@@ -25,6 +26,9 @@ class Multiplier(NamedTuple):
     @classmethod
     def of(cls, a: Any, b: Any = 1, over: Any = 1) -> Self:
         """The multiplier nearest to `a * b / over`, as float64 computes that."""
+        if is_concrete((a, b, over)):
+            a, b, over = (np.asarray(x).astype(np.float32).astype(np.float64) for x in (a, b, over))
+            return cls.nearest(a * b / over)
         high, low, exponent = wide.quotient(jnp.abs(a), b, over)
         mantissa = high + (low >> 31)
         carry = mantissa >> 31
@@ -35,7 +39,7 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def nearest(cls, real: Any) -> Self:
-        """`of` on the host, for float64."""
+        """The same for float64 values on the host."""
         fraction, shift = np.frexp(real)
         mantissa = np.floor(abs(fraction) * 2**31 + 0.5).astype(np.int64)
         carry = mantissa >> 31

@@ -117,12 +117,10 @@ class LiteRT(Numerics):
         scales, excess = (layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out)
         if not layer.window:
             return FixedRescale(wide.quotient(*scales), excess)
-        if layer.reach is None:
-            return FixedRescale(Multiplier.of(*scales), excess)
-        x_scale, w_scale, y_scale = (np.asarray(x).astype(np.float64) for x in scales)
-        factor = Multiplier.nearest(x_scale * w_scale / y_scale)
-        short = ShortRescale.of(factor, layer.reach, out) if excess is None else None
-        return short or FixedRescale(factor, excess)
+        factor = Multiplier.of(*scales)
+        if layer.reach is None or excess is not None:
+            return FixedRescale(factor, excess)
+        return ShortRescale.of(factor, layer.reach, out) or FixedRescale(factor, None)
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FixedAdd:
         common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))

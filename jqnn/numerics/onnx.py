@@ -1,6 +1,6 @@
 """ONNX Runtime's arithmetic on x86."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jqnn.numerics.exact import (
     product,
     ratio,
 )
+from jqnn.numerics.host import is_concrete
 
 
 class FusedAdd(NamedTuple):
@@ -64,6 +65,20 @@ class FusedAdd(NamedTuple):
         return fused(a, self.a * self.gain, inner) * self.unit
 
 
+@jax.jit
+def _fused_add(a: Grid, b: Grid, out: Grid) -> FusedAdd:
+    ratio_a, ratio_b = ratio(a.scale, out.scale), ratio(b.scale, out.scale)
+    zeros = fma(ratio_a, as_float(a.zero_point), product(ratio_b, b.zero_point))
+    offset = as_float(out.zero_point) - zeros
+    reach_a, reach_b = (max(-i.min, i.max) for i in map(jnp.iinfo, (a.dtype, b.dtype)))
+    largest = reach_a * ratio_a + reach_b * ratio_b + jnp.abs(offset)
+    unit = power_of_two_below(largest) * 2.0**-22
+    finest = jnp.minimum(ratio_a, ratio_b) >= unit * (max(reach_a, reach_b) + 1)
+    # A GPU keeps a subnormal unit, whose reciprocal overflows.
+    splits = jnp.all(finest & (unit >= 2.0**-126) & (unit <= 1))
+    return FusedAdd(ratio_a, ratio_b, offset, unit, 1 / unit, splits)
+
+
 def _quotient(x: Array, grid: Grid) -> Array:
     dtype = grid.scale.dtype
     return as_float(narrow(divide(as_float(narrow(x, dtype)), as_float(grid.scale)), dtype))
@@ -86,19 +101,8 @@ class Onnx(Numerics):
         return Multiply(ratio(layer.sum_scale, out.scale), excess_steps(layer, out))
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
-        ratio_a, ratio_b = ratio(a.scale, out.scale), ratio(b.scale, out.scale)
-        zeros = fma(ratio_a, as_float(a.zero_point), product(ratio_b, b.zero_point))
-        offset = as_float(out.zero_point) - zeros
-        reach_a, reach_b = (max(-i.min, i.max) for i in map(jnp.iinfo, (a.dtype, b.dtype)))
-        largest = reach_a * ratio_a + reach_b * ratio_b + jnp.abs(offset)
-        unit = power_of_two_below(largest) * 2.0**-22
-        finest = jnp.minimum(ratio_a, ratio_b) >= unit * (max(reach_a, reach_b) + 1)
-        # A GPU keeps a subnormal unit, whose reciprocal overflows.
-        splits = jnp.all(finest & (unit >= 2.0**-126) & (unit <= 1))
-        return FusedAdd(ratio_a, ratio_b, offset, unit, 1 / unit, splits)
-
-    def settled(self, add: Any) -> Add:
-        return add._replace(splits=None) if add.splits else add
+        add = _fused_add(a, b, out)
+        return add._replace(splits=None) if is_concrete(add) and add.splits else add
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name == "leaky_relu":  # it ends in a select, so it needs no `pin`
@@ -146,9 +150,6 @@ class OnnxQdq(Onnx):
 
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
         return UnsignedAdd(super().prepare_add(*map(_unsigned, (a, b, out))))
-
-    def settled(self, add: Any) -> Add:
-        return UnsignedAdd(super().settled(add.add))
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
         return _signed_again(super().multiply(products, a, b, _unsigned(out)), out)

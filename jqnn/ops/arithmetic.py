@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.lanes import is_plain, materialized
+from jqnn.numerics import host
 from jqnn.numerics.base import Add, Grid, Numerics
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, OutputStage, integer_target
@@ -76,13 +76,8 @@ def combine(
 
 
 def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:
-    plan = _plan(a, b, target, numerics)
-    return PreparedAdd(plan if checks.is_traced(plan) else numerics.settled(plan), target)
-
-
-@jax.jit(static_argnums=3)
-def _plan(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> Add:
-    return numerics.prepare_add(a, b, target)
+    prepared = PreparedAdd(numerics.prepare_add(a, b, target), target)
+    return host.beside(target.scale, prepared) if host.is_concrete(prepared) else prepared
 
 
 @jax.jit
