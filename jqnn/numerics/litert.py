@@ -179,7 +179,8 @@ class LiteRT(Numerics):
         floats = super().softmax(codes, axis, grid, out)
         if grid.dtype.itemsize > 1 or out.dtype.itemsize > 1 or grid.per_axis:
             return floats
-        factor = Multiplier.of(jnp.minimum(as_float(grid.scale), 31), 2.0**26)
+        digits, exponent = wide.frexp(jnp.minimum(as_float(grid.scale), 31) * 2.0**26)
+        factor = Multiplier(wide.signed(digits << 7), jnp.maximum(exponent, -31))
         gaps = codes.astype(jnp.int32) - codes.max(axis, keepdims=True).astype(jnp.int32)
         is_near = -gaps <= jnp.int32(31 << 26) >> jnp.maximum(factor.shift, 0)
         powers = jnp.where(is_near, fixed_point.exp_of_negative(factor(gaps)), 0)

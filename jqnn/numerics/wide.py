@@ -58,13 +58,12 @@ def high_word_by_halves(a: Array, b: Array) -> Array:
 def long_divide(number: Words, divisor: Array, zero_digits: int) -> tuple[Words, Array]:
     """Quotient and remainder of `number * 65536**zero_digits` by a divisor of at most 2**24.
 
-    Floats guess each digit of 16 bits, at most one too low. Unlike a loop of integer divisions,
-    that compiles to a few kernels.
+    The number's high word must be below the divisor. Floats guess each digit of 16 bits, at most
+    one too low. Unlike a loop of integer divisions, that compiles to a few kernels.
     """
-    digits = [half for word in number for half in (word >> 16, word & 0xFFFF)]
-    high = low = remainder = jnp.uint32(0)
-    inverse = 1 / as_float(divisor)
-    for digit in (*digits, *[jnp.uint32(0)] * zero_digits):
+    (remainder, word), inverse = number, 1 / as_float(divisor)
+    high = low = jnp.uint32(0)
+    for digit in (word >> 16, word & 0xFFFF, *[jnp.uint32(0)] * zero_digits):
         guess = (as_float(remainder) * 65536 + as_float(digit)) * inverse - 0.5
         whole = unsigned(guess.astype(jnp.int32))
         remainder = (remainder << 16 | digit) - whole * divisor
@@ -77,7 +76,7 @@ def long_divide(number: Words, divisor: Array, zero_digits: int) -> tuple[Words,
 @jax.jit
 def quotient(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
     """`a * b / c` in float64, of three float32 that are not negative."""
-    (a_digits, a_power), (b_digits, b_power), (c_digits, c_power) = map(_frexp, (a, b, c))
+    (a_digits, a_power), (b_digits, b_power), (c_digits, c_power) = map(frexp, (a, b, c))
     words, remainder = long_divide(multiply(a_digits << 3, b_digits << 3), c_digits, 2)
     return _rounded(words, remainder != 0, a_power + b_power - c_power + 1)
 
@@ -95,7 +94,7 @@ def times(integers: Array, factor: Float64) -> Array:
     return jnp.sign(integers) * ((doubled + 1) >> 1)
 
 
-def _frexp(x: ArrayLike) -> tuple[Array, Array]:
+def frexp(x: ArrayLike) -> tuple[Array, Array]:
     """The 24 digits of a float32, and the exponent that goes with a fraction below 1."""
     bits = bits_of(as_float(x))
     return unsigned(jnp.where(bits >> 23 > 0, bits & 0x7FFFFF | 0x800000, 0)), (bits >> 23) - 126

@@ -59,7 +59,7 @@ def test_long_division_mends_each_guess(rng):
     divisors = (2 ** rng.uniform(0, 24, 3000)).astype(np.uint32).tolist() + [2**24, 2**24 - 1] * 50
     # Beside a multiple of the divisor, floats cannot tell on which side a number lies.
     numbers = [
-        max(int(rng.integers(2**32)) * each + int(rng.integers(-1, 2)), 0) for each in divisors
+        int(rng.integers(1, 2**32 - 1)) * each + int(rng.integers(-1, 2)) for each in divisors
     ]
     words = np.uint32([divmod(number, 2**32) for number in numbers]).T
     (high, low), rest = jax.jit(wide.long_divide, static_argnums=2)(
