@@ -70,14 +70,14 @@ def chosen(codes: Array, table: np.ndarray) -> Array:
 
 
 def after(x: Array, data: Array) -> Array:
-    """`data`, which now seems to depend on the float matrix `x`.
+    """`data`, which now seems to depend on the array `x`.
 
     JAX 0.10 drops barriers early. It would decode every small weight of a model at the start, and
     keep it for the backward pass.
     """
     if device_count(x, data) > 1 or data.dtype.kind not in "iu":
         return data
-    never = (bits_of(as_float(lax.stop_gradient(x[0, 0]))) | 1) == 0
+    never = (bits_of(as_float(lax.stop_gradient(x[(0,) * x.ndim]))) | 1) == 0
     return data | never.astype(data.dtype)
 
 

@@ -6,6 +6,7 @@ XLA vectorizes an innermost loop only if it is too long to unroll, and never a s
 the loop runs across lanes, and its body adds up slices.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -28,39 +29,51 @@ def whole_rows(x: Array, w: Runs) -> Array:
     """For integers with one run a row."""
     assert w.zero is not None
     inputs, data = in_rows(w.arranged(x))[:, 0].astype(jnp.int32), w.data[None, :, 0]
+    zero = lax.optimization_barrier(w.zero.astype(jnp.int16))[None]
     # Reading the weight bounds this loop, so taking off its zero point there is free.
-    steps = ((w.read(data, p) - w.zero[None].astype(jnp.int16)) for p in range(w.places))
+    steps = ((w.read(data, p) - zero) for p in range(w.places))
     sums = total([own.astype(jnp.int32) * inputs[:, None, p] for p, own in enumerate(steps)])
     return as_float(added(sums)) * as_float(w.scale).T
 
 
-def by_runs(x: Array, w: Runs) -> Array:
-    """For integers in runs of at most `SPAN` values: one loop sums each run, and scales the sum.
+def by_runs(x: Array, w: Runs, block: int, devices: int) -> Array:
+    """For integers whose parameters change every `block` values, in a `w` with one run a row.
 
-    Nothing is masked. A byte that is shifted down to one code still holds the codes above it, so
-    the next place takes their share out of its input.
+    One loop sums each block's products, and scales that sum. Nothing is masked: a byte that is
+    shifted down to one code still holds the codes above it, so the next place takes their share
+    out of its input.
     """
-    assert w.zero is not None
-    (out, count, items), bits = w.data.shape, w.read.bits
-    lanes, steps = math.gcd(items, 2 * _LANES), w.arranged(x)
-    (x_sums,) = total([steps.reshape(*steps.shape[:2], w.length).astype(jnp.int32)])
-    data, zero = w.data.astype(jnp.int16), w.zero.astype(jnp.int32)
+    cut = w.cut(block, devices, SPAN)
+    # A short last block cuts all into pieces, but a sum for each piece would cost the most.
+    pieces = block // cut.length if block <= SPAN and devices == 1 else 1
+    scale, zero = (w.scale, w.zero) if pieces > 1 else (cut.scale, cut.zero)
+    assert zero is not None
+    (out, count, items), rows, bits = cut.data.shape, x.shape[0], w.read.bits
+    lanes, blocks = math.gcd(items, 2 * _LANES), -(-count // pieces)
+    steps = jnp.pad(cut.arranged(x), ((0, 0), (0, blocks * pieces - count), (0, 0), (0, 0)))
+    data, zero = cut.data.reshape(out, count, items // lanes, lanes), zero.astype(jnp.int32)
+    whole = jnp.pad(x, ((0, 0), (0, blocks * pieces * cut.length - x.shape[1])))
+    (x_sums,) = total([whole.reshape(rows, blocks, pieces * cut.length).astype(jnp.int32)])
+    # Flipping its sign bit makes a packed code unsigned.
+    sign = 2 ** (bits - 1) * (w.places > 1 and w.read.codes == jnp.int8)
+    signs = sum(sign << bits * place for place in range(w.places))
     if w.places > 1:
-        lower = jnp.pad(steps[:, :, :-1], ((0, 0), (0, 0), (1, 0), (0, 0)))
-        steps -= lower << bits
-    if w.places > 1 and w.read.codes == jnp.int8:  # flipping its sign bit makes a code unsigned
-        sign = 2 ** (bits - 1)
-        data, zero = data ^ sum(sign << bits * place for place in range(w.places)), zero + sign
-    inputs = in_rows(steps).reshape(x.shape[0], 1, count, w.places, items // lanes, lanes)
-    data = data.reshape(1, out, count, items // lanes, lanes)
-    sums = added(
-        (data[:, :, :, part] >> bits * place).astype(jnp.int32)
-        * inputs[:, :, :, place, part].astype(jnp.int32)
-        for part in range(items // lanes)
-        for place in range(w.places)
-    ).sum(-1, dtype=jnp.int32)
-    sums -= lax.optimization_barrier(zero)[None] * x_sums[:, None]
-    return total([as_float(sums) * as_float(w.scale)[None]])[0]
+        steps -= jnp.pad(steps[:, :, :-1], ((0, 0), (0, 0), (1, 0), (0, 0))) << bits
+    inputs = in_rows(steps).reshape(rows, 1, blocks, pieces, w.places, items // lanes, lanes)
+
+    def products(piece: int, part: int) -> Iterator[Array]:
+        own = data[:, :, part]
+        if pieces > 1:  # past the end it reads the last piece again, for inputs of 0
+            index = jnp.minimum(jnp.arange(blocks, dtype=jnp.int32) * pieces + piece, count - 1)
+            own = own.at[:, index].get(mode="promise_in_bounds")
+        for place in range(w.places):
+            codes = (own[None].astype(jnp.int16) ^ signs) >> bits * place
+            yield codes.astype(jnp.int32) * inputs[:, :, :, piece, place, part].astype(jnp.int32)
+
+    every = itertools.product(range(pieces), range(items // lanes))
+    sums = added(term for at in every for term in products(*at)).sum(-1, dtype=jnp.int32)
+    sums -= lax.optimization_barrier(zero + sign)[None] * x_sums[:, None]
+    return total([as_float(sums) * as_float(scale)[None]])[0]
 
 
 def by_lanes(x: Array, w: Runs, devices: int) -> Array:

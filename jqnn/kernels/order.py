@@ -35,7 +35,7 @@ def ends(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """The lowest and the highest of 0 and the float32 values along `axes`, which stay as ones.
 
     Floats of one sign are in the order of their bits, where NaN is the largest and cannot get lost.
-    XLA makes one vector loop of two integer reductions, but four scalar ones of a minimum and a maximum.
+    Two reductions of integers become one vector loop, which those of floats do not.
     """
     keys = tuple(lax.bitcast_convert_type(x, dtype) for dtype in (jnp.uint32, jnp.int32))
     zeros = np.uint32(2**31), np.int32(0)

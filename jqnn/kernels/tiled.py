@@ -22,9 +22,7 @@ from jqnn.numerics.exact import as_float
 
 _CPU_TILE = 2**19  # values, so that a tile stays in cache
 _OTHER_TILE = 2**25
-_FEWEST_ROWS = (
-    64  # of a tile, which has a multiple of them: the widest kernel gives as many columns
-)
+_FEWEST_ROWS = 64  # a tile has a multiple of these, as XLA's widest kernel has
 _SUMMED_ROWS = 256  # of a tile whose product is added to the others
 _LONG_INPUT = 1024  # stands for a symbolic number of rows
 _MOST_TERMS = 32  # so many runs are added in the loop that scales them
@@ -79,10 +77,13 @@ class _Tiling(NamedTuple):
 
         return jax.tree.map(part, w)
 
-    def loop(self, step: Callable, shape: tuple[int, ...], *operands: Any) -> Array:
+    def loop(self, step: Callable, shape: tuple[int, ...], x: Any, w: Runs) -> Array:
         # Under `shard_map`, the zeros must vary across devices as a product does.
-        corners = (x[(0,) * x.ndim].astype(jnp.float32) for x in jax.tree.leaves(operands))
-        empty = jnp.broadcast_to(jnp.zeros_like(added(corners)), shape)
+        corners = [leaf[(0,) * leaf.ndim].astype(jnp.float32) for leaf in jax.tree.leaves((x, w))]
+        zero = jnp.zeros_like(added(corners))
+        # Unless they seem to depend on the input, XLA makes every layer's zeros at the start.
+        never = after(jax.tree.leaves(x)[0], jnp.int32(0)) if device_count(x, w) == 1 else 0
+        empty = jnp.broadcast_to(zero + as_float(never), shape)
         return lax.fori_loop(0, -(-self.length // self.size), step, empty)
 
 
@@ -165,10 +166,15 @@ def _by_run(codes: Array) -> Array:
     return codes.reshape(1, rows, length) if count == 1 else materialized(codes.swapaxes(0, 1))
 
 
+def _for_columns(leaf: Array) -> Array:
+    """Parameters `(out, runs)` as `(runs, 1, out)`."""
+    return (leaf.T if leaf.shape[1] == 1 else in_rows(leaf.T))[:, None]
+
+
 def _of_integers(x: _Bytes, w: Runs) -> Array:
     assert w.zero is not None
     (out, count, _), rows = w.data.shape, x.shift.shape[1]
-    data, zero = w.data, in_rows(w.zero.astype(jnp.int32).T)[:, None]
+    data, zero = w.data, _for_columns(w.zero).astype(jnp.int32)
     if w.places > 1:  # so few bits leave room to take off the zero point
         data, zero = w.bytes() - w.zero.astype(jnp.int8)[..., None], None
     elif data.dtype != jnp.int8:
@@ -185,7 +191,7 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
     else:
         sums, w_sums = lax.split(sums, (rows, 1), 1)
     sums += w_sums * x.shift - (0 if zero is None else zero * x.sums)
-    return _scaled(sums, in_rows(as_float(w.scale).T)[:, None], count * w.length)
+    return _scaled(sums, as_float(_for_columns(w.scale)), count * w.length)
 
 
 def _scaled(sums: Array, scale: Array, depth: int) -> Array:

@@ -77,7 +77,7 @@ def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
             for i, (_, a_offset) in enumerate(x):
                 own = lax.slice_in_dim(sums, i * rows, (i + 1) * rows)
                 steps = a_sums[i][:, None] + depth * a_offset
-                digits[i + j] += own + steps * in_rows(b_offset.T) + a_offset * sums[-1:]
+                digits[i + j] += own + steps * b_offset.T + a_offset * sums[-1:]
         for place in range(count - 1):
             digits[place + 1] += digits[place] >> 8
             digits[place] &= 255

@@ -4,8 +4,10 @@ XLA knows a packed weight only by its address, which other weights may have late
 that packs is never shared: each model loads its own, and always passes it the same arrays.
 """
 
+import dataclasses
 import functools
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +17,24 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from jqnn.graph.jaxpr.folding import MARK, Folding, Kind
+from jqnn.graph.jaxpr.folding import MARK, Folding, Keeping, Kind
 
 OPTIONS = (("xla_cpu_prefer_vector_width", 512),)
+_MOST_OWNERS = 16  # each executable takes hundreds of memory maps, and Linux gives 65,000
 _LONGEST_JOINED, _LINE = 2048, 16  # in int32
 
 
+@dataclasses.dataclass(eq=False)
+class Instance:
+    """An executable with one model's arrays. `run` is None once it has had to make room."""
+
+    run: Callable[..., list[Array]] | None
+    nbytes: int
+    calls: int = 0
+
+
 class _Source(NamedTuple):
-    index: int  # among the weights, and then the values derived from them
+    place: int  # among the weights, and then the values derived from them
     is_flat: bool
 
 
@@ -33,11 +45,11 @@ class Compiled:
         nbytes: What each instance keeps beside the weights.
     """
 
-    def __init__(self, jaxpr: Any, weights: int, donated: Sequence[int], packs: bool) -> None:
+    def __init__(self, jaxpr: Any, weights: int, donated: Sequence[int], keeps: Keeping) -> None:
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
         kinds = [Kind.HELD] * weights + [Kind.VARYING] * (len(types) - weights)
         # A copy, since a cache keeps this object for as long as the original lives.
-        self._folding = folding = Folding(jaxpr.replace(jaxpr=jaxpr.jaxpr.replace()), kinds, packs)
+        self._folding = folding = Folding(jaxpr.replace(jaxpr=jaxpr.jaxpr.replace()), kinds, keeps)
         self._reads = [place for place in range(weights) if folding.reads[place]]
         self._sources: list[_Source] = []
         self._deriving = jax.jit(lambda *held: self._derived(held)).trace(*types[:weights])
@@ -46,16 +58,25 @@ class Compiled:
         self._donated, self._weights = donated, weights
         self._shared: Any = None
         self._image: Any = None
+        self._owners = weakref.WeakKeyDictionary[Instance, None]()  # the oldest first
         derived = sum(y.size * y.dtype.itemsize for y in self._deriving.out_info)
         self.nbytes = folding.packed_bytes + derived
 
-    def instance(self, weights: Sequence[Array]) -> Callable[..., list[Array]] | None:
+    def instance(self, weights: Sequence[Array]) -> Instance | None:
         """The function of the other inputs, or None if XLA's program is not safe to run."""
         if (executable := self._shared or self._loaded() or self._compiled()) is None:
             return None
         held = [*weights, *(self._derive(*weights) if self._deriving.out_info else ())]
         arguments = [_flat(held[at]) if is_flat else held[at] for at, is_flat in self._sources]
-        return functools.partial(executable, *_with_small_joined(arguments, _concatenated))
+        run = functools.partial(executable, *_with_small_joined(arguments, _concatenated))
+        instance = Instance(run, self.nbytes)
+        if self._shared is None:
+            if len(self._owners) >= _MOST_OWNERS:
+                idlest = min(self._owners, key=lambda owner: owner.calls)
+                idlest.run, idlest.nbytes = None, 0
+                del self._owners[idlest]
+            self._owners[instance] = None
+        return instance
 
     def _derived(self, weights: Sequence[Array]) -> list[Array]:
         """Each new value once. A weight that is packed as it lies needs no copy here."""
@@ -72,8 +93,10 @@ class Compiled:
         return self._deriving.lower().compile(dict(OPTIONS))
 
     def _loaded(self) -> Any:
-        devices = jax.devices()[:1]
-        return self._image and deserialize_and_load(*self._image, execution_devices=devices)
+        if self._image is None:
+            return None
+        code, takes, gives = self._image
+        return deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
 
     def _compiled(self) -> Any:
         folding, pairs = self._folding, ((self._held[at], flat) for at, flat in self._sources)
@@ -94,7 +117,7 @@ class Compiled:
             self._shared = executable
         elif marks_only_weights(executable.as_text() or ""):
             image = serialize(executable)
-            # One from JAX's persistent cache loses its machine code here, but is quick to get again.
+            # One from JAX's persistent cache loses its machine code here. It can come again.
             is_cached = jax.config.jax_compilation_cache_dir and b"\x7fELF" not in image[0]  # type: ignore[attr-defined]
             self._image = None if is_cached else image
         else:

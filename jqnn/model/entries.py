@@ -12,8 +12,9 @@ from jqnn._util import digest, suggest
 from jqnn.core import checks
 from jqnn.core.packing import packed_nbytes
 from jqnn.model.check import Check
+from jqnn.model.executables import LIMIT
 from jqnn.model.parameters import Tree, nested
-from jqnn.model.qmodel import Program, QModel, parts, with_check, with_constants
+from jqnn.model.qmodel import Program, QModel, parts, with_constants
 
 # For each entry point, its program and the path of each of its constants among all of them.
 Routes = tuple[tuple[str, Program, tuple[tuple[int, tuple[str, str, str]], ...]], ...]
@@ -28,6 +29,7 @@ class EntryPoints(Mapping[str, QModel]):
     """
 
     _checks: Mapping[str, Check | None] = MappingProxyType({})  # as `QModel._check`
+    _limits: Mapping[str, int] = MappingProxyType({})  # from `QModel.with_prepacking`
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__  # type: ignore[assignment]
@@ -49,6 +51,7 @@ class EntryPoints(Mapping[str, QModel]):
             routes.append((name, program, tuple(own.items())))
         self._routes: Routes = tuple(routes)
         self._checks = {name: model._check for name, model in qmodels.items()}
+        self._limits = {name: model._limit for name, model in qmodels.items()}
 
     @functools.cached_property
     def _models(self) -> dict[str, QModel]:
@@ -56,7 +59,9 @@ class EntryPoints(Mapping[str, QModel]):
             name: with_constants(program, {v: self._trees[a][b][c] for v, (a, b, c) in route})
             for name, program, route in self._routes
         }
-        return {name: with_check(model, self._checks.get(name)) for name, model in found.items()}
+        for name, model in found.items():
+            model._check, model._limit = self._checks.get(name), self._limits.get(name, LIMIT)
+        return found
 
     @property
     def _constants(self) -> list[Any]:
@@ -72,6 +77,13 @@ class EntryPoints(Mapping[str, QModel]):
 
     def __len__(self) -> int:
         return len(self._routes)
+
+    def with_prepacking(self, limit: int) -> Self:
+        """The same entry points, each with this limit. See `QModel.with_prepacking`."""
+        entries = self.tree_unflatten(self._routes, (self._trees[name] for name in self))
+        entries._checks = self._checks
+        entries._limits = dict.fromkeys(self, checks.integer("limit", limit, minimum=0))
+        return entries
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The executables that one model owns on a CPU: which calls take one, and the memory they may use."""
+"""The executables that a model owns on a CPU: which calls take one, and how much they keep."""
 
 import threading
 import weakref
@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jqnn.model.compiled import Compiled
+from jqnn._util import warn
+from jqnn.graph.jaxpr.folding import Keeping
+from jqnn.model.compiled import Compiled, Instance
 
-LIMIT = 2**27  # bytes, for all of a model's copies of its weights
+LIMIT = 96 * 2**20  # bytes, for all that a model keeps beside its parameters
 
 Function = Callable[..., Any]  # takes the weights first, and is hashable
 
@@ -21,6 +23,7 @@ _SETTINGS_FOR_JIT = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax
 # JAX gives one jaxpr for a function at one set of shapes and settings, until it clears its caches.
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, Compiled]] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
+_NEW: Any = object()
 
 
 @jax.jit(static_argnums=0)
@@ -32,9 +35,12 @@ class Executables:
     """Calls functions of one set of weights. New shapes get copies of them while `limit` lasts."""
 
     def __init__(self, weights: Any, limit: int) -> None:
-        self._leaves, self._structure = jax.tree.flatten(weights)
-        self._limit, self._calls = limit, dict[Hashable, Any]()
-        self.nbytes = 0
+        self._leaves, self._limit = jax.tree.leaves(weights), limit
+        self._weights, self._calls = weights, dict[Hashable, tuple[Instance, Any] | None]()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(found[0].nbytes for found in list(self._calls.values()) if found)
 
     def call(self, function: Function, *args: Any, donated: int | None = None) -> Any:
         """`function(weights, *args)`, or None where the call has to go through `jax.jit`.
@@ -52,30 +58,49 @@ class Executables:
             return None
         settings = (getattr(jax.config, name) for name in _TRACING_SETTINGS)
         key = function, structure, donated, *settings, *((x.shape, x.dtype) for x in inputs)
-        if key not in self._calls:
+        while (found := self._calls.get(key, _NEW)) is not None:
+            if found is not _NEW and (run := found[0].run):
+                found[0].calls += 1
+                return found[1].unflatten(run(*inputs))
             with _lock:
-                if key not in self._calls:
-                    self._calls[key] = self._start(function, args, donated)
-        found = self._calls[key]
-        return found and found[1].unflatten(found[0](*inputs))
+                if self._calls.get(key, _NEW) is found:
+                    # Among so many models, one that lost its executable would lose the next too.
+                    choices = list(Keeping)[found is not _NEW :]
+                    self._calls[key] = self._start(function, args, donated, choices)
+        return None
 
-    def _start(self, function: Function, args: Sequence[Any], donated: int | None) -> Any:
+    def _start(
+        self, function: Function, args: Sequence[Any], donated: int | None, choices: list[Keeping]
+    ) -> tuple[Instance, Any] | None:
         args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
-        traced = _apply.trace(function, self._structure.unflatten(self._leaves), *args)
+        traced = _apply.trace(function, self._weights, *args)
         if traced.jaxpr.effects:
             return None
         owners = [place for place, own in enumerate(args) for _ in jax.tree.leaves(own)]
         given = tuple(at for at, owner in enumerate(owners) if owner == donated)
-        known = _compiled.setdefault(traced.jaxpr, {})
-        for packs in (True, False):
-            if (given, packs) not in known:
-                known[given, packs] = Compiled(traced.jaxpr, len(self._leaves), given, packs)
-            compiled = known[given, packs]
-            is_allowed = not packs or self.nbytes + compiled.nbytes <= self._limit
-            if is_allowed and (instance := compiled.instance(self._leaves)):
-                self.nbytes += compiled.nbytes
-                return instance, jax.tree.structure(traced.out_info)
+        try:
+            instance = self._instance(traced.jaxpr, given, choices)
+        except Exception as error:  # it rests on parts of JAX and XLA that may change
+            warn(f"the model runs without prepacked weights, since preparing them raised {error!r}")
+            return None
+        return instance and (instance, jax.tree.structure(traced.out_info))
+
+    def _instance(
+        self, jaxpr: Any, donated: tuple[int, ...], choices: list[Keeping]
+    ) -> Instance | None:
+        known = _compiled.setdefault(jaxpr, {})
+        for keeps in choices:
+            if (donated, keeps) not in known:
+                known[donated, keeps] = Compiled(jaxpr, len(self._leaves), donated, keeps)
+            compiled = known[donated, keeps]
+            fits = self.nbytes + compiled.nbytes <= self._limit
+            if fits and (instance := compiled.instance(self._leaves)):
+                return instance
         return None
+
+    def __reduce__(self) -> Any:
+        """A copy has other arrays, so it starts without executables."""
+        return Executables, (self._weights, self._limit)
 
 
 def _is_tracing() -> bool:

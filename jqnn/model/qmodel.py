@@ -142,8 +142,24 @@ class QModel:
             graph = drift.with_nan_outputs(program.graph, list(map(checks.is_float, outputs)), flag)
             program, changed[flag] = dataclasses.replace(program, graph=graph), ~suits
         model = QModel(program, changed)
-        model._calibrated = calibrated
+        model._calibrated, model._limit = calibrated, self._limit
         return model
+
+    def with_prepacking(self, limit: int) -> "QModel":
+        """The same model, which may keep `limit` bytes beside its parameters instead of 96 MiB.
+
+        On a CPU, a plain call keeps a copy of the weights for each shape, in the layout that XLA's
+        kernels read. A shape whose copy does not fit has its weights packed at every call.
+        """
+        model = with_constants(*parts(self))
+        model._calibrated, model._check = self._calibrated, self._check
+        model._limit = checks.integer("limit", limit, minimum=0)
+        return model
+
+    @property
+    def prepacked_nbytes(self) -> int:
+        """How much its calls so far have kept beside the parameters. See `with_prepacking`."""
+        return self._executables.nbytes if self._executables else 0
 
     @property
     def nbytes(self) -> int:
@@ -243,7 +259,7 @@ def with_check(model: QModel, check: Check | None) -> QModel:
 
 
 def own_call(model: QModel, function: Function, *args: Any, donated: int | None = None) -> Any:
-    """`function((model, prepared), *args)` by an executable of the model's, or None if none serves."""
+    """`function((model, prepared), *args)` by the model's own executable, if one can serve."""
     return model._executables and model._executables.call(function, *args, donated=donated)
 
 

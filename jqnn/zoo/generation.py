@@ -66,10 +66,8 @@ class Decoder:
         return self._call(_Sampling(top_k), tokens, cache, key, *settings)
 
     def _call(self, function: Any, *args: Any) -> Any:
-        if isinstance(self._model, QModel):
-            if results := own_call(self._model, function, *args, donated=1):
-                return results
-        return _compiled(function, self._structure, self._weights, *args)
+        own = isinstance(self._model, QModel) and own_call(self._model, function, *args, donated=1)
+        return own or _compiled(function, self._structure, self._weights, *args)
 
     def lower(self, tokens: Any, cache: Any) -> Any:
         return _compiled.lower(_step, self._structure, self._weights, tokens, cache)

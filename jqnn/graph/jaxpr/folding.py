@@ -30,7 +30,6 @@ _BODIES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vmap_call": "call",
 }
-_SMALL_BYTES = 2**16  # so small a value is kept even where weights are not copied
 _FEWEST_PACKED = 2**12  # weights. XLA may run smaller products in loops of its own.
 
 
@@ -38,6 +37,14 @@ class Kind(enum.Enum):
     VARYING = enum.auto()  # it depends on the call's inputs
     COMPUTED = enum.auto()  # from weights, but too cheap or too large to keep
     HELD = enum.auto()  # a weight or a derived value, perhaps reshaped
+
+
+class Keeping(enum.Enum):
+    """What is kept between calls, from the quickest to the leanest."""
+
+    WEIGHTS = math.inf  # derived values of any size, and packed weights
+    VECTORS = 2**16  # derived values of at most so many bytes
+    NOTHING = 0
 
 
 class Derived(NamedTuple):
@@ -54,7 +61,7 @@ Scope = Callable[[int, bool], Array]  # an input, or with True the array of whic
 
 
 class Folding:
-    """One jaxpr, for inputs of these kinds. Without `packs`, it keeps only small values.
+    """One jaxpr, for inputs of these kinds.
 
     Attributes:
         reads: Whether `run` needs each input.
@@ -62,10 +69,12 @@ class Folding:
         packed_bytes: The size of the copies that XLA will keep.
     """
 
-    def __init__(self, closed: Any, kinds: Sequence[Kind], packs: bool, known: Any = None) -> None:
+    def __init__(
+        self, closed: Any, kinds: Sequence[Kind], keeps: Keeping, known: Any = None
+    ) -> None:
         self._jaxpr = jaxpr = getattr(closed, "jaxpr", closed)
         self._consts = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-        self._packs, self._known = packs, {} if known is None else known
+        self._keeps, self._known = keeps, {} if known is None else known
         self._kinds = dict(zip(jaxpr.invars, kinds, strict=True))
         self._stored: set[Any] = set()
         self._bodies: dict[Any, list[_Body]] = {}
@@ -73,13 +82,10 @@ class Folding:
             self._classify(eqn)
         self._needed = set(_variables(jaxpr.outvars))
         self._eqns = [eqn for eqn in reversed(jaxpr.eqns) if self._require(eqn)][::-1]
-        self._kept = [
-            var for eqn in jaxpr.eqns for var in eqn.outvars if var in self._stored & {var}
-        ]
-        self._kept = [var for var in self._kept if var in self._needed]
+        kept = self._stored & self._needed
+        self._kept = [var for eqn in jaxpr.eqns for var in eqn.outvars if var in kept]
         self._packed = [eqn.invars[1] for eqn in self._eqns if self._is_packed(eqn)]
         inner = [body.folding for eqn in self._eqns for body in self._bodies.get(eqn, ())]
-        self._inner = inner
         self.reads = [var in self._needed for var in jaxpr.invars]
         self.count = len(self._kept) + len(self._packed) + sum(own.count for own in inner)
         self.packed_bytes = sum(map(_bytes, self._packed)) + sum(own.packed_bytes for own in inner)
@@ -162,8 +168,7 @@ class Folding:
         name, kinds = eqn.primitive.name, list(map(self._kind, eqn.invars))
         if name == _BARRIER:
             for var, kind in zip(eqn.outvars, kinds, strict=True):
-                is_worthy = var.aval.size > 1 and (self._packs or _bytes(var) <= _SMALL_BYTES)
-                if kind is Kind.COMPUTED and is_worthy:
+                if kind is Kind.COMPUTED and var.aval.size > 1 and _bytes(var) <= self._keeps.value:
                     self._stored.add(var)
                 self._kinds[var] = Kind.HELD if var in self._stored else kind
         elif Kind.VARYING in kinds:
@@ -171,7 +176,7 @@ class Folding:
             bodies = self._bodies_of(eqn) if set(kinds) != {Kind.VARYING} else []
             if any(body.folding.count for body in bodies):
                 self._bodies[eqn] = bodies
-        elif name == "reshape" and eqn.params["dimensions"] is None:
+        elif _is_reshape(eqn):
             self._kinds[eqn.outvars[0]] = kinds[0]
 
     def _bodies_of(self, eqn: Any) -> list[_Body]:
@@ -183,7 +188,7 @@ class Folding:
         if name == "cond" and (platforms := p.get("branches_platforms")):
             pairs = zip(platforms, p["branches"], strict=True)
             forms = {platform: branch for own, branch in pairs for platform in own or [None]}
-            if PREPACKED in forms and self._packs:
+            if PREPACKED in forms and self._keeps is Keeping.WEIGHTS:
                 body = self._body(forms[PREPACKED], operands[1:])
                 if body.folding.packed_bytes:
                     return [body]
@@ -203,11 +208,11 @@ class Folding:
         others = len(getattr(closed, "jaxpr", closed).invars) - len(operands)
         kinds = (*map(self._kind, operands), *[Kind.VARYING] * others)
         if (key := (closed, kinds)) not in self._known:
-            self._known[key] = Folding(closed, kinds, self._packs, self._known)
+            self._known[key] = Folding(closed, kinds, self._keeps, self._known)
         return _Body(self._known[key], operands)
 
     def _is_packed(self, eqn: Any) -> bool:
-        if not self._packs or eqn.primitive.name not in _PRODUCTS:
+        if self._keeps is not Keeping.WEIGHTS or eqn.primitive.name not in _PRODUCTS:
             return False
         x, w = (self._kind(var) is Kind.VARYING for var in eqn.invars)
         is_plain = eqn.params.get("feature_group_count", 1) == 1
@@ -267,6 +272,13 @@ def _rebuilt(eqn: Any, calls: Sequence[Callable[..., list[Any]]], operands: list
         end, rows = lax.scan(step, start, stacks, p["length"], p["reverse"], p["unroll"])
         return [*end, *rows]
     return calls[0](*operands)
+
+
+def _is_reshape(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name == "broadcast_in_dim":
+        return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
+    return name == "squeeze" or (name == "reshape" and eqn.params["dimensions"] is None)
 
 
 def _source(eqn: Any, var: Any) -> Any:

@@ -173,8 +173,9 @@ def _of_matrix(x: Array, w: Matrix, reverse: bool) -> Array:
             return fused.by_columns(x, _readable(stored), *parameters, _decoder(stored), block, run)
         if is_whole and is_integer:
             return fused.whole_rows(x, runs())
-        cut = runs().cut(block, devices, fused.SPAN)
-        return fused.by_runs(x, cut) if is_integer else fused.by_lanes(x, cut, devices)
+        if is_integer:
+            return fused.by_runs(x, runs(), block, devices)
+        return fused.by_lanes(x, runs().cut(block, devices, fused.SPAN), devices)
 
     def many(x: Array) -> Array:
         x = x if is_integer or (is_whole and not in_columns) else as_float(x)
@@ -232,17 +233,14 @@ def contract(
 
     The backward pass lays the weight out again, or a scan would keep that copy for every step.
     """
-    (inputs, scale), is_fixed = (
-        operand(x, w, x_axes[2], names),
-        all(isinstance(size, int) for size in w.shape),
-    )
-    if is_fixed and _are_small_floats(x, w, x_axes[2], w_axes[2]):
-        inputs, scale = _levels_and_scale(x)
-    if not is_fixed:
+    inputs, scale = operand(x, w, x_axes[2], names)
+    if not all(isinstance(size, int) for size in w.shape):
         if scale is not None:
             raise ValueError(f"{names[1]} needs a fixed shape for integer sums, got {w.shape}")
         numbers = (x_axes[2], w_axes[2]), (x_axes[0], w_axes[0])
         return lax.dot_general(inputs, to_reals(w), numbers, float_precision())
+    if _are_small_floats(x, w, x_axes[2], w_axes[2]):
+        inputs, scale = _levels_and_scale(x)
     order, kept = [axis for axes in x_axes for axis in axes], x.ndim - len(x_axes[2])
     leading = [x.shape[axis] for axis in order[:kept]]
     depth = math.prod(x.shape[axis] for axis in x_axes[2])
