@@ -19,7 +19,16 @@ import _timing
 from _speed import results
 from _speed.results import Result
 from _speed.turns import Engine, EngineError, take_turns
-from _speed.workloads import ENGINES, PRESETS, RATE, TEXT_FILE, WORKLOADS, Language, Model
+from _speed.workloads import (
+    ENGINES,
+    PRESETS,
+    RATE,
+    SAME_BITS,
+    TEXT_FILE,
+    WORKLOADS,
+    Language,
+    Model,
+)
 
 _FLOAT = "float JAX"
 
@@ -100,7 +109,8 @@ def run(options: argparse.Namespace) -> None:
         print(f"Leaving out {texts}, which calibrate on the missing {text}", file=sys.stderr)
         names = [name for name in names if name not in texts]
     models = [name for name in names if isinstance(WORKLOADS[name], Model | Language)]
-    chosen = set(options.engines) - set(options.without)
+    chosen = {*options.engines, *(SAME_BITS if "jqnn" in options.engines else ())}
+    chosen -= set(options.without)
     engines = {name: [e for e in WORKLOADS[name].engines if e in chosen] for name in names}
     if options.prepare:
         for name in models:

@@ -167,8 +167,8 @@ def draw(results: list[Result], processor: str, file: Path) -> None:
         panel.set_yticks(range(0, -len(rows), -1), [_name(own) for own, _ in rows])
         panel.set_xticks(ticks := [0.03, 0.1, 0.3, 1, 3], map(str, ticks))
         panel.grid(axis="y", alpha=0.3)
-    caption = f"jqnn's time over the peer's, on {processor}. Left of the line, jqnn is ahead."
+    caption = f"jqnn's time over the peer's. Left of the line, jqnn is ahead.\n{processor}"
     figure.supxlabel(caption, size="medium")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None})
