@@ -174,7 +174,8 @@ def _for_columns(leaf: Array) -> Array:
 def _of_integers(x: _Bytes, w: Runs) -> Array:
     assert w.zero is not None
     (out, count, _), rows = w.data.shape, x.shift.shape[1]
-    data, zero = w.data, _for_columns(w.zero).astype(jnp.int32)
+    data = w.data
+    zero: Any = _for_columns(w.zero).astype(jnp.int32)
     if w.places > 1:  # so few bits leave room to take off the zero point
         data, zero = w.bytes() - w.zero.astype(jnp.int8)[..., None], None
     elif data.dtype != jnp.int8:

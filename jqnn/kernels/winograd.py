@@ -23,7 +23,7 @@ Mix = Callable[[Sequence[Array]], list[Array]]
 
 
 def suits(x: Array, w: Array, sliding: Sliding) -> bool:
-    if w.shape[:-2] != (3, 3) or sliding != ((1, 1), (1, 1), 1) or not is_plain(x, w):
+    if w.shape[:-2] != (3, 3) or sliding != Sliding((1, 1), (1, 1), 1) or not is_plain(x, w):
         return False
     _, height, width, _ = output_shape(x, w, sliding)
     is_large = min(w.shape[2:]) >= _FEWEST_CHANNELS and height * width >= _FEWEST_POSITIONS

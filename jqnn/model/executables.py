@@ -83,7 +83,7 @@ class Executables:
         except Exception as error:  # it rests on parts of JAX and XLA that may change
             warn(f"the model runs without prepacked weights, since preparing them raised {error!r}")
             return None
-        return instance and (instance, jax.tree.structure(traced.out_info))
+        return None if instance is None else (instance, jax.tree.structure(traced.out_info))
 
     def _instance(
         self, jaxpr: Any, donated: tuple[int, ...], choices: list[Keeping]

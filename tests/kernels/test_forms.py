@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jqnn.kernels import conv, conv_forms, lanes, matmul, pool
+from jqnn.kernels import conv, conv_forms, decoding, lanes, matmul, pool, winograd
 from jqnn.kernels.conv_forms import Sliding
 from tests import reference
 from tests.compiled import as_on_accelerators, on_the_cpu
@@ -179,3 +179,36 @@ def test_pooling_forms_agree(seed, widest):
 
     for tuned, plain in pairs(x, x.astype(np.float32)):
         np.testing.assert_array_equal(tuned, plain)
+
+
+@pytest.mark.sampled(quick=1, thorough=2)
+@pytest.mark.parametrize("shape", [(2, 7, 8, 160), (1, 6, 6, 32), (1, 3, 5, 256)])
+def test_winograds_form_is_exact_up_to_its_bound_and_declines_beyond(rng, shape):
+    @jax.jit
+    def both(x, w):
+        declined = np.zeros((shape[0], shape[1] - 2, shape[2] - 2, 8), np.int32)
+        return winograd.conv(x, w, lambda: declined)
+
+    depth = min(shape[-1], 128)
+    most = min(2**24 // (512 * 9 * depth), 127)
+    window = (3, 3, shape[-1], 8)
+    odd = np.full(window, most - 1 + most % 2, np.int8)  # odd sums show a lost bit
+    for x in (
+        random_codes(rng, shape),
+        np.full(shape, -128, np.int8),
+        np.full(shape, 127, np.int8),
+    ):
+        for w in (rng.integers(-60, 61, window, np.int8), odd, -odd):
+            expected = reference.conv(x.astype(int), w.astype(int), (1, 1), None, (1, 1), 1)
+            np.testing.assert_array_equal(both(x, w), expected)
+    assert not np.asarray(both(x, np.full(window, 127, np.int8))).any()
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_level_and_its_code(dtype):
+    codes = np.arange(256, dtype=np.uint8).view(jax.numpy.dtype(dtype))
+    levels = np.asarray(decoding.float8_levels(codes.view(np.int8), codes.dtype))
+    np.testing.assert_array_equal(levels, codes.astype(np.float32))
+    back, is_nan = np.asarray(decoding.float8_codes(levels, codes.dtype)), np.isnan(levels)
+    np.testing.assert_array_equal(back.view(np.uint8)[~is_nan], codes.view(np.uint8)[~is_nan])
+    assert np.isnan(back.astype(np.float32)[is_nan]).all()

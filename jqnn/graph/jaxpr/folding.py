@@ -69,6 +69,9 @@ class Folding:
         packed_bytes: The size of the copies that XLA will keep.
     """
 
+    count: int
+    packed_bytes: int
+
     def __init__(
         self, closed: Any, kinds: Sequence[Kind], keeps: Keeping, known: Any = None
     ) -> None:

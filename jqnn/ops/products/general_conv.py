@@ -69,7 +69,8 @@ def convolve(
         if groups == 1 and (is_large or math.prod(window) == 1):
             return by_rows(x, w)  # which neither transposes the weight, nor decodes it whole
         x, kernel = decoded(x, w)
-        return of_floats(padded(x), kernel, sliding)
+        with jax.default_matmul_precision(float_precision()):
+            return of_floats(padded(x), kernel, sliding)
 
     if scale is not None:
         return by_rows(inputs, w) * scale
