@@ -53,6 +53,14 @@ def other(qmodel, seed):
     return jax.tree.map(changed, qmodel)
 
 
+def aligned(x):
+    """A copy whose memory JAX can use as it lies."""
+    memory = np.empty(x.nbytes + 64, np.uint8)
+    own = memory[-memory.ctypes.data % 64 :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    own[...] = x
+    return own
+
+
 def assert_right(model, x=X):
     """Against the program that every model shares, which packs at each call."""
     np.testing.assert_array_equal(model(x), flat_call(model, [x])[0])
@@ -78,8 +86,7 @@ def test_canary_xla_keeps_a_marked_operand_and_knows_it_by_its_address():
         w = set_xla_metadata(flat.reshape(256, 256), **{MARK: "true"})
         return lax.dot(x, w, preferred_element_type=jnp.int32)
 
-    memory = np.ones(2**16 + 64, np.int8)
-    codes = memory[-memory.ctypes.data % 64 :][: 2**16]
+    codes = aligned(np.ones(2**16, np.int8))
     x, w = np.ones((16, 256), np.int8), jax.device_put(codes, may_alias=True)
     assert w.unsafe_buffer_pointer() == codes.ctypes.data
     program = jax.jit(product).lower(x, w).compile(dict(compiled.OPTIONS))
@@ -100,22 +107,19 @@ def test_the_copy_is_as_large_as_the_weights_and_made_once_for_a_shape(qmodel):
     assert model.prepacked_nbytes == kept
 
 
-def test_models_that_are_made_and_freed_in_a_loop(qmodel):
-    results = set()
-    for seed in range(12):
-        assert_right(model := other(qmodel, seed))
+@pytest.mark.parametrize("is_cached", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_models_that_are_made_and_freed_at_one_address(qmodel, is_cached):
+    if is_cached:  # the program then comes from the persistent cache, and cannot be copied
+        other(qmodel, 0)(X)
+        jax.clear_caches()
+    memory, results = jax.tree.map(lambda x: aligned(np.asarray(x)), qmodel), set()
+    for seed in range(6):
+        jax.tree.map(np.copyto, memory, jax.tree.map(np.asarray, other(qmodel, seed)))
+        assert_right(model := jax.tree.map(lambda x: jax.device_put(x, may_alias=True), memory))
         assert model.prepacked_nbytes
         results.add(np.asarray(model(X)).tobytes())
         del model
-    assert len(results) == 12
-
-
-@pytest.mark.thorough
-def test_the_same_when_the_program_comes_from_the_persistent_cache(qmodel):
-    assert_right(other(qmodel, 0))
-    jax.clear_caches()
-    for seed in range(8):
-        assert_right(other(qmodel, seed))
+    assert len(results) == 6
 
 
 def test_many_models_of_one_structure_compile_once(qmodel, compilations):
