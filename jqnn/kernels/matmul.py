@@ -76,7 +76,9 @@ def _of_vectors(size: int, is_mapped: list[bool], *operands: Array) -> tuple[Arr
 
 
 def _by_slices(x: Array, zero: Array, w: Array) -> Array:
-    column, w = materialized(x.astype(jnp.int32) - zero).reshape(-1, 1), in_rows(w)
+    # Tied to the input, the weight is not widened ahead of a loop over tokens.
+    steps, w = lax.optimization_barrier((x.astype(jnp.int32) - zero, w))
+    column, w = steps.reshape(-1, 1), in_rows(w)
     add_up = running_sums if w.size > _CACHED_WEIGHTS and w.shape[1] >= _LONG_ROW else column_sums
     sums = add_up(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
     return sums.reshape(*x.shape[:-1], -1)

@@ -97,7 +97,8 @@ def _tiled(run: Callable, x: Any, w: Runs, least: int, sums: int = 0) -> Array:
 
     def tiling(values: int, width: int) -> _Tiling | None:
         steps = -(-length // max(max(values // width, least) // w.height, 1))
-        size = -(-length // (steps * unit)) * unit
+        sizes = [-(-length // (more * unit)) * unit for more in range(steps, 2 * steps)]
+        size = min(sizes, key=lambda size: -length % size // unit)  # the last tile repeats least
         return _Tiling(stripes, length, size) if size < length else None
 
     cached = tiling(_CPU_TILE, max(w.width, 3 * sums))

@@ -4,12 +4,15 @@ A sum can pass int32, so it is held as digits in base 256, the lowest first.
 """
 
 import functools
+import itertools
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqnn.kernels.lanes import materialized
 from jqnn.kernels.matmul import in_rows, int8_dot
-from jqnn.kernels.runs import centring_shift, total
+from jqnn.kernels.runs import added, centring_shift, total
+from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
 
 _LONGEST = 4096  # so many products of two digits, each with its offset, stay within int32
@@ -33,7 +36,11 @@ def wide_products(x: Array, codes: Array, zero: Array, scale: Array, block: int 
 
     def add_block(y: Array, own: tuple[Array, ...]) -> tuple[Array, None]:
         x, codes, zero, scale = own
-        sums = _exact_sums(_of_steps(x), _of_codes(codes, zero[:, None].astype(jnp.int32)))
+        zero = zero[:, None].astype(jnp.int32)
+        if is_at_most(x.shape[0], 1) and size <= 2 * _LONGEST:
+            sums = _of_one_row(x, codes, zero)
+        else:
+            sums = _exact_sums(_of_steps(x), _of_codes(codes, zero))
         return y + sums * as_float(scale)[None], None
 
     start = jnp.zeros((x.shape[0], len(codes)), jnp.float32)
@@ -78,7 +85,32 @@ def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
                 own = lax.slice_in_dim(sums, i * rows, (i + 1) * rows)
                 steps = a_sums[i][:, None] + depth * a_offset
                 digits[i + j] += own + steps * b_offset.T + a_offset * sums[-1:]
-        for place in range(count - 1):
-            digits[place + 1] += digits[place] >> 8
-            digits[place] &= 255
+        digits = _carried(digits)
+    return _as_float(digits)
+
+
+def _of_one_row(x: Array, codes: Array, zero: Array) -> Array:
+    """The same in one loop over the weight, which XLA's kernel would pack first."""
+
+    def split(steps: Array) -> list[Array]:
+        parts = [steps] if steps.dtype == jnp.int16 else [steps & 255, steps >> 8]
+        return [part.astype(jnp.int16) for part in parts]
+
+    dtype = jnp.int16 if codes.dtype.itemsize == 1 else jnp.int32
+    lefts = materialized(split(x))
+    rights = split(codes.astype(dtype) - materialized(zero.astype(dtype)))
+    terms: list[list[Array]] = [[] for _ in range(len(lefts) + len(rights) - 1)]
+    for (i, a), (j, b) in itertools.product(enumerate(lefts), enumerate(rights)):
+        terms[i + j].append(a.astype(jnp.int32) * b.astype(jnp.int32))
+    return _as_float(_carried(total(list(map(added, terms)))))[None]
+
+
+def _carried(digits: list[Array]) -> list[Array]:
+    for place in range(len(digits) - 1):
+        digits[place + 1] += digits[place] >> 8
+        digits[place] &= 255
+    return digits
+
+
+def _as_float(digits: list[Array]) -> Array:
     return functools.reduce(lambda high, low: high * 256 + low, map(as_float, digits[::-1]))

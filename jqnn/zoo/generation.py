@@ -172,13 +172,20 @@ class _Sampling:
 
         def step(state: Any) -> Any:
             last, drawn, steps, cache, key = state
-            logits, cache = _step(weights, last[:, None], cache)
+            logits, cache = _step(_tied(weights, last), last[:, None], cache)
             new, key = _sample(logits, key, temperature, self.top_k)
             new = jnp.where((last == stop) & (new >= 0), stop, new)
             return new, drawn.at[steps].set(new), steps + 1, cache, key
 
         drawn = jnp.zeros((_TOKENS_AT_ONCE, len(tokens)), jnp.int32)
         return lax.while_loop(goes_on, step, (tokens, drawn, jnp.int32(0), cache, key))[1:]
+
+
+def _tied(weights: Any, tokens: Array) -> Any:
+    """Otherwise XLA may convert every weight ahead of the loop, and keep all those copies."""
+    return jax.tree.map(
+        lambda w: lax.optimization_barrier((w, tokens))[0] if jnp.ndim(w) > 1 else w, weights
+    )
 
 
 @jax.jit(static_argnums=3)
