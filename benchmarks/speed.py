@@ -76,7 +76,7 @@ def parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", type=Path, nargs="?", default=Path(), help="see docs/benchmarks.md")
-    add("--cores", type=int, nargs="+", default=[1, 2], help="presets run on the fewest")
+    add("--cores", type=int, nargs="+", default=[1, 2], help="presets and layers take the fewest")
     add("--rounds", type=int, default=15)
     add("--only", nargs="+", default=[""], help="parts of workloads' names")
     add("--engines", nargs="*", choices=ENGINES, default=list(ENGINES), help="none: only presets")
@@ -120,7 +120,7 @@ def run(options: argparse.Namespace) -> None:
     found = [
         result
         for name in filter(engines.get, names)
-        for cores in options.cores
+        for cores in (options.cores if name in (RATE, *models) else [min(options.cores)])
         for result in measured(name, cores, engines[name], options)
     ]
     found.sort(key=lambda result: result.cores)

@@ -38,7 +38,7 @@ def test_each_ratio_is_to_the_right_peer(module):
     results, token = module("results"), "SmolLM2, each token"
 
     def result(workload, engine, seconds, cores=1):
-        return results.Result(workload, cores, engine, "v", seconds, 0, 5.5, 0, 0)
+        return results.Result(workload, cores, engine, "v", seconds, 0, 5.5, 0)
 
     found = [
         result(token, "jqnn, w8a8-dynamic", 6),

@@ -26,7 +26,6 @@ class Result(NamedTuple):
     seconds: float
     spread: float  # between the quartiles
     first_call: float
-    next_calls: float  # the rest of the warm-up
     peak: int
 
 
@@ -141,10 +140,10 @@ def _beside_peers(results: list[Result]) -> str:
         share = ""
         if times and (count := multiplications(WORKLOADS[own.workload])):
             share = f"{count / own.seconds * min(times) / multiplications(WORKLOADS[RATE]):.0%}"
-        costs = [share, f"{own.first_call:.1f}", f"{own.next_calls:.1f}", f"{own.peak / 1e6:.0f}"]
+        costs = [share, f"{own.first_call:.1f}", f"{own.peak / 1e6:.0f}"]
         rows.append([_name(own), own.cores, _time(own), *cells, *costs])
     peers_head = (*_COLUMNS[:-1], "Separate calls")
-    costs_head = ("Matmul rate", "First call, s", "Next four, s", "Peak, MB")
+    costs_head = ("Matmul rate", "First call, s", "Peak, MB")
     return _table(("Work", "Cores", "jqnn", *peers_head, *costs_head), rows)
 
 

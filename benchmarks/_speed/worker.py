@@ -14,10 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _speed.rounds import Call, seconds_of, seconds_per_call
+from _speed.rounds import Call, seconds_per_call
 from _speed.workloads import ENGINES, WORKLOADS
 
-_WARM_UP_CALLS = 4  # a model may compile again once it has been called a few times
+_WARM_UP_CALLS = 4
 
 
 class _FileMadeError(Exception):
@@ -82,7 +82,9 @@ def main() -> None:
     call = ready.start()
     call()
     first_call = time.perf_counter() - start
-    answer(first_call=first_call, next_calls=sum(seconds_of(call) for _ in range(_WARM_UP_CALLS)))
+    for _ in range(_WARM_UP_CALLS):
+        call()
+    answer(first_call=first_call)
     for _ in sys.stdin:
         answer(seconds=seconds_per_call(call), peak=peak_bytes())
 

@@ -26,11 +26,15 @@ _LONGEST_JOINED, _LINE = 2048, 16  # in int32
 
 @dataclasses.dataclass(eq=False)
 class Instance:
-    """An executable with one model's arrays. `run` is None once it has had to make room."""
+    """An executable with one model's arrays. `run` is None once it has been released."""
 
     run: Callable[..., list[Array]] | None
     nbytes: int
     calls: int = 0
+    is_displaced: bool = False  # by another model
+
+    def release(self) -> None:
+        self.run, self.nbytes = None, 0
 
 
 class _Source(NamedTuple):
@@ -58,7 +62,9 @@ class Compiled:
         self._donated, self._weights = donated, weights
         self._shared: Any = None
         self._image: Any = None
-        self._owners = weakref.WeakKeyDictionary[Instance, None]()  # the oldest first
+        self._owners = owners = weakref.WeakKeyDictionary[Instance, None]()  # the oldest first
+        # `jax.clear_caches` frees the jaxpr, and should free its executables too.
+        weakref.finalize(jaxpr, lambda: [owner.release() for owner in list(owners)])
         derived = sum(y.size * y.dtype.itemsize for y in self._deriving.out_info)
         self.nbytes = folding.packed_bytes + derived
 
@@ -70,12 +76,12 @@ class Compiled:
         arguments = [_flat(held[at]) if is_flat else held[at] for at, is_flat in self._sources]
         run = functools.partial(executable, *_with_small_joined(arguments, _concatenated))
         instance = Instance(run, self.nbytes)
-        if self._shared is None:
-            if len(self._owners) >= _MOST_OWNERS:
-                idlest = min(self._owners, key=lambda owner: owner.calls)
-                idlest.run, idlest.nbytes = None, 0
-                del self._owners[idlest]
-            self._owners[instance] = None
+        if self._shared is None and len(self._owners) >= _MOST_OWNERS:
+            idlest = min(self._owners, key=lambda owner: owner.calls)
+            idlest.is_displaced = True
+            idlest.release()
+            del self._owners[idlest]
+        self._owners[instance] = None
         return instance
 
     def _derived(self, weights: Sequence[Array]) -> list[Array]:

@@ -65,7 +65,7 @@ class Executables:
             with _lock:
                 if self._calls.get(key, _NEW) is found:
                     # Among so many models, one that lost its executable would lose the next too.
-                    choices = list(Keeping)[found is not _NEW :]
+                    choices = list(Keeping)[found is not _NEW and found[0].is_displaced :]
                     self._calls[key] = self._start(function, args, donated, choices)
         return None
 
@@ -113,5 +113,7 @@ def is_at_hand(x: Any) -> bool:
     """Whether it is an array that cannot change, on the default device, which is a CPU."""
     if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
         return False
-    device, is_plain = jax.devices()[0], not isinstance(x.sharding, jax.sharding.NamedSharding)
-    return device.platform == "cpu" and is_plain and x.sharding.device_set == {device}
+    device, *others = jax.devices()
+    if isinstance(x.sharding, jax.sharding.NamedSharding) or (others and x.committed):
+        return False  # the results would have to follow it
+    return device.platform == "cpu" and x.sharding.device_set == {device}

@@ -124,7 +124,7 @@ def generate(
         drawn = np.concatenate([drawn, np.asarray(more)[: int(steps)]])
     if drawn[-1].min() < 0:
         raise ValueError(f"the model's logits for new token {len(drawn) - 1} hold NaN or infinity")
-    return drawn.T.reshape(*given.shape[:-1], -1)
+    return np.ascontiguousarray(drawn.T).reshape(*given.shape[:-1], -1)
 
 
 def _cache_of(step: QModel, batch: int, capacity: int) -> Any:

@@ -231,11 +231,15 @@ def test_a_copy_starts_afresh_and_a_freed_model_leaves_nothing(qmodel):
 
 @pytest.mark.thorough
 def test_clearing_jaxs_caches_frees_the_programs(qmodel):
-    other(qmodel, 0)(X)
+    assert_right(model := other(qmodel, 0))
     assert executables._compiled
+    kept = model.prepacked_nbytes
     jax.clear_caches()
     gc.collect()
     assert not executables._compiled
+    assert model.prepacked_nbytes == 0
+    assert_right(model)
+    assert model.prepacked_nbytes == kept
 
 
 def test_a_mark_that_xla_has_moved_to_a_result_is_refused(qmodel, monkeypatch):

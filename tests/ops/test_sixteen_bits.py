@@ -28,6 +28,22 @@ def test_sums_are_exact(inputs, weights, depth, rng):
     np.testing.assert_allclose(ops.linear(x, w), expected, rtol=2.0**-22)
 
 
+@pytest.mark.sampled(quick=1, thorough=3)
+@pytest.mark.parametrize("weights", ["int8", "uint16", "uint8", "int16"])
+@pytest.mark.parametrize("inputs", ["uint16", "int16"])
+def test_one_row_is_exact_up_to_the_largest_sums(inputs, weights, rng):
+    for is_extreme in (False, True):
+        x, x_codes, x_zero = tensor(rng, inputs, (1, 8192))
+        w, w_codes, w_zero = tensor(rng, weights, (8192, 6), sizes=6, axis=1)
+        if is_extreme:
+            x_codes[:], w_codes[:] = np.iinfo(inputs).min, np.iinfo(weights).max
+            x_zero = np.iinfo(inputs).max
+            x = QTensor(x_codes.astype(inputs), QParams(1.0, x_zero, inputs))
+            w = QTensor(w_codes.astype(weights), w.qparams)
+        expected = (x_codes - x_zero) @ (w_codes - w_zero)
+        np.testing.assert_allclose(ops.linear(x, w), expected, rtol=2.0**-22)
+
+
 @pytest.mark.thorough
 def test_large_terms_that_cancel_leave_the_last_unit():
     x = QTensor(np.int16([[32767] * 5000 + [-32767] * 5000 + [1]]), QParams(1.0, dtype="int16"))

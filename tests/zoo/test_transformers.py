@@ -6,9 +6,10 @@ from flax import nnx
 
 import jqnn
 from jqnn import zoo
+from jqnn.zoo import generation
 from jqnn.zoo.generation import Decoder
 from tests import language
-from tests.models import normal
+from tests.models import normal, unchecked
 
 TOKENS = language.tokenizer().encode(language.TEXT)[:48].reshape(4, 12)
 score = jax.jit(lambda model, tokens: model(tokens))
@@ -119,6 +120,29 @@ def test_sampling_stays_within_the_top_k(small):
     expected = np.where(np.cumsum(new == stop, 1) > 0, stop, new)
     np.testing.assert_array_equal(stopped, expected[:, : stopped.shape[1]])
     assert stopped.shape[1] == min(8, (expected != stop).sum(1).max() + 1)
+
+
+@pytest.mark.thorough
+def test_tokens_do_not_depend_on_how_many_one_loop_samples(small, monkeypatch):
+    options = {"top_k": 9, "temperature": 5.0, "seed": 3}
+    whole = zoo.generate(small, TOKENS[:, :4], 20, **options)
+    monkeypatch.setattr(generation, "_TOKENS_AT_ONCE", 3)
+    np.testing.assert_array_equal(zoo.generate(small, TOKENS[:, :4], 20, **options), whole)
+    assert len(np.unique(whole)) > 9
+
+
+@pytest.mark.thorough
+def test_the_loop_over_tokens_keeps_no_wide_copy_of_the_weights():
+    sizes = {"vocabulary": 31, "context": 64, "width": 256, "hidden": 256, "heads": 4}
+    model = zoo.Llama(**sizes, key_heads=4, depth=1, rngs=nnx.Rngs(0))
+    entries = zoo.quantize(model, TOKENS, unchecked("w8a8"))
+    zoo.generate(entries, TOKENS[0], 3)
+    (loop,) = (
+        found
+        for key, found in entries["step"]._executables._calls.items()
+        if "Sampling" in repr(key[0])
+    )
+    assert loop[0].run.func.memory_analysis().temp_size_in_bytes < entries.nbytes
 
 
 @pytest.mark.parametrize(
