@@ -192,15 +192,21 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
         w_sums = total([weights.astype(jnp.int32)])[0][:, None]
     else:
         sums, w_sums = lax.split(sums, (rows, 1), 1)
-    sums += w_sums * x.shift - (0 if zero is None else zero * x.sums)
-    return _scaled(sums, as_float(_for_columns(w.scale)), count * w.length)
+    scale = as_float(_for_columns(w.scale))
 
+    def exact(runs: Any) -> Array:
+        own = sums[runs] + w_sums[runs] * x.shift
+        return (
+            own if zero is None else own - jnp.broadcast_to(zero, w_sums.shape)[runs] * x.sums[runs]
+        )
 
-def _scaled(sums: Array, scale: Array, depth: int) -> Array:
-    """The sum of the runs along the first axis, in real values."""
-    if len(scale) == 1 and depth <= SAFE_DEPTH:
-        return as_float(sums.sum(0, dtype=jnp.int32)) * scale[0]
-    parts = as_float(sums) * scale
-    if len(parts) > _MOST_TERMS or device_count(parts) > 1:
-        return parts.sum(0)
-    return added(parts[run] for run in range(len(parts)))
+    if len(scale) == 1 and count * w.length <= SAFE_DEPTH:
+        return as_float(exact(slice(None)).sum(0, dtype=jnp.int32)) * scale[0]
+    if count > _MOST_TERMS or device_count(sums) > 1:
+        return (as_float(exact(slice(None))) * scale).sum(0)
+    # Each term starts from the raw sums, or XLA writes all the corrected ones to memory first.
+    runs, scale = (
+        (slice(run, run + 1) for run in range(count)),
+        jnp.broadcast_to(scale, w_sums.shape),
+    )
+    return added(as_float(exact(run)) * scale[run] for run in runs)[0]

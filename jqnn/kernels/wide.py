@@ -74,6 +74,7 @@ def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
     count = _DIGITS if length > _LONGEST else len(x) + len(w) - 1
     digits = [jnp.zeros((x[0][0].shape[0], len(w[0][0])), jnp.int32)] * count
     for start in range(0, length, _LONGEST):
+        digits = _carried(digits) if start else digits
         lefts = [a[:, start : start + _LONGEST] for a, _ in x]
         rows, depth = lefts[0].shape
         a_sums = total([a.astype(jnp.int32) for a in lefts])
@@ -85,8 +86,7 @@ def _exact_sums(x: list[Digit], w: list[Digit]) -> Array:
                 own = lax.slice_in_dim(sums, i * rows, (i + 1) * rows)
                 steps = a_sums[i][:, None] + depth * a_offset
                 digits[i + j] += own + steps * b_offset.T + a_offset * sums[-1:]
-        digits = _carried(digits)
-    return _as_float(digits)
+    return from_digits(digits)
 
 
 def _of_one_row(x: Array, codes: Array, zero: Array) -> Array:
@@ -102,7 +102,7 @@ def _of_one_row(x: Array, codes: Array, zero: Array) -> Array:
     terms: list[list[Array]] = [[] for _ in range(len(lefts) + len(rights) - 1)]
     for (i, a), (j, b) in itertools.product(enumerate(lefts), enumerate(rights)):
         terms[i + j].append(a.astype(jnp.int32) * b.astype(jnp.int32))
-    return _as_float(_carried(total(list(map(added, terms)))))[None]
+    return from_digits(total(list(map(added, terms))))[None]
 
 
 def _carried(digits: list[Array]) -> list[Array]:
@@ -112,5 +112,7 @@ def _carried(digits: list[Array]) -> list[Array]:
     return digits
 
 
-def _as_float(digits: list[Array]) -> Array:
-    return functools.reduce(lambda high, low: high * 256 + low, map(as_float, digits[::-1]))
+def from_digits(digits: list[Array]) -> Array:
+    """In float32. Carrying first keeps large digits that cancel from losing the small ones."""
+    highest_first = map(as_float, _carried(digits)[::-1])
+    return functools.reduce(lambda high, low: high * 256 + low, highest_first)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jqnn import QParams, QTensor, ops
+from tests import reference
 
 
 def tensor(rng, dtype, shape, **layout):
@@ -64,3 +65,16 @@ def test_a_convolution_pads_with_the_zero_point(rng):
     steps = np.pad(x_codes - x_zero, ((0, 0), (1, 1), (0, 0)))
     expected = sum(steps[:, tap : tap + 7] @ (w_codes - w_zero)[tap] for tap in range(3))
     np.testing.assert_allclose(ops.conv(x, w, padding="SAME"), expected, rtol=2.0**-22)
+
+
+@pytest.mark.sampled(quick=1, thorough=2)
+@pytest.mark.parametrize(
+    ("inputs", "weights"), [("uint16", "int16"), ("int8", "uint16"), ("int16", "int8")]
+)
+def test_a_depthwise_convolution_is_exact(inputs, weights, rng):
+    x, x_codes, x_zero = tensor(rng, inputs, (2, 9, 8, 3))
+    w, w_codes, w_zero = tensor(rng, weights, (8, 8, 1, 6), sizes=6, axis=3)
+    padded = np.pad(x_codes - x_zero, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    expected = reference.conv(padded, w_codes - w_zero, (2, 1), None, (1, 1), 3)
+    found = ops.conv(x, w, strides=(2, 1), padding=1, groups=3)
+    np.testing.assert_allclose(found, expected, rtol=2.0**-22)

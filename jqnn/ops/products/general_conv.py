@@ -10,15 +10,20 @@ from jax import Array, lax
 
 from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout
+from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.conv import of_floats
-from jqnn.kernels.conv_forms import Sliding, channels_last, windows_in_rows
+from jqnn.kernels.conv_forms import Sliding, by_taps, channels_last, windows_in_rows
 from jqnn.kernels.lanes import is_plain, materialized
 from jqnn.kernels.transposed import spaced
+from jqnn.kernels.wide import from_digits
 from jqnn.kernels.windows import extent, is_at_most, window_count
+from jqnn.numerics.exact import as_float
+from jqnn.ops.arguments import varies
 from jqnn.ops.products.general import Matrix, as_matrix, float_precision, operand, products
 
 _FEW_POSITIONS = 16
+_MOST_TAPS = 64
 _CACHED_WEIGHTS, _SHORT_ROW = 250_000, 16  # XLA reads all weights again for each row of results
 
 
@@ -73,12 +78,25 @@ def convolve(
             return of_floats(padded(x), kernel, sliding)
 
     if scale is not None:
+        is_depthwise = 1 < groups == x.shape[-1] and math.prod(window) <= _MOST_TAPS
+        if is_depthwise and not any(varies(w, a) for a in range(first, w.ndim - 1 + first)):
+            return _by_taps(padded(inputs), w, window, sliding, first) * scale
         return by_rows(inputs, w) * scale
     if groups == 1 and is_at_most(math.prod(positions), _FEW_POSITIONS):
         return by_rows(inputs, w)
     if max(gaps) > 1 or not is_plain(inputs, w):
         return plain(inputs, w)
     return lax.platform_dependent(inputs, w, cpu=on_cpu, default=plain)
+
+
+def _by_taps(x: Array, w: QTensor, window: tuple[int, ...], sliding: Sliding, first: int) -> Array:
+    """A depthwise convolution of steps. Those of 16 bits go in two digits, so sums fit int32."""
+    own = grid(w.qparams, w.shape)
+    steps = own.steps(w.values)
+    kernel = (steps.T if first else steps).reshape(*window, 1, -1)
+    digits = [x] if x.dtype == jnp.int16 else [x & 255, x >> 8]
+    sums = from_digits([by_taps(digit.astype(jnp.int16), kernel, sliding) for digit in digits])
+    return sums * lax.broadcast_to_rank(as_float(own.scale).ravel(), sums.ndim)
 
 
 def _grouped(w: Matrix, out: int, depth: int, groups: int) -> Matrix:
