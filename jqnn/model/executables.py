@@ -18,7 +18,13 @@ LIMIT = 96 * 2**20  # bytes, for all that a model keeps beside its parameters
 Function = Callable[..., Any]  # takes the weights first, and is hashable
 
 _TRACING_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision")
-_SETTINGS_FOR_JIT = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs", "jax_default_device")
+_SETTINGS_FOR_JIT = (
+    "jax_disable_jit",
+    "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_default_device",
+    "jax_check_tracer_leaks",
+)
 
 # JAX gives one jaxpr for a function at one set of shapes and settings, until it clears its caches.
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, Compiled]] = weakref.WeakKeyDictionary()
@@ -58,7 +64,9 @@ class Executables:
             return None
         settings = (getattr(jax.config, name) for name in _TRACING_SETTINGS)
         key = function, structure, donated, *settings, *((x.shape, x.dtype) for x in inputs)
-        while (found := self._calls.get(key, _NEW)) is not None:
+        for _ in range(2):  # start it, and then run it unless it has been released already
+            if (found := self._calls.get(key, _NEW)) is None:
+                break
             if found is not _NEW and (run := found[0].run):
                 found[0].calls += 1
                 return found[1].unflatten(run(*inputs))

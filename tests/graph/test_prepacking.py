@@ -198,6 +198,15 @@ def test_transformations_do_not_take_the_packed_weights(qmodel):
     assert jax.make_jaxpr(lambda: models[0](X))().eqns
 
 
+@pytest.mark.sampled(quick=1, thorough=2)
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.checking_leaks])
+def test_debugging_settings_take_the_plain_program(qmodel, setting):
+    model = other(qmodel, 0)
+    with setting(True) if setting is jax.debug_nans else setting():
+        np.testing.assert_array_equal(model(X), flat_call(qmodel, [X])[0])
+    assert model.prepacked_nbytes == 0
+
+
 def test_the_limit_holds_for_all_shapes_together(qmodel):
     assert_right(model := other(qmodel, 0))
     limit = model.prepacked_nbytes * 3 // 2
