@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,9 +62,9 @@ class Compiled:
         self._donated, self._weights = donated, weights
         self._shared: Any = None
         self._image: Any = None
-        self._owners = owners = weakref.WeakKeyDictionary[Instance, None]()  # the oldest first
+        self._owners = weakref.WeakKeyDictionary[Instance, None]()  # the oldest first
         # `jax.clear_caches` frees the jaxpr, and should free its executables too.
-        weakref.finalize(jaxpr, lambda: [owner.release() for owner in list(owners)])
+        weakref.finalize(jaxpr, _release, self._owners)
         derived = sum(y.size * y.dtype.itemsize for y in self._deriving.out_info)
         self.nbytes = folding.packed_bytes + derived
 
@@ -129,6 +129,11 @@ class Compiled:
         else:
             return None
         return executable
+
+
+def _release(owners: Iterable[Instance]) -> None:
+    for owner in list(owners):
+        owner.release()
 
 
 def marks_only_weights(text: str) -> bool:
