@@ -200,7 +200,8 @@ def _least_error(state: Distribution, bits: Array, symmetric: bool) -> Range:
         nearest = jnp.clip(jnp.round(centre / codes.scale) * codes.scale, first, last)
         # A bin that is wide beside a step holds every rounding error, not just its centre's.
         is_wide = (end - start > codes.scale / 4) & (centre > first) & (centre < last)
-        return counts @ jnp.where(is_wide, codes.scale**2 / 12, (centre - nearest) ** 2)
+        errors = jnp.where(is_wide, codes.scale**2 / 12, (centre - nearest) ** 2)
+        return jnp.matmul(counts, errors, precision="highest")
 
     def best(low_shares: Any, high_shares: Any) -> Array:
         tried = jnp.stack(jnp.broadcast_arrays(low_shares, high_shares), 1)

@@ -52,7 +52,7 @@ def build(
     if fuse_as is not None:
         dry_run = DryRun(values, dict(traced.signature.example))
         graph = clamp_codes(integerize(graph, values, dry_run, fuse_as), values, dry_run)
-    graph = _as_written(graph, values, ("mean", "avg_pool"))
+    graph = control.map_nodes(_as_written(graph, values, ("mean", "avg_pool")), _in_float32)
     graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
     nodes = (
         node.replace(why_float="the original does it in float")
@@ -79,6 +79,13 @@ def _as_written(graph: Graph, values: Values, ops: tuple[str, ...]) -> Graph:
         return node.replace(options={**node.options, "exact": True})
 
     return control.map_nodes(graph, exact)
+
+
+def _in_float32(node: Node) -> Node:
+    """A runtime's products take all of float32, which an accelerator does only if it is asked."""
+    if "precision" not in node.options:
+        return node
+    return node.replace(options={**node.options, "precision": "highest"})
 
 
 def build_for_any_batch(

@@ -11,14 +11,17 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels import conv_forms as forms
-from jqnn.kernels import winograd
 from jqnn.kernels.conv_forms import Sliding, as_matmul, output_shape
+from jqnn.kernels.cpu import winograd
 from jqnn.kernels.devices import if_prepacked, lacks_int8_dots
 from jqnn.kernels.lanes import fills_lanes, is_plain, materialized
 from jqnn.kernels.matmul import WORD
+from jqnn.kernels.runs import added
 from jqnn.kernels.windows import is_at_most
 
 _CACHE_BYTES = 1_000_000
+_EXACT_DEPTH = 2**24 // 128**2
+_VECTOR = 32  # of channels, which cuDNN's quick kernels take together
 _FEW_PRODUCTS = 9  # for each result
 _FEW_CHANNELS = 16  # XLA declines its fast kernel unless the input or the result has more
 
@@ -30,13 +33,23 @@ def conv(x: Array, w: Array, sliding: Sliding) -> Array:
         return jnp.zeros(shape, jnp.int32)
     if suits_taps(w.shape, sliding.groups):
         return forms.by_taps(x, w, sliding)
+    # Other back ends may lack an int8 convolution with int32 sums, but all have the matmul.
+    chosen = {"cpu": on_cpu, "cuda": _on_cuda, "tpu": forms.plain_conv, "default": as_matmul}
     return lax.platform_dependent(
-        x,
-        w,
-        cpu=functools.partial(on_cpu, sliding=sliding),
-        # Other back ends lack an int8 convolution with int32 sums, but all have the matmul.
-        default=functools.partial(as_matmul, sliding=sliding),
+        x, w, **{name: functools.partial(form, sliding=sliding) for name, form in chosen.items()}
     )
+
+
+def _on_cuda(x: Array, w: Array, sliding: Sliding) -> Array:
+    """cuDNN gives its int32 sums as float32. So channels go in parts whose sums that can hold."""
+    *window, channels, _ = w.shape
+    most = _EXACT_DEPTH // math.prod(window)
+    size = channels if channels <= most else most // _VECTOR * _VECTOR
+    if not size or len(window) > 2 or sliding.groups > 1 or math.prod(window) == 1:
+        return as_matmul(x, w, sliding)
+    parts = (slice(start, start + size) for start in range(0, channels, size))
+    sums = (forms.plain_conv(x[..., own], w[..., own, :], sliding, jnp.float32) for own in parts)
+    return added(part.astype(jnp.int32) for part in sums)
 
 
 def suits_taps(shape: tuple[int, ...], groups: int) -> bool:

@@ -45,7 +45,7 @@ def channels_last(rank: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(activations, weights, activations)
 
 
-def plain_conv(x: Array, w: Array, sliding: Sliding) -> Array:
+def plain_conv(x: Array, w: Array, sliding: Sliding, dtype: Any = None) -> Array:
     """The convolution as XLA does it unaided."""
     return lax.conv_general_dilated(
         x,
@@ -55,7 +55,8 @@ def plain_conv(x: Array, w: Array, sliding: Sliding) -> Array:
         rhs_dilation=sliding.dilation,
         dimension_numbers=channels_last(x.ndim),
         feature_group_count=sliding.groups,
-        preferred_element_type=sum_type(x),
+        precision="default" if sum_type(x) == jnp.int32 else None,  # for floats the caller sets it
+        preferred_element_type=dtype or sum_type(x),
     )
 
 

@@ -1,4 +1,8 @@
-"""From stored codes to their levels, by steps that XLA vectorizes."""
+"""From stored codes to their levels, by steps that XLA vectorizes.
+
+On a CPU, a small float's fields are moved into a float16, which converts in one instruction. That
+passes through subnormal numbers, which a TPU flushes, so no other platform does it.
+"""
 
 import dataclasses
 from typing import Any
@@ -9,6 +13,9 @@ from jax import Array, lax
 
 from jqnn.kernels.devices import device_count
 from jqnn.numerics.exact import as_float, bits_of
+from jqnn.numerics.platforms import if_cpu
+
+_WITHIN_HALF = (jnp.float8_e5m2, jnp.float8_e4m3fn)  # their fields fit those of a float16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,31 +41,46 @@ class Decoder:
         return data.astype(jnp.int16 if self.bits <= 8 else jnp.float32)
 
     def _floats(self, data: Array) -> Array:
-        """A small float's fields are moved into a float16, which converts in one instruction."""
-        if self.places > 1:
-            return _half(((data & 7) << 9) | ((data & 8) << 12)) * 2.0**14
-        return float8_levels(data, self.codes)
+        if self.places == 1:
+            return float8_levels(data, self.codes)
+
+        def plain(data: Array) -> Array:
+            size = chosen(
+                data & 7, np.arange(8, dtype=np.uint8).view(self.codes).astype(np.float32)
+            )
+            return jnp.where(data < 8, size, -size)
+
+        return if_cpu(lambda x: _half(((x & 7) << 9) | ((x & 8) << 12)) * 2.0**14, plain, data)
 
 
 def float8_levels(data: Array, dtype: Any) -> Array:
     """From the bytes of float8 codes, as int8."""
-    if dtype == jnp.float8_e5m2:
-        return _half(data.astype(jnp.int16) << 8)
-    if dtype == jnp.float8_e4m3fn:
+
+    def plain(data: Array) -> Array:
+        return as_float(lax.bitcast_convert_type(data, dtype))
+
+    def through_half(data: Array) -> Array:
+        if dtype == jnp.float8_e5m2:
+            return _half(data.astype(jnp.int16) << 8)
         fields = (data.astype(jnp.int16) << 7) & ~0x4000
         is_nan = (fields + 0x80) & 0x4000  # all ones carry into the exponent's top bit
         return _half(fields | is_nan) * 2.0**8
-    return as_float(lax.bitcast_convert_type(data, dtype))
+
+    return if_cpu(through_half, plain, data) if dtype in _WITHIN_HALF else plain(data)
 
 
 def float8_codes(levels: Array, dtype: Any) -> Array:
-    """Of float32 values that are levels already. XLA's own cast rounds them one by one."""
-    if dtype not in (jnp.float8_e5m2, jnp.float8_e4m3fn):
+    """Of float32 values that are levels already. A CPU's own cast rounds them one by one."""
+
+    def through_half(levels: Array) -> Array:
+        gain, shift = (1.0, 8) if dtype == jnp.float8_e5m2 else (2.0**-8, 7)
+        bits = lax.bitcast_convert_type((levels * gain).astype(jnp.float16), jnp.int16)
+        fields = jnp.where(jnp.isnan(levels), 0x7F, bits >> shift & 0x7F)
+        return lax.bitcast_convert_type((bits >> 8 & 0x80 | fields).astype(jnp.uint8), dtype)
+
+    if dtype not in _WITHIN_HALF:
         return levels.astype(dtype)
-    gain, shift = (1.0, 8) if dtype == jnp.float8_e5m2 else (2.0**-8, 7)
-    bits = lax.bitcast_convert_type((levels * gain).astype(jnp.float16), jnp.int16)
-    fields = jnp.where(jnp.isnan(levels), 0x7F, bits >> shift & 0x7F)
-    return lax.bitcast_convert_type((bits >> 8 & 0x80 | fields).astype(jnp.uint8), dtype)
+    return if_cpu(through_half, lambda levels: levels.astype(dtype), levels)
 
 
 def chosen(codes: Array, table: np.ndarray) -> Array:

@@ -1,5 +1,6 @@
 """Loops that XLA turns into vector code: long in the last axis, with plain indices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from jax.custom_batching import custom_vmap
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.runs import added
 from jqnn.kernels.windows import taps_along, window_count
+from jqnn.numerics.platforms import if_cpu
 
 SLICES = 8  # how many one loop adds up: more of them evict each other from the cache
 _LONGEST_ROW = 1024
@@ -52,8 +54,11 @@ def per_channel(function: Callable[[Array, Any], Array], x: Array, parameters: A
         row = leaf.reshape(1, -1)
         return row if leaf.size == 1 else materialized(jnp.tile(row, joined))
 
-    y = function(materialized(x).reshape(-1, joined * channels), jax.tree.map(tiled, parameters))
-    return materialized(y).reshape(x.shape)
+    def in_long_rows(x: Array, parameters: Any) -> Array:
+        rows = materialized(x).reshape(-1, joined * channels)
+        return materialized(function(rows, jax.tree.map(tiled, parameters))).reshape(x.shape)
+
+    return if_cpu(in_long_rows, function, x, parameters)
 
 
 def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int) -> Array:
@@ -72,12 +77,17 @@ def taps_in_channels(x: Array, axis: int, taps: int, stride: int, dilation: int)
     )
 
 
-def column_sums(term: Term, depth: int) -> Array:
-    """The sum of `depth` int32 rows along axis -2, which XLA's own reduction walks by columns.
+def column_sums(term: Term, depth: int, is_wide: bool = False) -> Array:
+    """The sum of `depth` int32 rows along axis -2, which a CPU's own reduction walks by columns.
 
-    `term(take)` computes some of the rows, where `take` picks them from its operands.
+    `term(take)` computes some of the rows, where `take` picks them from its operands. The partial
+    sums of rows that are wide would not stay in the cache.
     """
+    tuned = functools.partial(_running_sums if is_wide else _sums_of_slices, term, depth)
+    return if_cpu(tuned, lambda: term(lambda x: x).sum(-2, dtype=jnp.int32))
 
+
+def _sums_of_slices(term: Term, depth: int) -> Array:
     def part(start: int, stop: int) -> Array:
         return term(lambda x: lax.slice_in_dim(x, start, stop, axis=-2))
 
@@ -86,25 +96,24 @@ def column_sums(term: Term, depth: int) -> Array:
     partial = added(part(index * length, (index + 1) * length) for index in range(count))
     if length > 1:
         rows = materialized(partial)
-        partial = column_sums(lambda take: take(rows), length)[..., None, :]
+        partial = _sums_of_slices(lambda take: take(rows), length)[..., None, :]
     rest = (part(row, row + 1) for row in range(count * length, depth))
     return added([partial, *rest])[..., 0, :]
 
 
-def running_sums(term: Term, depth: int) -> Array:
-    """`column_sums` for long rows, whose partial sums would not stay in the cache."""
+def _running_sums(term: Term, depth: int) -> Array:
     first = (depth - 1) % SLICES + 1
 
     def add_rows(index: Array, sums: Array) -> Array:
         start = first + index * SLICES
-        return sums + column_sums(
+        return sums + _sums_of_slices(
             lambda pick: term(lambda x: pick(lax.dynamic_slice_in_dim(x, start, SLICES, -2))),
             SLICES,
         )
 
     if depth == first:
-        return column_sums(term, depth)
-    return lax.fori_loop(0, (depth - first) // SLICES, add_rows, column_sums(term, first))
+        return _sums_of_slices(term, depth)
+    return lax.fori_loop(0, (depth - first) // SLICES, add_rows, _sums_of_slices(term, first))
 
 
 @custom_vmap

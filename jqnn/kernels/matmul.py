@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.lanes import column_sums, is_plain, materialized, running_sums
+from jqnn.kernels.lanes import column_sums, is_plain, materialized
 from jqnn.kernels.windows import is_at_most
-from jqnn.numerics.exact import worked_around
+from jqnn.numerics.platforms import if_accelerator
 
 _FEWEST_WEIGHTS, _FEWEST_COLUMNS = 2**16, 64  # that make a loop of our own worth compiling
 _CACHED_WEIGHTS, _LONG_ROW = 2**21, 1024
@@ -29,7 +29,9 @@ def int8_dot(a: Array, b: Array, axes: Any) -> Array:
     (a_inner, b_inner), _ = axes
 
     def plain(a: Array, b: Array) -> Array:
-        return lax.dot_general(a, b, axes, preferred_element_type=jnp.int32)
+        return lax.dot_general(
+            a, b, axes, "default", jnp.int32
+        )  # whatever JAX is set to for floats
 
     def in_words(x: Array, axis: int) -> Array:
         widths = [(0, -size % WORD if own == axis else 0) for own, size in enumerate(x.shape)]
@@ -37,8 +39,8 @@ def int8_dot(a: Array, b: Array, axes: Any) -> Array:
 
     if not a_inner or is_at_most(math.prod(a.shape[axis] for axis in a_inner) % WORD, 0):
         return plain(a, b)
-    return worked_around(
-        plain, lambda a, b: plain(in_words(a, a_inner[0]), in_words(b, b_inner[0])), a, b
+    return if_accelerator(
+        lambda a, b: plain(in_words(a, a_inner[0]), in_words(b, b_inner[0])), plain, a, b
     )
 
 
@@ -79,8 +81,8 @@ def _by_slices(x: Array, zero: Array, w: Array) -> Array:
     # Tied to the input, the weight is not widened ahead of a loop over tokens.
     steps, w = lax.optimization_barrier((x.astype(jnp.int32) - zero, w))
     column, w = steps.reshape(-1, 1), in_rows(w)
-    add_up = running_sums if w.size > _CACHED_WEIGHTS and w.shape[1] >= _LONG_ROW else column_sums
-    sums = add_up(lambda take: take(column) * take(w).astype(jnp.int32), len(w))
+    is_wide = w.size > _CACHED_WEIGHTS and w.shape[1] >= _LONG_ROW
+    sums = column_sums(lambda take: take(column) * take(w).astype(jnp.int32), len(w), is_wide)
     return sums.reshape(*x.shape[:-1], -1)
 
 

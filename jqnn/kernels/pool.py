@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jqnn.kernels.lanes import materialized
 from jqnn.kernels.windows import Pairs, all_taps, extent, is_at_most, window_count
+from jqnn.numerics.platforms import if_cpu
 
 # Up to here, slices that XLA fuses into one vector loop beat `reduce_window` several times over.
 _MOST_SLICES = 64
@@ -37,7 +38,10 @@ def window_max(x: Array, pooling: Pooling) -> Array:
     padded = _pad(x, _lowest(x), pooling)
     if not _suits_slices(padded, pooling):
         return plain_window_max(x, pooling)
-    return functools.reduce(jnp.maximum, _slices(padded, pooling))
+    return if_cpu(
+        lambda: functools.reduce(jnp.maximum, _slices(padded, pooling)),
+        lambda: plain_window_max(x, pooling),
+    )
 
 
 def plain_window_sum(x: Array, pooling: Pooling) -> Array:

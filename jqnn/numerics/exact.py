@@ -5,30 +5,20 @@ follows it, and regroups constants. On a GPU its division is approximate. Each c
 bit, and so some codes. All defences against that live here, and each has a canary test.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jqnn.numerics.platforms import if_accelerator
+
 # Adding 1.5 * 2**23 leaves a float32 no fraction bits, so its low bits are the rounded integer.
 ROUNDER = np.float32(1.5 * 2**23)
-_MOST_ERROR = 32  # of a device's division, in units of the last place
-WORKAROUND = "jqnn"  # no platform, but a mark by which the graph's reader knows `worked_around`
 
 
 def as_float(x: ArrayLike) -> Array:
     return jnp.asarray(x).astype(jnp.float32)
-
-
-def worked_around(
-    plain: Callable[..., Array], mended: Callable[..., Array], *operands: Array
-) -> Array:
-    """`plain(*operands)`, but as `mended` on accelerators, where XLA may give something else."""
-    forms = dict.fromkeys(("cuda", "rocm", "tpu", WORKAROUND), mended)
-    return lax.platform_dependent(*operands, default=plain, **forms)
 
 
 def pin(x: Array) -> Array:
@@ -58,22 +48,26 @@ def quotient(x: Array, divisor: Array) -> Array:
 @jax.jit
 def _division(x: Array, divisor: Array) -> Array:
     """The float32 nearest to `x / divisor`. A GPU's own quotient can be two floats from it."""
-    return worked_around(lax.div, _corrected_division, *jnp.broadcast_arrays(x, divisor))
+    return if_accelerator(_corrected_division, lax.div, *jnp.broadcast_arrays(x, divisor))
 
 
 @jax.custom_jvp
 def _corrected_division(x: Array, divisor: Array) -> Array:
     """Divides the 24 digits of each, and corrects that by the remainder, which int32 holds exactly.
 
-    The device's own quotient serves where an operand or the result is not a normal number.
+    The device's division may be 30 floats off. Its own quotient serves where an operand or the
+    result is not a normal number.
     """
     bits = bits_of(x), bits_of(divisor)
     (a, a_power), (b, b_power) = ((each & 0x7FFFFF | 0x800000, each >> 23 & 0xFF) for each in bits)
     is_less = (a < b).astype(jnp.int32)
     a, power = a << is_less, a_power - b_power - is_less + 127
-    # Starting too low keeps the remainder positive. The products wrap, but not their difference.
-    digits = (lax.div(as_float(a), as_float(b)) * 2.0**23).astype(jnp.int32) - _MOST_ERROR
-    digits += lax.div((a << 23) - digits * b + (b >> 1), b)  # no quotient lies on a tie
+    inverse = lax.div(np.float32(1), _from_bits(b + (126 << 23)))
+    digits = bits_of(_from_bits((a >> is_less) + (126 + is_less << 23)) * inverse) - (126 << 23)
+    remainder = (a << 23) - digits * b  # the products wrap, but not their difference
+    steps = bits_of(as_float(remainder) * inverse * 2.0**-23 + ROUNDER) - ROUNDER.view(np.int32)
+    twice = 2 * (remainder - steps * b)  # no quotient lies on a tie
+    digits += steps + (twice > b).astype(jnp.int32) - (twice < -b).astype(jnp.int32)
     nearest = _from_bits(((power - 1 << 23) + digits) | ((bits[0] ^ bits[1]) >> 31 << 31))
     a_fits, b_fits, fits = ((each > 0) & (each < 0xFF) for each in (a_power, b_power, power))
     return jnp.where(a_fits & b_fits & fits, nearest, lax.div(x, divisor))

@@ -28,6 +28,7 @@ from jqnn.numerics.exact import (
     ratio,
 )
 from jqnn.numerics.host import is_concrete
+from jqnn.numerics.platforms import if_cpu
 
 
 class FusedAdd(NamedTuple):
@@ -41,13 +42,15 @@ class FusedAdd(NamedTuple):
     splits: Array | None  # whether `_by_splitting` is exact. None if it is known to be.
 
     def codes(self, a: Array, b: Array, out: Grid) -> Array:
-        if self.splits is None:
+        def split() -> Array:
             return out.rounded(self._by_splitting(as_float(a), as_float(b)))
-        return lax.cond(
-            self.splits,
-            lambda: out.rounded(self._by_splitting(as_float(a), as_float(b))),
-            lambda: out.rounded(fma(as_float(a), self.a, fma(as_float(b), self.b, self.offset))),
-        )
+
+        def general() -> Array:
+            return out.rounded(fma(as_float(a), self.a, fma(as_float(b), self.b, self.offset)))
+
+        if self.splits is None:
+            return split()
+        return if_cpu(lambda: lax.cond(self.splits, split, general), general)
 
     def _by_splitting(self, a: Array, b: Array) -> Array:
         """Both fused multiply-adds, at a quarter of the cost of the general form.

@@ -30,7 +30,7 @@ from jqnn.ops.pooling import (
     global_max_pool,
     max_pool,
 )
-from jqnn.ops.products.backward_dot import quantized_dot_general
+from jqnn.ops.products.backward.dot import quantized_dot_general
 from jqnn.ops.products.convolution import conv, conv_transpose
 from jqnn.ops.products.einsum import einsum
 from jqnn.ops.products.matmul import dot_general, linear

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jqnn.core import checks
-from jqnn.ops.products.general import float_precision
+from jqnn.ops.products.precision import float_precision
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 _LARGEST_CODE = 127

@@ -13,7 +13,7 @@ from jqnn.core.qparams import QParams
 from jqnn.graph.ir import Node
 from jqnn.graph.run import OPS
 from jqnn.lowering.layers import layer_options
-from jqnn.ops.products.backward import with_backward, with_conv_backward
+from jqnn.ops.products.backward.gradients import with_backward, with_conv_backward
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.experts import by_expert
 from jqnn.ops.products.float_io import InputFormat

@@ -15,7 +15,7 @@ from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.frontend.trace import retrace
 from jqnn.model.qmodel import QModel
-from jqnn.ops.products.backward import checked_backward
+from jqnn.ops.products.backward.gradients import checked_backward
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.specs import Spec

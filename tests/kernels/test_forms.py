@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jqnn.kernels import conv, conv_forms, decoding, lanes, matmul, pool, winograd
+from jqnn.kernels import conv, conv_forms, decoding, lanes, matmul, pool
 from jqnn.kernels.conv_forms import Sliding
+from jqnn.kernels.cpu import winograd
 from tests import reference
 from tests.compiled import as_on_accelerators, on_the_cpu
 from tests.reference import random_codes
@@ -143,10 +144,10 @@ def test_vectors_less_a_zero_point(rng, axes):
 
 
 @pytest.mark.parametrize("depth", [1, 7, 8, 15, 16, 203])
-@pytest.mark.parametrize("add_up", [lanes.column_sums, lanes.running_sums])
-def test_column_sums(rng, depth, add_up):
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_column_sums(rng, depth, is_wide):
     x = rng.integers(-999, 999, (2, depth, 5), np.int32)
-    found = jax.jit(lambda x: add_up(lambda take: take(x), depth))(x)
+    found = jax.jit(lambda x: lanes.column_sums(lambda take: take(x), depth, is_wide))(x)
     np.testing.assert_array_equal(found, x.sum(1))
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jqnn.kernels.conv_forms import channels_last
-from jqnn.ops.products.backward import checked_backward, with_backward, with_conv_backward
+from jqnn.ops.products.backward.gradients import checked_backward, with_backward, with_conv_backward
 from jqnn.ops.products.convolution import Geometry
 from tests.compiled import as_on_accelerators, contraction_operands
 

@@ -30,7 +30,7 @@ from jqnn.graph.jaxpr.primitives import (
     type_of,
 )
 from jqnn.graph.run import FOREIGN
-from jqnn.numerics.exact import WORKAROUND
+from jqnn.numerics.platforms import PORTABLE
 
 # Marks before and after the steps of a `jax.checkpoint`. The first has that function's `keywords`.
 REMAT_START, REMAT_END = "remat_start", "remat_end"
@@ -132,7 +132,7 @@ def _expanded(name: str, eqn: Any) -> Any:
     platforms = eqn.params.get("branches_platforms") if name == "cond" else None
     if platforms and platforms[-1] is None:
         named = {platform for each in platforms[:-1] for platform in each}
-        is_plain = WORKAROUND in named or not named & _PLATFORMS
+        is_plain = PORTABLE in named or not named & _PLATFORMS
         return eqn.params["branches"][-1] if is_plain else None
     if (function := expansion(name, eqn)) is None:
         return None
@@ -214,6 +214,8 @@ class _Reader:
         if eqn.primitive is call_p:
             return [self._called(eqn.params["call"], type_of(eqn.outvars[0]), inputs)]
         if (jaxpr := _expanded(name, eqn)) is not None:
+            if name == "cond" and [step for step, _ in operations(jaxpr)] == ["div"]:
+                return self._node("div", inputs[1:], eqn, {"exact": True})  # of `exact.quotient`
             return self.inline(jaxpr, inputs[name == "cond" :], self.builder.scope)
         if name == "custom_linear_solve":
             return self._solved(eqn, inputs)

@@ -22,7 +22,7 @@ from jqnn.core.sharding import placed
 from jqnn.core.views import View
 from jqnn.ops.products import of_views
 from jqnn.ops.products.convolution import Geometry
-from jqnn.ops.products.general import at_precision
+from jqnn.ops.products.precision import at_precision
 
 Results = Sequence[Any] | None
 

@@ -19,12 +19,13 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.arrays import ARRAY_OPS, usable
 from jqnn.graph.ops.op import Op
 from jqnn.kernels.lanes import materialized
-from jqnn.numerics.exact import as_float
+from jqnn.numerics.exact import as_float, hold, narrow
+from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops.products import float_io
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.experts import by_expert
 from jqnn.ops.products.float_io import InputFormat
-from jqnn.ops.products.general import at_precision
+from jqnn.ops.products.precision import at_precision, half_of
 
 Inputs = Mapping[str, Any]  # by the names in the op's row
 
@@ -41,8 +42,10 @@ def rounded_operands(
         if checks.is_integer(x):  # codes already, as in an int8 cache
             return x, QTensor(x, QParams(1.0, dtype=x.dtype))
         x, span = as_float(x), inputs[f"{name}_range"]
+        if codes is None:
+            return x, x
         # Apart from its producer, or XLA would merge the division by a gain into that by the scale.
-        return x, x if codes is None else InputFormat(*codes).rounded(materialized(x), span, over)
+        return x, InputFormat(*codes).rounded(if_accelerator(hold, materialized, x), span, over)
 
     if axes is not None:
         return [
@@ -80,11 +83,12 @@ def _layer(x: Array, rows: QTensor, bias: Array | None, *rest: Any, **options: A
     is_exact = isinstance(given, QTensor) and has_kernels(given.qparams, rows.qparams)
     with at_precision(None if is_exact else options.get("precision")):
         if geometry is None:
-            y = float_io.project(given, rows)
+            y = float_io.project(given, rows, half=half_of(x))
         else:
-            y = float_io.convolve(given, rows, options["window"], Geometry(*geometry))
+            y = float_io.convolve(given, rows, options["window"], Geometry(*geometry), half_of(x))
     y = y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
-    return as_real(y, usable(options["dtype"]))
+    # bfloat16 has the range of float32, and a clamp would cost an accelerator one more kernel.
+    return (narrow if options["dtype"] == "bfloat16" else as_real)(y, usable(options["dtype"]))
 
 
 @jax.jit(static_argnames=_STATIC)

@@ -26,6 +26,8 @@ from jqnn.ops.functions import Clamp, Function, OutputStage
 from jqnn.ops.pooling import window_mean
 from jqnn.ops.products import convolution, epilogue, general, matmul
 from jqnn.ops.products.convolution import Geometry
+from jqnn.ops.products.matrix import Matrix
+from jqnn.ops.products.precision import at_precision
 
 Output = QParams | None
 
@@ -167,10 +169,15 @@ def _concatenate(*inputs: Any, axis: int, numerics: str) -> Any:
 
 
 def _products(
-    x: Array, *w: Any, precision: str | None = None, reverse: bool = False, **options: Any
+    x: Array,
+    *w: Any,
+    precision: str | None = None,
+    reverse: bool = False,
+    half: str | None = None,
+    **layout: Any,
 ) -> Array:
-    with general.at_precision(precision):
-        return general.products(x, general.Matrix(*w, **options), reverse)
+    with at_precision(precision):
+        return general.products(x, Matrix(*w, **layout), reverse, half)
 
 
 def _qparams(

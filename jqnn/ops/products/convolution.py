@@ -1,6 +1,7 @@
 """Convolution in any number of dimensions."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,12 @@ from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.kernels.conv import suits_taps
 from jqnn.kernels.conv_forms import Sliding
-from jqnn.kernels.transposed import transposed
+from jqnn.kernels.lanes import is_plain
+from jqnn.kernels.pool import Pooling, plain_window_sum
+from jqnn.kernels.transposed import spaced, transposed
 from jqnn.kernels.windows import Pairs, extent, window_count
 from jqnn.numerics.base import Grid
+from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops import shape
 from jqnn.ops.arguments import (
     Padding,
@@ -35,7 +39,9 @@ from jqnn.ops.arguments import (
 from jqnn.ops.functions import Activation, OutputStage
 from jqnn.ops.products import epilogue, general_conv
 from jqnn.ops.products.matmul import is_static
+from jqnn.ops.products.precision import half_of
 
+_MOST_SUMS = 2**23  # of one chunk, which then stay in a GPU's cache
 _MODES = {"zeros": "constant", "reflect": "reflect", "edge": "edge", "circular": "circular"}
 
 
@@ -165,7 +171,8 @@ def _of_any(
     if is_static(x, w, range(w.ndim - 1), stage.out_qparams):
         return convolve(x, w, bias, geometry, stage)
     _check_channels(x, w, geometry.groups)
-    return epilogue.of_reals(general_conv.convolve(x, w, w.shape[:-2], geometry, -1), bias, stage)
+    y = general_conv.convolve(x, w, w.shape[:-2], geometry, -1, half_of(x))
+    return epilogue.of_reals(y, bias, stage)
 
 
 def _padded(x: Any, pairs: Pairs, mode: str) -> Any:
@@ -188,15 +195,60 @@ def convolve(
         out = output_grid(stage.out_qparams, output_shape(x, w, geometry))
         prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage, geometry)
 
-    def input_sums() -> Array:
-        sums = _accumulate(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), geometry)
-        return sums if groups == 1 else jnp.repeat(sums, w.shape[-1] // groups, axis=-1)
-
     weights = epilogue.signed(w.values)
     if prepared.weight_zero is not None and suits_taps(w.shape, groups):
         zero = lax.broadcast_to_rank(prepared.weight_zero.ravel(), w.ndim)
         weights, prepared = weights.astype(jnp.int32) - zero, prepared._replace(weight_zero=None)
-    return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, stage)
+
+    def run(x: QTensor) -> Any:
+        def input_sums() -> Array:
+            sums = _window_sums(x, w.shape[:-1], geometry)
+            return sums if groups == 1 else jnp.repeat(sums, w.shape[-1] // groups, axis=-1)
+
+        return epilogue.finish(_accumulate(x, weights, geometry), input_sums, prepared, stage)
+
+    def in_chunks(x: QTensor) -> QTensor:
+        def one(codes: Array) -> Array:
+            return run(QTensor(codes[None], x.qparams)).values[0]
+
+        assert stage.out_qparams is not None
+        return QTensor(lax.map(one, x.values, batch_size=size), stage.out_qparams)
+
+    size = _chunk_size(x, output_shape(x, w, geometry), prepared, stage)
+    return run(x) if size is None else if_accelerator(in_chunks, run, x)
+
+
+def _chunk_size(
+    x: QTensor, shape: tuple[int, ...], prepared: epilogue.Epilogue, stage: OutputStage
+) -> int | None:
+    """How many examples an accelerator takes at a time, if their sums are large.
+
+    Its libraries write the sums to memory, where they take four times the room of the codes.
+    """
+    if not is_plain(x) or stage.keeps_sums or None in (stage.out_qparams, prepared.target):
+        return None
+    leaves = jax.tree.leaves((prepared, stage.out_qparams))
+    if any(jnp.size(leaf) > shape[-1] or math.prod(jnp.shape(leaf)[:-1]) > 1 for leaf in leaves):
+        return None  # a parameter may vary by example
+    chunks = min(-(-math.prod(shape) // _MOST_SUMS), shape[0])
+    return -(-shape[0] // chunks) if chunks > 1 else None
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _window_sums(x: QTensor, shape: tuple[int, ...], geometry: Geometry) -> Array:
+    """Σ x over each window of `shape` and each group. Only a CPU's convolution is quick at that."""
+    strides, padding, dilation, gaps, groups = geometry
+
+    def plain() -> Array:
+        codes = epilogue.signed(x.values).reshape(*x.shape[:-1], groups, shape[-1])
+        zero = epilogue.signed_zero(grid(x.qparams, x.shape)).reshape(())
+        pixels = spaced(codes.sum(-1, dtype=jnp.int32), zero * shape[-1], padding, gaps)
+        window, steps, spacing = ((1, *each, 1) for each in (shape[:-1], strides, dilation))
+        return plain_window_sum(pixels, Pooling(window, steps, ((0, 0),) * x.ndim, spacing))
+
+    return if_accelerator(
+        plain, lambda: _accumulate(x, jnp.ones((*shape, groups), jnp.int8), geometry)
+    )
 
 
 def check_codes(x: QTensor, w: QTensor, groups: int) -> None:

@@ -26,6 +26,7 @@ from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics import host
 from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
 from jqnn.numerics.exact import as_float, pin, product
+from jqnn.numerics.platforms import if_cpu
 from jqnn.ops.arguments import narrow_codes, require_rescalable, require_uniform
 from jqnn.ops.functions import OutputStage, integer_target
 from jqnn.ops.products.totals import INT32_MAX, WIDEST_STEP, Totals
@@ -206,16 +207,21 @@ def finish(
     )
     has_codes = stage.out_qparams is not None and epilogue.target is not None
     last = _sums if stage.keeps_sums else _codes if has_codes else _reals
-    if (zero := epilogue.weight_zero) is None:
-        y = last(sums, epilogue)
-    elif epilogue.is_asymmetric is None:
-        y = last(sums - zero * input_sums(), epilogue)
-    else:  # weights are mostly symmetric, which a traced zero point shows only when it runs
-        y = lax.cond(
-            any_in_batch(epilogue.is_asymmetric),
-            lambda: last(sums - zero * input_sums(), epilogue),
-            lambda: last(sums, epilogue),
-        )
+
+    def symmetric() -> Array:
+        return last(sums, epilogue)
+
+    def asymmetric() -> Array:
+        return last(sums - epilogue.weight_zero * input_sums(), epilogue)
+
+    if epilogue.weight_zero is None:
+        y = symmetric()
+    elif (flags := epilogue.is_asymmetric) is None:
+        y = asymmetric()
+    else:
+        # Weights are mostly symmetric, which a traced zero point shows only when it runs. An
+        # accelerator would have to wait for its host to take that branch.
+        y = if_cpu(lambda: lax.cond(any_in_batch(flags), asymmetric, symmetric), asymmetric)
     if stage.keeps_sums:
         return y
     return QTensor(y, stage.out_qparams) if has_codes else stage.of_reals(y)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core.qtensor import member, stacked_leaves
+from jqnn.numerics.platforms import if_accelerator
 
 _MOST_ROWS = 256  # of a tile
 _USUAL_ROWS = 64  # of a tile, if the number of rows is symbolic
@@ -57,9 +58,17 @@ def _in_tiles(layer: Callable[..., Array], x: Array, parameters: Any, route: Arr
 
     like = jax.eval_shape(run, jnp.int32(0), jax.ShapeDtypeStruct((size, depth), x.dtype))
 
-    @_recomputed
-    def run_if_used(tile: tuple[Array, Array]) -> Array:
-        return lax.cond(tile[0] < experts, run, lambda *_: jnp.zeros(like.shape, like.dtype), *tile)
+    def run_if_used(owner: Array, rows: Array) -> Array:
+        return lax.cond(
+            owner < experts, run, lambda *_: jnp.zeros(like.shape, like.dtype), owner, rows
+        )
 
-    y = lax.map(run_if_used, (owners, grouped.reshape(tiles, size, depth)))
+    def in_turn(step: Callable[[Array, Array], Array], owners: Array) -> Array:
+        given = owners, grouped.reshape(tiles, size, depth)
+        return lax.map(_recomputed(lambda tile: step(*tile)), given)
+
+    # An accelerator would have to wait for its host at each branch, so it runs idle tiles too.
+    y = if_accelerator(
+        lambda: in_turn(run, jnp.minimum(owners, experts - 1)), lambda: in_turn(run_if_used, owners)
+    )
     return y.reshape(tiles * size, like.shape[1])[places]

@@ -25,6 +25,7 @@ from jqnn.ops.arguments import codes_or_floats, varies
 from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import convolution, general, general_conv, matmul
 from jqnn.ops.products.matmul import is_static, product_spec
+from jqnn.ops.products.precision import half_of
 
 
 class Parameters(NamedTuple):
@@ -107,11 +108,13 @@ def _per_token(
     return to_codes(x, Layout(leaves, x.shape, like).qparams(), runtime("onnx"))
 
 
-def project(x: Array | QTensor, rows: QTensor, out_sharding: Any = None) -> Array:
+def project(
+    x: Array | QTensor, rows: QTensor, out_sharding: Any = None, half: str | None = None
+) -> Array:
     """`x @ rows.T` in float32, for `x` of shape `(..., in)`.
 
     Float `x` is used as it is. Integer codes meet integer weights in exact int32 sums, one for each
-    block of the weight.
+    block of the weight. `half` is the model's half precision, if `x` no longer has it.
     """
     x = codes_or_floats("x", x)
     checks.rank("rows", require_qtensor("rows", rows).data, 2, "(out, in)")
@@ -119,7 +122,7 @@ def project(x: Array | QTensor, rows: QTensor, out_sharding: Any = None) -> Arra
         raise ValueError(f"x must have shape (..., {rows.shape[1]}), got {x.shape}")
     axes = ((), tuple(range(x.ndim - 1)), (x.ndim - 1,)), ((), (0,), (1,))
     return placed(
-        lambda x, rows: general.contract(x, rows, *axes, "xw"),
+        lambda x, rows: general.contract(x, rows, *axes, "xw", half or half_of(x)),
         (x, rows),
         lambda: product_spec(x, rows, *axes),
         out_sharding,
@@ -129,12 +132,16 @@ def project(x: Array | QTensor, rows: QTensor, out_sharding: Any = None) -> Arra
 def multiply(a: QTensor, b: QTensor, numbers: Any) -> Array:
     """`dot_general` in float32. Neither operand's parameters vary along what is summed."""
     if all(isinstance(size, int) for size in b.shape):  # this form does not transpose `b`
-        return general.contract(a, b, *matmul.split_axes(a, b, numbers), "ab")
+        return general.contract(a, b, *matmul.split_axes(a, b, numbers), "ab", None)
     return matmul.multiply(a, b, numbers, OutputStage.of(None, None, "onnx"))  # type: ignore[return-value]
 
 
 def convolve(
-    x: Array | QTensor, rows: QTensor, window: Sequence[int], geometry: convolution.Geometry
+    x: Array | QTensor,
+    rows: QTensor,
+    window: Sequence[int],
+    geometry: convolution.Geometry,
+    half: str | None = None,
 ) -> Array:
     """A convolution whose Flax kernel is given as `kernel.reshape(-1, out).T`, in float32.
 
@@ -147,7 +154,7 @@ def convolve(
             f"rows of shape {rows.shape} are no window {tuple(window)} over {channels} channels"
         )
     if not is_static(x, rows, [1]) or depth > SAFE_DEPTH:
-        return general_conv.convolve(x, rows, tuple(window), geometry, 0)
+        return general_conv.convolve(x, rows, tuple(window), geometry, 0, half or half_of(x))
     assert isinstance(x, QTensor)
     kernel, stage = rows.T.reshape(*window, channels, out), OutputStage.of(None, None, "onnx")
 

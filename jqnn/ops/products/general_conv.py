@@ -20,17 +20,24 @@ from jqnn.kernels.wide import from_digits
 from jqnn.kernels.windows import extent, is_at_most, window_count
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import varies
-from jqnn.ops.products.general import Matrix, as_matrix, float_precision, operand, products
+from jqnn.ops.products.general import operand, products
+from jqnn.ops.products.matrix import Matrix, as_matrix
+from jqnn.ops.products.precision import float_precision
 
 _FEW_POSITIONS = 16
 _MOST_TAPS = 64
 _CACHED_WEIGHTS, _SHORT_ROW = 250_000, 16  # XLA reads all weights again for each row of results
 
 
-@jax.jit(static_argnums=(2, 3, 4))
-@functools.partial(jax.checkpoint, static_argnums=(2, 3, 4))
+@jax.jit(static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.checkpoint, static_argnums=(2, 3, 4, 5))
 def convolve(
-    x: Array | QTensor, w: QTensor, window: tuple[int, ...], geometry: Any, out_axis: int
+    x: Array | QTensor,
+    w: QTensor,
+    window: tuple[int, ...],
+    geometry: Any,
+    out_axis: int,
+    half: str | None,
 ) -> Array:
     """In float32. Without `out_axis`, the first or last, `w` is in the order of a Flax kernel.
 
@@ -53,9 +60,9 @@ def convolve(
         patches = materialized(windows_in_rows(padded(x), window, sliding))
         matrix = as_matrix(w, (), (out_axis % w.ndim,), range(first, w.ndim - 1 + first))
         if groups == 1:
-            return products(patches.squeeze(-2), matrix)
+            return products(patches.squeeze(-2), matrix, half=half)
         stack = _grouped(matrix, out, patches.shape[-1], groups)
-        y = products(jnp.moveaxis(patches, -2, 0), stack)
+        y = products(jnp.moveaxis(patches, -2, 0), stack, half=half)
         return jnp.moveaxis(y, 0, -2).reshape(*positions, out)
 
     def decoded(x: Array, w: QTensor) -> tuple[Array, Array]:
@@ -63,11 +70,13 @@ def convolve(
         x, w = lax.optimization_barrier((x, w))
         return x, (to_reals(w).T if first else to_reals(w)).reshape(*window, -1, out)
 
-    def plain(x: Array, w: QTensor) -> Array:
-        numbers, precision = channels_last(x.ndim), float_precision()
-        return lax.conv_general_dilated(
-            *decoded(x, w), strides, padding, gaps, dilation, numbers, groups, precision=precision
+    def plain(x: Array, w: QTensor, dtype: Any = None) -> Array:
+        x, kernel = decoded(x.astype(dtype or x.dtype), w)
+        settings = strides, padding, gaps, dilation, channels_last(x.ndim), groups
+        y = lax.conv_general_dilated(
+            x, kernel.astype(x.dtype), *settings, precision=float_precision()
         )
+        return as_float(y)
 
     def on_cpu(x: Array, w: QTensor) -> Array:
         is_large = math.prod(w.shape) > _CACHED_WEIGHTS and positions[-1] <= _SHORT_ROW
@@ -84,9 +93,12 @@ def convolve(
         return by_rows(inputs, w) * scale
     if groups == 1 and is_at_most(math.prod(positions), _FEW_POSITIONS):
         return by_rows(inputs, w)
-    if max(gaps) > 1 or not is_plain(inputs, w):
+    cpu = on_cpu if max(gaps) == 1 and is_plain(inputs, w) else plain
+    if cpu is plain and not half:
         return plain(inputs, w)
-    return lax.platform_dependent(inputs, w, cpu=on_cpu, default=plain)
+    # Decoded weights need the range of float32, which float16 lacks.
+    other = functools.partial(plain, dtype=jnp.bfloat16 if half else None)
+    return lax.platform_dependent(inputs, w, cpu=cpu, default=other)
 
 
 def _by_taps(x: Array, w: QTensor, window: tuple[int, ...], sliding: Sliding, first: int) -> Array:
@@ -101,7 +113,6 @@ def _by_taps(x: Array, w: QTensor, window: tuple[int, ...], sliding: Sliding, fi
 
 def _grouped(w: Matrix, out: int, depth: int, groups: int) -> Matrix:
     """A stack with a matrix for each group."""
-    values = QTensor.tree_unflatten(w.spare, (w.data, w.qparams)).values
-    shape = (groups, out // groups, depth)
+    values, shape = w.stored.values, (groups, out // groups, depth)
     qparams = Layout.of(w.qparams, (out, depth)).reshape(shape).qparams(stack=1)
     return Matrix(qparams, (values.T if w.is_transposed else values).reshape(shape), None, False)

@@ -29,6 +29,7 @@ from jqnn.ops.arguments import (
 )
 from jqnn.ops.functions import Activation, OutputStage
 from jqnn.ops.products import epilogue, general
+from jqnn.ops.products.precision import half_of
 
 Axes = Sequence[int]
 
@@ -63,7 +64,7 @@ def linear(
         own = stage._replace(out_qparams=out)
         if is_static(x, w, [0], out):
             return project(x, w, bias, own)
-        return epilogue.of_reals(general.contract(x, w, *axes, "xw"), bias, own)
+        return epilogue.of_reals(general.contract(x, w, *axes, "xw", half_of(x)), bias, own)
 
     operands = (inputs, w, epilogue.checked_bias(bias, w.shape[1]), out_qparams)
     return placed(run, operands, lambda: product_spec(inputs, w, *axes), out_sharding)
@@ -104,7 +105,7 @@ def multiply(
     a_axes, b_axes = split_axes(a, b, dimension_numbers)
     if is_static(a, b, b_axes[2], stage.out_qparams):
         return contract(a, b, dimension_numbers, stage, order)
-    y = general.contract(a, b, a_axes, b_axes, "ab")
+    y = general.contract(a, b, a_axes, b_axes, "ab", half_of(a))
     return stage.of_reals(y if order is None else y.transpose(order))
 
 

@@ -11,6 +11,7 @@ from jqnn.core.views import Factor, View, regrouped
 from jqnn.ops.products import general, general_conv
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.experts import by_expert
+from jqnn.ops.products.precision import half_of
 
 
 def dot(x: Array, w: View, numbers: Any) -> Array:
@@ -31,7 +32,7 @@ def dot(x: Array, w: View, numbers: Any) -> Array:
     ).reshape(*leading, math.prod(x.shape[axis] for axis in x_inner))
     count, axes = len(stored_axes[0]), tuple(range(inputs.ndim))
     y = general.contract(
-        inputs, w.stored(), (axes[:count], axes[count:-1], axes[-1:]), stored_axes, "xw"
+        inputs, w.stored(), (axes[:count], axes[count:-1], axes[-1:]), stored_axes, "xw", half_of(x)
     )
     y = regrouped(y, [*sorted(batch), *rows, *sorted(free)], [*batch, *rows, *free])
     return y.reshape([*(x.shape[a] for a in (*x_batch, *x_free)), *(w.shape[a] for a in w_free)])
@@ -63,4 +64,4 @@ def ragged_dot(x: Array, w: View, group_sizes: Array) -> Array:
 
 def convolve(x: Array, w: View, geometry: Geometry) -> Array:
     """In Flax's layouts."""
-    return general_conv.convolve(x, w.arranged(), w.shape[:-2], geometry, -1)
+    return general_conv.convolve(x, w.arranged(), w.shape[:-2], geometry, -1, half_of(x))

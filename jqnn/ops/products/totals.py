@@ -13,6 +13,7 @@ from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.lanes import column_sums, is_plain, materialized
 from jqnn.numerics.base import Grid
+from jqnn.numerics.platforms import if_cpu
 
 INT32_MAX = 2**31 - 1
 WIDEST_STEP = 255  # the most that an 8-bit code can differ from its zero point
@@ -68,9 +69,12 @@ class Totals(NamedTuple):
         def add_row(row: Array, sizes: Array) -> Array:
             return sizes + of(lax.dynamic_slice_in_dim(codes, row, 1))
 
-        has_room = amount <= max(INT32_MAX - WIDEST_STEP**2 * len(codes), -1)
-        count = jnp.where(has_room, jnp.int32(0), jnp.int32(len(codes)))
-        return lax.fori_loop(jnp.int32(0), count, add_row, of(codes[:1]) * 0)
+        def if_needed() -> Array:
+            has_room = amount <= max(INT32_MAX - WIDEST_STEP**2 * len(codes), -1)
+            count = jnp.where(has_room, jnp.int32(0), jnp.int32(len(codes)))
+            return lax.fori_loop(jnp.int32(0), count, add_row, of(codes[:1]) * 0)
+
+        return if_cpu(if_needed, lambda: of(codes))
 
 
 @jax.jit

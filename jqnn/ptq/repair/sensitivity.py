@@ -125,7 +125,8 @@ class _Taps:
         def along_signs(nudges: dict[Tap, Any]) -> Any:
             seen, found = self._tensors_of(constants, inputs, nudges, decided)
             pairs = (pair for key in signs for pair in zip(found[key], signs[key], strict=True))
-            return sum((jnp.vdot(v, fidelity.matrix(y)) for y, v in pairs), jnp.float32(0)), seen
+            terms = (jnp.vdot(v, fidelity.matrix(y), precision="highest") for y, v in pairs)
+            return sum(terms, jnp.float32(0)), seen
 
         like = self._shapes(lambda *given: self._tensors_of(*given)[0], constants, inputs)
         zeros = {tap: jnp.zeros(x.shape, x.dtype) for tap, x in like.items()}

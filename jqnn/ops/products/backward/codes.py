@@ -18,6 +18,7 @@ from jqnn.core.layout import Layout
 from jqnn.kernels.lanes import SLICES, is_plain, materialized
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import bits_of, power_of_two_below, round_between
+from jqnn.numerics.platforms import if_cpu
 from jqnn.ops.products.float_io import per_token
 
 # Each row has its own scale, so e4m3 has range enough, and half the error of e5m2.
@@ -110,12 +111,20 @@ def _largest(x: Array, axis: int, bits: Callable[[Array], Array]) -> Array:
     """The largest of 0 and the floats that have `bits(x)`.
 
     Positive floats are in the order of their bits, where NaN is the largest and cannot get lost.
-    Maxima of slices make vector loops, which XLA's own reduction does not.
+    Maxima of slices make vector loops, which a CPU's own reduction does not.
     """
-    size = x.shape[axis]
-    if not is_plain(x) or size <= _SHORT_AXIS:
+
+    def plain(x: Array, bits: Callable[[Array], Array]) -> Array:
         return lax.bitcast_convert_type(bits(x).max(axis, keepdims=True, initial=0), jnp.float32)
-    length = -(-size // SLICES)
-    starts = (min(start, size - length) for start in range(0, size, length))
-    slices = (bits(lax.slice_in_dim(x, start, start + length, axis=axis)) for start in starts)
-    return _largest(materialized(functools.reduce(jnp.maximum, slices)), axis, jnp.asarray)
+
+    def by_slices(x: Array, bits: Callable[[Array], Array]) -> Array:
+        if (size := x.shape[axis]) <= _SHORT_AXIS:
+            return plain(x, bits)
+        length = -(-size // SLICES)
+        starts = (min(start, size - length) for start in range(0, size, length))
+        slices = (bits(lax.slice_in_dim(x, start, start + length, axis=axis)) for start in starts)
+        return by_slices(materialized(functools.reduce(jnp.maximum, slices)), jnp.asarray)
+
+    if not is_plain(x):
+        return plain(x, bits)
+    return if_cpu(lambda: by_slices(x, bits), lambda: plain(x, bits))

@@ -16,8 +16,9 @@ from jqnn.kernels.lanes import is_plain
 from jqnn.kernels.transposed import spaced
 from jqnn.kernels.windows import all_taps
 from jqnn.numerics.exact import as_float
-from jqnn.ops.products.backward_codes import CODE_TYPES, nearest, stochastic
-from jqnn.ops.products.backward_product import Labels, rounded_product
+from jqnn.numerics.platforms import if_cpu
+from jqnn.ops.products.backward.codes import CODE_TYPES, nearest, stochastic
+from jqnn.ops.products.backward.product import Labels, rounded_product
 from jqnn.ops.products.convolution import Geometry, output_shape
 from jqnn.ops.products.matmul import split_axes
 
@@ -111,7 +112,7 @@ def _by_rhs(g: Array, lhs: Array, rhs: Array, labels: Labels, format: str) -> Ar
 
 # A convolution is a product of its windows: position, group, tap, input and output channel.
 _WINDOWS, _KERNEL, _RESULT = "pgti", "tigo", "pgo"
-_CHUNK = 2**21  # values of windows
+_CPU_CHUNK, _OTHER_CHUNK = 2**21, 2**25  # values of windows
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -124,7 +125,7 @@ def _by_input(g: Array, x: Array, kernel: Array, geometry: Geometry, format: str
         by_windows = _product(g.reshape(-1, *widths), weights, (_RESULT, _KERNEL, _WINDOWS), format)
         return jax.vjp(lambda x: _windows(x, window, geometry), as_float(x))[1](by_windows)[0]
 
-    return _in_chunks(run, g, x, window).reshape(x.shape)
+    return _in_chunks(run, g, x, window, lambda dx: dx.reshape(x.shape))
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -136,19 +137,27 @@ def _by_kernel(g: Array, x: Array, kernel: Array, geometry: Geometry, format: st
         windows = _windows(x, window, geometry)
         return _product(g.reshape(-1, *widths), windows, (_RESULT, _WINDOWS, _KERNEL), format)
 
-    return _in_chunks(run, g, x, window).sum(0).reshape(kernel.shape)
+    return _in_chunks(run, g, x, window, lambda dw: dw.sum(0)).reshape(kernel.shape)
 
 
 def _in_chunks(
-    run: Callable[[Array, Array], Array], g: Array, x: Array, window: Sequence[int]
+    run: Callable[[Array, Array], Array],
+    g: Array,
+    x: Array,
+    window: Sequence[int],
+    join: Callable[[Array], Array],
 ) -> Array:
-    """`run` on a few examples at a time, whose windows stay in cache. Results are stacked."""
+    """`run` on a few examples at a time, whose windows stay in cache, and `join` of its stack."""
     values = math.prod((*g.shape[1:-1], *window, x.shape[-1]))
-    if not is_plain(g, x) or len(x) * values <= _CHUNK:
-        return run(g, x)[None]
-    size = max(n for n in range(1, max(_CHUNK // values, 1) + 1) if len(x) % n == 0)
-    chunks = [each.reshape(-1, size, *each.shape[1:]) for each in (g, x)]
-    return lax.map(lambda pair: run(*pair), chunks)
+    if not is_plain(g, x) or len(x) * values <= _CPU_CHUNK:
+        return join(run(g, x)[None])
+
+    def chunked(most: int) -> Array:
+        size = max(n for n in range(1, max(most // values, 1) + 1) if len(x) % n == 0)
+        chunks = [each.reshape(-1, size, *each.shape[1:]) for each in (g, x)]
+        return join(lax.map(lambda pair: run(*pair), chunks))
+
+    return if_cpu(lambda: chunked(_CPU_CHUNK), lambda: chunked(_OTHER_CHUNK))
 
 
 def _windows(x: Array, window: Sequence[int], geometry: Geometry) -> Array:

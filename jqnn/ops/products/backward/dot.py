@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.core import checks
 from jqnn.core.sharding import placed
-from jqnn.ops.products.backward import checked_backward, labels_of, with_backward
-from jqnn.ops.products.backward_codes import as_input, as_weight
-from jqnn.ops.products.backward_product import rounded_product
+from jqnn.ops.products.backward.codes import as_input, as_weight
+from jqnn.ops.products.backward.gradients import checked_backward, labels_of, with_backward
+from jqnn.ops.products.backward.product import rounded_product
 from jqnn.ops.products.matmul import product_spec, split_axes
 
 

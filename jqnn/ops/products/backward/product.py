@@ -13,7 +13,8 @@ from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot
 from jqnn.kernels.runs import added
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
-from jqnn.ops.products.backward_codes import CODE_TYPES, Codes, Rounder
+from jqnn.numerics.platforms import if_cpu
+from jqnn.ops.products.backward.codes import CODE_TYPES, Codes, Rounder
 
 _LONGEST = 2**16  # so many products of 255 and 127 stay within int32
 _BAND = 32  # rows that are transposed together
@@ -62,18 +63,23 @@ def rounded_product(
 
 
 def _transposed(codes: Codes) -> Codes:
-    """In two steps, since a column of long rows evicts itself from the cache."""
+    """A CPU takes two steps, since a column of long rows evicts itself from the cache."""
     count, rows, columns = codes.data.shape
+
+    def by_bands(data: Array) -> Array:
+        bands = materialized(in_rows(data.reshape(count, -1, _BAND, columns).mT))
+        return in_rows(bands.swapaxes(1, 2)).reshape(count, columns, rows)
+
     turned = jax.tree.map(lambda leaf: leaf.mT, codes)
     if not is_plain(codes) or rows % _BAND:
         return turned
-    bands = materialized(in_rows(codes.data.reshape(count, -1, _BAND, columns).mT))
-    return turned._replace(data=in_rows(bands.swapaxes(1, 2)).reshape(count, columns, rows))
+    return turned._replace(data=if_cpu(by_bands, jnp.matrix_transpose, codes.data))
 
 
 def _of_floats(a: Codes, b: Codes, axis: int) -> Array:
+    """At a lower precision, FP8 units drop the low bits of a gradient's long sums."""
     left, right = (lax.bitcast_convert_type(x.data, CODE_TYPES["fp8"]) for x in (a, b))
-    return lax.dot_general(left, right, (((2,), (axis,)), BATCHED[1]), None, jnp.float32)
+    return lax.dot_general(left, right, (((2,), (axis,)), BATCHED[1]), "highest", jnp.float32)
 
 
 def _sums(a: Codes, b: Array, axis: int) -> Array:

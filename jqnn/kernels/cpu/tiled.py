@@ -20,8 +20,7 @@ from jqnn.kernels.matmul import in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, centring_shift, total
 from jqnn.numerics.exact import as_float
 
-_CPU_TILE = 2**19  # values, so that a tile stays in cache
-_OTHER_TILE = 2**25
+_TILE = 2**19  # values, so that a tile stays in cache
 _FEWEST_ROWS = 64  # a tile has a multiple of these, as XLA's widest kernel has
 _SUMMED_ROWS = 256  # of a tile whose product is added to the others
 _LONG_INPUT = 1024  # stands for a symbolic number of rows
@@ -94,19 +93,10 @@ def _tiled(run: Callable, x: Any, w: Runs, least: int, sums: int = 0) -> Array:
     """
     stripes = stripe_count(len(w.data), device_count(x, w))
     length, unit = len(w.data) // stripes, -(-_FEWEST_ROWS // w.height)
-
-    def tiling(values: int, width: int) -> _Tiling | None:
-        steps = -(-length // max(max(values // width, least) // w.height, 1))
-        sizes = [-(-length // (more * unit)) * unit for more in range(steps, 2 * steps)]
-        size = min(sizes, key=lambda size: -length % size // unit)  # the last tile repeats least
-        return _Tiling(stripes, length, size) if size < length else None
-
-    cached = tiling(_CPU_TILE, max(w.width, 3 * sums))
-    if cached is None:
-        return run(None, x, w)
-    large = tiling(_OTHER_TILE, max(w.width, sums // 2))
-    cpu, other = (functools.partial(run, own) for own in (cached, large))
-    return lax.platform_dependent(x, w, cpu=cpu, default=other)
+    steps = -(-length // max(max(_TILE // max(w.width, 3 * sums), least) // w.height, 1))
+    sizes = [-(-length // (more * unit)) * unit for more in range(steps, 2 * steps)]
+    size = min(sizes, key=lambda size: -length % size // unit)  # the last tile repeats least
+    return run(_Tiling(stripes, length, size) if size < length else None, x, w)
 
 
 def _joined(product: Callable, rows: int, tiling: _Tiling | None, x: Any, w: Runs) -> Array:

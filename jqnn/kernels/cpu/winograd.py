@@ -42,7 +42,8 @@ def conv(x: Array, w: Array, otherwise: Callable[[], Array]) -> Array:
         even = materialized(jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0))))
         parts = (_of_inputs(even[..., start : start + _DEPTH]) for start in starts)
         pairs = zip(parts, weights, strict=True)
-        sums = added((a @ as_float(b)).astype(jnp.int32) for a, b in pairs)
+        products = (jnp.matmul(a, as_float(b), precision="highest") for a, b in pairs)
+        sums = added(own.astype(jnp.int32) for own in products)
         tiles = materialized(_mixed(_results, sums.reshape(4, 4, batch, rows, 1, columns, -1), 3))
         y = materialized(_mixed(_results, tiles[..., None, :], 4) >> 2)
         return y.reshape(batch, 2 * rows, 2 * columns, -1)[:, :height, :width]

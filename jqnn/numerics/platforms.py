@@ -1,0 +1,24 @@
+"""Choosing a form by platform. The choice is made when a program is lowered.
+
+`otherwise` is right on any platform. It is the form that a traced graph holds, so a saved model
+does not depend on the machine that made it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+
+PORTABLE = "jqnn"  # no platform, but a mark by which the graph's reader knows these choices
+
+
+def if_accelerator(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+    """`form(*operands)` on a GPU or TPU."""
+    forms = dict.fromkeys(("cuda", "rocm", "tpu", PORTABLE), form)
+    return lax.platform_dependent(*operands, default=otherwise, **forms)
+
+
+def if_cpu(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+    """`form(*operands)` on a CPU."""
+    forms = dict.fromkeys(("cpu", PORTABLE), form)
+    return lax.platform_dependent(*operands, default=otherwise, **forms)

@@ -1,0 +1,1 @@
+"""Products of a training step in 8 bits."""
