@@ -52,10 +52,8 @@ def _normal(*shape: int) -> jax.Array:
 
 
 def _quantized(model: Any, x: jax.Array, recipe: str) -> Any:
-    with jax.default_device(jax.devices("cpu")[0]):  # which compiles small programs sooner
-        qmodel = jqnn.quantize_model(
-            model, [jax.device_get(x)], {"extends": recipe, "check": False}
-        )
+    with jax.default_device(cpu := jax.devices("cpu")[0]):  # which compiles small programs sooner
+        qmodel = jqnn.quantize_model(*jax.device_put((model, [x]), cpu), recipe)
     return jax.device_put(qmodel, jax.devices()[0])
 
 

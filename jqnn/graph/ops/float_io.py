@@ -68,6 +68,10 @@ def simulated(
         (reals(q, x) if reals else to_reals(q)) if isinstance(q, QTensor) else x
         for (x, _), (_, q) in zip(floats, codes, strict=True)
     ]
+    if base == "linear" and reals:  # its backward pass then decodes the codes as it multiplies
+        with at_precision(options.get("precision")):
+            y = float_io.project(operands[0], inputs["weight"], half=half_of(inputs["input"]))
+        return _result(y, inputs["bias"], options["dtype"])
     if base != "dot":
         operands.append(float_io.as_kernel(to_reals(inputs["weight"]), options.get("window", ())))
         operands += [inputs[name] for name in ARRAY_OPS[base].inputs[2:]]
@@ -86,9 +90,13 @@ def _layer(x: Array, rows: QTensor, bias: Array | None, *rest: Any, **options: A
             y = float_io.project(given, rows, half=half_of(x))
         else:
             y = float_io.convolve(given, rows, options["window"], Geometry(*geometry), half_of(x))
+    return _result(y, bias, options["dtype"])
+
+
+def _result(y: Array, bias: Array | None, dtype: str) -> Array:
     y = y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
     # bfloat16 has the range of float32, and a clamp would cost an accelerator one more kernel.
-    return (narrow if options["dtype"] == "bfloat16" else as_real)(y, usable(options["dtype"]))
+    return (narrow if dtype == "bfloat16" else as_real)(y, usable(dtype))
 
 
 @jax.jit(static_argnames=_STATIC)

@@ -5,16 +5,18 @@ codes, so zero points and scales are applied to the result wherever they can be.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jqnn.core.qparams import QParams
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.matmul import int8_dot
-from jqnn.kernels.runs import SAFE_DEPTH, added, centring_shift, total
+from jqnn.kernels.matmul import in_rows, int8_dot
+from jqnn.kernels.runs import SAFE_DEPTH, centring_shift
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.epilogue import signed
@@ -22,36 +24,42 @@ from jqnn.ops.products.matrix import Matrix, decoder, readable
 from jqnn.ops.products.precision import float_precision
 
 _FEW_ROWS = 16  # for which a reduction is quicker than decoding the weight to memory
-_ROWS_AT_ONCE = 8  # for more, XLA stores what they share, which is the decoded weight
 _LARGE = 2**20  # values of a weight that is decoded half at a time
-_ALIGNED = 128
+_ALIGNED = 128  # values, at a multiple of which the second half starts
+_COLUMN = 32
 
 
 def product(x: Array, w: Matrix, reverse: bool, half: str | None) -> Array:
     """`x @ w.T`, or with `reverse` `x @ w`, for a matrix `x` of floats or of 8-bit codes' steps."""
-    # Codes that are constants would be decoded while the program is compiled.
-    w = w._replace(data=lax.optimization_barrier(w.data))
-    is_whole, format = w.parameters()[2] is None, w.qparams.format
-    if is_whole and x.dtype == jnp.int16 and w.shape[1] <= SAFE_DEPTH:
+    (scale, zero, block), format, axis = w.parameters(), w.qparams.format, _summed_axis(w, reverse)
+    if block is None and x.dtype == jnp.int16 and w.shape[1] <= SAFE_DEPTH:
         return _of_steps(x, w)
-    widens = is_whole and (w.data.dtype == jnp.int8 or (format.is_float and format.bits == 8))
-    if is_at_most(x.shape[0], 1 if widens else _FEW_ROWS):
-        groups = (x[start : start + _ROWS_AT_ONCE] for start in range(0, len(x), _ROWS_AT_ONCE))
-        return jnp.stack([y for own in groups for y in _by_reduction(as_float(own), w, reverse)])
+    if half and x.dtype == jnp.float32 and not reverse:
+        x = x.astype(half)
+    if is_at_most(x.shape[0], 1) and (axis == 1 or x.shape[1] % _COLUMN == 0):
+        return _of_one_row(x, w, axis)
     # What is scaled needs the range of float32, which float16 lacks.
     scaled = jnp.bfloat16 if half or x.dtype == jnp.bfloat16 else jnp.float32
-    if not widens:
-        return _by_decoding(x.astype(scaled), w, reverse)
-    scale, zero, _ = w.parameters()
+    if block is not None or not (
+        w.data.dtype == jnp.int8 or (format.is_float and format.bits == 8)
+    ):
+        if is_at_most(x.shape[0], _FEW_ROWS) and axis == 1 and device_count(x, w) == 1:
+            return _of_few_rows(x, w)
+        return _by_decoding(x.astype(scaled), w, axis)
     if reverse:
         x = (x * as_float(scale).T).astype(scaled)
-        y = _dot(x, w.data.astype(x.dtype), _summed_axis(w, reverse))
+        y = _dot(x, _tied(w).data.astype(x.dtype), axis)
         return y if zero is None else y - (as_float(x) * as_float(zero).T).sum(1, keepdims=True)
-    x = x.astype(half or x.dtype) if x.dtype == jnp.float32 else x.astype(scaled)
-    y = _dot(x, w.data.astype(x.dtype), _summed_axis(w))
+    x = x.astype(scaled) if x.dtype == jnp.int16 else x
+    y = _dot(x, _tied(w).data.astype(x.dtype), axis)
     if zero is not None:
         y -= as_float(x).sum(1, keepdims=True) * as_float(zero).T
     return y * as_float(scale).T
+
+
+def _tied(w: Matrix) -> Matrix:
+    """Without a barrier, codes that are constants would be decoded while they are compiled."""
+    return w._replace(data=lax.optimization_barrier(w.data))
 
 
 def _summed_axis(w: Matrix, reverse: bool = False) -> int:
@@ -63,80 +71,90 @@ def _dot(x: Array, w: Array, axis: int, dtype: Any = jnp.float32) -> Array:
     return lax.dot_general(x, w, (((1,), (axis,)), ((), ())), float_precision(), dtype)
 
 
-def _reals(w: Matrix, places: np.ndarray) -> Array:
-    """`(rows, items, places)`: the real values at these places in each item of the stored data."""
-    (scale, zero, block), read = w.parameters(), decoder(w.stored)
-    data = readable(w.stored)[..., None]
-    (rows, items, _), block = data.shape, block or 1
+def _reals(w: Matrix, axis: int = 0, start: int = 0, stop: int | None = None) -> Array:
+    """The real values as they are stored, or a part of them that starts at a whole byte."""
+    (scale, zero, block), read, shape = w.parameters(), decoder(w.stored), w.stored.shape
+    stop, count = stop or shape[axis], read.places if axis else 1
 
     def spread(leaf: Array) -> Array:
-        leaf, height, width = (leaf.T, block, 1) if w.is_transposed else (leaf, 1, block)
-        leaf = _repeated(leaf, 0, height, rows)
-        if leaf.shape[1] == 1 or width % read.places == 0:
-            return _repeated(leaf, 1, width // read.places, items)[..., None]
-        every = _repeated(leaf, 1, width, items * read.places)
-        return every.reshape(len(leaf), items, read.places)[..., places.ravel()]
+        along = int(not w.is_transposed)
+        leaf = (leaf if along else leaf.T).repeat(block or 1, along)
+        whole = jnp.broadcast_to(leaf[: shape[0], : shape[1]], shape)
+        return as_float(lax.slice_in_dim(whole, start, stop, axis=axis))
 
-    if read.table:  # XLA does not fuse a tree of selects into several sums
-        codes = (data >> (places * read.bits).astype(data.dtype)) & (2**read.bits - 1)
-        levels = jnp.asarray(np.float32(read.table)).at[codes].get(mode="promise_in_bounds")
-    else:
-        levels = read(data, places)
-    steps = levels if zero is None else levels - spread(zero).astype(levels.dtype)
-    return as_float(steps) * spread(as_float(scale))
+    data = lax.slice_in_dim(readable(w.stored), start // count, -(-stop // count), axis=axis)
+    places = lax.broadcasted_iota(jnp.int16, (1, 1, read.places), 2)
 
+    def looked_up() -> Array:
+        codes = (data[..., None].astype(jnp.int16) >> places * read.bits) & (2**read.bits - 1)
+        return jnp.asarray(np.float32(read.table)).at[codes].get(mode="promise_in_bounds")
 
-def _repeated(leaf: Array, axis: int, times: int, length: int) -> Array:
-    """An entry for each of `length` values, unless one serves them all."""
-    if leaf.shape[axis] == 1:
-        return leaf
-    every = leaf.repeat(times, axis)
-    widths = [(0, length - every.shape[axis] if own == axis else 0, 0) for own in range(2)]
-    return lax.pad(every, jnp.zeros((), leaf.dtype), widths)
+    def computed() -> Array:
+        return as_float(read(data[..., None], places))
+
+    # A TPU's gathers are slow. For a GPU's tree of selects, XLA would store a small weight's levels.
+    levels = lax.platform_dependent(tpu=computed, default=looked_up) if read.table else computed()
+    scale = spread(scale)
+    levels = levels.reshape(len(data), -1)[:, : scale.shape[1]]
+    return (levels if zero is None else levels - spread(zero)) * scale
 
 
-def _by_reduction(x: Array, w: Matrix, reverse: bool) -> list[Array]:
-    """Each row of the result, from one loop that decodes, multiplies and adds."""
-    count, length = decoder(w.stored).places, w.shape[reverse]
-    w = w._replace(data=lax.optimization_barrier(w.data))  # apart from other rows' decoding
-    reals = [_reals(w, np.full((1, 1, 1), place, np.int16))[..., 0] for place in range(count)]
-
-    def summed(terms: list[Array]) -> list[Array]:
-        return total(terms) if len(terms) > 1 else [terms[0].sum(1)]
-
-    if _summed_axis(w, reverse) == 0:
-        places = [summed([own.T * row[None] for row in x]) for own in reals]
-        return [jnp.stack(own, 1).ravel()[:length] for own in zip(*places, strict=True)]
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % count)))
-    return summed([added(own * row[None, at::count] for at, own in enumerate(reals)) for row in x])
+def _of_one_row(x: Array, w: Matrix, axis: int) -> Array:
+    """One loop that decodes, multiplies and adds."""
+    # XLA would store the terms if they also held the steps that make `x`.
+    x, data = lax.optimization_barrier((x, w.data))
+    terms = _reals(w._replace(data=data)) * as_float(x if axis else x.T)
+    if axis == 0:  # or if they met in long columns
+        terms = lax.optimization_barrier(terms.reshape(-1, _COLUMN, terms.shape[1]).sum(1))
+    return terms.sum(axis)[None]
 
 
-def _by_decoding(x: Array, w: Matrix, reverse: bool) -> Array:
+def _of_few_rows(x: Array, w: Matrix) -> Array:
+    """The same for several rows, along rows of the stored codes.
+
+    XLA would store a value that several terms share. So the reduction itself multiplies: it takes
+    a factor with a value for each row, and gives their sums with the factor 1.
+    """
+
+    def add(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
+        sums = (a[0] * left + b[0] * right for left, right in zip(a[1:], b[1:], strict=True))
+        return lax.full_like(a[0], 1), *sums
+
+    # Along columns, so many sums would need more shared memory than a GPU has.
+    qparams, data = jax.tree.map(in_rows, (w.qparams, w.data))
+    reals = _reals(w._replace(qparams=qparams, data=data))
+    rows = (
+        jnp.broadcast_to(row[None], reals.shape) for row in as_float(lax.optimization_barrier(x))
+    )
+    start = np.float32(1), *np.zeros(len(x), np.float32)
+    factor, *sums = lax.reduce((reals, *rows), start, add, (1,))
+    return jnp.stack(sums) * factor[None]
+
+
+def _by_decoding(x: Array, w: Matrix, axis: int) -> Array:
     """A large weight goes in two halves, each of which takes the memory of its int8 codes."""
-    (rows, depth), shape, axis = x.shape, w.stored.shape, _summed_axis(w, reverse)
+    rows, depth = x.shape
     middle = depth // (2 * _ALIGNED) * _ALIGNED
-    pays = math.prod(shape) >= _LARGE and is_at_most(rows, middle) and device_count(x, w) == 1
-    places = np.arange(decoder(w.stored).places, dtype=np.int16)[None, None]
+    pays = math.prod(w.shape) >= _LARGE and is_at_most(rows, middle) and device_count(x, w) == 1
     y: Any = None
     for start, stop in ((0, middle), (middle, depth)) if pays else ((0, depth),):
         # Tied to the first half's result, the second is decoded when that one's room is free.
         y, data = lax.optimization_barrier((y, w.data))
-        reals = _reals(w._replace(data=data), places).reshape(shape[0], -1)[:, : shape[1]]
-        own = lax.slice_in_dim(reals.astype(x.dtype), start, stop, axis=axis)
-        part = _dot(x[:, start:stop], own, axis, x.dtype if pays else jnp.float32)
+        reals = _reals(w._replace(data=data), axis, start, stop).astype(x.dtype)
+        part = _dot(x[:, start:stop], reals, axis, x.dtype if pays else jnp.float32)
         y = part if y is None else part + y
     return as_float(y)
 
 
 def _of_steps(x: Array, w: Matrix) -> Array:
     """Exact sums, for one scale in each row of `w`."""
-    if not is_at_most(x.shape[0], 1):
+    if w.is_transposed or not is_at_most(x.shape[0], 1):
         shift = centring_shift(x, 128)
         moved, one = (x - shift).astype(jnp.int8), jnp.ones((1, 1), jnp.float32)
         return of_codes(w, moved, one, -shift.astype(jnp.int32))
-    (scale, zero, _), codes = w.parameters(), w.stored.values
+    (scale, zero, _), codes = w.parameters(), _tied(w).stored.values
     assert zero is not None
-    steps = (codes.T if w.is_transposed else codes).astype(jnp.int32) - zero.astype(jnp.int32)
+    steps = codes.astype(jnp.int32) - zero.astype(jnp.int32)
     return as_float((steps * x.astype(jnp.int32)).sum(1, jnp.int32))[None] * as_float(scale).T
 
 
@@ -151,7 +169,7 @@ def can_meet(x: QParams, w: QParams, depth: int) -> bool:
 def of_codes(w: Matrix, x: Array, scale: Array, zero: Array | None = None) -> Array:
     """`((x - zero) * scale) @ w.T`, for codes that `can_meet` and one scale in each row."""
     (w_scale, w_zero, _), axis = w.parameters(), _summed_axis(w)
-    codes = w._replace(data=lax.optimization_barrier(w.data)).stored.values
+    codes = _tied(w).stored.values
     if zero is None or w_zero is None:
         # XLA fuses a factor into the product only if it is computed apart.
         scale, w_scale = lax.optimization_barrier((scale, as_float(w_scale)))

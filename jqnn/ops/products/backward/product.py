@@ -78,7 +78,7 @@ def _transposed(codes: Codes) -> Codes:
 
 def _of_floats(a: Codes, b: Codes, axis: int) -> Array:
     """At a lower precision, FP8 units drop the low bits of a gradient's long sums."""
-    left, right = (lax.bitcast_convert_type(x.data, CODE_TYPES["fp8"]) for x in (a, b))
+    left, right = (lax.bitcast_convert_type(in_rows(x.data), CODE_TYPES["fp8"]) for x in (a, b))
     return lax.dot_general(left, right, (((2,), (axis,)), BATCHED[1]), "highest", jnp.float32)
 
 

@@ -1,0 +1,103 @@
+"""Compiling for an NVIDIA GPU that need not be present, and reading the program."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from jqnn._util import PathLike
+
+_SOURCE = "https://github.com/openxla/xla/tree/main/xla/backends/gpu/target_config/specs"
+_STEP = re.compile(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", re.MULTILINE)
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+_LAUNCHES = ("fusion", "custom-call", "copy", "sort")
+
+
+class Buffer(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuProgram:
+    """What XLA has compiled. Types have XLA's names, such as "s8", "bf16" and "f8e4m3fn".
+
+    Attributes:
+        kernels: For each kernel, the arrays that it writes. One in a loop counts once.
+        operands: The two operand types of each matrix product and convolution.
+        branches: How many conditionals it has, at each of which the GPU waits for its host.
+        temporary_bytes: The memory that it needs beside its arguments and results.
+        text: The whole program, as HLO.
+    """
+
+    kernels: tuple[tuple[Buffer, ...], ...]
+    operands: tuple[tuple[str, str], ...]
+    branches: int
+    temporary_bytes: int
+    text: str = dataclasses.field(repr=False)
+
+
+def compile_for_gpu(description: PathLike, function: Callable[..., Any], *args: Any) -> GpuProgram:
+    """Compile `function(*args)` for an NVIDIA GPU, on a machine that need not have one.
+
+    It needs `jax[cuda13]`. Nothing is autotuned, so a real GPU may choose other kernels for a
+    product, and its libraries add their own working memory.
+
+    Args:
+        description: A `.txtpb` file that describes the GPU. XLA's repository has them in
+            `xla/backends/gpu/target_config/specs`.
+        args: Pytrees of arrays or of `jax.ShapeDtypeStruct`s. Pass a model as one of them.
+    """
+    if not (path := Path(description)).is_file():
+        raise FileNotFoundError(f"description={str(path)!r} is no file. Get one from {_SOURCE}")
+    try:
+        sharding = jax.sharding.SingleDeviceSharding(_device(path.read_text("utf-8-sig")))
+    except (RuntimeError, NotImplementedError, UnicodeError) as error:
+        raise ValueError(
+            f"XLA cannot compile for description={str(path)!r}. It needs jax[cuda13] installed, "
+            f"and a file from {_SOURCE}"
+        ) from error
+    shapes = jax.tree.map(lambda x: jax.typeof(x), args)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes
+    )
+    compiled = jax.jit(function).lower(*shapes).compile({"xla_gpu_autotune_level": 0})
+    memory: Any = compiled.memory_analysis()
+    return _read(compiled.as_text() or "", memory.temp_size_in_bytes)
+
+
+@functools.cache
+def _device(description: str) -> Any:
+    options = {"platform": "cuda", "target_config": description, "topology": "1x1x1"}
+    return topologies.get_topology_desc(**options).devices[0]
+
+
+def _read(text: str, temporary_bytes: int) -> GpuProgram:
+    inner = set(re.findall(r" fusion\(.*? calls=%([\w.-]+)", text))
+    kernels, operands, branches = [], [], 0
+    for name, body in re.findall(
+        r"^(?:ENTRY )?%([\w.-]+) .*\{\n((?: .*\n)*)\}", text, re.MULTILINE
+    ):
+        steps = _STEP.findall(body)
+        results = {step: _buffers(types) for step, types, *_ in steps}
+        for step, _, op, rest in steps:
+            is_library = re.search(r'custom_call_target="__(cublas|cudnn)', rest)
+            if op in ("dot", "convolution") or is_library:
+                a, b = (results[own][0].dtype for own in re.findall(r"%([\w.-]+)", rest)[:2])
+                operands.append((a, b))
+            if op in _LAUNCHES and name not in inner:
+                kernels.append(results[step])
+            branches += op == "conditional"
+    return GpuProgram(tuple(kernels), tuple(operands), branches, temporary_bytes, text)
+
+
+def _buffers(types: str) -> tuple[Buffer, ...]:
+    found = _ARRAY.findall(types)
+    return tuple(
+        Buffer(dtype, tuple(map(int, re.findall(r"\d+", sizes)))) for dtype, sizes in found
+    )
