@@ -1,10 +1,12 @@
 """Set up a virtual environment if need be, then run the demo, the tests or the linters in it.
 
     python3 scripts/run.py demo | test | lint [arguments...]
+    python3 scripts/run.py gpu [--gpu DESCRIPTION]...    # compile for GPUs that are not there
 
-The environment is `.venv`, or the folder in JQNN_VENV. It gets the newest Python found on which
-the dependencies install, because newer JAX is much faster. JQNN_PYTHON narrows the choice to
-versions such as "3.11", and JQNN_REQUIRE adds requirements such as "jax==0.10.*".
+The environment is `.venv`, for `gpu` `.venv-gpu`, or the folder in JQNN_VENV. It gets the newest
+Python found on which the dependencies install, because newer JAX is much faster. JQNN_PYTHON
+narrows the choice to versions such as "3.11", and JQNN_REQUIRE adds requirements such as
+"jax==0.10.*".
 """
 
 from __future__ import annotations
@@ -18,15 +20,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / os.environ.get("JQNN_VENV", ".venv")
+VENV = ROOT / os.environ.get("JQNN_VENV", ".venv-gpu" if sys.argv[1:2] == ["gpu"] else ".venv")
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 OLDEST = (3, 11)
+PYTEST = ["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 TASKS = {
     "demo": ("", [["jqnn", "demo"]]),
-    "test": (
-        "[test]",
-        [["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]],
-    ),
+    "test": ("[test]", [PYTEST]),
+    "gpu": ("[gpu-compiler]", [[*PYTEST, "tests/gpu"]]),
     "lint": (
         "[lint]",
         [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],

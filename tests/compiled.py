@@ -25,8 +25,17 @@ def as_on_accelerators(function, *args):
     flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
     results = jax.tree.structure(jax.eval_shape(function, *args))
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    programs = {}
-    for platform in ("cuda", "tpu"):
-        exported = jax.export.export(flat, platforms=[platform], disabled_checks=anywhere)(*leaves)
-        programs[exported.mlir_module_serialized] = exported  # mostly they are the same
-    return [results.unflatten(exported.call(*leaves)) for exported in programs.values()]
+    cuda, tpu = (
+        jax.export.export(flat, platforms=[platform], disabled_checks=anywhere)(*leaves)
+        for platform in ("cuda", "tpu")
+    )
+    found = [cuda.call(*leaves)]
+    if tpu.mlir_module_serialized != cuda.mlir_module_serialized:  # mostly they are the same
+        with on_the_cpu():  # a GPU lacks the TPU's integer convolution
+            found.append(tpu.call(*jax.device_get(leaves)))
+    return list(map(results.unflatten, found))
+
+
+def lowered(platform, function, *args):
+    """The StableHLO for a platform."""
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()

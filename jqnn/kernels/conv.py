@@ -45,11 +45,13 @@ def _on_cuda(x: Array, w: Array, sliding: Sliding) -> Array:
     *window, channels, _ = w.shape
     most = _EXACT_DEPTH // math.prod(window)
     size = channels if channels <= most else most // _VECTOR * _VECTOR
-    if not size or len(window) > 2 or sliding.groups > 1 or math.prod(window) == 1:
+    has_kernel = len(window) <= 2 and max(sliding.groups, *sliding.dilation) == 1
+    if not size or not has_kernel or math.prod(window) == 1:
         return as_matmul(x, w, sliding)
+    # XLA finds the int8 kernel only if nothing stands between the codes and the convolution.
     parts = (slice(start, start + size) for start in range(0, channels, size))
-    sums = (forms.plain_conv(x[..., own], w[..., own, :], sliding, jnp.float32) for own in parts)
-    return added(part.astype(jnp.int32) for part in sums)
+    pairs = (materialized((x[..., own], w[..., own, :])) for own in parts)
+    return added(forms.plain_conv(a, b, sliding, jnp.float32).astype(jnp.int32) for a, b in pairs)
 
 
 def suits_taps(shape: tuple[int, ...], groups: int) -> bool:

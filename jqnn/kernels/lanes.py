@@ -17,6 +17,7 @@ from jqnn.numerics.platforms import if_cpu
 
 SLICES = 8  # how many one loop adds up: more of them evict each other from the cache
 _LONGEST_ROW = 1024
+_COLUMN = 32
 
 Term = Callable[[Callable[[Array], Array]], Array]
 
@@ -84,7 +85,17 @@ def column_sums(term: Term, depth: int, is_wide: bool = False) -> Array:
     sums of rows that are wide would not stay in the cache.
     """
     tuned = functools.partial(_running_sums if is_wide else _sums_of_slices, term, depth)
-    return if_cpu(tuned, lambda: term(lambda x: x).sum(-2, dtype=jnp.int32))
+    return if_cpu(tuned, lambda: in_two_stages(term(lambda x: x)))
+
+
+def in_two_stages(terms: Array) -> Array:
+    """The sum along axis -2. On a GPU, XLA would store the terms of long columns first."""
+    *leading, depth, width = terms.shape
+    if is_plain(terms) and depth > _COLUMN:
+        count = -(-depth // _COLUMN)
+        padded = jnp.pad(terms, [*[(0, 0)] * len(leading), (0, count * _COLUMN - depth), (0, 0)])
+        terms = materialized(padded.reshape(*leading, count, _COLUMN, width).sum(-2, terms.dtype))
+    return terms.sum(-2, terms.dtype)
 
 
 def _sums_of_slices(term: Term, depth: int) -> Array:

@@ -39,5 +39,6 @@ def at_common_length(function: Callable[..., Any], channels: int, *operands: Any
 
 def beside(array: jax.Array, tree: Any) -> Any:
     """The leaves as JAX arrays, on the device of `array` if that is committed to it."""
+    is_committed = isinstance(array, jax.Array) and array.committed
     with jax.core.eval_context():
-        return jax.device_put(tree, next(iter(array.devices())) if array.committed else None)
+        return jax.device_put(tree, next(iter(array.devices())) if is_committed else None)

@@ -55,16 +55,19 @@ def compile_for_gpu(description: PathLike, function: Callable[..., Any], *args: 
     """
     if not (path := Path(description)).is_file():
         raise FileNotFoundError(f"description={str(path)!r} is no file. Get one from {_SOURCE}")
+    text = path.read_text("utf-8-sig", "replace")
+    if "cuda_compute_capability" not in text:  # without it, XLA would end the process
+        raise ValueError(f"description={str(path)!r} describes no NVIDIA GPU. See {_SOURCE}")
     try:
-        sharding = jax.sharding.SingleDeviceSharding(_device(path.read_text("utf-8-sig")))
-    except (RuntimeError, NotImplementedError, UnicodeError) as error:
+        sharding = jax.sharding.SingleDeviceSharding(_device(text))
+    except (RuntimeError, NotImplementedError) as error:
         raise ValueError(
             f"XLA cannot compile for description={str(path)!r}. It needs jax[cuda13] installed, "
             f"and a file from {_SOURCE}"
         ) from error
-    shapes = jax.tree.map(lambda x: jax.typeof(x), args)
+    types = jax.eval_shape(lambda *given: given, *args)
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
     )
     compiled = jax.jit(function).lower(*shapes).compile({"xla_gpu_autotune_level": 0})
     memory: Any = compiled.memory_analysis()

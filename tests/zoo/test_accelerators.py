@@ -32,9 +32,6 @@ def test_resnet():
     qmodel = jqnn.quantize_model(model, [x], "w8a8")
     for found in as_on_accelerators(apply, qmodel, x):
         np.testing.assert_array_equal(found, qmodel(x))
-    traced = jax.jit(apply).trace(qmodel, x)
-    assert "stablehlo.convolution" in traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.sampled(thorough=0)

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jqnn.core.qparams import QParams
 from jqnn.kernels.devices import device_count
+from jqnn.kernels.lanes import in_two_stages
 from jqnn.kernels.matmul import in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, centring_shift
 from jqnn.kernels.windows import is_at_most
@@ -26,7 +27,6 @@ from jqnn.ops.products.precision import float_precision
 _FEW_ROWS = 16  # for which a reduction is quicker than decoding the weight to memory
 _LARGE = 2**20  # values of a weight that is decoded half at a time
 _ALIGNED = 128  # values, at a multiple of which the second half starts
-_COLUMN = 32
 
 
 def product(x: Array, w: Matrix, reverse: bool, half: str | None) -> Array:
@@ -36,7 +36,7 @@ def product(x: Array, w: Matrix, reverse: bool, half: str | None) -> Array:
         return _of_steps(x, w)
     if half and x.dtype == jnp.float32 and not reverse:
         x = x.astype(half)
-    if is_at_most(x.shape[0], 1) and (axis == 1 or x.shape[1] % _COLUMN == 0):
+    if is_at_most(x.shape[0], 1):
         return _of_one_row(x, w, axis)
     # What is scaled needs the range of float32, which float16 lacks.
     scaled = jnp.bfloat16 if half or x.dtype == jnp.bfloat16 else jnp.float32
@@ -92,7 +92,7 @@ def _reals(w: Matrix, axis: int = 0, start: int = 0, stop: int | None = None) ->
     def computed() -> Array:
         return as_float(read(data[..., None], places))
 
-    # A TPU's gathers are slow. For a GPU's tree of selects, XLA would store a small weight's levels.
+    # A TPU's gathers are slow. Given a tree of selects, a GPU would store a small weight's levels.
     levels = lax.platform_dependent(tpu=computed, default=looked_up) if read.table else computed()
     scale = spread(scale)
     levels = levels.reshape(len(data), -1)[:, : scale.shape[1]]
@@ -104,9 +104,7 @@ def _of_one_row(x: Array, w: Matrix, axis: int) -> Array:
     # XLA would store the terms if they also held the steps that make `x`.
     x, data = lax.optimization_barrier((x, w.data))
     terms = _reals(w._replace(data=data)) * as_float(x if axis else x.T)
-    if axis == 0:  # or if they met in long columns
-        terms = lax.optimization_barrier(terms.reshape(-1, _COLUMN, terms.shape[1]).sum(1))
-    return terms.sum(axis)[None]
+    return (terms.sum(1) if axis else in_two_stages(terms))[None]
 
 
 def _of_few_rows(x: Array, w: Matrix) -> Array:

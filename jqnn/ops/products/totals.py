@@ -11,7 +11,7 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.lanes import column_sums, is_plain, materialized
+from jqnn.kernels.lanes import column_sums, in_two_stages, is_plain, materialized
 from jqnn.numerics.base import Grid
 from jqnn.numerics.platforms import if_cpu
 
@@ -60,8 +60,11 @@ class Totals(NamedTuple):
         """Zeros will do if any weights would leave room, and that saves a pass over them."""
         zero_point = self.grid.zero_point.reshape(1, -1)
 
+        def steps(rows: Array) -> Array:
+            return abs(rows.astype(jnp.int32) - zero_point)
+
         def of(rows: Array) -> Array:
-            return abs(rows.astype(jnp.int32) - zero_point).sum(0, dtype=jnp.int32)
+            return steps(rows).sum(0, dtype=jnp.int32)
 
         if not is_plain(codes) or codes.size <= _SMALL:
             return of(codes)
@@ -74,7 +77,7 @@ class Totals(NamedTuple):
             count = jnp.where(has_room, jnp.int32(0), jnp.int32(len(codes)))
             return lax.fori_loop(jnp.int32(0), count, add_row, of(codes[:1]) * 0)
 
-        return if_cpu(if_needed, lambda: of(codes))
+        return if_cpu(if_needed, lambda: in_two_stages(steps(codes)))
 
 
 @jax.jit
