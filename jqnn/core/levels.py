@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jqnn.core.formats import Format
 from jqnn.kernels.decoding import chosen, float8_codes, float8_levels
-from jqnn.numerics.exact import as_float, power_of_two_below
+from jqnn.numerics.exact import as_float, power_of_two_below, reinterpreted
 
 
 def _table(format: Format) -> np.ndarray:
@@ -34,7 +34,7 @@ def levels_of(codes: Array, format: Format) -> Array:
     if not format.is_float:
         return chosen(codes, _table(format))
     if format.bits == 8:
-        return float8_levels(lax.bitcast_convert_type(codes, jnp.int8), codes.dtype)
+        return float8_levels(reinterpreted(codes, jnp.int8), codes.dtype)
     return lax.stop_gradient(as_float(codes))
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jqnn.core.formats import Format, format_of
 from jqnn.core.primitives import as_primitive
+from jqnn.numerics.exact import reinterpreted
 
 
 def spare_codes(shape: tuple[Any, ...], format: Format) -> int | None:
@@ -40,7 +41,7 @@ def field_range(format: Format) -> tuple[int, int]:
 def _pack(codes: Array, *, dtype: str) -> list[Array]:
     format = format_of(dtype)
     if format.is_float:
-        fields = lax.bitcast_convert_type(codes, jnp.uint4).astype(jnp.uint8)
+        fields = reinterpreted(codes, jnp.uint4).astype(jnp.uint8)
     else:
         fields = jnp.clip(codes, *field_range(format)).astype(jnp.uint8) & (2**format.bits - 1)
     count = 8 // format.bits

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.kernels.windows import is_at_most
+from jqnn.numerics.exact import reinterpreted
 
 
 def plain_order(x: Array, k: int | None, largest: bool) -> Array:
@@ -37,7 +38,7 @@ def ends(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     Floats of one sign are in the order of their bits, where NaN is the largest and cannot get lost.
     Two reductions of integers become one vector loop, which those of floats do not.
     """
-    keys = tuple(lax.bitcast_convert_type(x, dtype) for dtype in (jnp.uint32, jnp.int32))
+    keys = tuple(reinterpreted(x, dtype) for dtype in (jnp.uint32, jnp.int32))
     zeros = np.uint32(2**31), np.int32(0)
     found = lax.reduce(keys, zeros, lambda a, b: tuple(map(lax.max, a, b)), axes)
     low, high = (lax.bitcast_convert_type(jnp.expand_dims(y, axes), jnp.float32) for y in found)

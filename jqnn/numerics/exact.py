@@ -58,7 +58,7 @@ def _corrected_division(x: Array, divisor: Array) -> Array:
     The device's division may be 30 floats off. Its own quotient serves where an operand or the
     result is not a normal number.
     """
-    bits = bits_of(x), bits_of(divisor)
+    bits = reinterpreted(x, jnp.int32), bits_of(divisor)
     (a, a_power), (b, b_power) = ((each & 0x7FFFFF | 0x800000, each >> 23 & 0xFF) for each in bits)
     is_less = (a < b).astype(jnp.int32)
     a, power = a << is_less, a_power - b_power - is_less + 127
@@ -134,6 +134,17 @@ def power_of_two_below(x: Array) -> Array:
     return _from_bits(bits_of(x) & 0x7F800000)
 
 
+def reinterpreted(x: Array, dtype: DTypeLike) -> Array:
+    """The bits of an argument as another type of the same width.
+
+    If that is a transposed constant, XLA would fold this with its values in the wrong order. A flat
+    array has only one order, and XLA takes the reshapes out again. On a mesh they would gather it.
+    """
+    if x.ndim < 2 or not jax.typeof(x).sharding.mesh.empty:
+        return lax.bitcast_convert_type(x, dtype)
+    return lax.bitcast_convert_type(x.ravel(), dtype).reshape(x.shape)
+
+
 def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
@@ -144,7 +155,7 @@ def _from_bits(bits: Array) -> Array:
 
 def _halves(x: Array) -> tuple[Array, Array]:
     """Two parts of 12 bits, so that the product of any two is exact."""
-    high = _from_bits((bits_of(x) + 0x800) & ~0xFFF)
+    high = _from_bits((reinterpreted(x, jnp.int32) + 0x800) & ~0xFFF)
     return high, x - high
 
 

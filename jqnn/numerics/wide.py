@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jqnn.numerics.exact import as_float, bits_of
+from jqnn.numerics.exact import as_float, reinterpreted
 
 Words = tuple[Array, Array]  # the high and low uint32 of a number
 
@@ -96,7 +96,7 @@ def times(integers: Array, factor: Float64) -> Array:
 
 def frexp(x: ArrayLike) -> tuple[Array, Array]:
     """The 24 digits of a float32, and the exponent that goes with a fraction below 1."""
-    bits = bits_of(as_float(x))
+    bits = reinterpreted(as_float(x), jnp.int32)
     return unsigned(jnp.where(bits >> 23 > 0, bits & 0x7FFFFF | 0x800000, 0)), (bits >> 23) - 126
 
 

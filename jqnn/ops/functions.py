@@ -21,7 +21,7 @@ from jqnn.kernels.lanes import materialized
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Named, Numerics
-from jqnn.numerics.exact import as_float, divide, pin, product
+from jqnn.numerics.exact import as_float, divide, pin, product, reinterpreted
 
 Function = Callable[[Array], Array]
 Activation = str | Function | None
@@ -153,7 +153,7 @@ def map_codes(
     elif _suits_table(q, function, out_qparams, numerics):
         every_code = np.arange(256, dtype=np.uint8).view(source.dtype)
         table = numerics.activate(function, jnp.asarray(every_code), source, out)
-        indices = lax.bitcast_convert_type(q.values, jnp.uint8).astype(jnp.int32)
+        indices = reinterpreted(q.values, jnp.uint8).astype(jnp.int32)
         codes = lax.optimization_barrier(table).at[indices].get(mode="promise_in_bounds")
     else:
         codes = numerics.activate(function, q.values, source, out)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jqnn
 from jqnn.numerics import exact, runtime
 from jqnn.numerics.base import Grid
 from tests.compiled import as_on_accelerators
@@ -153,3 +154,21 @@ def test_the_quick_add_equals_the_general_one_on_every_pair_of_codes(rng):
         np.testing.assert_array_equal(chosen, general)
         quick_runs += bool(splits)
     assert 100 < quick_runs < 300
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8", "float4_e2m1fn"])
+def test_transposed_constants_keep_their_order(rng, dtype):
+    """XLA folds a bitcast of such a constant with its values in the order of their storage."""
+    x, qparams = f32(rng.normal(size=(4, 6, 2))), jqnn.QParams(0.3, dtype=dtype)
+    q = jqnn.quantize(x, qparams)
+    codes, expected = np.asarray(q.values), np.asarray(jqnn.dequantize(q))[::-1].swapaxes(1, 2)
+
+    def run():
+        floats, given = (jnp.flip(own, 0).swapaxes(1, 2) for own in (x, codes))
+        return list(
+            map(jqnn.dequantize, (jqnn.quantize(floats, qparams), jqnn.QTensor(given, qparams)))
+        )
+
+    for results in (jax.jit(run)(), *as_on_accelerators(run)):
+        for found in results:
+            np.testing.assert_array_equal(found, expected)
