@@ -18,7 +18,7 @@ from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.core.sharding import beside_codes, placed, spec_of
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Numerics
-from jqnn.numerics.exact import as_float, divide, narrow, pin
+from jqnn.numerics.exact import as_float, divide, narrow, pin, reinterpreted
 
 
 def quantize(
@@ -159,7 +159,8 @@ def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> A
 def _in_levels(x: Array, qparams: QParams) -> Array:
     """`x / scale`. A zero keeps its sign, which the float formats can hold."""
     x = as_float(x)
-    return jnp.copysign(divide(x, as_float(spread(qparams, qparams.scale, x.shape))), x)
+    size = abs(divide(x, as_float(spread(qparams, qparams.scale, x.shape))))
+    return jnp.where(reinterpreted(x, jnp.int32) < 0, -size, size)
 
 
 def _random_levels(steps: Array, qparams: QParams, noise: Array) -> Array:

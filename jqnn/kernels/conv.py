@@ -20,7 +20,7 @@ from jqnn.kernels.runs import added
 from jqnn.kernels.windows import is_at_most
 
 _CACHE_BYTES = 1_000_000
-_EXACT_DEPTH = 2**24 // 128**2
+_EXACT_DEPTH = 2**24 // 128**2  # float32 holds any sum of so many products of codes
 _VECTOR = 32  # of channels, which cuDNN's quick kernels take together
 _FEW_PRODUCTS = 9  # for each result
 _FEW_CHANNELS = 16  # XLA declines its fast kernel unless the input or the result has more

@@ -29,9 +29,8 @@ def int8_dot(a: Array, b: Array, axes: Any) -> Array:
     (a_inner, b_inner), _ = axes
 
     def plain(a: Array, b: Array) -> Array:
-        return lax.dot_general(
-            a, b, axes, "default", jnp.int32
-        )  # whatever JAX is set to for floats
+        # JAX's setting may name an algorithm for floats.
+        return lax.dot_general(a, b, axes, "default", jnp.int32)
 
     def in_words(x: Array, axis: int) -> Array:
         widths = [(0, -size % WORD if own == axis else 0) for own, size in enumerate(x.shape)]

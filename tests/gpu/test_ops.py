@@ -133,3 +133,17 @@ def test_training_multiplies_codes_in_both_passes(compiled, format, name):
             assert (
                 program.temporary_bytes <= 5.1 * w.size
             )  # the int32 sums of one gradient, and codes
+
+
+@pytest.mark.parametrize(
+    "sizes", [(256, 128, 10), (16, 2, 64), (256, 8, 64), (256, 128, 17), (16, 64, 16)], ids=str
+)
+def test_thin_float8_products_compile(compiled, sizes):
+    dot, (rows, depth, out) = ops.quantized_dot_general(forward="fp8", backward="fp8"), sizes
+
+    def loss(x, w):
+        return (dot(x, w, (((1,), (0,)), ((), ()))) ** 2).sum()
+
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, depth), (depth, out)))
+    for _, program in compiled(jax.grad(loss, (0, 1)), x, w):
+        assert len(program.operands) == 3

@@ -216,3 +216,51 @@ def test_a_traced_function_keeps_its_exact_divisions(rng, approximate_division):
     x, scale = np.float32(np.arange(-128, 128) / 4), np.float32(3)
     for found in as_on_accelerators(jqnn.integerize(add), x, scale):
         np.testing.assert_array_equal(found, as_on_accelerators(add, x, scale)[0])
+
+
+@pytest.mark.parametrize("rows", [1, 3, pytest.param(20, marks=pytest.mark.thorough)])
+def test_scales_have_their_gradient(rng, rows):
+    (x, _), codes = inputs(rng, (rows, 64), None), rng.integers(-8, 8, (9, 64))
+
+    def total(scale, x):
+        w = QTensor(codes, QParams(scale, 0, "int4", axis=1, block_size=32))
+        return float_io.project(x, w).sum()
+
+    expected = (codes * x.sum(0, np.float64)).reshape(9, 2, 32).sum(2)
+    run, scale = jax.grad(total), np.ones((9, 2), np.float32)
+    for found in (run(scale, x), *as_on_accelerators(run, scale, x)):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_small_gradient_survives_float16():
+    w = QTensor(np.ones((64, 8), np.int8), QParams(np.full(64, 1e3), 0, axis=0))
+    run = jax.grad(lambda x, w: (ops.linear(x, w) * 1e-9).sum())
+    for found in as_on_accelerators(run, np.ones((4, 64), np.float16), w):
+        np.testing.assert_allclose(np.float32(found), 8e-6, rtol=0.01)
+
+
+def test_an_infinite_input_stays_infinite():
+    w, x = QTensor(np.ones((8, 3), np.int8), QParams(0.5)), np.full((4, 8), np.inf, np.float32)
+    for found in as_on_accelerators(ops.linear, x, w):
+        assert np.all(found == np.inf)
+
+
+def test_a_users_own_choice_of_platform_is_no_exact_division():
+    def run(a, b):
+        y = jax.lax.platform_dependent(a, b, default=lambda a, b: b / a, metal=jnp.add)
+        return jqnn.fake_quantize(y, QParams(0.25))
+
+    assert jqnn.integerize(run)(np.float32(1), np.float32(0.25)) == 0.25
+
+
+def test_a_model_that_convolves_half_floats_is_saved(rng, tmp_path):
+    kernel, (x, _) = (
+        weight(rng, (3, 3, 4, 8), "int4", channel=3)[0],
+        inputs(rng, (2, 6, 6, 4), None),
+    )
+    last = rng.normal(size=(8, 8)).astype(np.float32)
+    qmodel = jqnn.quantize_model(
+        lambda x: ops.conv(x.astype(jnp.bfloat16), kernel) @ last, [x], "w8"
+    )
+    jqnn.save(qmodel, tmp_path / "model.jqnn")
+    np.testing.assert_array_equal(jqnn.load(tmp_path / "model.jqnn")(x), qmodel(x))

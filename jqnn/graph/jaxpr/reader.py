@@ -140,6 +140,13 @@ def _expanded(name: str, eqn: Any) -> Any:
     return jax.make_jaxpr(lambda *operands: function(*operands))(*types)
 
 
+def _is_exact_division(choice: Any, body: Any) -> bool:
+    """Whether a choice by platform is that of `exact.quotient`, which a GPU has to correct."""
+    is_ours = any(PORTABLE in (own or ()) for own in choice.params["branches_platforms"])
+    steps = [(eqn.primitive.name, list(eqn.invars)) for eqn in body.eqns]
+    return is_ours and steps == [("div", list(body.invars))]
+
+
 class _Reader:
     def __init__(
         self, values: Values, captured: dict[int, tuple[Any, int]], keeps_sizes: bool = False
@@ -214,8 +221,8 @@ class _Reader:
         if eqn.primitive is call_p:
             return [self._called(eqn.params["call"], type_of(eqn.outvars[0]), inputs)]
         if (jaxpr := _expanded(name, eqn)) is not None:
-            if name == "cond" and [step for step, _ in operations(jaxpr)] == ["div"]:
-                return self._node("div", inputs[1:], eqn, {"exact": True})  # of `exact.quotient`
+            if name == "cond" and _is_exact_division(eqn, jaxpr.jaxpr):
+                return self._node("div", inputs[1:], eqn, {"exact": True})
             return self.inline(jaxpr, inputs[name == "cond" :], self.builder.scope)
         if name == "custom_linear_solve":
             return self._solved(eqn, inputs)

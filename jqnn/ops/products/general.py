@@ -149,7 +149,8 @@ def contract(
         return leaf.reshape(*leaf.shape[:kept], 1)
 
     def of_steps() -> Array:
-        y = products(in_rows(inputs), matrix, reverse, half)
+        # What a reversed product's backward pass multiplies needs more range than float16 has.
+        y = products(in_rows(inputs), matrix, reverse, "bfloat16" if half and reverse else half)
         return y if scale is None else y * per_row(scale)
 
     def of_codes(q: QTensor) -> Array:

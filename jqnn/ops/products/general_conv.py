@@ -19,6 +19,7 @@ from jqnn.kernels.transposed import spaced
 from jqnn.kernels.wide import from_digits
 from jqnn.kernels.windows import extent, is_at_most, window_count
 from jqnn.numerics.exact import as_float
+from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops.arguments import varies
 from jqnn.ops.products.general import operand, products
 from jqnn.ops.products.matrix import Matrix, as_matrix
@@ -93,12 +94,14 @@ def convolve(
         return by_rows(inputs, w) * scale
     if groups == 1 and is_at_most(math.prod(positions), _FEW_POSITIONS):
         return by_rows(inputs, w)
-    cpu = on_cpu if max(gaps) == 1 and is_plain(inputs, w) else plain
-    if cpu is plain and not half:
-        return plain(inputs, w)
     # Decoded weights need the range of float32, which float16 lacks.
-    other = functools.partial(plain, dtype=jnp.bfloat16 if half else None)
-    return lax.platform_dependent(inputs, w, cpu=cpu, default=other)
+    in_halves = functools.partial(
+        if_accelerator, functools.partial(plain, dtype=jnp.bfloat16), plain
+    )
+    other = in_halves if half else plain
+    if max(gaps) > 1 or not is_plain(inputs, w):
+        return other(inputs, w)
+    return lax.platform_dependent(inputs, w, cpu=on_cpu, default=other)
 
 
 def _by_taps(x: Array, w: QTensor, window: tuple[int, ...], sliding: Sliding, first: int) -> Array:

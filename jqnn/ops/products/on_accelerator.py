@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jqnn.core.qparams import QParams
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.lanes import in_two_stages
+from jqnn.kernels.lanes import in_two_stages, materialized
 from jqnn.kernels.matmul import in_rows, int8_dot
 from jqnn.kernels.runs import SAFE_DEPTH, centring_shift
 from jqnn.kernels.windows import is_at_most
@@ -49,12 +49,17 @@ def product(x: Array, w: Matrix, reverse: bool, half: str | None) -> Array:
     if reverse:
         x = (x * as_float(scale).T).astype(scaled)
         y = _dot(x, _tied(w).data.astype(x.dtype), axis)
-        return y if zero is None else y - (as_float(x) * as_float(zero).T).sum(1, keepdims=True)
+        return y if zero is None else y - _shifts(as_float(x), zero).sum(1, keepdims=True)
     x = x.astype(scaled) if x.dtype == jnp.int16 else x
     y = _dot(x, _tied(w).data.astype(x.dtype), axis)
     if zero is not None:
-        y -= as_float(x).sum(1, keepdims=True) * as_float(zero).T
+        y -= _shifts(as_float(x).sum(1, keepdims=True), zero)
     return y * as_float(scale).T
+
+
+def _shifts(x: Array, zero: Array) -> Array:
+    """What zero points take from the sums. One that is 0 leaves an infinite sum as it is."""
+    return jnp.where(zero.T == 0, 0, x * as_float(zero).T)
 
 
 def _tied(w: Matrix) -> Matrix:
@@ -108,29 +113,36 @@ def _of_one_row(x: Array, w: Matrix, axis: int) -> Array:
 
 
 def _of_few_rows(x: Array, w: Matrix) -> Array:
-    """The same for several rows, along rows of the stored codes.
+    """The same for several rows, along rows of the stored codes."""
+    # Along columns, so many sums would need more shared memory than a GPU has.
+    qparams, data = jax.tree.map(in_rows, (w.qparams, w.data))
+    reals = _reals(w._replace(qparams=qparams, data=data))
+    return _weighted_sums(as_float(lax.optimization_barrier(x)), reals)
 
-    XLA would store a value that several terms share. So the reduction itself multiplies: it takes
-    a factor with a value for each row, and gives their sums with the factor 1.
+
+@jax.custom_jvp
+def _weighted_sums(x: Array, w: Array) -> Array:
+    """`x @ w.T` as one reduction.
+
+    XLA would store a value that several terms share. So the reduction itself multiplies: each of
+    its elements is a factor and a value for each row, and two add up to one with the factor 1.
     """
 
     def add(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         sums = (a[0] * left + b[0] * right for left, right in zip(a[1:], b[1:], strict=True))
         return lax.full_like(a[0], 1), *sums
 
-    # Along columns, so many sums would need more shared memory than a GPU has.
-    qparams, data = jax.tree.map(in_rows, (w.qparams, w.data))
-    reals = _reals(w._replace(qparams=qparams, data=data))
-    rows = (
-        jnp.broadcast_to(row[None], reals.shape) for row in as_float(lax.optimization_barrier(x))
-    )
+    rows = (jnp.broadcast_to(row[None], w.shape) for row in x)
     start = np.float32(1), *np.zeros(len(x), np.float32)
-    factor, *sums = lax.reduce((reals, *rows), start, add, (1,))
-    return jnp.stack(sums) * factor[None]
+    factor, *sums = lax.reduce((w, *rows), start, add, (1,))
+    return jnp.stack(sums) * factor[None]  # a single element may come back as it was
+
+
+_weighted_sums.defjvps(lambda t, _, x, w: _dot(t, w, 1), lambda t, _, x, w: _dot(x, t, 1))
 
 
 def _by_decoding(x: Array, w: Matrix, axis: int) -> Array:
-    """A large weight goes in two halves, each of which takes the memory of its int8 codes."""
+    """A large weight goes in two halves, unless the partial sums take more than that saves."""
     rows, depth = x.shape
     middle = depth // (2 * _ALIGNED) * _ALIGNED
     pays = math.prod(w.shape) >= _LARGE and is_at_most(rows, middle) and device_count(x, w) == 1
@@ -171,7 +183,7 @@ def of_codes(w: Matrix, x: Array, scale: Array, zero: Array | None = None) -> Ar
     if zero is None or w_zero is None:
         # XLA fuses a factor into the product only if it is computed apart.
         scale, w_scale = lax.optimization_barrier((scale, as_float(w_scale)))
-        return _dot(x, codes, axis) * w_scale.T * scale
+        return _dot(materialized(x), codes, axis) * w_scale.T * scale
     zero = zero - 128 * (x.dtype == jnp.uint8)
     w_zero = w_zero.astype(jnp.int32).T - 128 * (codes.dtype == jnp.uint8)
     sums = _sums(signed(x), zero, signed(codes), w_zero, axis)

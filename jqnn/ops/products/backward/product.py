@@ -13,7 +13,7 @@ from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot
 from jqnn.kernels.runs import added
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
-from jqnn.numerics.platforms import if_cpu
+from jqnn.numerics.platforms import if_accelerator, if_cpu
 from jqnn.ops.products.backward.codes import CODE_TYPES, Codes, Rounder
 
 _LONGEST = 2**16  # so many products of 255 and 127 stay within int32
@@ -78,7 +78,15 @@ def _transposed(codes: Codes) -> Codes:
 
 def _of_floats(a: Codes, b: Codes, axis: int) -> Array:
     """At a lower precision, FP8 units drop the low bits of a gradient's long sums."""
-    left, right = (lax.bitcast_convert_type(in_rows(x.data), CODE_TYPES["fp8"]) for x in (a, b))
+
+    def plain(data: Array) -> Array:
+        return lax.bitcast_convert_type(data, CODE_TYPES["fp8"])
+
+    def apart(data: Array) -> Array:
+        """A GPU would round in the product's layout, and may fail to compile a fused transpose."""
+        return materialized(plain(in_rows(data)))
+
+    left, right = (if_accelerator(apart, plain, x.data) for x in (a, b))
     return lax.dot_general(left, right, (((2,), (axis,)), BATCHED[1]), "highest", jnp.float32)
 
 
