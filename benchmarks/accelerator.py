@@ -1,6 +1,7 @@
 """On a GPU or TPU: the tests of the ops, and then jqnn's speed beside bfloat16 JAX.
 
-It needs the `test` extra and JAX's own extra for the device. Its weights are random.
+It needs the `test` extra and JAX's own extra for the device. Its weights are random. With
+`--compile-for` it needs no device, and gives each program's temporary memory and kernels instead.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from flax import nnx
 
 import jqnn
 from jqnn import zoo
+from jqnn.spec.recipe import as_recipe
+from jqnn.testing import compile_for_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 _TESTS = ("oracles", "numerics", "kernels", "core", "ops")
@@ -53,7 +56,8 @@ def _normal(*shape: int) -> jax.Array:
 
 def _quantized(model: Any, x: jax.Array, recipe: str) -> Any:
     with jax.default_device(cpu := jax.devices("cpu")[0]):  # which compiles small programs sooner
-        qmodel = jqnn.quantize_model(*jax.device_put((model, [x]), cpu), recipe)
+        unchecked = as_recipe(recipe).to_dict() | {"check": False}  # random weights round badly
+        qmodel = jqnn.quantize_model(*jax.device_put((model, [x]), cpu), unchecked)
     return jax.device_put(qmodel, jax.devices()[0])
 
 
@@ -104,11 +108,25 @@ def speed(rounds: int) -> None:
         print(f"| {name} | {1e6 * row[_FLOAT]:.1f} | {' | '.join(ratios)} |")
 
 
+def programs(description: Path) -> None:
+    print("| Work | Engine | Operands | Temporaries, MB | Kernels |\n" + "|---" * 5 + "|")
+    for work in (*resnet(), *layers()):
+        model, x = work.arguments
+        model = model[0] if work.count > 1 else model
+        program = compile_for_gpu(description, _call, model, x)
+        operands = ", ".join(sorted({dtype for pair in program.operands for dtype in pair}))
+        figures = f"{program.temporary_bytes / 1e6:.2f} | {len(program.kernels)}"
+        print(f"| {work.name} | {work.engine} | {operands} | {figures} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("tests", "speed"))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--compile-for", type=Path, metavar="FILE", help="a GPU's description")
     options, failed = parser.parse_args(), False
+    if options.compile_for:
+        return programs(options.compile_for)
     # Asked in a process of its own, and timed last, since a TPU serves one process at a time.
     probe = "import jax; device = jax.devices()[0]; print(device.platform, device.device_kind)"
     device = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()
