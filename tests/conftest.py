@@ -106,18 +106,22 @@ def both_widths(request):
 
 @pytest.fixture
 def approximate_division(monkeypatch):
-    """`lax.div` misses a float32 quotient by up to two floats, as it may on a GPU."""
+    """`lax.div` and `/` miss a float32 quotient by up to two floats, as they may on a GPU.
+
+    It multiplies by a reciprocal, so dividing by a power of two stays exact.
+    """
     divide, cast = jax.lax.div, jax.lax.bitcast_convert_type
 
     def approximate(a, b):
         y = divide(a, b)
         if y.dtype != np.float32:
             return y
-        bits = cast(y, np.int32)
-        is_inside = (abs(y) > 2.0**-125) & (abs(y) < 2.0**127)
-        return jax.numpy.where(is_inside, cast(bits + bits % 5 - 2, np.float32), y)
+        bits, digits = cast(y, np.int32), cast(jax.lax.full_like(y, 0) + b, np.int32) & 0x7FFFFF
+        misses = (abs(y) > 2.0**-125) & (abs(y) < 2.0**127) & (digits != 0)
+        return jax.numpy.where(misses, cast(bits + bits % 5 - 2, np.float32), y)
 
     monkeypatch.setattr(jax.lax, "div", approximate)
+    monkeypatch.setattr("jax._src.lax.lax.div", approximate)  # where `/` finds it
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -1,12 +1,15 @@
 """The float steps of an imported file round as they do in ONNX Runtime."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jqnn
 from jqnn.interop import from_onnx, to_onnx
-from tests.interop.onnx_files import Net, in_runtime
+from tests.compiled import lowered
+from tests.interop.onnx_files import Net, cnn, in_runtime
 
 PIXELS = np.arange(256, dtype="float32").reshape(2, 1, 128).repeat(3, 1)
 MEAN, DEVIATION = np.float32([[0.485], [0.456], [0.406]]), np.float32([[0.229], [0.224], [0.225]])
@@ -130,3 +133,11 @@ def test_casts_and_quantizers_treat_nan_and_large_values_as_the_runtime_does(tmp
     path = net.save(tmp_path / "casts.onnx", *outputs)
     values = np.float32([[np.nan, -2.5, 300.7, 7e4], [1, -200, 0, 99]])
     assert_identical(from_onnx(path)(values), in_runtime(path, values))
+
+
+def test_products_ask_an_accelerator_for_all_of_float32(tmp_path):
+    qmodel, x = from_onnx(cnn(tmp_path / "cnn.onnx")), np.zeros((2, 3, 16, 16), np.float32)
+    text = lowered("cuda", lambda qmodel, x: qmodel(x), qmodel, x)
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert products
+    assert all(line.count("HIGHEST") == 2 for line in products)

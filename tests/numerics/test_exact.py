@@ -57,7 +57,7 @@ def test_an_approximate_division_is_corrected(rng, approximate_division):
     # Devices differ in whether they keep subnormal numbers.
     is_normal = ~np.any([(x != 0) & (abs(x) < 2.0**-126) for x in (a, b, unrounded)], 0)
     a, b, expected = a[is_normal], b[is_normal], expected[is_normal]
-    assert np.mean(jax.lax.div(a, b) != expected) > 0.5
+    assert np.mean(jnp.asarray(a) / b != expected) > 0.5
     for found in as_on_accelerators(exact.quotient, a, b):
         np.testing.assert_array_equal(found, expected)
         np.testing.assert_array_equal(

@@ -208,14 +208,15 @@ def test_a_setting_for_floats_leaves_integer_sums_exact(rng):
         assert "algorithm" not in lowered("cuda", ops.linear, x, w)
 
 
-def test_a_traced_function_keeps_its_exact_divisions(rng, approximate_division):
-    def add(x, scale):
-        q = jqnn.quantize(x, QParams(0.25))
-        return ops.add(q, q, out_qparams=QParams(scale)).values
+def test_a_traced_function_keeps_its_exact_divisions(rng, request):
+    def scales(x):
+        return jqnn.choose_qparams(x, symmetric=True, axis=0).scale
 
-    x, scale = np.float32(np.arange(-128, 128) / 4), np.float32(3)
-    for found in as_on_accelerators(jqnn.integerize(add), x, scale):
-        np.testing.assert_array_equal(found, as_on_accelerators(add, x, scale)[0])
+    x, w = rng.uniform(1, 2, (100, 1)).astype(np.float32), np.ones((1, 4), np.float32)
+    qmodel = jqnn.quantize_model(lambda x: (scales(x), x @ w), [x], "w8")
+    request.getfixturevalue("approximate_division")
+    for found, _ in as_on_accelerators(lambda qmodel, x: qmodel(x), qmodel, x):
+        np.testing.assert_array_equal(found, x[:, 0] / np.float32(127))
 
 
 @pytest.mark.parametrize("rows", [1, 3, pytest.param(20, marks=pytest.mark.thorough)])
