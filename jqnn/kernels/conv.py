@@ -41,7 +41,7 @@ def conv(x: Array, w: Array, sliding: Sliding) -> Array:
 
 
 def _on_cuda(x: Array, w: Array, sliding: Sliding) -> Array:
-    """cuDNN gives its int32 sums as float32. So channels go in parts whose sums that can hold."""
+    """cuDNN gives its int32 sums as float32, so channels go in parts whose sums are exact."""
     *window, channels, _ = w.shape
     most = _EXACT_DEPTH // math.prod(window)
     size = channels if channels <= most else most // _VECTOR * _VECTOR

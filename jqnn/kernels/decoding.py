@@ -45,9 +45,8 @@ class Decoder:
             return float8_levels(data, self.codes)
 
         def plain(data: Array) -> Array:
-            size = chosen(
-                data & 7, np.arange(8, dtype=np.uint8).view(self.codes).astype(np.float32)
-            )
+            sizes = np.arange(8, dtype=np.uint8).view(self.codes)
+            size = chosen(data & 7, sizes.astype(np.float32))
             return jnp.where(data < 8, size, -size)
 
         return if_cpu(lambda x: _half(((x & 7) << 9) | ((x & 8) << 12)) * 2.0**14, plain, data)

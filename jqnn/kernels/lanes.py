@@ -17,7 +17,7 @@ from jqnn.numerics.platforms import if_cpu
 
 SLICES = 8  # how many one loop adds up: more of them evict each other from the cache
 _LONGEST_ROW = 1024
-_COLUMN = 32
+_COLUMN = 32  # terms of a first stage
 
 Term = Callable[[Callable[[Array], Array]], Array]
 

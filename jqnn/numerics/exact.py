@@ -62,6 +62,7 @@ def _corrected_division(x: Array, divisor: Array) -> Array:
     (a, a_power), (b, b_power) = ((each & 0x7FFFFF | 0x800000, each >> 23 & 0xFF) for each in bits)
     is_less = (a < b).astype(jnp.int32)
     a, power = a << is_less, a_power - b_power - is_less + 127
+    # A float from 1 to 2 has the digits as its bits, which saves converting them.
     inverse = lax.div(np.float32(1), _from_bits(b + (126 << 23)))
     digits = bits_of(_from_bits((a >> is_less) + (126 + is_less << 23)) * inverse) - (126 << 23)
     remainder = (a << 23) - digits * b  # the products wrap, but not their difference

@@ -13,6 +13,7 @@ from jax.experimental import topologies
 from jqnn._util import PathLike
 
 _SOURCE = "https://github.com/openxla/xla/tree/main/xla/backends/gpu/target_config/specs"
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%([\w.-]+) .*\{\n((?: .*\n)*)\}", re.MULTILINE)
 _STEP = re.compile(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)$", re.MULTILINE)
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _LAUNCHES = ("fusion", "custom-call", "copy", "sort")
@@ -83,9 +84,7 @@ def _device(description: str) -> Any:
 def _read(text: str, temporary_bytes: int) -> GpuProgram:
     inner = set(re.findall(r" fusion\(.*? calls=%([\w.-]+)", text))
     kernels, operands, branches = [], [], 0
-    for name, body in re.findall(
-        r"^(?:ENTRY )?%([\w.-]+) .*\{\n((?: .*\n)*)\}", text, re.MULTILINE
-    ):
+    for name, body in _COMPUTATION.findall(text):
         steps = _STEP.findall(body)
         results = {step: _buffers(types) for step, types, *_ in steps}
         for step, _, op, rest in steps:

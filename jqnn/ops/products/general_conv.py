@@ -94,11 +94,12 @@ def convolve(
         return by_rows(inputs, w) * scale
     if groups == 1 and is_at_most(math.prod(positions), _FEW_POSITIONS):
         return by_rows(inputs, w)
-    # Decoded weights need the range of float32, which float16 lacks.
-    in_halves = functools.partial(
-        if_accelerator, functools.partial(plain, dtype=jnp.bfloat16), plain
-    )
-    other = in_halves if half else plain
+
+    def other(x: Array, w: QTensor) -> Array:
+        # Decoded weights need the range of float32, which float16 lacks.
+        in_bfloat16 = functools.partial(plain, dtype=jnp.bfloat16)
+        return if_accelerator(in_bfloat16, plain, x, w) if half else plain(x, w)
+
     if max(gaps) > 1 or not is_plain(inputs, w):
         return other(inputs, w)
     return lax.platform_dependent(inputs, w, cpu=on_cpu, default=other)

@@ -40,9 +40,8 @@ def product(x: Array, w: Matrix, reverse: bool, half: str | None) -> Array:
         return _of_one_row(x, w, axis)
     # What is scaled needs the range of float32, which float16 lacks.
     scaled = jnp.bfloat16 if half or x.dtype == jnp.bfloat16 else jnp.float32
-    if block is not None or not (
-        w.data.dtype == jnp.int8 or (format.is_float and format.bits == 8)
-    ):
+    widens = w.data.dtype == jnp.int8 or (format.is_float and format.bits == 8)
+    if block is not None or not widens:
         if is_at_most(x.shape[0], _FEW_ROWS) and axis == 1 and device_count(x, w) == 1:
             return _of_few_rows(x, w)
         return _by_decoding(x.astype(scaled), w, axis)
