@@ -162,9 +162,12 @@ def test_experts_take_no_branch(rng, rows, monkeypatch):
 
     for y in as_on_accelerators(run, x, w, route):
         np.testing.assert_allclose(y, np.einsum("td,tod->to", x, reals[route]), atol=1e-5)
-    # A choice of platform leaves a case of one branch.
-    assert "}, {" not in lowered("cuda", run, x, w, route)
-    assert "}, {" in lowered("cpu", run, x, w, route)
+    usual = jax.jit(lambda x, route: run(x, w, route))
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    cuda = jax.export.export(usual, platforms=["cuda"], disabled_checks=anywhere)(x, route).call
+    with on_the_cpu():
+        programs = [jax.jit(f).lower(x, route).compile().as_text() for f in (usual, cuda)]
+    assert [" conditional(" in text for text in programs] == [True, False]
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
