@@ -24,7 +24,7 @@ from jqnn.ops.products.epilogue import signed
 from jqnn.ops.products.matrix import Matrix, decoder, readable
 from jqnn.ops.products.precision import float_precision
 
-_FEW_ROWS = 16  # for which a reduction is quicker than decoding the weight to memory
+_FEW_ROWS = 16  # that go through one reduction, which needs no decoded copy of the weight
 _LARGE = 2**20  # values of a weight that is decoded half at a time
 _ALIGNED = 128  # values, at a multiple of which the second half starts
 
@@ -104,7 +104,10 @@ def _reals(w: Matrix, axis: int = 0, start: int = 0, stop: int | None = None) ->
 
 
 def _of_one_row(x: Array, w: Matrix, axis: int) -> Array:
-    """One loop that decodes, multiplies and adds."""
+    """One loop that decodes, multiplies and adds.
+
+    A term for each 32-bit word of codes is quicker, but for many shapes XLA stores such terms.
+    """
     # XLA would store the terms if they also held the steps that make `x`.
     x, data = lax.optimization_barrier((x, w.data))
     terms = _reals(w._replace(data=data)) * as_float(x if axis else x.T)
