@@ -10,6 +10,7 @@ from jqnn.analysis.sweeps import Sweep, sweep
 from jqnn.core.choose import choose_qparams
 from jqnn.core.compare import Comparison, compare
 from jqnn.core.convert import dequantize, fake_quantize, quantize, requantize
+from jqnn.core.formats import Codebook, float_type
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.model.entries import EntryPoints
@@ -41,6 +42,7 @@ def __getattr__(name: str) -> ModuleType:
 
 __all__ = [
     "QAT",
+    "Codebook",
     "Comparison",
     "EntryPoints",
     "KVCache",
@@ -58,6 +60,7 @@ __all__ = [
     "compare",
     "dequantize",
     "fake_quantize",
+    "float_type",
     "integerize",
     "interop",
     "lift",

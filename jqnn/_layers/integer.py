@@ -44,10 +44,10 @@ def on_codes(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | A
 def weight_qparams(layer: Layer, scale: Array, zero_point: Any) -> QParams:
     spec = layer.weights
     # The ops skip a pass over the input when they can see that the zero point is 0.
-    is_zero = not spec.format.is_integer or (spec.symmetric and spec.dtype.startswith("int"))
+    is_zero = not spec.format.has_zero_point or (spec.symmetric and spec.dtype.startswith("int"))
     layout = {"axis": spec.axis, "block_size": spec.block} if layer.holds_rows else {"axis": -1}
     options: dict[str, Any] = {"bits": spec.bits, "narrow": spec.symmetric, **layout}
-    return QParams(scale, 0 if is_zero else zero_point, spec.dtype, **options)
+    return QParams(scale, 0 if is_zero else zero_point, spec.format.dtype, **options)
 
 
 def per_token(layer: Layer, x: Array, axes: Sequence[int]) -> Array:

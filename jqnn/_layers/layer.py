@@ -129,6 +129,7 @@ class Layer:
         given = (self.weights, self.activations or self.weights)
         is_narrow = all(spec.format.is_integer and spec.format.bits <= 8 for spec in given)
         is_static = self.mode in ("codes", "static") and self.weights.block is None
+        is_static &= self.weights.scale_dtype == "float32"
         return isinstance(self.op, Table) or not (is_narrow and is_static)
 
     def sums_codes(self, x: Any) -> bool:

@@ -45,7 +45,7 @@ class Observed:
 
     @property
     def _observer(self) -> Any:
-        return observer_of(self.spec) if isinstance(self.spec.observer, str) else self.spec.observer
+        return observer_of(self.spec)
 
     def _state(self, ranges: Arrays) -> Any:
         empty = self._observer.init()
@@ -109,7 +109,7 @@ def checked_outputs(outputs: Any, takes_floats: bool) -> Spec | Given | None:
 
 def _given(outputs: QParams) -> Given:
     format = outputs.format
-    is_usable = 8 <= format.bits <= 16 and not format.is_mx and is_uniform(outputs)
+    is_usable = 8 <= format.bits <= 16 and not format.block and is_uniform(outputs)
     if checks.is_traced(outputs) or not is_usable:
         raise ValueError(
             f"outputs must be concrete, per tensor and of a type of 8 or 16 bits, got {outputs}"

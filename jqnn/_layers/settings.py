@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import msgspec
 import numpy as np
 
 from jqnn.calibration.observers import MSE, MinMax, MovingAverage, Percentile, observer_of
@@ -13,6 +12,7 @@ from jqnn.core.formats import format_of
 from jqnn.core.qparams import QParams, checked_bits
 from jqnn.spec import rules
 from jqnn.spec.effects import unread_by_weights
+from jqnn.spec.methods import plain
 from jqnn.spec.recipe import ActivationSettings, WeightSettings
 from jqnn.spec.settings_file import convert
 from jqnn.spec.specs import LayerSpec, Spec
@@ -132,8 +132,8 @@ def weights_spec(given: Any) -> Spec:
     spec = _spec("weights", given, "weights")
     unread = [(key.partition(".")[2], why) for keys, why in unread_by_weights(spec) for key in keys]
     unread.append(("rounding", "a layer rounds its weights to nearest at each step"))
-    if spec.format.is_mx:
-        unread.append(("learn", f"the scales of {spec.dtype} are powers of two"))
+    if spec.format.is_mx or spec.format.scales or spec.block_rows > 1:
+        unread.append(("learn", "its scales are powers of two, codes, or shared by 2-D blocks"))
     _refuse("weights", spec, _DEFAULTS.weights, unread)
     return spec
 
@@ -173,10 +173,10 @@ def _spec(name: str, given: Any, section: str) -> Spec:
     observer = own.get("observer", "")
     if not isinstance(observer, str) and section == "activations":
         apart["observer"] = _checked_observer(own.pop("observer"))
-    own = msgspec.to_builtins(convert(own, _SECTIONS[section], name))
+    own = plain(convert(own, _SECTIONS[section], name))
     merged = rules.changed(_DEFAULTS, {f"{section}.{key}": value for key, value in own.items()})
     spec = getattr(merged, section)
-    spec = spec.replace(dtype=spec.format.name, **apart)
+    spec = spec.replace(dtype=format_of(spec.dtype).name, **apart)
     for key in LEAVES:
         checks.shape(f"{name}.{key}", checks.numbers(key, getattr(spec, key)), ())
     checked_bits(spec.bits, spec.dtype)
@@ -186,8 +186,6 @@ def _spec(name: str, given: Any, section: str) -> Spec:
 def _plain(key: str, value: Any) -> Any:
     if key in ("symmetric", "learn"):
         return checks.flag(key, value)
-    if key == "dtype" and not isinstance(value, str):
-        return format_of(value).name
     is_number = isinstance(value, np.generic | np.ndarray | jax.Array) and not value.ndim
     return value.item() if is_number and not checks.is_traced(value) else value
 

@@ -214,7 +214,9 @@ def _integer_weights(layer: Layer, state: Trainable) -> Arrays:
     _, bias, held, qparams, _ = _folded(layer.joined(state.settings), state)
     arrays = {layer.op.weight_name: quantize(held, qparams, numerics=layer.numerics).data}
     arrays |= {"weight_scale": qparams.scale} | ({} if bias is None else {"bias": bias})
-    return arrays | ({"weight_zero_point": qparams.zero_point} if qparams.format.is_integer else {})
+    return arrays | (
+        {"weight_zero_point": qparams.zero_point} if qparams.format.has_zero_point else {}
+    )
 
 
 @jax.jit(static_argnums=0)

@@ -24,6 +24,7 @@ from jqnn.graph.sites import Site, Sites, with_products
 from jqnn.model.layers import Layer, kernel_shape
 from jqnn.model.parameters import held_by_layers
 from jqnn.model.qmodel import Program, QModel, parts
+from jqnn.ops.products.float_io import rotated
 from jqnn.ptq.equalize import divided_by_input, rescaled
 from jqnn.ptq.plan import without_scans
 
@@ -185,6 +186,10 @@ def _check_weights(pairs: Sequence[Pair], layers: Mapping[str, Layer]) -> None:
         held = layer.weight[at] if at else layer.weight
         if layer.input_gain is not None:
             exact = divided_by_input(exact, site.node, 1 / np.asarray(layer.input_gain)[at])
+        if layer.input_rotation is not None:
+            exact = np.asarray(rotated(exact.swapaxes(-1, -2), layer.input_rotation[at])).swapaxes(
+                -1, -2
+            )
         if isinstance(held, QTensor):
             steps = np.square(np.asarray(held.qparams.scale, np.float64))
             rounding = np.sqrt(steps.mean() * held.size)  # the norm of one step in every weight

@@ -14,12 +14,14 @@ from jqnn._text import table
 from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.analysis.scoring import Metric, Scorer, kept
 from jqnn.core import checks
+from jqnn.core.formats import label
 from jqnn.frontend.models import traceable
 from jqnn.frontend.shapes import Tracer
 from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibrator
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.quantize import settled
+from jqnn.spec import methods
 from jqnn.spec.effects import Place, refuse
 from jqnn.spec.recipe import Recipe, Rule, Settings, as_recipe
 from jqnn.spec.rules import dotted, overlaid, with_default
@@ -47,7 +49,7 @@ class Sweep:
         }
         rows = [
             (
-                *(str(values[i]) for values, i in zip(self.over.values(), at, strict=True)),
+                *(_shown(values[i]) for values, i in zip(self.over.values(), at, strict=True)),
                 f"{self.sqnr_db[at]:.1f}",
                 "" if np.isnan(self.agreement[at]) else f"{self.agreement[at]:.1%}",
                 int(self.packed_nbytes[at]),
@@ -56,6 +58,14 @@ class Sweep:
             for at in np.ndindex(self.sqnr_db.shape)
         ]
         return table((*self.over, "SQNR dB", "agreement", "bytes", *metrics), rows)
+
+
+def _shown(value: Any) -> str:
+    """A format by its label, and a function or an object by its name unless it has a `repr`."""
+    is_unnamed = callable(value) or hasattr(value, "finish")
+    if is_unnamed and (hasattr(value, "__name__") or type(value).__repr__ is object.__repr__):
+        return getattr(value, "__name__", type(value).__name__)
+    return label(value) if isinstance(value, str) else str(value)
 
 
 def sweep(
@@ -151,7 +161,7 @@ def nested(point: Mapping[str, Any]) -> dict[str, Any]:
         checked = convert(own, Settings, f"over[{key!r}]")
         if twice := dotted(checked).keys() & dotted(msgspec.convert(settings, Settings)).keys():
             raise ValueError(f"over gives {min(twice)!r} twice")
-        settings = overlaid(settings, msgspec.to_builtins(checked))
+        settings = overlaid(settings, methods.plain(checked))
     return settings
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from jqnn.calibration import patches
-from jqnn.calibration.weights import chosen, rows_of, slab_spans
+from jqnn.calibration.slabs import rows_of, slab_spans
+from jqnn.calibration.weights import chosen
 from jqnn.core.convert import quantize, to_reals
 from jqnn.core.qparams import QParams, with_axis, with_scale
 from jqnn.core.qtensor import QTensor

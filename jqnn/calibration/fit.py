@@ -1,10 +1,10 @@
-"""Fitting one layer's weight to its inputs: rescale, find the ranges, round, correct the bias.
+"""Fitting one layer's weight to its inputs: transform, find the ranges, round, correct the bias.
 
 A sample of the input's rows chooses the rescaling. Their mean and covariance choose the rest.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqnn.calibration import gptq, patches
+from jqnn.calibration import moments, patches
 from jqnn.calibration.bias import correction
+from jqnn.calibration.hadamard import hadamard
+from jqnn.calibration.moments import Moments, Sums, inputs_in_parts, matmul
 from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling, by_channel, extremes
-from jqnn.calibration.weights import joined, quantized_slabs
+from jqnn.calibration.slabs import joined, quantized_slabs
+from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.float_io import Parameters
-from jqnn.spec.specs import LayerSpec
+from jqnn.spec.methods import method_of
+from jqnn.spec.specs import LayerSpec, Spec
 
 _SAMPLE_ROWS = 512
 _MOST_AT_ONCE = 2**24  # elements of gathered rows
@@ -34,16 +38,8 @@ class Sample(NamedTuple):
     geometry: Geometry | None = None
     exact: Array | None = None  # the same in the float model
     route: Any = None  # for a layer of experts, the one that each row of `x` meets
-
-
-class _Sums(NamedTuple):
-    """Over rows that are rescaled, then taken from an origin in units of their typical size."""
-
-    rows: Array  # Σ of the rows' weights
-    inputs: Array  # (groups, blocks, depth)
-    products: Array  # of each input with every other, or only with itself
-    drift: Array | None  # of each output: Σ (exact - x)·w
-    cross: Array | None  # of each input with each output's drift
+    # If the layer's result is added to a tensor, that in this model and in the float one.
+    addends: tuple[Array, Array] | None = None
 
 
 def fit(
@@ -63,19 +59,54 @@ def fit(
     groups, window = (geometry.groups, kernel.shape[:-2]) if geometry else (1, ())
     kernel = np.asarray(kernel, np.float32)
     matrices = [w.reshape(-1, w.shape[-1]).T for w in (kernel if has_experts else [kernel])]
+    if spec.transform != "none" and not is_table:
+        rescaling = _transformed(kernel, inputs, window, groups, spec)
     if spec.rescale != "none" and inputs:
         rows = np.concatenate(matrices) if has_experts else matrices[0]
         use = Use(groups, spec, spec.activations.input_format(numerics), is_table, not geometry)
         if spec.rescale == "channel":
-            rescaling = by_channel(rows, *extremes(each.x for each in inputs), use)
+            own = by_channel(rows, *extremes(each.x for each in inputs), use)
         else:
-            rescaling = best_rescaling(rows, _sample(inputs, window, rows.shape[1] * groups), use)
+            sample = _sample(inputs, window, rows.shape[1] * groups)
+            own = best_rescaling(rows, sample, use, rescaling.rotation)
+        rescaling = own._replace(rotation=rescaling.rotation)
     found = [
         _rounded(rows, own, window, groups, rescaling, spec, numerics)
         for rows, own in zip(matrices, _by_expert(inputs, len(matrices)), strict=True)
     ]
     weight, bias = stacked(found, (len(found),) if has_experts else ())
     return Parameters(weight, bias, *jax.tree.map(jnp.asarray, rescaling))
+
+
+def _transformed(
+    kernel: np.ndarray, inputs: Sequence[Sample], window: Any, groups: int, spec: LayerSpec
+) -> Rescaling:
+    """What the recipe's transform asks for, once it is known to leave the layer's result as it is."""
+    channels = kernel.shape[-2] * groups
+    sample = _sample(inputs, window, channels)[:, 0] if inputs else np.ones((1, channels), "f")
+    found = method_of(spec.transform, {"hadamard": hadamard})(kernel, sample)
+    if not isinstance(found, Rescaling):
+        raise TypeError(f"a transform must return a Rescaling, got {checks.brief(found)}")
+    shift, gain, rotation = found = Rescaling(*(x if x is None else np.float32(x) for x in found))
+    for name, vector in (("shift", shift), ("gain", gain)):
+        if vector is not None:
+            if spec.rescale != "none":
+                raise ValueError(f"the transform and rescale: {spec.rescale} both give a {name}")
+            checks.shape(f"the transform's {name}", vector, (channels,))
+            checks.require_all(f"the transform's {name}", vector, np.isfinite(vector), "finite")
+    if gain is not None:
+        checks.require_all("the transform's gain", gain, gain > 0, "positive")
+    if shift is not None and window:
+        raise ValueError("the transform gives a shift, which a convolution's padding would not get")
+    if rotation is not None:
+        size = len(rotation) if rotation.ndim == 2 else 0
+        fits = size and rotation.shape == (size, size) and kernel.shape[-2] % size == 0
+        if not fits or not np.allclose(rotation @ rotation.T, np.eye(size), atol=1e-4):
+            raise ValueError(
+                "the transform's rotation must be an orthogonal matrix whose size divides "
+                f"{kernel.shape[-2]}, got {checks.brief(rotation)}"
+            )
+    return found
 
 
 def stacked(trees: Sequence[Any], shape: tuple[int, ...]) -> Any:
@@ -92,14 +123,20 @@ def _by_expert(inputs: Sequence[Sample], count: int) -> Iterator[Sequence[Sample
     if all(each.route is None for each in inputs):
         yield from [inputs] * count
         return
-    rows = np.concatenate([np.reshape(each.x, (-1, each.x.shape[-1])) for each in inputs])
+
+    def in_rows(tensors: Iterable[Any]) -> np.ndarray:
+        return np.concatenate([np.reshape(x, (-1, x.shape[-1])) for x in tensors])
+
+    rows = in_rows(each.x for each in inputs)
+    exact = None if inputs[0].exact is None else in_rows(each.exact for each in inputs)
     # A row of zeros fills an expert's spare capacity, and is no token.
     route = np.where(rows.any(1), np.concatenate([np.ravel(each.route) for each in inputs]), -1)
     for expert in range(count):
         # Repeated up to a power of two, the experts' rows come in few shapes to compile.
         own = np.flatnonzero(route == expert)
         picked = np.resize(own, 2 ** (len(own) - 1).bit_length())
-        yield [Sample(jnp.asarray(rows[picked]))] if len(own) >= _SAMPLE_ROWS // 16 else []
+        sample = Sample(jnp.asarray(rows[picked]), exact=None if exact is None else exact[picked])
+        yield [sample] if len(own) >= _SAMPLE_ROWS // 16 else []
 
 
 def _rounded(
@@ -111,21 +148,14 @@ def _rounded(
     spec: LayerSpec,
     numerics: str,
 ) -> tuple[QTensor, Array | None]:
-    exact = wanted = rescaling.rows(rows, groups)
-    compensates, importance, moved = spec.weights.rounding == "gptq", None, None
-    if has_sums := bool(inputs) and (compensates or spec.correct_bias):
-        sums, origin, unit = _sums(inputs, window, groups, exact, rescaling, spec)
-        solved = _solved(sums, origin, unit, rows.shape[1], spec.correct_bias)
-        mean, factors, importance, change, drift = solved
-        if not np.isfinite(importance).all():
-            raise ValueError("the layer's inputs must be finite, and within 1e18 of each other")
-        moved = functools.partial(gptq.compensated, factors) if compensates else None
-        wanted = exact if change is None else exact + np.asarray(change)
-    q = joined(list(quantized_slabs(wanted, spec.weights, numerics, importance, moved)))
+    exact, known = np.asarray(rescaling.rows(rows, groups)), None
+    if inputs and (spec.weights.reads_data or spec.correct_bias):
+        known = _moments(inputs, window, groups, exact, rescaling, spec)
+    q = joined(list(quantized_slabs(exact, spec.weights, numerics, known)))
 
     bias = np.zeros(len(rows))
-    if has_sums and spec.correct_bias:
-        bias += correction(q, exact, np.asarray(mean)) + np.asarray(drift)
+    if known is not None and spec.correct_bias:
+        bias += correction(q, exact, np.asarray(known.mean)) + known.drift
     if rescaling.shift is not None:
         (channels,) = np.nonzero(rescaling.shift)
         bias += rows[:, channels].astype(np.float64) @ rescaling.shift[channels]
@@ -135,7 +165,7 @@ def _rounded(
 
 def _picks(
     inputs: Sequence[Sample], window: tuple[int, ...], most: int
-) -> Iterator[tuple[Sample, np.ndarray]]:
+) -> Iterator[tuple[Sample, np.ndarray, np.ndarray]]:
     """About `most` of the layer's positions, of which each input has its share."""
     random, total = np.random.default_rng(0), sum(each.x.size for each in inputs)
 
@@ -144,96 +174,87 @@ def _picks(
 
     for each in inputs:
         own = functools.partial(choose, -(-most * each.x.size // max(total, 1)))
-        if (picked := patches.pick(each.x.shape, window, each.geometry, own)).size:
-            yield each, picked
+        positions, picked = patches.pick(each.x.shape, window, each.geometry, own)
+        if picked.size:
+            yield each, positions, picked
 
 
 def _sample(inputs: Sequence[Sample], window: tuple[int, ...], width: int) -> np.ndarray:
     most = min(_SAMPLE_ROWS, max(_MOST_AT_ONCE // width, _SAMPLE_ROWS // 4))
-    parts = [patches.with_extremes(s.x, at, s.geometry) for s, at in _picks(inputs, window, most)]
+    parts = [
+        patches.with_extremes(s.x, at, s.geometry) for s, _, at in _picks(inputs, window, most)
+    ]
     if not parts:
         raise ValueError("the calibration data gives this layer no inputs")
     return np.concatenate(parts)
 
 
-def _sums(
+def _moments(
     inputs: Sequence[Sample],
     window: tuple[int, ...],
     groups: int,
     rows: np.ndarray,
     rescaling: Rescaling,
     spec: LayerSpec,
-) -> tuple[_Sums, Array, np.float32]:
-    """The sums over many rows, and the origin and unit that they are in."""
-    sample = _sample(inputs, window, rows.shape[1] * groups)[:, : int(np.prod(window))]
-    sizes = np.asarray(patches.magnitudes(sample := rescaling.inputs(sample)))
+) -> Moments:
+    (out, depth), is_full, block = rows.shape, spec.weights.reads_data, _ordered(spec.weights)
+    sample = _sample(inputs, window, depth * groups)[:, : int(np.prod(window))]
+    sizes = np.asarray(patches.magnitudes(sample := np.asarray(rescaling.inputs(sample))))
     unit = np.median(sizes[sizes > 0]) if sizes.any() else np.float32(1)
-    layout, is_full = (groups, *gptq.blocking(rows.shape[1])), spec.weights.rounding == "gptq"
+    layout = groups, *moments.parting(depth, block)
     # Sums about a point near the mean keep a small variance from cancelling in float32.
     centre = sample[sizes <= _LOUDEST * unit].mean(0, keepdims=True) * spec.correct_bias
-    origin = gptq.blocked_rows(jnp.asarray(centre / unit), *layout)
-    weight = None if inputs[0].exact is None else gptq.blocked(jnp.asarray(rows.T), groups)
-    at_once, total = max(_MOST_AT_ONCE // sample[0].size, 1), None
-    for (x, geometry, exact, _), picked in _picks(inputs, window, gptq.enough_rows(layout[2])):
-        for part in np.array_split(picked, -(-len(picked) // at_once)):
+    origin = inputs_in_parts(jnp.asarray(centre / unit), *layout)
+    weight = None if inputs[0].exact is None else moments.in_parts(jnp.asarray(rows), *layout)
+    at_once, total = max(_MOST_AT_ONCE // max(sample[0].size, out * (weight is not None)), 1), None
+    for each, *places in _picks(inputs, window, moments.enough_rows(layout[2])):
+        count, tensors = -(-len(places[0]) // at_once), (each.x, each.exact, each.addends)
+        for part in zip(*(np.array_split(own, count) for own in places), strict=True):
             total = _added(
-                total, x, exact, part, weight, rescaling, origin, unit, geometry, is_full
+                total, tensors, part, weight, rescaling, origin, unit, each.geometry, is_full
             )
     assert total is not None
-    return total, origin[:, :, 0], unit
+    return Moments.of(total, origin[:, :, 0], unit, depth, spec.correct_bias, block)
+
+
+def _ordered(spec: Spec) -> int | None:
+    """The size of a block, if each one's range is searched when its turn comes."""
+    searches = spec.reads_data and spec.observer == "mse" and spec.block_rows == 1
+    return spec.block if searches and (spec.block or 0) <= moments.MOST_PANEL else None
 
 
 @jax.jit(static_argnames=("geometry", "is_full"), donate_argnums=0)
 def _added(
-    total: _Sums | None,
-    x: Array,
-    exact: Array | None,
-    picked: Array,
+    total: Sums | None,
+    tensors: tuple[Any, ...],
+    places: tuple[Array, Array],
     weight: Array | None,
     rescaling: Rescaling,
     origin: Array,
     unit: Array,
     geometry: Geometry | None,
     is_full: bool,
-) -> _Sums:
-    groups, blocks, _, size = origin.shape
+) -> Sums:
+    (x, exact, addends), (positions, picked), (groups, parts, _, size) = (
+        tensors,
+        places,
+        origin.shape,
+    )
     rows = rescaling.inputs(patches.gathered(x, picked, geometry)) / unit
     sizes, drift, cross = patches.magnitudes(rows), None, None
     share = (_LOUDEST / jnp.maximum(sizes, _LOUDEST))[None, None, :, None]
-    seen = (gptq.blocked_rows(rows, groups, blocks, size) - origin) * share
-    products = gptq.matmul("gbnd,gbnf->gbdf", seen, seen) if is_full else jnp.square(seen).sum(2)
+    seen = (inputs_in_parts(rows, groups, parts, size) - origin) * share
+    products = matmul("gbnd,gbnf->gbdf", seen, seen) if is_full else jnp.square(seen).sum(2)
     if exact is not None and weight is not None:
         error = rescaling.inputs(patches.gathered(exact, picked, geometry)) / unit - rows
         is_same_row = patches.magnitudes(error) <= _MOST_DRIFT * jnp.maximum(sizes, 1)
-        error = gptq.blocked_rows(
-            jnp.where(is_same_row[:, None, None], error, 0), groups, blocks, size
-        )
-        each = gptq.matmul("gbnd,gbdf->gbnf", error * share, weight)
-        drift, cross = (each * share).sum(2), gptq.matmul("gbnd,gbnf->gbdf", seen, each)
-    found = _Sums(jnp.square(share).sum(), (seen * share).sum(2), products, drift, cross)
+        error = jnp.where(is_same_row[:, None, None], error, 0)
+        each = matmul("gbnd,gbdf->gbnf", inputs_in_parts(error, groups, parts, size), weight)
+        if addends is not None:  # each part makes up for its share
+            own, wanted = (patches.gathered(y, positions[:, None], None) / unit for y in addends)
+            lost = jnp.where(is_same_row[:, None, None], wanted - own, 0) / parts
+            each += patches.by_group(lost, groups)[:, None]
+        each *= share
+        drift, cross = (each * share).sum(2), matmul("gbnd,gbnf->gbdf", seen, each)
+    found = Sums(jnp.square(share).sum(), (seen * share).sum(2), products, drift, cross)
     return found if total is None else jax.tree.map(jnp.add, total, found)
-
-
-@jax.jit(static_argnums=(3, 4))
-def _solved(sums: _Sums, origin: Array, unit: Array, depth: int, centres: bool) -> tuple[Any, ...]:
-    """Each input's mean, GPTQ's factors, each input's importance, and what undoes the drift.
-
-    That is a change of the weight, and of each output.
-    """
-    mean, factors, change, drift = sums.inputs / sums.rows * float(centres), None, None, 0.0
-    if sums.products.ndim == 3:
-        importance = jnp.maximum(sums.products - mean * sums.inputs, 0)
-        # An input may be quiet only in calibration, so its weights must not be clipped at will.
-        typical = importance.mean(2, keepdims=True)
-        importance += jnp.where(typical > 0, typical / 4, 1)
-    else:
-        covariance = sums.products - mean[..., None] * sums.inputs[..., None, :]
-        factors = jax.vmap(jax.vmap(gptq.factored))(gptq.damped(covariance, sums.rows))
-        importance = jnp.take_along_axis(factors.costs**2, jnp.argsort(factors.order), 2)
-        if sums.drift is not None and sums.cross is not None:
-            cross = sums.cross - mean[..., None] * sums.drift[..., None, :]
-            drift = (sums.drift.sum(1) * unit / sums.rows).ravel()  # type: ignore[assignment]
-            change = gptq.regressed(covariance, cross, sums.rows)
-            change = gptq.unblocked(change, (depth, np.size(drift))).T
-    mean, importance = (x.reshape(len(x), -1)[:, :depth] for x in (origin + mean, importance))
-    return mean * unit, factors, importance / sums.rows, change, drift

@@ -1,154 +1,166 @@
-"""Error-compensating weight rounding.
+"""Error-compensating rounding (GPTQ; Frantar et al., 2023).
 
-Rounding to nearest keeps the weights near their values. This keeps the layer's outputs near those
-of the float model instead, on the inputs x̃ that the quantized layers before it really give:
-
-1. Where the float model's inputs x are known too, ridge regression moves the weights to undo what
-   it can of the error already in x̃.
-2. Weights are rounded one input at a time, and those still to come make up for each error
-   (GPTQ; Frantar et al., 2023). Ranges are fixed before, so blocks need not follow that order.
-
-Weights are held as `(groups, blocks, depth, features)`. A layer too deep for one covariance
-matrix is cut into blocks, which do not make up for each other.
+Weights are rounded one input at a time, and those still to come make up for each error. Which range
+ends best is known only after that, so `observer: mse` rounds with several and keeps the best.
 """
 
-import math
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqnn.calibration import patches
-from jqnn.calibration.weights import Levels
+from jqnn.calibration.moments import PANEL, Factors, as_rows, in_parts, matmul
+from jqnn.calibration.rounding import Rounded, Weight
+from jqnn.calibration.weights import MX_CLIPS, Levels, observed
+from jqnn.core.formats import Format
 from jqnn.core.qparams import QParams
+from jqnn.numerics.exact import as_float
+from jqnn.spec.specs import Spec
 
-MOST_DEPTH = 8192
-_PANEL = 64  # rows rounded one by one, between matrix products
-_ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16
-_DAMPING = 0.01  # of the mean variance
-# Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
-# no regression predicts, so that step needs far more.
-_SHRINKAGE, _RIDGE = 0.25, 16.0
-
-
-class Factors(NamedTuple):
-    """What rounding needs of a covariance. `shares` and `costs` follow `order`."""
-
-    order: Array  # in which the inputs' weights are rounded
-    shares: Array  # of each earlier error that a weight makes up for
-    costs: Array  # the deviation of an output, for each unit by which a weight misses its aim
+_ROW_CLIPS, _BLOCK_CLIPS = (
+    6,
+    int(__import__("os").environ.get("K", 16)),
+)  # for a row, each costs a whole sweep
 
 
-def matmul(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, precision="highest")
+@dataclasses.dataclass(frozen=True)
+class GPTQ:
+    """The rule `gptq`: it keeps the layer's outputs near those of the float model.
+
+    Args:
+        reads: With "inputs", it leaves the error of the layers before uncorrected.
+    """
+
+    reads: str = "outputs"
+
+    def __call__(self, weight: Weight) -> Rounded:
+        spec, moments = weight.spec, weight.moments
+        if moments is None or moments.factors is None:
+            raise ValueError(f"GPTQ needs reads='inputs' or 'outputs', got {self.reads!r}")
+        if moments.block is not None:
+            values, low, high = _by_block(moments.factors, weight.rows, spec, weight.peak)
+            return values, weight.covering(low, high)
+        searches = spec.observer == "mse" and spec.block is None and weight.fixed is None
+        qparams = _best_for_rows(moments.factors, weight) if searches else weight.qparams
+        return _compensated(moments.factors, weight.rows, qparams)[0], qparams
 
 
-def blocking(depth: int) -> tuple[int, int]:
-    """How many blocks the depth is cut into, and their size."""
-    blocks, panel = -(-depth // MOST_DEPTH), min(depth, _PANEL)
-    return blocks, -(-depth // (blocks * panel)) * panel
-
-
-def enough_rows(size: int) -> int:
-    """More rows than this hardly change the covariance of a block."""
-    return max(_ROWS_PER_DEPTH * size, _LEAST_ROWS)
-
-
-def blocked(weight: Array, groups: int) -> Array:
-    depth = math.prod(weight.shape[:-1])
-    blocks, size = blocking(depth)
-    padded = jnp.pad(weight.reshape(depth, -1), ((0, blocks * size - depth), (0, 0)))
-    return padded.reshape(blocks, size, groups, -1).transpose(2, 0, 1, 3)
-
-
-def unblocked(blocked: Array, shape: tuple[int, ...]) -> Array:
-    rows = blocked.transpose(1, 2, 0, 3).reshape(-1, shape[-1])
-    return rows[: math.prod(shape[:-1])].reshape(shape)
-
-
-def blocked_rows(rows: Array, groups: int, blocks: int, size: int) -> Array:
-    """`(positions, taps, channels)` as `(groups, blocks, positions, depth)`."""
-    flat = patches.by_group(rows, groups)
-    flat = jnp.pad(flat, ((0, 0), (0, 0), (0, blocks * size - flat.shape[-1])))
-    return flat.reshape(groups, -1, blocks, size).swapaxes(1, 2)
-
-
-def regressed(covariance: Array, cross: Array, rows: Array) -> Array:
-    """What to add to the weights, given the covariance of the inputs with each output's error."""
-    factor = jnp.linalg.cholesky(damped(covariance, rows, _RIDGE))
-    return jax.scipy.linalg.cho_solve((factor, True), cross)
-
-
-def damped(covariance: Array, rows: Array, shrinkage: float = _SHRINKAGE) -> Array:
-    """A covariance of so many `rows`, made safe to invert."""
-    variance = jnp.maximum(jnp.diagonal(covariance, 0, 2, 3), 0)
-    typical, size = variance.mean(-1, keepdims=True), covariance.shape[2]
-    # With few rows for each input, most of what they seem to have in common is chance.
-    doubt = size / rows
-    extra = shrinkage * doubt * variance + jnp.where(typical > 0, _DAMPING * typical, 1)
-    return covariance + extra[..., None] * jnp.eye(size, dtype=jnp.float32)[None, None]
-
-
-def factored(covariance: Array) -> Factors:
-    order = jnp.argsort(jnp.diagonal(covariance))
-    # Inputs that vary most are rounded first, while there are many left to make up for them.
-    factor = jnp.linalg.cholesky(covariance[order][:, order]).T[::-1, ::-1]
-    costs = jnp.diagonal(factor)
-    return Factors(order[::-1], jnp.tril(factor / costs[:, None], -1), costs)
+def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
+    (low, high), is_coarse = observed(weight.rows, weight.spec), weight.spec.format.is_coarse
+    clips = np.float32(np.linspace(*((0.5, 0.1) if is_coarse else (1, 0.5)), _ROW_CLIPS))
+    tried = (weight.covering(low * clip, high * clip) for clip in clips)
+    errors = np.array([_compensated(factors, weight.rows, each)[1] for each in tried])
+    errors = np.hypot.reduce(errors, 1) if weight.spec.axis is None else errors
+    best = clips[np.nan_to_num(errors, nan=np.inf).argmin(0)]
+    return weight.covering(low * best, high * best)
 
 
 @jax.jit
-def compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array, Array]:
-    """Values that `qparams` can code, of which each makes up for the errors before it.
-
-    It also gives the deviation of the error that is left in each output, in some fixed unit.
-    """
-    groups, blocks, size = factors.order.shape
-    target, levels = blocked(rows.T, groups), Levels.of(qparams)
-    scales = levels.scale.shape[1]
+def _compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array, Array]:
+    """Values that `qparams` can code, and the deviation of each output's error, in some unit."""
+    (groups, parts, size), levels = factors.order.shape, Levels.of(qparams)
+    scales, panel = levels.scale.shape[1], np.gcd(size, PANEL) if size > PANEL else size
 
     def by_group(x: Array) -> Array:
         return jnp.broadcast_to(x, (len(rows), scales)).reshape(groups, -1, scales).swapaxes(1, 2)
 
-    def round_block(target: Array, factors: Factors, levels: Levels, start: Array) -> Any:
-        place = (start + factors.order) // (qparams.block_size or blocks * size)
+    def round_part(wanted: Array, factors: Factors, levels: Levels, first: Array) -> Any:
+        place = jnp.minimum(
+            (first + factors.order) // (qparams.block_size or parts * size), scales - 1
+        )
 
-        def rounded(row: Array, index: Array) -> Array:
-            own = Levels(*(x[jnp.minimum(place[index], scales - 1)] for x in levels))
-            return own.nearest(row, qparams.format)
+        def tried(_: Array, start: Array) -> tuple[Levels, Any]:
+            own = lax.dynamic_slice_in_dim(place, start, panel)
+            return Levels(*(x[own][:, None] for x in levels)), ()
 
-        found, misses = _sweep(target[factors.order], factors.shares, rounded)
-        return found[jnp.argsort(factors.order)], misses * factors.costs[:, None]
+        return _sweep(wanted, factors, qparams.format, int(panel), tried)[:2]
 
-    each_group = jax.vmap(jax.vmap(round_block, (0, 0, None, 0)), (0, 0, 0, None))
-    starts = jnp.arange(blocks, dtype=factors.order.dtype) * size
-    found, misses = each_group(target, factors, Levels(*map(by_group, levels)), starts)
-    misses = misses.transpose(0, 3, 1, 2).reshape(len(rows), -1)
-    return unblocked(found, rows.T.shape).T, patches.magnitudes(misses)
+    each = jax.vmap(jax.vmap(round_part, (0, 0, None, 0)), (0, 0, 0, None))
+    firsts = jnp.arange(parts, dtype=factors.order.dtype) * size
+    wanted = in_parts(rows, groups, parts, size)
+    found, misses = each(wanted, factors, Levels(*map(by_group, levels)), firsts)
+    return as_rows(found, rows.shape[1]), patches.magnitudes(as_rows(misses, parts * size))
 
 
-def _sweep(wanted: Array, shares: Array, rounded: Callable[[Array, Array], Array]) -> Any:
-    """Round `(depth, features)` row by row, and give by how much each value missed its aim.
+@jax.jit
+def _by_block(factors: Factors, rows: Array, spec: Spec, peak: Any) -> tuple[Array, Array, Array]:
+    """The same, with a block's range chosen when its turn comes. It gives values and ranges."""
+    assert spec.block is not None
+    (groups, parts, size), depth = factors.order.shape, rows.shape[1]
+    panel, clips = min(spec.block, depth), _block_clips(spec)
 
-    `rounded(row, index)` gives a row's nearest values.
+    def tried(aims: Array, _: Array) -> tuple[Levels, Any]:
+        ends = aims.min(0, initial=0)[None] * clips[0], aims.max(0, initial=0)[None] * clips[1]
+        levels = Levels.of(spec.covering(*ends, peak))
+        return Levels(*(x[None] for x in levels)), ends
+
+    def round_part(wanted: Array, factors: Factors) -> Any:
+        found, _, ends = _sweep(wanted, factors, spec.format, panel, tried)
+        return found, *(x[jnp.argsort(factors.order[::panel])] for x in ends)
+
+    found, *ends = jax.vmap(jax.vmap(round_part))(in_parts(rows, groups, parts, size), factors)
+    low, high = (as_rows(x, -(-depth // panel)) for x in ends)
+    return as_rows(found, depth), low, high
+
+
+def _block_clips(spec: Spec) -> Array:
+    """`(2, tries, 1)`: shares of the two ends, spread evenly. Fewer levels call for more clipping."""
+    if spec.format.is_mx:
+        return np.stack([MX_CLIPS] * 2)[..., None] * as_float(spec.clip)
+    tries = np.arange(_BLOCK_CLIPS)
+    places = np.float32([tries / _BLOCK_CLIPS, tries * (5**0.5 - 1) / 2 % 1])[..., None]
+    span = 0.9 if spec.format.is_coarse else 0.24 * 2 ** (0.8 * (4 - as_float(spec.bits)))
+    return (1 - jnp.minimum(span, 0.9) * places) * as_float(spec.clip)
+
+
+def _sweep(
+    wanted: Array,
+    factors: Factors,
+    format: Format,
+    panel: int,
+    tried: Callable[[Array, Array], tuple[Levels, Any]],
+) -> tuple[Array, Array, Any]:
+    """Round `(depth, features)` row by row. It also gives what each value's miss costs.
+
+    `tried(aims, start)` gives a panel's levels as `(rows or 1, tries, features)`, and arrays
+    `(tries, features)` to go with them. Each feature keeps its best try, and those come back too.
     """
-    size, panel = len(wanted), min(len(wanted), _PANEL)
+    wanted = wanted[factors.order]
 
     def round_panel(errors: Array, start: Array) -> tuple[Array, Any]:
-        own, feeds = (lax.dynamic_slice_in_dim(x, start, panel) for x in (wanted, shares))
-        within = lax.dynamic_slice_in_dim(feeds, start, panel, axis=1)
+        own, feeds, costs = (
+            lax.dynamic_slice_in_dim(x, start, panel) for x in (wanted, *factors[1:])
+        )
+        aims = own + matmul("pd,df->pf", feeds, errors)
+        levels, attached = tried(aims, start)
+        shape = (panel, *levels.scale.shape[1:])
 
         def round_row(errors: Array, row: tuple[Array, ...]) -> tuple[Array, Any]:
             index, exact, aim, share = row
-            aim += matmul("d,df->f", share, errors)
-            found = rounded(aim, start + index)
-            return errors.at[index].set(exact - found), (found, aim - found)
+            aim = aim[None] + matmul("d,df->f", share, errors).reshape(shape[1:])
+            found = Levels(*(x[index % len(x)] for x in levels)).nearest(aim, format)
+            return errors.at[index].set((exact[None] - found).ravel()), (found, aim - found)
 
-        aims = own + matmul("pd,df->pf", feeds, errors)
-        made, found = lax.scan(round_row, 0 * own, (jnp.arange(panel), own, aims, within))
-        return lax.dynamic_update_slice_in_dim(errors, made, start, 0), found
+        within, none = lax.dynamic_slice_in_dim(feeds, start, panel, 1), jnp.zeros(shape, "float32")
+        rows = jnp.arange(panel, dtype=start.dtype), own, aims, within
+        _, (found, misses) = lax.scan(round_row, none.reshape(panel, -1), rows)
+        misses *= costs[:, None, None]
+        # In a unit in which squares neither overflow nor vanish.
+        unit = jnp.maximum(abs(misses[:, :1]).max(0, keepdims=True), np.finfo(np.float32).tiny)
+        best = jnp.nan_to_num(jnp.square(misses / unit).sum(0), nan=np.inf).argmin(0)[None]
+        found, misses = (jnp.take_along_axis(x, best[None], 1)[:, 0] for x in (found, misses))
+        kept = [jnp.take_along_axis(x, best, 0)[0] for x in attached]
+        return lax.dynamic_update_slice_in_dim(errors, own - found, start, 0), (found, misses, kept)
 
-    _, found = lax.scan(round_panel, jnp.zeros_like(wanted), jnp.arange(0, size, panel))
-    return [x.reshape(wanted.shape) for x in found]
+    starts = jnp.arange(0, len(wanted), panel, factors.order.dtype)
+    _, (found, misses, kept) = lax.scan(round_panel, jnp.zeros_like(wanted), starts)
+    return (
+        found.reshape(wanted.shape)[jnp.argsort(factors.order)],
+        misses.reshape(wanted.shape),
+        kept,
+    )

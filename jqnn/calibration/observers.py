@@ -18,6 +18,7 @@ from jqnn.core import checks
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.qparams import NO_BITS, QParams, checked_bits, grid
 from jqnn.numerics.exact import as_float
+from jqnn.spec.methods import method_of
 from jqnn.spec.specs import Spec
 
 # The shares of each extreme that `MSE` tries: 1 down to 1/256, in steps of 2%.
@@ -164,6 +165,8 @@ class MSE(_FromDistribution):
 
 
 def observer_of(spec: Spec) -> Any:
+    if not isinstance(spec.observer, str):
+        return method_of(spec.observer, {})
     if spec.observer == "mse":
         return MSE(spec.bits, spec.symmetric)
     if spec.observer == "percentile":

@@ -20,8 +20,8 @@ def pick(
     window: tuple[int, ...],
     geometry: Any,
     choose: Callable[[int], np.ndarray],
-) -> np.ndarray:
-    """The rows of a layer's padded input that each tap reads, at some of its positions.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some of a layer's positions, and the rows of its padded input that each tap reads there.
 
     `choose(count)` gives those, among so many.
     """
@@ -36,7 +36,7 @@ def pick(
         taps = spans[1:] * geometry.dilation @ np.indices(window).reshape(len(window), -1)
     chosen = choose(count := math.prod(outputs))
     starts: Any = np.dot(steps, np.unravel_index(chosen, outputs)) if count else chosen
-    return (starts[:, None] + taps).astype(np.int32)
+    return chosen.astype(np.int32), (starts[:, None] + taps).astype(np.int32)
 
 
 def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:

@@ -17,10 +17,11 @@ import numpy as np
 from jax import Array
 
 from jqnn.calibration import patches
-from jqnn.calibration.gptq import matmul
-from jqnn.calibration.weights import rounded, slab_spans
+from jqnn.calibration.moments import matmul
+from jqnn.calibration.slabs import slab_spans
+from jqnn.calibration.weights import rounded
 from jqnn.core.convert import to_reals
-from jqnn.ops.products.float_io import InputFormat
+from jqnn.ops.products.float_io import InputFormat, rotated
 from jqnn.spec.specs import LayerSpec
 
 _MAGNITUDES: dict[str, Any] = {"smooth": np.max, "awq": np.mean}
@@ -36,22 +37,29 @@ _SIDES, _QUIETEST, _LIGHTEST = 16, 16, 1e-8
 
 
 class Rescaling(NamedTuple):
-    """Both are `(channels,)`. None leaves the input as it is."""
+    """How a layer changes its input before it rounds that. Its weight changes to make up for it.
+
+    Attributes:
+        shift: `(channels,)`, to subtract. A convolution takes none.
+        gain: `(channels,)` and positive, to divide by next.
+        rotation: An orthogonal matrix, by which each block of so many channels is then multiplied.
+    """
 
     shift: Any = None
     gain: Any = None
+    rotation: Any = None
 
     def inputs(self, x: Any) -> Any:
         """`(positions, taps, channels)` as the rescaled weight meets them."""
         x = x if self.shift is None else x - self.shift[None, None]
-        return x if self.gain is None else x / self.gain[None, None]
+        return rotated(x if self.gain is None else x / self.gain[None, None], self.rotation)
 
     def rows(self, rows: Any, groups: int) -> Any:
-        """A weight `(out, depth)` times the gains."""
-        if self.gain is None:
-            return rows
-        split = rows.reshape(groups, len(rows) // groups, -1, len(self.gain) // groups)
-        return (split * self.gain.reshape(groups, 1, 1, -1)).reshape(rows.shape)
+        """A weight `(out, depth)` as it meets those inputs."""
+        if self.gain is not None:
+            split = rows.reshape(groups, len(rows) // groups, -1, len(self.gain) // groups)
+            rows = (split * self.gain.reshape(groups, 1, 1, -1)).reshape(rows.shape)
+        return rotated(rows, self.rotation)
 
 
 class Use(NamedTuple):
@@ -64,8 +72,13 @@ class Use(NamedTuple):
     can_shift: bool
 
 
-def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use) -> Rescaling:
-    """What suits the weight `(out, depth)` and a `patches.with_extremes` sample of its input."""
+def best_rescaling(
+    rows: np.ndarray, sample: np.ndarray, use: Use, rotation: Any = None
+) -> Rescaling:
+    """What suits the weight `(out, depth)` and a `patches.with_extremes` sample of its input.
+
+    The errors are measured with the `rotation` that will follow.
+    """
     magnitude, sizes = _MAGNITUDES[use.spec.rescale], np.asarray(patches.magnitudes(sample))
     is_live = sizes >= np.finfo(np.float32).tiny
     if not _is_telling(sample[is_live] / sizes[is_live, None, None]):
@@ -85,7 +98,9 @@ def best_rescaling(rows: np.ndarray, sample: np.ndarray, use: Use) -> Rescaling:
 
     def cost(tried: Rescaling) -> float:
         # One compiled function serves all that are tried.
-        filled = Rescaling(*(b if a is None else a for a, b in zip(tried, plain, strict=True)))
+        filled = Rescaling(
+            *(b if a is None else a for a, b in zip(tried, (*plain, rotation), strict=True))
+        )
         error = float(_error(*operands, filled, taps, use))
         return np.nan_to_num(error, nan=np.inf) * _WORTH ** sum(x is not None for x in tried)
 

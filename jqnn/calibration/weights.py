@@ -1,10 +1,6 @@
-"""The ranges and codes of a weight, as a matrix `(out, depth)` whose rows are its output channels.
+"""The ranges of a weight, as a matrix `(out, depth)` whose rows are its output channels."""
 
-A large weight goes through in slabs of rows. They have one shape, so each step compiles once.
-"""
-
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,211 +8,169 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.choose import value_range
-from jqnn.core.convert import nearest_levels, to_codes
+from jqnn.calibration.observers import observer_of
+from jqnn.core.choose import in_blocks, value_range
 from jqnn.core.formats import Format, code_range
-from jqnn.core.qparams import QParams, checked_bits, fitted
-from jqnn.core.qtensor import QTensor
-from jqnn.numerics import runtime
+from jqnn.core.levels import nearest_levels, neighbours
+from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
 from jqnn.spec.specs import Spec
 
-SLAB = 2**22  # elements
 # What `observer: mse` tries: close together near 1, where wide codes have their best.
 _CLIPS = (1 - 0.8 * np.linspace(0, 1, 20) ** 1.5).astype(np.float32)
-_SWEPT_CLIPS = np.linspace(1, 0.5, 6, dtype=np.float32)  # few, since each costs a GPTQ sweep
-_MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
-
-# Gives the values to round in place of a slab, and the error that they leave in each output.
-Mover = Callable[[Array, QParams], tuple[Array, Array]]
+_COARSE_CLIPS = np.geomspace(1, 1 / 128, 43, dtype=np.float32)
+MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
+_STATES = 2**24  # elements of an observer's states, for the sets that it sees at once
 
 
 class Levels(NamedTuple):
     """The values that codes can stand for. Each array is `(rows or 1, blocks or 1)`."""
 
     scale: Array
-    low: Array  # in steps of the scale, for integer codes
+    low: Array  # in steps of the scale, for codes that have a zero point
     high: Array
 
     @classmethod
     def of(cls, qparams: QParams) -> "Levels":
-        scale = as_float(qparams.scale)
+        scale, format = as_float(qparams.scale), qparams.format
         low = high = scale
-        if qparams.format.is_integer:
-            ends = code_range(qparams.dtype, qparams.bits, qparams.narrow)
+        if format.has_zero_point:
+            ends: Any = 0, len(format.codebook) - 1
+            if format.is_integer:
+                ends = code_range(qparams.dtype, qparams.bits, qparams.narrow)
             low, high = (as_float(end) - as_float(qparams.zero_point) for end in ends)
         return cls(*(x.reshape((*scale.shape, 1, 1)[:2]) for x in (scale, low, high)))
 
     def nearest(self, x: Array, format: Format) -> Array:
+        if format.has_zero_point:
+            return self._whole(jnp.round, x, format)
+        return nearest_levels(x / self.scale, format) * self.scale
+
+    def neighbours(self, x: Array, format: Format) -> tuple[Array, Array]:
+        if format.has_zero_point:
+            return self._whole(jnp.floor, x, format), self._whole(jnp.ceil, x, format)
+        below, above = neighbours(x / self.scale, format)
+        return below * self.scale, above * self.scale
+
+    def _whole(self, whole: Callable[[Array], Array], x: Array, format: Format) -> Array:
         steps = x / self.scale
-        if format.is_integer:
-            return jnp.clip(jnp.round(steps), self.low, self.high) * self.scale
-        return nearest_levels(steps, format) * self.scale
+        steps = whole(steps - self.low) + self.low if format.is_affine else whole(steps)
+        return jnp.clip(steps, self.low, self.high) * self.scale
 
 
-def quantized_slabs(
-    rows: Any,
-    spec: Spec,
-    numerics: str = "onnx",
-    importance: Array | None = None,
-    moved: Mover | None = None,
-) -> Iterator[QTensor]:
-    """The codes of each slab in turn, with NumPy leaves.
+def chosen(rows: Array, spec: Spec, importance: Array | None = None, peak: Any = None) -> QParams:
+    """The parameters for floats that fit in memory.
 
     Args:
-        rows: Needs only `.shape` and slices of its first axis, so it may stay in a file.
         importance: `(groups, depth)`, what a squared error costs `observer: mse` in each column of
             each of several equal groups of rows.
+        peak: The largest magnitude of the whole weight, if `rows` are only a part of it.
     """
-    checked_bits(spec.bits, spec.dtype)
-    spans = slab_spans(rows.shape, is_whole=importance is not None and len(importance) > 1)
-
-    def slabs() -> Iterator[Array]:
-        return (_slab(rows, span, len(spans[0])) for span in spans)
-
-    shared = _for_all(slabs, spec, importance) if spec.axis is None and len(spans) > 1 else None
-    for span, slab in zip(spans, slabs(), strict=True):
-        if shared is not None:
-            qparams = shared
-        elif moved and spec.observer == "mse" and spec.block is None:
-            qparams = _best_once_moved(slab, spec, moved)
-        else:
-            qparams = chosen(slab, spec, importance)
-        q = _codes(slab if moved is None else moved(slab, qparams)[0], qparams, numerics)
-        yield rows_of(jax.device_get(q), range(len(span)))
-
-
-def slab_spans(shape: tuple[int, ...], is_whole: bool = False) -> list[range]:
-    """The rows of each slab. Only the last may be shorter than the first."""
-    count, depth = shape
-    most = count if is_whole else SLAB // max(depth, 1)
-    if count <= max(most, 1):
-        return [range(count)]
-    size = -(-count // -(-count // max(most, 1)))
-    return [range(at, min(at + size, count)) for at in range(0, count, size)]
-
-
-def rows_of(q: QTensor, span: range) -> QTensor:
-    return jax.tree.map(lambda x: x[span.start : span.stop] if x.ndim else x, q)
-
-
-def joined(slabs: Sequence[QTensor]) -> QTensor:
-    def join(*leaves: np.ndarray) -> Array:
-        return jnp.asarray(np.concatenate(leaves) if leaves[0].ndim else leaves[0])
-
-    return jax.tree.map(join, *slabs)
-
-
-def from_rows(rows: QTensor, shape: tuple[int, ...], own: range) -> QTensor:
-    """The tensor of `shape` whose axes `own` made each row."""
-    axes = range(len(shape))
-    order = [*axes[: own.start], *axes[own.stop :], *own]
-    if len(order) > 2 or rows.size != math.prod(shape):
-        rows = rows.reshape([shape[axis] for axis in order])
-    return rows if order == list(axes) else rows.transpose(np.argsort(order).tolist())
+    return _chosen(rows, spec.for_ranges(), importance, peak)
 
 
 @jax.jit
-def chosen(rows: Array, spec: Spec, importance: Array | None = None) -> QParams:
-    """The parameters for floats that fit in memory."""
-    return _covering(spec, *_range(rows, spec), observed_clip(rows, spec, importance))
-
-
-@jax.jit
-def observed_clip(rows: Array, spec: Spec, importance: Array | None = None) -> Array:
-    """The share of each range that the observer keeps, on top of the spec's own `clip`."""
-    if spec.observer == "minmax":
-        return jnp.float32(1)
-    return jnp.asarray(_clips(spec))[_errors(rows, *_range(rows, spec), spec, importance).argmin(0)]
+def _chosen(rows: Array, spec: Spec, importance: Array | None, peak: Any) -> QParams:
+    peak = abs(as_float(rows)).max(initial=0) if peak is None else peak
+    (low, high), clip = observed(rows, spec), jnp.float32(1)
+    if spec.observer == "mse":
+        errors = _errors(rows, low, high, spec, importance, peak)
+        clip = jnp.asarray(_clips(spec))[errors.argmin(0)]
+    return spec.covering(low * clip, high * clip, peak)
 
 
 def rounded(rows: Array, spec: Spec) -> Array:
     """The real values of the nearest codes, inside `jit`."""
-    values = _nearest_in_blocks(_blocks(rows, spec), chosen(rows, spec))
-    return values.reshape(len(rows), -1)[:, : rows.shape[1]]
+    return by_block(Levels.nearest, rows, chosen(rows, spec))
 
 
-def _slab(rows: Any, span: range, size: int) -> Array:
-    """Filled up with rows of zeros, which change neither a range nor an error."""
-    slab = np.zeros((size, rows.shape[1]), np.float32)
-    with np.errstate(over="ignore"):
-        slab[: len(span)] = rows[span.start : span.stop]
-    if not (finite := np.isfinite(slab)).all():
-        row, column = np.unravel_index(finite.argmin(), slab.shape)
-        raise ValueError(
-            f"a weight must be finite in float32, got {slab[row, column]} "
-            f"for output {span.start + row} and input {column}"
-        )
-    return jnp.asarray(slab)
+def by_block(find: Callable[..., Any], rows: Array, qparams: QParams) -> Any:
+    """What a method of `Levels` gives for each value."""
+    levels = Levels(*(x[..., None] for x in Levels.of(qparams)))
+    found = find(levels, _blocks(rows, qparams.block_size), qparams.format)
+    return jax.tree.map(lambda x: x.reshape(len(rows), -1)[:, : rows.shape[1]], found)
 
 
-def _for_all(slabs: Callable[[], Iterator[Array]], spec: Spec, importance: Array | None) -> QParams:
+def for_all(
+    slabs: Callable[[], Iterator[Array]], spec: Spec, importance: Array | None, peak: Any
+) -> QParams:
     """`chosen`, for slabs that share one scale."""
-    ends = np.array([jax.device_get(_range(slab, spec)) for slab in slabs()])
+    ends = np.array([jax.device_get(observed(slab, spec)) for slab in slabs()])
     low, high, clip = ends[:, 0].min(), ends[:, 1].max(), np.float32(1)
     if spec.observer == "mse":
-        errors = sum(np.asarray(_errors(slab, low, high, spec, importance)) for slab in slabs())
-        clip = _clips(spec)[np.argmin(errors)]
-    return _covering(spec, low, high, clip)
+        each = (_errors(slab, low, high, spec, importance, peak) for slab in slabs())
+        clip = _clips(spec)[np.argmin(sum(map(np.asarray, each)))]
+    return covering(spec, low * clip, high * clip, peak)
 
 
-def _best_once_moved(slab: Array, spec: Spec, moved: Mover) -> QParams:
-    """Where a row has one scale, the range that ends best is known only after compensation."""
-    low, high = _range(slab, spec)
-    errors = np.array([moved(slab, _covering(spec, low, high, clip))[1] for clip in _SWEPT_CLIPS])
-    errors = np.hypot.reduce(errors, 1) if spec.axis is None else errors
-    return _covering(spec, low, high, _SWEPT_CLIPS[np.nan_to_num(errors, nan=np.inf).argmin(0)])
+covering = jax.jit(Spec.covering)
 
 
 @jax.jit
-def _covering(spec: Spec, low: Array, high: Array, clip: Any) -> QParams:
-    return spec.covering(low * clip, high * clip)
-
-
-def _clips(spec: Spec) -> np.ndarray:
-    return _MX_CLIPS if spec.format.is_mx else _CLIPS
-
-
-@jax.jit
-def _range(rows: Array, spec: Spec) -> tuple[Array, Array]:
-    low, high = value_range(rows, spec.axis, spec.block)
+def observed(rows: Array, spec: Spec) -> tuple[Array, Array]:
+    """The range of each set of values that shares parameters, before `mse` narrows it."""
+    if isinstance(spec.observer, str):
+        low, high = value_range(rows, spec.axis, spec.block)
+    else:
+        low, high = _by_observer(as_float(rows), spec)
+    low, high = spec.shared(low, jnp.min), spec.shared(high, jnp.max)
     return low * as_float(spec.clip), high * as_float(spec.clip)
 
 
+def _by_observer(rows: Array, spec: Spec) -> Array:
+    """`(2, *sets)`. A short block is observed as it is, since zeros would change its statistics."""
+    observer, (out, depth) = observer_of(spec), rows.shape
+    height, width = out if spec.axis is None else spec.block_rows, spec.block or depth
+    at_once = max(_STATES // max(sum(map(np.size, jax.tree.leaves(observer.init()))), 1), 1)
+
+    def ends(values: Array) -> Array:
+        return as_float(jnp.stack(observer.finish(observer.update(observer.init(), values))))
+
+    def parts(length: int, size: int) -> list[tuple[slice, int]]:
+        whole = length // size * size
+        both = (slice(whole), size), (slice(whole, length), length - whole)
+        return [(span, own) for span, own in both if range(length)[span]]
+
+    def tiles(x: Array, height: int, width: int) -> Array:
+        sets = x.reshape(len(x) // height, height, -1, width).swapaxes(1, 2)
+        flat = sets.reshape(-1, height * width)
+        found = lax.map(ends, flat, batch_size=min(at_once, len(flat)))
+        return found.T.reshape(2, *sets.shape[:2]).repeat(height, 1)
+
+    columns = parts(depth, width)
+    found = jnp.block(
+        [[tiles(rows[a, b], h, w) for b, w in columns] for a, h in parts(out, height)]
+    )
+    return found if spec.block else found[:, 0, 0] if spec.axis is None else found[..., 0]
+
+
+def _clips(spec: Spec) -> np.ndarray:
+    return MX_CLIPS if spec.format.is_mx else _COARSE_CLIPS if spec.format.is_coarse else _CLIPS
+
+
 @jax.jit
-def _errors(rows: Array, low: Array, high: Array, spec: Spec, importance: Array | None) -> Array:
+def _errors(
+    rows: Array, low: Array, high: Array, spec: Spec, importance: Array | None, peak: Any
+) -> Array:
     """For each clip, the squared error of each set of values that shares parameters."""
-    blocks = _blocks(as_float(rows), spec)
+    blocks = _blocks(as_float(rows), spec.block)
     # In units of the range, squares neither overflow nor vanish.
     reach = jnp.maximum(-low, high).reshape((*low.shape, 1, 1, 1)[:3])
     unit = 1 / jnp.maximum(reach, np.finfo(np.float32).tiny)
-    costs: Any = 1.0
-    if importance is not None:
-        costs = _blocks(importance, spec)
-        costs = costs if len(costs) == 1 else jnp.repeat(costs, len(rows) // len(costs), 0)
+    costs = _blocks(
+        jnp.ones_like(rows[:1], "float32") if importance is None else importance, spec.block
+    )
+    costs = costs if len(costs) == 1 else jnp.repeat(costs, len(rows) // len(costs), 0)
 
     def error(clip: Array) -> Array:
-        found = _nearest_in_blocks(blocks, spec.covering(low * clip, high * clip))
+        qparams = spec.covering(low * clip, high * clip, peak)
+        found = Levels(*(x[..., None] for x in Levels.of(qparams))).nearest(blocks, qparams.format)
         each = (jnp.square((found - blocks) * unit) * costs).sum(2)
-        return each.reshape(low.shape) if low.ndim else each.sum()
+        return spec.shared(each.reshape(low.shape), jnp.sum) if low.ndim else each.sum()
 
     return jnp.nan_to_num(lax.map(error, _clips(spec)), nan=np.inf)
 
 
-@jax.jit(static_argnums=2)
-def _codes(rows: Array, qparams: QParams, numerics: str) -> QTensor:
-    return to_codes(rows, fitted(qparams, rows.shape), runtime(numerics))
-
-
-def _blocks(rows: Array, spec: Spec) -> Array:
+def _blocks(rows: Array, size: int | None) -> Array:
     """`(rows, blocks, size)`, with zeros after a short last block."""
-    count, depth = rows.shape
-    if spec.block is None or depth <= spec.block:
-        return rows[:, None]
-    blocks = -(-depth // spec.block)
-    padded = jnp.pad(rows, ((0, 0), (0, blocks * spec.block - depth)))
-    return padded.reshape(count, blocks, spec.block)
-
-
-def _nearest_in_blocks(blocks: Array, qparams: QParams) -> Array:
-    return Levels(*(x[..., None] for x in Levels.of(qparams))).nearest(blocks, qparams.format)
+    return rows[:, None] if size is None or rows.shape[1] <= size else in_blocks(rows, 1, size)

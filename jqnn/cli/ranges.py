@@ -19,6 +19,7 @@ from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import Runner, has_static_range, inputs_of, kind, static_operands
 from jqnn.model.qmodel import QModel, parts
 from jqnn.numerics.exact import as_float
+from jqnn.ops.products.float_io import CHANGES
 
 _MOST = 0.5
 
@@ -140,7 +141,7 @@ def _meetings(
         if has_static_range(node):
             # A quantizer whose parameters come from the inputs has no fixed range.
             if inputs and not (node.op == "quantize" and own[-1].inputs):
-                is_computed |= "input_gain" in inputs_of(node)
+                is_computed |= not inputs_of(node).keys().isdisjoint(CHANGES)
                 for x, qparams in static_operands(node, arguments, runner.options(node)):
                     found.append(
                         _Meeting(as_float(x), *reach(qparams, x.shape), inputs, is_computed)

@@ -9,10 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.core import checks
-from jqnn.core.formats import MX_BLOCK, Format, code_range, format_of
-from jqnn.core.qparams import QParams, checked_bits
+from jqnn.core.formats import HALVES, Format, code_range, scale_name, with_scales
+from jqnn.core.levels import nearest_levels
+from jqnn.core.qparams import QParams, block_pair, checked_bits
 from jqnn.core.sharding import placed
-from jqnn.numerics.exact import as_float, divide, power_of_two_below, ratio
+from jqnn.numerics.exact import as_float, divide, narrow, power_of_two_below, product, ratio
+
+_TINY = np.finfo(np.float32).tiny
+_HALF_STEP = np.float32(2.0**-24)  # between the subnormal numbers of float16
 
 
 def choose_qparams(
@@ -21,27 +25,31 @@ def choose_qparams(
     *,
     symmetric: bool = False,
     axis: int | None = None,
-    block_size: int | None = None,
+    block_size: int | tuple[int, int] | None = None,
     bits: ArrayLike | None = None,
+    scale_dtype: DTypeLike = "float32",
 ) -> QParams:
-    """Parameters that cover the minimum and maximum of `x`, and hold 0 exactly.
+    """Parameters that cover the minimum and maximum of `x`, and 0.
 
-    `symmetric` centres the range on 0 and sets `narrow`. A tensor, channel or block that is all
-    zero gets scale 1. The other arguments are those of `QParams`.
+    `symmetric` centres an integer range on 0 and sets `narrow`. `scale_dtype` holds the scales in
+    half precision, or as float8 codes under one scale for the tensor. The other arguments are those
+    of `QParams`.
 
-    NF4 and the float formats are always symmetric. The MX formats default to blocks of 32 along
-    the last axis, and take the scale that their standard gives, which may clip a block's maximum.
+    The MX formats and NVFP4 default to their standards' blocks along the last axis, and take their
+    scales, which may clip a block's maximum. Formats of 2 or 3 levels take the mean magnitude.
 
     >>> choose_qparams([-1.0, 254.0], "uint8")
     QParams(scale=1.0, zero_point=1, dtype=uint8)
     """
-    x = checks.real_array("x", x)
-    if format_of(dtype).is_mx and x.ndim:
+    x, format = checks.real_array("x", x), with_scales(dtype, scale_dtype)
+    if format.block and x.ndim:
         axis = -1 if axis is None else axis
-        block_size = MX_BLOCK if block_size is None else block_size
+        block_size = format.block if block_size is None else block_size
     if axis is not None:
         checks.axis_index("axis", axis, x.ndim)
-    if block_size is not None:
+    if isinstance(block_size, tuple | list):
+        block_size, axis = block_pair(block_size, axis, x.ndim), -1
+    elif block_size is not None:
         block_size = checks.integer("block_size", block_size, minimum=1)
         if axis is None:
             raise ValueError(f"block_size={block_size} needs an axis, got axis=None")
@@ -50,28 +58,55 @@ def choose_qparams(
         checks.require_all("x", values, np.isfinite(values), "finite")
     else:  # a maximum may pass over NaN, but infinity leaves no valid scale
         x = jnp.where(jnp.isnan(x), np.inf, as_float(x))
-    low, high = placed(lambda x: value_range(x, axis, block_size), (x,), tuple)
-    return qparams_for_range(
-        low, high, dtype, symmetric=symmetric, axis=axis, block_size=block_size, bits=bits
-    )
+    ends = _typical_range if format.is_coarse else value_range
+    low, high = placed(lambda x: ends(x, axis, block_size), (x,), tuple)
+    options: dict[str, Any] = {"axis": axis, "block_size": block_size, "scale_dtype": scale_dtype}
+    qparams = qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, **options)
+    if not checks.is_traced(qparams):
+        require_held(qparams.scale, scale_dtype)
+    return qparams
+
+
+def require_held(scale: Any, scale_dtype: Any) -> None:
+    if not np.isfinite(np.asarray(scale, np.float32)).all():
+        raise ValueError(f"scale_dtype={scale_name(scale_dtype)!r} cannot hold scales so large")
 
 
 @jax.jit(static_argnums=(1, 2))
-def value_range(x: Array, axis: int | None, block_size: int | None) -> tuple[Array, Array]:
+def value_range(x: Array, axis: int | None, block_size: Any) -> tuple[Array, Array]:
     """The minimum and maximum, with 0 included, of each set of values that shares parameters."""
-    x = as_float(x)
-    if axis is None:
-        over = tuple(range(x.ndim))
-    elif block_size is None:
-        over = tuple(other for other in range(x.ndim) if other != axis % x.ndim)
-    else:
-        axis %= x.ndim
-        blocks = -(-x.shape[axis] // block_size)
-        padding = [(0, 0)] * x.ndim
-        padding[axis] = (0, blocks * block_size - x.shape[axis])
-        x = jnp.pad(x, padding).reshape(*x.shape[:axis], blocks, block_size, *x.shape[axis + 1 :])
-        over = (axis + 1,)
+    x, over = _in_sets(as_float(x), axis, block_size)
     return x.min(over, initial=0), x.max(over, initial=0)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _typical_range(x: Array, axis: int | None, block_size: Any) -> tuple[Array, Array]:
+    (sizes, over), (ones, _) = (
+        _in_sets(each, axis, block_size)
+        for each in (abs(as_float(x)), jnp.ones(x.shape, "float32"))
+    )
+    mean = (sizes / jnp.maximum(ones.sum(over, keepdims=True), 1)).sum(over)
+    return -mean, mean
+
+
+def _in_sets(x: Array, axis: int | None, block_size: Any) -> tuple[Array, tuple[int, ...]]:
+    """`x` with zeros after short blocks, and the axes along which values share parameters."""
+    if axis is None:
+        return x, tuple(range(x.ndim))
+    axis %= x.ndim
+    if block_size is None:
+        return x, tuple(other for other in range(x.ndim) if other != axis)
+    if isinstance(block_size, tuple):
+        x = in_blocks(in_blocks(x, axis, block_size[1]), axis - 1, block_size[0])
+        return x, (axis, axis + 2)
+    return in_blocks(x, axis, block_size), (axis + 1,)
+
+
+def in_blocks(x: Array, axis: int, size: int) -> Array:
+    """With `axis` split into blocks and their `size` values. Zeros fill a short last one."""
+    blocks, padding = -(-x.shape[axis] // size), [(0, 0)] * x.ndim
+    padding[axis] = (0, blocks * size - x.shape[axis])
+    return jnp.pad(x, padding).reshape(*x.shape[:axis], blocks, size, *x.shape[axis + 1 :])
 
 
 def qparams_for_range(
@@ -81,46 +116,83 @@ def qparams_for_range(
     *,
     symmetric: bool = False,
     axis: int | None = None,
-    block_size: int | None = None,
+    block_size: Any = None,
     bits: Any = None,
+    scale_dtype: Any = "float32",
+    peak: Any = None,
 ) -> QParams:
-    """`choose_qparams` for a range that is already known."""
-    format = format_of(dtype)
-    bits = checked_bits(bits, format.dtype)
-    if format.is_integer:
-        scale, zero_point = _cover(low, high, bits, format.dtype, bool(symmetric))
-    else:
-        scale, zero_point = _cover_levels(low, high, format), 0
-    return QParams(
-        scale, zero_point, dtype, axis=axis, block_size=block_size, bits=bits, narrow=symmetric
-    )
+    """`choose_qparams` for a range that is already known.
+
+    Scales that are codes count from the tensor's largest magnitude, its `peak`. By default that is
+    the largest of these ranges.
+    """
+    format, name = with_scales(dtype, scale_dtype), scale_name(scale_dtype)
+    bits, half = checked_bits(bits, format.dtype), name if name in HALVES else None
+    scale, zero_point = _cover(low, high, bits, peak, format, bool(symmetric), half)
+    layout: dict[str, Any] = {"axis": axis, "block_size": block_size}
+    zero_point = 0 if zero_point is None else zero_point
+    return QParams(scale, zero_point, format.dtype, bits=bits, narrow=symmetric, **layout)
 
 
-@jax.jit(static_argnums=(3, 4))
+@jax.jit(static_argnums=(4, 5, 6))
 def _cover(
-    low: Array, high: Array, bits: Array, dtype: np.dtype, symmetric: bool
-) -> tuple[Array, Array]:
-    bits = jnp.broadcast_to(bits, low.shape)
+    low: Array, high: Array, bits: Array, peak: Any, format: Format, symmetric: bool, half: Any
+) -> tuple[Array, Array | None]:
     low, high = jnp.minimum(as_float(low), 0), jnp.maximum(as_float(high), 0)
-    first, last = code_range(dtype, bits, narrow=symmetric)
-    steps = as_float(last) - as_float(first)
+    first: Any
+    last: Any
+    if format.is_integer:
+        first, last = code_range(format.dtype, jnp.broadcast_to(bits, low.shape), symmetric)
+    else:
+        first, last = format.lowest, format.largest
+
+    def exact(low: Array, high: Array) -> Array:
+        if not format.has_zero_point:
+            return _level_scale(low, high, format)
+        steps = jnp.broadcast_to(as_float(last) - as_float(first), low.shape)
+        # Halving is exact, and keeps the widest float32 range from overflowing.
+        is_centred = symmetric and format.is_integer
+        return divide(jnp.maximum(-low, high) if is_centred else high / 2 - low / 2, steps / 2)
+
+    if format.scales is None:
+        scale = _held(exact(low, high), format, half)
+    else:
+        peak = jnp.maximum(-low, high).max(initial=0) if peak is None else as_float(peak)
+        peak = jnp.broadcast_to(peak, low.shape)
+        scale = _coded(exact(low, high), exact(-peak, peak), format.scales)
+    if not format.has_zero_point:
+        return scale, None
+    if format.is_affine:
+        zero_point = jnp.minimum(divide(-low, as_float(scale)), last)
+        return scale, narrow(zero_point, "float16" if half or format.scales else "float32")
     if symmetric:
-        return _usable(divide(jnp.maximum(-low, high), steps / 2)), (first + last) // 2
-    # Halving is exact, and keeps the widest float32 range from overflowing.
-    scale = _usable(divide(high / 2 - low / 2, steps / 2))
-    zero_point = jnp.round(as_float(first) - divide(low, scale)).astype(jnp.int32)
+        return scale, (first + last) // 2
+    zero_point = jnp.round(as_float(first) - divide(low, as_float(scale))).astype(jnp.int32)
     return scale, jnp.clip(zero_point, first, last)
 
 
-@jax.jit(static_argnums=2)
-def _cover_levels(low: Array, high: Array, format: Format) -> Array:
-    peak = jnp.maximum(jnp.maximum(-as_float(low), as_float(high)), 0)
-    if not format.is_mx:
-        return _usable(ratio(peak, format.largest))
-    # OCP Microscaling 1.0, section 6.3: the peak's exponent, less the format's highest.
-    scale = power_of_two_below(peak) * np.float32(2.0 ** (1 - jnp.finfo(format.codes).maxexp))
-    return jnp.where(peak == 0, 1.0, jnp.maximum(scale, np.finfo(np.float32).tiny))
+def _level_scale(low: Array, high: Array, format: Format) -> Array:
+    peak = jnp.maximum(-low, high)
+    if format.is_mx:
+        # OCP Microscaling 1.0, section 6.3: the peak's exponent, less the format's highest.
+        scale = power_of_two_below(peak) * np.float32(2.0 ** (1 - np.frexp(format.largest)[1]))
+        return jnp.where(peak == 0, 0, jnp.maximum(scale, _TINY))
+    if format.lowest == -format.largest or not format.lowest < 0 < format.largest:
+        return ratio(peak, max(format.largest, -format.lowest))
+    return jnp.maximum(ratio(low, format.lowest), ratio(high, format.largest))
 
 
-def _usable(scale: Array) -> Array:
-    return jnp.where(scale < np.finfo(np.float32).tiny, 1.0, scale)
+def _held(scale: Array, format: Format, half: str | None) -> Array:
+    """Values that are all 0 get scale 1 or, where no code stands for 0, the smallest."""
+    scale = jnp.where(scale < _TINY, 1.0 if format.has_zero or format.is_affine else _TINY, scale)
+    if half == "float16":  # its subnormal numbers are coarse, so a scale among them rounds up
+        scale = jnp.maximum(scale + 0.49 * _HALF_STEP, _HALF_STEP)
+    return scale if half is None else narrow(scale, half)
+
+
+def _coded(scale: Array, top: Array, codes: Format) -> Array:
+    """The nearest level of `codes` but 0, in the unit that makes the highest one `top`."""
+    unit = ratio(jnp.where(top < _TINY, _TINY, top), codes.largest)
+    least = np.float32(jnp.finfo(codes.codes).smallest_subnormal)
+    unit = jnp.maximum(unit, 2 * _TINY / least)
+    return product(jnp.maximum(nearest_levels(divide(scale, unit), codes), least), unit)

@@ -13,7 +13,7 @@ from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbours
 from jqnn.core.primitives import as_primitive
-from jqnn.core.qparams import QParams, fitted, grid, spread
+from jqnn.core.qparams import QParams, fitted, grid, offset, spread
 from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.core.sharding import beside_codes, placed, spec_of
 from jqnn.numerics import runtime
@@ -157,10 +157,11 @@ def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> A
 
 
 def _in_levels(x: Array, qparams: QParams) -> Array:
-    """`x / scale`. A zero keeps its sign, which the float formats can hold."""
+    """`x / scale`, from a fractional zero point on. A zero keeps its sign, as floats can hold it."""
     x = as_float(x)
     size = abs(divide(x, as_float(spread(qparams, qparams.scale, x.shape))))
-    return jnp.where(reinterpreted(x, jnp.int32) < 0, -size, size)
+    steps = jnp.where(reinterpreted(x, jnp.int32) < 0, -size, size)
+    return steps + offset(qparams, x.shape) if qparams.format.is_affine else steps
 
 
 def _random_levels(steps: Array, qparams: QParams, noise: Array) -> Array:
@@ -219,7 +220,8 @@ def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
     """`dequantize` inside an op: as plain steps."""
     if not q.qparams.format.is_integer:
         scale = as_float(spread(q.qparams, q.qparams.scale, q.shape))
-        return as_real(pin(levels_of(q.values, q.qparams.format) * scale), dtype)
+        steps = levels_of(q.values, q.qparams.format) - offset(q.qparams, q.shape)
+        return as_real(pin(steps * scale), dtype)
     source = grid(q.qparams, q.shape)
     if not is_wide(q.qparams):
         return as_real(source.reals(q.values), dtype)
@@ -260,13 +262,17 @@ def _slopes(
     if not (format := qparams.format).is_integer:
         steps = _in_levels(x, qparams)
         # As for integers, the range reaches half a step beyond the last level.
-        inside = jnp.abs(steps) <= format.reach
+        inside = (steps >= format.lowest - format.margin) & (
+            steps <= format.largest + format.margin
+        )
         kept = (
             nearest_levels(steps, format)
             if noise is None
             else _random_levels(steps, qparams, noise)
         )
-        return inside, jnp.where(inside, kept - steps, kept), jnp.zeros_like(steps)
+        by_scale = kept - jnp.where(inside, steps, offset(qparams, x.shape))
+        scale = as_float(spread(qparams, qparams.scale, x.shape))
+        return inside, by_scale, jnp.where(inside | (not format.is_affine), 0, -scale)
     target = grid(qparams, x.shape)
     scale, z = as_float(target.scale), as_float(target.zero_point)
     low, high = as_float(target.low) - z, as_float(target.high) - z

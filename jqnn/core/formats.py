@@ -1,15 +1,24 @@
-"""The formats that codes are stored in."""
+"""The formats that codes are stored in.
+
+A format's name says all about it, so a graph or a file that holds the name needs nothing else.
+"""
 
 import dataclasses
-from typing import Any
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jqnn._util import lookup
+from jqnn.core import checks
 
 MIN_BITS = 2
-MX_BLOCK = 32
+HALVES = ("float16", "bfloat16")
+_MOST_BITS = 8  # of an index into a codebook
 
 # Quantiles of the normal distribution, as QLoRA defines them (Dettmers et al., 2023).
 _NF4 = (
@@ -20,6 +29,69 @@ _NF4 = (
 )
 
 
+class Codebook(str):
+    """The format whose codes stand for these levels, times a scale. Use it as any `dtype`.
+
+    It is a name that spells the levels out, so a saved model needs none of your code.
+
+    Args:
+        levels: 2 to 256 different numbers, in any order. They need be neither symmetric nor hold 0.
+
+    >>> Codebook([1, -1, 0.25, -0.25]).levels
+    (-1.0, -0.25, 0.25, 1.0)
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, levels: ArrayLike | Iterable[float]) -> Self:
+        if checks.is_traced(given := checks.numbers("levels", _listed(levels))):
+            raise TypeError("levels must be concrete, got a traced value: a format is static")
+        with np.errstate(over="ignore"):
+            floats = given.astype(np.float32) + np.float32(0)  # which makes -0 a 0
+        checks.require_all("levels", given, np.isfinite(floats), "finite in float32")
+        if given.ndim != 1 or not 2 <= len(np.unique(floats)) == len(given) <= 2**_MOST_BITS:
+            raise ValueError(
+                f"levels must be a list of 2 to {2**_MOST_BITS} different numbers, "
+                f"got {checks.brief(given.tolist())}"
+            )
+        return super().__new__(cls, f"codebook[{','.join(map(str, np.sort(floats)))}]")
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.levels,)
+
+    def __repr__(self) -> str:
+        return f"Codebook({self.removeprefix('codebook').replace(',', ', ')})"
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """In rising order, as float32 holds them."""
+        return tuple(float(np.float32(text)) for text in _listed(self))
+
+
+def _listed(levels: Any) -> Any:
+    if isinstance(levels, str) and re.fullmatch(r"codebook\[[-+.,e\d]*]", levels):
+        return list(map(float, levels[len("codebook[") : -1].split(",")))
+    return list(levels) if isinstance(levels, Iterable) and not hasattr(levels, "ndim") else levels
+
+
+def float_type(exponent: int, mantissa: int) -> str:
+    """The format of floats with a sign and so many more bits, 8 in all at most.
+
+    It has subnormals and the usual bias. Apart from the two float8 standards, all codes are finite.
+
+    >>> float_type(3, 2)
+    'float6_e3m2fn'
+    """
+    exponent = checks.integer("exponent", exponent, minimum=1)
+    mantissa = checks.integer("mantissa", mantissa, minimum=0)
+    if (bits := 1 + exponent + mantissa) > _MOST_BITS:
+        raise ValueError(
+            f"exponent={exponent} and mantissa={mantissa} make {bits} bits with the sign, "
+            f"but a float type has at most {_MOST_BITS}"
+        )
+    return f"float{bits}_e{exponent}m{mantissa}" + "fn" * ((exponent, mantissa) != (5, 2))
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """What a `dtype=` argument stands for."""
@@ -27,16 +99,25 @@ class Format:
     dtype: Any  # NumPy's type where there is one, or else the name
     bits: int
     codes: np.dtype  # the type of `QTensor.values`
-    is_integer: bool = False  # evenly spaced, with a zero point
+    integers: np.dtype | None = None  # their type, if levels are even and the zero point is one
+    codebook: tuple[float, ...] = ()  # the rising levels, if codes are indices
+    ties_to_even: bool = False  # counted from the level 0. Other codebooks take the lower level.
+    is_affine: bool = False  # its zero point is any number
     is_mx: bool = False  # its scales are powers of two
-    codebook: tuple[float, ...] = ()  # if codes are indices: 2**bits rising levels, with 0
+    scales: "Format | None" = None  # they are its levels, times one number for the tensor
+    block: int | None = None  # the size of a block, if its standard has one
 
     @property
     def name(self) -> str:
         return str(self.dtype)
 
     @property
+    def is_integer(self) -> bool:
+        return self.integers is not None
+
+    @property
     def is_float(self) -> bool:
+        """Whether the codes are of a float type themselves."""
         return bool(jnp.issubdtype(self.codes, jnp.floating))
 
     @property
@@ -45,46 +126,88 @@ class Format:
         return self.is_integer and self.bits >= 8
 
     @property
+    def has_zero_point(self) -> bool:
+        return self.is_integer or self.is_affine
+
+    @property
+    def has_zero(self) -> bool:
+        """Whether a code stands for exactly 0."""
+        return not self.is_affine and (not self.codebook or 0 in self.codebook)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has so few levels that covering the extremes would lose most values."""
+        return 0 < len(self.codebook) <= 3
+
+    @property
     def largest(self) -> float:
         """The highest level of a format that is not an integer."""
         return float(jnp.finfo(self.codes).max if self.is_float else self.codebook[-1])
 
     @property
-    def reach(self) -> float:
-        """`largest`, and half the step that leads to it."""
+    def lowest(self) -> float:
+        return -self.largest if self.is_float else self.codebook[0]
+
+    @property
+    def margin(self) -> float:
+        """Half the step that leads to `largest`."""
         if not self.is_float:
-            return self.largest + (self.codebook[-1] - self.codebook[-2]) / 2
+            return (self.codebook[-1] - self.codebook[-2]) / 2
         info = jnp.finfo(self.codes)
-        return self.largest + 2.0 ** (info.maxexp - info.nmant - 2)
+        return 2.0 ** (info.maxexp - info.nmant - 2)
 
 
 def _integer(name: str) -> Format:
     dtype = np.dtype(name)
     info = jnp.iinfo(dtype)
     codes = dtype if info.bits >= 8 else np.dtype("int8" if info.min else "uint8")
-    return Format(dtype, info.bits, codes, is_integer=True)
+    return Format(dtype, info.bits, codes, integers=dtype)
 
 
 def _float(name: str) -> Format:
     return Format(np.dtype(name), jnp.finfo(name).bits, np.dtype(name))
 
 
+def _indexed(name: str, levels: Iterable[float], **options: Any) -> Format:
+    codebook = tuple(map(float, levels))
+    return Format(
+        name, (len(codebook) - 1).bit_length(), np.dtype("uint8"), codebook=codebook, **options
+    )
+
+
+def _small_float(exponent: int, mantissa: int) -> Format:
+    power, fraction = np.divmod(np.arange(2 ** (exponent + mantissa)), 2**mantissa)
+    digits = (power > 0) + fraction / 2**mantissa
+    sizes = np.ldexp(digits, np.maximum(power, 1) + 1 - 2 ** (exponent - 1))
+    return _indexed(float_type(exponent, mantissa), [*-sizes[:0:-1], *sizes], ties_to_even=True)
+
+
+def _mx(name: str, elements: Format) -> Format:
+    return dataclasses.replace(elements, dtype=name, is_mx=True, block=32)
+
+
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4", "int2", "uint2")
-_FLOATS = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_E2M1, _E4M3 = _float("float4_e2m1fn"), _float("float8_e4m3fn")
 FORMATS = {
     each.name: each
     for each in (
         *map(_integer, _INTEGERS),
-        Format("nf4", 4, np.dtype("uint8"), codebook=_NF4),
-        *map(_float, _FLOATS),
-        Format("mxfp4", 4, np.dtype("float4_e2m1fn"), is_mx=True),
-        Format("mxfp8", 8, np.dtype("float8_e4m3fn"), is_mx=True),
+        *map(_float, FLOAT8),
+        *(_E2M1, _small_float(2, 3), _small_float(3, 2)),
+        *(_mx("mxfp4", _E2M1), _mx("mxfp8", _E4M3)),
+        *(_mx("mxfp6_e2m3", _small_float(2, 3)), _mx("mxfp6_e3m2", _small_float(3, 2))),
+        dataclasses.replace(_E2M1, dtype="nvfp4", scales=_E4M3, block=16),
+        *(_indexed("nf4", _NF4), _indexed("ternary", (-1, 0, 1)), _indexed("binary", (-1, 1))),
+        *(_indexed(f"affine{bits}", range(2**bits), is_affine=True) for bits in (2, 3, 4, 8)),
     )
 }
 _NAMES = {
     **FORMATS,
     **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), FORMATS["float8_e4m3fn"]),
     **dict.fromkeys(("fp8_e5m2", "e5m2"), FORMATS["float8_e5m2"]),
+    "fp6": FORMATS["float6_e2m3fn"],
+    "fp4": _E2M1,
 }
 _TYPES = {each.dtype: each for each in FORMATS.values() if isinstance(each.dtype, np.dtype)}
 
@@ -97,7 +220,48 @@ def format_of(dtype: Any) -> Format:
         name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     except TypeError:
         name = dtype
+    return _named(str(name)) if isinstance(name, str) else lookup("dtype", name, _NAMES)
+
+
+@functools.lru_cache(1024)
+def _named(name: str) -> Format:
+    if name in _NAMES:
+        return _NAMES[name]
+    codes, _, scales = name.partition("*")
+    if scales:
+        return with_scales(codes, scales)
+    if name.startswith("codebook["):
+        return _indexed(str(codebook := Codebook(name)), codebook.levels)  # type: ignore[arg-type]
+    if fields := re.fullmatch(r"float\d_e(\d)m(\d)fn", name):
+        exponent, mantissa = map(int, fields.groups())
+        if float_type(exponent, mantissa) == name:
+            return _small_float(exponent, mantissa)
     return lookup("dtype", name, _NAMES)
+
+
+def with_scales(dtype: Any, scale_dtype: Any) -> Format:
+    """The format whose scales are held as `scale_dtype`. Only a float8 type makes it another."""
+    format = format_of(dtype)
+    if (name := scale_name(scale_dtype)) == "float32":
+        return format
+    if format.is_mx or format.scales is not None:
+        raise ValueError(f"scale_dtype={name!r} does not fit {format.name}, which has its own")
+    if name in HALVES:
+        return format
+    return dataclasses.replace(format, dtype=f"{format.name}*{name}", scales=FORMATS[name])
+
+
+def scale_name(scale_dtype: Any) -> str:
+    """A `scale_dtype=` argument by its full name."""
+    names = {name: name for name in ("float32", *HALVES)}
+    names |= {name: each.name for name, each in _NAMES.items() if each.name in FLOAT8}
+    is_type = isinstance(scale_dtype, type | np.dtype)
+    return lookup("scale_dtype", np.dtype(scale_dtype).name if is_type else scale_dtype, names)
+
+
+def label(dtype: Any) -> str:
+    """A type's name as tables show it, with the number of a codebook's levels in their place."""
+    return re.sub(r"\[.*]", lambda levels: str(levels[0].count(",") + 1), str(dtype))
 
 
 def storage_dtype(dtype: Any) -> Any:
@@ -117,6 +281,6 @@ def require_integer(name: str, dtype: Any) -> None:
 def code_range(dtype: Any, bits: Any, narrow: bool) -> tuple[Any, Any]:
     """The lowest and highest code, for `bits` given as an int or an int32 array."""
     require_integer("a tensor", dtype)
-    info = jnp.iinfo(dtype)
+    info = jnp.iinfo(format_of(dtype).integers)
     unused = info.bits - bits
     return (info.min >> unused) + int(narrow), info.max >> unused

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.core.formats import Format
-from jqnn.kernels.decoding import chosen, float8_codes, float8_levels
+from jqnn.core.formats import FLOAT8, Format
+from jqnn.kernels.decoding import MOST_SELECTS, chosen, float8_codes, float8_levels
 from jqnn.numerics.exact import as_float, power_of_two_below, reinterpreted
 
 
@@ -17,7 +17,19 @@ def _midpoints(format: Format) -> np.ndarray:
     """Rounded down to float32, so that a float32 is above both the true and this one or neither."""
     levels = every_level(format)
     nearest = (exact := (levels[:-1] + levels[1:]) / 2).astype(np.float32)
-    return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+    is_high = nearest > exact
+    if format.ties_to_even:
+        is_high |= (np.arange(1, len(levels)) - format.codebook.index(0)) % 2 == 0
+    return np.where(is_high, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+
+def _count_below(edges: np.ndarray, steps: Array, is_strict: bool = True) -> Array:
+    """How many of the rising `edges` lie below each value."""
+    if len(edges) >= MOST_SELECTS:
+        side = "left" if is_strict else "right"
+        return jnp.searchsorted(edges, steps, side, method="scan_unrolled").astype(jnp.uint8)
+    passed = (steps > edge if is_strict else steps >= edge for edge in edges)
+    return jnp.asarray(sum(each.astype(jnp.uint8) for each in passed))
 
 
 def every_level(format: Format) -> np.ndarray:
@@ -43,14 +55,16 @@ def nearest_codes(steps: Array, format: Format) -> Array:
     if format.is_float:
         return float8_codes(nearest_levels(steps, format), format.codes)
     steps = jnp.where(jnp.isnan(steps), 0, steps)
-    return jnp.asarray(sum((steps > edge).astype(jnp.uint8) for edge in _midpoints(format)))
+    if format.is_affine:
+        return jnp.round(_saturated(steps, format)).astype(jnp.uint8)
+    return _count_below(_midpoints(format), steps)
 
 
 def nearest_levels(steps: Array, format: Format) -> Array:
     """The level nearest to `real / scale`, in float32. It saturates.
 
-    A tie goes to the even float, or to the lower level of a codebook. NaN stays NaN in 8 bits. The
-    4-bit formats have no code for it, and give 0.
+    A tie goes to the even float, or to the lower level of a codebook. NaN stays NaN in float8. The
+    other formats have no code for it, and give what 0 gives.
     """
     steps = lax.stop_gradient(as_float(steps))
     if not format.is_float:
@@ -67,14 +81,13 @@ def neighbours(steps: Array, format: Format) -> tuple[Array, Array]:
     if format.is_float:
         spacing = _spacing(steps, format)
         return jnp.floor(steps / spacing) * spacing, jnp.ceil(steps / spacing) * spacing
-    below = sum((steps >= level).astype(jnp.uint8) for level in _table(format)[1:])
-    above = sum((steps > level).astype(jnp.uint8) for level in _table(format)[:-1])
-    return levels_of(jnp.asarray(below), format), levels_of(jnp.asarray(above), format)
+    below = _count_below(_table(format)[1:], steps, is_strict=False)
+    return levels_of(below, format), levels_of(_count_below(_table(format)[:-1], steps), format)
 
 
 def _saturated(steps: Array, format: Format) -> Array:
-    clamped = jnp.clip(steps, -format.largest, format.largest)
-    return jnp.where(jnp.isnan(steps), np.float32(np.nan if format.bits == 8 else 0), clamped)
+    clamped, has_nan = jnp.clip(steps, format.lowest, format.largest), format.codes.name in FLOAT8
+    return jnp.where(jnp.isnan(steps), np.float32(np.nan if has_nan else 0), clamped)
 
 
 def _spacing(steps: Array, format: Format) -> Array:

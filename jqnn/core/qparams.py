@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.core import checks
-from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, storage_dtype
+from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, label, storage_dtype
 from jqnn.numerics.base import Grid
 from jqnn.numerics.exact import as_float, power_of_two_below
 
@@ -26,7 +26,7 @@ _STATIC = ("dtype", "axis", "block_size", "narrow", "_rank")
 class QParams:
     """The parameters of `real = (code - zero_point) * scale`.
 
-    In NF4 and the float formats, `real = level * scale`, and the zero point is 0.
+    In codebooks and the float formats, `real = level * scale`, and the zero point is 0.
 
     `scale`, `zero_point` and `bits` are pytree leaves of one shape; the rest is static. Leading
     dimensions that `vmap` or stacking adds to the leaves are stack dimensions: they line up with
@@ -35,10 +35,13 @@ class QParams:
 
     Args:
         scale: A scalar; a vector, with `axis`; or an array of the tensor's rank, with `block_size`.
-        zero_point: The code for 0. A float is trainable, and is rounded and clamped on use.
-        dtype: The format of the codes: a JAX type, or a name such as "int4", "nf4" or "mxfp4".
+        zero_point: The code for 0. A float is trainable, and is rounded and clamped on use. Only
+            the formats "affine2" to "affine8" keep its fraction.
+        dtype: The format of the codes: a JAX type, a name such as "int4" or "nvfp4", or a
+            `Codebook`.
         axis: The axis along which the parameters vary. Ignored for scalar parameters.
         block_size: How many neighbours along `axis` share parameters. The last block may be short.
+            A pair gives 2-D blocks over the last two axes, and needs no `axis`.
         bits: Clamps integer codes to this width without changing their storage.
         narrow: Drops the lowest integer code, so that int8 spans ±127.
 
@@ -51,7 +54,7 @@ class QParams:
     bits: Array
     dtype: Any  # a NumPy type, or the name of a format that has none
     axis: int | None
-    block_size: int | None
+    block_size: Any  # None, a number, or a pair until `fitted` gives each row its parameters
     narrow: bool
     _rank: int  # of the leaves, without stack dimensions
 
@@ -62,7 +65,7 @@ class QParams:
         dtype: Any = jnp.int8,
         *,
         axis: int | None = None,
-        block_size: int | None = None,
+        block_size: int | tuple[int, int] | None = None,
         bits: Any = None,
         narrow: bool = False,
     ) -> None:
@@ -101,9 +104,10 @@ class QParams:
 
     @property
     def nbytes(self) -> int:
-        """The size of the scales and zero points. An MX scale counts as its one-byte exponent."""
-        scale = 1 if self.format.is_mx else self.scale.dtype.itemsize
-        zero_point = self.zero_point.dtype.itemsize if self.format.is_integer else 0
+        """The size of the scales and zero points. A scale that is a code counts as one byte."""
+        format = self.format
+        scale = 1 if format.is_mx or format.scales else self.scale.dtype.itemsize
+        zero_point = self.zero_point.dtype.itemsize if format.has_zero_point else 0
         return self.scale.size * (scale + zero_point)
 
     def _fill(self, leaves: Iterable[Any], static: Iterable[Any]) -> None:
@@ -126,7 +130,7 @@ class QParams:
 
     def __repr__(self) -> str:
         parts = [f"scale={_show(self.scale)}", f"zero_point={_show(self.zero_point)}"]
-        parts.append(f"dtype={self.dtype}")
+        parts.append(f"dtype={label(self.dtype)}")
         parts += [f"{n}={getattr(self, n)}" for n in _STATIC[1:3] if getattr(self, n) is not None]
         if not _is_concrete(self.bits) or np.any(np.asarray(self.bits) != self.format.bits):
             parts.append(f"bits={_show(self.bits)}")
@@ -135,16 +139,16 @@ class QParams:
         return f"QParams({', '.join(parts)})"
 
 
-def _static_from_json(text: bytes) -> tuple[Any, ...]:
-    dtype, *rest = json.loads(text)
-    return storage_dtype(dtype), *rest
+def static_of(dtype: str, axis: int | None, block: Any, *rest: Any) -> tuple[Any, ...]:
+    """The static part of a `QParams`, from JSON's values."""
+    return storage_dtype(dtype), axis, tuple(block) if isinstance(block, list) else block, *rest
 
 
 jax.export.register_pytree_node_serialization(
     QParams,
     serialized_name="jqnn.QParams",
     serialize_auxdata=lambda static: json.dumps(static, default=str).encode(),
-    deserialize_auxdata=_static_from_json,
+    deserialize_auxdata=lambda text: static_of(*json.loads(text)),
 )
 
 
@@ -178,6 +182,9 @@ def fitted(qparams: QParams, shape: tuple[int, ...], name: str = "qparams") -> Q
         raise ValueError(f"{name} is a stack of {stack}, which does not lead the shape {shape}")
     if qparams.axis is None:
         return qparams
+    if isinstance(qparams.block_size, tuple):
+        qparams = _by_row(qparams, shape, name)
+    assert qparams.axis is not None
     inner, given = shape[len(stack) :], qparams.scale.shape[len(stack) :]
     axis = checks.axis_index(f"{name}.axis", qparams.axis, len(inner))
     if qparams.block_size is None:
@@ -193,6 +200,19 @@ def fitted(qparams: QParams, shape: tuple[int, ...], name: str = "qparams") -> Q
             f"of a tensor of shape {inner} needs {needed}"
         )
     return with_axis(qparams, axis - len(inner))
+
+
+def _by_row(qparams: QParams, shape: tuple[int, ...], name: str) -> QParams:
+    """2-D blocks as blocks along the last axis, which is all that ops and kernels know."""
+    (leaves, (dtype, _, sizes, *rest)), given = qparams.tree_flatten(), qparams.scale.shape
+    needed = (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], sizes, strict=False)))
+    if given != needed:
+        raise ValueError(
+            f"{name}.scale has shape {given}, but block_size={sizes} "
+            f"of a tensor of shape {shape} needs {needed}"
+        )
+    each = (jnp.repeat(leaf, sizes[0], -2)[..., : shape[-2], :] for leaf in leaves)
+    return QParams.tree_unflatten((dtype, -1, sizes[1], *rest), each)
 
 
 def spread(qparams: QParams, leaf: Array, shape: tuple[int, ...]) -> Array:
@@ -225,6 +245,11 @@ def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
     return Grid(scale, zero_point, low, high, qparams.format.codes, qparams.axis is not None)
 
 
+def offset(qparams: QParams, shape: tuple[int, ...]) -> Any:
+    """What is taken from the levels of a format that is not an integer, for `fitted` parameters."""
+    return as_float(spread(qparams, qparams.zero_point, shape)) if qparams.format.is_affine else 0
+
+
 def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """The least and the greatest real value of the codes, and how far past them nothing clips."""
     qparams, format = fitted(qparams, shape), qparams.format
@@ -237,7 +262,8 @@ def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array
             0.5,
         ]
     else:
-        steps = [-format.largest, format.largest, format.reach - format.largest]
+        zero = offset(qparams, shape)
+        steps = [format.lowest - zero, format.largest - zero, format.margin]
     scale = as_float(spread(qparams, qparams.scale, shape))
     low, high, margin = (jax.lax.broadcast_to_rank(scale * each, len(shape)) for each in steps)
     return low, high, margin
@@ -275,6 +301,11 @@ def _checked_scale(scale: Any, format: Format) -> Any:
 
 def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
     dtype = format.dtype
+    if format.is_affine:
+        held = zero_point.astype(np.float16 if zero_point.dtype == np.float16 else np.float32)
+        if not checks.is_traced(held):
+            checks.require_all("zero_point", zero_point, np.isfinite(held), "finite")
+        return held
     if not format.is_integer:
         if not checks.is_traced(zero_point):
             checks.require_all("zero_point", zero_point, zero_point == 0, f"0 ({dtype})")
@@ -287,7 +318,7 @@ def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
         checks.require_all("zero_point", zero_point, (rounded >= low) & (rounded <= high), span)
     elif checks.is_integer(zero_point):
         zero_point = zero_point.astype(jnp.int8) if zero_point.dtype.kind == "V" else zero_point
-        given, stored = jnp.iinfo(zero_point.dtype), jnp.iinfo(dtype)
+        given, stored = jnp.iinfo(zero_point.dtype), jnp.iinfo(format.integers)
         zero_point = jnp.clip(zero_point, max(given.min, stored.min), min(given.max, stored.max))
     return zero_point.astype(np.float32 if checks.is_float(zero_point) else format.codes)
 
@@ -301,11 +332,11 @@ def _traced_checks(scale: Any, zero_point: Any, bits: Any, format: Format) -> li
         sound += [power_of_two_below(wide) == wide] if format.is_mx else []
     sound += [bits != NO_BITS] if is_open else []
     if is_open or checks.is_traced(zero_point):
-        if not format.is_integer:
+        if not format.has_zero_point:
             sound.append(as_float(zero_point) == 0)
-        elif checks.is_float(zero_point):  # training may push it past an end
+        elif format.is_affine or checks.is_float(zero_point):  # training may push it past an end
             sound.append(jnp.isfinite(zero_point))
-        elif is_open or zero_point.dtype != format.dtype or np.any(bits < format.bits):
+        elif is_open or zero_point.dtype != format.integers or np.any(bits < format.bits):
             low, high = map(as_float, code_range(format.dtype, bits, narrow=False))
             sound.append((as_float(zero_point) >= low) & (as_float(zero_point) <= high))
     return sound
@@ -326,9 +357,9 @@ def _broadcast(leaf: Any, shape: tuple[int, ...]) -> Any:
     return jnp.broadcast_to(leaf, shape)
 
 
-def _checked_granularity(
-    shape: tuple[int, ...], axis: Any, block_size: Any
-) -> tuple[int, int | None]:
+def _checked_granularity(shape: tuple[int, ...], axis: Any, block_size: Any) -> tuple[int, Any]:
+    if isinstance(block_size, tuple | list):
+        return -1, block_pair(block_size, axis, len(shape))
     if axis is None:
         raise ValueError(
             f"axis=None needs scalar parameters, got shape {shape}. Name the axis that they "
@@ -340,6 +371,17 @@ def _checked_granularity(
     if len(shape) != 1:
         raise ValueError(f"axis={axis} without block_size needs 1-D parameters, got shape {shape}")
     return checks.integer("axis", axis), None
+
+
+def block_pair(block_size: Any, axis: Any, rank: int) -> tuple[int, int]:
+    """The sizes of 2-D blocks, once they are known to fit."""
+    if len(block_size) != 2 or rank < 2 or axis not in (None, -1, rank - 1):
+        raise ValueError(
+            f"block_size={block_size} must be one number, or a pair for the last two axes, "
+            f"got axis={axis} of {rank}"
+        )
+    rows, columns = (checks.integer("block_size", size, minimum=1) for size in block_size)
+    return rows, columns
 
 
 def _is_concrete(leaf: Any) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.core import checks, subbyte
-from jqnn.core.formats import Format
+from jqnn.core.formats import Format, label
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams
 from jqnn.core.state_dicts import register_with_flax
@@ -37,7 +37,7 @@ class _Advising(type):
 class QTensor(metaclass=_Advising):
     """A quantized array, and a pytree.
 
-    `values` gives one code per element. `data` is what is stored: the same array or, under 8
+    `values` gives one code per element. `data` is what is stored: the same array or, for up to 4
     bits, bytes that each hold several neighbours along the last axis. `qparams` fits the shape
     and counts its axis from the end, so a stack of `QTensor`s is a valid `QTensor`. It indexes,
     reshapes and transposes like an array, and each value keeps its parameters. `x @ q` and
@@ -67,7 +67,7 @@ class QTensor(metaclass=_Advising):
 
     @property
     def values(self) -> Array:
-        """The codes: integers of at least 8 bits, NF4's indices, or the small floats themselves."""
+        """The codes: integers of at least 8 bits, a codebook's indices, or the small floats themselves."""
         if self._spare is None:
             return self.data
         return subbyte.unpacked(self._bytes(), self.qparams.format, self._spare)
@@ -243,6 +243,11 @@ def loose(q: QTensor) -> QTensor:
 def zero_codes(q: QTensor) -> Array:
     """The codes that stand for 0, arranged to broadcast against `q`."""
     format = q.qparams.format
+    if not format.has_zero:
+        raise ValueError(
+            f"this op needs a code for 0, which {label(format.dtype)} does not have. "
+            "Compute on jqnn.dequantize(q)"
+        )
     if not format.is_integer:
         return jnp.asarray(0 if format.is_float else format.codebook.index(0), format.codes)
     return grid(q.qparams, q.shape).zero_point.astype(format.codes)
@@ -302,7 +307,7 @@ def _checked_codes(values: Any, format: Format) -> Array:
             f"values must be integer codes, got {checks.brief(codes)}; jqnn.quantize takes reals"
         )
     if is_traced:
-        if codes.dtype not in (dtype, format.dtype) and (
+        if codes.dtype.name not in (dtype.name, str(format.integers)) and (
             format.is_float or not np.can_cast(codes.dtype, dtype)
         ):
             raise TypeError(f"values are {codes.dtype}, but qparams.dtype is {format.name}")

@@ -1,4 +1,4 @@
-"""Codes of 4 or 2 bits, packed along the last axis with the first in a byte's low bits."""
+"""Codes of up to 4 bits, packed along the last axis with the first in a byte's low bits."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def spare_codes(shape: tuple[Any, ...], format: Format) -> int | None:
     A scalar is not, since a stack of scalars has to keep one in each row. Nor is a row whose
     symbolic length leaves the count open.
     """
-    if format.bits >= 8 or not shape:
+    if format.bits > 4 or not shape:
         return None
     spare = -shape[-1] % (8 // format.bits)
     return spare if isinstance(spare, int) else None
@@ -35,7 +35,7 @@ def unpacked(data: Array, format: Format, spare: int) -> Array:
 def field_range(format: Format) -> tuple[int, int]:
     """The lowest and highest code of a format whose codes are held as integers."""
     low = -(2 ** (format.bits - 1)) if format.codes.kind == "i" else 0
-    return low, low + 2**format.bits - 1
+    return low, low + (len(format.codebook) or 2**format.bits) - 1
 
 
 def _pack(codes: Array, *, dtype: str) -> list[Array]:

@@ -19,6 +19,8 @@ class Pause(NamedTuple):
     node: Node
     arguments: list[Any]
     runner: Runner
+    graph: Graph  # which has the node
+    live: Mapping[int, Any]  # what its later nodes will read, until the run goes on
     computed: list[Any] | None = None  # the results of a loop that has been stepped through
 
     @property
@@ -66,14 +68,14 @@ class Interpreter:
             for value in node.operands:
                 if graph.readers[value][-1] is node:
                     live.pop(value, None)
-            results = yield from self._results(node, arguments)
+            results = yield from self._results(Pause(node, arguments, self._runner, graph, live))
             live.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def _results(self, node: Node, arguments: list[Any]) -> Run:
-        computed = yield from self._stepped(node, arguments)
+    def _results(self, pause: Pause) -> Run:
+        computed = yield from self._stepped(node := pause.node, arguments := pause.arguments)
         if self._is_stop(node):
-            sent = yield Pause(node, arguments, self._runner, computed or None)
+            sent = yield pause._replace(computed=computed or None)
             return sent if isinstance(sent, list) else [sent]
         with jax.debug_nans(False):  # a step may hold a NaN that is never selected
             return computed or self._runner.call(node, arguments)

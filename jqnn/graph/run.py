@@ -107,11 +107,11 @@ class Runner:
         prepared: Mapping[int, Any] | None = None,
         watch: Watcher | None = None,
     ) -> None:
-        self._constants, self._sizes = constants, sizes
+        self._constants, self.sizes = constants, sizes
         self._prepared, self._watch = prepared or {}, watch
 
     def watched(self, watch: Watcher) -> "Runner":
-        return Runner(self._constants, self._sizes, self._prepared, watch)
+        return Runner(self._constants, self.sizes, self._prepared, watch)
 
     def run(self, graph: Graph, *inputs: Any) -> list[Any]:
         known = {value: self._constants[value] for value in graph.constants}
@@ -153,7 +153,7 @@ class Runner:
             return functools.partial(self.run, option)
         if type(option) is tuple:
             return tuple(map(self._bound, option))
-        return resolve(option, self._sizes)
+        return resolve(option, self.sizes)
 
 
 def prepare_all(graph: Graph, constants: Mapping[Any, Any], sizes: Sizes) -> dict[int, Any]:

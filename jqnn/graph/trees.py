@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, PyTreeDef
 
-from jqnn.core.formats import storage_dtype
-from jqnn.core.qparams import QParams
+from jqnn.core.qparams import QParams, static_of
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.containers import Named, Record
 from jqnn.ops.cache import KVCache
@@ -77,9 +76,9 @@ def decode(description: Any) -> Any:
             return QTensor.tree_unflatten(spare, (decode(values), decode(qparams)))
         case {
             "qparams": [int(), int(), int()] as items,
-            "static": [str(dtype), int() | None, int() | None, bool(), int()] as static,
+            "static": [str(), int() | None, int() | None | [int(), int()], bool(), int()] as static,
         }:
-            return QParams.tree_unflatten((storage_dtype(dtype), *static[1:]), items)
+            return QParams.tree_unflatten(static_of(*static), items)
         case {"namedtuple": items, "fields": fields, "name": name}:
             is_cache = (name, tuple(fields)) == (KVCache.__name__, KVCache._fields)
             return (KVCache if is_cache else _namedtuple(name, fields))(*map(decode, items))

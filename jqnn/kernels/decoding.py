@@ -15,6 +15,7 @@ from jqnn.kernels.devices import device_count
 from jqnn.numerics.exact import as_float, bits_of
 from jqnn.numerics.platforms import if_cpu
 
+MOST_SELECTS = 16  # levels, beyond which a table is looked up
 _WITHIN_HALF = (jnp.float8_e5m2, jnp.float8_e4m3fn)  # their fields fit those of a float16
 
 
@@ -83,11 +84,19 @@ def float8_codes(levels: Array, dtype: Any) -> Array:
 
 
 def chosen(codes: Array, table: np.ndarray) -> Array:
-    """`table[codes]` as a tree of selects, which vectorizes and shards where a gather does not."""
-    if (half := len(table) // 2) == 0:
+    """`table[codes]`. A short one is a tree of selects, which vectorizes and shards."""
+    if len(table) > 2 and np.array_equal(table, np.arange(len(table))):
+        return as_float(codes)
+    if len(table) > MOST_SELECTS:
+        return jnp.asarray(table).at[codes].get(mode="clip")
+    return _selected(codes, table)
+
+
+def _selected(codes: Array, table: np.ndarray) -> Array:
+    if (half := 2 ** (len(table) - 1).bit_length() // 2) == 0:
         return table[0]
     is_upper = (codes & half) != 0
-    return jnp.where(is_upper, chosen(codes, table[half:]), chosen(codes, table[:half]))
+    return jnp.where(is_upper, _selected(codes, table[half:]), _selected(codes, table[:half]))
 
 
 def after(x: Array, data: Array) -> Array:

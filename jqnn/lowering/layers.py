@@ -13,6 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.ops.float_io import op_for
 from jqnn.graph.passes.embeddings import is_row_lookup
 from jqnn.graph.run import OPS, inputs_of, steps_of
 from jqnn.graph.sites import Site, Table
@@ -91,7 +92,8 @@ class FloatIO:
         self._tables: dict[int, int] = {}  # likewise, for a node that is given a whole table
 
     def add_layer(self, site: Site, parameters: Parameters, spec: LayerSpec, numerics: str) -> None:
-        op, options = f"mixed.{site.node.op}", layer_options(site, spec, numerics)
+        op = op_for(site.node.op, parameters.input_rotation)
+        options = layer_options(site, spec, numerics)
         inputs = tuple(self._hold(getattr(parameters, name, None)) for name in OPS[op].inputs)
         self.nodes[site.node.output] = site.node.replace(op=op, inputs=inputs, options=options)
 

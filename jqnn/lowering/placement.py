@@ -13,6 +13,7 @@ import numpy as np
 
 from jqnn.calibration.bias import kernel_qparams
 from jqnn.core.convert import quantize
+from jqnn.core.formats import label
 from jqnn.core.qparams import QParams
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node
@@ -55,10 +56,12 @@ def why_floats_pass(site: Site, spec: LayerSpec, table: Table | None, is_shared:
         return "it has no single weight"
     asked = {
         f"{activations.mode} activations": not spec.has_static_input,
-        f"{activations.dtype} activations": activations.dtype not in ("int8", "uint8"),
-        f"{weights.dtype} weights": not weights.format.is_integer or weights.format.bits > 8,
+        f"{label(activations.dtype)} activations": activations.dtype not in ("int8", "uint8"),
+        f"{label(weights.dtype)} weights": not weights.format.is_integer or weights.format.bits > 8,
         "weights in blocks": weights.block is not None,
+        f"{weights.scale_dtype} scales": weights.scale_dtype != "float32",
         "a rescaled input": spec.rescale != "none",
+        "a transformed input": spec.transform != "none",
     }
     if any(asked.values()):
         return f"the recipe gives it {next(filter(asked.get, asked))}"

@@ -24,7 +24,8 @@ class Layer:
     gives its arrays a leading axis, and experts come next. `weight` is a `QTensor`, an array if
     the layer stayed float, or None for a product of two activations.
     `gain` is what equalization multiplied each output channel by, and the next layers divide by.
-    A rescaled layer applies its weight to `(x - input_shift) / input_gain`.
+    A rescaled layer applies its weight to `(x - input_shift) / input_gain`. With an
+    `input_rotation`, each block of so many channels of that is first multiplied by this matrix.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Layer:
     gain: Array | None
     input_shift: Array | None = None
     input_gain: Array | None = None
+    input_rotation: Array | None = None
 
 
 class Layers(Mapping[str, Layer]):
@@ -54,7 +56,7 @@ class Layers(Mapping[str, Layer]):
         if OPS[node.op].holds_rows:
             weight = float_io.as_kernel(weight, node.options.get("window", ()))
         # A table's gain belongs to the head that shares it.
-        rescaling = map(own.get, ("input_shift", "input_gain") if "input" in held else ())
+        rescaling = map(own.get, float_io.CHANGES if "input" in held else ())
         return Layer(name, node.base, weight, own.get("bias"), gain, *rescaling)
 
     def stored(self, weights: Mapping[str, Any]) -> dict[int, Any]:

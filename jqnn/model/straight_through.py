@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.convert import to_reals, with_gradient
-from jqnn.core.qparams import QParams, spread
+from jqnn.core.qparams import QParams, reach, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import ARRAY_OPS
@@ -58,7 +58,7 @@ class StraightThrough(Runner):
         if node.base in ("argmax", "argmin"):
             return exact
         if rounds:
-            smooth = [simulated(node.base, at_step(node, arguments), self.options(node), _passing)]
+            smooth = [simulated(node.base, at_step(node, arguments), self.options(node), passing)]
         else:
             smooth = self._in_floats(node, arguments)
         return list(map(_with_derivative, exact, smooth))
@@ -85,7 +85,7 @@ class StraightThrough(Runner):
         return [function(y) if function else y]
 
 
-def _passing(q: QTensor, x: Array) -> Array:
+def passing(q: QTensor, x: Array) -> Array:
     return _with_derivative(q, x).reals
 
 
@@ -101,9 +101,10 @@ def _with_derivative(exact: Any, smooth: Array) -> Any:
     if not isinstance(exact, QTensor):
         return with_gradient(exact, smooth.astype(exact.dtype)) if checks.is_float(exact) else exact
     reals, smooth = to_reals(exact), as_float(smooth)
-    # A value further than a step from its code was clamped. A small float's steps grow with it.
-    step = as_float(spread(exact.qparams, exact.qparams.scale, exact.shape))
-    step = step if exact.qparams.format.is_integer else step + jnp.abs(reals) / 4
-    return _Codes(
-        exact, with_gradient(reals, jnp.where(jnp.abs(smooth - reals) <= step, smooth, 0))
-    )
+    if exact.qparams.format.is_integer:  # a value further than a step from its code was clamped
+        step = as_float(spread(exact.qparams, exact.qparams.scale, exact.shape))
+        passes = jnp.abs(smooth - reals) <= step
+    else:
+        low, high, margin = reach(exact.qparams, exact.shape)
+        passes = (smooth >= low - margin) & (smooth <= high + margin)
+    return _Codes(exact, with_gradient(reals, jnp.where(passes, smooth, 0)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jqnn.core import checks
+from jqnn.core.formats import label
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
 from jqnn.graph.dims import Sizes, resolve
@@ -124,8 +125,8 @@ def operand_dtypes(node: Node, inputs: list[Any]) -> tuple[str, str]:
 
     def dtype(x: Any) -> str:
         if node.options.get("codes") and not isinstance(x, QTensor) and checks.is_float(x):
-            return node.options["codes"][0]
-        return "" if x is None else str(x.dtype)
+            return label(node.options["codes"][0])
+        return "" if x is None else label(x.dtype)
 
     return dtype(inputs[0]), dtype(inputs[1])
 

@@ -23,6 +23,7 @@ from jqnn.ptq.ranges import Usual, unsaturated
 from jqnn.ptq.repair.sensitivity import study
 from jqnn.ptq.samples import Reservoir, Samples
 from jqnn.ptq.statistics import Collector, Needs, Statistics
+from jqnn.spec.methods import Custom
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.specs import Spec
 from jqnn.storage.file import require_savable
@@ -257,15 +258,21 @@ def _measures(plan: Plan) -> tuple[int, tuple[int, ...]]:
 
 def _needs(plans: Sequence[Plan], tracks: bool) -> Needs:
     histograms, momentums, input_sums = set[int](), set[float](), set[str]()
+    observers: dict[tuple[Custom, int], None] = {}
     for plan in plans:
         placement = plan.placement
         asked = map(placement.input_of, plan.layers.values())
         for origin, spec in (*placement.observed.items(), *asked):
+            # A repair may change who observes what.
+            is_open = plan.recipe.repair == "all"
+            tensors = [v for v, own in placement.measured.items() if is_open or own == origin]
             if spec.observer in ("mse", "percentile"):
-                histograms.update(v for v, own in placement.measured.items() if own == origin)
+                histograms.update(tensors)
+            if isinstance(spec.observer, Custom):
+                observers |= {(spec.observer, tensor): None for tensor in tensors}
             if spec.observer == "moving_average" or tracks:
                 momentums.add(spec.momentum)
-        if histograms and plan.recipe.repair == "all":  # a repair may change who observes what
-            histograms.update(placement.measured)
         input_sums.update(n for n, use in plan.uses.items() if use.has_streamed_mean)
-    return Needs(frozenset(histograms), frozenset(momentums), frozenset(input_sums))
+    return Needs(
+        frozenset(histograms), frozenset(momentums), frozenset(input_sums), tuple(observers)
+    )

@@ -18,7 +18,7 @@ from jqnn._util import (
     warn,
     writable_file,
 )
-from jqnn.calibration.weights import from_rows, joined, quantized_slabs, slab_spans
+from jqnn.calibration.slabs import from_rows, joined, quantized_slabs, slab_spans
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.ptq.params.rules import TABLE, is_matrix, matched_tables, roles_of, row_axes, weight_specs
@@ -32,7 +32,7 @@ from jqnn.storage.tensors import Constant, Tensors, decode_constant, encode_cons
 FORMAT_VERSION = 1
 _VERSION, _CONTENTS = "jqnn.checkpoint.version", "jqnn.checkpoint"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_PIECE_BYTES = 800  # the most that a slab adds to the header, besides its name and shape
+_PIECE_BYTES = 1000  # the most that a slab adds to the header, besides its name and shape
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -128,9 +128,10 @@ def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, A
     room = _PIECE_BYTES
     for name, tensor in tensors.items():
         pieces = len(slab_spans(jobs[name][0].shape)) if name in jobs else 0
-        # A slab's four leaves each carry the name. The contents do too, escaped twice.
+        # A slab's five leaves each carry the name. The contents do too, escaped twice.
         text = len(msgspec.json.encode((name, tensor.shape)))
-        room += pieces * (_PIECE_BYTES + 4 * text) + _PIECE_BYTES // 4 + 3 * text
+        format = len(jobs[name][1].format.name) if name in jobs else 0
+        room += pieces * (_PIECE_BYTES + format + 5 * text) + _PIECE_BYTES // 4 + 3 * text
     return room
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jqnn.core.formats import label
 from jqnn.lowering.placement import place
 from jqnn.ptq.plan import Plan
 from jqnn.spec.effects import DEFAULTS, Place, Reader, Unread, ignored, refuse, unread_by_weights
@@ -15,7 +16,7 @@ _WEIGHTS, _ACTIVATIONS = (
     [k for k in DEFAULTS if k.startswith(p)] for p in ("weights", "activations")
 )
 _RANGING = [f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip")]
-_FITTING = ["correct_bias", "equalize", "weights.rounding"]
+_FITTING = ["correct_bias", "equalize", "rescale", "transform"]
 
 
 def require_effects(plans: Sequence[Plan], recipe: Recipe | None = None) -> None:
@@ -84,10 +85,12 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
     elif not spec.products:
         yield DEFAULTS, f"the product {name!r} stays float without products: true"
     else:
-        yield [*_WEIGHTS, *_FITTING, "rescale"], f"the product {name!r} has no weights"
+        yield [*_WEIGHTS, *_FITTING], f"the product {name!r} has no weights"
     if name in plan.roles.embeddings:
         why = f"{name!r} is an embedding table, whose weights are rounded to nearest"
-        yield [*_ACTIVATIONS, *_FITTING, "rescale"], why
+        yield [*_ACTIVATIONS, *_FITTING, *["weights.rounding"] * spec.weights.reads_data], why
+    elif name in plan.all_sites.tables:
+        yield ["transform"], f"{name!r} is also an embedding table, whose rows are read as they are"
     if training:
         yield ["equalize"], "training keeps each channel at the size that the model gives it"
     if training != "weights":
@@ -102,8 +105,8 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
         if activations.observer != observer and not (training and key == "momentum"):
             why = f"activations.observer is {activations.observer}, and it needs {observer}"
             yield [f"activations.{key}"], why
-    if not (activations.symmetric or activations.format.is_integer):
-        yield ["activations.symmetric"], f"{activations.dtype} is always symmetric"
+    if not (activations.symmetric or activations.format.has_zero_point):
+        yield ["activations.symmetric"], f"{label(activations.dtype)} is always symmetric"
     yield from unread_by_weights(spec.weights)
 
     final = plan.specs[name]

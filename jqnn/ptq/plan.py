@@ -158,7 +158,7 @@ class Plan:
     def has_ranges(self) -> bool:
         """Whether the model is only as good as its calibration data."""
         specs = (use.spec for use in self.uses.values())
-        return any(spec.has_static_input or spec.weights.rounding == "gptq" for spec in specs)
+        return any(spec.has_static_input or spec.weights.reads_data for spec in specs)
 
     @functools.cached_property
     def equalized(self) -> frozenset[str]:
@@ -220,7 +220,7 @@ class Plan:
     def _on_samples(self, site: Site, spec: LayerSpec) -> LayerSpec:
         if site.weight is None:
             return LayerSpec(correct_bias=False, activations=spec.activations)
-        corrects = spec.correct_bias and spec.weights.rounding == "gptq"
+        corrects = spec.correct_bias and spec.weights.reads_data
         if site.node.layer in self.layers:
             return dataclasses.replace(spec, correct_bias=corrects, activations=Spec(mode="float"))
         # A few huge tokens would decide the mean of all the batches, but pictures have none.

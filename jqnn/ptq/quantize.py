@@ -15,7 +15,7 @@ from jqnn.model.qmodel import QModel
 from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.effects import require_effects
-from jqnn.ptq.fitting import Fits, Fitter
+from jqnn.ptq.fitting.fitter import Fits, Fitter
 from jqnn.ptq.handwritten import as_written
 from jqnn.ptq.plan import Purpose
 from jqnn.ptq.repair.search import checked

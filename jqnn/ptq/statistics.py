@@ -1,5 +1,6 @@
 """Running the float graph on a batch, to learn what quantization needs to know."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,8 +30,10 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import ACTIVATIONS, addend_before_relu
 from jqnn.graph.run import Runner
 from jqnn.model.chunks import can_split
+from jqnn.numerics.base import static
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.convolution import Geometry
+from jqnn.spec.methods import Custom
 from jqnn.spec.specs import Spec
 
 # A larger batch runs in pieces, since a model's tensors take many times the memory of its input.
@@ -45,6 +48,20 @@ class Needs(NamedTuple):
     histograms: frozenset[int]  # of these tensors
     momentums: frozenset[float]  # a moving average with each
     input_sums: frozenset[str]  # of these layers
+    observers: tuple[tuple[Custom, int], ...] = ()  # the user's own, each with a tensor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Observation:
+    """The state of a user's observer, for the tensor at a position."""
+
+    state: Any
+    observer: Custom = static()
+    position: int = static()
+
+    def merge(self, later: "Observation") -> "Observation":
+        return dataclasses.replace(self, state=self.observer.method.merge(self.state, later.state))
 
 
 class Statistics(NamedTuple):
@@ -54,6 +71,7 @@ class Statistics(NamedTuple):
     counts: dict[int, Array]  # by the tensor's position
     averages: dict[float, Averages]  # by momentum
     input_sums: dict[str, InputSums]  # by layer
+    observations: list[Observation]
 
     def merge(self, later: "Statistics") -> "Statistics":
         return Statistics(
@@ -61,12 +79,16 @@ class Statistics(NamedTuple):
             {position: own + later.counts[position] for position, own in self.counts.items()},
             {m: MovingAverage(m).merge(own, later.averages[m]) for m, own in self.averages.items()},
             {name: own.merge(later.input_sums[name]) for name, own in self.input_sums.items()},
+            list(map(Observation.merge, self.observations, later.observations)),
         )
 
     def range(
         self, position: int, spec: Spec, narrowed: Callable[[Range], Range] = lambda ends: ends
     ) -> Range:
         """What the observer of `spec` makes of one tensor, whose extremes may be `narrowed`."""
+        for own in self.observations:
+            if (own.observer, own.position) == (spec.observer, position):
+                return Range(*map(as_float, own.observer.method.finish(own.state)))
         is_averaged = spec.observer == "moving_average"
         ranges = self.averages[spec.momentum].current if is_averaged else self.ranges
         seen = Range(*(np.asarray(ends)[position] for ends in ranges))
@@ -74,8 +96,8 @@ class Statistics(NamedTuple):
         if spec.observer not in ("mse", "percentile"):
             return found
         # The histogram cannot tell what lay beyond a narrowed end, so that end stays.
-        own = observer_of(spec).finish(Distribution(found, self.counts[position]))
-        return Range(*(b if a != b else c for a, b, c in zip(seen, found, own, strict=True)))
+        ends = observer_of(spec).finish(Distribution(found, self.counts[position]))
+        return Range(*(b if a != b else c for a, b, c in zip(seen, found, ends, strict=True)))
 
 
 class Piece(NamedTuple):
@@ -138,7 +160,7 @@ class Collector:
     def _statistics(
         self, index: int, inputs: list[Any], devices: Devices
     ) -> tuple[Statistics, Piece]:
-        ends, counts, sums = jax.device_get(self._run(inputs, devices))
+        ends, counts, sums, observed = jax.device_get(self._run(inputs, devices))
         each = np.empty((2, example_count(inputs), len(ends)), np.float32)
         for position, own in enumerate(ends):
             each[..., position] = np.reshape(own, (2, -1))
@@ -149,17 +171,19 @@ class Collector:
                 f"first in {self.labels[finite.argmin()]}"
             )
         totals = {n: InputSums(x.sum(0, np.float64), int(uses)) for n, (x, uses) in sums.items()}
-        return Statistics(ranges, counts, {}, totals), Piece(inputs, Range(*each))
+        return Statistics(ranges, counts, {}, totals, observed), Piece(inputs, Range(*each))
 
     def _measure(self, constants: Any, *inputs: Array) -> tuple[Any, ...]:
         sizes = self._signature.sizes([x.shape for x in inputs])
         results = Runner(constants, sizes).run(self._graph, *inputs) if self._graph.outputs else []
         extremes = functools.partial(MinMax().update, MinMax().init())
         found = dict(zip(self._graph.outputs, results, strict=True))
-        ends, counts, sums = [], {}, {}
+        ends, counts, sums, observed = [], {}, {}, []
         for position, value in enumerate(self._graph.outputs[: len(self.labels)]):
             is_batched = (x := as_float(found[value])).shape[:1] == (example_count(inputs),)
             ends.append((jax.vmap(extremes) if is_batched else extremes)(x))
+            for own in (own for own, tensor in self._needs.observers if tensor == value):
+                observed.append(Observation(own.method.update(own.method.init(), x), own, position))
             if value in self._addends:
                 x = as_far_as_it_matters(x, found[self._addends[value]])
             if value in self._needs.histograms:
@@ -167,7 +191,7 @@ class Collector:
         for layer in self._layers:
             window, geometry = constants[layer.inputs[1]].shape[:-2], geometry_of(layer, sizes)
             sums[layer.layer] = sums_per_example(found[layer.input], window, geometry)
-        return ends, counts, sums
+        return ends, counts, sums, observed
 
 
 def as_far_as_it_matters(x: Array, addend: Array) -> Array:

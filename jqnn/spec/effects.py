@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jqnn.core.formats import label
 from jqnn.spec.recipe import Recipe, presets
 from jqnn.spec.rules import Roles, dotted, sections
 from jqnn.spec.specs import LayerSpec, Spec
@@ -10,7 +11,7 @@ from jqnn.spec.specs import LayerSpec, Spec
 DEFAULTS = dotted(LayerSpec())
 # Values that ask for nothing, which is what a layer does that does not read them.
 _IDLE = {
-    "rescale": "none",
+    **dict.fromkeys(("rescale", "transform"), "none"),
     "activations.mode": "float",
     "weights.rounding": "nearest",
     **dict.fromkeys(("correct_bias", "equalize", "products"), False),
@@ -63,9 +64,11 @@ def ignored(readers: Iterable[Reader], recipe: Recipe) -> dict[Place, str]:
 
 
 def unread_by_weights(weights: Spec) -> Unread:
-    if not (weights.symmetric or weights.format.is_integer):
-        yield ["weights.symmetric"], f"{weights.dtype} is always symmetric"
-    if weights.format.is_mx and weights.granularity != "block":
+    if not (weights.symmetric or weights.format.has_zero_point):
+        yield ["weights.symmetric"], f"{label(weights.dtype)} is always symmetric"
+    if weights.symmetric and weights.format.is_affine:
+        yield ["weights.symmetric"], f"{weights.dtype} is never symmetric"
+    if weights.format.block and weights.granularity != "block":
         yield ["weights.granularity"], f"{weights.dtype} is always in blocks"
     if weights.block is None:
         yield ["weights.block_size"], f"weights.granularity is {weights.granularity}"

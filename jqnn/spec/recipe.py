@@ -3,24 +3,61 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import yaml
 from msgspec import UNSET, UnsetType
 
 from jqnn._util import PathLike, existing_file, fits_layer, lookup, replacing
-from jqnn.core.formats import FORMATS, MIN_BITS, Format
+from jqnn.core.checks import brief
+from jqnn.core.formats import MIN_BITS, Codebook, format_of, scale_name
 from jqnn.numerics import runtime
-from jqnn.spec.settings_file import convert, read_yaml
+from jqnn.spec import methods
+from jqnn.spec.settings_file import convert, read_yaml, whole_number
 
 
-def _types(is_allowed: Callable[[Format], bool]) -> Any:
-    return Literal[("fp8", *(name for name, each in FORMATS.items() if is_allowed(each)))]
+def _read_by(kind: Any, read: Callable[[Any, str], Any]) -> Any:
+    """A type for which `convert` calls `read(content, path)`."""
+    return Annotated[kind, msgspec.Meta(extra={"read": read})]
 
 
-WeightType: Any = _types(lambda format: format.bits <= 16)
-ActivationType: Any = _types(lambda format: 8 <= format.bits <= 16 and not format.is_mx)
+def _format(content: Any, path: str) -> str:
+    try:
+        given = Codebook(content) if isinstance(content, list | tuple) else content
+        format = format_of(given.lower() if isinstance(given, str) else given)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path.removesuffix('dtype')}{error}") from None
+    if format.bits > 16 or "*" in format.name:
+        raise ValueError(f"{path} must be a format of at most 16 bits, got {brief(content)}")
+    return "fp8" if str(content).lower() == "fp8" else format.name
+
+
+def _scale_format(content: Any, path: str) -> str:
+    try:
+        return scale_name(content.lower() if isinstance(content, str) else content)
+    except ValueError as error:
+        raise ValueError(f"{path.removesuffix('scale_dtype')}{error}") from None
+
+
+def _block_size(content: Any, path: str) -> Any:
+    if isinstance(content, list | tuple) and len(content) == 2:
+        return tuple(whole_number(size, path) for size in content)
+    return whole_number(content, path)
+
+
+def _method(names: tuple[str, ...], require: Callable[[str, Any], None]) -> Any:
+    return _read_by(Any, methods.reader(names, require))
+
+
+_OBSERVERS = ("minmax", "moving_average", "percentile", "mse", "robust")
+FormatName: Any = _read_by(str, _format)
+ScaleName: Any = _read_by(str, _scale_format)
+BlockSize: Any = _read_by(int | tuple[int, int], _block_size)
+ActivationObserver: Any = _method(_OBSERVERS, methods.require_observer)
+WeightObserver: Any = _method(("minmax", "mse"), methods.require_observer)
+Rounding: Any = _method(("nearest", "gptq", "learned"), methods.require_rounding)
+Transform: Any = _method(("none", "hadamard"), methods.require_function)
 Granularity = Literal["channel", "tensor", "block"]
 
 _LIMITS = {
@@ -47,24 +84,26 @@ class _Codes(_Section, frozen=True):
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
             value: Any = getattr(self, name, UNSET)
-            if value is not UNSET and not least <= value <= most:
+            each = () if value is UNSET else value if isinstance(value, tuple) else (value,)
+            if not all(least <= own <= most for own in each):
                 raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
 class ActivationSettings(_Codes, frozen=True):
     mode: Literal["static", "dynamic", "float"] | UnsetType = UNSET
-    dtype: ActivationType | UnsetType = UNSET
-    observer: Literal["minmax", "moving_average", "percentile", "mse", "robust"] | UnsetType = UNSET
+    dtype: FormatName | UnsetType = UNSET
+    observer: ActivationObserver = UNSET
     percentile: float | UnsetType = UNSET
     momentum: float | UnsetType = UNSET
 
 
 class WeightSettings(_Codes, frozen=True):
-    dtype: WeightType | UnsetType = UNSET
+    dtype: FormatName | UnsetType = UNSET
+    scale_dtype: ScaleName | UnsetType = UNSET
     granularity: Granularity | UnsetType = UNSET
-    block_size: int | UnsetType = UNSET
-    observer: Literal["minmax", "mse"] | UnsetType = UNSET
-    rounding: Literal["nearest", "gptq"] | UnsetType = UNSET
+    block_size: BlockSize | UnsetType = UNSET
+    observer: WeightObserver = UNSET
+    rounding: Rounding = UNSET
 
 
 class Settings(_Section, frozen=True):
@@ -72,6 +111,7 @@ class Settings(_Section, frozen=True):
     correct_bias: bool | UnsetType = UNSET
     equalize: bool | UnsetType = UNSET
     rescale: Literal["none", "smooth", "awq", "channel"] | UnsetType = UNSET
+    transform: Transform = UNSET
     products: bool | UnsetType = UNSET
     weights: WeightSettings | UnsetType = UNSET
     activations: ActivationSettings | UnsetType = UNSET
@@ -132,22 +172,26 @@ class Recipe(_Section, frozen=True):
         return convert(read_yaml(file), cls, f"recipe {str(source)!r}")
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of its YAML file."""
-        content = msgspec.json.decode(msgspec.json.encode(self))
+        """The keys of its YAML file, with any objects that it holds."""
+        content = methods.plain(self)
         return content | {"rules": [{"match": rule["match"], **rule} for rule in content["rules"]]}
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=100)
+        """An object appears by its name alone, as in `<my_rule>`."""
+        content = msgspec.to_builtins(self.to_dict(), enc_hook=methods.as_text)
+        return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
 
     def save(self, path: PathLike) -> None:
-        """Write a YAML file that `load` reads."""
+        """Write a YAML file that `load` reads. It cannot hold objects, but for formats."""
+        for method in methods.objects_in(self.to_dict()):
+            raise ValueError(f"cannot save a recipe that holds {method}: a file holds no code")
         with replacing(path) as stream:
             stream.write(self.to_yaml().encode())
 
 
 def as_recipe(recipe: Any) -> Recipe:
     if isinstance(recipe, Recipe):
-        return recipe
+        recipe = recipe.to_dict()  # one from a model's file may lack its objects
     if isinstance(recipe, Mapping):
         return Recipe.from_dict(recipe)
     if isinstance(recipe, str) or hasattr(recipe, "__fspath__"):

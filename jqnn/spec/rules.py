@@ -9,6 +9,7 @@ import msgspec
 
 from jqnn._util import suggest, without_steps
 from jqnn.core.formats import format_of
+from jqnn.spec.methods import plain
 from jqnn.spec.recipe import Recipe, Rule, Settings
 from jqnn.spec.specs import LayerSpec, Spec
 
@@ -84,7 +85,7 @@ def written(recipe: Recipe, roles: Roles) -> dict[str, set[str]]:
 def dotted(settings: Settings | LayerSpec) -> dict[str, Any]:
     """The settings that are given, as in `{"weights.bits": 4}`."""
     found: dict[str, Any] = {}
-    for name, value in msgspec.to_builtins(settings).items():
+    for name, value in plain(settings).items():
         if isinstance(value, dict):
             found |= {f"{name}.{key}": inner for key, inner in value.items()}
         elif name != "match":
@@ -123,9 +124,9 @@ def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Rec
 
 def with_default(recipe: Recipe, change: Settings) -> Recipe:
     """`recipe`, with its default changed as a rule would change it."""
-    old, given = _merged(LayerSpec(), recipe.default), msgspec.to_builtins(change)
+    old, given = _merged(LayerSpec(), recipe.default), plain(change)
     given.pop("match", None)
-    content = overlaid(msgspec.to_builtins(recipe.default), given)
+    content = overlaid(plain(recipe.default), given)
     content = overlaid(content, _difference(old, _merged(old, change)))
     return msgspec.structs.replace(recipe, default=msgspec.convert(content, Settings))
 
@@ -141,6 +142,8 @@ def _difference(old: S, new: S) -> dict[str, Any]:
     changed = {key: value for key, value in vars(new).items() if value != getattr(old, key)}
     for key, implied in (("dtype", "bits"), ("block_size", "granularity")):
         changed |= {implied: getattr(new, implied)} if key in changed else {}
+    if "dtype" in changed and isinstance(new, Spec) and new.format.is_coarse:
+        changed["observer"] = new.observer
     inner = {k: _difference(getattr(old, k), v) for k, v in changed.items() if isinstance(v, Spec)}
     return changed | inner
 
@@ -151,11 +154,17 @@ def _merged(base: S, change: msgspec.Struct) -> S:
         if (new := getattr(change, name, msgspec.UNSET)) is not msgspec.UNSET:
             changed[name] = _merged(old, new) if isinstance(old, Spec) else new
     if isinstance(base, Spec):
-        changed = _implied(base, changed) | changed
+        changed = _implied(base, changed, is_input := hasattr(change, "mode")) | changed
+        spec = dataclasses.replace(base, **changed)
+        if spec.format.block and is_input and spec.mode == "static":
+            raise ValueError(
+                f"activations.mode='static' does not fit {spec.dtype}, whose blocks are scaled as "
+                "the model runs"
+            )
     return dataclasses.replace(base, **changed)
 
 
-def _implied(base: Spec, changed: Mapping[str, Any]) -> dict[str, Any]:
+def _implied(base: Spec, changed: Mapping[str, Any], is_input: bool) -> dict[str, Any]:
     """What has to change too, for a setting to have any effect."""
     implied: dict[str, Any] = {"granularity": "block"} if "block_size" in changed else {}
     old, new = base.format, format_of(changed.get("dtype", base.dtype))
@@ -163,4 +172,9 @@ def _implied(base: Spec, changed: Mapping[str, Any]) -> dict[str, Any]:
         implied["bits"] = new.bits
     elif old.is_integer and (bits := changed.get("bits", 0)) > old.bits:
         implied["dtype"] = f"{'u' * base.dtype.startswith('u')}int{8 if bits <= 8 else 16}"
+    if "dtype" in changed and new.block:
+        implied |= {"mode": "dynamic"} if is_input and base.mode == "static" else {}
+        implied |= {} if is_input else {"scale_dtype": "float32"}
+    if "dtype" in changed and new.is_coarse and not is_input and base.observer == "minmax":
+        implied["observer"] = "mse"
     return implied

@@ -101,6 +101,8 @@ def convert(content: Any, cls: type[T], source: str) -> T:
 def _checked(content: Any, expected: types.Type, path: str) -> Any:
     """Take any letter case, and check what msgspec would refuse without a value or a hint."""
     match expected:
+        case types.Metadata(extra={"read": read}):
+            return read(content, path)
         case types.StructType(fields=fields):
             return _fields(content, {field.name: field.type for field in fields}, path)
         case types.VarTupleType(item_type=item_type):
@@ -120,10 +122,8 @@ def _checked(content: Any, expected: types.Type, path: str) -> Any:
             if word not in ("true", "false"):
                 raise ValueError(f"{path} must be true or false, got {brief(content)}")
             return word == "true"
-        case types.IntType() if type(content) is not int:
-            if not (number := _number(content, path, "a whole number")).is_integer():
-                raise ValueError(f"{path} must be a whole number, got {brief(content)}")
-            return int(number)
+        case types.IntType():
+            return whole_number(content, path)
         case types.FloatType():
             return _number(content, path, "a number")
         case types.StrType() if type(content) is not str:
@@ -144,6 +144,14 @@ def _fields(content: Any, known: Mapping[str, types.Type], path: str) -> dict[st
             raise ValueError(f"{prefix + name!r} is given twice")
         found[name] = _checked(item, known[name], prefix + name)
     return found
+
+
+def whole_number(content: Any, path: str) -> int:
+    if type(content) is int:
+        return content
+    if not (number := _number(content, path, "a whole number")).is_integer():
+        raise ValueError(f"{path} must be a whole number, got {brief(content)}")
+    return int(number)
 
 
 def _number(content: Any, path: str, kind: str) -> float:

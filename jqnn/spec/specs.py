@@ -1,19 +1,23 @@
 """The complete settings of one operand, and of one layer."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
-from jqnn.core.choose import qparams_for_range
-from jqnn.core.formats import MX_BLOCK, Format, format_of
+from jqnn.core.choose import in_blocks, qparams_for_range
+from jqnn.core.formats import Format, with_scales
 from jqnn.core.qparams import QParams
 from jqnn.numerics.base import static
 from jqnn.ops.products.float_io import InputFormat
+from jqnn.spec.methods import READS
 
 _BLOCK = 128
 # From the one that is likeliest to clip what matters.
-_OBSERVERS = ("mse", "percentile", "moving_average", "minmax", "robust")
+_OBSERVERS = ("custom", "mse", "percentile", "moving_average", "minmax", "robust")
 
 
 @jax.tree_util.register_dataclass
@@ -28,25 +32,43 @@ class Spec:
     bits: Any = 8
     symmetric: bool = static(True)
     clip: Any = 1.0
-    observer: str = static("minmax")
+    observer: Any = static("minmax")  # a name or an object, as `rounding` is
     learn: bool = static(True)
     granularity: str = static("channel")
-    block_size: int | None = static(None)  # None for the format's usual one, and 0 for no blocks
-    rounding: str = static("nearest")
+    block_size: Any = static(None)  # None for the format's usual one, and 0 for no blocks
+    rounding: Any = static("nearest")
     mode: str = static("static")
     percentile: float = static(99.99)
     momentum: float = static(0.9)
+    scale_dtype: str = static("float32")
 
     @property
     def format(self) -> Format:
-        return format_of(self.dtype)
+        return with_scales(self.dtype, self.scale_dtype)
 
     @property
     def block(self) -> int | None:
         """How many neighbours in a weight's row share parameters, unless the whole row does."""
-        if self.block_size == 0 or not (self.granularity == "block" or self.format.is_mx):
+        if self.block_size == 0 or not (self.granularity == "block" or self.format.block):
             return None
-        return self.block_size or (MX_BLOCK if self.format.is_mx else _BLOCK)
+        size = self.block_size[1] if isinstance(self.block_size, tuple) else self.block_size
+        return size or self.format.block or _BLOCK
+
+    @property
+    def block_rows(self) -> int:
+        """How many neighbouring rows share the parameters of a block."""
+        return self.block_size[0] if self.block and isinstance(self.block_size, tuple) else 1
+
+    @property
+    def reads(self) -> str:
+        """What its rounding rule needs: the "weights", the layer's "inputs", or its "outputs"."""
+        if isinstance(self.rounding, str):
+            return READS[0] if self.rounding == "nearest" else READS[-1]
+        return getattr(self.rounding.method, "reads", READS[1])
+
+    @property
+    def reads_data(self) -> bool:
+        return self.reads != READS[0]
 
     @property
     def axis(self) -> int | None:
@@ -56,15 +78,26 @@ class Spec:
     @property
     def fineness(self) -> tuple[Any, ...]:
         """Of two specs for an activation, the one that likely loses less has the greater."""
-        ranging = self.clip, _OBSERVERS.index(self.observer), self.percentile, self.momentum
+        observer = self.observer if isinstance(self.observer, str) else "custom"
+        ranging = self.clip, _OBSERVERS.index(observer), self.percentile, self.momentum
         return self.bits, not self.symmetric, self.dtype, *ranging, self.learn
 
-    def covering(self, low: Any, high: Any) -> QParams:
+    def covering(self, low: Any, high: Any, peak: Any = None) -> QParams:
         """Parameters for a range of the whole operand, or for those along `axis` of a weight."""
         layout: dict[str, Any] = {"axis": self.axis, "block_size": self.block}
-        return qparams_for_range(
-            low, high, self.dtype, symmetric=self.symmetric, bits=self.bits, **layout
-        )
+        own = {"symmetric": self.symmetric, "bits": self.bits, "scale_dtype": self.scale_dtype}
+        low, high = self.shared(low, jnp.min), self.shared(high, jnp.max)
+        return qparams_for_range(low, high, self.dtype, peak=peak, **own, **layout)
+
+    def shared(self, x: Array, reduce: Callable[..., Array]) -> Array:
+        """A value for each row's blocks, reduced over the rows that a 2-D block spans."""
+        if (height := self.block_rows) == 1:
+            return x
+        return reduce(in_blocks(x, 0, height), 1).repeat(height, 0)[: len(x)]
+
+    def for_ranges(self) -> "Spec":
+        """Without its rule, so that another one compiles nothing."""
+        return self.replace(rounding="nearest")
 
     def input_format(self, numerics: str) -> InputFormat | None:
         """How a layer that takes floats rounds them, if it does."""
@@ -84,6 +117,7 @@ class LayerSpec:
     correct_bias: bool = True
     equalize: bool = False
     rescale: str = "none"
+    transform: Any = "none"
     products: bool = False
     weights: Spec = Spec()
     activations: Spec = Spec(symmetric=False)
@@ -97,12 +131,17 @@ class LayerSpec:
         return self.has_static_input and self.activations.observer == "robust"
 
     @property
+    def changes_input(self) -> bool:
+        return self.rescale != "none" or self.transform != "none"
+
+    @property
     def fits_weights_to_data(self) -> bool:
-        return self.weights.rounding == "gptq" or self.rescale != "none" or self.correct_bias
+        return self.weights.reads_data or self.changes_input or self.correct_bias
 
     @property
     def structure(self) -> tuple[Any, ...]:
         """What decides the layer's op and the types of its parameters."""
         w, x = self.weights, self.activations
         operands = w.dtype, w.symmetric, w.axis, w.block, x.mode, x.dtype, x.symmetric, x.bits
-        return self.skip, self.products, self.correct_bias, self.rescale != "none", *operands
+        changes = self.rescale != "none", self.transform, w.scale_dtype, w.block_rows
+        return self.skip, self.products, self.correct_bias, *changes, *operands

@@ -21,6 +21,7 @@ from jqnn.graph.run import FOREIGN
 from jqnn.graph.signature import Signature
 from jqnn.model.entries import EntryPoints, places
 from jqnn.model.qmodel import Program, QModel, parts, require_qmodel, with_check
+from jqnn.spec.methods import as_text
 from jqnn.storage import consistency, params
 from jqnn.storage.description import Description, describe, rebuild
 from jqnn.storage.tensors import Tensors, type_name
@@ -74,7 +75,7 @@ def save(
 
 
 def _write(path: PathLike, key: str, content: Any, tensors: Tensors) -> None:
-    text = msgspec.json.encode(content).decode()
+    text = msgspec.json.encode(content, enc_hook=as_text).decode()
     header = {_VERSION: str(FORMAT_VERSION), key: text, _CHECKSUM: _checksum(text, tensors)}
     with replacing(path) as stream:
         stream.write(safetensors.numpy.save(tensors, header))

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.formats import format_of
-from jqnn.core.packing import pack, packed_width, unpack
+from jqnn.core.packing import Repeats, pack, packed_width, repeats_of, scale_codes, scale_of, unpack
 from jqnn.core.qparams import QParams, fitted
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.keys import GENERATORS, generator_of, is_key
 
 Tensors = dict[str, np.ndarray]
-_EXPONENT_BIAS = 127  # of E8M0, the type of an MX scale
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -25,9 +25,11 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 class _QParams(_Strict):
     dtype: str
     axis: int | None = None
-    block_size: int | None = None
+    block_size: int | tuple[int, int] | None = None
     narrow: bool = False
     stack: int = 0  # how many leading axes of the leaves are stack axes
+    repeats: Repeats | None = None
+    has_unit: bool = False  # whether its scales are codes, times the tensor "unit"
 
 
 class _Packing(_Strict):
@@ -40,12 +42,13 @@ class Constant(_Strict):
 
     has_values: bool
     qparams: _QParams | None = None
-    packing: _Packing | None = None  # for 8-bit codes that use fewer bits
+    packing: _Packing | None = None  # for codes that use fewer bits than memory gives them
     spare: int | None = None  # for codes that are packed in memory too
     view: str | None = None  # the values' type, if safetensors holds them as another
 
     def tensor_names(self, name: int | str) -> list[str]:
-        parameters = ("scale", "zero_point", "bits") if self.qparams else ()
+        parameters: tuple[str, ...] = ("scale", "zero_point", "bits") if self.qparams else ()
+        parameters += ("unit",) if self.qparams and self.qparams.has_unit else ()
         return [f"{name}/{part}" for part in (*("values",) * self.has_values, *parameters)]
 
 
@@ -61,7 +64,10 @@ def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant
             data, entry.view = jax.random.key_data(data), type_name(data.dtype)
         array = np.asarray(data, order="C")
         if (width := packed_width(content)) is not None:
-            array, entry.packing = pack(array, width), _Packing(width, content.shape)
+            array, entry.packing = (
+                pack(np.asarray(content.values), width),
+                _Packing(width, content.shape),
+            )
         elif _is_small(array.dtype):
             array, entry.view = array.view(np.uint8), array.dtype.name
         elif array.dtype.kind == "c":
@@ -82,7 +88,9 @@ def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
     if qparams is None:
         return array
     if entry.packing is not None:
-        array = unpack(array, entry.packing.bits, entry.packing.shape, qparams.dtype)
+        array = unpack(array, entry.packing.bits, entry.packing.shape, qparams.format.codes)
+        if entry.spare is not None:
+            return QTensor(array, qparams)
     if entry.spare is None:
         q = QTensor(array, qparams)
         # A stack of scalars is not packed.
@@ -126,24 +134,29 @@ def _is_small(dtype: np.dtype) -> bool:
 
 
 def _encode_qparams(name: int | str, qparams: QParams, tensors: Tensors) -> _QParams:
-    scale = np.asarray(qparams.scale, order="C")
-    if qparams.format.is_mx:
-        fraction, exponent = np.frexp(scale)
-        checks.require_all("scale", scale, fraction == 0.5, f"a power of two ({qparams.dtype})")
-        scale = np.asarray(exponent - 1 + _EXPONENT_BIAS, np.uint8)
-    tensors[f"{name}/scale"] = scale
-    for leaf in ("zero_point", "bits"):
-        array = np.asarray(getattr(qparams, leaf), order="C")
+    repeats, leaves = repeats_of(qparams), map(np.asarray, qparams.tree_flatten()[0])
+    scale, *rest = map(repeats.once, leaves) if repeats else leaves
+    scale, unit = scale_codes(scale, qparams.format)
+    tensors[f"{name}/scale"] = np.asarray(scale, order="C")
+    if unit is not None:
+        tensors[f"{name}/unit"] = unit
+    for leaf, array in zip(("zero_point", "bits"), rest, strict=True):
         is_uniform = array.size > 0 and np.all(array == array.flat[0])
-        tensors[f"{name}/{leaf}"] = np.asarray(array.flat[0]) if is_uniform else array
+        tensors[f"{name}/{leaf}"] = np.asarray(array.flat[0] if is_uniform else array, order="C")
     static = (qparams.axis, qparams.block_size, qparams.narrow, len(qparams.stack_shape))
-    return _QParams(str(qparams.dtype), *static)
+    return _QParams(str(qparams.dtype), *static, repeats, unit is not None)
 
 
 def _decode_qparams(name: int | str, entry: _QParams, tensors: Tensors) -> QParams:
     scale, zero_point, bits = (tensors[f"{name}/{n}"] for n in ("scale", "zero_point", "bits"))
-    if format_of(entry.dtype).is_mx:
-        scale = np.ldexp(1.0, scale.astype(np.int32) - _EXPONENT_BIAS)
+    unit = tensors[f"{name}/unit"] if entry.has_unit else None
+    scale = scale_of(scale, unit, format_of(entry.dtype))
+    if (repeats := entry.repeats) is not None:
+        limits.require_memory(
+            "its scales", scale.nbytes // scale.shape[repeats.axis] * repeats.length
+        )
+        each = (repeats.restored(x) if x.ndim else x for x in (scale, zero_point, bits))
+        scale, zero_point, bits = each
 
     def build(scale: Any, zero_point: Any, bits: Any, **granularity: Any) -> QParams:
         return QParams(

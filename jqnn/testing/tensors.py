@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jqnn.core import checks
 from jqnn.core.formats import MIN_BITS, Format, code_range
 from jqnn.core.levels import every_level, levels_of
-from jqnn.core.qparams import QParams, fitted, grid, spread
+from jqnn.core.qparams import QParams, fitted, grid, offset, spread
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float, power_of_two_below
 
@@ -61,20 +61,22 @@ def assert_within_steps(a: QTensor | ArrayLike, b: QTensor | ArrayLike, steps: f
     """The real values of `b` are within `steps` steps of `a`'s scale from those of `a`.
 
     `a` is a `QTensor` or a pytree of them. `b` may have other parameters, or hold real values.
-    In NF4 and the float formats, a step leads from one level to the next.
+    In codebooks and the float formats, a step leads from one level to the next.
 
     >>> assert_within_steps(QTensor([4], QParams(0.5)), [2.4])
     """
     if not steps >= 0:
         raise ValueError(f"steps must be at least 0, got {steps}")
     for name, x, y in _pairs(a, b, takes_reals=True):
-        scale, format = _spread(x)[0], x.qparams.format
+        (scale, zero, _), format = _spread(x), x.qparams.format
         given, own = _reals(y), _reals(x)
         distance = np.abs(given - own) / scale
         # Real values that come as floats have been rounded once.
         slack = 1e-9 if isinstance(y, QTensor) else 2.0**-23 * np.abs(own) / scale
         if not format.is_integer:
-            distance = np.abs(_rung(given / scale, format) - _rung(own / scale, format))
+            distance = np.abs(
+                _rung(given / scale + zero, format) - _rung(own / scale + zero, format)
+            )
             slack = 1e-5
         is_far = ~(distance <= steps + slack)
         if is_far.any():
@@ -101,7 +103,8 @@ def _spread(q: QTensor) -> list[np.ndarray]:
         own = grid(qparams, q.shape)
         parts = own.scale, own.zero_point, q.values
     else:
-        parts = spread(qparams, qparams.scale, q.shape), 0, levels_of(q.values, qparams.format)
+        scale, zero = spread(qparams, qparams.scale, q.shape), offset(qparams, q.shape)
+        parts = scale, zero, levels_of(q.values, qparams.format)
     return [np.broadcast_to(np.asarray(part, np.float64), q.shape) for part in parts]
 
 
@@ -121,7 +124,11 @@ def _conditions(q: QTensor, qparams: QParams) -> Iterator[tuple[str, Any, Any, s
     least, most = MIN_BITS if format.is_integer else format.bits, format.bits
     yield "qparams.bits", bits, (bits >= least) & (bits <= most), f"from {least} to {most}"
     if not format.is_integer:
-        yield "qparams.zero_point", qparams.zero_point, qparams.zero_point == 0, "0"
+        zero = qparams.zero_point
+        allowed = (jnp.isfinite(zero), "finite") if format.is_affine else (zero == 0, "0")
+        yield "qparams.zero_point", zero, *allowed
+        if format.codebook:
+            yield "values", q.values, q.values <= len(format.codebook) - 1, "indices of its levels"
         yield "values", q.values, jnp.isfinite(levels_of(q.values, format)), "finite"
         return
     low, high = map(as_float, code_range(qparams.dtype, bits, narrow=False))

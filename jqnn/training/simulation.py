@@ -16,7 +16,7 @@ from jqnn.graph.builder import Training, Values, on_device
 from jqnn.graph.ir import Graph
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.calibrate import Calibration, Calibrator
-from jqnn.ptq.fitting import Fits, Fitter
+from jqnn.ptq.fitting.fitter import Fits, Fitter
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.repair.search import repaired
 from jqnn.spec.recipe import Recipe

@@ -30,6 +30,7 @@ from jqnn.ops.products.precision import at_precision, half_of
 Inputs = Mapping[str, Any]  # by the names in the op's row
 
 _LAYER = ("input", "weight", "bias", "input_shift", "input_gain", "input_range")
+_ROTATED = (*_LAYER, "input_rotation")
 _STATIC = ("codes", "dtype", "window", "geometry", "precision", "axes")
 
 
@@ -51,7 +52,7 @@ def rounded_operands(
         return [
             rounded(inputs[n], n, own) for n, own in zip(("input", "other"), axes[0], strict=True)
         ]
-    x = float_io.rescaled(inputs["input"], inputs["input_shift"], inputs["input_gain"])
+    x = float_io.rescaled(inputs["input"], *map(inputs.get, float_io.CHANGES))
     return [rounded(x, "input", (-1,) if geometry is None else range(1, x.ndim))]
 
 
@@ -60,7 +61,8 @@ def simulated(
 ) -> Array:
     """What the op gives, from its float namesake `base` on the real values of the codes.
 
-    `reals(codes, x)` gives those of a rounded activation, where they need a derivative.
+    `reals(codes, x)` gives those of a rounded activation, where they need a derivative. The weight
+    may be real values already.
     """
     floats = rounded_operands(inputs, **{**options, "codes": None})
     codes = rounded_operands(lax.stop_gradient(inputs), **options)
@@ -68,12 +70,15 @@ def simulated(
         (reals(q, x) if reals else to_reals(q)) if isinstance(q, QTensor) else x
         for (x, _), (_, q) in zip(floats, codes, strict=True)
     ]
-    if base == "linear" and reals:  # its backward pass then decodes the codes as it multiplies
+    is_coded = isinstance(weight := inputs.get("weight"), QTensor)
+    if base == "linear" and reals and is_coded:  # the backward pass decodes as it multiplies
         with at_precision(options.get("precision")):
             y = float_io.project(operands[0], inputs["weight"], half=half_of(inputs["input"]))
         return _result(y, inputs["bias"], options["dtype"])
     if base != "dot":
-        operands.append(float_io.as_kernel(to_reals(inputs["weight"]), options.get("window", ())))
+        operands.append(
+            float_io.as_kernel(to_reals(weight) if is_coded else weight, options.get("window", ()))
+        )
         operands += [inputs[name] for name in ARRAY_OPS[base].inputs[2:]]
     own = {key: options[key] for key in ("geometry", "axes") if key in options}
     y = ARRAY_OPS[base].run(*operands, **own, dtype="float32", precision=options.get("precision"))
@@ -82,7 +87,7 @@ def simulated(
 
 @jax.jit(static_argnames=_STATIC)
 def _layer(x: Array, rows: QTensor, bias: Array | None, *rest: Any, **options: Any) -> Array:
-    inputs = dict(zip(_LAYER, (x, rows, bias, *rest), strict=True))
+    inputs = dict(zip(_ROTATED, (x, rows, bias, *rest), strict=False))
     ((_, given),), geometry = rounded_operands(inputs, **options), options.get("geometry")
     is_exact = isinstance(given, QTensor) and has_kernels(given.qparams, rows.qparams)
     with at_precision(None if is_exact else options.get("precision")):
@@ -131,11 +136,20 @@ def _embed(
     return as_real(y, usable(dtype)).reshape(*ids.shape, *row)
 
 
+def op_for(base: str, rotation: Any) -> str:
+    """The op that stands in for a float one."""
+    return f"mixed.{base}" if rotation is None else f"mixed.rotated.{base}"
+
+
 _on_rows = functools.partial(Op, holds_rows=True)
 FLOAT_IO_OPS: dict[str, Op] = {
     "mixed.linear": _on_rows(_layer, inputs=_LAYER),
     "mixed.conv": _on_rows(_layer, inputs=_LAYER),
     "mixed.experts": _on_rows(_experts, inputs=(*_LAYER, "route")),
+    # These have names of their own, since a file has a layer's steps right after its inputs.
+    "mixed.rotated.linear": _on_rows(_layer, inputs=_ROTATED),
+    "mixed.rotated.conv": _on_rows(_layer, inputs=_ROTATED),
+    "mixed.rotated.experts": _on_rows(_experts, inputs=(*_ROTATED, "route")),
     "mixed.dot": Op(_dot, inputs=("input", "other", "input_range", "other_range")),
     "mixed.embed": Op(_embed, inputs=("indices", "weight", "input_gain")),
 }

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.choose import qparams_for_range
+from jqnn.core.choose import qparams_for_range, value_range
 from jqnn.core.convert import to_codes
 from jqnn.core.formats import format_of
 from jqnn.core.layout import Layout
-from jqnn.core.qparams import checked_bits
+from jqnn.core.qparams import checked_bits, fitted, with_scale
 from jqnn.core.qtensor import QTensor, require_qtensor, stacked
 from jqnn.core.sharding import placed, spec_of
 from jqnn.kernels.order import ends
@@ -29,7 +29,7 @@ from jqnn.ops.products.precision import half_of
 
 
 class Parameters(NamedTuple):
-    """A layer gives `((x - input_shift) / input_gain) @ weight.T + bias`.
+    """A layer gives `rescaled(x, input_shift, input_gain, input_rotation) @ weight.T + bias`.
 
     A range is the two ends that a static quantizer covers. A product of two activations has only
     ranges.
@@ -39,8 +39,16 @@ class Parameters(NamedTuple):
     bias: Any = None
     input_shift: Array | None = None  # never for a convolution, whose padding is 0
     input_gain: Array | None = None
+    input_rotation: Array | None = None  # orthogonal, for each block of so many channels
     input_range: Array | None = None
     other_range: Array | None = None
+
+    @property
+    def changes(self) -> tuple[Any, Any, Any]:
+        return self.input_shift, self.input_gain, self.input_rotation
+
+
+CHANGES = ("input_shift", "input_gain", "input_rotation")
 
 
 class InputFormat(NamedTuple):
@@ -60,11 +68,21 @@ class InputFormat(NamedTuple):
         return to_codes(x, qparams, runtime(self.numerics))
 
 
-def rescaled(x: Array, shift: Array | None, gain: Array | None) -> Array:
+def rescaled(
+    x: Array, shift: Array | None, gain: Array | None, rotation: Array | None = None
+) -> Array:
     """The input for which a layer's weight was rounded."""
     x = as_float(x)
     x = x if shift is None else x - lax.broadcast_to_rank(shift, x.ndim)
-    return x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim)
+    return rotated(x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim), rotation)
+
+
+def rotated(x: Any, rotation: Any) -> Any:
+    """Each block of the last axis, times the matrix. An input and a weight's rows turn alike."""
+    if rotation is None:
+        return x
+    blocks = x.reshape(math.prod(x.shape) // len(rotation), len(rotation))
+    return jnp.matmul(blocks, rotation, precision="highest").reshape(x.shape)
 
 
 def kernel_shape(shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
@@ -83,7 +101,7 @@ def as_kernel(rows: Any, window: tuple[int, ...]) -> Any:
 def per_token(
     x: Any, dtype: Any, *, symmetric: bool, bits: Any = None, axes: Sequence[int] = (-1,)
 ) -> QTensor:
-    """Dynamic quantization: the values along `axes` share a range.
+    """Dynamic quantization: the values along `axes` share a range, or each block of a format's.
 
     If one of them is not finite their scale is NaN, so that whatever is computed from them is.
     """
@@ -102,6 +120,13 @@ def _per_token(
 ) -> QTensor:
     x = as_float(x)
     low, high = ends(x, axes)
+    if block := format_of(dtype).block:
+        layout: dict[str, Any] = {"axis": axes[-1], "block_size": block}
+        own = qparams_for_range(
+            *value_range(x, axes[-1], block), dtype, peak=jnp.maximum(-low, high), **layout
+        )
+        scale = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), own.scale, np.float32(np.nan))
+        return to_codes(x, fitted(with_scale(own, scale), x.shape), runtime("onnx"))
     like = qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, axis=0, block_size=1)
     scale, *rest = like.tree_flatten()[0]
     leaves = (jnp.where(jnp.isfinite(low) & jnp.isfinite(high), scale, np.float32(np.nan)), *rest)

@@ -45,10 +45,10 @@ class Matrix(NamedTuple):
         )
         block = (layout.block[1] if layout.block else 1) if layout.varies(1) else None
         scale, zero, bits = (jnp.broadcast_to(x, (out, x.shape[1])) for x in layout.leaves)
-        if checks.is_float(zero):
+        if format.is_integer and checks.is_float(zero):
             span = code_range(format.dtype, bits, self.qparams.narrow)
             zero = jnp.clip(jnp.round(zero).astype(jnp.int32), *span)
-        return scale, zero if format.is_integer else None, block
+        return scale, zero if format.has_zero_point else None, block
 
 
 def as_matrix(w: QTensor, batch: Axes, free: Axes, inner: Axes) -> Matrix:

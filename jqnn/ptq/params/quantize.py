@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from jqnn._util import PathLike, PyTree, warn
-from jqnn.calibration.weights import from_rows, joined, quantized_slabs
+from jqnn.calibration.slabs import from_rows, joined, quantized_slabs
 from jqnn.core import checks
 from jqnn.core.layout import Shape
 from jqnn.core.qtensor import QTensor

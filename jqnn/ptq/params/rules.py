@@ -78,8 +78,9 @@ def weight_specs(
         own, keys = settings[name], given.get(name, ())
         rounds = own.activations.mode != "float" and any("activations." in key for key in keys)
         asked = {
-            f"rounding: {own.weights.rounding}": own.weights.rounding != "nearest",
+            f"rounding: {own.weights.rounding}": own.weights.reads_data,
             f"rescale: {own.rescale}": own.rescale != "none",
+            f"transform: {own.transform}": own.transform != "none",
             "equalize: true": own.equalize,
             f"{own.activations.mode} {own.activations.dtype} activations": rounds,
         }

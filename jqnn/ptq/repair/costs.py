@@ -127,13 +127,13 @@ class _Layer:
     def of_weight(self, spec: LayerSpec) -> float:
         own, kept = spec.weights.replace(rounding="nearest"), int(spec.is_robust)
         if (key := (spec.rescale, own, spec.correct_bias, kept)) not in self._known:
-            (shift, gain), _, weight = self._rescaled(spec)
+            (shift, gain, _), _, weight = self._rescaled(spec)
             rows, centre = self._rows, np.zeros((1, 1)) if shift is None else shift[None]
             centre = rows.total[kept] / rows.count[kept] if spec.correct_bias else centre
             g = rows.weight - rows.bias[:, None] * np.repeat(centre, len(weight) // len(centre), 0)
             g = Rescaling(gain=None if gain is None else 1 / gain).rows(g, self._groups)
             self._known[key] = float(np.square(g * (_rounded_weight(weight, own) - weight)).sum())
-        return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.rounding == "gptq" else 1)
+        return self._known[key] * (_LEFT_BY_GPTQ if spec.weights.reads_data else 1)
 
     def _noise(self, error: np.ndarray) -> float:
         taps = self._weight.shape[1] * self._groups // error.shape[-1]

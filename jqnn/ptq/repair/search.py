@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 
 from jqnn._text import counted
@@ -18,6 +19,7 @@ from jqnn.ptq.repair.outputs import Score
 from jqnn.ptq.repair.remedies import AIM_DB, GOOD_DB, Choice, Remedies
 from jqnn.ptq.repair.sensitivity import Study, study
 from jqnn.ptq.repair.trials import Built, Trial, Trials
+from jqnn.spec.methods import Custom, objects_in
 from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
 from jqnn.spec.rules import changed, dotted, with_default
 from jqnn.spec.specs import LayerSpec
@@ -43,11 +45,19 @@ def checked(
     if search.wants(recipe.repair):
         search.repair(recipe.repair)
     # Machines may round their floats differently, and so decide otherwise.
-    chosen = Recipe.from_dict(peers.share(search.recipe.to_dict())[0])
+    chosen = _first_of(peers, search.recipe, objects_in(recipe.to_dict()))
     if chosen != search.recipe:
         search.best, search.repairs = search.tried(chosen), ()
     search.warn_if_poor()
     return search.finished()
+
+
+def _first_of(peers: Peers, recipe: Recipe, objects: list[Custom]) -> Recipe:
+    """The recipe of the first process. Each has the same objects, so their places are sent."""
+    places = {own: f"<{at}>" for at, own in enumerate(objects)}
+    sent = peers.share(jax.tree.map(lambda x: places.get(x, x), recipe.to_dict()))[0]
+    own = dict(zip(places.values(), objects, strict=True))
+    return Recipe.from_dict(jax.tree.map(lambda x: own.get(x, x), sent))
 
 
 def repaired(calibration: Calibration, say: Callable[[str], None]) -> Calibration:

@@ -210,7 +210,7 @@ def _rows(
         site.weight.shape[len(site.steps) : -2] if geometry else (),
         group_count(site.node),
     )
-    picked, columns = patches.pick(x.shape, window, geometry, np.arange), np.arange(g.shape[1])
+    picked, columns = patches.pick(x.shape, window, geometry, np.arange)[1], np.arange(g.shape[1])
     if groups == 1:
         columns = np.sort(np.random.default_rng(0).permutation(columns)[:_COLUMNS])
     g = g[:, columns] * np.float32(g.shape[1] / len(columns)) ** 0.5

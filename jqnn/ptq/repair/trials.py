@@ -11,7 +11,7 @@ from jqnn.model.check import Repair
 from jqnn.model.qmodel import QModel
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.calibrate import Calibration
-from jqnn.ptq.fitting import Fits, Fitter
+from jqnn.ptq.fitting.fitter import Fits, Fitter
 from jqnn.ptq.ranges import width
 from jqnn.ptq.repair.outputs import Outputs, Results, Score, score
 from jqnn.ptq.statistics import label

@@ -5,9 +5,9 @@ their tensors at one place of the model.
 """
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -20,24 +20,28 @@ from jqnn.calibration.bias import correction
 from jqnn.calibration.fit import Sample, fit, stacked
 from jqnn.calibration.observers import observer_of
 from jqnn.calibration.rescaling import Rescaling
+from jqnn.calibration.slabs import rule_of
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
-from jqnn.graph.builder import Values, on_device
-from jqnn.graph.interpreter import Interpreter, Pause, Run
+from jqnn.graph.builder import on_device
+from jqnn.graph.dims import Sizes
+from jqnn.graph.interpreter import Interpreter, Pause
 from jqnn.graph.ir import Graph
 from jqnn.graph.ops.float_io import simulated
 from jqnn.graph.passes.rules import group_count
 from jqnn.graph.sites import Site
 from jqnn.lowering.layers import layer_options
 from jqnn.lowering.placement import insert_quantizers
-from jqnn.numerics.exact import as_float
-from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.float_io import Parameters, rescaled
 from jqnn.ptq.calibrate import Calibration
+from jqnn.ptq.fitting.blocks import BlockError, ahead, block_results
+from jqnn.ptq.fitting.runs import Cursor, sample_at
+from jqnn.ptq.fitting.tuning import tuned
 from jqnn.ptq.plan import Use
 from jqnn.spec.specs import LayerSpec, Spec
 
 Fits = dict[Any, Parameters]  # by the weight and its settings, so that entry points can share them
+Pair = tuple[Cursor, Cursor]  # of the quantized model, and of the float one
 
 
 class Fitter:
@@ -50,13 +54,17 @@ class Fitter:
         self._keys = {name: self._key(use) for name, use in self._uses.items()}
         counts = collections.Counter(self._keys.values())
         # A weight that is used again waits for all its inputs, and runs in floats until then.
-        self._pooled: dict[str, list[Pause]] = {}
-        for name, use in self._uses.items():
-            is_shared = counts[self._keys[name]] > 1 and use.on_samples.fits_weights_to_data
-            self._pooled |= {name: []} if use.site.is_repeated or is_shared else {}
+        self._pooled = {
+            name
+            for name, use in self._uses.items()
+            if use.site.is_repeated
+            or (counts[self._keys[name]] > 1 and use.on_samples.fits_weights_to_data)
+        }
+        self._stops = {site.node.output for site in self._plan.sites.values()}
+        self._values = self._plan.traced.values.copy()
 
     def fit_layers(self, qparams_for: Callable[[int, Spec], QParams]) -> None:
-        plan, pooled, values = self._plan, self._pooled, self._plan.traced.values.copy()
+        plan, runs = self._plan, list[Pair]()
         pending = {
             name
             for name, use in self._uses.items()
@@ -64,19 +72,20 @@ class Fitter:
             or (use.reads_samples and self._keys[name] not in self._fits)
         }
         if pending:
-            numerics = plan.recipe.numerics
-            graph = insert_quantizers(plan.graph, values, plan.placement, qparams_for, numerics)
-            self._in_order(
-                *(self._runs(each, values) for each in (graph, plan.graph)), pending=pending
-            )
+            placed = plan.placement, qparams_for, plan.recipe.numerics
+            graphs = insert_quantizers(plan.graph, self._values, *placed), plan.graph
+            kept = {name for name in self._pooled if self._uses[name].reads_samples}
+            for inputs in map(on_device, self._calibration.samples.fitting):
+                sizes = plan.traced.signature.sizes([x.shape for x in inputs])
+                runs.append(self._pair([(graph, inputs) for graph in graphs], sizes, kept))
+            self._in_order(runs, pending)
+        if any(map(self._follows_floats, pending)):
+            for _, exact in runs:
+                exact.at(None)
         for name in (name for name in self._uses if name not in self._fitted):
-            alike = (
-                seen for other, seen in pooled.items() if self._keys[other] == self._keys[name]
-            )
-            self._fit(
-                name, pooled.get(name, []), [_sample(each) for seen in alike for each in seen]
-            )
-        pooled.clear()
+            alike = [other for other in self._uses if self._keys[other] == self._keys[name]]
+            inputs = [x for other in alike for pair in runs for x in _pooled(pair, other)]
+            self._fit(name, [pause for own, _ in runs for pause in own.seen[name]], inputs)
 
     def parameters(self) -> dict[str, Parameters]:
         """Each site's, for all its steps, and each table's."""
@@ -85,6 +94,10 @@ class Fitter:
         def of_all_steps(parts: Sequence[Any], steps: tuple[int, ...]) -> Any:
             # By identity, so that two scans share one stack.
             if (key := (steps, *map(id, parts))) not in stacks:
+                if len({np.shape(part) for part in parts}) > 1:
+                    raise ValueError(
+                        f"layer {name!r}: the transform must give each step of a scan the same parts"
+                    )
                 stacks[key] = None if any(p is None for p in parts) else stacked(parts, steps)
             return stacks[key]
 
@@ -93,48 +106,71 @@ class Fitter:
             found[name] = Parameters(*(of_all_steps(parts, site.steps) for parts in each))
         return found | {name: self._table(name) for name in self._plan.tables if name not in found}
 
-    def _runs(self, graph: Graph, values: Values) -> list[Run]:
-        stops, runs = {site.node.output for site in self._plan.sites.values()}, []
-        for inputs in self._calibration.samples.fitting:
-            sizes = self._plan.traced.signature.sizes([x.shape for x in inputs])
-            runs.append(Interpreter(values.constants, sizes, stops).run(graph, on_device(inputs)))
-        return runs
+    def _pair(self, calls: Sequence[tuple[Graph, Any]], sizes: Sizes, kept: Set[str]) -> Pair:
+        own, exact = (
+            Interpreter(self._values.constants, sizes, self._stops).run(*call) for call in calls
+        )
+        followed = set(filter(self._follows_floats, kept))
+        return Cursor(own, self._pooled, kept), Cursor(exact, self._pooled, followed)
 
-    def _in_order(self, runs: list[Run], float_runs: list[Run], *, pending: set[str]) -> None:
-        def resumed(run: Run, y: Any) -> Any:
-            with contextlib.suppress(StopIteration):
-                while (name := (pause := run.send(y)).name) in self._pooled:
-                    self._pooled[name] += [pause] if self._uses[name].reads_samples else []
-                    y = pause.results()
-                return pause
-
-        def float_input(index: int, name: str) -> Array:
-            pause = float_pauses.get(index) or next(float_runs[index])
-            while pause.name != name:
-                pause = float_runs[index].send(pause.results())
-            float_pauses[index] = pause
-            return as_float(pause.arguments[0])
-
-        pauses, float_pauses = [resumed(run, None) for run in runs], dict[int, Pause]()
-        while pauses and pauses[0] is not None:
-            name = pauses[0].name
-            inputs = list(map(_sample, pauses)) if name in pending else []
-            if self._follows_floats(name):
-                inputs = [x._replace(exact=float_input(i, name)) for i, x in enumerate(inputs)]
-            self._fit(name, pauses if name in pending else [], inputs)
-            del inputs
+    def _in_order(self, runs: Sequence[Pair], pending: set[str], tunes: bool = True) -> None:
+        """Fit the `pending` layers that the runs meet, and take them from that set."""
+        for own, _ in runs:
+            own.resume()
+        while runs and runs[0][0].pause is not None:
+            name = runs[0][0].pause.name
+            if name in pending and tunes and self._tuner(name):
+                self._fit_block([(own.at(name), exact.at(name)) for own, exact in runs], pending)
+            elif name in pending:
+                follows = self._follows_floats(name)
+                pauses = [
+                    (own.at(name), exact.at(name) if follows else None) for own, exact in runs
+                ]
+                self._fit(name, [own for own, _ in pauses], list(starmap(sample_at, pauses)))
+                del pauses
+            elif name not in self._fitted:
+                self._fit(name, [], [])
             pending.discard(name)
-            if not pending:
+            if not pending and tunes:
                 break
-            for index, run in enumerate(runs):
-                y = jax.block_until_ready(self._simulated(name, pauses[index]))
-                pauses[index] = resumed(run, y)
+            for own, _ in runs:
+                own.resume(jax.block_until_ready(self._simulated(name, own.at(name))))
 
     def _follows_floats(self, name: str) -> bool:
-        """Whether a weight makes up for the error that static ranges leave in its input."""
-        site, _, spec, _ = self._uses[name]
-        is_plain = site.node.op in ("conv", "linear") and name not in self._plan.all_sites.tables
-        return is_plain and spec.has_static_input and spec.weights.rounding == "gptq"
+        """Whether a weight makes up for the error of the layers before. A table must stay as is."""
+        site, _, _, spec = self._uses[name]
+        is_table = name in self._plan.all_sites.tables
+        return site.weight is not None and not is_table and spec.weights.reads == "outputs"
+
+    def _tuner(self, name: str) -> Any:
+        is_open = self._follows_floats(name) and self._keys[name] not in self._fits
+        return is_open and getattr(rule_of(self._uses[name].spec.weights), "tune", None)
+
+    def _fit_block(self, pauses: Sequence[tuple[Pause, Pause]], pending: set[str]) -> None:
+        """Fit the layers of the block that starts here, then let their rules tune them together."""
+        first, numerics = pauses[0][1], self._plan.recipe.numerics
+        results = block_results(first.graph, first.node, self._values)
+        tuners, fitted = (
+            {name: self._tuner(name) for name in pending - self._pooled},
+            {*self._fitted},
+        )
+        runs = [
+            self._pair([ahead(each, results) for each in pair], pair[0].runner.sizes, set())
+            for pair in pauses
+        ]
+        self._in_order(runs, pending, tunes=False)
+        names = [name for name in self._fitted if name not in fitted]
+        for tune in dict.fromkeys(filter(None, map(tuners.get, names))):
+            layers = {
+                site.node.output: (layer_options(site, spec, numerics), self._fitted[name])
+                for name in names
+                for site, _, _, spec in [self._uses[name]]
+            }
+            error = BlockError(pauses, results, self._values.constants, layers)
+            own = {n: (self._uses[n], self._fitted[n]) for n in names if tuners.get(n) == tune}
+            for name, weight in tuned(tune, own, error, numerics).items():
+                self._fitted[name] = self._fitted[name]._replace(weight=weight)
+                self._fits[self._keys[name]] = self._fits[self._keys[name]]._replace(weight=weight)
 
     def _simulated(self, name: str, pause: Pause) -> Array:
         site, _, _, spec = self._uses[name]
@@ -187,10 +223,11 @@ class Fitter:
             groups = group_count(use.site.node)
             mean = self._calibration.mean_input(name, groups)
             rows = use.site.weight.reshape(-1, use.site.weight.shape[-1]).T
-            if found.input_gain is not None:
-                gain = np.asarray(found.input_gain)
-                rows = Rescaling(gain=gain).rows(rows, groups)
-                mean = Rescaling(gain=1 / gain).rows(mean, groups)
+            own = Rescaling(*jax.device_get(found.changes))
+            rows = np.asarray(own.rows(rows, groups))
+            mean = np.asarray(
+                own._replace(gain=None if own.gain is None else 1 / own.gain).rows(mean, groups)
+            )
             terms.append(correction(found.weight, rows, mean))
         terms = [np.asarray(term, np.float64) for term in terms if term is not None]
         return found._replace(bias=jnp.asarray(sum(terms), jnp.float32) if terms else None)
@@ -227,24 +264,21 @@ def _simulated(inputs: dict[str, Any], op: str, options: Any) -> Array:
     return simulated(op, inputs, dict(options))
 
 
-def _sample(pause: Pause) -> Sample:
-    inputs, geometry = pause.inputs, pause.runner.options(pause.node).get("geometry")
-    x, route = as_float(inputs["input"]), inputs.get("route")
-    if "route" in inputs:
-        route = np.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 2)) if route is None else route
-        route = np.broadcast_to(route, x.shape[:-1])
-    return Sample(x, geometry and Geometry(*geometry), route=route)
+def _pooled(pair: Pair, name: str) -> Iterator[Sample]:
+    """The float model's inputs come too, if it has run the layer as often."""
+    own, exact = (run.seen[name] for run in pair)
+    return map(sample_at, own, exact if len(exact) == len(own) else [None] * len(own))
 
 
 def _range(spec: LayerSpec, seen: Sequence[Array], fitted: Parameters) -> Array:
     state = (observer := observer_of(spec.activations)).init()
     for x in seen:
-        state = observer.update(state, rescaled(x, fitted.input_shift, fitted.input_gain))
+        state = observer.update(state, rescaled(x, *fitted.changes))
     return jnp.stack(observer.finish(state)) * np.float32(spec.activations.clip)
 
 
 def _usual_extremes(seen: Sequence[Array], fitted: Parameters) -> np.ndarray:
-    each = (np.asarray(rescaled(x, fitted.input_shift, fitted.input_gain)) for x in seen if x.size)
+    each = (np.asarray(rescaled(x, *fitted.changes)) for x in seen if x.size)
     return np.mean([(x.min(), x.max()) for x in each], 0)
 
 

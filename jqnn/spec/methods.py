@@ -1,0 +1,107 @@
+"""The settings that name a method, or hold an object of the user's own in its place."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import msgspec
+
+from jqnn._util import lookup
+from jqnn.core.checks import brief
+
+# What a rounding rule may ask for, from the least to the most.
+READS = ("weights", "inputs", "outputs")
+_OBSERVER = ("init", "update", "merge", "finish")
+
+
+class Custom:
+    """An object in a recipe. It can key a cache, and a file holds only its name, as `<name>`."""
+
+    def __init__(self, method: Any) -> None:
+        self.method, self._name = method, getattr(method, "__name__", type(method).__name__)
+        # With its attributes as they are now, so that a changed object compiles again.
+        self._key = method if _is_hashable(method) else id(method), _attributes(method)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Custom) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"<{self._name.strip('<>')}>"
+
+
+def _is_hashable(method: Any) -> bool:
+    try:
+        return isinstance(method, Hashable) and isinstance(hash(method), int)
+    except TypeError:  # a frozen dataclass that holds arrays
+        return False
+
+
+def _attributes(method: Any) -> str:
+    return repr(getattr(method, "__dict__", None))
+
+
+def method_of(setting: Any, named: Mapping[str, Any]) -> Any:
+    """The object that a setting stands for."""
+    if isinstance(setting, str):
+        return named[setting]
+    return setting.method if isinstance(setting, Custom) else setting
+
+
+def reader(names: tuple[str, ...], require: Callable[[str, Any], None]) -> Callable[..., Any]:
+    """What checks a setting that is one of `names`, or an object that `require` lets pass."""
+
+    def read(content: Any, path: str) -> Any:
+        if isinstance(content, Custom):
+            return content
+        if isinstance(content, str) and content.startswith("<"):
+            raise ValueError(
+                f"{path}={content!r} stands for an object, which no file holds. "
+                "Put the object in its place, in the recipe's to_dict()"
+            )
+        if isinstance(content, str | int | float | list | dict | None):
+            name = content.lower() if isinstance(content, str) else content
+            return lookup(path, name, {name: name for name in names})
+        if isinstance(content, type):
+            raise ValueError(f"{path} must be an object, got the class {content.__name__}: call it")
+        require(path, content)
+        return Custom(content)
+
+    return read
+
+
+def require_observer(path: str, observer: Any) -> None:
+    if missing := [name for name in _OBSERVER if not callable(getattr(observer, name, None))]:
+        raise ValueError(
+            f"{path} must be a name or an observer, but {brief(observer)} has no {missing[0]}()"
+        )
+
+
+def require_function(path: str, function: Any) -> None:
+    if not callable(function):
+        raise ValueError(f"{path} must be a name or a function, got {brief(function)}")
+
+
+def require_rounding(path: str, rule: Any) -> None:
+    require_function(path, rule)
+    lookup(f"{path}.reads", getattr(rule, "reads", READS[1]), dict.fromkeys(READS))
+
+
+def plain(settings: Any) -> Any:
+    """Settings as dicts, with their objects as they are."""
+    return msgspec.to_builtins(settings, builtin_types=[Custom])
+
+
+def as_text(content: Any) -> str:
+    """For msgspec's `enc_hook`."""
+    if not isinstance(content, Custom):
+        raise NotImplementedError(f"cannot write {brief(content)}")
+    return repr(content)
+
+
+def objects_in(content: Any) -> list[Custom]:
+    """Each object in `plain` settings once, in the order in which they first appear."""
+    leaves = jax.tree.leaves(content)
+    return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Custom)))
