@@ -52,15 +52,18 @@ class Weights(_Written):
     It is the same as a dict with these keys, which are those of a recipe's `weights`.
 
     Args:
-        dtype: The format of the codes, such as "int8", "int4", "nf4", "fp8" or "mxfp4".
+        dtype: The format of the codes, such as "int8", "int4", "nf4", "nvfp4" or a `Codebook`.
         bits: Clamps integer codes to this width. It may be traced.
         symmetric: Centres the range on 0.
         granularity: One scale for each output "channel" or embedding row, for each "block" of
             one, or for the "tensor".
         learn: Multiplies each scale by a trained factor, which starts at 1.
-        block_size: How many of a channel's weights share a scale. Giving it implies "block".
-        observer: "minmax", or "mse" for the range with the least squared error.
+        block_size: How many of a channel's weights share a scale, or a pair for 2-D blocks of
+            channels and weights. Giving it implies "block".
+        observer: "minmax", "mse" for the range with the least squared error, or an observer.
+            The default is "minmax", but "mse" for formats of 2 or 3 levels.
         clip: Multiplies the range. It may be traced.
+        scale_dtype: Holds the scales in half precision, or as float8 codes.
 
     >>> Weights("int4", block_size=32).granularity
     'block'
@@ -80,12 +83,13 @@ class Weights(_Written):
         symmetric: bool = True,
         granularity: str = "channel",
         learn: bool = False,
-        block_size: int | None = None,
-        observer: str = "minmax",
+        block_size: int | tuple[int, int] | None = None,
+        observer: Any = None,
         clip: Any = 1.0,
+        scale_dtype: Any = None,
     ) -> None:
         own = {"dtype": dtype, "bits": bits, "symmetric": symmetric, "learn": learn, "clip": clip}
-        own |= {"block_size": block_size, "observer": observer}
+        own |= {"block_size": block_size, "observer": observer, "scale_dtype": scale_dtype}
         own |= {} if granularity == "channel" else {"granularity": granularity}
         super().__init__(weights_spec(own))
 

@@ -27,6 +27,7 @@ from jqnn.model.qmodel import Program, QModel, parts
 from jqnn.ops.products.float_io import rotated
 from jqnn.ptq.equalize import divided_by_input, rescaled
 from jqnn.ptq.plan import without_scans
+from jqnn.ptq.rotation import folded
 
 # Error-compensating rounding moves weights by about a step. Another checkpoint moves them further,
 # and the weights of another training run point elsewhere altogether.
@@ -163,11 +164,11 @@ class Pairing:
 def _like_quantized(
     traced: Traced, program: Program, constants: Any, names: Collection[str]
 ) -> Traced:
-    """The float model with the same units for its channels, and the same scans unrolled."""
+    """The float model with the same units and rotations for its channels, and the same scans unrolled."""
     traced = rescaled(traced, {name: np.asarray(constants[value]) for name, value in program.gains})
     depths = {without_steps(name): name[len(without_steps(name)) :].count("@") for name in names}
     steps = (s for node in traced.graph.walk() for s in steps_of(node)[: depths.get(node.layer, 0)])
-    return without_scans(traced, frozenset(steps))
+    return folded(without_scans(traced, frozenset(steps)), program.folded)
 
 
 def _require_same_layers(exact: Collection[str], quantized: Collection[str]) -> None:

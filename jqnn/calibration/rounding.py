@@ -106,7 +106,7 @@ def codes_of(weight: Weight, result: Any, numerics: str) -> QTensor:
         checks.require_all(
             "a rounding rule's result", x := np.asarray(values), np.isfinite(x), "finite"
         )
-    q = jax.device_get(_codes(as_float(values), qparams, numerics))
+    q = jax.device_get(weight_codes(as_float(values), qparams, numerics))
     require_held(q.qparams.scale, weight.spec.scale_dtype)
     return q
 
@@ -128,8 +128,8 @@ def _require_like(qparams: QParams, weight: Weight) -> None:
 
 
 @jax.jit(static_argnums=2)
-def _codes(rows: Array, qparams: QParams, numerics: str) -> QTensor:
-    # A runtime would divide by a half scale in half precision.
+def weight_codes(rows: Array, qparams: QParams, numerics: str) -> QTensor:
+    """The nearest codes. A runtime would divide by a half scale in half precision."""
     wide = fitted(with_scale(qparams, as_float(qparams.scale)), rows.shape)
     q = to_codes(rows, wide, runtime(numerics))
     return QTensor.tree_unflatten(q.tree_flatten()[1], (q.data, fitted(qparams, rows.shape)))

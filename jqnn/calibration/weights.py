@@ -35,10 +35,7 @@ class Levels(NamedTuple):
         scale, format = as_float(qparams.scale), qparams.format
         low = high = scale
         if format.has_zero_point:
-            ends: Any = 0, len(format.codebook) - 1
-            if format.is_integer:
-                ends = code_range(qparams.dtype, qparams.bits, qparams.narrow)
-            low, high = (as_float(end) - as_float(qparams.zero_point) for end in ends)
+            low, high = (as_float(end) - as_float(qparams.zero_point) for end in code_ends(qparams))
         return cls(*(x.reshape((*scale.shape, 1, 1)[:2]) for x in (scale, low, high)))
 
     def nearest(self, x: Array, format: Format) -> Array:
@@ -56,6 +53,13 @@ class Levels(NamedTuple):
         steps = x / self.scale
         steps = whole(steps - self.low) + self.low if format.is_affine else whole(steps)
         return jnp.clip(steps, self.low, self.high) * self.scale
+
+
+def code_ends(qparams: QParams) -> tuple[Any, Any]:
+    """The lowest and the highest code of a format that has a zero point."""
+    if (format := qparams.format).is_affine:
+        return format.lowest, format.largest
+    return code_range(qparams.dtype, qparams.bits, qparams.narrow)
 
 
 def chosen(rows: Array, spec: Spec, importance: Array | None = None, peak: Any = None) -> QParams:

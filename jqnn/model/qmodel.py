@@ -43,6 +43,7 @@ class Program:
     signature: Signature
     metadata: tuple[tuple[str, str], ...] = ()
     gains: tuple[tuple[str, int], ...] = ()  # the constant of each layer's `Layer.gain`
+    folded: tuple[str, ...] = ()  # the layers whose inputs other layers' weights have rotated
 
     @functools.cached_property
     def paths(self) -> Paths:

@@ -127,7 +127,11 @@ def _job(tensor: Stored, spec: Spec, out_axis: int) -> tuple[Rows, Spec]:
 def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, Any]]) -> int:
     room = _PIECE_BYTES
     for name, tensor in tensors.items():
-        pieces = len(slab_spans(jobs[name][0].shape)) if name in jobs else 0
+        pieces = (
+            len(slab_spans(jobs[name][0].shape, unit=jobs[name][1].block_rows))
+            if name in jobs
+            else 0
+        )
         # A slab's five leaves each carry the name. The contents do too, escaped twice.
         text = len(msgspec.json.encode((name, tensor.shape)))
         format = len(jobs[name][1].format.name) if name in jobs else 0

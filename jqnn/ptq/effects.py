@@ -50,6 +50,7 @@ def why_unused(plan: Plan, names: Iterable[str], key: str, value: Any) -> str:
     reasons = [
         reader.why(name, plan.specs[name], key, value)
         if dotted(plan.specs[name]).get(key) == value
+        or (key == "transform" and name in plan.folded)
         else "rules set it otherwise for every layer"
         for name in names
     ]

@@ -22,7 +22,7 @@ from jqnn.lowering.nans import carry_nans
 from jqnn.lowering.placement import insert_quantizers, place, why_floats_pass
 from jqnn.model.qmodel import Program, QModel
 from jqnn.ops.products.float_io import Parameters
-from jqnn.ptq import diagnose
+from jqnn.ptq import diagnose, rotation
 from jqnn.ptq.equalize import equalizing_gains, rescaled
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import layer_specs
@@ -61,7 +61,7 @@ class Planner:
         self.programs: dict[Any, Program] = {}
         self.last_fits: dict[Any, Any] = {}  # for each weight, the latest fit that needed no data
         self.variant = functools.cache(self._variant)
-        self.sites = self.variant(frozenset(), frozenset())[2]
+        self.sites = self.variant(frozenset(), frozenset(), frozenset())[2]
         tables = {name: table.lookups[0] for name, table in self.sites.tables.items()}
         for name, (node, weight, *_) in (tables | self.sites.layers).items():
             held = weight, traced.values.constants.get(inputs_of(node).get("bias", -1))
@@ -69,11 +69,27 @@ class Planner:
                 raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
 
     def _variant(
-        self, equalized: frozenset[str], steps: frozenset[int]
-    ) -> tuple[Traced, dict[str, np.ndarray], Sites]:
+        self, equalized: frozenset[str], steps: frozenset[int], rotated: frozenset[str]
+    ) -> tuple[Traced, dict[str, np.ndarray], Sites, frozenset[str]]:
         gains = equalizing_gains(self.traced, equalized) if equalized else {}
         traced = without_scans(rescaled(self.traced, gains), steps)
-        return traced, gains, Sites(traced.graph, traced.values)
+        traced = rotation.folded(traced, rotated := rotated and rotation.foldable(traced, rotated))
+        return traced, gains, Sites(traced.graph, traced.values), rotated
+
+
+def _to_fold(planner: Planner, specs: Mapping[str, LayerSpec]) -> frozenset[str]:
+    """The layers whose rotations may be folded. Training and static ranges need the plain graph."""
+    sites = planner.sites
+    is_ranged = any(specs[n].has_static_input and not specs[n].skip for n in sites.roles.layers)
+    if planner.traced.values.training or is_ranged:
+        return frozenset()
+    return frozenset(
+        name
+        for name, site in sites.layers.items()
+        if site.node.op == "linear" and not site.is_nested and name not in sites.tables
+        if (specs[name].transform, specs[name].rescale, specs[name].skip)
+        == ("hadamard", "none", False)
+    )
 
 
 def without_scans(traced: Traced, steps: frozenset[int]) -> Traced:
@@ -98,9 +114,11 @@ class Plan:
         )
         equalized = frozenset(name for name, s in specs.items() if s.equalize and not s.skip)
         self.unrolled = uneven  # the scans that are gone, by the values that counted their steps
-        self.traced, self._gains, self.all_sites = planner.variant(equalized, uneven)
+        variant = planner.variant(equalized, uneven, _to_fold(planner, specs))
+        self.traced, self._gains, self.all_sites, self.folded = variant
         self.roles = self.all_sites.roles
         self.specs = layer_specs(recipe, self.roles, is_whole=False) if uneven else specs
+        self.specs |= {n: dataclasses.replace(self.specs[n], transform="none") for n in self.folded}
 
         self.sites: dict[str, Site] = {}  # those that are quantized
         self._skipped: dict[str, str] = {}
@@ -214,7 +232,9 @@ class Plan:
             graph = explain_floats(graph, values, self._skipped | dict.fromkeys(names, ""))
             graph = carry_nans(graph, values, [n for n in names if self.spec(n).has_static_input])
             graph = float_io.replace_in(graph)
-            self.planner.programs[key] = Program(graph, self.traced.signature, gains=gains)
+            self.planner.programs[key] = Program(
+                graph, self.traced.signature, (), gains, tuple(sorted(self.folded))
+            )
         return QModel(self.planner.programs[key], values.constants)
 
     def _on_samples(self, site: Site, spec: LayerSpec) -> LayerSpec:

@@ -66,6 +66,7 @@ class Description(_Strict):
     parameters: tuple[str, ...] = ()
     settings: dict[str, bool | None] = {}
     guessed: tuple[str, ...] = ()
+    folded: tuple[str, ...] = ()
 
 
 def describe(
@@ -92,6 +93,7 @@ def describe(
         parameters=signature.parameters.ordered,
         settings=dict(signature.parameters.settings),
         guessed=signature.guessed,
+        folded=program.folded,
     )
 
 
@@ -129,7 +131,7 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         for v, entry in description.constants.items()
     }
     metadata, gains = tuple(description.metadata.items()), tuple(description.gains.items())
-    return Program(graph, signature, metadata, gains), constants
+    return Program(graph, signature, metadata, gains, description.folded), constants
 
 
 def _encode_graph(graph: Graph) -> _Graph:

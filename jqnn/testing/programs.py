@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jqnn.core import checks
-from jqnn.core.formats import FORMATS
+from jqnn.core.formats import FORMATS, format_of, label
 from jqnn.graph import jaxpr
 from jqnn.graph.builder import Values
 from jqnn.graph.passes.regions import float_steps
@@ -28,14 +28,16 @@ def assert_runs_on_integers(function: Callable[..., Any], /, *args: Any, **kwarg
     graph = jaxpr.read_in_place(closed, values)[0]
     for node in (node for node in graph.walk() if "codes" in node.options):
         given = (node.options["codes"] or ["float32"])[0]
-        if given not in FORMATS or not FORMATS[given].is_integer:
-            raise AssertionError(f"the function runs a {node.base} on {given} inputs")
+        if given == "float32" or not format_of(given).is_integer:
+            raise AssertionError(f"the function runs a {node.base} on {label(given)} inputs")
     named = (node for node in graph.walk() if node.op in ("qparams", "pack", "unpack"))
     types = [each for _, operands in steps for each in operands if each.dtype is not None]
     held = {str(each.dtype) for each in (*types, *closed.out_avals)}
-    for name in (*(node.options["dtype"] for node in named), *sorted(held)):
-        if name in FORMATS and not FORMATS[name].is_integer:
-            raise AssertionError(f"the function works on {name} codes, which are not integers")
+    for name in (*(node.options["dtype"] for node in named), *sorted(held & FORMATS.keys())):
+        if not format_of(name).is_integer:
+            raise AssertionError(
+                f"the function works on {label(name)} codes, which are not integers"
+            )
     if found := float_steps(graph, values):
         path = ", ".join(dict.fromkeys(node.options.get("primitive", node.op) for node in found))
         raise AssertionError(f"the function goes through floats between codes: {path}")

@@ -21,6 +21,7 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import OPS, inputs_of, steps_of
 from jqnn.graph.sites import Site
 from jqnn.model.qmodel import QModel, parts
+from jqnn.ops.products.float_io import CHANGES
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import changed, dotted
 from jqnn.spec.specs import LayerSpec, Spec
@@ -117,8 +118,8 @@ def _with_change(own: Mapping[str, Any], change: Array, steps: int, spec: Spec) 
         )
         found["bias"] = own["bias"] + (change * shift).sum(-1)
     for index, at in enumerate(np.ndindex(change.shape[:-2])):
-        gain = own["input_gain"][at[:steps]] if "input_gain" in own else None
-        rows = to_reals(old[at] if at else old) + rescaled_rows(change[at], gain, 1)
+        changes = {key: own[key][at[:steps]] for key in CHANGES if key in own}
+        rows = to_reals(old[at] if at else old) + rescaled_rows(change[at], changes, 1)
         # The nearest code of a grid that is no finer would mostly be the old one.
         key = jax.random.key(index) if spec.bits <= np.max(old.qparams.bits) else None
         parts.append(quantize(rows, chosen(rows, spec), key=key))

@@ -18,7 +18,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
 from jqnn.numerics.exact import as_float, pin
-from jqnn.ops.products.float_io import Parameters, as_kernel, rescaled
+from jqnn.ops.products.float_io import CHANGES, Parameters, as_kernel, rescaled
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
 from jqnn.training import weights
@@ -39,7 +39,7 @@ from jqnn.training.tracing.quantizers import quantizer_names
 from jqnn.training.tracing.runner import Observer, Steps
 
 # What calibration has fitted to one weight, with an axis for each of its steps: its
-# `weights.Ranging`, the "input_shift" and "input_gain" of `Parameters`, and a bias's "correction".
+# `weights.Ranging`, the `CHANGES` of its input, and a bias's "correction".
 Fitted = dict[str, Array]
 _RANGING = ("shares", "bits", "learns", "offset")
 
@@ -95,14 +95,12 @@ class FakeModel:
             terms = (*_bias_terms(plan, name, own), own.get("correction"))
             given = [np.asarray(term, np.float64) for term in terms if term is not None]
             bias = jnp.asarray(sum(given), jnp.float32) if given else None
-            rescaling = own.get("input_shift"), own.get("input_gain")
-            found[name] = Parameters(codes(self.owners[name]), bias, *rescaling)
+            found[name] = Parameters(codes(self.owners[name]), bias, *map(own.get, CHANGES))
         return found
 
     def _fitted(self, name: str, found: Parameters) -> Fitted:
         plan, specs = self.plan, self.specs(name)
-        own = {key: getattr(found, key) for key in ("input_shift", "input_gain")}
-        own = {key: x for key, x in own.items() if x is not None}
+        own = {key: x for key, x in zip(CHANGES, found.changes, strict=True) if x is not None}
         if found.bias is not None and plan.spec(name).correct_bias:
             rest = sum(np.asarray(x, np.float64) for x in _bias_terms(plan, name, own))
             own["correction"] = jnp.asarray(np.asarray(found.bias) - rest, jnp.float32)
@@ -130,9 +128,9 @@ class FakeRounding:
 
     def table(self, name: str, table: Array | None) -> Array:
         assert table is not None
-        gain = self.fitted[name].get("input_gain")
-        rows = weights.rescaled_rows(as_float(table).reshape(-1, table.shape[-1]), gain, 1)
-        return rescaled(self._rounded(name, (), rows, False, None)[0], None, gain)
+        own = self.fitted[name]
+        rows = weights.rescaled_rows(as_float(table).reshape(-1, table.shape[-1]), own, 1)
+        return rescaled(self._rounded(name, (), rows, False, None)[0], None, own.get("input_gain"))
 
     def layer(
         self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
@@ -144,8 +142,8 @@ class FakeRounding:
         operands, held = dict(inputs), inputs | own
         for operand, format in operation.formats.items():
             x, key = inputs[operand], model.inputs.get(name, f"{name}/{operand}")
-            if format is not None or own.keys() & {"input_shift", "input_gain"}:
-                x = rescaled(x, own.get("input_shift"), own.get("input_gain"))
+            if format is not None or own.keys() & CHANGES:
+                x = rescaled(x, *map(own.get, CHANGES))
             if name not in plan.layers:  # or else it was rounded on its way here
                 observe(key, at, x)
                 x = rounded(x, node, operand, format, at_steps(self.qparams.get(key), at))
@@ -168,7 +166,7 @@ class FakeRounding:
         """Its result, its codes, and what it adds beside the model's own bias."""
         model, own, kernel = self.model, at_steps(self.fitted[name], at), as_float(inputs["weight"])
         window, plain = kernel.shape[: window_of(node)], as_rows(kernel, window_of(node))
-        rows = weights.rescaled_rows(plain, own.get("input_gain"), group_count(node))
+        rows = weights.rescaled_rows(plain, own, group_count(node))
         folding, passes_codes = model.foldings.get(name), name in model.plan.layers
         has_gain = folding is not None and folding.has_gain
         gain: Any
@@ -211,10 +209,13 @@ def _plain_rows(plan: Plan, name: str) -> np.ndarray:
 def _rows(plan: Plan, name: str, own: Fitted) -> np.ndarray:
     """A weight at all its steps, as it is rounded."""
     rows = _plain_rows(plan, name)
-    if "input_gain" not in own:
+    if not (changes := {key: np.asarray(own[key]) for key in CHANGES if key in own}):
         return rows
-    gain, groups = np.asarray(own["input_gain"]), group_count(plan.sites[name].node)
-    each = [weights.rescaled_rows(rows[at], gain[at], groups) for at in np.ndindex(gain.shape[:-1])]
+    site = plan.sites[name]
+    each = [
+        weights.rescaled_rows(rows[at], at_steps(changes, at), group_count(site.node))
+        for at in np.ndindex(site.steps)
+    ]
     return np.reshape(each, rows.shape)
 
 

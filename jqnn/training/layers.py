@@ -11,6 +11,7 @@ from jqnn._layers.tensor import simulated
 from jqnn.core.convert import to_reals, with_gradient
 from jqnn.core.qparams import QParams
 from jqnn.graph.ir import Node
+from jqnn.graph.ops.float_io import op_for
 from jqnn.graph.run import OPS
 from jqnn.lowering.layers import layer_options
 from jqnn.ops.products.backward.gradients import with_backward, with_conv_backward
@@ -42,7 +43,10 @@ class Operation(NamedTuple):
 
     def run(self, node: Node, inputs: Mapping[str, Any], **changes: Any) -> Array:
         """The converted model's op, at the sizes that `node` has."""
-        op, sized = OPS[f"mixed.{node.op}"], node.options.keys() & {"geometry", "axes"}
+        op, sized = (
+            OPS[op_for(node.op, inputs.get("input_rotation"))],
+            node.options.keys() & {"geometry", "axes"},
+        )
         options = {**self.options, **{key: node.options[key] for key in sized}, **changes}
         return op.run(*map(inputs.get, op.inputs), **options)
 

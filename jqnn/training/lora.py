@@ -21,7 +21,7 @@ from jqnn.graph import trees
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
 from jqnn.model.qmodel import QModel
-from jqnn.ops.products.float_io import Parameters, rescaled
+from jqnn.ops.products.float_io import CHANGES, Parameters, rescaled
 from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
 from jqnn.training import adapters
@@ -238,7 +238,7 @@ class _Adapted:
         operation, operands, base = self.layers[name], {}, self.base[name]
         held = inputs | at_steps({key: x for key, x in base.items() if key != "weight"}, at)
         for operand, format in operation.formats.items():
-            x = rescaled(inputs[operand], held.get("input_shift"), held.get("input_gain"))
+            x = rescaled(inputs[operand], *map(held.get, CHANGES))
             observe(key := f"{name}/{operand}", at, x)
             operands[operand] = rounded(
                 x, node, operand, format, at_steps(self.qparams.get(key), at)

@@ -122,7 +122,7 @@ def _quantizer(specs: Sequence[Spec], wanted: np.ndarray, usual: np.ndarray) -> 
 
 def _learned(covered: Range, spec: Spec) -> QParams:
     """Parameters for the ranges of several tensors, with gradients for their ends."""
-    (low, high), symmetric = covered, spec.symmetric or not spec.format.is_integer
+    (low, high), symmetric = covered, spec.symmetric or not spec.format.has_zero_point
     plain = lax.stop_gradient(covered).qparams(spec.dtype, symmetric=spec.symmetric, bits=spec.bits)
     span = jnp.maximum(-low, high) if symmetric else high - low
     scale = _with_gradients(plain, span, 0 * low).scale

@@ -1,7 +1,7 @@
 """Rounding a weight in training, so that it starts with the codes that the recipe gave it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,18 +13,20 @@ from jqnn._layers.tensor import keeping_nan
 from jqnn.calibration.bias import with_room
 from jqnn.calibration.fit import stacked
 from jqnn.calibration.rescaling import Rescaling
+from jqnn.calibration.rounding import weight_codes
+from jqnn.calibration.weights import code_ends
 from jqnn.core.choose import value_range
 from jqnn.core.convert import to_codes, to_reals, with_gradient
-from jqnn.core.formats import code_range
-from jqnn.core.qparams import QParams, fitted, reach, with_scale
+from jqnn.core.qparams import QParams, reach, with_scale
 from jqnn.core.qtensor import QTensor, stacked_leaves
 from jqnn.kernels.lanes import materialized
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
+from jqnn.ops.products.float_io import CHANGES
 from jqnn.spec.specs import Spec
 
 # Arrays of one weight that lead with its steps and experts, as far as it has them:
-# "shares", what its extremes are multiplied by; "bits"; "offset", what GPTQ has moved it by;
+# "shares", what its extremes are multiplied by; "bits"; "offset", what its rule has moved it by;
 # "learns", 0 at the steps whose range is not learned; and "clip", what has been learned.
 Ranging = dict[str, Array]
 
@@ -46,7 +48,7 @@ def ranging(rows: np.ndarray, start: QTensor, specs: Sequence[Spec]) -> Ranging:
         found["shares"] = jnp.stack([each("clip")] * 2, -1)
     else:
         found["shares"] = _shares(rows, start, found.get("bits"), _layout(specs[0]))
-    if any(spec.rounding == "gptq" for spec in specs):
+    if any(spec.rounding != "nearest" for spec in specs):
         found["offset"] = _offset(rows, start)
     return found
 
@@ -60,10 +62,10 @@ def clip_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
     )
 
 
-def rescaled_rows(rows: Any, gain: Any, groups: int) -> Any:
-    """A weight at one step, times the gains of its input."""
+def rescaled_rows(rows: Any, changes: Mapping[str, Any], groups: int) -> Any:
+    """A weight at one step, as it meets an input with these `CHANGES`."""
     flat = rows.reshape(-1, rows.shape[-1])
-    return Rescaling(gain=gain).rows(flat, groups).reshape(rows.shape)
+    return Rescaling(*map(changes.get, CHANGES)).rows(flat, groups).reshape(rows.shape)
 
 
 def fake_rounded(
@@ -104,7 +106,7 @@ def fake_rounded(
     plain = _covering(low.reshape(shape), high.reshape(shape), fixed, spec)
     plain = plain if bias is None else with_room(plain, peaks, *bias)
 
-    leaves, (dtype, _, _, narrow, _) = plain.tree_flatten()
+    leaves, (dtype, _, _, narrow, _) = with_scale(plain, as_float(plain.scale)).tree_flatten()
     dtype = plain.format.codes if plain.format.is_integer else dtype  # which needs no packing
     qparams = QParams.tree_unflatten((dtype, axis - 3, size, narrow, 3), map(per_block, leaves))
     blocks += in_blocks(as_float(own["offset"])) if "offset" in own else 0
@@ -132,7 +134,7 @@ def codes(rows: np.ndarray, own: Ranging, spec: Spec, numerics: str) -> QTensor:
 
 def _layout(spec: Spec) -> Spec:
     """Only what decides the program."""
-    keys = ("dtype", "bits", "symmetric", "granularity", "block_size")
+    keys = ("dtype", "bits", "symmetric", "granularity", "block_size", "scale_dtype")
     return Spec(**{key: getattr(spec, key) for key in keys})
 
 
@@ -143,25 +145,26 @@ def _clip(own: Ranging) -> Any:
 def _covering(low: Array, high: Array, own: Ranging, spec: Spec) -> QParams:
     shares, factor = own["shares"], jnp.exp(_clip(own)) if "clip" in own else 1.0
     spec = spec.replace(bits=own.get("bits", spec.bits))
-    return spec.covering(low * shares[..., 0] * factor, high * shares[..., 1] * factor)
+    peak = jnp.maximum(-low, high).max(initial=0)
+    return spec.covering(low * shares[..., 0] * factor, high * shares[..., 1] * factor, peak)
 
 
 @jax.jit(static_argnums=(2, 3))
 def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
     low, high = value_range(rows, spec.axis, spec.block)
-    qparams = fitted(_covering(low, high, own, spec), rows.shape)
-    return to_codes(rows + as_float(own.get("offset", 0)), qparams, runtime(numerics))
+    moved = rows + as_float(own.get("offset", 0))
+    return weight_codes(moved, _covering(low, high, own, spec), numerics)
 
 
 @jax.jit
 def _offset(rows: Array, start: QTensor) -> Array:
-    """By whole steps, so that as many codes follow a small update as without GPTQ.
+    """By whole steps, so that as many codes follow a small update as without a rule.
 
     Where levels are uneven and that would miss its code, a weight goes to the code itself.
     """
 
     def nearest(x: Array) -> Array:
-        return to_reals(to_codes(x, start.qparams, runtime("onnx")))
+        return to_reals(weight_codes(x, start.qparams, "onnx"))
 
     wanted = to_reals(start)
     steps = (wanted - nearest(rows)).astype(jnp.bfloat16)
@@ -176,16 +179,26 @@ def _shares(rows: Array, start: QTensor, bits: Array | None, spec: Spec) -> Arra
         return jax.vmap(one)(rows, *stacked_leaves([start]), bits)
     low, high = value_range(rows, spec.axis, spec.block)
     extremes = jnp.stack([low, high], -1)
-    plain = (spec if bits is None else spec.replace(bits=bits)).covering(low, high)
+    plain = _with_exact_scales(spec if bits is None else spec.replace(bits=bits)).covering(
+        low, high
+    )
     scale, zero = (_per_range(x, plain) for x in (start.qparams.scale, start.qparams.zero_point))
     shares = jnp.stack([scale / plain.scale] * 2, -1)
-    if spec.symmetric or not spec.format.is_integer:
+    if not (format := spec.format).is_affine and (spec.symmetric or not format.is_integer):
         return shares
-    # GPTQ may have chosen the range for other weights, which make up for the layers before.
-    steps = [as_float(end) - zero for end in code_range(plain.dtype, plain.bits, plain.narrow)]
-    ends = jnp.stack(steps, -1) * scale[..., None]
-    is_other = (zero != as_float(plain.zero_point))[..., None] & (extremes != 0)
+    # A rule may have chosen the range for other weights, which make up for the layers before.
+    ends = jnp.stack([as_float(end) - zero for end in code_ends(plain)], -1) * scale[..., None]
+    is_other = (zero != as_float(plain.zero_point)) | (spec.scale_dtype != "float32")
+    is_other = is_other[..., None] & (extremes != 0)
     return jnp.where(is_other, ends / jnp.where(is_other, extremes, 1), shares)
+
+
+def _with_exact_scales(spec: Spec) -> Spec:
+    """Shares are of a range, which a rounded scale no longer tells."""
+    if (format := spec.format).block and format.scales:
+        size = spec.block_rows, spec.block
+        return spec.replace(dtype=format.codes.name, granularity="block", block_size=size)
+    return spec.replace(scale_dtype="float32")
 
 
 def _per_range(leaf: Array, like: QParams) -> Array:

@@ -11,7 +11,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jqnn._util import PathLike, Shapes, first_line, suggest, warn
 from jqnn.core import checks
-from jqnn.core.formats import FORMATS
+from jqnn.core.formats import FLOAT8
 from jqnn.graph.dims import is_fixed, names_in
 from jqnn.interop.building import build, build_for_any_batch
 from jqnn.interop.onnx_in import inputs, interpreter
@@ -28,7 +28,7 @@ __all__ = ["OPERATORS", "from_onnx"]
 _MOST_BOUNDS = 32
 _DOUBLE = 11  # its number among ONNX's types
 _TAKING_CODES = ("QuantizeLinear", "DequantizeLinear", "Constant")
-_SMALL_FLOATS = (*(name for name in FORMATS if name.startswith("float")), "float8_e8m0fnu")
+_SMALL_FLOATS = (*FLOAT8, "float4_e2m1fn", "float8_e8m0fnu")
 
 
 def from_onnx(

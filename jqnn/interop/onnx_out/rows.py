@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqnn.core.convert import to_reals
+from jqnn.core.formats import FLOAT8
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
@@ -12,8 +13,8 @@ from jqnn.interop.onnx_out.rules.shapes import sliced
 from jqnn.interop.onnx_out.tensors import Tensor, carried, constant
 from jqnn.interop.onnx_out.writer import Writer
 
-# DequantizeLinear has no NF4, and neither float4 nor 2-bit integers at the file's opset.
-_NATIVE = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "float8", "mxfp8")
+# DequantizeLinear has no codebooks, and neither float4 nor 2-bit integers at the file's opset.
+_NATIVE = ("int4", "uint4", "int8", "uint8", "int16", "uint16", *FLOAT8)
 
 
 class Rows:
@@ -26,7 +27,9 @@ class Rows:
         layout = layout.unblocked() if layout.block and layout.block[0] == 0 else layout
         # Both have two axes, of length 1 where the values share them.
         self.scale, zero_point = (np.asarray(leaf) for leaf in layout.leaves[:2])
-        self.zero_point = np.round(zero_point.astype(np.float64)).astype(np.int32)
+        self.zero_point = zero_point
+        if not self.format.is_affine:
+            self.zero_point = np.round(zero_point.astype(np.float64)).astype(np.int32)
         self.block = layout.block[1] if layout.block else 1 if layout.varies(1) else None
 
     @property
@@ -42,12 +45,10 @@ class Rows:
     def _decoded(self, w: Writer) -> Tensor:
         if w.exact and self.suits_nbits:
             return self._folded(w)
-        if self.is_table or not self.format.name.startswith(_NATIVE):
+        out, format = self.q.shape[0], self.format
+        dtype = format.codes if format.integers is None else format.integers
+        if self.is_table or format.codebook or dtype.name not in _NATIVE:
             return w("transpose", self.reals(w), order=(1, 0))
-        out, dtype = (
-            self.q.shape[0],
-            self.format.dtype if self.format.is_integer else self.format.codes,
-        )
         leaves, layout = [self.scale.astype(FLOAT), self.zero_point.astype(dtype)], {}
         if self.block:
             leaves = [np.broadcast_to(x, (out, x.shape[1])).T for x in leaves]
@@ -64,12 +65,12 @@ class Rows:
         block = min(self.block or depth, depth)
         codes = np.pad(np.asarray(self.q.values).T, ((0, -depth % block), (0, 0)))
         codes = codes.reshape((-1, block, out) if self.block else (depth, out))
-        y = w.cast(codes.astype(self.format.dtype), FLOAT)
+        y = w.cast(codes.astype(self.format.integers), FLOAT)
         zero_point, scale = (
             x.T[:, None] if self.block else x.T for x in (self.zero_point, self.scale)
         )
         if zero_point.any():
-            y = w.emit("Sub", y, w.cast(zero_point.astype(self.format.dtype), FLOAT))
+            y = w.emit("Sub", y, w.cast(zero_point.astype(self.format.integers), FLOAT))
         reals = Tensor.of(w.emit("Mul", y, scale.astype(FLOAT)), codes).replace(dtype=FLOAT)
         return sliced(w, w("reshape", reals, shape=(codes.size // out, out)), {0: (0, depth)})
 
@@ -77,7 +78,8 @@ class Rows:
         """The real values, or only those of the rows `ids`, in plain arithmetic."""
         y = self._levels(w, ids)
         if self.zero_point.any():
-            y = w("sub", y, self._spread(w, self.zero_point.astype(self.format.codes), ids))
+            held = self.zero_point.dtype if self.format.is_affine else self.format.codes
+            y = w("sub", y, self._spread(w, self.zero_point.astype(held), ids))
         return w("mul", y, self._spread(w, self.scale.astype(FLOAT), ids))
 
     def _levels(self, w: Writer, ids: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.convert import to_codes
-from jqnn.core.formats import Format, code_range, format_of
+from jqnn.core.formats import FLOAT8, Format, code_range, format_of, label
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import FLOAT, as_real
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
@@ -58,6 +58,7 @@ def _layer(
     shift: Tensor | None,
     gain: Tensor | None,
     span: Tensor | None,
+    rotation: Tensor | None = None,
     *,
     codes: Sequence[Any] | None,
     dtype: str,
@@ -66,6 +67,12 @@ def _layer(
     precision: str | None = None,  # ONNX Runtime's CPU kernels have only the highest
 ) -> Tensor:
     x = _rescaled(w, w("convert", x, dtype="float32"), shift, gain)
+    if rotation is not None:
+        size = rotation.shape[0]
+        blocks = w("reshape", x, shape=(*x.shape[:-1], x.shape[-1] // size, size))
+        last = ((x.ndim,), (0,)), ((), ())
+        turned = w("dot", blocks, rotation, axes=last, dtype="float32", precision=None)
+        x = w("reshape", turned, shape=x.shape)
     geometry = geometry and Geometry(*geometry)
     axes = tuple(range(1 if geometry else x.ndim - 1, x.ndim))
     given = None if codes is None else _rounded(w, x, span, InputFormat(*codes), axes)
@@ -154,9 +161,9 @@ def _rounded(
     w: Writer, x: Tensor, span: Tensor | None, given: InputFormat, axes: tuple[int, ...]
 ) -> _Rounded:
     format = format_of(given.dtype)
-    is_float8 = format.name.startswith("float8")
+    is_float8 = format.name in FLOAT8
     if not (is_float8 or (format.is_integer and format.bits <= 16)):
-        raise NoOnnxForm(f"ONNX cannot round its input to {format.name}")
+        raise NoOnnxForm(f"ONNX cannot round its input to {label(format.dtype)}")
     if span is None:
         scale, zero_point = _cover(w, x, given, axes)
     else:
@@ -216,7 +223,7 @@ def _why_float(format: Format, rows: Rows, geometry: Geometry | None) -> str:
     """Why ONNX's integer operators do not apply, or nothing if they do."""
     for each in (format, rows.format):
         if not (each.is_integer and each.bits <= 8) or (each is rows.format and each.bits < 8):
-            return f"ONNX has no integer product of {each.name} codes"
+            return f"ONNX has no integer product of {label(each.dtype)} codes"
     if rows.block:
         return "ONNX has no integer product of weights in blocks"
     if geometry and np.ptp(rows.zero_point):
@@ -288,9 +295,8 @@ def _kernel_shape(
 
 
 RULES: dict[str, Rule] = {
-    "mixed.linear": _layer,
-    "mixed.conv": _layer,
+    **{f"mixed.{form}{op}": _layer for form in ("", "rotated.") for op in ("linear", "conv")},
+    **dict.fromkeys(("mixed.experts", "mixed.rotated.experts"), _experts),
     "mixed.embed": _embed,
-    "mixed.experts": _experts,
     "mixed.dot": _dot,
 }
