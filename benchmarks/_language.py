@@ -14,20 +14,38 @@ MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilgpt2": "distilbert/distilgpt2",
 }
-PRESETS = ("w8a8-dynamic", "w8", "fp8", "w4", "w4-accurate", "w4a8-dynamic")
+PRESETS = (
+    "w8a8-dynamic",
+    "w8",
+    "fp8",
+    "w4",
+    "w4-accurate",
+    "w4a8-dynamic",
+    "w4a8-dynamic-accurate",
+)
 QWIX = ("qwix-w8a8", "qwix-w8a8-head", "qwix-w4")
 ROWS = ("float", *PRESETS, *QWIX)
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def text_parser(description: str | None, models: list[str]) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("wikitext", type=Path, help="holds wiki.test.raw and wiki.valid.tokens")
-    made.add_argument("--models", nargs="+", choices=MODELS, default=["gpt2", "smollm2"])
-    made.add_argument("--rows", nargs="+", default=ROWS, help=f"YAML recipes, or of {ROWS}")
+    made.add_argument("--models", nargs="+", choices=MODELS, default=models)
     made.add_argument("--window", type=int, default=1024)
     made.add_argument("--calibration-windows", type=int, default=8)
+    return made
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = text_parser(description, ["gpt2", "smollm2"])
+    made.add_argument("--rows", nargs="+", default=ROWS, help=f"YAML recipes, or of {ROWS}")
     made.add_argument("--keep", type=Path, help="save models here, and reuse those already here")
     return made
+
+
+def calibration(model: Any, options: argparse.Namespace) -> Any:
+    text = options.wikitext / "wiki.valid.tokens"
+    return model.tokenizer.windows(text, options.window, options.calibration_windows)
 
 
 def saved(name: str, model: Any, row: str, options: argparse.Namespace, scratch: Path) -> Path:
@@ -35,8 +53,7 @@ def saved(name: str, model: Any, row: str, options: argparse.Namespace, scratch:
     count, length = options.calibration_windows, options.window
     file = (options.keep or scratch) / f"{name}-{Path(row).stem}-{count}x{length}.jqnn"
     if not file.exists():
-        windows = model.tokenizer.windows(options.wikitext / "wiki.valid.tokens", length, count)
-        start = time.perf_counter()
+        windows, start = calibration(model, options), time.perf_counter()
         entries = zoo.quantize(model, windows, row)
         print(f"{name}, {row}: quantized in {time.perf_counter() - start:.0f} s", file=sys.stderr)
         file.parent.mkdir(parents=True, exist_ok=True)

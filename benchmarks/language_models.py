@@ -1,7 +1,7 @@
 """Language models under each preset, and under Qwix: perplexity on WikiText-2, and file size.
 
-The validation text calibrates, and the test text is scored. "w4" is plain rounding to the
-types of "w4-accurate". Bits count the codes, scales and zero points of 4-bit weights in the file.
+The validation text calibrates, and the test text is scored. Bits count the codes, scales and zero
+points of 4-bit weights in the file.
 """
 
 import math

@@ -26,7 +26,7 @@ _DEFAULTS = LayerSpec(
     weights=Spec(learn=False),
     activations=Spec(symmetric=False, observer="moving_average", learn=False),
 )
-_SECTIONS = {"weights": WeightSettings, "activations": ActivationSettings}
+_SECTIONS: dict[str, Any] = {"weights": WeightSettings, "activations": ActivationSettings}
 _OBSERVERS = {
     MinMax: "minmax",
     MovingAverage: "moving_average",

@@ -4,6 +4,7 @@ A sample of the input's rows chooses the rescaling. Their mean and covariance ch
 """
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ def fit(
 def _transformed(
     kernel: np.ndarray, inputs: Sequence[Sample], window: Any, groups: int, spec: LayerSpec
 ) -> Rescaling:
-    """What the recipe's transform asks for, once it is known to leave the layer's result as it is."""
+    """What the recipe's transform asks for, once it is known to keep the layer's result."""
     channels = kernel.shape[-2] * groups
     sample = _sample(inputs, window, channels)[:, 0] if inputs else np.ones((1, channels), "f")
     found = method_of(spec.transform, {"hadamard": hadamard})(kernel, sample)
@@ -198,7 +199,8 @@ def _moments(
     spec: LayerSpec,
 ) -> Moments:
     (out, depth), is_full, block = rows.shape, spec.weights.reads_data, _ordered(spec.weights)
-    sample = _sample(inputs, window, depth * groups)[:, : int(np.prod(window))]
+    row = moments.Row(taps := math.prod(window), depth // taps)
+    sample = _sample(inputs, window, depth * groups)[:, :taps]
     sizes = np.asarray(patches.magnitudes(sample := np.asarray(rescaling.inputs(sample))))
     unit = np.median(sizes[sizes > 0]) if sizes.any() else np.float32(1)
     layout = groups, *moments.parting(depth, block)
@@ -214,7 +216,7 @@ def _moments(
                 total, tensors, part, weight, rescaling, origin, unit, each.geometry, is_full
             )
     assert total is not None
-    return Moments.of(total, origin[:, :, 0], unit, depth, spec.correct_bias, block)
+    return Moments.of(total, origin[:, :, 0], unit, row, spec.correct_bias, block)
 
 
 def _ordered(spec: Spec) -> int | None:

@@ -5,6 +5,7 @@ ends best is known only after that, so `observer: mse` rounds with several and k
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,9 @@ from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
 from jqnn.spec.specs import Spec
 
-_ROW_CLIPS, _BLOCK_CLIPS = (
-    6,
-    int(__import__("os").environ.get("K", 16)),
-)  # for a row, each costs a whole sweep
+_LEAST_TRIES, _MOST_TRIES, _BLOCK_TRIES = 6, 256, 16
+_ROW_WORK = 2**14  # tries, times the length of a row
+_EX, _SP = 1.1, 0.45
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +51,32 @@ class GPTQ:
 
 
 def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
-    (low, high), is_coarse = observed(weight.rows, weight.spec), weight.spec.format.is_coarse
-    clips = np.float32(np.linspace(*((0.5, 0.1) if is_coarse else (1, 0.5)), _ROW_CLIPS))
-    tried = (weight.covering(low * clip, high * clip) for clip in clips)
+    """Each try costs a whole sweep. Short rows get many, since luck decides much of their error."""
+    spec, depth = weight.spec, weight.rows.shape[1]
+    (low, high), tries = observed(weight.rows, spec), min(_ROW_WORK // depth, _MOST_TRIES)
+    if spec.format.is_coarse:
+        clips = np.linspace([0.5] * 2, 0.1, _LEAST_TRIES, dtype="f")
+    else:
+        clips = np.linspace([1] * 2, 0.5, _LEAST_TRIES, dtype="f")
+        clips = np.concatenate([clips, _EX - _SP * _spread(tries if tries > _LEAST_TRIES else 0).T])
+    tried = (weight.covering(low * below, high * above) for below, above in clips)
     errors = np.array([_compensated(factors, weight.rows, each)[1] for each in tried])
-    errors = np.hypot.reduce(errors, 1) if weight.spec.axis is None else errors
-    best = clips[np.nan_to_num(errors, nan=np.inf).argmin(0)]
-    return weight.covering(low * best, high * best)
+    errors = np.hypot.reduce(errors, 1) if spec.axis is None else errors
+    below, above = clips[np.nan_to_num(errors, nan=np.inf).argmin(0)].T
+    return weight.covering(low * below, high * above)
+
+
+def _spread(count: int) -> np.ndarray:
+    """`(2, count)`: points that fill the unit square evenly."""
+    steps = np.arange(count)
+    return np.array([steps / max(count, 1), steps * (5**0.5 - 1) / 2 % 1], np.float32)
 
 
 @jax.jit
 def _compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array, Array]:
     """Values that `qparams` can code, and the deviation of each output's error, in some unit."""
     (groups, parts, size), levels = factors.order.shape, Levels.of(qparams)
-    scales, panel = levels.scale.shape[1], np.gcd(size, PANEL) if size > PANEL else size
+    scales, panel = levels.scale.shape[1], math.gcd(size, PANEL) if size > PANEL else size
 
     def by_group(x: Array) -> Array:
         return jnp.broadcast_to(x, (len(rows), scales)).reshape(groups, -1, scales).swapaxes(1, 2)
@@ -78,7 +90,7 @@ def _compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array
             own = lax.dynamic_slice_in_dim(place, start, panel)
             return Levels(*(x[own][:, None] for x in levels)), ()
 
-        return _sweep(wanted, factors, qparams.format, int(panel), tried)[:2]
+        return _sweep(wanted, factors, qparams.format, panel, tried)[:2]
 
     each = jax.vmap(jax.vmap(round_part, (0, 0, None, 0)), (0, 0, 0, None))
     firsts = jnp.arange(parts, dtype=factors.order.dtype) * size
@@ -109,11 +121,10 @@ def _by_block(factors: Factors, rows: Array, spec: Spec, peak: Any) -> tuple[Arr
 
 
 def _block_clips(spec: Spec) -> Array:
-    """`(2, tries, 1)`: shares of the two ends, spread evenly. Fewer levels call for more clipping."""
+    """`(2, tries, 1)`: shares of the two ends, spread evenly. Fewer levels need more clipping."""
     if spec.format.is_mx:
-        return np.stack([MX_CLIPS] * 2)[..., None] * as_float(spec.clip)
-    tries = np.arange(_BLOCK_CLIPS)
-    places = np.float32([tries / _BLOCK_CLIPS, tries * (5**0.5 - 1) / 2 % 1])[..., None]
+        return jnp.stack([MX_CLIPS] * 2)[..., None] * as_float(spec.clip)
+    places = _spread(_BLOCK_TRIES)[..., None]
     span = 0.9 if spec.format.is_coarse else 0.24 * 2 ** (0.8 * (4 - as_float(spec.bits)))
     return (1 - jnp.minimum(span, 0.9) * places) * as_float(spec.clip)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jqnn.calibration.rescaling import Rescaling
 
 # Channels are rotated in blocks. Larger ones gain little, and take longer when the model runs.
-_LEAST, _MOST = 16, int(__import__("os").environ.get("HAD", 64))
+_LEAST, _MOST = 16, 64
 
 
 def hadamard(kernel: Any, inputs: Any) -> Rescaling:

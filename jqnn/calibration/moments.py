@@ -25,7 +25,15 @@ _ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16
 _DAMPING = 0.01  # of the mean variance
 # Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
 # no regression predicts, so that step needs far more.
-_SHRINKAGE, _RIDGE = 0.25, float(__import__("os").environ.get("RIDGE", 8))
+_SHRINKAGE, _RIDGE = 0.25, 8
+_SEPARABLE = 4  # likewise, of a convolution's separable covariance
+
+
+class Row(NamedTuple):
+    """The inputs of one output."""
+
+    taps: int
+    channels: int
 
 
 class Sums(NamedTuple):
@@ -58,9 +66,9 @@ class Moments:
 
     @classmethod
     def of(
-        cls, sums: Sums, origin: Array, unit: Any, depth: int, centres: bool, block: int | None
+        cls, sums: Sums, origin: Array, unit: Any, row: Row, centres: bool, block: int | None
     ) -> "Moments":
-        *found, change, drift = _solved(sums, origin, unit, depth, centres, block)
+        *found, change, drift = _solved(sums, origin, unit, row, centres, block)
         mean, importance, products, factors = found
         if not np.isfinite(importance).all():
             raise ValueError("the layer's inputs must be finite, and within 1e18 of each other")
@@ -112,9 +120,9 @@ def inputs_in_parts(rows: Array, groups: int, parts: int, size: int) -> Array:
 
 @jax.jit(static_argnums=(3, 4, 5))
 def _solved(
-    sums: Sums, origin: Array, unit: Array, depth: int, centres: bool, block: int | None
+    sums: Sums, origin: Array, unit: Array, row: Row, centres: bool, block: int | None
 ) -> tuple[Any, ...]:
-    mean = sums.inputs / sums.rows * float(centres)
+    mean, depth = sums.inputs / sums.rows * float(centres), row.taps * row.channels
     covariance = factors = change = None
     drift: Any = 0.0
     if sums.products.ndim == 3:
@@ -124,6 +132,8 @@ def _solved(
         importance += jnp.where(typical > 0, typical / 4, 1)
     else:
         raw = sums.products - mean[..., None] * sums.inputs[..., None, :]
+        if row.taps > 1 and raw.shape[1] == 1:
+            raw += _SEPARABLE * depth / sums.rows * jax.vmap(_separable, (0, None))(raw, row)
         covariance, panel = _damped(raw, sums.rows, _SHRINKAGE), min(depth, block or 1)
         factors = jax.vmap(jax.vmap(lambda own: _factored(own, panel)))(covariance)
         importance = jnp.take_along_axis(factors.costs**2, jnp.argsort(factors.order), 2)
@@ -134,6 +144,15 @@ def _solved(
             change = as_rows(jax.scipy.linalg.cho_solve((factor, True), cross), depth)
     mean, importance = (x.reshape(len(x), -1)[:, :depth] for x in (origin + mean, importance))
     return mean * unit, importance / sums.rows, covariance, factors, change, drift
+
+
+def _separable(covariance: Array, row: Row) -> Array:
+    """A window's covariance as one of its taps times one of its channels, which few rows tell."""
+    depth = row.taps * row.channels
+    split = covariance[0, :depth, :depth].reshape(row * 2)
+    taps, channels = jnp.trace(split, axis1=1, axis2=3), jnp.trace(split, axis1=0, axis2=2)
+    product = jnp.kron(taps / jnp.maximum(jnp.trace(taps), np.finfo(np.float32).tiny), channels)
+    return jnp.pad(product, (0, covariance.shape[-1] - depth))[None]
 
 
 def _damped(covariance: Array, rows: Array, shrinkage: float) -> Array:

@@ -43,8 +43,9 @@ class Weight:
     @functools.cached_property
     def qparams(self) -> QParams:
         """The parameters that the recipe's observer chooses."""
-        importance = self.moments and self.moments.importance
-        return self.fixed or weights.chosen(self.rows, self.spec, importance, self.peak)
+        importance = self.moments.importance if self.moments else None
+        with jax.ensure_compile_time_eval():  # a rule may first ask inside a traced loop
+            return self.fixed or weights.chosen(self.rows, self.spec, importance, self.peak)
 
     @property
     def covariance(self) -> Array:

@@ -54,7 +54,7 @@ def quantized_slabs(
     if moments is not None and moments.change is not None:
         rows = rows + moments.change
     if spec.axis is None and len(spans) > 1:
-        shared = for_all(lambda: slabs(rows), spec, moments and moments.importance, peak)
+        shared = for_all(lambda: slabs(rows), spec, moments.importance if moments else None, peak)
     for span, slab in zip(spans, slabs(rows), strict=True):
         weight = Weight(slab, spec, moments, peak, shared)
         yield rows_of(codes_of(weight, rule(weight), numerics), range(len(span)))

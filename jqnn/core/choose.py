@@ -61,10 +61,7 @@ def choose_qparams(
     ends = _typical_range if format.is_coarse else value_range
     low, high = placed(lambda x: ends(x, axis, block_size), (x,), tuple)
     options: dict[str, Any] = {"axis": axis, "block_size": block_size, "scale_dtype": scale_dtype}
-    qparams = qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, **options)
-    if not checks.is_traced(qparams):
-        require_held(qparams.scale, scale_dtype)
-    return qparams
+    return qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, **options)
 
 
 def require_held(scale: Any, scale_dtype: Any) -> None:
@@ -129,6 +126,8 @@ def qparams_for_range(
     format, name = with_scales(dtype, scale_dtype), scale_name(scale_dtype)
     bits, half = checked_bits(bits, format.dtype), name if name in HALVES else None
     scale, zero_point = _cover(low, high, bits, peak, format, bool(symmetric), half)
+    if half and not checks.is_traced(scale):
+        require_held(scale, half)
     layout: dict[str, Any] = {"axis": axis, "block_size": block_size}
     zero_point = 0 if zero_point is None else zero_point
     return QParams(scale, zero_point, format.dtype, bits=bits, narrow=symmetric, **layout)

@@ -157,7 +157,7 @@ def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> A
 
 
 def _in_levels(x: Array, qparams: QParams) -> Array:
-    """`x / scale`, from a fractional zero point on. A zero keeps its sign, as floats can hold it."""
+    """`x / scale`, from a fractional zero point on. A zero keeps its sign, as floats can."""
     x = as_float(x)
     size = abs(divide(x, as_float(spread(qparams, qparams.scale, x.shape))))
     steps = jnp.where(reinterpreted(x, jnp.int32) < 0, -size, size)

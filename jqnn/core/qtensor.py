@@ -67,7 +67,7 @@ class QTensor(metaclass=_Advising):
 
     @property
     def values(self) -> Array:
-        """The codes: integers of at least 8 bits, a codebook's indices, or the small floats themselves."""
+        """The codes: integers of at least 8 bits, a codebook's indices, or small floats."""
         if self._spare is None:
             return self.data
         return subbyte.unpacked(self._bytes(), self.qparams.format, self._spare)

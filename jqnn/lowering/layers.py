@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jqnn._util import digest
 from jqnn.calibration.bias import quantize_bias, with_room
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qparams import QParams, with_axis
@@ -90,9 +91,13 @@ class FloatIO:
         self._values, self._held = values, dict[Any, int]()
         self.nodes: dict[int, Node] = {}  # by the result of the node that each replaces
         self._tables: dict[int, int] = {}  # likewise, for a node that is given a whole table
+        self._rotations: dict[Any, Any] = {}
 
     def add_layer(self, site: Site, parameters: Parameters, spec: LayerSpec, numerics: str) -> None:
-        op = op_for(site.node.op, parameters.input_rotation)
+        op = op_for(site.node.op, rotation := parameters.input_rotation)
+        if rotation is not None:  # most layers have the same one
+            shared = self._rotations.setdefault(digest(rotation), rotation)
+            parameters = parameters._replace(input_rotation=shared)
         options = layer_options(site, spec, numerics)
         inputs = tuple(self._hold(getattr(parameters, name, None)) for name in OPS[op].inputs)
         self.nodes[site.node.output] = site.node.replace(op=op, inputs=inputs, options=options)

@@ -116,7 +116,7 @@ class Plan:
         self.unrolled = uneven  # the scans that are gone, by the values that counted their steps
         variant = planner.variant(equalized, uneven, _to_fold(planner, specs))
         self.traced, self._gains, self.all_sites, self.folded = variant
-        self.roles = self.all_sites.roles
+        self.roles, self._equalizing = self.all_sites.roles, equalized
         self.specs = layer_specs(recipe, self.roles, is_whole=False) if uneven else specs
         self.specs |= {n: dataclasses.replace(self.specs[n], transform="none") for n in self.folded}
 
@@ -181,7 +181,8 @@ class Plan:
     @functools.cached_property
     def equalized(self) -> frozenset[str]:
         """The layers whose weights equalization has changed."""
-        before, after = self.planner.sites.layers, self.all_sites.layers
+        unrotated = self.planner.variant(self._equalizing, self.unrolled, frozenset())[2]
+        before, after = self.planner.sites.layers, unrotated.layers
         changed = (n for n, s in before.items() if not s.is_nested and s.node != after[n].node)
         return frozenset(changed)
 

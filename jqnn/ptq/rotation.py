@@ -44,7 +44,8 @@ def folded(traced: Traced, names: Collection[str]) -> Traced:
     streams = list(_streams(graph, values, names))
     if missing := set(names).difference(*(own.readers for own in streams)):
         raise ValueError(f"the model has no layer {min(missing)!r} like the one that was rotated")
-    tensors, inner = (set[int]().union(*(own[at] for own in streams)) for at in (0, 1))
+    tensors = {value for own in streams for value in own.tensors}
+    inner = {value for own in streams for value in own.inner}
     builder, writers, turned = Builder(values), _writers(graph, values), set[int]()
 
     def with_rotated(value: Any, axis: int) -> Any:
@@ -99,6 +100,9 @@ def _without_gains(graph: Graph, values: Values, names: Collection[str]) -> Grap
     def peeled(value: int) -> tuple[int | None, Any]:
         """Two factors of the value, of which the second is a constant for each channel."""
         held, node = values.constants.get(value), graph.producers.get(value)
+        if node is not None and node.op == "map" and len((body := node.options["body"]).nodes) == 1:
+            operands = (node.input if own in body.inputs else own for own in body.nodes[0].inputs)
+            node = body.nodes[0].replace(inputs=tuple(operands), outputs=node.outputs)
         if isinstance(held, np.ndarray) and held.ndim and held.size == held.shape[-1] > 1:
             return None, np.float32(held).ravel()
         if node is None or not (node.op == "mul" or _is_cast(node, values)):

@@ -4,7 +4,7 @@ import pytest
 from jax import lax
 
 import jqnn
-from jqnn.calibration import gptq, weights
+from jqnn.calibration import moments, slabs
 from jqnn.calibration.fit import Sample, fit
 from jqnn.ops.products.convolution import Geometry
 from jqnn.spec.specs import LayerSpec, Spec
@@ -93,8 +93,8 @@ def test_gptq_halves_the_error_in_every_format(settings):
 
 @pytest.mark.thorough
 def test_slabs_and_blocks_of_depth_keep_their_own_scales(monkeypatch):
-    monkeypatch.setattr(gptq, "MOST_DEPTH", 64)
-    monkeypatch.setattr(weights, "SLAB", 1000)
+    monkeypatch.setattr(moments, "MOST_DEPTH", 64)
+    monkeypatch.setattr(slabs, "SLAB", 1000)
     w = weight(1, 150, 11) * np.float32(3 ** (np.arange(150) // 32))[:, None]
     x = correlated(0, 600, 150) / np.float32(3 ** (np.arange(150) // 32)) ** 0.5
     fitted = linear(x, INT4, w, rounding="gptq", correct_bias=True)
@@ -151,7 +151,7 @@ def test_only_steady_outliers_are_shifted_and_a_table_stays_accurate():
 )
 def test_poor_data_leaves_the_layer_as_it_is(x):
     fitted = linear(x, INT8, rescale="smooth", activations=per_token)
-    assert fitted[1:] == (None,) * 5
+    assert fitted[1:] == (None,) * 6
     np.testing.assert_array_equal(fitted.weight.values, linear(x, INT8).weight.values)
 
 
@@ -236,7 +236,7 @@ def test_every_kind_of_convolution_ends_nearer_than_with_nearest(shape, window, 
 
 @pytest.mark.thorough
 def test_a_deep_layer_in_blocks_undoes_the_error_in_its_input(monkeypatch):
-    monkeypatch.setattr(gptq, "MOST_DEPTH", 64)
+    monkeypatch.setattr(moments, "MOST_DEPTH", 64)
     x, w = normal(0, 2, 25_000, 150), weight(1, 150, 4)
     inputs = [Sample(0.8 * part + 0.1, exact=part) for part in x]
     fitted = fitted_to(inputs, w, INT8, rounding="gptq", correct_bias=True)

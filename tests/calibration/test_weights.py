@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 import jqnn
-from jqnn.calibration import weights
+from jqnn.calibration import slabs
 from jqnn.spec.specs import Spec
 from tests.models import spec_of
 
 
 def nearest(rows, spec):
-    return weights.joined(list(weights.quantized_slabs(rows, spec)))
+    return slabs.joined(list(slabs.quantized_slabs(rows, spec)))
 
 
 def heavy_tailed(*shape):
@@ -68,8 +68,8 @@ def test_slabs_give_what_one_piece_gives(monkeypatch, granularity):
     rows = heavy_tailed(11, 21)
     settings = spec_of("int4", granularity=granularity, block_size=8, observer="mse")
     whole = nearest(rows, settings)
-    monkeypatch.setattr(weights, "SLAB", 90)
-    assert len(list(weights.quantized_slabs(rows, settings))) == 3
+    monkeypatch.setattr(slabs, "SLAB", 90)
+    assert len(list(slabs.quantized_slabs(rows, settings))) == 3
     pieced = nearest(rows, settings)
     np.testing.assert_array_equal(pieced.values, whole.values)
     np.testing.assert_allclose(pieced.qparams.scale, whole.qparams.scale, rtol=1e-6)

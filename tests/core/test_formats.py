@@ -126,8 +126,8 @@ def test_mx_follows_the_standard(dtype, element, highest, rng):
         (lambda: QTensor(jnp.int8([8]), QParams(1.0, dtype="int4")), ValueError, "-8 to 7.*got 8"),
         (lambda: QTensor([16], QParams(1.0, dtype="nf4")), ValueError, "from 0 to 15"),
         (lambda: QTensor([0.3], QParams(1.0, dtype="fp8")), ValueError, "values of float8_e4m3fn"),
-        (lambda: jqnn.nnx.Weights("int32"), ValueError, "weights: dtype='int32' is not one of"),
-        (lambda: jqnn.nnx.Outputs("nf4"), ValueError, "outputs: dtype='nf4' is not one of"),
+        (lambda: jqnn.nnx.Weights("int32"), ValueError, "weights: dtype .* 16 bits, got 'int32'"),
+        (lambda: jqnn.nnx.Outputs("mxfp4"), ValueError, "outputs.*mxfp4"),
     ],
 )
 def test_bad_arguments(make, error, message):

@@ -54,6 +54,15 @@ CASES = [
     case({"bits": 5}, {**DYNAMIC, "dtype": "uint8", "bits": 6}, "Integer"),
     case({"dtype": "int4", **BLOCKS}, DYNAMIC),
     case({"dtype": "int4", **BLOCKS}, {"mode": "static"}),
+    case({"dtype": "nvfp4"}, FLOAT),
+    case({"dtype": "affine3", "scale_dtype": "float16", **BLOCKS}, FLOAT),
+    case({"dtype": "int4", "scale_dtype": "fp8", **BLOCKS}, FLOAT),
+    case({"dtype": "int4", "scale_dtype": "bfloat16", "symmetric": False, **BLOCKS}, DYNAMIC),
+    case({"dtype": "fp8", "block_size": (4, 16)}, FLOAT),
+    case({"dtype": "fp6"}, FLOAT),
+    case({"dtype": "binary"}, FLOAT),
+    case({"dtype": jqnn.Codebook([-1, -0.2, 0.1, 0.5, 1])}, FLOAT),
+    case({}, {**DYNAMIC, "dtype": "int4"}),
 ]
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 import jqnn
 from jqnn import linen as qlinen
 from jqnn import nnx as qnn
+from tests import methods
 from tests.models import normal
 
 thorough, exhaustive = pytest.mark.thorough, pytest.mark.exhaustive
@@ -41,6 +42,11 @@ SETTINGS = [
     case({"dtype": "int16"}, {"dtype": "int16", "observer": "minmax"}),
     case({"dtype": "int4"}, {"dtype": "uint8", "observer": "minmax"}),
     case({}, DYNAMIC),
+    case({"dtype": "nvfp4"}, {"dtype": "nvfp4"}, thorough),
+    case({"dtype": methods.LEVELS, "observer": methods.Sigmas()}, FLOAT, thorough),
+    case({"dtype": "affine4", "block_size": 16, "scale_dtype": "float16"}, FLOAT),
+    case({"dtype": "fp8", "block_size": (4, 16)}, DYNAMIC | {"dtype": "int4"}),
+    case({"dtype": "ternary"}, DYNAMIC),
 ]
 
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 from safetensors.numpy import save_file
 
 import jqnn
-from jqnn.calibration import weights as rounding
+from jqnn.calibration import slabs
 from tests.models import normal
 
 BLOCKS = {"dtype": "int4", "granularity": "block", "block_size": 8}
@@ -59,7 +59,7 @@ def assert_holds(q, expected):
     ],
 )
 def test_blocks_run_along_the_inputs_across_slabs(through, monkeypatch, shape, out_axis, in_axis):
-    monkeypatch.setattr(rounding, "SLAB", 90)
+    monkeypatch.setattr(slabs, "SLAB", 90)
     w = normal(0, *shape)
     q = through({"w": w}, recipe(), out_axis=out_axis)["w"]
     assert (q.qparams.axis % len(shape), q.qparams.block_size) == (in_axis, 8)
@@ -76,7 +76,7 @@ def test_blocks_run_along_the_inputs_across_slabs(through, monkeypatch, shape, o
     ],
 )
 def test_scales_for_channels_and_tensors(through, monkeypatch, weights, out_axis, over):
-    monkeypatch.setattr(rounding, "SLAB", 90)
+    monkeypatch.setattr(slabs, "SLAB", 90)
     w = normal(0, 5, 3, 2, 7)
     scale = abs(w).max(over, keepdims=True) / 7
     q = through({"w": w}, recipe(**weights), out_axis=out_axis)["w"]
@@ -130,7 +130,7 @@ def test_tables_keep_their_layout_and_a_tied_one_is_the_head(through):
 
 
 def test_w4_takes_few_bits_and_holds_neither_source_nor_result(source, result, monkeypatch):
-    monkeypatch.setattr(rounding, "SLAB", 2**15)
+    monkeypatch.setattr(slabs, "SLAB", 2**15)
     save_file({"w": normal(0, 32, 1024)}, source)
     jqnn.quantize_checkpoint(source, result)  # compiles
     save_file({"w": normal(0, 4096, 1024)}, source)

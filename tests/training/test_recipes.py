@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax import lax
 
 import jqnn
-from tests import experts, models, transformers
+from tests import experts, methods, models, transformers
 from tests.models import normal, weight
 from tests.training.loops import trained
 
@@ -93,6 +93,11 @@ SETTINGS = {
     "one scale": {"default": weights_only(bits=5, granularity="tensor", rounding="gptq")},
     "static fp8": {"default": {"activations": {"dtype": "fp8", "symmetric": True}}},
     "channel ranges": {"default": {"rescale": "channel", "weights": {"rounding": "gptq"}}},
+    "nvfp4": {"default": {"weights": {"dtype": "nvfp4"}, "activations": {"dtype": "mxfp8"}}},
+    "affine": {"default": weights_only(dtype="affine4", block_size=8, scale_dtype="float16")},
+    "2-D blocks": {"default": weights_only(dtype="fp8", block_size=(4, 8))},
+    "ternary": {"default": weights_only(dtype="ternary")},
+    "learned": {"default": weights_only(bits=4, rounding=jqnn.calibration.Learned(steps=4))},
 }
 
 
@@ -101,6 +106,14 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_other_formats_and_settings(name):
     recipe = SETTINGS[name] | {"check": False}
+    check(transformers.scanned, language_model(tied=False), TOKENS, recipe, UNSEEN)
+
+
+@pytest.mark.thorough
+def test_a_users_own_format_observer_rule_and_transform():
+    own = {"dtype": methods.LEVELS, "observer": methods.Sigmas(), "rounding": methods.carried}
+    default = {"weights": own, "activations": {"observer": methods.Sigmas(4.0)}}
+    recipe = {"default": default | {"transform": methods.balanced}, "check": False}
     check(transformers.scanned, language_model(tied=False), TOKENS, recipe, UNSEEN)
 
 

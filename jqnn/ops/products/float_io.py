@@ -122,9 +122,8 @@ def _per_token(
     low, high = ends(x, axes)
     if block := format_of(dtype).block:
         layout: dict[str, Any] = {"axis": axes[-1], "block_size": block}
-        own = qparams_for_range(
-            *value_range(x, axes[-1], block), dtype, peak=jnp.maximum(-low, high), **layout
-        )
+        least, most = value_range(x, axes[-1], block)
+        own = qparams_for_range(least, most, dtype, peak=jnp.maximum(-low, high), **layout)
         scale = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), own.scale, np.float32(np.nan))
         return to_codes(x, fitted(with_scale(own, scale), x.shape), runtime("onnx"))
     like = qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits, axis=0, block_size=1)

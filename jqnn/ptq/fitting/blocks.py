@@ -72,7 +72,10 @@ def ahead(pause: Pause, results: Sequence[int]) -> tuple[Graph, list[Any]]:
     """The steps from a pause to some values, and the arguments of that graph."""
     nodes = pause.graph.nodes[pause.graph.positions[pause.node.output] :]
     graph = Graph((), nodes, tuple(results)).pruned()
-    known = {**pause.live, **dict(zip(pause.node.inputs, pause.arguments, strict=True))}
+    known: dict[Any, Any] = {
+        **pause.live,
+        **dict(zip(pause.node.inputs, pause.arguments, strict=True)),
+    }
     defined = {*pause.graph.inputs, *pause.graph.producers}
     read = (value for node in graph.nodes for value in node.operands)
     inputs = [v for v in dict.fromkeys(read) if v in defined and v not in graph.producers]

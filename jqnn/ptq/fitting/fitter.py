@@ -96,7 +96,7 @@ class Fitter:
             if (key := (steps, *map(id, parts))) not in stacks:
                 if len({np.shape(part) for part in parts}) > 1:
                     raise ValueError(
-                        f"layer {name!r}: the transform must give each step of a scan the same parts"
+                        f"layer {name!r}: the transform must give all steps the same parts"
                     )
                 stacks[key] = None if any(p is None for p in parts) else stacked(parts, steps)
             return stacks[key]

@@ -63,5 +63,6 @@ def _addends(pause: Pause, exact: Pause) -> tuple[Array, Array] | None:
     if own is None or (wanted := exact.live.get(add.operands[place])) is None:
         return None
     found = pause.live.get(own.operands[place])
-    is_whole = found is not None and wanted.shape == jax.eval_shape(exact.results)[0].shape
-    return (as_float(found), as_float(wanted)) if is_whole else None
+    if found is None or wanted.shape != jax.eval_shape(exact.results)[0].shape:
+        return None
+    return as_float(found), as_float(wanted)

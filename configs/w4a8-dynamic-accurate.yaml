@@ -1,0 +1,21 @@
+# The weights of w4-accurate with the activations of w8a8-dynamic.
+samples: 64
+
+default:
+  weights:
+    dtype: int4
+    symmetric: false
+    granularity: block
+    block_size: 64
+    scale_dtype: float16
+    observer: mse
+    rounding: gptq
+  activations: {mode: dynamic}
+  rescale: awq
+  transform: hadamard
+
+rules:
+  - {match: ":embeddings", weights: {dtype: int8, bits: 8}}
+  - match: ":head"
+    weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel, rounding: nearest}
+    transform: none
