@@ -1,6 +1,7 @@
 """The models and rows that the benchmarks of language models share."""
 
 import argparse
+import resource
 import sys
 import time
 from pathlib import Path
@@ -55,7 +56,9 @@ def saved(name: str, model: Any, row: str, options: argparse.Namespace, scratch:
     if not file.exists():
         windows, start = calibration(model, options), time.perf_counter()
         entries = zoo.quantize(model, windows, row)
-        print(f"{name}, {row}: quantized in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
+        cost = f"{seconds:.0f} s, with {peak.ru_maxrss / 1e6:.1f} GB the process's peak so far"
+        print(f"{name}, {row}: quantized in {cost}", file=sys.stderr)
         file.parent.mkdir(parents=True, exist_ok=True)
         jqnn.save(entries, file)
     return file

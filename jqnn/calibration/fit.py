@@ -199,7 +199,7 @@ def _moments(
     spec: LayerSpec,
 ) -> Moments:
     (out, depth), is_full, block = rows.shape, spec.weights.reads_data, _ordered(spec.weights)
-    row = moments.Row(taps := math.prod(window), depth // taps)
+    row = moments.Row(taps := math.prod(window), depth // taps, bool(window))
     sample = _sample(inputs, window, depth * groups)[:, :taps]
     sizes = np.asarray(patches.magnitudes(sample := np.asarray(rescaling.inputs(sample))))
     unit = np.median(sizes[sizes > 0]) if sizes.any() else np.float32(1)

@@ -23,9 +23,8 @@ from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
 from jqnn.spec.specs import Spec
 
-_LEAST_TRIES, _MOST_TRIES, _BLOCK_TRIES = 6, 256, 16
+_BLOCK_TRIES, _ROW_TRIES, _MOST_TRIES = 16, 6, 256
 _ROW_WORK = 2**14  # tries, times the length of a row
-_EX, _SP = 1.1, 0.45
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +50,8 @@ class GPTQ:
 
 
 def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
-    """Each try costs a whole sweep. Short rows get many, since luck decides much of their error."""
-    spec, depth = weight.spec, weight.rows.shape[1]
-    (low, high), tries = observed(weight.rows, spec), min(_ROW_WORK // depth, _MOST_TRIES)
-    if spec.format.is_coarse:
-        clips = np.linspace([0.5] * 2, 0.1, _LEAST_TRIES, dtype="f")
-    else:
-        clips = np.linspace([1] * 2, 0.5, _LEAST_TRIES, dtype="f")
-        clips = np.concatenate([clips, _EX - _SP * _spread(tries if tries > _LEAST_TRIES else 0).T])
+    spec = weight.spec
+    (low, high), clips = observed(weight.rows, spec), _row_clips(spec, weight.rows.shape[1])
     tried = (weight.covering(low * below, high * above) for below, above in clips)
     errors = np.array([_compensated(factors, weight.rows, each)[1] for each in tried])
     errors = np.hypot.reduce(errors, 1) if spec.axis is None else errors
@@ -66,10 +59,19 @@ def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
     return weight.covering(low * below, high * above)
 
 
+def _row_clips(spec: Spec, depth: int) -> np.ndarray:
+    """`(tries, 2)`, each a whole sweep. Short rows of few bits get more, as luck counts in them."""
+    ends = (0.5, 0.1) if spec.format.is_coarse else (1, 0.5)
+    clips, more = np.linspace(ends[:1] * 2, ends[1], _ROW_TRIES, dtype="f"), _ROW_WORK // depth
+    if spec.format.is_coarse or spec.bits >= 8 or more <= _ROW_TRIES:
+        return clips
+    return np.concatenate([clips, 1.1 - 0.45 * _spread(min(more, _MOST_TRIES)).T])
+
+
 def _spread(count: int) -> np.ndarray:
     """`(2, count)`: points that fill the unit square evenly."""
     steps = np.arange(count)
-    return np.array([steps / max(count, 1), steps * (5**0.5 - 1) / 2 % 1], np.float32)
+    return np.array([steps / count, steps * (5**0.5 - 1) / 2 % 1], np.float32)
 
 
 @jax.jit

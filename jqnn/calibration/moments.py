@@ -26,7 +26,9 @@ _DAMPING = 0.01  # of the mean variance
 # Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
 # no regression predicts, so that step needs far more.
 _SHRINKAGE, _RIDGE = 0.25, 8
-_SEPARABLE = 4  # likewise, of a convolution's separable covariance
+# A convolution's neighbouring rows are much alike, so they tell less. Its separable covariance is
+# added too, and then does the ridge's work.
+_SPATIAL_SHRINKAGE, _SEPARABLE = 1.5, 4
 
 
 class Row(NamedTuple):
@@ -34,6 +36,7 @@ class Row(NamedTuple):
 
     taps: int
     channels: int
+    is_spatial: bool
 
 
 class Sums(NamedTuple):
@@ -132,15 +135,17 @@ def _solved(
         importance += jnp.where(typical > 0, typical / 4, 1)
     else:
         raw = sums.products - mean[..., None] * sums.inputs[..., None, :]
-        if row.taps > 1 and raw.shape[1] == 1:
+        if is_separable := row.taps > 1 and raw.shape[1] == 1:
             raw += _SEPARABLE * depth / sums.rows * jax.vmap(_separable, (0, None))(raw, row)
-        covariance, panel = _damped(raw, sums.rows, _SHRINKAGE), min(depth, block or 1)
+        covariance = _damped(raw, sums.rows, _SPATIAL_SHRINKAGE if row.is_spatial else _SHRINKAGE)
+        panel = min(depth, block or 1)
         factors = jax.vmap(jax.vmap(lambda own: _factored(own, panel)))(covariance)
         importance = jnp.take_along_axis(factors.costs**2, jnp.argsort(factors.order), 2)
         if sums.drift is not None and sums.cross is not None:
             cross = sums.cross - mean[..., None] * sums.drift[..., None, :]
             drift = (sums.drift.sum(1) * unit / sums.rows).ravel()
-            factor = jnp.linalg.cholesky(_damped(raw, sums.rows, _RIDGE))
+            ridged = covariance if is_separable else _damped(raw, sums.rows, _RIDGE)
+            factor = jnp.linalg.cholesky(ridged)
             change = as_rows(jax.scipy.linalg.cho_solve((factor, True), cross), depth)
     mean, importance = (x.reshape(len(x), -1)[:, :depth] for x in (origin + mean, importance))
     return mean * unit, importance / sums.rows, covariance, factors, change, drift
@@ -149,7 +154,7 @@ def _solved(
 def _separable(covariance: Array, row: Row) -> Array:
     """A window's covariance as one of its taps times one of its channels, which few rows tell."""
     depth = row.taps * row.channels
-    split = covariance[0, :depth, :depth].reshape(row * 2)
+    split = covariance[0, :depth, :depth].reshape(row[:2] * 2)
     taps, channels = jnp.trace(split, axis1=1, axis2=3), jnp.trace(split, axis1=0, axis2=2)
     product = jnp.kron(taps / jnp.maximum(jnp.trace(taps), np.finfo(np.float32).tiny), channels)
     return jnp.pad(product, (0, covariance.shape[-1] - depth))[None]
