@@ -33,7 +33,7 @@ def test_it_runs_and_plots(path, tmp_path, monkeypatch):
     for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    if "language_model" not in path.stem:
+    if "zoo.load" not in path.read_text("utf-8"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     monkeypatch.chdir(tmp_path)

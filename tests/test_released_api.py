@@ -1,6 +1,7 @@
 """All that a release offered stays. `python -m tests.test_released_api` records what is new."""
 
 import ast
+import contextlib
 import runpy
 from pathlib import Path
 
@@ -11,12 +12,17 @@ import typer
 import jqnn
 from jqnn import zoo
 from jqnn.cli import app
-from jqnn.core.formats import FORMATS
+from jqnn.core.formats import FORMATS, HALVES
 from jqnn.graph.run import FOREIGN, OPS
 from jqnn.numerics import RUNTIMES
 from jqnn.spec.recipe import presets
 
 RECORD = Path(__file__).with_name("released_api.txt")
+# For the settings that also take objects, whose types list no choices.
+WORDS = (
+    *(*FORMATS, "fp8", "float32", *HALVES, "minmax", "moving_average", "percentile", "mse"),
+    *("robust", "nearest", "gptq", "learned", "none", "hadamard"),
+)
 
 
 def command_lines():
@@ -37,8 +43,15 @@ def recipe_keys(kind, path):
             yield from recipe_keys(kind.item_type, path)
         case msgspec.inspect.LiteralType():
             yield from (f"{path}: {value}" for value in kind.values)
+        case msgspec.inspect.Metadata(extra={"read": read}):
+            yield from [f"{path}: {word}" for word in WORDS if is_read(read, word)] or [path]
         case _:
             yield path
+
+
+def is_read(read, word):
+    with contextlib.suppress(ValueError):
+        return bool(read(word, ""))
 
 
 def offered():
