@@ -27,7 +27,7 @@ MODULES = {
     "jqnn": "[Models](models.md), [tensors](ops.md), [sweeps](sweeps.md), [training](training.md), "
     "[adapters](adapters.md), [trees](params.md).",
     "jqnn.ops": "[Tensors and ops](ops.md#ops).",
-    "jqnn.calibration": "[Observers](recipes.md#observers).",
+    "jqnn.calibration": "[Observers](recipes.md#observers) and [your own methods](methods.md).",
     "jqnn.interop": "[Importing](interop.md) and [exporting](export.md).",
     "jqnn.testing": "[Assertions](ops.md#testing).",
     "jqnn.nnx": "[Flax layers](layers.md#nnx).",
@@ -36,13 +36,15 @@ MODULES = {
 }
 MADE_BY_JQNN = {
     *("QModel", "QAT", "LoRA", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
-    *("Report", "Summary", "Sweep", "OnnxExport", "Verification"),
+    *("Report", "Summary", "Sweep", "OnnxExport", "Verification", "Weight", "Block"),
 }
 # For JAX, Flax and other parts of jqnn to call.
 INTERNAL = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "set_view", "scope"}
 INTERNAL_TO = {
     **{name: set(vars(Spec)) - set(Spec.__dataclass_fields__) for name in ("Weights", "Outputs")},
     "Recipe": {"default", "rules"},
+    "Weight": {"spec", "moments", "peak", "fixed"},
+    "Rescaling": {"inputs", "rows"},
     "GPT2": {"checked"},
     "Llama": {"checked"},
 }
@@ -87,7 +89,7 @@ def _parameters(function: Any) -> str:
     if not isinstance(function, type):
         found = _own_parameters(function)
     elif function.__init__ is object.__init__:
-        found = _own_parameters(function) if issubclass(function, tuple) else []
+        found = _own_parameters(function) if issubclass(function, tuple | str) else []
     elif (found := _own_parameters(function.__init__)) and found[-1].name == "options":
         inherited = _own_parameters(function.__mro__[1].__init__)
         found = found[:-1] + [p for p in inherited if p.kind is p.KEYWORD_ONLY]
@@ -106,14 +108,16 @@ def _fields(cls: type) -> Iterator[str]:
             yield name
             for inner in typing.get_args(kind):
                 is_record = dataclasses.is_dataclass(inner) or hasattr(inner, "_fields")
-                if is_record and inner.__name__ not in jqnn.__all__:
+                if is_record and inner.__name__ not in (*jqnn.__all__, "Weight"):
                     yield from (f"{name}.{field}" for field in _fields(inner))
 
 
 def _members(cls: type) -> Iterator[tuple[str, str, str]]:
     hidden = INTERNAL | INTERNAL_TO.get(cls.__name__, set())
     is_layer = cls.__module__.startswith(("jqnn.linen", "jqnn.nnx"))
-    fields = [] if is_layer else [name for name in _fields(cls) if name not in hidden]
+    fields = (
+        [] if is_layer else [name for name in _fields(cls) if name.partition(".")[0] not in hidden]
+    )
     fields += SET_IN_INIT.get(cls.__name__, ())
     hidden |= getattr(cls, "__dataclass_fields__", {}).keys()
     yield from ((name, "", "") for name in fields)

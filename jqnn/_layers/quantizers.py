@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn._layers.settings import AS_INPUTS, activations_spec
+from jqnn._layers.settings import AS_INPUTS, activations_spec, passes_as_codes
 from jqnn.calibration.observers import Range, observer_of
 from jqnn.core import checks
 from jqnn.core.qparams import QParams, is_uniform, with_scale
@@ -109,7 +109,7 @@ def checked_outputs(outputs: Any, takes_floats: bool) -> Spec | Given | None:
 
 def _given(outputs: QParams) -> Given:
     format = outputs.format
-    is_usable = 8 <= format.bits <= 16 and not format.block and is_uniform(outputs)
+    is_usable = passes_as_codes(format) and is_uniform(outputs)
     if checks.is_traced(outputs) or not is_usable:
         raise ValueError(
             f"outputs must be concrete, per tensor and of a type of 8 or 16 bits, got {outputs}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from jqnn.calibration.observers import MSE, MinMax, MovingAverage, Percentile, observer_of
 from jqnn.core import checks
-from jqnn.core.formats import format_of
+from jqnn.core.formats import FLOAT8, Format, format_of
 from jqnn.core.qparams import QParams, checked_bits
 from jqnn.spec import rules
 from jqnn.spec.effects import unread_by_weights
@@ -145,6 +145,11 @@ def weights_spec(given: Any) -> Spec:
 def activations_spec(given: Any, name: str = "activations") -> Spec:
     """What an `activations=` argument stands for, or another one with the same keys."""
     spec, unread = _spec(name, given, "activations"), []
+    if name == "outputs" and not passes_as_codes(spec.format):
+        raise ValueError(
+            "outputs: dtype must be an integer of 8 or 16 bits or a float8 type, "
+            f"got {spec.dtype!r}"
+        )
     if spec.observer == "robust":
         raise ValueError(f"{name}: observer='robust' needs all the data at once. Use 'percentile'")
     if spec.mode != "static":
@@ -154,6 +159,10 @@ def activations_spec(given: Any, name: str = "activations") -> Spec:
         unread += [(key, f"its observer is not {owner}")] * (spec.observer != owner)
     _refuse(name, spec, _DEFAULTS.activations, unread)
     return spec
+
+
+def passes_as_codes(format: Format) -> bool:
+    return (format.is_plain and format.bits <= 16) or format.name in FLOAT8
 
 
 def _refuse(name: str, spec: Spec, default: Spec, unread: list[tuple[str, str]]) -> None:

@@ -26,6 +26,7 @@ from jqnn.graph.run import Runner
 _MOST_CHECKS = 128
 _LARGEST_SIZE = 8192
 _MOST_INPUT_VALUES = 1 << 24
+_AT_ONCE = 1 << 20  # values that are compared, at 16 bytes each
 # The mean relative difference of two traces of one function, by the bytes of its narrowest float.
 _ROUNDING = {2: 1e-2, 4: 1e-4}
 
@@ -226,14 +227,16 @@ def _is_near(x: np.ndarray, y: np.ndarray, rounding: float) -> bool:
     """Relative to each value, so that a mask or a larger output cannot hide a difference."""
     if (x.shape, x.dtype) != (y.shape, y.dtype):
         return False
-    x, y = x.astype(np.complex128), y.astype(np.complex128)
-    differs = (x != y) & ~(np.isnan(x) & np.isnan(y))
-    if not differs.any():
-        return True
-    if not np.isfinite([x[differs], y[differs]]).all():
-        return False
-    size = np.maximum(abs(x[differs]), abs(y[differs])) + np.median(abs(x[np.isfinite(x)]))
-    return bool(np.sum(abs(x[differs] - y[differs]) / size) <= rounding * x.size)
+    parts, total = x.size // _AT_ONCE | 1, 0.0
+    sample = abs(x.ravel()[::parts].astype(np.complex128))
+    typical = np.median(sample[np.isfinite(sample)]) if np.isfinite(sample).any() else 0
+    for pair in zip(*(np.array_split(each.ravel(), parts) for each in (x, y)), strict=True):
+        a, b = (each.astype(np.complex128) for each in pair)
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        if not np.isfinite([a := a[differs], b := b[differs]]).all():
+            return False
+        total += np.sum(abs(a - b) / (np.maximum(abs(a), abs(b)) + typical))
+    return bool(total <= rounding * x.size)
 
 
 def _steps(traced: Traced, sizes: Sizes) -> list[Any]:

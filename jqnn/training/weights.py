@@ -118,7 +118,7 @@ def fake_rounded(
     by_clip = per_block(jnp.asarray(_clip(own))) * (reals - jnp.where(inside, x, 0))
     reals = with_gradient(reals, jnp.where(inside, blocks, 0) + by_clip)
     # Its codes have no NaN to pass on, but its scales can.
-    plain = with_scale(plain, jnp.where(jnp.isnan(x).any(), np.float32(np.nan), plain.scale))
+    plain = with_scale(plain, jnp.where(jnp.isnan(x).any(), np.nan, plain.scale))
     return as_rows(reals), QTensor(as_rows(held.values), plain)
 
 

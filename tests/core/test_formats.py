@@ -127,7 +127,7 @@ def test_mx_follows_the_standard(dtype, element, highest, rng):
         (lambda: QTensor([16], QParams(1.0, dtype="nf4")), ValueError, "from 0 to 15"),
         (lambda: QTensor([0.3], QParams(1.0, dtype="fp8")), ValueError, "values of float8_e4m3fn"),
         (lambda: jqnn.nnx.Weights("int32"), ValueError, "weights: dtype .* 16 bits, got 'int32'"),
-        (lambda: jqnn.nnx.Outputs("mxfp4"), ValueError, "outputs.*mxfp4"),
+        (lambda: jqnn.nnx.Outputs("nf4"), ValueError, "outputs: dtype must be .* got 'nf4'"),
     ],
 )
 def test_bad_arguments(make, error, message):

@@ -57,7 +57,7 @@ BAD = {
     "outputs must be an Outputs.*'int8'": lambda: conv(3, outputs="int8"),
     "outputs must be concrete, per tensor": lambda: conv(3, outputs=PER_CHANNEL.qparams),
     "Quantize needs outputs": lambda: qnn.Quantize(None),
-    "dtype='int32' is not one of": lambda: qnn.Weights("int32"),
+    "at most 16 bits, got 'int32'": lambda: qnn.Weights("int32"),
     r"weights: .*'bitz'.*'bits'\?": lambda: conv(3, weights={"bitz": 4}),
     "rounding='gptq' has no effect": lambda: conv(3, weights={"rounding": "gptq"}),
     "symmetric=False has no effect.*nf4": lambda: qnn.Weights("nf4", symmetric=False),
