@@ -62,7 +62,7 @@ CASES = [
     case({"dtype": "fp6"}, FLOAT),
     case({"dtype": "binary"}, FLOAT),
     case({"dtype": jqnn.Codebook([-1, -0.2, 0.1, 0.5, 1])}, FLOAT),
-    case({}, {**DYNAMIC, "dtype": "int4"}),
+    case({}, {**DYNAMIC, "dtype": "int4"}, "Integer"),
 ]
 
 
