@@ -254,6 +254,7 @@ def with_scales(dtype: Any, scale_dtype: Any) -> Format:
 def scale_name(scale_dtype: Any) -> str:
     """A `scale_dtype=` argument by its full name."""
     names = {name: name for name in ("float32", *HALVES)}
+    names |= {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     names |= {name: each.name for name, each in _NAMES.items() if each.name in FLOAT8}
     is_type = isinstance(scale_dtype, type | np.dtype)
     return lookup("scale_dtype", np.dtype(scale_dtype).name if is_type else scale_dtype, names)

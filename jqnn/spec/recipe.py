@@ -23,9 +23,13 @@ def _read_by(kind: Any, read: Callable[[Any, str], Any]) -> Any:
 
 
 def _format(content: Any, path: str) -> str:
+    if isinstance(content, list | tuple):
+        try:  # YAML 1.1 reads -.5 and 1e-1 as text
+            content = Codebook([float(x) if isinstance(x, str) else x for x in content])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None
     try:
-        given = Codebook(content) if isinstance(content, list | tuple) else content
-        format = format_of(given.lower() if isinstance(given, str) else given)
+        format = format_of(content.lower() if isinstance(content, str) else content)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path.removesuffix('dtype')}{error}") from None
     if format.bits > 16 or "*" in format.name:

@@ -121,9 +121,9 @@ def test_a_recipe_file_holds_a_format_but_no_code(tmp_path):
     own = jqnn.Recipe.from_dict(recipe({"dtype": LEVELS, "block_size": (2, 8)}))
     own.save(tmp_path / "own.yaml")
     assert jqnn.Recipe.load(tmp_path / "own.yaml") == own
-    (tmp_path / "typed.yaml").write_text("default:\n  weights: {dtype: [-1, 0, 0.5, 1]}\n")
+    (tmp_path / "typed.yaml").write_text("default:\n  weights: {dtype: [-1, -.5, 1e-1, 1]}\n")
     typed = jqnn.Recipe.load(tmp_path / "typed.yaml")
-    assert typed.default.weights.dtype == jqnn.Codebook([-1, 0, 0.5, 1])
+    assert typed.default.weights.dtype == jqnn.Codebook([-1, -0.5, 0.1, 1])
     with pytest.raises(ValueError, match="cannot save a recipe that holds <"):
         jqnn.Recipe.from_dict(OWN).save(tmp_path / "code.yaml")
     (tmp_path / "named.yaml").write_text(jqnn.Recipe.from_dict(OWN).to_yaml())
