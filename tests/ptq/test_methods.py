@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -214,6 +215,21 @@ def test_learned_rounding_sees_what_the_rest_of_the_block_reads():
     *batches, unseen = normal(0, 9, 32, 32, 32)
     alone, learned = errors_of(["gptq", "learned"], narrowing, batches, unseen)
     assert learned < 0.95 * alone
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("after", "moves"), [(jnp.tanh, True), (jax.nn.relu, False)])
+def test_a_layer_undoes_the_error_of_its_addend_unless_a_relu_follows(after, moves):
+    def noting(weight):
+        seen.append(np.asarray(weight.rows))
+        return weight.rows
+
+    def model(x):
+        return after(x @ weight(1, 32, 12) + x @ W)
+
+    seen, noting.reads = [], "outputs"
+    jqnn.quantize_model(model, [X], recipe({"bits": 3, "rounding": noting}))
+    assert (abs(seen[1] - W.T).max() > 1e-3) == moves
 
 
 def twice(x):

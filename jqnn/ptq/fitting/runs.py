@@ -11,6 +11,7 @@ from jax import Array
 
 from jqnn.calibration.fit import Sample
 from jqnn.graph.interpreter import Pause, Run
+from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.convolution import Geometry
 
@@ -58,6 +59,9 @@ def _addends(pause: Pause, exact: Pause) -> tuple[Array, Array] | None:
     """The tensor to which the layer's result is added, such as a residual stream, in both runs."""
     add = exact.graph.sole_reader(exact.node.output)
     if add is None or add.op != "add" or exact.node.op == "experts":
+        return None
+    # Before a ReLU, ranges clip on purpose what would not pass it. That is no error to undo.
+    if addend_before_relu(exact.node.output, exact.graph) is not None:
         return None
     place, own = 1 - add.inputs.index(exact.node.output), pause.graph.producers.get(add.output)
     if own is None or (wanted := exact.live.get(add.operands[place])) is None:
