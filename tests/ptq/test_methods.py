@@ -218,14 +218,14 @@ def test_learned_rounding_sees_what_the_rest_of_the_block_reads():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("after", "moves"), [(jnp.tanh, True), (jax.nn.relu, False)])
-def test_a_layer_undoes_the_error_of_its_addend_unless_a_relu_follows(after, moves):
+@pytest.mark.parametrize(("bias", "moves"), [(20, True), (-20, False)])
+def test_a_layer_undoes_the_error_of_its_addend_as_far_as_it_passes_the_relu(bias, moves):
     def noting(weight):
         seen.append(np.asarray(weight.rows))
         return weight.rows
 
     def model(x):
-        return after(x @ weight(1, 32, 12) + x @ W)
+        return jax.nn.relu((x @ weight(1, 32, 12) + bias) + x @ W)
 
     seen, noting.reads = [], "outputs"
     jqnn.quantize_model(model, [X], recipe({"bits": 3, "rounding": noting}))

@@ -14,6 +14,7 @@ from jqnn.graph.interpreter import Pause, Run
 from jqnn.graph.passes.rules import addend_before_relu
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.convolution import Geometry
+from jqnn.ptq.statistics import as_far_as_it_matters
 
 
 class Cursor:
@@ -60,13 +61,15 @@ def _addends(pause: Pause, exact: Pause) -> tuple[Array, Array] | None:
     add = exact.graph.sole_reader(exact.node.output)
     if add is None or add.op != "add" or exact.node.op == "experts":
         return None
-    # Before a ReLU, ranges clip on purpose what would not pass it. That is no error to undo.
-    if addend_before_relu(exact.node.output, exact.graph) is not None:
-        return None
     place, own = 1 - add.inputs.index(exact.node.output), pause.graph.producers.get(add.output)
     if own is None or (wanted := exact.live.get(add.operands[place])) is None:
         return None
     found = pause.live.get(own.operands[place])
     if found is None or wanted.shape != jax.eval_shape(exact.results)[0].shape:
         return None
-    return as_float(found), as_float(wanted)
+    found, wanted = as_float(found), as_float(wanted)
+    if addend_before_relu(exact.node.output, exact.graph) is None:
+        return found, wanted
+    # A range clips on purpose what would not pass the ReLU. That is no error to undo.
+    (y,) = exact.results()
+    return as_far_as_it_matters(found, y), as_far_as_it_matters(wanted, y)
