@@ -22,14 +22,25 @@ import jqnn
 from jqnn import zoo
 
 _SPARE = 6  # windows of the validation text that nothing is trained on
-NF4_ACCURATE = jqnn.Recipe.load("w4-accurate").to_dict()
-NF4_ACCURATE["default"]["weights"] |= {"dtype": "nf4", "symmetric": True, "block_size": 64}
+
+
+def fitted(**weights: Any) -> dict[str, Any]:
+    """`w4` with AWQ and plain GPTQ, which are quicker to make than `w4-accurate`."""
+    recipe = jqnn.Recipe.load("w4").to_dict()
+    recipe["default"] |= {"rescale": "awq", "correct_bias": True}
+    own = {"observer": "mse", "rounding": jqnn.calibration.GPTQ(reads="inputs")}
+    recipe["default"]["weights"] |= own | weights
+    recipe["rules"][0]["weights"]["rounding"] = "nearest"
+    return recipe
+
+
+NF4_ACCURATE = fitted(dtype="nf4", symmetric=True, block_size=64)
 FLOAT = {"default": {"skip": True}}
 # For each row, how its model is prepared, and whether it learns from the float model's logits.
 ROWS = {
     "qat": {
-        "w4-accurate": (functools.partial(jqnn.prepare_qat, recipe="w4-accurate"), False),
-        "distilled": (functools.partial(jqnn.prepare_qat, recipe="w4-accurate"), True),
+        "int4": (functools.partial(jqnn.prepare_qat, recipe=fitted()), False),
+        "distilled": (functools.partial(jqnn.prepare_qat, recipe=fitted()), True),
         "float": (functools.partial(jqnn.prepare_qat, recipe=FLOAT), False),
     },
     "lora": {
