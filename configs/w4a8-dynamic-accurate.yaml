@@ -16,6 +16,7 @@ default:
 
 rules:
   - {match: ":embeddings", weights: {dtype: int8, bits: 8}}
-  - match: ":head"
+  - match: ":head"  # at 8 bits, its input loses more than its weights
     weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel, rounding: nearest}
+    rescale: smooth
     transform: none

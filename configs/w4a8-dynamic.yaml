@@ -8,4 +8,6 @@ default:
   correct_bias: false
 
 rules:
-  - {match: ":head", weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel}}
+  - match: ":head"  # at 8 bits, its input loses more than its weights
+    weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel}
+    rescale: smooth
