@@ -62,6 +62,9 @@ class Sweep:
 
 def _shown(value: Any) -> str:
     """A format by its label, and a function or an object by its name unless it has a `repr`."""
+    if isinstance(value, functools.partial):
+        given = (*map(repr, value.args), *(f"{key}={x!r}" for key, x in value.keywords.items()))
+        return f"{_shown(value.func)}({', '.join(given)})"
     is_unnamed = callable(value) or hasattr(value, "finish")
     if is_unnamed and (hasattr(value, "__name__") or type(value).__repr__ is object.__repr__):
         return getattr(value, "__name__", type(value).__name__)

@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.calibration import patches
+from jqnn.calibration.levels import Levels
 from jqnn.calibration.moments import PANEL, Factors, as_rows, in_parts, matmul
 from jqnn.calibration.rounding import Rounded, Weight
-from jqnn.calibration.weights import MX_CLIPS, Levels, observed
+from jqnn.calibration.weights import MX_CLIPS, observed
 from jqnn.core.formats import Format
 from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
@@ -61,9 +62,10 @@ def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
 
 def _row_clips(spec: Spec, depth: int) -> np.ndarray:
     """`(tries, 2)`, each a whole sweep. Short rows of few bits get more, as luck counts in them."""
-    ends = (0.5, 0.1) if spec.format.is_coarse else (1, 0.5)
-    clips, more = np.linspace(ends[:1] * 2, ends[1], _ROW_TRIES, dtype="f"), _ROW_WORK // depth
-    if spec.format.is_coarse or spec.bits >= 8 or more <= _ROW_TRIES:
+    if spec.format.is_coarse:  # from weights that are levels already, to those with long tails
+        return np.geomspace((1, 1), 0.1, _BLOCK_TRIES, dtype="f")
+    clips, more = np.linspace((1, 1), 0.5, _ROW_TRIES, dtype="f"), _ROW_WORK // depth
+    if spec.bits >= 8 or more <= _ROW_TRIES:
         return clips
     return np.concatenate([clips, 1.1 - 0.45 * _spread(min(more, _MOST_TRIES)).T])
 

@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.calibration import histogram
+from jqnn.calibration.levels import Levels
 from jqnn.core import checks
 from jqnn.core.choose import qparams_for_range
-from jqnn.core.qparams import NO_BITS, QParams, checked_bits, grid
+from jqnn.core.formats import Format, format_of
+from jqnn.core.qparams import NO_BITS, QParams, checked_bits
 from jqnn.numerics.exact import as_float
 from jqnn.spec.methods import method_of
 from jqnn.spec.specs import Spec
@@ -151,24 +153,34 @@ class Percentile(_FromDistribution):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MSE(_FromDistribution):
-    """The range whose codes of `bits` bits have the least mean squared error."""
+    """The range whose codes of `bits` bits have the least mean squared error.
+
+    A `dtype` that is no integer brings its own levels instead.
+    """
 
     bits: Any = 8
     symmetric: bool = False
+    dtype: Any = "int16"
 
     def __post_init__(self) -> None:
-        checked_bits(self.bits, np.dtype(np.int16))
+        self._bits()
+
+    def _bits(self) -> Any:
+        format = format_of(self.dtype)
+        return checked_bits(self.bits if format.is_integer else None, format.dtype)
 
     def finish(self, state: Distribution) -> Range:
-        bits = checked_bits(self.bits, np.dtype(np.int16))
-        return _if_valid(bits != NO_BITS, _least_error(state, bits, bool(self.symmetric)))
+        found = _least_error(
+            state, bits := self._bits(), bool(self.symmetric), format_of(self.dtype)
+        )
+        return _if_valid(bits != NO_BITS, found)
 
 
 def observer_of(spec: Spec) -> Any:
     if not isinstance(spec.observer, str):
         return method_of(spec.observer, {})
     if spec.observer == "mse":
-        return MSE(spec.bits, spec.symmetric)
+        return MSE(spec.bits, spec.symmetric, "int16" if spec.format.is_integer else spec.dtype)
     if spec.observer == "percentile":
         return Percentile(spec.percentile)
     return MovingAverage(spec.momentum) if spec.observer == "moving_average" else MinMax()
@@ -185,8 +197,8 @@ def _trimmed(state: Distribution, tail: Array) -> Range:
     return _unless_spoiled(jax.tree.map(lambda *e: jnp.where(tail > 0, *e), ends, state[0]), state)
 
 
-@jax.jit(static_argnums=2)
-def _least_error(state: Distribution, bits: Array, symmetric: bool) -> Range:
+@jax.jit(static_argnums=(2, 3))
+def _least_error(state: Distribution, bits: Array, symmetric: bool, format: Format) -> Range:
     low, high = jnp.minimum(state.extremes.low, 0), jnp.maximum(state.extremes.high, 0)
     reach = jnp.maximum(jnp.maximum(-low, high), np.finfo(np.float32).tiny)
     counts, *bounds = histogram.outer_bins(state.counts, reach, _OCTAVES)
@@ -196,14 +208,13 @@ def _least_error(state: Distribution, bits: Array, symmetric: bool) -> Range:
 
     def error(shares: Array) -> Array:
         ends = Range(low / reach * shares[0], high / reach * shares[1])
-        codes = grid(ends.qparams("int16", symmetric=symmetric, bits=bits), ())
-        first, last = (
-            as_float(c - codes.zero_point) * codes.scale for c in (codes.low, codes.high)
-        )
-        nearest = jnp.clip(jnp.round(centre / codes.scale) * codes.scale, first, last)
-        # A bin that is wide beside a step holds every rounding error, not just its centre's.
-        is_wide = (end - start > codes.scale / 4) & (centre > first) & (centre < last)
-        errors = jnp.where(is_wide, codes.scale**2 / 12, (centre - nearest) ** 2)
+        levels = Levels.of(ends.qparams(format.dtype, symmetric=symmetric, bits=bits))
+        scale, first, last = levels = Levels(*(x.reshape(()) for x in levels))
+        errors = (centre - levels.nearest(centre, format)) ** 2
+        if format.has_zero_point:
+            # A bin that is wide beside a step holds every rounding error, not just its centre's.
+            is_wide = (end - start > scale / 4) & (centre > first * scale) & (centre < last * scale)
+            errors = jnp.where(is_wide, scale**2 / 12, errors)
         return jnp.matmul(counts, errors, precision="highest")
 
     def best(low_shares: Any, high_shares: Any) -> Array:

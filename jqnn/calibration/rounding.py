@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jqnn.calibration import weights
+from jqnn.calibration.levels import Levels
 from jqnn.calibration.moments import Moments
-from jqnn.calibration.weights import Levels
 from jqnn.core import checks
 from jqnn.core.choose import require_held
 from jqnn.core.convert import to_codes

@@ -1,17 +1,16 @@
 """The ranges of a weight, as a matrix `(out, depth)` whose rows are its output channels."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn.calibration.levels import Levels
 from jqnn.calibration.observers import observer_of
 from jqnn.core.choose import in_blocks, value_range
-from jqnn.core.formats import Format, code_range
-from jqnn.core.levels import nearest_levels, neighbours
 from jqnn.core.qparams import QParams
 from jqnn.numerics.exact import as_float
 from jqnn.spec.specs import Spec
@@ -21,45 +20,6 @@ _CLIPS = (1 - 0.8 * np.linspace(0, 1, 20) ** 1.5).astype(np.float32)
 _COARSE_CLIPS = np.geomspace(1, 1 / 128, 43, dtype=np.float32)
 MX_CLIPS = np.array([1, 2, 0.5], np.float32)  # the standard's own scale can clip, so 2 is tried
 _STATES = 2**24  # elements of an observer's states, for the sets that it sees at once
-
-
-class Levels(NamedTuple):
-    """The values that codes can stand for. Each array is `(rows or 1, blocks or 1)`."""
-
-    scale: Array
-    low: Array  # in steps of the scale, for codes that have a zero point
-    high: Array
-
-    @classmethod
-    def of(cls, qparams: QParams) -> "Levels":
-        scale, format = as_float(qparams.scale), qparams.format
-        low = high = scale
-        if format.has_zero_point:
-            low, high = (as_float(end) - as_float(qparams.zero_point) for end in code_ends(qparams))
-        return cls(*(x.reshape((*scale.shape, 1, 1)[:2]) for x in (scale, low, high)))
-
-    def nearest(self, x: Array, format: Format) -> Array:
-        if format.has_zero_point:
-            return self._whole(jnp.round, x, format)
-        return nearest_levels(x / self.scale, format) * self.scale
-
-    def neighbours(self, x: Array, format: Format) -> tuple[Array, Array]:
-        if format.has_zero_point:
-            return self._whole(jnp.floor, x, format), self._whole(jnp.ceil, x, format)
-        below, above = neighbours(x / self.scale, format)
-        return below * self.scale, above * self.scale
-
-    def _whole(self, whole: Callable[[Array], Array], x: Array, format: Format) -> Array:
-        steps = x / self.scale
-        steps = whole(steps - self.low) + self.low if format.is_affine else whole(steps)
-        return jnp.clip(steps, self.low, self.high) * self.scale
-
-
-def code_ends(qparams: QParams) -> tuple[Any, Any]:
-    """The lowest and the highest code of a format that has a zero point."""
-    if (format := qparams.format).is_affine:
-        return format.lowest, format.largest
-    return code_range(qparams.dtype, qparams.bits, qparams.narrow)
 
 
 def chosen(rows: Array, spec: Spec, importance: Array | None = None, peak: Any = None) -> QParams:

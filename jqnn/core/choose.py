@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.core import checks
 from jqnn.core.formats import HALVES, Format, code_range, scale_name, with_scales
-from jqnn.core.levels import nearest_levels
+from jqnn.core.levels import nearest_levels, neighbours
 from jqnn.core.qparams import QParams, block_pair, checked_bits
 from jqnn.core.sharding import placed
 from jqnn.numerics.exact import as_float, divide, narrow, power_of_two_below, product, ratio
@@ -158,7 +158,7 @@ def _cover(
     else:
         peak = jnp.maximum(-low, high).max(initial=0) if peak is None else as_float(peak)
         peak = jnp.broadcast_to(peak, low.shape)
-        scale = _coded(exact(low, high), exact(-peak, peak), format.scales)
+        scale = _coded(exact(low, high), exact(-peak, peak), format.scales, format.bits)
     if not format.has_zero_point:
         return scale, None
     if format.is_affine:
@@ -189,9 +189,14 @@ def _held(scale: Array, format: Format, half: str | None) -> Array:
     return scale if half is None else narrow(scale, half)
 
 
-def _coded(scale: Array, top: Array, codes: Format) -> Array:
-    """The nearest level of `codes` but 0, in the unit that makes the highest one `top`."""
+def _coded(scale: Array, top: Array, codes: Format, bits: int) -> Array:
+    """A level of `codes` but 0, in the unit that makes the highest one `top`.
+
+    It is the nearest, as in NVFP4. For more than 4 `bits` that would clip by whole steps.
+    """
     unit = ratio(jnp.where(top < _TINY, _TINY, top), codes.largest)
     least = np.float32(jnp.finfo(codes.codes).smallest_subnormal)
     unit = jnp.maximum(unit, 2 * _TINY / least)
-    return product(jnp.maximum(nearest_levels(divide(scale, unit), codes), least), unit)
+    steps = divide(scale, unit)
+    level = neighbours(steps, codes)[1] if bits > 4 else nearest_levels(steps, codes)
+    return product(jnp.maximum(level, least), unit)

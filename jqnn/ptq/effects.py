@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jqnn._text import counted
+from jqnn.calibration.hadamard import rotation_for
 from jqnn.core.formats import label
 from jqnn.lowering.placement import place
 from jqnn.ptq.plan import Plan
@@ -92,6 +94,14 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
         yield [*_ACTIVATIONS, *_FITTING, *["weights.rounding"] * spec.weights.reads_data], why
     elif name in plan.all_sites.tables:
         yield ["transform"], f"{name!r} is also an embedding table, whose rows are read as they are"
+    weight = plan.sites[name].weight if name in plan.sites else None
+    if (
+        spec.transform == "hadamard"
+        and weight is not None
+        and rotation_for(weight.shape[-2]) is None
+    ):
+        channels = counted(weight.shape[-2], "channel")
+        yield ["transform"], f"an output of {name!r} reads {channels}, which no rotation fits"
     if training:
         yield ["equalize"], "training keeps each channel at the size that the model gives it"
     if training != "weights":

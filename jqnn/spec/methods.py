@@ -1,5 +1,6 @@
 """The settings that name a method, or hold an object of the user's own in its place."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -15,12 +16,15 @@ _OBSERVER = ("init", "update", "merge", "finish")
 
 
 class Custom:
-    """An object in a recipe. It can key a cache, and a file holds only its name, as `<name>`."""
+    """An object in a recipe. It can key a cache, and a file holds only its name, as `<name>`.
 
-    def __init__(self, method: Any) -> None:
-        self.method, self._name = method, getattr(method, "__name__", type(method).__name__)
-        # With its attributes as they are now, so that a changed object compiles again.
-        self._key = method if _is_hashable(method) else id(method), _attributes(method)
+    Args:
+        program: What it computes now, if that is compiled, so that a change compiles again.
+    """
+
+    def __init__(self, method: Any, program: str | None = None) -> None:
+        self.method, self._name = method, attribute(method, "__name__", type(method).__name__)
+        self._key = method if _is_hashable(method) else id(method), program
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Custom) and self._key == other._key
@@ -39,8 +43,11 @@ def _is_hashable(method: Any) -> bool:
         return False
 
 
-def _attributes(method: Any) -> str:
-    return repr(getattr(method, "__dict__", None))
+def attribute(method: Any, name: str, default: Any = None) -> Any:
+    """Its own, or that of what a `functools.partial` calls."""
+    if isinstance(method, functools.partial):
+        default = attribute(method.func, name, default)
+    return getattr(method, name, default)
 
 
 def method_of(setting: Any, named: Mapping[str, Any]) -> Any:
@@ -50,8 +57,11 @@ def method_of(setting: Any, named: Mapping[str, Any]) -> Any:
     return setting.method if isinstance(setting, Custom) else setting
 
 
-def reader(names: tuple[str, ...], require: Callable[[str, Any], None]) -> Callable[..., Any]:
-    """What checks a setting that is one of `names`, or an object that `require` lets pass."""
+def reader(names: tuple[str, ...], require: Callable[[str, Any], Any]) -> Callable[..., Any]:
+    """What checks a setting: one of `names`, or an object that `require` lets pass.
+
+    `require` may give the object's program.
+    """
 
     def read(content: Any, path: str) -> Any:
         if isinstance(content, Custom):
@@ -66,8 +76,7 @@ def reader(names: tuple[str, ...], require: Callable[[str, Any], None]) -> Calla
             return lookup(path, name, {name: name for name in names})
         if isinstance(content, type):
             raise ValueError(f"{path} must be an object, got the class {content.__name__}: call it")
-        require(path, content)
-        return Custom(content)
+        return Custom(content, require(path, content))
 
     return read
 
@@ -79,6 +88,12 @@ def require_observer(path: str, observer: Any) -> None:
         )
 
 
+def require_weight_observer(path: str, observer: Any) -> str:
+    require_observer(path, observer)
+    ends = jax.jit(lambda x: observer.finish(observer.update(observer.init(), x)))
+    return ends.lower(jax.ShapeDtypeStruct((2**16,), "float32")).as_text()
+
+
 def require_function(path: str, function: Any) -> None:
     if not callable(function):
         raise ValueError(f"{path} must be a name or a function, got {brief(function)}")
@@ -86,7 +101,9 @@ def require_function(path: str, function: Any) -> None:
 
 def require_rounding(path: str, rule: Any) -> None:
     require_function(path, rule)
-    lookup(f"{path}.reads", getattr(rule, "reads", READS[1]), dict.fromkeys(READS))
+    lookup(f"{path}.reads", reads := attribute(rule, "reads", READS[1]), dict.fromkeys(READS))
+    if attribute(rule, "tune") and reads != READS[-1]:
+        raise ValueError(f"{path}.reads must be 'outputs' for a rule with tune(), got {reads!r}")
 
 
 def plain(settings: Any) -> Any:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import jax
 import msgspec
+import numpy as np
 import yaml
 from msgspec import UNSET, UnsetType
 
@@ -23,9 +25,10 @@ def _read_by(kind: Any, read: Callable[[Any, str], Any]) -> Any:
 
 
 def _format(content: Any, path: str) -> str:
-    if isinstance(content, list | tuple):
+    if isinstance(content, list | tuple | np.ndarray | jax.Array):
         try:  # YAML 1.1 reads -.5 and 1e-1 as text
-            content = Codebook([float(x) if isinstance(x, str) else x for x in content])
+            levels: list[Any] = [float(x) if isinstance(x, str) else x for x in content]
+            content = Codebook(levels)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
     try:
@@ -50,7 +53,7 @@ def _block_size(content: Any, path: str) -> Any:
     return whole_number(content, path)
 
 
-def _method(names: tuple[str, ...], require: Callable[[str, Any], None]) -> Any:
+def _method(names: tuple[str, ...], require: Callable[[str, Any], Any]) -> Any:
     return _read_by(Any, methods.reader(names, require))
 
 
@@ -59,7 +62,7 @@ FormatName: Any = _read_by(str, _format)
 ScaleName: Any = _read_by(str, _scale_format)
 BlockSize: Any = _read_by(int | tuple[int, int], _block_size)
 ActivationObserver: Any = _method(_OBSERVERS, methods.require_observer)
-WeightObserver: Any = _method(("minmax", "mse"), methods.require_observer)
+WeightObserver: Any = _method(("minmax", "mse"), methods.require_weight_observer)
 Rounding: Any = _method(("nearest", "gptq", "learned"), methods.require_rounding)
 Transform: Any = _method(("none", "hadamard"), methods.require_function)
 Granularity = Literal["channel", "tensor", "block"]

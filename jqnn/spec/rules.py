@@ -175,6 +175,7 @@ def _implied(base: Spec, changed: Mapping[str, Any], is_input: bool) -> dict[str
     if "dtype" in changed and new.block:
         implied |= {"mode": "dynamic"} if is_input and base.mode == "static" else {}
         implied |= {} if is_input else {"scale_dtype": "float32"}
-    if "dtype" in changed and new.is_coarse and not is_input and base.observer == "minmax":
+    is_observed = changed.get("mode", base.mode) == "static"
+    if "dtype" in changed and new.is_coarse and is_observed and base.observer == "minmax":
         implied["observer"] = "mse"
     return implied

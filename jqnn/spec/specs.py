@@ -13,7 +13,7 @@ from jqnn.core.formats import Format, with_scales
 from jqnn.core.qparams import QParams
 from jqnn.numerics.base import static
 from jqnn.ops.products.float_io import InputFormat
-from jqnn.spec.methods import READS
+from jqnn.spec.methods import READS, attribute
 
 _BLOCK = 128
 # From the one that is likeliest to clip what matters.
@@ -64,7 +64,7 @@ class Spec:
         """What its rounding rule needs: the "weights", the layer's "inputs", or its "outputs"."""
         if isinstance(self.rounding, str):
             return READS[0] if self.rounding == "nearest" else READS[-1]
-        return getattr(self.rounding.method, "reads", READS[1])
+        return attribute(self.rounding.method, "reads", READS[1])
 
     @property
     def reads_data(self) -> bool:

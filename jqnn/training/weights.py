@@ -12,9 +12,9 @@ from jax import Array, lax
 from jqnn._layers.tensor import keeping_nan
 from jqnn.calibration.bias import with_room
 from jqnn.calibration.fit import stacked
+from jqnn.calibration.levels import code_ends
 from jqnn.calibration.rescaling import Rescaling
 from jqnn.calibration.rounding import weight_codes
-from jqnn.calibration.weights import code_ends
 from jqnn.core.choose import value_range
 from jqnn.core.convert import to_codes, to_reals, with_gradient
 from jqnn.core.qparams import QParams, reach, with_scale

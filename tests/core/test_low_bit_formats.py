@@ -144,3 +144,10 @@ def test_zeros_stay_zeros(name):
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_coded_scale_clips_no_block_of_wide_codes():
+    x = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
+    own = jqnn.choose_qparams(x, "int8", symmetric=True, axis=-1, block_size=16, scale_dtype="fp8")
+    steps = np.repeat(own.scale, 16, -1)
+    assert (abs(jqnn.fake_quantize(x, own) - x) <= 0.501 * steps).all()

@@ -1,5 +1,7 @@
 """Recipes that hold a user's own objects, and the low-bit formats in whole models."""
 
+import dataclasses
+import functools
 import subprocess
 import sys
 
@@ -10,7 +12,7 @@ import pytest
 
 import jqnn
 from jqnn.calibration import GPTQ, Learned, Rescaling
-from tests import experts, methods, models, transformers
+from tests import experts, language, methods, models, transformers
 from tests.methods import LEVELS, Sigmas
 from tests.models import normal, weight
 
@@ -99,6 +101,60 @@ def test_an_object_that_has_changed_is_read_again():
     for rule.factor in (1, 0.25):
         peaks.append(int(abs(only(linear(weights={"rounding": rule})).weight.values).max()))
     assert peaks == [127, 32]
+
+
+def test_an_observer_is_read_again_whatever_has_changed_it():
+    @dataclasses.dataclass(frozen=True)
+    class Outside(Sigmas):
+        def finish(self, state):
+            return super().finish(state * jnp.stack([settings["gain"] ** 2, 1]))
+
+    observer, settings, scales = Outside(), {}, []
+    for settings["gain"] in (1, 2):
+        scales.append(only(linear(weights={"observer": observer})).weight.qparams.scale)
+    np.testing.assert_allclose(scales[1], 2 * scales[0], rtol=1e-6)
+
+
+def test_a_partial_reads_what_its_rule_reads():
+    own = {"default": {"weights": {"rounding": functools.partial(methods.downward)}}}
+    found = jqnn.quantize_params({"kernel": W}, own)["kernel"]
+    assert (jqnn.dequantize(found) <= W + 1e-6).all()
+
+
+@pytest.mark.parametrize("levels", [(-1, 0, 1), (-1, 1)], ids=["ternary", "binary"])
+def test_gptq_keeps_weights_that_are_levels_already(levels):
+    w = np.random.default_rng(0).choice(np.float32(levels), W.shape)
+    own = recipe({"dtype": np.array(levels), "rounding": "gptq"})
+    assert jqnn.compare(X @ w, jqnn.quantize_model(lambda x: x @ w, [X], own)(X)).sqnr_db > 100
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_binary_inputs_take_their_mean_magnitude(mode):
+    found = linear(activations={"dtype": "binary", "mode": mode})(X)
+    sizes = abs(X).mean(1 if mode == "dynamic" else None, keepdims=True)
+    assert jqnn.compare(np.sign(X) * sizes @ W, found).sqnr_db > 33
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "float6_e3m2fn", "fp4", "nf4", "affine4", "ternary"])
+def test_mse_searches_the_levels_of_the_format(dtype):
+    def error_with(ends):
+        return np.square(x - jqnn.fake_quantize(x, ends.qparams(dtype))).mean()
+
+    x = np.random.default_rng(0).standard_t(4, 2**14).astype(np.float32)
+    found = (observer := jqnn.calibration.MSE(dtype=dtype)).finish(
+        observer.update(observer.init(), x)
+    )
+    tried = (jqnn.calibration.Range(x.min() / 2**at, x.max() / 2**at) for at in range(7))
+    assert error_with(found) < 1.02 * min(map(error_with, tried))
+
+
+def test_an_input_with_mse_is_ranged_for_its_format():
+    x = np.random.default_rng(0).standard_t(4, (2048, 32)).astype(np.float32)
+    plain, searched = (
+        error(linear(x, activations={"dtype": "fp8", "observer": name}), lambda x: x @ W, x)
+        for name in ("minmax", "mse")
+    )
+    assert searched < 1.02 * plain
 
 
 OWN = recipe(
@@ -272,6 +328,18 @@ def test_a_block_is_a_residual_branch_with_the_error_of_its_result():
 
 
 @pytest.mark.thorough
+def test_the_first_block_of_a_transformer_is_its_whole_attention():
+    class Noting(GPTQ):
+        def tune(self, block):
+            sizes.append(len(block.weights))
+            return block.rounded
+
+    sizes, model = [], language.llama()
+    jqnn.quantize_model(model, [TOKENS % len(language.CHARACTERS)], recipe({"rounding": Noting()}))
+    assert sizes[:4] == [4, 3, 4, 3]
+
+
+@pytest.mark.thorough
 def test_experts_are_tuned():
     params, x = experts.PARAMS, experts.TOKENS
     own = recipe({"bits": 6, "rounding": Learned(steps=3)})
@@ -295,6 +363,7 @@ def reading(what):
         ({"weights": {"rounding": Sigmas()}}, "rounding must be a name or a function"),
         ({"weights": {"rounding": reading("input")}}, "reads='input'.*Did you mean 'inputs'"),
         ({"weights": {"rounding": reading("weights")}}, "is given no covariance"),
+        ({"weights": {"rounding": Learned("inputs")}}, "must be 'outputs' for a rule with tune"),
         ({"weights": {"rounding": lambda w: w.rows.T}}, r"rule's result .*\(12, 32\)"),
         ({"weights": {"rounding": lambda w: w.rows / 0}}, "rule's result must be finite"),
         ({"weights": {"rounding": lambda w: None}}, "must return real values.* got None"),

@@ -38,6 +38,14 @@ def test_a_rotation_is_orthogonal_and_spreads_each_channel(channels):
     assert abs(matrix).max() <= 1.001 * np.sqrt(2 / len(matrix))
 
 
+@pytest.mark.parametrize("channels", [1, 131])
+def test_a_rotation_that_fits_no_layer_is_refused(channels):
+    with pytest.raises(ValueError, match=f"has no effect: .* reads {channels} channel"):
+        jqnn.quantize_model(
+            lambda x: x @ weight(1, channels, 8), [normal(0, 4, channels)], recipe()
+        )
+
+
 def test_a_loud_channel_no_longer_sets_the_range():
     x, w = normal(0, 256, 64) * np.where(np.arange(64) == 3, np.float32(40), 1), weight(1, 64, 8)
     plain, turned = (

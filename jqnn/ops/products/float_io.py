@@ -120,6 +120,8 @@ def _per_token(
 ) -> QTensor:
     x = as_float(x)
     low, high = ends(x, axes)
+    if format_of(dtype).is_coarse:  # as in `choose_qparams`
+        low = -(high := abs(x).mean(axes, keepdims=True))
     if block := format_of(dtype).block:
         layout: dict[str, Any] = {"axis": axes[-1], "block_size": block}
         least, most = value_range(x, axes[-1], block)

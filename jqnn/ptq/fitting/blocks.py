@@ -35,10 +35,9 @@ def block_results(graph: Graph, first: Node, values: Values) -> list[int]:
     # What is read only much later, as a cache or a long skip connection is, holds no block open.
     last_read = {v: at for at in range(start, horizon) for v in graph.nodes[at].operands}
     computed = _after(graph, [node.output for node in graph.nodes if node.layer], values)
-    computed |= {
-        first.input,
-        *(v for v in graph.inputs if values.shape(v) == values.shape(first.input)),
-    }
+    # Before the first layer, the stream is told by its shape.
+    made = (value for value in last_read if value not in values.constants)
+    computed |= {value for value in made if values.shape(value) == values.shape(first.input)}
     own = _after(graph, [first.output], values, set(layers))
 
     def live(at: int) -> list[int]:

@@ -38,6 +38,7 @@ from jqnn.ptq.fitting.blocks import BlockError, ahead, block_results
 from jqnn.ptq.fitting.runs import Cursor, sample_at
 from jqnn.ptq.fitting.tuning import tuned
 from jqnn.ptq.plan import Use
+from jqnn.spec.methods import attribute
 from jqnn.spec.specs import LayerSpec, Spec
 
 Fits = dict[Any, Parameters]  # by the weight and its settings, so that entry points can share them
@@ -144,7 +145,7 @@ class Fitter:
 
     def _tuner(self, name: str) -> Any:
         is_open = self._follows_floats(name) and self._keys[name] not in self._fits
-        return is_open and getattr(rule_of(self._uses[name].spec.weights), "tune", None)
+        return is_open and attribute(rule_of(self._uses[name].spec.weights), "tune")
 
     def _fit_block(self, pauses: Sequence[tuple[Pause, Pause]], pending: set[str]) -> None:
         """Fit the layers of the block that starts here, then let their rules tune them together."""
