@@ -268,3 +268,13 @@ def test_a_model_that_convolves_half_floats_is_saved(rng, tmp_path):
     )
     jqnn.save(qmodel, tmp_path / "model.jqnn")
     np.testing.assert_array_equal(jqnn.load(tmp_path / "model.jqnn")(x), qmodel(x))
+
+
+def test_a_rotation_in_half_precision(rng):
+    x, _ = inputs(rng, (5, 32), None)
+    matrix = jqnn.calibration.hadamard(np.eye(32), None).rotation
+    turned = functools.partial(float_io.rotated, half="bfloat16")
+    for found in as_on_accelerators(turned, x, matrix):
+        assert_near(found, np.float64(x), np.float64(matrix), 2**-7)
+    with on_the_cpu():
+        assert_near(turned(x, matrix), np.float64(x), np.float64(matrix), 1e-5)

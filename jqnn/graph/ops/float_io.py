@@ -52,7 +52,10 @@ def rounded_operands(
         return [
             rounded(inputs[n], n, own) for n, own in zip(("input", "other"), axes[0], strict=True)
         ]
-    x = float_io.rescaled(inputs["input"], *map(inputs.get, float_io.CHANGES))
+    shift, gain, rotation = map(inputs.get, float_io.CHANGES)
+    # What becomes codes stays in float32, so that every device rounds it alike.
+    half = half_of(inputs["input"]) if codes is None else None
+    x = float_io.rotated(float_io.rescaled(inputs["input"], shift, gain), rotation, half)
     return [rounded(x, "input", (-1,) if geometry is None else range(1, x.ndim))]
 
 

@@ -1,5 +1,6 @@
 """Layers that take floats and give floats, with weights `(out, in)` of any format."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from jqnn.kernels.order import ends
 from jqnn.kernels.runs import SAFE_DEPTH
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
+from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops.arguments import codes_or_floats, varies
 from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import convolution, general, general_conv, matmul
@@ -77,12 +79,21 @@ def rescaled(
     return rotated(x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim), rotation)
 
 
-def rotated(x: Any, rotation: Any) -> Any:
-    """Each block of the last axis, times the matrix. An input and a weight's rows turn alike."""
+def rotated(x: Any, rotation: Any, half: str | None = None) -> Any:
+    """Each block of the last axis, times the matrix. An input and a weight's rows turn alike.
+
+    An accelerator multiplies them in the type `half`, if there is one.
+    """
     if rotation is None:
         return x
     blocks = x.reshape(math.prod(x.shape) // len(rotation), len(rotation))
-    return jnp.matmul(blocks, rotation, precision="highest").reshape(x.shape)
+    exact = functools.partial(jnp.matmul, precision="highest")
+
+    def in_half(*operands: Array) -> Array:
+        return jnp.matmul(*(x.astype(half) for x in operands), preferred_element_type="float32")
+
+    y = if_accelerator(in_half, exact, blocks, rotation) if half else exact(blocks, rotation)
+    return y.reshape(x.shape)
 
 
 def kernel_shape(shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
