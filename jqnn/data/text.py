@@ -19,13 +19,29 @@ class Tokenizer:
 
     Args:
         definition: The content of a `tokenizer.json` file.
-        end: The token that ends a text, if there is one.
+        end: The token that ends a text, if there is one. So for `start`, `padding` and `unknown`.
+        end_of_turn: The token that ends a turn of a chat, where that is not `end`.
+        adds_start: Whether the model expects `start` before a text. `encode` never adds it.
+        chat_template: The Jinja template that writes a chat as one text.
     """
 
-    def __init__(self, definition: str, end: int | None = None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        end: int | None = None,
+        *,
+        start: int | None = None,
+        padding: int | None = None,
+        unknown: int | None = None,
+        end_of_turn: int | None = None,
+        adds_start: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
         import tokenizers
 
-        self.definition, self.end = definition, end
+        self.definition, self.chat_template, self.adds_start = definition, chat_template, adds_start
+        self.start, self.end, self.end_of_turn = start, end, end_of_turn
+        self.padding, self.unknown = padding, unknown
         try:
             whole = {**json.loads(definition), "truncation": None, "padding": None}
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.data.text import Tokenizer
 from jqnn.zoo.bert import BERT
 from jqnn.zoo.decoder import ACTIVATIONS
 from jqnn.zoo.gpt2 import GPT2
@@ -17,6 +16,7 @@ from jqnn.zoo.llama import Llama
 from jqnn.zoo.reading.config import Config, Count, Positive, Size
 from jqnn.zoo.reading.files import Files
 from jqnn.zoo.reading.rope import rope_options
+from jqnn.zoo.reading.tokenizer import read_tokenizer
 from jqnn.zoo.reading.weights import Blueprint, Weights
 from jqnn.zoo.vit import ViT
 
@@ -90,7 +90,7 @@ def _gpt2(config: Config, files: Files, weights: Weights) -> Blueprint:
         "epsilon": config.get("layer_norm_epsilon", Positive, 1e-5),
         "activation": config.choice("activation_function", ACTIVATIONS, "gelu_new"),
         "scales": [scale / (1 + fades * layer) for layer in range(sizes["depth"])],
-        "tokenizer": _tokenizer(config, files),
+        "tokenizer": read_tokenizer(config, files),
     }
     tied, renames = _tying(config.under(tie_word_embeddings=True), weights, "wte.weight")
     make = functools.partial(GPT2, **options, tied=tied)
@@ -116,7 +116,7 @@ def _llama(config: Config, files: Files, weights: Weights) -> Blueprint:
         "normalizes_heads": kind == "qwen3",
         "windows": _windows(config, kind, sizes["depth"]),
         **rope_options(config, size, sizes["context"]),
-        "tokenizer": _tokenizer(config, files),
+        "tokenizer": read_tokenizer(config, files),
     }
     tied, renames = _tying(config, weights, "embed_tokens.weight")
     make = functools.partial(Llama, **options, tied=tied)
@@ -149,13 +149,6 @@ def _tying(config: Config, weights: Weights, table: str) -> tuple[bool, dict[str
     return tied, {} if table in weights else {table: _HEAD}
 
 
-def _tokenizer(config: Config, files: Files) -> Tokenizer | None:
-    if (path := files.find("tokenizer.json")) is None:
-        return None
-    end = config.get("eos_token_id", int | list[int], None)
-    return Tokenizer(path.read_text("utf-8"), next(iter(end), None) if type(end) is list else end)
-
-
 def _encoder_options(config: Config) -> dict[str, Any]:
     activation = config.choice("hidden_act", ACTIVATIONS, "gelu")
     return config.options(Positive, epsilon="layer_norm_eps") | {"activation": activation}
@@ -164,7 +157,7 @@ def _encoder_options(config: Config) -> dict[str, Any]:
 def _bert(config: Config, files: Files, _: Weights) -> Blueprint:
     config.require(position_embedding_type="absolute", is_decoder=False)
     options = config.options(Size, **_TEXT_SIZES, segments="type_vocab_size")
-    options |= _encoder_options(config) | {"tokenizer": _tokenizer(config, files)}
+    options |= _encoder_options(config) | {"tokenizer": read_tokenizer(config, files)}
     # What lies outside the body reads the hidden states, and does not change them.
     spare = r"^(pooler|cls|classifier|qa_outputs)\.|^embeddings\.(position|token_type)_ids$"
     return Blueprint(functools.partial(BERT, **options), spare, _BERT_NAMES)
