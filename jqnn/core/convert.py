@@ -12,13 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.core.levels import levels_of, nearest_codes, nearest_levels, neighbours
+from jqnn.core.packed import PackedQTensor
 from jqnn.core.primitives import as_primitive
 from jqnn.core.qparams import QParams, fitted, grid, offset, spread
 from jqnn.core.qtensor import QTensor, loose, require_qtensor
 from jqnn.core.sharding import beside_codes, placed, spec_of
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Grid, Numerics
-from jqnn.numerics.exact import as_float, divide, narrow, pin, reinterpreted
+from jqnn.numerics.exact import as_float, divide, hold, narrow, pin, reinterpreted
 
 
 def quantize(
@@ -58,6 +59,8 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
+    if isinstance(q, PackedQTensor):
+        return to_reals(q, jnp.dtype(dtype))
     broadcasts = _broadcasts(require_qtensor("q", q).qparams)
     name = jnp.dtype(dtype).name
 
@@ -158,8 +161,10 @@ def _random_steps(x: Array, target: Grid, noise: Array, numerics: Numerics) -> A
 
 def _in_levels(x: Array, qparams: QParams) -> Array:
     """`x / scale`, from a fractional zero point on. A zero keeps its sign, as floats can."""
-    x = as_float(x)
-    size = abs(divide(x, as_float(spread(qparams, qparams.scale, x.shape))))
+    x, scale = as_float(x), as_float(spread(qparams, qparams.scale, x.shape))
+    if qparams.format.is_mirrored:
+        x, scale = jnp.where(scale < 0, -x, x), abs(scale)
+    size = abs(divide(x, scale))
     steps = jnp.where(reinterpreted(x, jnp.int32) < 0, -size, size)
     return steps + offset(qparams, x.shape) if qparams.format.is_affine else steps
 
@@ -218,6 +223,8 @@ def _wide_codes(steps: Array, target: Grid) -> Array:
 @jax.jit(static_argnums=1)
 def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
     """`dequantize` inside an op: as plain steps."""
+    if isinstance(q, PackedQTensor):
+        return as_real(hold(q.reals()), dtype)
     if not q.qparams.format.is_integer:
         scale = as_float(spread(q.qparams, q.qparams.scale, q.shape))
         steps = levels_of(q.values, q.qparams.format) - offset(q.qparams, q.shape)

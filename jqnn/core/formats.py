@@ -27,6 +27,7 @@ _NF4 = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of GGUF
 
 
 class Codebook(str):
@@ -104,6 +105,7 @@ class Format:
     ties_to_even: bool = False  # counted from the level 0. Other codebooks take the lower level.
     is_affine: bool = False  # its zero point is any number
     is_mx: bool = False  # its scales are powers of two
+    is_mirrored: bool = False  # its scales may be negative, which mirrors uneven levels
     scales: "Format | None" = None  # they are its levels, times one number for the tensor
     block: int | None = None  # the size of a block, if its standard has one
 
@@ -199,6 +201,7 @@ FORMATS = {
         *(_mx("mxfp6_e2m3", _small_float(2, 3)), _mx("mxfp6_e3m2", _small_float(3, 2))),
         dataclasses.replace(_E2M1, dtype="nvfp4", scales=_E4M3, block=16),
         *(_indexed("nf4", _NF4), _indexed("ternary", (-1, 0, 1)), _indexed("binary", (-1, 1))),
+        _indexed("iq4_nl", _IQ4_NL, is_mirrored=True, block=32),
         *(_indexed(f"affine{bits}", range(2**bits), is_affine=True) for bits in (2, 3, 4, 8)),
     )
 }

@@ -266,6 +266,8 @@ def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array
         steps = [format.lowest - zero, format.largest - zero, format.margin]
     scale = as_float(spread(qparams, qparams.scale, shape))
     low, high, margin = (jax.lax.broadcast_to_rank(scale * each, len(shape)) for each in steps)
+    if format.is_mirrored:
+        return jnp.minimum(low, high), jnp.maximum(low, high), abs(margin)
     return low, high, margin
 
 
@@ -291,8 +293,9 @@ def _checked_scale(scale: Any, format: Format) -> Any:
     if not checks.is_traced(array):
         # XLA computes in float32 and flushes its subnormals to zero.
         least, wide = np.finfo(np.float32), array.astype(np.float64)
+        wide, sign = (abs(wide), "other than 0") if format.is_mirrored else (wide, "positive")
         valid = (wide >= least.tiny) & (wide <= least.max)
-        checks.require_all("scale", array, valid, "positive, finite and not subnormal in float32")
+        checks.require_all("scale", array, valid, f"{sign}, finite and not subnormal in float32")
         if format.is_mx:
             is_power = np.frexp(wide)[0] == 0.5
             checks.require_all("scale", array, is_power, f"a power of two ({format.name})")
@@ -328,6 +331,7 @@ def _traced_checks(scale: Any, zero_point: Any, bits: Any, format: Format) -> li
     sound, is_open = [], checks.is_traced(bits)
     if checks.is_traced(scale):
         limits, wide = np.finfo(np.float32), as_float(scale)
+        wide = abs(wide) if format.is_mirrored else wide
         sound.append((wide >= limits.tiny) & (wide <= limits.max))
         sound += [power_of_two_below(wide) == wide] if format.is_mx else []
     sound += [bits != NO_BITS] if is_open else []

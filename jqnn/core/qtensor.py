@@ -255,6 +255,11 @@ def zero_codes(q: QTensor) -> Array:
 
 def comparable(q: QTensor) -> Array:
     """The codes in a type that XLA orders, and that has a value below all of them."""
+    if q.qparams.format.is_mirrored:
+        raise TypeError(
+            f"this op orders codes, and those of {q.dtype} fall where a scale is negative. "
+            "Compute on jqnn.dequantize(q)"
+        )
     return q.values.astype(jnp.float32) if q.qparams.format.is_float else q.values
 
 

@@ -18,13 +18,21 @@ def register_with_flax(cls: type) -> None:
 
 
 def _state(q: Any) -> dict[str, Any]:
+    if _is_packed(q):
+        return q.parts | {"format": _format(q)}
     names = ("data", "scale", "zero_point", "bits")
     leaves = (q.data, *q.qparams.tree_flatten()[0])
     return dict(zip(names, leaves, strict=True)) | {"format": _format(q)}
 
 
+def _is_packed(q: Any) -> bool:
+    return hasattr(q, "packing")  # its module imports this one
+
+
 def _format(q: Any) -> str:
     """What the leaves do not say."""
+    if _is_packed(q):
+        return " ".join(map(str, (*q.packing, *sorted(q.parts))))
     return " ".join(map(str, (*q.qparams.tree_flatten()[1], q.tree_flatten()[1])))
 
 
@@ -34,6 +42,8 @@ def _restored(like: Any, state: Any) -> Any:
             f"the saved state is not quantized as its target is, a {checks.brief(like)}. "
             "Quantize the target with the recipe that the saved tree had"
         )
+    if _is_packed(like):
+        return like.replace(**{name: jnp.asarray(state[name]) for name in like.parts})
     leaves = [state[name] for name in _state(like) if name != "format"]
     qparams = type(like.qparams).tree_unflatten(like.qparams.tree_flatten()[1], leaves[1:])
     return jax.tree.map(

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jqnn.core.convert import to_reals
 from jqnn.core.layout import Layout, Shape
+from jqnn.core.packed import PackedQTensor
 from jqnn.core.qparams import fitted
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.numerics.base import static
@@ -216,6 +217,8 @@ def _sliced(q: QTensor, kept: range, axis: int) -> QTensor:
 
 
 def _taken(q: QTensor, given: tuple[Any, Array | None], axis: int) -> QTensor:
+    if isinstance(q, PackedQTensor) and axis == q.packing.is_transposed:
+        return q.rows(given[0].ravel(), given[1])
     layout, indices, valid = Layout.of(q.qparams, q.shape), given[0].ravel(), given[1]
     q, block, unit = loose(q) if _places(q, axis) > 1 else q, layout.block, 1
     if layout.block is not None and layout.block[0] == axis:

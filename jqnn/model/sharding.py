@@ -8,6 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jqnn._util import fits_layer, suggest
 from jqnn.core import checks
+from jqnn.core.packed import PackedQTensor
 from jqnn.core.qtensor import QTensor
 from jqnn.core.sharding import Spec, following, full_spec, placed
 from jqnn.graph.ir import Node
@@ -31,6 +32,8 @@ def shard(x: T, sharding: NamedSharding | Mapping[str, NamedSharding]) -> T:
     """
     if isinstance(x, QTensor):
         target = _checked("sharding", sharding)
+        if isinstance(x, PackedQTensor):  # its planes and its order span whole rows
+            return shard(QTensor(x.values, x.qparams), target)  # type: ignore[return-value]
         if checks.is_traced(x):
             following(x, target)
             return placed(lambda q: q, (x,), tuple, target)

@@ -10,6 +10,7 @@ import numpy as np
 from jqnn import _limits as limits
 from jqnn.core import checks
 from jqnn.core.formats import format_of
+from jqnn.core.packed import PackedQTensor, Packing
 from jqnn.core.packing import Repeats, pack, packed_width, repeats_of, scale_codes, scale_of, unpack
 from jqnn.core.qparams import QParams, fitted
 from jqnn.core.qtensor import QTensor
@@ -37,6 +38,11 @@ class _Packing(_Strict):
     shape: tuple[int, ...]
 
 
+class _Matrix(_Strict):
+    packing: Packing
+    parts: dict[str, str | None]  # each with its `view`
+
+
 class Constant(_Strict):
     """An array has only values, a `QParams` only qparams, and a `QTensor` both."""
 
@@ -45,8 +51,11 @@ class Constant(_Strict):
     packing: _Packing | None = None  # for codes that use fewer bits than memory gives them
     spare: int | None = None  # for codes that are packed in memory too
     view: str | None = None  # the values' type, if safetensors holds them as another
+    matrix: _Matrix | None = None  # a `PackedQTensor`, which has nothing else
 
     def tensor_names(self, name: int | str) -> list[str]:
+        if self.matrix is not None:
+            return [f"{name}/{part}/values" for part in self.matrix.parts]
         parameters: tuple[str, ...] = ("scale", "zero_point", "bits") if self.qparams else ()
         parameters += ("unit",) if self.qparams and self.qparams.has_unit else ()
         return [f"{name}/{part}" for part in (*("values",) * self.has_values, *parameters)]
@@ -54,6 +63,12 @@ class Constant(_Strict):
 
 def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant:
     """Add the tensors of `content` under `name`, and describe them."""
+    if isinstance(content, PackedQTensor):
+        if content.ndim != 2:
+            raise ValueError(f"a file cannot hold a stack of packed matrices, {content.shape}")
+        parts = content.parts.items()
+        views = {key: encode_constant(f"{name}/{key}", x, tensors).view for key, x in parts}
+        return Constant(False, matrix=_Matrix(content.packing, views))
     qparams = content if isinstance(content, QParams) else getattr(content, "qparams", None)
     entry = Constant(has_values=qparams is not content)
     if entry.has_values:
@@ -79,6 +94,12 @@ def encode_constant(name: int | str, content: Any, tensors: Tensors) -> Constant
 
 
 def decode_constant(name: int | str, entry: Constant, tensors: Tensors) -> Any:
+    if entry.matrix is not None:
+        parts = {
+            key: decode_constant(f"{name}/{key}", Constant(True, view=view), tensors)
+            for key, view in entry.matrix.parts.items()
+        }
+        return PackedQTensor(parts, entry.matrix.packing)
     qparams = None if entry.qparams is None else _decode_qparams(name, entry.qparams, tensors)
     if qparams is not None and not entry.has_values:
         return qparams

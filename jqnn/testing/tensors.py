@@ -117,7 +117,8 @@ def _rung(steps: np.ndarray, format: Format) -> np.ndarray:
 
 def _conditions(q: QTensor, qparams: QParams) -> Iterator[tuple[str, Any, Any, str]]:
     scale, bits, format = as_float(qparams.scale), qparams.bits, qparams.format
-    is_usable = jnp.isfinite(scale) & (scale >= np.finfo(np.float32).tiny)
+    size = abs(scale) if format.is_mirrored else scale
+    is_usable = jnp.isfinite(scale) & (size >= np.finfo(np.float32).tiny)
     yield "qparams.scale", qparams.scale, is_usable, "positive, finite and not subnormal"
     if format.is_mx:
         yield "qparams.scale", qparams.scale, scale == power_of_two_below(scale), "a power of two"

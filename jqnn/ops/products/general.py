@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.core import checks
-from jqnn.core.convert import to_reals
+from jqnn.core.convert import to_reals, with_gradient
 from jqnn.core.layout import Layout
 from jqnn.core.levels import levels_of
+from jqnn.core.packed import PackedQTensor
 from jqnn.core.primitives import as_primitive
 from jqnn.core.qparams import QParams, grid, spread
 from jqnn.core.qtensor import QTensor
+from jqnn.kernels.decoding import after
 from jqnn.kernels.wide import wide_products
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
@@ -122,6 +124,8 @@ def contract(
 
     The backward pass lays the weight out again, or a scan would keep that copy for every step.
     """
+    if isinstance(w, PackedQTensor) and not isinstance(x, QTensor):
+        x, w, w_axes = _as_stored(x, w, x_axes[2], w_axes)
     inputs, scale = operand(x, w, x_axes[2], names)
     if not all(isinstance(size, int) for size in w.shape):
         if scale is not None:
@@ -166,6 +170,22 @@ def contract(
     else:
         y = if_accelerator(functools.partial(of_codes, q), of_steps)
     return y.reshape((*leading, *(w.shape[axis] for axis in w_axes[1])))
+
+
+def _as_stored(
+    x: Array, w: PackedQTensor, inner: Axes, w_axes: tuple[Axes, ...]
+) -> tuple[Array, QTensor, tuple[Axes, ...]]:
+    """If the sums run along the stored rows: the input in their order, the rows, and their axes."""
+    along = int(not w.packing.is_transposed)
+    if tuple(map(tuple, w_axes)) != ((), (1 - along,), (along,)):
+        return x, w, w_axes
+    if "order" in w.parts:
+        x = jnp.take(x, w.parts["order"], inner[0], mode="clip")
+    if w.packing.has_planes and all(size != 0 for size in x.shape):
+        # Or XLA joins every layer's planes before it runs the first.
+        tied, codes = lax.optimization_barrier((lax.stop_gradient(x), w.parts["codes"]))
+        x, w = with_gradient(tied, x), w.replace(codes=after(tied, codes))
+    return x, w.stored(), ((), (0,), (1,))
 
 
 def _levels_and_scale(x: QTensor) -> tuple[Array, Array]:
