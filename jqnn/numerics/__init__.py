@@ -9,10 +9,10 @@ from jqnn._util import lookup
 from jqnn.numerics.base import Numerics
 from jqnn.numerics.litert import LiteRT
 from jqnn.numerics.onnx import Onnx, OnnxQdq
-from jqnn.numerics.pytorch import X86, Fbgemm, Qnnpack
+from jqnn.numerics.pytorch import X86, Fbgemm, Pt2e, Qnnpack
 
 RUNTIMES = MappingProxyType(
-    {r.name: r for r in (Onnx(), OnnxQdq(), X86(), Fbgemm(), Qnnpack(), LiteRT())}
+    {r.name: r for r in (Onnx(), OnnxQdq(), X86(), Fbgemm(), Qnnpack(), Pt2e(), LiteRT())}
 )
 
 

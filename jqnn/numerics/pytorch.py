@@ -1,4 +1,4 @@
-"""The arithmetic of PyTorch's quantized engines, as their vector loops do it."""
+"""The arithmetic of PyTorch's quantized engines, as their vector loops do it, and of PT2E."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from jqnn.numerics.base import (
     Named,
     Numerics,
     Rescale,
+    Total,
     excess_steps,
 )
 from jqnn.numerics.exact import (
@@ -212,3 +213,56 @@ class Qnnpack(Fbgemm):
         if grid.dtype != jnp.uint8 or function.name not in _QNNPACK_TABLES:
             return super().activate(function, codes, grid, out)
         return scalar_codes(pin(function(grid.reals(codes))), out)
+
+
+class RealBias(NamedTuple):
+    """R((sums * sum_scale + bias) * factor) + z."""
+
+    sum_scale: Array
+    bias: Array | None
+    factor: Array
+
+    def codes(self, sums: Array, out: Grid) -> Array:
+        reals = product(sums, self.sum_scale)
+        return out.codes((reals if self.bias is None else pin(reals + self.bias)) * self.factor)
+
+
+class RealAdd(NamedTuple):
+    a: Grid
+    b: Grid
+
+    def codes(self, a: Array, b: Array, out: Grid) -> Array:
+        return _vector_codes(self.a.reals(a) + self.b.reals(b), out)
+
+
+class Pt2e(Numerics):
+    """A PT2E model as PyTorch runs it eagerly: float kernels between dequantize and quantize.
+
+    A float kernel adds many terms in an order of its own. The exact sum stands in for that.
+    """
+
+    name = "torch-pt2e"
+
+    def steps(self, x: Array, grid: Grid) -> Array:
+        steps = product(x, ratio(1, grid.scale))
+        return jnp.where(jnp.isnan(x), -as_float(grid.zero_point), steps)  # a cast gives NaN code 0
+
+    def bias_steps(self, bias: Array, sum_scale: Array) -> Array | None:
+        return None
+
+    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+        return RealBias(layer.sum_scale, layer.bias, ratio(1, out.scale))
+
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+        return RealAdd(a, b)
+
+    def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
+        return _vector_codes(product(products, product(a.scale, b.scale)), out)
+
+    def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
+        return _vector_codes(ratio(product(sums, grid.scale), count), out)
+
+    def average_pool(
+        self, codes: Array, total: Total, count: Array, how: Average, grid: Grid, out: Grid
+    ) -> Array:
+        return _vector_codes(ratio(total(grid.reals(codes)), count), out)

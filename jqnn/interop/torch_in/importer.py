@@ -15,10 +15,13 @@ from jqnn.core.qtensor import QTensor
 from jqnn.frontend.trace import open_shapes
 from jqnn.graph.jaxpr import plain
 from jqnn.graph.signature import solve
-from jqnn.interop.building import build
+from jqnn.interop.building import build, build_for_any_batch
 from jqnn.interop.operators import NodeError, require_supported
+from jqnn.interop.ports import Port, described
+from jqnn.interop.torch_in import exported
 from jqnn.interop.torch_in.engines import Engine, find_engine
 from jqnn.interop.torch_in.interpreter import have_same_constants, replay
+from jqnn.interop.torch_in.operators.decomposed import CONVERSIONS
 from jqnn.interop.torch_in.pretending import Pretence, far_sizes
 from jqnn.interop.torch_in.probes import other_shapes, resized
 from jqnn.interop.torch_in.recording import record
@@ -26,13 +29,14 @@ from jqnn.interop.torch_in.sizes import Formulas
 from jqnn.interop.torch_in.steps import Run, leaves, mapped
 from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
 from jqnn.model.qmodel import QModel
+from jqnn.numerics.pytorch import Pt2e
 
 if TYPE_CHECKING:
     import torch
 
 
 def from_torch(
-    module: "torch.nn.Module",
+    module: "torch.nn.Module | torch.export.ExportedProgram",
     *example_inputs: "torch.Tensor | ArrayLike",
     numerics: str | None = None,
     shapes: Shapes = None,
@@ -52,6 +56,8 @@ def from_torch(
             By default the leading size is open if the module's code allows that.
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 512"`.
     """
+    if isinstance(module, pytorch().export.ExportedProgram):
+        module, example_inputs = exported.unwrapped(module, example_inputs)
     _require_converted(module)
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
     if constraints and shapes is None:
@@ -84,6 +90,7 @@ class _Importer:
         self.first = self._record(self._shapes)
         require_supported("the module", self.first.refusals)
         self._require_all_seen()
+        self.is_pt2e = any(step.operator in CONVERSIONS for step in self.first.steps)
 
     def _require_all_seen(self) -> None:
         """Values that leave PyTorch unseen come back looking like constants."""
@@ -100,14 +107,20 @@ class _Importer:
 
     def open_model(self, shapes: Any, constraints: tuple[str, ...]) -> tuple[QModel, str]:
         """The model, and why its sizes are fixed if they are."""
+        bounds, is_declared = constraints, exported.is_exported(self._module)
         if shapes is not None:
             choices = [self._each_shape(shapes)]
+        elif is_declared:
+            declared, bounds = exported.declared_sizes(self._module)
+            if not any(character.isalpha() for character in "".join(declared)):
+                return self._build([None] * len(self._shapes), (), False, any_batch=True), ""
+            choices = [declared]
         else:
             choices = list(open_shapes([self._shapes]))
         causes = []
         for choice in choices:
             try:
-                return self._build(choice, constraints, trusts_runs=shapes is not None), ""
+                return self._build(choice, bounds, shapes is not None or is_declared), ""
             except Exception as error:  # a fault of the module itself is raised again below
                 causes.append(_cause(error))
         fixed = self._build([None] * len(self._shapes), (), False)
@@ -133,7 +146,14 @@ class _Importer:
             ) from None
         return jax.tree.leaves(spread, is_leaf=lambda x: x is None)
 
-    def _build(self, shapes: list[Any], constraints: tuple[str, ...], trusts_runs: bool) -> QModel:
+    def _build(
+        self,
+        shapes: list[Any],
+        constraints: tuple[str, ...],
+        trusts_runs: bool,
+        any_batch: bool = False,
+    ) -> QModel:
+        """With `any_batch`, fixed shapes for one example take any number, one by one."""
         args, structure = jax.tree.flatten(self._args, is_leaf=_is_coded)
         scope = export.SymbolicScope(constraints)
         symbolic = [
@@ -154,12 +174,18 @@ class _Importer:
             for shape, x in zip(shapes, args, strict=True)
         ]
         metadata = {"format": "torch", "numerics": self._engine.numerics}
+        if self.is_pt2e:
+            metadata["numerics"] = Pt2e.name
+        if names := exported.argument_names(self._module):
+            metadata |= described(map(Port, names), ())
+        options: dict[str, Any] = {
+            "metadata": metadata,
+            "fuse_as": Pt2e.name if self.is_pt2e else None,
+        }
+        if any_batch and names:
+            return build_for_any_batch(function, self._args, **options)
         model = build(
-            function,
-            self._args,
-            jax.tree.unflatten(structure, specs),
-            constraints,
-            metadata=metadata,
+            function, self._args, jax.tree.unflatten(structure, specs), constraints, **options
         )
         if any(map(export.is_symbolic_dim, formulas.reads)):
             for sizes in far_sizes(solve(symbolic, self._shapes), constraints, self.first.literals):

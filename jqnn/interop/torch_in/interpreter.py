@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.operators import at_node
-from jqnn.interop.torch_in.operators import floats, spatial
+from jqnn.interop.torch_in.operators import decomposed, floats, shapes, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
 from jqnn.interop.torch_in.steps import Call, Recorded, Result, Run, Value, leaves
@@ -55,6 +55,7 @@ class _Interpreter:
         self._runs, self._ops, self._formulas = runs, ops, formulas
         self._constants = dict(runs[0].constants)
         self._values: dict[Value, Any] = {}
+        self._weights: set[Value] = set()  # dequantized constants, which are kept as codes
         self._unpacked: dict[int, Any] = {}
         self._faults = Faults()
 
@@ -84,7 +85,11 @@ class _Interpreter:
         arguments = self._merged([s.arguments for s in steps])
         self._formulas.arguments.append(arguments)
         if all(map(self._is_fixed, leaves(arguments))):
-            return self._constants.update({r.value: r.content for r in step.results})
+            self._constants.update({r.value: r.content for r in step.results})
+            is_moved = step.operator in shapes.MOVES and arguments[0] in self._weights
+            if not is_moved and step.operator not in decomposed.DEQUANTIZERS:
+                return None
+            self._weights.update(r.value for r in step.results)
         if step.operator not in OPERATORS:
             raise ValueError("jqnn supports this operator only on constants")
         if step.operator == "aten::quantize_per_tensor" and not all(
@@ -93,12 +98,13 @@ class _Interpreter:
             raise ValueError("its scale or zero point is computed from the input")
 
         first = step.results[0] if step.results else None
-        dtype, out = (_dtype(first), first.qparams) if first else (None, None)
+        dtype, out = (_dtype(first, step), first.qparams) if first else (None, None)
         call, run = (
             Call(self._ops, step.layout, dtype, out, self._faults),
             OPERATORS[step.operator].run,
         )
-        operands = jax.tree.map(self._operand, arguments)
+        is_conversion = step.operator in decomposed.CONVERSIONS
+        operands = jax.tree.map(self._known if is_conversion else self._operand, arguments)
         if first and first.dtype in _HALVES and step.operator in _WIDENING:
             call, operands = _in_float32(call, operands, lambda x: x.dtype.name in _HALVES)
         y = run(call, *operands)
@@ -107,7 +113,7 @@ class _Interpreter:
         outputs = y if isinstance(y, tuple | list) else [y]
         for output, *results in zip(outputs, *(s.results for s in steps), strict=True):
             if isinstance(output, jax.Array):
-                output = output.astype(_dtype(results[0]))
+                output = output.astype(_dtype(results[0], step))
             if output is not None:
                 self._keep(output, results)
         return None
@@ -147,6 +153,11 @@ class _Interpreter:
     def _is_fixed(self, x: Any) -> bool:
         return x in self._constants if isinstance(x, Value) else not jax.export.is_symbolic_dim(x)
 
+    def _known(self, x: Any) -> Any:
+        """`_operand`, but a constant stays NumPy, so that its values can be checked."""
+        is_constant = isinstance(x, Value) and x in self._constants
+        return from_any(self._constants[x]) if is_constant else self._operand(x)
+
     def _operand(self, x: Any) -> Any:
         if isinstance(x, pytorch().ScriptObject):
             if hash(x) not in self._unpacked:  # its address: a layer used twice has one weight
@@ -156,7 +167,10 @@ class _Interpreter:
             return x
         if x not in self._values:
             if x not in self._constants:
-                raise ValueError("it uses the indices of a max pool, which jqnn does not compute")
+                raise ValueError(
+                    "it uses the indices of a max pool or the statistics of a norm, which jqnn "
+                    "does not compute"
+                )
             self._values[x] = jax.tree.map(jnp.asarray, from_any(self._constants[x]))
         return self._values[x]
 
@@ -179,9 +193,11 @@ def _in_float32(call: Call, operands: Any, is_chosen: Callable[[Any], bool]) -> 
     return dataclasses.replace(call, dtype=np.dtype(np.float32)), jax.tree.map(converted, operands)
 
 
-def _dtype(result: Result) -> Any:
+def _dtype(result: Result, step: Recorded) -> Any:
     if result.dtype.startswith("q"):
         return None
+    if result.dtype == "float64" and step.operator in decomposed.CHOOSERS:
+        return np.dtype(np.float32)
     dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(result.dtype))
     if result.dtype == "float64" and dtype != np.float64:
         raise ValueError("it computes in float64, which needs JAX_ENABLE_X64=1")

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jqnn.interop.operators import Refusal
+from jqnn.interop.torch_in.exported import module_paths
 from jqnn.interop.torch_in.memory import Memory
 from jqnn.interop.torch_in.operators.shapes import COPIES
 from jqnn.interop.torch_in.packed import under
@@ -30,6 +31,7 @@ _BYPASSES = (
     *("numpy", "__array__", "__dlpack__", "data_ptr", "data=", "apply_"),
 )
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")  # so do these, given a list
+_EXPORTED_SIZES = {"sym_size.int": "size", "sym_numel.default": "numel"}
 
 
 def record(
@@ -57,6 +59,7 @@ class _Recorder:
         self.run, self._torch, self._memory = Run(), pytorch(), Memory()
         self._root = type(module).__name__
         self._paths = {id(child): path for path, child in module.named_modules()}
+        self._origins = {id(child): module_paths(child) for child in module.modules()}
         self._numbers = itertools.count()
         self._live: set[Value] = set()  # those that depend on the inputs' values
         self._is_inside = False  # a step that is being recorded as a whole
@@ -67,6 +70,7 @@ class _Recorder:
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
+        name = _EXPORTED_SIZES.get(name, name)
         if name == "data":
             return args[0].detach()  # the same, but through the dispatcher
         if any(isinstance(x, Size | slice) for x in leaves((args, kwargs))):
@@ -215,7 +219,7 @@ class _Recorder:
             self.run.refusals.append(refusal)
 
     def _node(self) -> str:
-        """The path of the innermost module that is running, or the name of an FX node."""
+        """The path of the innermost module that is running or was exported, else an FX node."""
         frame = inspect.currentframe()
         while frame is not None:
             code = frame.f_code
@@ -224,7 +228,8 @@ class _Recorder:
                 if not code.co_filename.startswith("<eval_with_key>"):
                     return path or self._root
                 line = linecache.getline(code.co_filename, frame.f_lineno, frame.f_globals)
-                return ".".join(filter(None, (path, *line.split()[:1]))) or self._root
+                origins, name = self._origins[id(frame.f_locals["self"])], "".join(line.split()[:1])
+                return ".".join(filter(None, (path, origins.get(name) or name))) or self._root
             frame = frame.f_back
         return self._root
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in.operators import floats, layers, quantized, shapes, spatial
+from jqnn.interop.torch_in.operators import decomposed, floats, layers, quantized, shapes, spatial
 
 _QUANTIZED = " (quantized)"
 
@@ -18,6 +18,7 @@ _EITHER = {**shapes.OPERATORS, **spatial.OPERATORS}
 OPERATORS: Mapping[str, Operator] = MappingProxyType(
     {
         **layers.OPERATORS,
+        **decomposed.OPERATORS,
         **quantized.OPERATORS,
         **{name + _QUANTIZED: row for name, row in quantized.OVERLOADS.items()},
         **_EITHER,

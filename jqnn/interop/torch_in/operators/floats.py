@@ -227,6 +227,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "any", "all")
+_ALONE = "Without its statistics."
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 OPERATORS = {
@@ -235,6 +236,8 @@ OPERATORS = {
     **{f"aten::{name}": _filled(0, fill) for name, fill in _FILLS.items()},
     **{f"aten::{name}_like": _filled(0, fill) for name, fill in _FILLS.items()},
     **{f"aten::new_{name}": _filled(1, fill) for name, fill in _FILLS.items()},
+    "aten::scalar_tensor": Operator(lambda call, x, *_: jnp.asarray(_number(x), call.dtype)),
+    "aten::_assert_tensor_metadata": Operator(lambda *_: ()),
     "aten::fill": _filled(0, None),
     "aten::zero": _filled(0, 0),
     "aten::arange": Operator(_arange),
@@ -245,5 +248,13 @@ OPERATORS = {
     "aten::embedding": Operator(_embedding, OUT_OF_RANGE),
     "aten::cumsum": Operator(lambda call, x, axis, _: jnp.cumsum(x, axis, call.dtype)),
     "aten::batch_norm": _plain(_batch_norm, training=(False,)),
+    "aten::_native_batch_norm_legit_no_training": _plain(
+        lambda x, *rest: (_batch_norm(x, *rest[:4], False, *rest[4:], False), None, None), _ALONE
+    ),
+    "aten::native_layer_norm": _plain(lambda *given: (_layer_norm(*given), None, None), _ALONE),
+    "aten::native_group_norm": _plain(
+        lambda x, weight, bias, *rest: (_group_norm(x, rest[3], weight, bias, rest[4]), None, None),
+        _ALONE,
+    ),
     "aten::scaled_dot_product_attention": _plain(_attention, dropout_p=(0,)),
 }

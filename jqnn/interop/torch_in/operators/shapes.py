@@ -126,6 +126,12 @@ def _get_item(call: Call, x: Any, key: Any) -> Any:
     return on_codes(lambda x: x[entries])(call, x)
 
 
+def _index_by_tensors(call: Call, x: Any, indices: Sequence[Any]) -> Any:
+    if any(each is not None and each.dtype == jnp.bool_ for each in indices):
+        raise ValueError("it indexes by a mask")
+    return _get_item(call, x, tuple(slice(None) if each is None else each for each in indices))
+
+
 def _set_item(call: Call, x: Any, key: Any, value: Any) -> Array:
     if isinstance(x, QTensor) or isinstance(value, QTensor):
         raise ValueError("it assigns to or from a quantized tensor")
@@ -197,13 +203,18 @@ _OF_ARRAYS: dict[str, Callable[..., Any]] = {
     "pixel_shuffle": pixel_shuffle,
 }
 
-OPERATORS = {
-    **COPIES,
+MOVES = {
     **{f"aten::{name}": Operator(on_codes(move)) for name, move in _OF_ARRAYS.items()},
     "aten::select": _picking(_along, wraps=True),
+}
+
+OPERATORS = {
+    **COPIES,
+    **MOVES,
     "aten::index_select": _picking(_along, wraps=False),
     "aten::gather": _picking(_gather, wraps=False),
     "Tensor.__getitem__": Operator(_get_item, f"Not by a mask. {OUT_OF_RANGE}"),
+    "aten::index": Operator(_index_by_tensors, f"Not by a mask. {OUT_OF_RANGE}"),
     "Tensor.__setitem__": Operator(_set_item, f"Not on quantized tensors. {OUT_OF_RANGE}"),
     "aten::pad": Operator(pad),
     "aten::constant_pad_nd": Operator(

@@ -79,15 +79,22 @@ def _adaptive(reduce: Callable[..., Array], x: Array, sizes: Sizes) -> Array:
 
 def _adaptive_avg_pool(call: Call, x: Any, sizes: Sizes) -> Any:
     if not isinstance(x, QTensor):
-        is_global = all(size == 1 for size in sizes)
-        axes = tuple(range(1, x.ndim - 1))
-        return x.mean(axes, keepdims=True) if is_global else _adaptive(jnp.mean, x, sizes)
+        if all(size == 1 for size in sizes):
+            return x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+        pairs = list(zip(x.shape[1:-1], sizes, strict=True))
+        if any(not isinstance(n, int) or n % m for n, m in pairs):
+            return _adaptive(jnp.mean, x, sizes)
+        return _avg_pool(call, x, [n // m for n, m in pairs], (), [0], False, True, None)
     if call.layout.is_channels_last:
         return call.ops.adaptive_avg_pool(x, sizes, x.qparams)
     # One channel at a time, as PyTorch's scalar loop takes them.
     planes = channels_first(x).reshape(x.shape[0] * x.shape[-1], *x.shape[1:-1], 1)
     y = call.ops.adaptive_avg_pool(planes, sizes, x.qparams)
     return channels_last(y.reshape(x.shape[0], x.shape[-1], *sizes))
+
+
+def _max_pool_with_indices(rank: int, call: Call, *arguments: Any) -> tuple[Any, None]:
+    return _spatial(_max_pool, rank)(call, *arguments), None
 
 
 def _adaptive_max_pool(call: Call, x: Any, sizes: Sizes) -> tuple[Any, None]:
@@ -155,8 +162,15 @@ OPERATORS = {
         for n, note in {2: f"{_ALSO_1D[2]} {_QNNPACK_PADDING}", 3: ""}.items()
     },
     **{
-        f"aten::adaptive_avg_pool{n}d": Operator(_spatial(_adaptive_avg_pool, n), note)
+        f"aten::{name}{n}d": Operator(_spatial(_adaptive_avg_pool, n), note)
+        for name in ("adaptive_avg_pool", "_adaptive_avg_pool")
         for n, note in _ALSO_1D.items()
+    },
+    **{
+        f"aten::max_pool{n}d_with_indices": Operator(
+            functools.partial(_max_pool_with_indices, n), "Without its indices."
+        )
+        for n in (2, 3)
     },
     **{
         f"aten::adaptive_max_pool{n}d": Operator(_adaptive_max_pool, "Without its indices.")
