@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import INT8_OFFSET, NoOnnxForm, Params, Tensor, carried, constant
+from jqnn.interop.onnx_out.tensors import INT8_OFFSET, carried
 from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
 
-FLOAT = np.dtype(np.float32)
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -19,7 +19,7 @@ def dequantized(w: Writer, q: Tensor, is_signed: bool = False) -> Tensor:
     if params is None:
         return q
     if q.dtype.itemsize > 2 and not np.all(params.zero_point.content == 0):
-        raise NoOnnxForm(f"ONNX needs a zero point of 0 for {q.dtype} codes")
+        raise NoForm(f"ONNX needs a zero point of 0 for {q.dtype} codes")
     scale, zero_point, layout = _grid(w, params, q)
     codes, zero = (signed(q), signed(zero_point)) if is_signed else (q, zero_point)
     name = w.emit("DequantizeLinear", codes, scale, zero, **layout)
@@ -39,9 +39,9 @@ def quantized(
     Clamping commutes with rounding, so it comes afterwards, where it cannot hinder a fusion.
     """
     if out.dtype.itemsize > 2:
-        raise NoOnnxForm(f"ONNX cannot quantize to {out.dtype}")
+        raise NoForm(f"ONNX cannot quantize to {out.dtype}")
     if out.scale.dtype != FLOAT:
-        raise NoOnnxForm(f"ONNX Runtime cannot divide by a {out.scale.dtype} scale in that type")
+        raise NoForm(f"ONNX Runtime cannot divide by a {out.scale.dtype} scale in that type")
     low, high = out.low, out.high
     if out.is_uniform and out.is_constant:
         scale, zero = out.scale.content, out.zero_point.content
@@ -59,7 +59,7 @@ def quantized(
 def clipped(w: Writer, q: Tensor, low: Any, high: Any) -> Tensor:
     """`q` within a range of codes."""
     if np.ptp(low) or np.ptp(high):
-        raise NoOnnxForm("its codes have a different number of bits in each channel")
+        raise NoForm("its codes have a different number of bits in each channel")
     ends, info = (int(np.min(low)), int(np.max(high))), np.iinfo(q.dtype)
     if ends == (info.min, info.max):
         return q
@@ -74,12 +74,6 @@ def as_real(w: Writer, x: Tensor, dtype: str) -> Tensor:
         largest = float(np.finfo(np.float16).max)
         x = w("clamp", x, bounds=(-largest, largest))
     return w("convert", x, dtype=dtype)
-
-
-def padded(w: Writer, x: Tensor, widths: Any) -> Tensor:
-    """Codes or real values, padded with the real value 0."""
-    fill = 0 if x.params is None else x.params.zero_point
-    return w("pad", x, fill, widths=widths).replace(params=x.params)
 
 
 def movable(w: Writer, q: Tensor) -> Tensor:
@@ -98,7 +92,7 @@ def _grid(w: Writer, params: Params, x: Tensor) -> tuple[Tensor, Tensor, dict[st
     if params.is_uniform:
         return leaves[0], leaves[1], {}
     if params.axis is None or params.scale.ndim != (x.ndim if params.block_size else 1):
-        raise NoOnnxForm("its quantization parameters are a stack")
+        raise NoForm("its quantization parameters are a stack")
     axis = params.axis % x.ndim
     if params.block_size is None:
         return leaves[0], leaves[1], {"axis": x.places[axis]}

@@ -6,14 +6,13 @@ from typing import Any
 
 from jqnn._util import PathLike, lookup, warn, writable_file
 from jqnn.core.formats import format_of
-from jqnn.graph import trees
 from jqnn.interop.onnx_out.protos import Nodes
-from jqnn.interop.onnx_out.result import OnnxExport
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rules import layers
 from jqnn.interop.onnx_out.walk import Walk
-from jqnn.interop.ports import ports
 from jqnn.interop.symbolic import without_guesses
+from jqnn.interop.writing.names import port_names
+from jqnn.interop.writing.result import OnnxExport
 from jqnn.model.qmodel import Program, QModel, parts, require_qmodel
 from jqnn.ops.products.float_io import InputFormat
 
@@ -47,12 +46,7 @@ def to_onnx(
     lookup("weight_dtype", weight_dtype, dict.fromkeys(("auto", "int8", "uint8")))
     if not isinstance(exact, bool):
         raise TypeError(f"exact must be True or False, got {exact!r}")
-    arguments, results = map(
-        trees.skeleton, (program.signature.arguments, program.signature.results)
-    )
-    arguments = arguments[0] if len(arguments) == 1 else arguments
-    inputs = _names("input", input_names, arguments, qmodel, taken=())
-    outputs = _names("output", output_names, results, qmodel, taken=inputs)
+    inputs, outputs = port_names(qmodel, input_names, output_names)
 
     def written(program: Program) -> tuple[Nodes, Walk, Any]:
         nodes = Nodes(reserved=(*inputs, *outputs))
@@ -77,32 +71,6 @@ def to_onnx(
     _warn_of_differences(program, walk, exact)
     floats = tuple(walk.float_ops.values()), tuple(walk.float_layers)
     return OnnxExport(Path(path), nbytes, inputs, outputs, *floats)
-
-
-def _names(
-    side: str, given: Sequence[str] | None, tree: Any, qmodel: QModel, taken: Sequence[str]
-) -> tuple[str, ...]:
-    paths = [path.replace("/", "_") for path in trees.leaf_names(tree)]
-
-    def are_usable(names: Sequence[Any]) -> bool:
-        is_text = all(isinstance(name, str) and name for name in names)
-        return is_text and len(names) == len(set(names).difference(taken)) == len(paths)
-
-    if given is not None:
-        names = (given,) if isinstance(given, str) else tuple(given)
-        if not are_usable(names):
-            raise ValueError(
-                f"{side}_names={given!r} must give each of the model's {len(paths)} {side}s "
-                "a name that no other input or output has"
-            )
-        return names
-    choices: tuple[Sequence[str], ...] = (
-        [port.name for port in ports(qmodel, f"{side}s")],
-        [f"{side}_{path}" if path[:1].isdigit() else path or side for path in paths],
-        [f"{side}_{path}" for path in paths],
-    )
-    numbered = [f"{max(taken, key=len, default='')}{side}_{i}" for i in range(len(paths))]
-    return tuple(next((names for names in choices if are_usable(names)), numbered))
 
 
 def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:

@@ -23,16 +23,10 @@ from jqnn.graph.run import OPS, Runner
 from jqnn.interop.onnx_out.codes import is_plain
 from jqnn.interop.onnx_out.rules.epilogue import stage_of
 from jqnn.interop.onnx_out.rules.pools import is_global
-from jqnn.interop.onnx_out.tensors import (
-    ASK_INEXACT,
-    NoOnnxForm,
-    Params,
-    Tensor,
-    carried,
-    constant,
-    is_static,
-)
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.tensors import ASK_INEXACT, carried
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant, is_static
+from jqnn.interop.writing.writer import Rule
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
 
@@ -89,8 +83,8 @@ class Rounding:
         reason = f"it is written out step by step, to round as {numerics!r} does"
         try:
             codes = self._layer(rule) if op in _LAYERS else self._spelled(self._run, self.inputs)
-        except NoOnnxForm as error:
-            raise NoOnnxForm(
+        except NoForm as error:
+            raise NoForm(
                 f"ONNX cannot round as {numerics!r} here ({', '.join(error.args)}), so codes would "
                 f"be a step apart; {ASK_INEXACT}"
             ) from None
@@ -194,7 +188,7 @@ class Rounding:
             kernel = constant(np.zeros((1, 1), kernel.dtype)).replace(params=kernel.params)
         trees = list(map(_as_tree, (x.params, kernel, *(rest or [None]), out)))
         if any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(trees)):
-            raise NoOnnxForm("its weights or parameters are computed when the model runs")
+            raise NoForm("its weights or parameters are computed when the model runs")
         source, weights, bias, grid = trees
         own = {k: v for k, v in self.runner.options(self.node).items() if k != "axes"}
         prepare: Any = OPS["q.conv"].prepare
@@ -218,7 +212,7 @@ def _as_tree(x: Tensor | Params | None) -> Any:
         steps = int(np.max(x.high)) - int(np.min(x.low))
         static = (x.dtype, x.axis, x.block_size, steps % 2 == 0, x.scale.ndim)
         if not is_static(*x.scale.shape):
-            raise NoOnnxForm("its number of scales is open")
+            raise NoForm("its number of scales is open")
         bits = jnp.full(x.scale.shape, steps.bit_length(), jnp.int32)
         return QParams.tree_unflatten(static, (_as_tree(x.scale), _as_tree(x.zero_point), bits))
     if x is None:

@@ -8,10 +8,11 @@ from jqnn.core.formats import FLOAT8
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_out.codes import FLOAT, signed
-from jqnn.interop.onnx_out.rules.shapes import sliced
-from jqnn.interop.onnx_out.tensors import Tensor, carried, constant
+from jqnn.interop.onnx_out.codes import signed
+from jqnn.interop.onnx_out.tensors import carried
 from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.moves import sliced
+from jqnn.interop.writing.tensors import FLOAT, Tensor, constant
 
 # DequantizeLinear has no codebooks, and neither float4 nor 2-bit integers at the file's opset.
 _NATIVE = ("int4", "uint4", "int8", "uint8", "int16", "uint16", *FLOAT8)

@@ -10,7 +10,7 @@ from jax import export
 
 from jqnn.graph.dims import Dim
 from jqnn.graph.signature import Signature, solve
-from jqnn.interop.onnx_out.tensors import is_static
+from jqnn.interop.writing.tensors import is_static
 
 _OPERATORS = {
     ast.Add: "Add",

@@ -1,30 +1,20 @@
-"""What every rule writes with."""
+"""What every rule for ONNX writes with."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import export
 
-from jqnn._util import first_line
-from jqnn.graph.ops.arrays import ARRAY_OPS
-from jqnn.graph.ops.op import Kind
 from jqnn.graph.signature import Signature
 from jqnn.interop.onnx_out.protos import Nodes, element_type
 from jqnn.interop.onnx_out.sizes import Sizes
-from jqnn.interop.onnx_out.tensors import (
-    INT8_OFFSET,
-    NoOnnxForm,
-    Tensor,
-    carried,
-    carrier,
-    constant,
-)
+from jqnn.interop.onnx_out.tensors import INT8_OFFSET, carried, carrier
+from jqnn.interop.writing import writer
+from jqnn.interop.writing.tensors import NoForm, Tensor
+from jqnn.interop.writing.writer import Rule
 
 Operand = Tensor | str | np.ndarray | np.generic | None
-Rule = Callable[..., Any]
 
 # In QDQ form these stand between a DequantizeLinear and a QuantizeLinear, which runtimes drop.
 _BETWEEN_PAIRS = ("MaxPool", "Reshape", "Transpose")
@@ -33,13 +23,7 @@ _TRANSPARENT = (*_BETWEEN_PAIRS, "Slice", "Squeeze", "Unsqueeze", "Cast")
 _SAFE_WEIGHT = np.iinfo(np.int16).max // (2 * 255)
 
 
-class Writer:
-    """Calling it writes one of the graph's array ops, so that rules can build on each other.
-
-    An array rule takes the writer, a nameless `Tensor` with the result's shape and type, and the
-    op's inputs and options.
-    """
-
+class Writer(writer.Writer):
     def __init__(
         self,
         rules: Mapping[str, Rule],
@@ -50,29 +34,20 @@ class Writer:
         exact: bool,
         traced: Callable[..., Tensor],
     ) -> None:
-        self.nodes, self._rules = nodes, rules
-        self._weight_dtype, self.exact = weight_dtype, exact
-        self.traced = traced  # writes a JAX function of tensors, step by step
+        super().__init__(rules, traced)
+        self.nodes, self._weight_dtype, self.exact = nodes, weight_dtype, exact
         self.sizes = Sizes(signature, inputs, self.emit)
-        self.place = ""  # what new nodes are named after
-        # Why the integer op at hand will run in float, under "", or why a named part of it will.
-        self.float_reasons: dict[str, str] = {}
 
-    def __call__(self, op: str, *inputs: Any, **options: Any) -> Any:
-        """A number or a size among the inputs takes the type of the last tensor."""
-        dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
-        tensors: list[Any] = [
-            x if x is None or isinstance(x, Tensor) else self._number(x, dtype) for x in inputs
-        ]
-        types = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
-        like = _result(op, types, options)
-        for leaf in jax.tree.leaves((types, like)):
-            require_type(leaf.dtype)
-        params = tensors[0].params if ARRAY_OPS[op].kind is Kind.MOVE else None
-        like = jax.tree.map(lambda x: Tensor.of("", x).replace(params=params), like)
-        if all(y.is_empty for y in jax.tree.leaves(like)):
-            return jax.tree.map(self.empty, like)
-        return self._rules[op](self, like, *tensors, **options)
+    def require_type(self, dtype: Any) -> None:
+        if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+            raise NoForm(f"ONNX has no type {dtype}")
+        if np.dtype(dtype).kind == "c":
+            raise NoForm("ONNX does not compute on complex numbers")
+
+    def take(self, like: Tensor, x: Tensor, places: Tensor, axis: int) -> Tensor:
+        if places.ndim == 1:  # it keeps every axis in its place
+            return like.held_in(self.emit("Gather", x, places, axis=x.places[axis]), x.order)
+        return like.held_in(self.emit("Gather", self.arranged(x), self.arranged(places), axis=axis))
 
     def emit(self, op: str, *inputs: Operand, **attributes: Any) -> str:
         """One ONNX node. A `Tensor` goes in as it is held, and a NumPy array as it is."""
@@ -162,38 +137,11 @@ class Writer:
         is_safe = steps.min(initial=0) >= -_SAFE_WEIGHT and steps.max(initial=0) <= _SAFE_WEIGHT
         return bool(is_safe) or (is_quick and not self.exact)
 
-    def _number(self, number: Any, dtype: Any) -> Tensor:
-        if export.is_symbolic_dim(number):
-            return self("size", size=number, dtype=dtype.name)
-        return constant(np.array(number, dtype))
-
-
-def _result(op: str, types: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if op == "reshape":  # JAX cannot always tell that a product of sizes is not negative
-        return jax.ShapeDtypeStruct(tuple(options["shape"]), types[0].dtype)
-    try:
-        return jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types)
-    except jax.errors.InconclusiveDimensionOperation as error:
-        raise NoOnnxForm(f"its sizes need constraints: {first_line(error)}") from None
-
-
-def float_result(op: str, *inputs: Tensor | None, **options: Any) -> Tensor:
-    """A nameless result of the array op, as if its inputs were float32."""
-    types = [x and jax.ShapeDtypeStruct(x.shape, np.float32) for x in inputs]
-    return Tensor.of("", jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types))
-
-
-def require_type(dtype: Any) -> None:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-        raise NoOnnxForm(f"ONNX has no type {dtype}")
-    if np.dtype(dtype).kind == "c":
-        raise NoOnnxForm("ONNX does not compute on complex numbers")
-
 
 def working_type(dtype: np.dtype) -> np.dtype:
     """A type with the values of `dtype`, for which ONNX Runtime has all its kernels."""
     if dtype == np.uint64:
-        raise NoOnnxForm("ONNX Runtime does not compute on uint64")
+        raise NoForm("ONNX Runtime does not compute on uint64")
     if dtype.kind in "biu":
         return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
     return carrier(dtype)

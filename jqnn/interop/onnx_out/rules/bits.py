@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from jqnn.interop.onnx_out.rules.elementwise import is_negative
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.tensors import NoForm, Tensor
+from jqnn.interop.writing.writer import Rule
 
 _ONE, _INFINITY, _NAN = 2**23, 0x7F800000, 0x7FC00000  # a step of the exponent, and two patterns
 # What each biased exponent of float32 stands for.
@@ -20,7 +21,7 @@ _POWERS = np.array([0, *(2.0**n for n in range(-126, 128)), math.inf], np.float3
 def _shift(op: str, w: Writer, like: Tensor, x: Tensor, count: Tensor) -> Tensor:
     width = 8 * x.dtype.itemsize
     if width > 32:
-        raise NoOnnxForm(f"ONNX cannot shift {x.dtype}")
+        raise NoForm(f"ONNX cannot shift {x.dtype}")
     # A negative count is a large one, and the width is as good as any larger.
     count = w("min", w("convert", count, dtype=f"uint{width}"), width)
     x = w("convert", x, dtype=f"uint{width}" if op == "logical" else f"int{width}")
@@ -37,7 +38,7 @@ def _shift(op: str, w: Writer, like: Tensor, x: Tensor, count: Tensor) -> Tensor
 def _bitcast(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     is_single = all(each.dtype == np.float32 for each in (x, like) if each.is_float)
     if not is_single or x.dtype.itemsize != like.dtype.itemsize:
-        raise NoOnnxForm(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
+        raise NoForm(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
     whole = _bits_of(w, x) if x.is_float else x
     if like.is_float:
         return _from_bits(w, w("convert", whole, dtype="int32"))

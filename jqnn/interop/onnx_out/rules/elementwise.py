@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import Tensor, constant
-from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
+from jqnn.interop.onnx_out.writer import Writer, integers, working_type
+from jqnn.interop.writing.arithmetic import chosen_by_index, erfc
+from jqnn.interop.writing.tensors import Tensor, constant
+from jqnn.interop.writing.writer import Rule
 
 
 def computed(op: str, w: Writer, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
@@ -58,10 +60,7 @@ def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
 
 def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
     if which.dtype != bool:
-        chosen = cases[0]
-        for index, case in enumerate(cases[1:], 1):
-            chosen = w("select", w("ge", which, index), chosen, case)
-        return chosen
+        return chosen_by_index(w, which, *cases)
     (which, otherwise, chosen), order = w.aligned(which, *cases)
     dtype = working_type(like.dtype)
     name = w.emit("Where", which, w.unpacked(chosen, dtype), w.unpacked(otherwise, dtype))
@@ -104,29 +103,10 @@ def _logistic(w: Writer, like: Tensor, x: Tensor) -> Tensor:
     )
 
 
-@functools.cache
-def _erfc_polynomial() -> np.ndarray:
-    """P in erfc(x) = t exp(P(t) - x^2), where t = 2 / (2 + x), as far as float32 reaches."""
-
-    def exponent(t: float) -> float:
-        x = 2 / t - 2
-        return math.log(math.erfc(x) / t) + x * x
-
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(exponent), 9, domain=(0.15, 1))
-    return fit.convert(kind=np.polynomial.Polynomial).coef[::-1]
-
-
 def _erfc(w: Writer, like: Tensor, x: Tensor) -> Tensor:
-    """Unlike 1 - erf(x), this stays accurate as it nears 0."""
-
-    def erfc(x: Tensor) -> Tensor:
-        t, (total, *coefficients) = w("div", 2, w("add", w("abs", x), 2)), _erfc_polynomial()
-        for coefficient in coefficients:
-            total = w("add", w("mul", t, total), coefficient)
-        tail = w("mul", t, w("exp", w("sub", total, w("square", x))))
-        return w("select", w("lt", x, 0), tail, w("sub", 2, tail))
-
-    return _in_one_rounding(w, x, erfc) if w.exact else w("sub", 1, w("erf", x))
+    if not w.exact:
+        return w("sub", 1, w("erf", x))
+    return _in_one_rounding(w, x, functools.partial(erfc, w))
 
 
 def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) -> Tensor:
@@ -135,32 +115,12 @@ def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) ->
     return w("convert", y, dtype=x.dtype.name)
 
 
-def _integer_pow(w: Writer, like: Tensor, x: Tensor, *, power: int) -> Tensor:
-    if power <= 0:
-        if power < 0:
-            return w("div", 1, w("integer_pow", x, power=-power))
-        one = w.packed(np.int32(1), np.int32, like.replace(shape=(), order=()))
-        return w("broadcast", one, shape=like.shape)
-    if power == 1:
-        return x
-    square = w("square", w("integer_pow", x, power=power // 2))
-    return w("mul", x, square) if power % 2 else square
-
-
 def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
     nearest = computed("Round", w, like, x)
     if to_even:
         return nearest
     is_tie = w("eq", w("abs", w("sub", x, nearest)), 0.5)
     return w("select", is_tie, nearest, w("add", x, w("mul", w("sign", x), 0.5)))
-
-
-def _log1p(w: Writer, like: Tensor, x: Tensor) -> Tensor:
-    """The quotient makes up for what rounding 1 + x lost."""
-    grown = w("add", x, 1)
-    kept, log = w("sub", grown, 1), w("log", grown)
-    corrected = w("select", w("eq", kept, x), w("mul", log, w("div", x, kept)), log)
-    return w("select", w("eq", kept, 0), corrected, x)
 
 
 def is_negative(w: Writer, x: Tensor) -> Tensor:
@@ -217,21 +177,12 @@ RULES: dict[str, Rule] = {
     "leaky_relu": lambda w, like, x, *, slope: computed(
         "LeakyRelu", w, like, x, alpha=float(slope)
     ),
-    "ne": lambda w, _, a, b: w("bitwise_not", w("eq", a, b)),
-    "is_finite": lambda w, _, x: w("lt", w("abs", x), math.inf),
     "fma": _fma,
-    "square": lambda w, _, x: w("mul", x, x),
     "rsqrt": lambda w, like, x: computed("Reciprocal", w, like, w("sqrt", x)),
-    "cbrt": lambda w, _, x: w("mul", w("sign", x), w("pow", w("abs", x), 1 / 3)),
-    "exp2": lambda w, _, x: w("pow", 2, x),
-    # Unlike exp(x) - 1, this stays accurate near 0.
-    "expm1": lambda w, _, x: w("mul", w("tanh", w("mul", x, 0.5)), w("add", w("exp", x), 1)),
     "erfc": _erfc,
     "logistic": _logistic,
-    "log1p": _log1p,
     "atan2": _atan2,
     "pow": lambda w, like, x, y: computed("Pow", w, like, x, w("convert", y, dtype=x.dtype.name)),
-    "integer_pow": _integer_pow,
     "round": _round,
     "convert": _convert,
     "select": _select,
@@ -239,5 +190,4 @@ RULES: dict[str, Rule] = {
     "clamp": _clamp,
     "iota": _iota,
     "size": _size,
-    "barrier": lambda w, _, *inputs: list(inputs),
 }

@@ -6,8 +6,9 @@ from typing import Any
 
 from jqnn.interop.onnx_out.codes import UNBOUNDED, Bounds, as_real, is_plain, quantized
 from jqnn.interop.onnx_out.rules.elementwise import computed
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.tensors import NoForm, Params, Tensor
+from jqnn.interop.writing.writer import Rule
 from jqnn.ops.functions import FUNCTIONS, Clamp
 
 # What ONNX Runtime runs on integers, between DequantizeLinear and QuantizeLinear of 8-bit codes.
@@ -89,7 +90,7 @@ class OutputStage:
                 return computed(_NAMED[name][0], w, y, y, **_NAMED[name][1])
             case body if callable(body):
                 return body(as_real(w, y, self.dtype))[0]
-        raise NoOnnxForm(f"ONNX has no form of the activation {self.activation!r}")
+        raise NoForm(f"ONNX has no form of the activation {self.activation!r}")
 
 
 def stage_of(out: Params | None, options: Mapping[str, Any]) -> OutputStage:

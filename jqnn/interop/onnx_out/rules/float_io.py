@@ -13,13 +13,16 @@ from jqnn.core.choose import qparams_for_range
 from jqnn.core.convert import to_codes
 from jqnn.core.formats import FLOAT8, Format, code_range, format_of, label
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_out.codes import FLOAT, as_real
+from jqnn.interop.onnx_out.codes import as_real
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rows import Rows
 from jqnn.interop.onnx_out.rules import contractions, reductions
-from jqnn.interop.onnx_out.rules.contractions import per_feature, product_of, unfused, with_bias
-from jqnn.interop.onnx_out.tensors import INT8_OFFSET, NoOnnxForm, Params, Tensor, constant
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.rules.contractions import unfused
+from jqnn.interop.onnx_out.tensors import INT8_OFFSET
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.arithmetic import per_feature, product_of, with_bias
+from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
+from jqnn.interop.writing.writer import Rule
 from jqnn.numerics import runtime
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.float_io import InputFormat
@@ -163,7 +166,7 @@ def _rounded(
     format = format_of(given.dtype)
     is_float8 = format.name in FLOAT8
     if not (is_float8 or (format.is_integer and format.bits <= 16)):
-        raise NoOnnxForm(f"ONNX cannot round its input to {label(format.dtype)}")
+        raise NoForm(f"ONNX cannot round its input to {label(format.dtype)}")
     if span is None:
         scale, zero_point = _cover(w, x, given, axes)
     else:

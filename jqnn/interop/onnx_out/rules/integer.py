@@ -7,56 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.core.formats import code_range
-from jqnn.interop.onnx_out.codes import (
-    as_real,
-    clipped,
-    dequantized,
-    is_plain,
-    movable,
-    padded,
-    quantized,
-)
+from jqnn.interop.onnx_out.codes import as_real, clipped, dequantized, is_plain, movable, quantized
 from jqnn.interop.onnx_out.rules import pools
 from jqnn.interop.onnx_out.rules.epilogue import FUSED, OutputStage, staged
-from jqnn.interop.onnx_out.rules.indexing import filled
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, integer_codes, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer, float_result
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.moves import filled, padded
+from jqnn.interop.writing.tensors import Params, Tensor, is_static
+from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.kernels.pool import Pooling
 
 # ONNX Runtime would merge a rounding with these: into an integer kernel, or with the one before.
 _ABSORBING = (*FUSED, "DequantizeLinear", "Gemm", "MatMul", "Where", "Relu", "Clip")
-
-
-def _qparams(
-    w: Writer,
-    scale: Tensor,
-    zero_point: Tensor,
-    bits: Tensor,
-    *,
-    dtype: str,
-    axis: Any,
-    block_size: Any,
-    narrow: bool,
-    rank: int,
-) -> Params:
-    if bits.content is None:
-        raise NoOnnxForm("its number of bits is computed when the model runs")
-    codes = integer_codes(dtype).name
-    low, high = code_range(np.dtype(dtype), bits.content, narrow)
-    if zero_point.is_float:
-        zero_point = w(
-            "clamp", w("round", zero_point, to_even=True), bounds=(low.min(), high.max())
-        )
-    if rank == 0 and scale.ndim == 1:
-        axis = 0  # one for each example
-    return Params(scale, w("convert", zero_point, dtype=codes), low, high, axis, block_size)
-
-
-def _codes(w: Writer, q: Tensor) -> Tensor:
-    if q.params is None:
-        raise NoOnnxForm("it reads codes with several scales after they were moved")
-    return q.replace(params=None)
 
 
 def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
@@ -183,9 +144,7 @@ RULES: dict[str, Rule] = {
     **{f"q.{op}": staged(_combine, op) for op in ("add", "sub", "mul")},
     **{f"q.{op}": staged(_between, op) for op in ("reduce_sum", "softmax")},
     **{f"q.{op}": functools.partial(_selecting, op) for op in _SELECTING},
-    "qparams": _qparams,
     "qtensor": lambda w, codes, params: codes.replace(params=params),
-    "codes": _codes,
     "quantize": _quantize,
     "dequantize": lambda w, q, *, dtype: as_real(w, dequantized(w, q), dtype),
     "q.requantize": staged(_map),

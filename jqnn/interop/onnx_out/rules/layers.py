@@ -11,12 +11,13 @@ import numpy as np
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_out.codes import FLOAT, UNBOUNDED, dequantized, is_plain, quantized, signed
+from jqnn.interop.onnx_out.codes import UNBOUNDED, dequantized, is_plain, quantized, signed
 from jqnn.interop.onnx_out.rules import contractions
-from jqnn.interop.onnx_out.rules.contractions import per_feature, product_of, unfused, with_bias
+from jqnn.interop.onnx_out.rules.contractions import unfused
 from jqnn.interop.onnx_out.rules.epilogue import OutputStage, staged
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Params, Tensor, constant
 from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.arithmetic import per_feature, product_of, with_bias
+from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
 from jqnn.ops.products.convolution import Geometry
 
 _INT32 = np.dtype(np.int32)
@@ -152,7 +153,7 @@ def _rescaled(
     sums = with_bias(w, sums, bias.codes and bias.codes.replace(params=None))
     if stage.dtype == "int32":
         if bias.reals is not None:
-            raise NoOnnxForm("its bias is not in units of its int32 sums")
+            raise NoForm("its bias is not in units of its int32 sums")
         return sums
     scales = [w("convert", _params(q).scale, dtype="float32") for q in (x, kernel)]
     unit = constant(_unit(x, kernel)) if _has_constant_params(x, kernel) else w("mul", *scales)
@@ -177,7 +178,7 @@ def _in_float(
     w: Writer, op: str, reason: str, stage: OutputStage, *inputs: Tensor | None, **options: Any
 ) -> Tensor:
     if stage.dtype == "int32":
-        raise NoOnnxForm(f"ONNX cannot give its int32 sums, since {reason}")
+        raise NoForm(f"ONNX cannot give its int32 sums, since {reason}")
     w.float_reasons[""] = reason
     reals = [x and unfused(w, dequantized(w, x)) for x in inputs]
     return stage.of(w, w(op, *reals, dtype="float32", precision=None, **options))

@@ -8,10 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jqnn.interop.onnx_out.codes import dequantized, padded
+from jqnn.interop.onnx_out.codes import dequantized
 from jqnn.interop.onnx_out.rules.elementwise import is_nan
-from jqnn.interop.onnx_out.tensors import NoOnnxForm, Tensor, constant, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer
+from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.writing.moves import padded
+from jqnn.interop.writing.tensors import NoForm, Tensor, constant, is_static
+from jqnn.interop.writing.writer import Rule
 from jqnn.kernels.pool import Pooling
 
 _IDLE = (1, 1, (0, 0), 1)  # the settings of an axis that is not pooled
@@ -22,7 +24,7 @@ def _pooled(
 ) -> Tensor:
     """The operator alone. An average reads codes as real values."""
     if not is_static(*pooling.window, *pooling.strides):
-        raise NoOnnxForm(f"ONNX needs a window of fixed size, got {pooling.window}")
+        raise NoForm(f"ONNX needs a window of fixed size, got {pooling.window}")
     still = [axis for axis in range(x.ndim) if axis not in pooling.axes]
     if len(still) < 2 or x.ndim < 3:
         x, taller = w("reshape", x, shape=(1, *x.shape)), like.replace(shape=(1, *like.shape))
@@ -30,7 +32,7 @@ def _pooled(
         pooling = Pooling(*settings)
         return w("reshape", _pooled(op, w, taller, x, pooling, **attributes), shape=like.shape)
     if x.ndim > 5:
-        raise NoOnnxForm(f"ONNX Runtime pools tensors of up to 5 axes, got {x.ndim}")
+        raise NoForm(f"ONNX Runtime pools tensors of up to 5 axes, got {x.ndim}")
     lead = x.order[:2] if set(still) >= set(x.order[:2]) else (still[0], still[-1])
     x = w.arranged(x, (*lead, *(axis for axis in x.order if axis not in lead)))
     window, strides, padding, dilation = (x.stored(setting)[2:] for setting in pooling)
@@ -80,7 +82,7 @@ def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> 
         return w("reshape", w("reduce_max", x, axes=pooling.axes), shape=like.shape)
     if not x.is_float and x.dtype not in (np.int8, np.uint8):
         if x.dtype.itemsize > 2:
-            raise NoOnnxForm(f"ONNX cannot pool {x.dtype}")
+            raise NoForm(f"ONNX cannot pool {x.dtype}")
         maxima = w("max_pool", w("convert", x, dtype="float32"), pooling=pooling)
         return w("convert", maxima, dtype=x.dtype.name).replace(params=x.params)
     y = _maxima(w, like, x, pooling)
@@ -153,7 +155,7 @@ def _sum_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> 
 
 def _sum_of_slices(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
     if not is_static(*pooling.window):
-        raise NoOnnxForm(f"ONNX needs a window of fixed size, got {pooling.window}")
+        raise NoForm(f"ONNX needs a window of fixed size, got {pooling.window}")
     x = w("pad", x, 0, widths=[(*pair, 0) for pair in pooling.padding])
     for axis in pooling.axes:
         stride, gap = pooling.strides[axis], pooling.dilation[axis]

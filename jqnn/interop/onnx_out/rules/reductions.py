@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jqnn.interop.onnx_out.rules.elementwise import computed, is_nan, is_negative
-from jqnn.interop.onnx_out.tensors import ASK_INEXACT, NoOnnxForm, Tensor, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer, integers, working_type
+from jqnn.interop.onnx_out.tensors import ASK_INEXACT
+from jqnn.interop.onnx_out.writer import Writer, integers, working_type
+from jqnn.interop.writing.tensors import NoForm, Tensor, is_static
+from jqnn.interop.writing.writer import Rule
 
 
 def reduced(op: str, w: Writer, x: Tensor, axes: Sequence[int], dtype: Any = None) -> Tensor:
@@ -33,7 +35,7 @@ def _product(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tens
         return reduced("ReduceProd", w, x, axes)
     for axis in axes:
         if not is_static(x.shape[axis]):
-            raise NoOnnxForm(f"ONNX Runtime saturates a product of {x.dtype}; {ASK_INEXACT}")
+            raise NoForm(f"ONNX Runtime saturates a product of {x.dtype}; {ASK_INEXACT}")
         while (length := x.shape[axis]) > 1:
             x = w("pad", x, 1, widths=[(0, length % 2 * (a == axis), 0) for a in range(x.ndim)])
             x = w("mul", *w("split", x, sizes=(x.shape[axis] // 2,) * 2, axis=axis))
@@ -58,7 +60,7 @@ def _mean(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 def _logical(op: str, w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     if x.dtype != bool:
-        raise NoOnnxForm(f"ONNX cannot reduce the bits of {x.dtype}")
+        raise NoForm(f"ONNX cannot reduce the bits of {x.dtype}")
     # The maximum of nothing is negative.
     return w("gt", reduced(op, w, w("convert", x, dtype="int32"), axes), 0)
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.tensors import Tensor, constant, is_static
-from jqnn.interop.onnx_out.writer import Rule, Writer, integers
+from jqnn.interop.onnx_out.writer import Writer, integers
+from jqnn.interop.writing.moves import spread
+from jqnn.interop.writing.tensors import Tensor, is_static
+from jqnn.interop.writing.writer import Rule
 
 _BEFORE_FIRST = np.iinfo(np.int64).min
 
@@ -58,11 +60,6 @@ def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tens
     return like.held_in(w.emit("Slice", x, starts, ends, places, steps), x.order)
 
 
-def sliced(w: Writer, x: Tensor, ranges: dict[int, tuple[Any, Any]]) -> Tensor:
-    """`x` from a start to an end, along some of its axes."""
-    return w("slice", x, ranges=[(*ranges.get(a, (0, n)), 1) for a, n in enumerate(x.shape)])
-
-
 def _split(
     w: Writer, likes: list[Tensor], x: Tensor, *, sizes: Sequence[Any], axis: int
 ) -> list[Tensor]:
@@ -79,7 +76,7 @@ def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[A
     if x.is_empty:
         return w("broadcast", fill, shape=like.shape)
     for axis, (_, _, gap) in enumerate(widths):
-        x = _spread(w, x, fill, axis, gap) if gap else x
+        x = spread(w, x, fill, axis, gap) if gap else x
     before, after = ([width[side] for width in widths] for side in (0, 1))
     if all(size == 0 for size in (*before, *after)):
         return like.replace(source=x.source, order=x.order)
@@ -88,27 +85,6 @@ def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[A
         name = w.emit("Pad", w.unpacked(x, np.int32), pads, w.unpacked(fill, np.int32))
         return w.packed(name, np.int32, like.replace(order=x.order))
     return like.held_in(w.emit("Pad", x, pads, fill), x.order)
-
-
-def _spread(w: Writer, x: Tensor, fill: Tensor, axis: int, gap: int) -> Tensor:
-    """`x` with `gap` copies of `fill` between neighbours along `axis`."""
-    head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    columns = w("reshape", x, shape=(*head, length, 1, *tail))
-    widths = [(0, gap * (each == axis + 1), 0) for each in range(columns.ndim)]
-    spread = w(
-        "reshape", w("pad", columns, fill, widths=widths), shape=(*head, length * (gap + 1), *tail)
-    )
-    return sliced(w, spread, {axis: (0, spread.shape[axis] - gap)})
-
-
-def row_of(w: Writer, x: Tensor, index: int) -> Tensor:
-    if x.content is not None:
-        return constant(x.content[index])
-    return w("reshape", sliced(w, x, {0: (index, index + 1)}), shape=x.shape[1:])
-
-
-def stack(w: Writer, rows: Sequence[Tensor]) -> Tensor:
-    return w("concatenate", *(w("reshape", x, shape=(1, *x.shape)) for x in rows), axis=0)
 
 
 RULES: dict[str, Rule] = {

@@ -1,0 +1,1 @@
+"""What the ONNX and TFLite writers share: one walk of the graph, and common rules."""
