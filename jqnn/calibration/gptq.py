@@ -26,6 +26,7 @@ from jqnn.spec.specs import Spec
 
 _BLOCK_TRIES, _ROW_TRIES, _MOST_TRIES = 16, 6, 256
 _ROW_WORK = 2**14  # tries, times the length of a row
+_MIRRORED_CLIPS = np.linspace(1.05, 0.87, _BLOCK_TRIES // 2, dtype=np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +113,8 @@ def _by_block(factors: Factors, rows: Array, spec: Spec, peak: Any) -> tuple[Arr
 
     def tried(aims: Array, _: Array) -> tuple[Levels, Any]:
         ends = aims.min(0, initial=0)[None] * clips[0], aims.max(0, initial=0)[None] * clips[1]
+        if spec.mirrors:
+            ends = jnp.concatenate(ends), jnp.concatenate(ends[::-1])
         levels = Levels.of(spec.covering(*ends, peak))
         return Levels(*(x[None] for x in levels)), ends
 
@@ -128,6 +131,8 @@ def _block_clips(spec: Spec) -> Array:
     """`(2, tries, 1)`: shares of the two ends, spread evenly. Fewer levels need more clipping."""
     if spec.format.is_mx:
         return jnp.stack([MX_CLIPS] * 2)[..., None] * as_float(spec.clip)
+    if spec.mirrors:  # each is tried both ways round
+        return jnp.stack([_MIRRORED_CLIPS] * 2)[..., None] * as_float(spec.clip)
     places = _spread(_BLOCK_TRIES)[..., None]
     span = 0.9 if spec.format.is_coarse else 0.24 * 2 ** (0.8 * (4 - as_float(spec.bits)))
     return (1 - jnp.minimum(span, 0.9) * places) * as_float(spec.clip)

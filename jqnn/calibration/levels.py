@@ -35,8 +35,8 @@ class Levels(NamedTuple):
     def neighbours(self, x: Array, format: Format) -> tuple[Array, Array]:
         if format.has_zero_point:
             return self._whole(jnp.floor, x, format), self._whole(jnp.ceil, x, format)
-        below, above = neighbours(x / self.scale, format)
-        return below * self.scale, above * self.scale
+        a, b = (level * self.scale for level in neighbours(x / self.scale, format))
+        return (jnp.minimum(a, b), jnp.maximum(a, b)) if format.is_mirrored else (a, b)
 
     def _whole(self, whole: Callable[[Array], Array], x: Array, format: Format) -> Array:
         steps = x / self.scale

@@ -109,6 +109,8 @@ def _by_observer(rows: Array, spec: Spec) -> Array:
 
 
 def _clips(spec: Spec) -> np.ndarray:
+    if spec.mirrors:
+        return np.concatenate([_CLIPS, -_CLIPS])
     return MX_CLIPS if spec.format.is_mx else _COARSE_CLIPS if spec.format.is_coarse else _CLIPS
 
 

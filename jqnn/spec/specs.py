@@ -10,7 +10,7 @@ from jax import Array
 
 from jqnn.core.choose import in_blocks, qparams_for_range
 from jqnn.core.formats import Format, with_scales
-from jqnn.core.qparams import QParams
+from jqnn.core.qparams import QParams, with_scale
 from jqnn.numerics.base import static
 from jqnn.ops.products.float_io import InputFormat
 from jqnn.spec.methods import READS, attribute
@@ -60,6 +60,11 @@ class Spec:
         return self.block_size[0] if self.block and isinstance(self.block_size, tuple) else 1
 
     @property
+    def mirrors(self) -> bool:
+        """Whether a search may turn a block's levels round, where they then fit it better."""
+        return self.format.is_mirrored and self.format.scales is None and self.block_rows == 1
+
+    @property
     def reads(self) -> str:
         """What its rounding rule needs: the "weights", the layer's "inputs", or its "outputs"."""
         if isinstance(self.rounding, str):
@@ -83,11 +88,19 @@ class Spec:
         return self.bits, not self.symmetric, self.dtype, *ranging, self.learn
 
     def covering(self, low: Any, high: Any, peak: Any = None) -> QParams:
-        """Parameters for a range of the whole operand, or for those along `axis` of a weight."""
+        """Parameters for a range of the whole operand, or for those along `axis` of a weight.
+
+        If it `mirrors`, a range whose ends are the wrong way round gets a negative scale.
+        """
         layout: dict[str, Any] = {"axis": self.axis, "block_size": self.block}
         own = {"symmetric": self.symmetric, "bits": self.bits, "scale_dtype": self.scale_dtype}
         low, high = self.shared(low, jnp.min), self.shared(high, jnp.max)
-        return qparams_for_range(low, high, self.dtype, peak=peak, **own, **layout)
+        if not self.mirrors:
+            return qparams_for_range(low, high, self.dtype, peak=peak, **own, **layout)
+        is_reversed = low > high
+        low, high = (jnp.where(is_reversed, -end, end) for end in (low, high))
+        found = qparams_for_range(low, high, self.dtype, peak=peak, **own, **layout)
+        return with_scale(found, jnp.where(is_reversed, -found.scale, found.scale))
 
     def shared(self, x: Array, reduce: Callable[..., Array]) -> Array:
         """A value for each row's blocks, reduced over the rows that a 2-D block spans."""

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
+from jqnn.model.language import Architecture
 from jqnn.ops.cache import KVCache
 from jqnn.zoo.decoder import (
     ACTIVATIONS,
@@ -85,16 +86,31 @@ class GPT2(LanguageModel):
         tokenizer: Tokenizer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        size = size_of_heads(width, heads)
+        size, hidden = size_of_heads(width, heads), hidden or 4 * width
+        self.architecture = Architecture(
+            family="gpt2",
+            vocabulary=vocabulary,
+            context=context,
+            width=width,
+            hidden=hidden,
+            depth=depth,
+            heads=heads,
+            key_heads=heads,
+            head_size=size,
+            activation=activation,
+            epsilon=float(epsilon),
+            dtype=jnp.dtype(dtype).name,
+            scales=tuple(for_each_layer("scales", scales, depth)),
+        )
         self.context, self.tokenizer, self.cache_shape = context, tokenizer, (depth, heads, size)
         linear = functools.partial(nnx.Linear, param_dtype=dtype, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, rngs=rngs)
         table = functools.partial(nnx.Embed, features=width, param_dtype=dtype, rngs=rngs)
-        mlp = functools.partial(MLP, width, hidden or 4 * width, activation, linear)
+        mlp = functools.partial(MLP, width, hidden, activation, linear)
         self.wte, self.wpe = table(vocabulary), table(context)
         self.h = nnx.List(
             Block(functools.partial(Attention, width, size, scale, linear), mlp, norm)
-            for scale in for_each_layer("scales", scales, depth)
+            for scale in self.architecture.scales
         )
         self.ln_f, self.lm_head = norm(), None if tied else table(vocabulary)
 

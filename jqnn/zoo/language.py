@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 from jqnn._util import PathLike, lookup
 from jqnn.core import checks
 from jqnn.model.entries import EntryPoints
+from jqnn.model.language import SCORE, STEP, described
 from jqnn.ops.cache import KVCache
 from jqnn.ptq.params.lift import lift
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
 from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
 
-SCORE, STEP = "score", "step"
 _PROMPTS, _PROMPT = 16, 64  # what `step` calibrates on, in tokens; `score` sees all the data
 
 
@@ -38,7 +38,9 @@ def quantize(
         cache_dtype: "int8" for an int8 key-value cache; by default the model's own type.
 
     Returns:
-        The entry points "score", which is `model`, and "step", which is `model.step`.
+        The entry points "score", which is `model`, and "step", which is `model.step`. Their
+        metadata has the architecture and the tokenizer, for `interop.to_gguf` and
+        `interop.to_compressed_tensors`.
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(
@@ -55,13 +57,14 @@ def quantize(
     scales = None if cache[0].key_scales is None else "batch, _, capacity"
     held = KVCache(*["batch, _, capacity, _"] * 2, scales, scales, "batch")  # type: ignore[call-arg,arg-type]
     fits = f"length <= {model.context}"
-    return quantize_model(
+    entries = quantize_model(
         {SCORE: model, STEP: model.step},
         {SCORE: batches, STEP: [(prompt, cache)]},
         recipe,
         shapes={SCORE: "batch, length", STEP: ("batch, length", (held,) * len(cache))},
         constraints={SCORE: [fits], STEP: [fits, f"capacity <= {model.context}"]},
     )
+    return described(entries, model) if hasattr(model, "architecture") else entries
 
 
 def perplexity(model: Callable[[Any], Array] | Mapping[str, Any], windows: Iterable[Any]) -> float:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
+from jqnn.model.language import Architecture
 from jqnn.ops.cache import KVCache
 from jqnn.zoo.decoder import (
     ACTIVATIONS,
@@ -21,6 +22,7 @@ from jqnn.zoo.decoder import (
     size_of_heads,
     split_heads,
 )
+from jqnn.zoo.rope_scaling import settings_for
 
 _LINEARS = dict.fromkeys(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
 Linear = Callable[[str, int, int], nnx.Linear]  # its name says whether it has a bias
@@ -132,15 +134,37 @@ class Llama(LanguageModel):
             lookup("biased", name, _LINEARS)
         self.context, self.tokenizer, self.rope_gain = context, tokenizer, rope_gain
         self.cache_shape = (depth, key_heads, size)
-        rates = rope_base ** -(np.arange(0, size, 2) / size) / np.asarray(rope_stretch)
-        self.rates = tuple(rates.tolist())
+        stretch = np.broadcast_to(np.asarray(rope_stretch, np.float64), size // 2)
+        self.rates = tuple((rope_base ** -(np.arange(0, size, 2) / size) / stretch).tolist())
+        # One of the whole context hides nothing.
+        windows = [
+            n if n and n < context else None for n in for_each_layer("windows", windows, depth)
+        ]
+        self.architecture = Architecture(
+            family="llama",
+            vocabulary=vocabulary,
+            context=context,
+            width=width,
+            hidden=hidden,
+            depth=depth,
+            heads=heads,
+            key_heads=key_heads,
+            head_size=size,
+            activation=activation,
+            epsilon=float(epsilon),
+            dtype=jnp.dtype(dtype).name,
+            windows=tuple(windows),
+            rope_base=float(rope_base),
+            rope_stretch=tuple(stretch.tolist()),
+            rope_gain=float(rope_gain),
+            rope_scaling=tuple(settings_for(rope_base, stretch, rope_gain, context).items()),
+        )
 
         def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
             has_bias = name in biased
             return nnx.Linear(inputs, outputs, use_bias=has_bias, param_dtype=dtype, rngs=rngs)
 
         def block(window: int | None) -> Block:
-            window = window if window and window < context else None  # or it hides nothing
             own = norm if normalizes_heads else None
             attention = Attention(width, heads, key_heads, size, window, linear, own)
             return Block(attention, MLP(width, hidden, activation, linear), lambda: norm(width))
@@ -148,7 +172,7 @@ class Llama(LanguageModel):
         norm = functools.partial(nnx.RMSNorm, epsilon=epsilon, rngs=rngs)
         table = functools.partial(nnx.Embed, vocabulary, width, param_dtype=dtype, rngs=rngs)
         self.embed_tokens = table()
-        self.layers = nnx.List(map(block, for_each_layer("windows", windows, depth)))
+        self.layers = nnx.List(map(block, windows))
         self.norm, self.lm_head = norm(width), None if tied else table()
 
     def _table(self) -> Array:

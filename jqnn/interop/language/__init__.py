@@ -1,0 +1,1 @@
+"""What the writers of language models share: the zoo's models as named NumPy tensors."""
