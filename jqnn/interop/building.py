@@ -34,6 +34,7 @@ def build(
     *,
     metadata: Mapping[str, str],
     fuse_as: str | None = None,
+    finish: Callable[[Graph, Values], Graph] = lambda graph, _: graph,
 ) -> QModel:
     """The model that `function(*args)` computes. Its layers are named by their name stacks.
 
@@ -41,6 +42,7 @@ def build(
         args: Arrays, or their shapes and types, at sizes at which the model runs.
         shapes, constraints: As in `jax.export`. None fixes every size.
         fuse_as: The runtime, if it runs dequantize → op → quantize as an integer op.
+        finish: A last pass, which sees each quantized weight as one constant.
     """
     for array in jax.tree.leaves(args):
         limits.require_shape(array.shape)
@@ -53,7 +55,7 @@ def build(
         dry_run = DryRun(values, dict(traced.signature.example))
         graph = clamp_codes(integerize(graph, values, dry_run, fuse_as), values, dry_run)
     graph = control.map_nodes(_as_written(graph, values, ("mean", "avg_pool")), _in_float32)
-    graph = name_layers(fold_constants(graph, values, keep=("dequantize",)), values)
+    graph = name_layers(finish(fold_constants(graph, values, keep=("dequantize",)), values), values)
     nodes = (
         node.replace(why_float="the original does it in float")
         if computes_floats(node, values)

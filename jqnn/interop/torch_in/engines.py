@@ -7,6 +7,7 @@ from jqnn._util import lookup
 from jqnn.interop.torch_in import packed
 from jqnn.interop.torch_in.steps import Layout, Run
 from jqnn.interop.torch_in.tensors import pytorch
+from jqnn.numerics.pytorch import Pt2e
 
 # "x86" packs each layer for fbgemm or, given VNNI, for oneDNN.
 _NUMERICS = {"qnnpack": "torch-qnnpack", "onednn": "torch-x86", "fbgemm": "torch-fbgemm"}
@@ -51,7 +52,7 @@ def find_engine(module: Any, numerics: str | None) -> Engine:
     paths = {name: path for name, path, _ in reversed(layers)}
     name = next(filter(paths.__contains__, _NUMERICS), pytorch().backends.quantized.engine)
     if numerics is not None:
-        lookup("numerics", numerics, dict.fromkeys(_NUMERICS.values()))
+        lookup("numerics", numerics, dict.fromkeys((*_NUMERICS.values(), Pt2e.name)))
         return Engine(name, numerics)
     if "qnnpack" in paths and len(paths) > 1:
         found = ", ".join(f"{path!r} for {engine}" for engine, path in paths.items())

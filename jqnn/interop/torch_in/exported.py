@@ -1,13 +1,17 @@
 """What `torch.export` notes in a graph: each node's module, and the sizes that the inputs take."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from jqnn.frontend.trace import BATCH
+from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.steps import leaves, mapped
 from jqnn.interop.torch_in.tensors import pytorch
+
+GUARDS = "_guards_fn"  # the submodule that checks the sizes of the inputs
 
 
 def is_exported(module: Any) -> bool:
@@ -24,11 +28,25 @@ def unwrapped(program: Any, examples: tuple[Any, ...]) -> tuple[Any, tuple[Any, 
     return module, examples or (*args, *kwargs.values())
 
 
+def require_evaluation(refusals: Iterable[Refusal]) -> None:
+    """`eval()` does nothing for an exported module, whose graph holds its mode."""
+    for operator, node, setting in refusals:
+        if setting in ("train=True", "training=True"):
+            raise ValueError(
+                f"the module's {node!r} ({operator}) is in training mode: call torchao's "
+                "move_exported_model_to_eval on the converted module"
+            )
+
+
 def module_paths(module: Any) -> dict[str, str]:
     """For the name of each node, the path of the innermost module that it came from."""
     nodes = module.graph.nodes if is_exported(module) else ()
     stacks = {node.name: node.meta.get("nn_module_stack") for node in nodes}
-    return {name: list(stack.values())[-1][0] for name, stack in stacks.items() if stack}
+    return {
+        name: list(stack.values())[-1][0]
+        for name, stack in stacks.items()
+        if stack and name != GUARDS
+    }
 
 
 def argument_names(module: Any) -> list[str]:
@@ -65,7 +83,7 @@ def declared_sizes(module: Any) -> tuple[list[str], tuple[str, ...]]:
 
 def _lowest_accepted(module: Any, symbol: Any, start: int) -> int:
     """The export's guards may ask for more than its range does, as in `height // 2 != 1`."""
-    torch, guards = pytorch(), getattr(module, "_guards_fn", lambda *_: None)
+    torch, guards = pytorch(), getattr(module, GUARDS, lambda *_: None)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
 
     def at(size: Any, value: int) -> int:

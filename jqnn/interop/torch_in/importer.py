@@ -13,6 +13,8 @@ from jqnn._util import Shapes, first_line, warn
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.frontend.trace import open_shapes
+from jqnn.graph.builder import Values
+from jqnn.graph.ir import Graph
 from jqnn.graph.jaxpr import plain
 from jqnn.graph.signature import solve
 from jqnn.interop.building import build, build_for_any_batch
@@ -28,11 +30,15 @@ from jqnn.interop.torch_in.recording import record
 from jqnn.interop.torch_in.sizes import Formulas
 from jqnn.interop.torch_in.steps import Run, leaves, mapped
 from jqnn.interop.torch_in.tensors import from_any, pytorch, tensor_to_torch
+from jqnn.interop.torch_in.weights import decoded_layers, keep_codes
 from jqnn.model.qmodel import QModel
 from jqnn.numerics.pytorch import Pt2e
 
 if TYPE_CHECKING:
     import torch
+
+# By name, since torchao has classes of its own.
+_OBSERVERS = ("ObserverBase", "FakeQuantizeBase", "AffineQuantizedObserverBase")
 
 
 def from_torch(
@@ -44,16 +50,22 @@ def from_torch(
 ) -> QModel:
     """A quantized PyTorch module as a `QModel` that gives the same integers.
 
+    PyTorch runs a PT2E model's layers in floats. Their exact sums differ from that in rare ties.
+
     The model takes and returns what the module does, in the same layout, with arrays for tensors
     and `QTensor`s for quantized ones. The module is run a few times, and is left as it was.
 
     Args:
-        module: The result of `convert`, `convert_fx` or `quantize_dynamic`, in evaluation mode.
-        example_inputs: Its arguments: tensors, arrays or `QTensor`s, or containers of them.
+        module: The result of `convert_pt2e`, `convert_fx`, `convert` or `quantize_dynamic` in
+            evaluation mode, or an `ExportedProgram`.
+        example_inputs: Its arguments: tensors, arrays or `QTensor`s, or containers of them. An
+            `ExportedProgram` brings its own.
         numerics: "torch-fbgemm", "torch-qnnpack" or "torch-x86". By default, that of the engine
-            that packed the weights, or of the current engine if there are none.
+            that packed the weights, or of the current engine if there are none. A PT2E model
+            always has "torch-pt2e".
         shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, t, 64"`.
-            By default the leading size is open if the module's code allows that.
+            By default the leading size is open if the module's code allows that. An exported
+            module has the dynamic shapes of its export.
         constraints: Bounds on the sizes named in `shapes`, such as `"t <= 512"`.
     """
     if isinstance(module, pytorch().export.ExportedProgram):
@@ -68,12 +80,20 @@ def from_torch(
         examples = mapped(_tensor, example_inputs)
         engine = find_engine(module, numerics)
         importer = _Importer(module, examples, engine)
+        if numerics is not None and (numerics == Pt2e.name) != importer.is_pt2e:
+            kind = "a PT2E model, which no engine runs" if importer.is_pt2e else "no PT2E model"
+            raise ValueError(f"numerics={numerics!r} does not fit, since the module is {kind}")
         model, why_fixed = importer.open_model(shapes, constraints)
         for caveat in engine.caveats(importer.first):
             warn(caveat)
     is_float = not any(x.qparams for x in importer.first.inputs)
     if is_float and not any("quantiz" in step.operator for step in importer.first.steps):
         warn("the module has no quantized operator, so the model computes in float")
+    if importer.decoded:
+        warn(
+            f"these convolutions multiply floats: {', '.join(importer.decoded)}. Integer sums need "
+            "8-bit codes, with one scale for the input and at most one for each output channel"
+        )
     if why_fixed:
         warn(f"the model takes only the shapes of the example, since {why_fixed}")
     return model
@@ -88,9 +108,12 @@ class _Importer:
         if not self._shapes:
             raise TypeError("from_torch needs example_inputs: the tensors that the module takes")
         self.first = self._record(self._shapes)
+        if exported.is_exported(module):
+            exported.require_evaluation(self.first.refusals)
         require_supported("the module", self.first.refusals)
         self._require_all_seen()
         self.is_pt2e = any(step.operator in CONVERSIONS for step in self.first.steps)
+        self.decoded: list[str] = []  # convolutions whose quantized weights become floats
 
     def _require_all_seen(self) -> None:
         """Values that leave PyTorch unseen come back looking like constants."""
@@ -174,14 +197,12 @@ class _Importer:
             for shape, x in zip(shapes, args, strict=True)
         ]
         metadata = {"format": "torch", "numerics": self._engine.numerics}
-        if self.is_pt2e:
-            metadata["numerics"] = Pt2e.name
         if names := exported.argument_names(self._module):
             metadata |= described(map(Port, names), ())
-        options: dict[str, Any] = {
-            "metadata": metadata,
-            "fuse_as": Pt2e.name if self.is_pt2e else None,
-        }
+        options: dict[str, Any] = {"metadata": metadata}
+        if self.is_pt2e:
+            metadata["numerics"] = Pt2e.name
+            options |= {"fuse_as": Pt2e.name, "finish": self._finish}
         if any_batch and names:
             return build_for_any_batch(function, self._args, **options)
         model = build(
@@ -191,6 +212,10 @@ class _Importer:
             for sizes in far_sizes(solve(symbolic, self._shapes), constraints, self.first.literals):
                 self._require_same_steps(formulas, sizes)
         return model
+
+    def _finish(self, graph: Graph, values: Values) -> Graph:
+        self.decoded = decoded_layers(graph)
+        return keep_codes(graph, values)
 
     def _require_same_steps(self, formulas: Formulas, sizes: dict[str, int]) -> None:
         pretence = Pretence(self.first, formulas, sizes)
@@ -221,7 +246,7 @@ def _require_converted(module: Any) -> None:
     torch = pytorch()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {checks.brief(module)}")
-    ao, nn = torch.ao.quantization, torch.nn.modules
+    nn = torch.nn.modules
     for path, child in module.named_modules():
         name = f"the module's {path!r}" if path else "the module"
         if isinstance(child, torch.jit.ScriptModule):
@@ -229,10 +254,10 @@ def _require_converted(module: Any) -> None:
                 f"{name} is TorchScript, which jqnn cannot read: pass the module from before "
                 "torch.jit.script or torch.jit.trace"
             )
-        if isinstance(child, ao.ObserverBase | ao.FakeQuantizeBase):
+        if any(base.__name__ in _OBSERVERS for base in type(child).__mro__):
             raise ValueError(
                 f"{name} is an observer, so the module was prepared but never converted: call "
-                "torch.ao.quantization.convert or convert_fx after calibrating it"
+                "convert_pt2e, convert_fx or convert after calibrating it"
             )
     for path, child in module.named_modules():
         # Other layers behave the same in both modes, and so do the quantized forms of these.

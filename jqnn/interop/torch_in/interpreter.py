@@ -10,9 +10,11 @@ import numpy as np
 
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
+from jqnn.interop.arrays import float_linear
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.operators import at_node
+from jqnn.interop.torch_in.exported import GUARDS
 from jqnn.interop.torch_in.operators import decomposed, floats, shapes, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
@@ -26,6 +28,7 @@ _HALVES = ("float16", "bfloat16")
 _WIDENING = {*floats.OPERATORS, *spatial.OPERATORS}.difference(
     f"aten::{name}" for name in ("linear", "convolution", "embedding", "cat", "stack", "_to_copy")
 )
+_PRODUCTS = ("aten::mm", "aten::matmul")
 # Operators whose integers can grow.
 _GROWING = tuple(
     f"aten::{name}"
@@ -80,8 +83,8 @@ class _Interpreter:
         if any((s.operator, len(s.results)) != (step.operator, len(step.results)) for s in steps):
             raise ValueError(_OTHER_STEPS)
         if step.operator.startswith(SIZE_USE):
-            use = step.operator.removeprefix(SIZE_USE)
-            return self._formulas.check_use(use, [s.arguments for s in steps])
+            use, is_guard = step.operator.removeprefix(SIZE_USE), step.node.endswith(GUARDS)
+            return self._formulas.check_use(use, [s.arguments for s in steps], is_guard)
         arguments = self._merged([s.arguments for s in steps])
         self._formulas.arguments.append(arguments)
         if all(map(self._is_fixed, leaves(arguments))):
@@ -107,7 +110,10 @@ class _Interpreter:
         operands = jax.tree.map(self._known if is_conversion else self._operand, arguments)
         if first and first.dtype in _HALVES and step.operator in _WIDENING:
             call, operands = _in_float32(call, operands, lambda x: x.dtype.name in _HALVES)
-        y = run(call, *operands)
+        if step.operator in _PRODUCTS and arguments[1] in self._weights and operands[1].ndim == 2:
+            y = float_linear(*operands, None)  # a layer without a bias, in core ATen
+        else:
+            y = run(call, *operands)
         if first and first.dtype == "int64" and holds_int64_in_32_bits():
             self._note_overflow(step.operator, call, arguments, operands)
         outputs = y if isinstance(y, tuple | list) else [y]

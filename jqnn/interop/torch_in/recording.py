@@ -103,6 +103,9 @@ class _Recorder:
         """Returns NotImplemented for an operator that should be seen as its parts."""
         if self._is_inside:
             return op(*args, **kwargs)
+        if isinstance(op, self._torch._ops.HigherOrderOperator):  # such as `cond`
+            name = f"higher_order::{op.name()}"
+            return self._step(name, {"of": args}, None, lambda _: op(*args, **kwargs))
         schema = op._schema
         named = {a.name: a.default_value for a in schema.arguments}
         given = [a.name for a in schema.arguments[: len(args)]]
@@ -268,6 +271,8 @@ def _watching(recorder: _Recorder) -> Iterator[None]:
             return recorder.on_call(func, args, kwargs or {})
 
     class Operators(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[name-defined]
+        supports_higher_order_operators = True
+
         @classmethod
         def _should_skip_dynamo(cls) -> bool:
             return False  # spares the seconds that importing the compiler takes

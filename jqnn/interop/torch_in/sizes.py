@@ -76,10 +76,14 @@ class Formulas:
     def __init__(self, trusts_runs: bool) -> None:
         self._known: dict[History, Any] = {}
         self._trusts_runs = trusts_runs  # where a size becomes a plain number
+        self._guessed: set[History] = set()  # those that only an export's guards have computed
         self.reads: list[Any] = []  # each size that the code read
         self.arguments: list[Any] = []  # those of each operator
 
     def learn(self, history: History, size: Any) -> None:
+        if history in self._guessed:  # JAX cannot tell that n // 2 is (n - 2) // 2 + 1
+            self._guessed.remove(history)
+            self._known[history] = size
         known = history[0] if len(set(history)) == 1 else self._known.setdefault(history, size)
         if known != size:
             raise ValueError(f"a size is {size}, which cannot be shown to be {known}")
@@ -96,7 +100,7 @@ class Formulas:
         shown = ", ".join(map(str, values))
         raise ValueError(f"an argument changes with the sizes, and fits no formula: {shown}")
 
-    def check_use(self, use: str, operands: Sequence[Sequence[Any]]) -> None:
+    def check_use(self, use: str, operands: Sequence[Sequence[Any]], is_guard: bool) -> None:
         """That what Python did with sizes in these runs, it would do with any."""
         sizes = [self.find(values) for values in zip(*operands, strict=True)]
         if use == "read":
@@ -113,7 +117,10 @@ class Formulas:
                 raise ValueError(f"the code tests whether {test}, which depends on the input")
         elif use in _DIVISIONS:
             divide = getattr(operator, use)
-            self.learn(tuple(itertools.starmap(divide, operands)), divide(*sizes))
+            history = tuple(itertools.starmap(divide, operands))
+            is_new = history in self._guessed or history not in self._known
+            self.learn(history, divide(*sizes))
+            self._guessed.update([history] * (is_guard and is_new and history in self._known))
         elif not self._trusts_runs:
             size = next(filter(export.is_symbolic_dim, sizes))
             raise ValueError(

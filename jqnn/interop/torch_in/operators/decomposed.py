@@ -20,10 +20,10 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.arrays import cast
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.steps import Call
+from jqnn.numerics.exact import as_float
 from jqnn.numerics.pytorch import Pt2e
 
 _PT2E = "quantized_decomposed::"
-_FRACTIONS = "its zero points are fractions, which only uint8 weights may have"
 _TYPES = ("int8", "uint8", "int16", "uint16", "int32")
 
 
@@ -59,19 +59,30 @@ def _affine(_: Array, block: Any, scale: Any, zero_point: Any, *rest: Any) -> Co
     return Conversion(block, scale, zero_point, *rest[1:3])
 
 
-def _granularity(shape: Sequence[Any], block: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-    """The shape of the parameters, and the `axis` and `block_size` that go with it."""
-    counts = tuple(1 if n == size else n // size for n, size in zip(shape, block, strict=True))
-    varying = [axis for axis, count in enumerate(counts) if count != 1]
-    blocked = [axis for axis in varying if block[axis] != 1]
-    if not varying:
-        return (), {}
-    if len(varying) == 1 and not blocked:
-        return (counts[varying[0]],), {"axis": varying[0]}
-    axis = (blocked or varying)[0]
-    if blocked and any(size != 1 for each, size in enumerate(block) if each != axis):
-        raise ValueError(f"its blocks of shape {tuple(block)} span more than one axis")
-    return counts, {"axis": axis, "block_size": block[axis]}
+def _counts(x: Array, given: Conversion) -> tuple[Any, ...]:
+    """How many blocks lie along each axis."""
+    pairs = zip(x.shape, given.block, strict=True)
+    return tuple(1 if n == size else n // size for n, size in pairs)
+
+
+def _parameters(given: Conversion, shape: Sequence[Any]) -> list[Any]:
+    return [
+        0 if each is None else (each if checks.is_traced(each) else np.asarray(each)).reshape(shape)
+        for each in (given.scale, given.zero_point)
+    ]
+
+
+def _spread(x: Array, given: Conversion) -> list[Array]:
+    """The scale and the zero point as floats that broadcast against `x`."""
+    counts = _counts(x, given)
+
+    def spread(each: Any) -> Array:
+        each = jnp.broadcast_to(as_float(each), counts)
+        for axis, size in enumerate(given.block):
+            each = each if 1 in (size, counts[axis]) else jnp.repeat(each, size, axis)
+        return each
+
+    return list(map(spread, _parameters(given, counts)))
 
 
 def _bounds(given: Conversion, dtype: Any) -> tuple[int, int]:
@@ -98,36 +109,41 @@ def _width(given: Conversion, dtype: Any, *codes: Any) -> dict[str, Any]:
 
 
 def _qparams(x: Array, given: Conversion, dtype: Any, width: dict[str, Any]) -> QParams:
-    shape, layout = _granularity(x.shape, given.block)
-    scale, zero_point = (
-        0 if each is None else (each if checks.is_traced(each) else np.asarray(each)).reshape(shape)
-        for each in (given.scale, given.zero_point)
-    )
-    return QParams(scale, zero_point, dtype, **layout, **width)
+    counts = _counts(x, given)
+    varying = [axis for axis, count in enumerate(counts) if count != 1]
+    blocked = [axis for axis in varying if given.block[axis] != 1]
+    if not blocked and len(varying) < 2:
+        shape, axis = [counts[axis] for axis in varying], next(iter(varying), None)
+        return QParams(*_parameters(given, shape), dtype, axis=axis, **width)
+    axis = (blocked or varying)[0]
+    if blocked and any(size != 1 for each, size in enumerate(given.block) if each != axis):
+        raise ValueError(f"its blocks of shape {tuple(given.block)} span more than one axis")
+    size = given.block[axis]
+    return QParams(*_parameters(given, counts), dtype, axis=axis, block_size=size, **width)
 
 
 def _has_fractions(zero_point: Any) -> bool:
     return isinstance(zero_point, np.ndarray) and bool(np.any(zero_point % 1))
 
 
-def _quantize(read: Callable[..., Conversion], call: Call, x: Array, *arguments: Any) -> Array:
-    given = read(x, *arguments)
-    if _has_fractions(given.zero_point):
-        raise ValueError(_FRACTIONS)
+def _quantize(read: Callable[..., Conversion], call: Call, x: Any, *arguments: Any) -> Array:
+    given, x = read(x, *arguments), as_float(x)
+    bounds = _bounds(given, call.dtype)
+    if checks.is_traced((given.scale, given.zero_point)) or _has_fractions(given.zero_point):
+        # No integer op can end with such parameters, and every exporter can write these steps.
+        scale, zero_point = _spread(x, given)
+        return jnp.clip(jnp.round(x * (1 / scale)) + zero_point, *bounds).astype(call.dtype)
     width = _width(given, call.dtype)
-    qparams = _qparams(x, given, call.dtype, width)
-    codes = quantize(x.astype(np.float32), qparams, numerics=Pt2e.name).values
-    return codes if width else jnp.clip(codes, *np.array(_bounds(given, call.dtype), call.dtype))
+    codes = quantize(x, _qparams(x, given, call.dtype, width), numerics=Pt2e.name).values
+    return codes if width else jnp.clip(codes, *np.array(bounds, call.dtype))
 
 
-def _dequantize(read: Callable[..., Conversion], call: Call, x: Array, *arguments: Any) -> Array:
+def _dequantize(read: Callable[..., Conversion], call: Call, x: Any, *arguments: Any) -> Array:
     given = read(x, *arguments)
-    if not _has_fractions(given.zero_point):
-        qparams = _qparams(x, given, x.dtype, _width(given, x.dtype, x))
-    elif x.dtype == np.uint8:
-        qparams = _qparams(x, given, "affine8", {})
-    else:
-        raise ValueError(_FRACTIONS)
+    if _has_fractions(given.zero_point):  # as those of an embedding table have
+        scale, zero_point = _spread(x, given)
+        return (dequantize(QTensor(x, QParams(1.0, 0, x.dtype))) - zero_point) * scale
+    qparams = _qparams(x, given, x.dtype, _width(given, x.dtype, x))
     return dequantize(QTensor(x, qparams), call.dtype)
 
 
