@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.op import Options
+from jqnn.numerics import runtime
 from jqnn.ops.arguments import output_grid
-from jqnn.ops.products import convolution, epilogue
+from jqnn.ops.products import convolution, epilogue, wide
 
 
 def outline(op: str, operands: Sequence[Any], options: Options) -> QTensor | None:
@@ -20,7 +21,9 @@ def outline(op: str, operands: Sequence[Any], options: Options) -> QTensor | Non
     is_plain = all(isinstance(size, int) and size >= 0 for size in sizes)
     if out is None or not is_plain or max(geometry.input_dilation) > 1:
         return None
-    convolution.check_codes(x, w, geometry.groups)
+    convolution.check_codes(x, w, geometry.groups, runtime(options["numerics"]))
+    if wide.is_wide(w):
+        return None
     output_grid(out, shape := convolution.output_shape(x, w, geometry))
     epilogue.checked_weights(w, not options.get("within_step"))
     epilogue.checked_bias(bias, w.shape[-1])

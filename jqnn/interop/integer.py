@@ -88,6 +88,8 @@ class IntegerOps:
     def adaptive_avg_pool(self, q: QTensor, size: Sequence[int], out: Output) -> Any:
         return call("q.adaptive_avg_pool", q, out, size=tuple(size), numerics=self.numerics)
 
-    def _stage(self, activation: Activation = None, dtype: str = "float32") -> dict[str, Any]:
+    def _stage(
+        self, activation: Activation = None, dtype: str = "float32", **more: Any
+    ) -> dict[str, Any]:
         option = (lambda x: [activation(x)]) if callable(activation) else activation
-        return {"activation": option, "dtype": dtype, "numerics": self.numerics}
+        return {"activation": option, "dtype": dtype, "numerics": self.numerics, **more}

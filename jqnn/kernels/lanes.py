@@ -42,11 +42,15 @@ def fills_lanes(channels: int) -> bool:
     return channels >= 32 and (channels % 8 == 0 or channels >= 128)
 
 
-def per_channel(function: Callable[[Array, Any], Array], x: Array, parameters: Any) -> Array:
-    """An elementwise `function(x, parameters)`. Few channels run several positions at a time."""
-    if not is_plain(x, parameters) or fills_lanes(channels := x.shape[-1]):
+def per_channel(function: Callable[[Any, Any], Array], x: Any, parameters: Any) -> Array:
+    """An elementwise `function(x, parameters)`, where `x` is an array or a list of arrays alike.
+
+    Few channels run several positions at a time.
+    """
+    shape = jax.tree.leaves(x)[0].shape
+    if not is_plain(x, parameters) or fills_lanes(channels := shape[-1]):
         return function(x, parameters)
-    rows = x.size // channels
+    rows = math.prod(shape[:-1])
     joined = max(n for n in range(1, _LONGEST_ROW // channels + 1) if rows % n == 0)
     if joined == 1 or any(math.prod(leaf.shape[:-1]) > 1 for leaf in jax.tree.leaves(parameters)):
         return function(x, parameters)
@@ -55,9 +59,9 @@ def per_channel(function: Callable[[Array, Any], Array], x: Array, parameters: A
         row = leaf.reshape(1, -1)
         return row if leaf.size == 1 else materialized(jnp.tile(row, joined))
 
-    def in_long_rows(x: Array, parameters: Any) -> Array:
-        rows = materialized(x).reshape(-1, joined * channels)
-        return materialized(function(rows, jax.tree.map(tiled, parameters))).reshape(x.shape)
+    def in_long_rows(x: Any, parameters: Any) -> Array:
+        rows = jax.tree.map(lambda each: each.reshape(-1, joined * channels), materialized(x))
+        return materialized(function(rows, jax.tree.map(tiled, parameters))).reshape(shape)
 
     return if_cpu(in_long_rows, function, x, parameters)
 

@@ -88,10 +88,16 @@ class Contraction:
     per_channel: bool = static()
     # If all is concrete: the least and the greatest sum of each channel, with its bias, in int64.
     reach: tuple[np.ndarray, np.ndarray] | None = None
+    has_wide_weights: bool = static(False)  # of 16 bits
 
 
 class Rescale(Protocol):
     def codes(self, sums: Array, out: Grid) -> Array: ...
+
+
+class WideRescale(Protocol):
+    def codes(self, sums: tuple[Array, Array], out: Grid) -> Array:
+        """From the high and low uint32 of int64 sums."""
 
 
 class Add(Protocol):
@@ -128,6 +134,7 @@ class Numerics(abc.ABC):
 
     name: str
     cheap_functions: tuple[str, ...] = ()  # quicker to compute than to look up in a table
+    product_bits: int = 8  # the widest codes for whose products the runtime has integer kernels
 
     @abc.abstractmethod
     def steps(self, x: Array, grid: Grid) -> Array:
@@ -142,6 +149,10 @@ class Numerics(abc.ABC):
 
     @abc.abstractmethod
     def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale: ...
+
+    def prepare_wide_rescale(self, layer: Contraction, out: Grid) -> WideRescale:
+        """For sums of 64 bits. Only a runtime whose `product_bits` are 16 has them."""
+        raise NotImplementedError(f"numerics={self.name!r} has no sums of 64 bits")
 
     @abc.abstractmethod
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add: ...

@@ -80,6 +80,29 @@ class ShortMultiplier(NamedTuple):
         return doubled + halves >> self.right
 
 
+class WideMultiplier(NamedTuple):
+    """A `Multiplier` for int64 values. It keeps 15 bits of the mantissa, and rounds once."""
+
+    mantissa: Array
+    right: Array  # the shift that leaves one bit of the fraction
+
+    @classmethod
+    def of(cls, factor: Multiplier) -> Self:
+        """On the host or traced. A factor of 2**15 or more saturates int16, whatever it is."""
+        mantissa = ((factor.mantissa >> 15) + 1 >> 1).clip(None, 2**15 - 1)
+        excess = (factor.shift - 14).clip(0, 2)
+        return cls((mantissa << excess).clip(None, 2**16), (14 - factor.shift).clip(0, None))
+
+    def __call__(self, x: wide.Words) -> Array:
+        """Rounds half up, and saturates at 2**30."""
+        carried, low = wide.multiply(x[1], wide.unsigned(self.mantissa))
+        high, right = wide.signed(x[0]) * self.mantissa + wide.signed(carried), self.right
+        top = high << jnp.maximum(32 - right, 0) >> jnp.maximum(right - 32, 0)
+        doubled = top | wide.signed(low >> wide.unsigned(right))
+        doubled = jnp.where(high >> right == doubled >> 31, doubled, high >> 31 ^ _LARGEST)
+        return (doubled >> 1) + (doubled & 1)
+
+
 def multiply(a: Array, b: Array) -> Array:
     """floor((a * b + 2**30) / 2**31)."""
     return (wide.high_word(a, b) << 1) + wide.signed((wide.unsigned(a * b) >> 30) + 1 >> 1)

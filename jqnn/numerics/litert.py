@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.numerics import fixed_point, wide
+from jqnn.numerics import fixed_point, tables, wide
 from jqnn.numerics.base import Average, Contraction, Grid, Named, Numerics, Rescale, excess_steps
 from jqnn.numerics.exact import as_float, divide, nan_to_lowest, pin, product, ratio, round_away
-from jqnn.numerics.fixed_point import SHORT, Multiplier, ShortMultiplier
+from jqnn.numerics.fixed_point import SHORT, Multiplier, ShortMultiplier, WideMultiplier
 
 
 class FixedRescale(NamedTuple):
@@ -22,9 +22,23 @@ class FixedRescale(NamedTuple):
     def codes(self, sums: Array, out: Grid) -> Array:
         factor = self.factor
         steps = factor(sums) if isinstance(factor, Multiplier) else wide.times(sums, factor)
-        return (
-            out.shifted(steps) if self.excess is None else out.codes(as_float(steps) + self.excess)
-        )
+        return _with_excess(steps, self.excess, out)
+
+
+class Int64Rescale(NamedTuple):
+    """`FixedRescale` for the sums of 16-bit codes."""
+
+    factor: WideMultiplier | wide.Float64
+    excess: Array | None
+
+    def codes(self, sums: wide.Words, out: Grid) -> Array:
+        by = self.factor
+        steps = by(sums) if isinstance(by, WideMultiplier) else wide.wide_times(sums, by)
+        return _with_excess(steps, self.excess, out)
+
+
+def _with_excess(steps: Array, excess: Array | None, out: Grid) -> Array:
+    return out.shifted(steps) if excess is None else out.codes(as_float(steps) + excess)
 
 
 class ShortRescale(NamedTuple):
@@ -82,6 +96,15 @@ def _headroom(a: Grid, b: Grid) -> int:
     return 20 if a.dtype.itemsize == b.dtype.itemsize == 1 else 15
 
 
+def _are_int16(*grids: Grid) -> bool:
+    """Whether they suit the runtime's tables, which serve a whole tensor."""
+    return all(grid.dtype == jnp.int16 and not grid.scale.ndim for grid in grids)
+
+
+def _are_centred(grid: Grid, out: Grid) -> Array:
+    return (grid.zero_point == 0) & (out.zero_point == 0)
+
+
 def _hardswish(steps: Array, grid: Grid, out: Grid) -> Array:
     """x * clip(x / 3 + 1, 0, 2) / 2, in 16-bit fractions."""
 
@@ -104,6 +127,7 @@ def _hardswish(steps: Array, grid: Grid, out: Grid) -> Array:
 
 class LiteRT(Numerics):
     name = "litert"
+    product_bits = 16
 
     def steps(self, x: Array, grid: Grid) -> Array:
         return jnp.where(
@@ -122,6 +146,12 @@ class LiteRT(Numerics):
             return FixedRescale(factor, excess)
         return ShortRescale.of(factor, layer.reach, out) or FixedRescale(factor, None)
 
+    def prepare_wide_rescale(self, layer: Contraction, out: Grid) -> Int64Rescale:
+        scales, excess = (layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out)
+        if not layer.window and not layer.has_wide_weights:
+            return Int64Rescale(wide.quotient(*scales), excess)
+        return Int64Rescale(WideMultiplier.of(Multiplier.of(*scales)), excess)
+
     def prepare_add(self, a: Grid, b: Grid, out: Grid) -> FixedAdd:
         common = 2 * jnp.maximum(as_float(a.scale), as_float(b.scale))
         a_factor, b_factor = (Multiplier.of(grid.scale, over=common) for grid in (a, b))
@@ -139,22 +169,29 @@ class LiteRT(Numerics):
         return out.shifted(factor(grid.steps(codes)))
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
-        if function.name != "leaky_relu":  # the runtime fills a table in this way
-            reals = pin(nan_to_lowest(function(grid.reals(codes))))
-            table = out.codes(round_away(reals * ratio(1, out.scale)))
-            if function.name != "hardswish" or max(grid.dtype.itemsize, out.dtype.itemsize) > 1:
-                return table
-            # The runtime refuses an output that is finer than its own intermediate values.
-            is_defined = as_float(grid.scale) < 128 * as_float(out.scale)
-            return jnp.where(
-                is_defined, out.shifted(_hardswish(grid.steps(codes), grid, out)), table
+        name, steps = function.name, grid.steps(codes)
+        if name == "leaky_relu":
+            positive, negative = (
+                Multiplier.of(as_float(slope), grid.scale, out.scale)(steps)
+                for slope in (1, *function.parameters)
             )
-        steps = grid.steps(codes)
-        positive, negative = (
-            Multiplier.of(as_float(slope), grid.scale, out.scale)(steps)
-            for slope in (1, *function.parameters)
-        )
-        return out.shifted(jnp.where(steps >= 0, positive, negative))
+            return out.shifted(jnp.where(steps >= 0, positive, negative))
+        reals = pin(nan_to_lowest(function(grid.reals(codes))))
+        table = out.codes(round_away(reals * ratio(1, out.scale)))  # as the runtime fills one
+        scale, out_scale = as_float(grid.scale), as_float(out.scale)
+        if name == "hardswish" and grid.dtype.itemsize == out.dtype.itemsize == 1:
+            # The runtime refuses an output that is finer than its own intermediate values.
+            is_defined, fixed = scale < 128 * out_scale, _hardswish(steps, grid, out)
+        elif name in ("sigmoid", "tanh") and _are_int16(grid, out):
+            is_q15 = tables.is_near_power(out_scale, -15) if name == "tanh" else out_scale == 2**-15
+            is_defined = is_q15 & (scale < 5) & _are_centred(grid, out)
+            fixed = tables.sigmoid_or_tanh(name == "tanh", steps, scale)
+        elif name in ("gelu", "gelu_tanh") and _are_int16(grid, out):
+            entries = tables.table(function, (scale, grid.zero_point), (out_scale, out.zero_point))
+            is_defined, fixed = _are_centred(grid, out), tables.interpolated(entries, codes)
+        else:
+            return table
+        return jnp.where(is_defined, out.shifted(fixed), table)
 
     def mean(self, sums: Array, count: Array, how: Average, grid: Grid, out: Grid) -> Array:
         # The division by `count` goes into the multiplier.
@@ -177,6 +214,10 @@ class LiteRT(Numerics):
 
     def softmax(self, codes: Array, axis: int, grid: Grid, out: Grid) -> Array:
         floats = super().softmax(codes, axis, grid, out)
+        if _are_int16(grid, out):
+            steps, fits = tables.softmax(codes, axis, as_float(grid.scale))
+            is_q15 = (abs(as_float(out.scale) * 2**15 - 1) <= 1e-3) & (out.zero_point == 0)
+            return jnp.where(is_q15 & fits, out.shifted(steps), floats)
         if grid.dtype.itemsize > 1 or out.dtype.itemsize > 1 or grid.per_axis:
             return floats
         digits, exponent = wide.frexp(jnp.minimum(as_float(grid.scale), 31) * 2.0**26)

@@ -35,6 +35,28 @@ def signed(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.int32)
 
 
+def widened(x: Array, shift: Array | int = 0) -> Words:
+    """The int64 `x << shift`, of an int32 and a shift of up to 32."""
+    return unsigned(x >> 32 - shift), unsigned(x << shift)
+
+
+def add(a: Words, b: Words) -> Words:
+    low = a[1] + b[1]
+    return a[0] + b[0] + (low < b[1]).astype(jnp.uint32), low
+
+
+def magnitude(x: Words) -> Words:
+    """Of an int64."""
+    sign = unsigned(signed(x[0]) >> 31)
+    return add((x[0] ^ sign, x[1] ^ sign), (jnp.uint32(0), sign >> 31))
+
+
+def as_real(x: Words) -> Array:
+    """An int64 as float32, within an ulp."""
+    high, low = map(as_float, magnitude(x))
+    return jnp.where(signed(x[0]) < 0, -(high * 2.0**32 + low), high * 2.0**32 + low)
+
+
 def multiply(a: Array, b: Array) -> Words:
     """The whole product of two uint32."""
     return high_word(a, b), a * b
@@ -83,15 +105,35 @@ def quotient(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
 
 def times(integers: Array, factor: Float64) -> Array:
     """`integers * factor` in float64, then rounded half away from zero. Saturates near 2**24."""
-    magnitude = unsigned(jnp.abs(integers))
-    zeros = lax.clz(magnitude)
-    top, middle = multiply(magnitude << zeros, factor.high)
-    carried, bottom = multiply(magnitude << zeros, factor.low)
-    middle += carried
-    top += (middle < carried).astype(jnp.uint32)
-    high, _, exponent = _rounded((top, middle), bottom != 0, factor.exponent + 32 - signed(zeros))
-    doubled = signed(high >> unsigned(jnp.clip(30 - exponent, 6, 32)))
-    return jnp.sign(integers) * ((doubled + 1) >> 1)
+    size = unsigned(jnp.abs(integers))
+    zeros = lax.clz(size)
+    top, bottom = _times_word(size << zeros, factor)
+    product = _rounded(top, bottom != 0, factor.exponent + 32 - signed(zeros))
+    return jnp.sign(integers) * _nearest_integer(product)
+
+
+def wide_times(integers: Words, factor: Float64) -> Array:
+    """`times` for int64 values below 2**53, which float64 holds."""
+    high, low = magnitude(integers)
+    is_short = high == 0
+    high, low = jnp.where(is_short, low, high), jnp.where(is_short, jnp.uint32(0), low)
+    zeros = lax.clz(high)
+    top, third = _times_word(high << zeros | low >> 32 - zeros, factor)
+    (carried, lower), bottom = _times_word(low << zeros, factor)
+    carry, third = add((carried, lower), (jnp.uint32(0), third))
+    exponent = factor.exponent + 64 - 32 * is_short.astype(jnp.int32) - signed(zeros)
+    product = _rounded(add(top, (jnp.uint32(0), carry)), (third | bottom) != 0, exponent)
+    return (signed(integers[0]) >> 31 | 1) * jnp.where(high == 0, 0, _nearest_integer(product))
+
+
+def _times_word(word: Array, factor: Float64) -> tuple[Words, Array]:
+    """The two high words of a product with the factor's digits, and the low one."""
+    carried, bottom = multiply(word, factor.low)
+    return add(multiply(word, factor.high), (jnp.uint32(0), carried)), bottom
+
+
+def _nearest_integer(x: Float64) -> Array:
+    return signed(x.high >> unsigned(jnp.clip(30 - x.exponent, 6, 32))) + 1 >> 1
 
 
 def frexp(x: ArrayLike) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.kernels.lanes import is_plain, materialized
 from jqnn.numerics import host
 from jqnn.numerics.base import Add, Grid, Numerics
+from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
 from jqnn.ops.functions import Activation, OutputStage, integer_target
 
@@ -68,11 +69,20 @@ def combine(
     shape, on_levels = common_shape(a, b), has_levels(a.qparams, b.qparams, stage.out_qparams)
     out = None if on_levels else output_grid(stage.out_qparams, shape)
     target = integer_target(out, stage.function, stage.numerics)
-    overflows = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
-    if stage.out_qparams is None or target is None or overflows:
+    may_overflow = op == "mul" and a.qparams.format.bits == b.qparams.format.bits == 16
+
+    def through_reals() -> Any:
         return stage.of_reals(_ON_REALS[op](*_same_rank(to_reals(a), to_reals(b))))
+
+    has_kernel = not may_overflow or stage.numerics.product_bits == 16
+    if stage.out_qparams is None or target is None or not has_kernel:
+        return through_reals()
     require_rescalable([a.qparams, b.qparams], stage.out_qparams, adds=op != "mul")
-    return QTensor(_codes(op, a, b, target, stage.numerics), stage.out_qparams)
+    codes = _codes(op, a, b, target, stage.numerics)
+    if may_overflow:  # only with zero points, which the runtime's kernel does not take
+        steps = _same_rank(*(as_float(grid(q.qparams, q.shape).steps(q.values)) for q in (a, b)))
+        codes = jnp.where(abs(steps[0] * steps[1]) < 2.0**31, codes, through_reals().values)
+    return QTensor(codes, stage.out_qparams)
 
 
 def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:

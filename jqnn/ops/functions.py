@@ -122,6 +122,8 @@ class OutputStage(NamedTuple):
     within_step: bool = False  # keep a float bias exact wherever rounding it could cost a step
     keeps_sums: bool = False  # give a contraction's int32 sums as they are
     trusts_weights: bool = False  # traced ones were checked for overflow while they were concrete
+    wraps: bool = False  # sums of 16-bit codes are taken in int32, as a file may ask
+    low_bias: tuple[int, ...] = ()  # the bits of an int64 bias that lie below its int32 codes
 
     @classmethod
     def of(

@@ -52,7 +52,7 @@ def mean_over(
     count = math.prod(q.shape[axis] for axis in axes)
     if count == 0:
         raise ValueError(f"axis={axes} of shape {q.shape} has no values to average")
-    require_summable(count, q, out_qparams)
+    require_summable(count, q, out_qparams, numerics)
     return _mean(q, axes, keepdims, how, out_qparams, numerics)
 
 
@@ -60,7 +60,7 @@ def sum_over(
     q: QTensor, axes: tuple[int, ...], out_qparams: QParams | None, numerics: Numerics
 ) -> QTensor | Array:
     require_uniform("q", narrow_codes("q", q, 16), axes)
-    require_summable(math.prod(q.shape[axis] for axis in axes), q, out_qparams)
+    require_summable(math.prod(q.shape[axis] for axis in axes), q, out_qparams, numerics)
     return _mean(q, axes, False, Average("mean", len(axes)), out_qparams, numerics, divides=False)
 
 
@@ -68,11 +68,15 @@ def sum_fits_int32(count: int, bits: int) -> bool:
     return count << bits <= 2**31
 
 
-def require_summable(count: int, q: QTensor, out_qparams: QParams | None) -> None:
-    """A symbolic count passes: `from_sums` deals with it when it runs."""
+def require_summable(
+    count: int, q: QTensor, out_qparams: QParams | None, numerics: Numerics | None = None
+) -> None:
+    """`from_sums` deals with a symbolic count when it runs, and with one of the runtime's int16."""
     if isinstance(out_qparams, QParams):
         require_rescalable([q.qparams], out_qparams)
     format = q.qparams.format
+    if numerics is not None and format.bits == numerics.product_bits == 16:
+        return
     if format.is_integer and isinstance(count, int) and not sum_fits_int32(count, format.bits):
         raise ValueError(
             f"a sum of {count} values of q, which has shape {q.shape}, could overflow int32. "
@@ -95,15 +99,17 @@ def from_sums(
     own = grid(q.qparams, q.shape)
     source, steps = jax.tree.map(per_sum, own), own.steps(materialized(q.values))
     sums = total(steps)
-    is_symbolic = not isinstance(q.size, int)
+    may_wrap = not isinstance(q.size, int) or not sum_fits_int32(
+        q.size // max(sums.size, 1), q.qparams.format.bits
+    )
     # A float sum is near enough to tell how often int32 has wrapped.
-    wraps = jnp.round((total(as_float(steps)) - as_float(sums)) / 2.0**32) if is_symbolic else 0.0
+    wraps = jnp.round((total(as_float(steps)) - as_float(sums)) / 2.0**32) if may_wrap else 0.0
     reals = ratio(product(as_float(sums) + wraps * 2.0**32, source.scale), count)
     out = output_grid(out_qparams, sums.shape)
     if out is None or out_qparams is None:
         return reals
     codes = numerics.mean(sums, count, how, source, out)
-    if is_symbolic:
+    if may_wrap:
         codes = jnp.where(wraps == 0, codes, numerics.quantize(reals, out))
     return QTensor(codes, out_qparams)
 

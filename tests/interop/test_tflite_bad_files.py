@@ -28,7 +28,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         f.op("LSTM", [hidden], Tensor("float32", name=f"{name};fused"))
     f.op("TFLite_Detection_PostProcess", [hidden], Tensor("float32", name="boxes"))
     f.op("ADD", [x, x], fused_activation_function="TANH")
-    f.op("TANH", [f.input(np.zeros((1, 4), np.int16), 0.1)])
+    f.op("ELU", [f.input(np.zeros((1, 4), np.int16), 0.1)])
     f.op("MUL", [x, Tensor("float32", shape=(4,), fields={"is_variable": True})])
     f.op("SUB", [x, Tensor("float32", shape=(4,), fields={"sparsity": ("SparsityParameters", {})})])
     f.op("CAST", [x], "complex64")
@@ -39,7 +39,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         "  LSTM, at 'first', 'second';",
         "  the custom operator TFLite_Detection_PostProcess, at 'boxes';",
         "  ADD with fused_activation_function='TANH', at 'add_4_0';",
-        "  TANH with output_type='int16', at 'tanh_5_0';",
+        "  ELU with output_type='int16', at 'elu_5_0';",
         "  MUL with a variable tensor, at 'mul_6_0';",
         "  SUB with a sparse tensor, at 'sub_7_0';",
         "  CAST with a tensor of type complex64, at 'cast_8_0';",

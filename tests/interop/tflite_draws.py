@@ -5,7 +5,7 @@ import numpy as np
 from tests.interop.tflite_files import File, Tensor, constant
 
 EXAMPLES = 4
-ALL = ("int8", "uint8", "float32")
+ALL = ("int8", "uint8", "int16", "float32")
 FUSED = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 
 
@@ -31,7 +31,7 @@ class Draw(File):
     def __init__(self, type, seed):
         super().__init__()
         self.type, self.rng, self.kind = type, np.random.default_rng(seed), seed % 3
-        self.has_codes = type in ("int8", "uint8")
+        self.has_codes = type in ("int8", "uint8", "int16")
         self.mantissa = float(np.float32(self.rng.uniform(0.7, 1.4))) if self.kind == 1 else 1.0
 
     def pick(self, *choices):
@@ -44,6 +44,8 @@ class Draw(File):
     def parameters(self, near=0.05):
         if not self.has_codes:
             return Tensor(self.type)
+        if self.type == "int16":
+            return Tensor(self.type, self.scale(near / 256))
         zero_point = int(self.rng.integers(-40, 40)) + 128 * (self.type == "uint8")
         return Tensor(self.type, self.scale(near), zero_point)
 
@@ -59,6 +61,9 @@ class Draw(File):
         if type == "float32":
             # Sums of products of these are exact in float32, in any order.
             return np.float32(self.rng.integers(-64, 65, shape) / 16)
+        if type == "int16":  # a few at the ends
+            codes = self.rng.integers(-(2**15) - 2000, 2**15 + 2000, shape)
+            return np.int16(np.clip(codes, -(2**15), 2**15 - 1))
         low = 0 if type == "uint8" else -128
         return self.rng.integers(low, low + 256, shape).astype(type)
 
@@ -76,7 +81,10 @@ class Draw(File):
             return [self.values(shape), self.values(shape[axis])]
         # Small weights keep the sums within reach of a multiplier that gives ties.
         steps, zero_point = self.rng.integers(-3, 4, shape), 120 * (self.type == "uint8")
-        scale = self.scale(0.1, shape[axis] if per_channel and self.type == "int8" else None)
+        scale = self.scale(0.1, shape[axis] if per_channel and self.type != "uint8" else None)
+        if self.type == "int16":
+            bias = constant(self.rng.integers(-70_000, 70_000, shape[axis]), x.scale * scale)
+            return [constant(np.int8(steps), scale, 0, axis), bias]
         bias = constant(np.int32(self.rng.integers(-300, 300, shape[axis])), x.scale * scale)
         return [constant((steps + zero_point).astype(self.type), scale, zero_point, axis), bias]
 

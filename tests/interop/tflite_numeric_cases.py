@@ -45,17 +45,18 @@ def dense(f):
         **f.fused(),
     )
     f.op("FULLY_CONNECTED", [x, *f.layer(x, (20, 6), 0, False)], f.out(degree=2), **f.fused())
-    f.op("FULLY_CONNECTED", [x, f.layer(x, (5, 12), 0, False)[0], None], f.out(degree=2))
+    unbiased = [x, f.layer(x, (5, 12), 0, False)[0], None]
+    f.op("FULLY_CONNECTED", unbiased, f.out(degree=2), keep_num_dims=False)
 
 
-@case("int8", "float32")
+@case("int8", "int16", "float32")
 def products(f):
     a, symmetric = f.x(2, 20, 3), dataclasses.replace(f.parameters(), zero_point=0)
     f.op("BATCH_MATMUL", [a, f.x(2, 20, 3)], f.out(1, 2), adj_y=True)
     f.op("BATCH_MATMUL", [a, f.x(1, 20, 4)], f.out(2, 2), adj_x=True)
     f.op("BATCH_MATMUL", [a, f.fixed(3, 9, like=symmetric)], f.out(1, 2), adj_x=False)
     weights = f.op("RESHAPE", [f.x(15, like=symmetric), [5, 3]])
-    f.op("FULLY_CONNECTED", [a, weights, None], f.out(1, 2))
+    f.op("FULLY_CONNECTED", [a, weights, None], f.out(1, 2), keep_num_dims=False)
 
 
 @case("int8")
@@ -122,12 +123,13 @@ def reductions(f):
         f.op(name, [x, [1, 2]], keep_dims=f.pick(True, False))
     f.op("REDUCE_MAX", [x, [1, -3]], keep_dims=True)
     f.op("REDUCE_MIN", [x, 2], keep_dims=False)
-    f.op("ARG_MAX", [x, -1], "int64", output_type=4)
-    f.op("ARG_MIN", [x, [3]], "int32", output_type=2)
+    if f.type != "int16":
+        f.op("ARG_MAX", [x, -1], "int64", output_type=4)
+        f.op("ARG_MIN", [x, [3]], "int32", output_type=2)
     f.op("TOPK_V2", [x, 7], [x.like(), Tensor("int32")])
 
 
-@case(*ALL)
+@case("int8", "uint8", "float32")
 def normalizations(f):
     def fixed(scale, int8_zero):
         zero_point = int8_zero + 128 * (f.type == "uint8")
@@ -145,8 +147,9 @@ def normalizations(f):
 def arithmetic(f):
     a, b = f.x(40, 1, 5), f.x(20, 5)
     for name, out in [("ADD", (0.1, 1)), ("SUB", (0.1, 1)), ("MUL", (0.05, 2))]:
-        f.op(name, [a, b], f.out(*out), **f.fused())
-        f.op(name, [f.fixed(5), a], f.out(*out), **f.fused())
+        general = {"pot_scale_int16": False} if name != "MUL" else {}
+        f.op(name, [a, b], f.out(*out), **f.fused(), **general)
+        f.op(name, [f.fixed(5), a], f.out(*out), **f.fused(), **general)
     divisor = f.x(20, 5)
     f.feeds[-1][f.feeds[-1] == divisor.zero_point] += 1
     f.op(
@@ -157,15 +160,14 @@ def arithmetic(f):
     )
     for name in ("MAXIMUM", "MINIMUM"):
         f.op(name, [a, f.fixed(5, like=a)])
-    if f.type != "uint8":
+    if f.type not in ("uint8", "int16"):
         f.op("SQUARED_DIFFERENCE", [a, b], f.out(0.2, 2))
     if f.type != "int32":
         for degree in (1, 2):
-            f.op(
-                "PRELU",
-                [f.x(8, 20, 5), f.fixed(20, 5, like=f.parameters(0.01))],
-                f.out(0.01, degree),
-            )
+            x, slopes = f.x(8, 20, 5), f.fixed(20, 5, like=f.parameters(0.01))
+            if f.type == "int16":  # the runtime reads these as int8, whatever their type
+                slopes = constant(f.values((20, 5), "int8"), slopes.scale * 256)
+            f.op("PRELU", [x, slopes], f.out(0.01, degree))
 
 
 @case(*ALL, "int32")
@@ -182,7 +184,7 @@ def comparisons(f):
     f.op("SELECT", [np.array([True, False]), square, f.fixed(2, 2, like=a)], a.like())
 
 
-@case(*ALL)
+@case("int8", "uint8", "float32")
 def activations(f):
     like = f.parameters(0.03)
     every = np.arange(256).astype(f.type)[None] if f.has_codes else f.values((1, 256))

@@ -14,7 +14,7 @@ def resizes(f):
             f.op(name, [x, [f.pick(10, 13, 3, 1), f.pick(16, 12, 6, 21)]], **options)
 
 
-@case("int8", "float32")
+@case("int8", "int16", "float32")
 def moves(f):
     x = f.x(4, 6, 8)
     f.op("RESHAPE", [x, [-1, 3, 4]])
@@ -34,13 +34,13 @@ def moves(f):
     f.op("PADV2", [x, widths, f.fixed(1, like=x)])
     for mode in ("REFLECT", "SYMMETRIC"):
         f.op("MIRROR_PAD", [x, widths], mode=mode)
-    f.op("DEPTH_TO_SPACE", [x], block_size=2)
-    f.op("SPACE_TO_DEPTH", [x], block_size=2)
+    for name in ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH") * (f.type != "int16"):
+        f.op(name, [x], block_size=2)
     blocks = f.op("SPACE_TO_BATCH_ND", [x, [2, 3], [[1, 1], [2, 1]]])
     f.op("BATCH_TO_SPACE_ND", [blocks, [3, 2], [[1, 2], [0, 1]]])
 
 
-@case("int8", "float32")
+@case("int8", "int16", "float32")
 def indexing(f):
     x, indices = f.x(4, 6, 8), f.input(np.int32(f.rng.integers(0, 4, (EXAMPLES, 4, 2))))
     f.op("SLICE", [x, [0, 1, 2, 0], [1, -1, 3, 5]])
@@ -53,7 +53,8 @@ def indexing(f):
     f.op("GATHER", [x, indices], axis=3, batch_dims=2)
     f.op("GATHER_ND", [f.fixed(4, 5, 2), indices])
     on, off = (f.fixed(like=x) for _ in range(2))
-    f.op("ONE_HOT", [indices, 3, on, off], x.like(), axis=f.pick(-1, 1))
+    if f.type != "int16":
+        f.op("ONE_HOT", [indices, 3, on, off], x.like(), axis=f.pick(-1, 1))
     corner = f.op(
         "CONCATENATION",
         [[0, 1], f.op("RESHAPE", [f.input(np.int32([[0, 1], [2, 2], [3, 0], [1, 4]])), [2]])],
@@ -63,7 +64,7 @@ def indexing(f):
     f.op("DYNAMIC_UPDATE_SLICE", [x, f.fixed(1, 2, 3, 4, like=x), corner])
 
 
-@case("int8", "float32")
+@case("int8", "int16", "float32")
 def open_picture(f):
     x = f.x(9, 12, 3)
     x.shape, x.fields = (1, 1, 1, 3), {"shape_signature": np.int32([-1, -1, -1, 3])}

@@ -24,7 +24,7 @@ from jqnn.ops import arithmetic, functions, means
 from jqnn.ops.arguments import narrow_codes, output_grid
 from jqnn.ops.functions import Clamp, Function, OutputStage
 from jqnn.ops.pooling import window_mean
-from jqnn.ops.products import convolution, epilogue, general, matmul
+from jqnn.ops.products import convolution, general, matmul
 from jqnn.ops.products.convolution import Geometry
 from jqnn.ops.products.matrix import Matrix
 from jqnn.ops.products.precision import at_precision
@@ -48,11 +48,19 @@ def activation_of(activation: Any, dtype: str) -> Function | None:
 
 
 def _stage(
-    out: Output, *, activation: Any, dtype: str, numerics: str, within_step: bool = False
+    out: Output,
+    *,
+    activation: Any,
+    dtype: str,
+    numerics: str,
+    within_step: bool = False,
+    wraps: bool = False,
+    low_bias: Sequence[int] = (),
 ) -> OutputStage:
     function, keeps_sums = activation_of(activation, dtype), dtype == "int32"
     # Only `jqnn.integerize` asks for `within_step`. Every other graph is a model's.
-    return OutputStage(function, out, runtime(numerics), within_step, keeps_sums, not within_step)
+    stage = OutputStage(function, out, runtime(numerics), within_step, keeps_sums, not within_step)
+    return stage._replace(wraps=wraps, low_bias=tuple(low_bias))
 
 
 def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
@@ -64,10 +72,10 @@ def _typed(y: QTensor | Array, options: dict[str, Any]) -> QTensor | Array:
 
 def _prepare_layer(
     x: QTensor, w: QTensor, bias: Any, out: Output, *, geometry: Any = None, **options: Any
-) -> epilogue.Epilogue:
+) -> matmul.Prepared:
     arguments = (grid(x.qparams, ()), w, bias, output_grid(out, ()), _stage(out, **options))
     if geometry is None:
-        return epilogue.prepare(*arguments)
+        return matmul.prepare(*arguments)
     return convolution.prepare(*arguments, Geometry(*geometry))
 
 

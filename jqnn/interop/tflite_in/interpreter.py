@@ -17,6 +17,7 @@ from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
 from jqnn.interop.tflite_in.table import OPERATORS
 
 _GROWING = ("ADD", "ADD_N", "SUB", "MUL", "SUM", "REDUCE_PROD", "CUMSUM", "CAST")
+_BIASES = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 3}
 
 
 def refusals(node: Node) -> Iterator[Refusal]:
@@ -26,11 +27,21 @@ def refusals(node: Node) -> Iterator[Refusal]:
     typed = dict(zip(("input_type", "weight_type"), node.inputs, strict=False))
     typed |= dict(zip(("output_type",), node.outputs, strict=False))
     settings = {**node.options, **{key: tensor.type for key, tensor in typed.items() if tensor}}
-    lacks = (why_unsupported(tensor) for tensor in (*node.operands, *node.outputs))
+    tensors = (tensor for tensor in (*node.operands, *node.outputs) if tensor is not _bias(node))
+    lacks = (*map(why_unsupported, tensors), getattr(_bias(node), "unsupported", ""))
     if node.unknown:
         yield Refusal(node.operator, node.name, node.unknown)
     elif reason := next(filter(None, lacks), "") or OPERATORS[node.operator].why_not(settings):
         yield Refusal(node.operator, node.name, reason)
+
+
+def _bias(node: Node) -> Tensor | None:
+    """The constant bias of a layer of int16 codes, which may use all of int64."""
+    place = _BIASES.get(node.operator, len(node.inputs))
+    if place >= len(node.inputs) or [y.type for y in node.outputs] != ["int16"]:
+        return None
+    bias = node.inputs[place]
+    return bias if bias is not None and bias.data is not None else None
 
 
 def why_unsupported(tensor: Tensor) -> str:
@@ -58,7 +69,8 @@ def evaluate(
 
     for node in nodes:
         with at_node(node.name, node.operator), np.errstate(all="ignore"):
-            step = Step(node, [tensor and value(tensor) for tensor in node.inputs], inexact, faults)
+            given = [x and (x.data if x is _bias(node) else value(x)) for x in node.inputs]
+            step = Step(node, given, inexact, faults)
             values = _run(step)
             if node.operator in _GROWING and step.out.type == "int64" and holds_int64_in_32_bits():
                 _note_overflow(step)

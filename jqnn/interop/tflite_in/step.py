@@ -16,6 +16,7 @@ from jqnn.graph.ops.arrays import usable
 from jqnn.interop.faults import Faults
 from jqnn.interop.integer import IntegerOps
 from jqnn.interop.tflite_in.model import Node, Tensor
+from jqnn.numerics.tables import rounded
 
 LITERT = IntegerOps("litert")
 
@@ -97,7 +98,11 @@ class Step:
 
     @property
     def has_codes(self) -> bool:
-        return self.out.type in ("int8", "uint8")
+        return self.out.type in ("int8", "uint8") or self.has_wide_codes
+
+    @property
+    def has_wide_codes(self) -> bool:
+        return self.out.type == "int16" and self.out.is_quantized
 
     @property
     def is_constant(self) -> bool:
@@ -129,7 +134,8 @@ class Step:
     def codes(self, steps: Array) -> Array:
         """The result's codes, from int32 steps away from its zero point."""
         info, z = np.iinfo(self.dtype), self.out.zero_point
-        return self.clamped((jnp.clip(steps, info.min - z, info.max - z) + z).astype(self.dtype))
+        low, high = max(info.min - z, -(2**31)), min(info.max - z, 2**31 - 1)
+        return self.clamped((jnp.clip(steps, low, high) + z).astype(self.dtype))
 
     def look_up(self, table: np.ndarray, index: int = 0) -> Array:
         """Each code of an input replaced with its entry, where the lowest code's comes first."""
@@ -167,8 +173,3 @@ def traced(value: Any, dtype: np.dtype) -> Array:
 def every_code(tensor: Tensor) -> np.ndarray:
     info = np.iinfo(tensor.dtype)
     return np.arange(info.min, info.max + 1, dtype=np.int32)
-
-
-def rounded(x: np.ndarray) -> np.ndarray:
-    """Float32 values rounded half away from zero, as float64."""
-    return np.trunc(x.astype(np.float64) + np.copysign(0.5, x))

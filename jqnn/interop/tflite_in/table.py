@@ -28,7 +28,9 @@ _FLOAT = ("float32",)
 _PLAIN = (*_FLOAT, "int32", "int64")
 _INT8 = (*_FLOAT, "int8")
 _CODES = (*_INT8, "uint8")
-_NUMBERS = (*_CODES, "int32", "int64")
+_SIGNED = (*_INT8, "int16")
+_ALL_CODES = (*_CODES, "int16")
+_NUMBERS = (*_ALL_CODES, "int32", "int64")
 _WEIGHTS = (*_CODES, "int4")
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
@@ -52,23 +54,25 @@ def _plain(name: str, types: tuple[str, ...] = _FLOAT) -> Operator:
     return _on(types, partial(arithmetic.plain, name))
 
 
-def _layer(run: Callable[..., Any], **allowed: tuple[Any, ...]) -> Operator:
-    return _on(_CODES, run, _HYBRID, weight_type=_WEIGHTS, **allowed)
+def _layer(run: Callable[..., Any], *weights: str, **allowed: tuple[Any, ...]) -> Operator:
+    return _on(_ALL_CODES, run, _HYBRID, weight_type=(*_WEIGHTS, *weights), **allowed)
 
 
 _LAYERS = {
     "CONV_2D": _layer(layers.conv, **_WINDOW),
     "DEPTHWISE_CONV_2D": _layer(layers.depthwise_conv, **_WINDOW),
     "TRANSPOSE_CONV": _layer(layers.transpose_conv, **_WINDOW),
-    "FULLY_CONNECTED": _layer(layers.fully_connected, weights_format=("DEFAULT",), **_FUSED),
-    "BATCH_MATMUL": _on((*_INT8, "int32"), layers.batch_matmul, _HYBRID, weight_type=_INT8),
+    "FULLY_CONNECTED": _layer(
+        layers.fully_connected, "int16", weights_format=("DEFAULT",), **_FUSED
+    ),
+    "BATCH_MATMUL": _on((*_SIGNED, "int32"), layers.batch_matmul, _HYBRID, weight_type=_SIGNED),
 }
 
 _REDUCTIONS = {
-    "AVERAGE_POOL_2D": _on(_CODES, reductions.average_pool, **_WINDOW),
-    "MAX_POOL_2D": _on(_CODES, reductions.max_pool, **_WINDOW),
+    "AVERAGE_POOL_2D": _on(_ALL_CODES, reductions.average_pool, **_WINDOW),
+    "MAX_POOL_2D": _on(_ALL_CODES, reductions.max_pool, **_WINDOW),
     "L2_POOL_2D": _on(_FLOAT, reductions.l2_pool, **_WINDOW),
-    "MEAN": _on(_CODES, reductions.mean),
+    "MEAN": _on(_ALL_CODES, reductions.mean),
     "SUM": _on(_NUMBERS, reductions.total),
     "REDUCE_PROD": _on(_PLAIN, partial(reductions.reduce, "prod")),
     "REDUCE_MAX": Operator(partial(reductions.reduce, "max")),
@@ -79,7 +83,7 @@ _REDUCTIONS = {
     "ARG_MIN": Operator(partial(reductions.index_of, "argmin")),
     "TOPK_V2": Operator(reductions.top_k),
     "CUMSUM": _on(_PLAIN, reductions.cumsum),
-    "SOFTMAX": _on(_CODES, softmaxes.softmax),
+    "SOFTMAX": _on(_ALL_CODES, softmaxes.softmax),
     "LOG_SOFTMAX": _on(_CODES, softmaxes.log_softmax),
     "L2_NORMALIZATION": _on(_CODES, reductions.l2_normalization, **_UNFUSED),
 }
@@ -88,10 +92,10 @@ _ARITHMETIC = {
     "ADD": _on(_NUMBERS, partial(arithmetic.combine, "add", "add"), **_FUSED),
     "SUB": _on(_NUMBERS, partial(arithmetic.combine, "sub", "subtract"), **_FUSED),
     "MUL": _on(_NUMBERS, partial(arithmetic.combine, "mul", "multiply"), **_FUSED),
-    "DIV": _on((*_CODES, "int32"), arithmetic.divide, _OVERFLOW, **_FUSED),
+    "DIV": _on((*_ALL_CODES, "int32"), arithmetic.divide, _OVERFLOW, **_FUSED),
     "ADD_N": _on(_PLAIN, arithmetic.add_n),
     "SQUARED_DIFFERENCE": _on((*_INT8, "int32"), arithmetic.squared_difference),
-    "PRELU": _on(_CODES, arithmetic.prelu),
+    "PRELU": _on(_ALL_CODES, arithmetic.prelu),
     "MAXIMUM": Operator(partial(arithmetic.plain, "maximum")),
     "MINIMUM": Operator(partial(arithmetic.plain, "minimum")),
     "POW": _plain("power", (*_FLOAT, "int32")),
@@ -105,26 +109,26 @@ _ARITHMETIC = {
 }
 
 _ACTIVATIONS = {
-    "RELU": _on(_CODES, partial(activations.clamp, 0.0, math.inf)),
-    "RELU6": _on(_CODES, partial(activations.clamp, 0.0, 6.0)),
+    "RELU": _on(_ALL_CODES, partial(activations.clamp, 0.0, math.inf)),
+    "RELU6": _on(_ALL_CODES, partial(activations.clamp, 0.0, 6.0)),
     "RELU_N1_TO_1": _on(_CODES, partial(activations.clamp, -1.0, 1.0)),
     "RELU_0_TO_1": _on(_CODES, partial(activations.clamp, 0.0, 1.0)),
-    "LEAKY_RELU": _on(_CODES, activations.leaky_relu),
+    "LEAKY_RELU": _on(_ALL_CODES, activations.leaky_relu),
     "HARD_SWISH": _on(_CODES, activations.hard_swish),
-    "LOGISTIC": _on(_CODES, activations.logistic),
-    "TANH": _on(_CODES, activations.tanh),
-    "GELU": _on(_CODES, activations.gelu),
+    "LOGISTIC": _on(_ALL_CODES, activations.logistic),
+    "TANH": _on(_ALL_CODES, activations.tanh),
+    "GELU": _on(_ALL_CODES, activations.gelu),
     "ELU": _on(_INT8, activations.elu),
-    "EXP": _on(_INT8, activations.exp),
-    "LOG": _on(_INT8, activations.log),
-    "SQRT": _on(_INT8, activations.sqrt, _NEGATIVE),
-    "RSQRT": _on(_INT8, activations.rsqrt, _NEGATIVE),
-    "ABS": _on((*_INT8, "int32"), activations.absolute),
+    "EXP": _on(_SIGNED, activations.exp),
+    "LOG": _on(_SIGNED, activations.log),
+    "SQRT": _on(_SIGNED, activations.sqrt, _NEGATIVE),
+    "RSQRT": _on(_SIGNED, activations.rsqrt, _NEGATIVE),
+    "ABS": _on((*_SIGNED, "int32"), activations.absolute),
     "NEG": _plain("negative", _PLAIN),
     "SIGN": _plain("sign", _PLAIN),
     **{op: _plain(op.lower()) for op in ("SQUARE", "SIN", "COS", "FLOOR", "CEIL", "ROUND")},
     "QUANTIZE": _on(
-        ("int8", "uint8", "int16"), activations.quantize, input_type=(*_CODES, "int16")
+        ("int8", "uint8", "int16", "int32"), activations.quantize, input_type=(*_ALL_CODES, "int32")
     ),
     "DEQUANTIZE": _on(
         _FLOAT, activations.dequantize, input_type=("int4", "int8", "uint8", "int16", "float16")
@@ -152,7 +156,7 @@ _MOVES = {
     "SPACE_TO_DEPTH": Operator(shapes.space_to_depth),
     "SPACE_TO_BATCH_ND": Operator(shapes.space_to_batch),
     "BATCH_TO_SPACE_ND": Operator(shapes.batch_to_space),
-    "RESIZE_BILINEAR": _on(_CODES, resizing.bilinear),
+    "RESIZE_BILINEAR": _on(_ALL_CODES, resizing.bilinear),
     "RESIZE_NEAREST_NEIGHBOR": Operator(resizing.nearest),
 }
 

@@ -21,7 +21,7 @@ from jqnn.kernels.lanes import is_plain
 from jqnn.kernels.pool import Pooling, plain_window_sum
 from jqnn.kernels.transposed import spaced, transposed
 from jqnn.kernels.windows import Pairs, extent, window_count
-from jqnn.numerics.base import Grid
+from jqnn.numerics.base import Grid, Numerics
 from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops import shape
 from jqnn.ops.arguments import (
@@ -37,8 +37,8 @@ from jqnn.ops.arguments import (
     require_uniform,
 )
 from jqnn.ops.functions import Activation, OutputStage
-from jqnn.ops.products import epilogue, general_conv
-from jqnn.ops.products.matmul import is_static
+from jqnn.ops.products import epilogue, general_conv, wide
+from jqnn.ops.products.matmul import Prepared, has_kernel
 from jqnn.ops.products.precision import half_of
 
 _MOST_SUMS = 2**23  # of one chunk, which then stay in a GPU's cache
@@ -69,10 +69,10 @@ def conv(
     activation: Activation = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(convolution(x, w) + bias)`. Integer codes meet in exact int32 sums.
+    """`activation(convolution(x, w) + bias)`. Integer codes meet in exact sums.
 
     Args:
-        x: Floats or codes, of shape `(batch, *space, in)`. Integer codes have at most 8 bits, and
+        x: Floats or codes, of shape `(batch, *space, in)`. Integer codes have at most 16 bits, and
             are quantized per tensor.
         w: Codes of shape `(*window, in // groups, out)`: per tensor, per output channel, or in
             blocks along the input channels.
@@ -168,7 +168,7 @@ def _placed(run: Callable[..., Any], operands: tuple[Any, ...], channels_first: 
 def _of_any(
     x: Any, w: QTensor, bias: Any, geometry: Geometry, stage: OutputStage
 ) -> QTensor | Array:
-    if is_static(x, w, range(w.ndim - 1), stage.out_qparams):
+    if has_kernel(x, w, range(w.ndim - 1), stage):
         return convolve(x, w, bias, geometry, stage)
     _check_channels(x, w, geometry.groups)
     y = general_conv.convolve(x, w, w.shape[:-2], geometry, -1, half_of(x))
@@ -187,13 +187,17 @@ def convolve(
     bias: Any,
     geometry: Geometry,
     stage: OutputStage,
-    prepared: epilogue.Epilogue | None = None,
+    prepared: Prepared | None = None,
 ) -> QTensor | Array:
     """`conv` with its arguments normalized."""
-    check_codes(x, w, groups := geometry.groups)
+    check_codes(x, w, groups := geometry.groups, stage.numerics)
     if prepared is None:
         out = output_grid(stage.out_qparams, output_shape(x, w, geometry))
         prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage, geometry)
+    if isinstance(prepared, wide.WideEpilogue):
+        return wide.contract(
+            lambda x, w, part, raw: convolve(x, w, None, geometry, raw, part), x, w, prepared, stage
+        )
 
     weights = epilogue.signed(w.values)
     if prepared.weight_zero is not None and suits_taps(w.shape, groups):
@@ -251,14 +255,17 @@ def _window_sums(x: QTensor, shape: tuple[int, ...], geometry: Geometry) -> Arra
     )
 
 
-def check_codes(x: QTensor, w: QTensor, groups: int) -> None:
-    _check_channels(narrow_codes("x", x, 8), narrow_codes("w", w, 8), groups)
+def check_codes(x: QTensor, w: QTensor, groups: int, numerics: Numerics) -> None:
+    bits = numerics.product_bits
+    _check_channels(narrow_codes("x", x, bits), narrow_codes("w", w, bits), groups)
     require_uniform("x", x, range(x.ndim))
 
 
 def prepare(
     source: Grid, w: QTensor, bias: Any, out: Grid | None, stage: OutputStage, geometry: Geometry
-) -> epilogue.Epilogue:
+) -> Prepared:
+    if wide.is_wide(source, narrow_codes("w", w, stage.numerics.product_bits)):
+        return wide.prepare(source, w, bias, out, stage)
     is_transposed = max(geometry.input_dilation) > 1
     return epilogue.prepare(
         source, w, bias, out, stage, groups=geometry.groups, is_transposed=is_transposed

@@ -119,9 +119,7 @@ def prepare(
     w, bias = checked_weights(w, stage.trusts_weights), checked_bias(bias, w.shape[-1])
     require_rescalable([source, w.qparams], out)
     target = integer_target(out, stage.function, stage.numerics)
-    coarsest: Any = None if out is None else np.float32(np.inf)
-    if stage.within_step:
-        coarsest = target and as_float(target.scale)
+    coarsest = coarsest_unit(out, target, stage)
     totals, features = Totals.of(w), w.shape[-1]
     given = source, totals, loose(bias) if isinstance(bias, QTensor) else bias, coarsest
     on_host = totals.codes is None and host.is_per_channel((given, out, target), features)
@@ -152,6 +150,13 @@ def prepare(
         stage.numerics.prepare_rescale, features, layer, target
     )
     return host.beside(w.data, Epilogue(offset, weight_zero, sum_scale, real_bias, target, rescale))
+
+
+def coarsest_unit(out: Grid | None, target: Grid | None, stage: OutputStage) -> Any:
+    """The largest unit of the sums to which a float bias may be rounded, or None."""
+    if stage.within_step:
+        return target and as_float(target.scale)
+    return None if out is None else np.float32(np.inf)
 
 
 def _is_known_to_be(array: Any, value: int) -> bool:

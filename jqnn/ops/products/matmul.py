@@ -28,10 +28,11 @@ from jqnn.ops.arguments import (
     varies,
 )
 from jqnn.ops.functions import Activation, OutputStage
-from jqnn.ops.products import epilogue, general
+from jqnn.ops.products import epilogue, general, wide
 from jqnn.ops.products.precision import half_of
 
 Axes = Sequence[int]
+Prepared = epilogue.Epilogue | wide.WideEpilogue
 
 
 def linear(
@@ -62,7 +63,7 @@ def linear(
 
     def run(x: Any, w: QTensor, bias: Any, out: QParams | None) -> QTensor | Array:
         own = stage._replace(out_qparams=out)
-        if is_static(x, w, [0], out):
+        if has_kernel(x, w, [0], own):
             return project(x, w, bias, own)
         return epilogue.of_reals(general.contract(x, w, *axes, "xw", half_of(x)), bias, own)
 
@@ -98,12 +99,29 @@ def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = Non
     return not is_wide and not any(varies(w, axis) for axis in inner)
 
 
+def has_kernel(x: Any, w: QTensor, inner: Axes, stage: OutputStage) -> bool:
+    """`is_static`, or else codes of 16 bits that the runtime rounds straight to other codes."""
+    if is_static(x, w, inner, stage.out_qparams):
+        return True
+    if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, stage.out_qparams):
+        return False
+    bits = max(x.qparams.format.bits, w.qparams.format.bits)
+    if not stage.is_integer or bits > stage.numerics.product_bits:
+        return False
+    depth = math.prod(w.shape[axis] for axis in inner)
+    is_long = isinstance(depth, int) and depth > SAFE_DEPTH
+    is_layer = list(inner) == list(range(w.ndim - 1)) and not wide.is_wide(w)
+    if any(varies(w, axis) for axis in inner):
+        return False
+    return not is_long or (is_layer and not epilogue.can_overflow(w))
+
+
 def multiply(
     a: Any, b: QTensor, dimension_numbers: Any, stage: OutputStage, order: Axes | None = None
 ) -> QTensor | Array:
     """`contract` for operands of any kind."""
     a_axes, b_axes = split_axes(a, b, dimension_numbers)
-    if is_static(a, b, b_axes[2], stage.out_qparams):
+    if has_kernel(a, b, b_axes[2], stage):
         return contract(a, b, dimension_numbers, stage, order)
     y = general.contract(a, b, a_axes, b_axes, "ab", half_of(a))
     return stage.of_reals(y if order is None else y.transpose(order))
@@ -117,18 +135,25 @@ def product_spec(a: Any, b: Any, a_axes: Sequence[Axes], b_axes: Sequence[Axes])
     return joined_spec([*batch, *rows, *columns])
 
 
+def prepare(source: Grid, w: QTensor, bias: Any, out: Grid | None, stage: OutputStage) -> Prepared:
+    if wide.is_wide(source, narrow_codes("w", w, stage.numerics.product_bits)):
+        return wide.prepare(source, w, bias, out, stage)
+    return epilogue.prepare(source, w, bias, out, stage)
+
+
 def project(
-    x: QTensor, w: QTensor, bias: Any, stage: OutputStage, prepared: epilogue.Epilogue | None = None
+    x: QTensor, w: QTensor, bias: Any, stage: OutputStage, prepared: Prepared | None = None
 ) -> QTensor | Array:
     """`linear` with its arguments normalized."""
-    x, w = narrow_codes("x", x, 8), narrow_codes("w", w, 8)
+    bits = stage.numerics.product_bits
+    x, w = narrow_codes("x", x, bits), narrow_codes("w", w, bits)
     _check_shapes(x, w)
     require_uniform("x", x, [-1])
     if prepared is None:
         out = output_grid(stage.out_qparams, (*x.shape[:-1], w.shape[1]))
-        if checks.is_traced(w) and is_vector(x.values, w.values):
+        if checks.is_traced(w) and not wide.is_wide(x, w) and is_vector(x.values, w.values):
             return _in_one_pass(x, w, bias, out, stage)
-        prepared = epilogue.prepare(grid(x.qparams, x.shape), w, bias, out, stage)
+        prepared = prepare(grid(x.qparams, x.shape), w, bias, out, stage)
     if isinstance(w.shape[0], int) or stage.keeps_sums:
         return _at_once(x, w, prepared, stage)
     return lax.cond(
@@ -142,7 +167,8 @@ def contract(
     a: QTensor, b: QTensor, dimension_numbers: Any, stage: OutputStage, order: Axes | None = None
 ) -> QTensor | Array:
     """`dot_general` as a stack of `linear`s. The axes of its result come in `order`, if given."""
-    a, b = narrow_codes("a", a, 8), narrow_codes("b", b, 8)
+    bits = stage.numerics.product_bits
+    a, b = narrow_codes("a", a, bits), narrow_codes("b", b, bits)
     (a_batch, a_free, a_inner), (b_batch, b_free, b_inner) = split_axes(a, b, dimension_numbers)
     require_uniform("a", a, a_inner)
     require_uniform("b", b, b_inner)
@@ -189,7 +215,9 @@ def _check_shapes(x: Any, w: QTensor) -> None:
         )
 
 
-def _at_once(x: QTensor, w: QTensor, prepared: epilogue.Epilogue, stage: OutputStage) -> Any:
+def _at_once(x: QTensor, w: QTensor, prepared: Prepared, stage: OutputStage) -> Any:
+    if isinstance(prepared, wide.WideEpilogue):
+        return wide.contract(_at_once, x, w, prepared, stage)
     codes = epilogue.signed(x.values)
     sums = matmul(codes, epilogue.signed(w.values))
     return epilogue.finish(
@@ -213,7 +241,7 @@ def _in_one_pass(x: QTensor, w: QTensor, bias: Any, out: Grid | None, stage: Out
 def _in_parts(x: QTensor, w: QTensor, bias: Any, stage: OutputStage) -> Any:
     """For a symbolic depth that turns out too long for int32: exact parts, added as floats."""
     source, plain = grid(x.qparams, x.shape), OutputStage(None, None, stage.numerics)
-    prepared = epilogue.prepare(source, w, None, None, plain)
+    prepared = prepare(source, w, None, None, plain)
     parts = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) // SAFE_DEPTH
 
     def add_part(part: Array, total: Array) -> Array:

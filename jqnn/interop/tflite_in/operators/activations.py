@@ -12,8 +12,10 @@ from jax import Array
 
 from jqnn.core import convert
 from jqnn.interop.tflite_in.operators.fixed import inverse_sqrt, multiplier
-from jqnn.interop.tflite_in.step import LITERT, Step, every_code, has_open_sizes, rounded, traced
+from jqnn.interop.tflite_in.step import LITERT, Step, every_code, has_open_sizes, traced
+from jqnn.numerics import tables
 from jqnn.numerics.fixed_point import Multiplier
+from jqnn.numerics.tables import rounded
 
 HostFunction = Callable[[np.ndarray], np.ndarray]
 
@@ -58,14 +60,38 @@ def _tabulated(on_floats: Callable[[Array], Array], on_host: HostFunction, step:
     if not step.has_codes:
         return on_floats(step[0])
     with np.errstate(over="ignore", divide="ignore"):
+        if step.has_wide_codes:
+            return _interpolated(on_host, step)
         steps = on_host(_every_real(step)) * (1 / step.out.scale)
     return step.look_up(rounded(steps) + step.out.zero_point)
 
 
-logistic = functools.partial(_tabulated, jax.nn.sigmoid, lambda x: 1 / (1 + _libm(np.exp, -x)))
-tanh = functools.partial(_tabulated, jnp.tanh, lambda x: _libm(np.tanh, x))
+def _interpolated(function: HostFunction, step: Step) -> Array:
+    grids = ((tensor.scale, tensor.zero_point) for tensor in (step.tensor(0), step.out))
+    return tables.interpolated(tables.table(function, *grids), step[0]).astype(step.dtype)
+
+
+def logistic(step: Step) -> Any:
+    if step.has_wide_codes:
+        return LITERT.elementwise(step.q(0), "sigmoid", step.out.qparams)
+    return _tabulated(jax.nn.sigmoid, lambda x: 1 / (1 + _libm(np.exp, -x)), step)
+
+
+def tanh(step: Step) -> Any:
+    if step.has_wide_codes:
+        return LITERT.elementwise(step.q(0), "tanh", step.out.qparams)
+    return _tabulated(jnp.tanh, lambda x: _libm(np.tanh, x), step)
+
+
+def log(step: Step) -> Array:
+    def on_host(x: np.ndarray) -> np.ndarray:
+        lowest = np.float32(np.iinfo(step.dtype).min - step.out.zero_point) * step.out.scale
+        return np.where(x > 0, _libm(np.log, x), lowest)
+
+    return _tabulated(jnp.log, on_host, step)
+
+
 exp = functools.partial(_tabulated, jnp.exp, lambda x: _libm(np.exp, x))
-log = functools.partial(_tabulated, jnp.log, lambda x: _libm(np.log, np.maximum(x, 0)))
 elu = functools.partial(_tabulated, jax.nn.elu, lambda x: np.where(x < 0, _libm(np.expm1, x), x))
 
 
@@ -90,6 +116,9 @@ def rsqrt(step: Step) -> Array:
     if not step.has_codes:
         return 1 / jnp.sqrt(step[0])
     _note_negative(step)
+    if step.has_wide_codes:
+        highest = np.iinfo(step.dtype).max * step.out.scale
+        return _interpolated(lambda x: np.where(x > 0, 1 / np.sqrt(x), highest), step)
     source = step.tensor(0)
     steps = every_code(source) - source.zero_point
     with jax.ensure_compile_time_eval():
@@ -114,6 +143,8 @@ def absolute(step: Step) -> Any:
 def quantize(step: Step) -> Any:
     if step.tensor(0).type == "float32":
         return convert.quantize(step[0], step.out.qparams, numerics="litert")
+    if "int32" in (step.tensor(0).type, step.out.type):
+        return step.codes(multiplier(step.tensor(0).scale, over=step.out.scale)(step.centred(0)))
     return LITERT.requantize(step.q(0), step.out.qparams)
 
 

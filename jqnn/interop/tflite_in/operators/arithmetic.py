@@ -1,6 +1,7 @@
 """Elementwise operators of several tensors, which broadcast."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jqnn.interop.arrays import same_rank
 from jqnn.interop.tflite_in.operators.fixed import bit_length, multiplier, reciprocal
 from jqnn.interop.tflite_in.step import LITERT, Step, has_open_sizes
 from jqnn.numerics.fixed_point import multiply, shift_right
+from jqnn.numerics.tables import is_near_power
 
 
 def plain(name: str, step: Step) -> Any:
@@ -20,6 +22,20 @@ def plain(name: str, step: Step) -> Any:
 def combine(op: str, name: str, step: Step) -> Any:
     if not step.has_codes:
         return plain(name, step)
+    if op == "mul" and step.tensor(0).type == "int16" and not step.has_wide_codes:
+        # This kernel takes fractions of 15 bits to fractions of 7, and reads no scale.
+        products = jnp.multiply(*same_rank(step.centred(0), step.centred(1)))
+        return step.codes(shift_right(products + 2**14 >> 15, 8))
+    if op != "mul" and step.has_wide_codes and step.option("pot_scale_int16"):
+        scales = [step.tensor(0).scale, step.tensor(1).scale, step.out.scale]
+        *given, wanted = powers = [round(math.log2(scale)) for scale in scales]
+        # The runtime refuses other powers of two, for which the general form serves.
+        if all(map(is_near_power, scales, powers)) and max(given) == wanted:
+            a, b = (
+                shift_right(step.centred(i), min(wanted - power, 30))
+                for i, power in enumerate(given)
+            )
+            return step.codes(getattr(jnp, name)(*same_rank(a, b)))
     return LITERT.combine(op, step.q(0), step.q(1), step.out.qparams, activation=step.clamp)
 
 
@@ -49,7 +65,8 @@ def divide(step: Step) -> Array:
     a, inverse = jnp.where(b < 0, -a, a), reciprocal(jnp.abs(b))
     headroom = 31 - bit_length(jnp.abs(a) - (a < 0).astype(jnp.int32))
     ratio = float(step.tensor(0).scale) / (float(step.tensor(1).scale) * float(step.out.scale))
-    if ratio < 64:  # the runtime's last shift can then pass 31 bits, which C leaves undefined
+    # Below this, the runtime's last shift can pass 31 bits, which C leaves undefined.
+    if ratio < 2 ** (8 * step.dtype.itemsize - 2):
         step.inexact.append(step.node)
     factor = multiplier(ratio)
     quotient = multiply(multiply(a << headroom, inverse.mantissa), factor.mantissa)
@@ -78,10 +95,13 @@ def prelu(step: Step) -> Array:
 
 
 def compare(name: str, step: Step) -> Any:
-    if step.tensor(0).type not in ("int8", "uint8") or not step.tensor(0).is_quantized:
+    if step.tensor(0).type not in ("int8", "uint8", "int16") or not step.tensor(0).is_quantized:
         return plain(name, step)
-    # The kernel compares real values that it has rounded to units of 1/256.
-    sides = (multiplier(step.tensor(i).scale)(step.centred(i) << 8) for i in (0, 1))
+    # The kernel rounds real values to units of 1/256, or for int16 to 2**-13 of the larger scale.
+    scales, unit, shift = [step.tensor(i).scale for i in (0, 1)], 1.0, 8
+    if step.tensor(0).type == "int16":
+        unit, shift = 2 * float(max(scales)), 14
+    sides = (multiplier(scales[i], over=unit)(step.centred(i) << shift) for i in (0, 1))
     return getattr(jnp, name)(*same_rank(*sides))
 
 

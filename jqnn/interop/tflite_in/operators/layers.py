@@ -6,8 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import tflite
 from jax import Array
 
+from jqnn.core import checks
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.arrays import float_conv, float_linear, same_rank
@@ -83,6 +85,11 @@ def batch_matmul(step: Step) -> Any:
     if step.out.type == "float32":
         is_asymmetric = step.option("asymmetric_quantize_inputs")
         return hybrid(step, _product_of_codes, a, b, None, (a.ndim - 1,), is_asymmetric)
+    if step.has_wide_codes:  # only int16 weights round as this kernel does
+        codes = b.values if checks.is_traced(b.values) else np.asarray(b.values)
+        own = QParams(step.tensor(1).scale, step.tensor(1).zero_point, np.int16)
+        b = QTensor(codes.astype(np.int16), own)
+        return LITERT.matmul(QTensor(a, step.tensor(0).qparams), b, step.out.qparams)
     sums = LITERT.matmul(QTensor(a, step.tensor(0).qparams), b, None, dtype="int32")
     if step.out.type == "int32":
         return sums
@@ -109,6 +116,8 @@ def _weights(step: Step, order: Sequence[int], flips: Sequence[int] = ()) -> Any
         w = (np if on_host(w) else jnp).flip(w, flips)
     if tensor.type == "float32":
         return w
+    if tensor.type == "int16" and not step.has_wide_codes:
+        raise ValueError(f"the int16 weights {tensor.name!r} need a result of int16 codes")
     if tensor.type == "uint8" and step.out.type == "float32":
         # Early converters labelled symmetric int8 weights so.
         return QTensor(w.view(np.int8), QParams(tensor.scale))
@@ -142,9 +151,26 @@ def _convolve(
 
 
 def _on_codes(step: Step, kernel: Callable[..., Any], x: QTensor, w: QTensor, bias: Any) -> Any:
+    options: dict[str, Any] = {"activation": step.clamp}
+    bias_type = "" if bias is None else step.node.operands[-1].type
+    asks_int32 = step.option("quantized_bias_type") == tflite.TensorType.INT32
+    if x.dtype == np.int16 and w.dtype != np.int16 and (asks_int32 or bias_type == "int32"):
+        options["wraps"] = True
     if bias is not None:
         # The runtime adds the bias to the sums, whatever scale the file gives it.
         unit = np.asarray(x.qparams.scale) * np.asarray(w.qparams.scale)
-        units = QParams(np.maximum(unit, np.finfo(np.float32).tiny), 0, np.int32, axis=0)
-        bias = QTensor(bias.reshape(-1), units)
-    return kernel(x, w, bias, step.out.qparams, activation=step.clamp)
+        unit, bias = np.maximum(unit, np.finfo(np.float32).tiny), bias.reshape(-1)
+        if bias_type == "int64" and on_host(bias):
+            bias, unit = _in_int32(bias.astype(np.int64), unit, options)
+        bias = QTensor(bias.astype(np.int32), QParams(unit, 0, np.int32, axis=0))
+    return kernel(x, w, bias, step.out.qparams, **options)
+
+
+def _in_int32(bias: np.ndarray, unit: np.ndarray, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The highest bits of an int64 bias, and their scale. Any others become an option."""
+    shifts = np.array([max((b ^ b >> 63).bit_length() - 31, 0) for b in bias.tolist()], np.int64)
+    if not shifts.any():
+        return bias, unit
+    if (rest := bias - (bias >> shifts << shifts)).any():
+        options["low_bias"] = tuple(rest.tolist())
+    return bias >> shifts, np.ldexp(unit, shifts)

@@ -1,16 +1,18 @@
 """Resizing pictures. Where each value comes from is worked out on the host, as the kernels do."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqnn.interop.tflite_in.step import Step, rounded
+from jqnn.interop.tflite_in.step import Step
 from jqnn.numerics.exact import pin
 from jqnn.numerics.fixed_point import shift_right
+from jqnn.numerics.tables import rounded
 
-_FRACTION_BITS = 10  # of a position, in the int8 kernel
+_FRACTION_BITS = 10  # of a position, in the kernel for int8 and int16
 
 
 class _Tap(NamedTuple):
@@ -30,12 +32,23 @@ def nearest(step: Step) -> Any:
 
 
 def bilinear(step: Step) -> Array:
-    is_fixed = step.out.type == "int8"
-    taps = _fixed_taps if is_fixed else _float_taps
+    if step.out.type == "int16":  # the sums need 36 bits, so each byte has its own
+        x = step[0].astype(np.int32)
+        high, low = (_weighted(step, byte, _fixed_taps) for byte in (x >> 8, x & 255))
+        is_negative = (high + (low >> 8) < 0).astype(np.int32)
+        return (high + (low - is_negative >> 8) + 2**11 >> 12).astype(step.dtype)
+    if step.out.type == "int8":
+        y = _weighted(step, step[0], _fixed_taps)
+        return shift_right(y, 2 * _FRACTION_BITS).astype(step.dtype)
+    y = _weighted(step, step[0], _float_taps)
+    return (y + 0.5).astype(step.dtype) if step.has_codes else y
+
+
+def _weighted(step: Step, x: Any, taps: Callable[..., tuple[_Tap, _Tap]]) -> Array:
     rows, columns = (taps(step, size, wanted) for _, size, wanted in _axes(step))
     # The order of the products and of the sums decides the ties of uint8.
     terms = [
-        _take(_take(step[0], row.indices, 1), column.indices, 2).astype(row.weights.dtype)
+        _take(_take(x, row.indices, 1), column.indices, 2).astype(row.weights.dtype)
         * row.weights.reshape(1, -1, 1, 1)
         for column in columns
         for row in rows
@@ -43,10 +56,7 @@ def bilinear(step: Step) -> Array:
     weights = [column.weights.reshape(1, 1, -1, 1) for column in columns for _ in rows]
     held = pin if step.out.type == "uint8" else jnp.asarray
     first, *rest = (held(held(term) * w) for term, w in zip(terms, weights, strict=True))
-    y = sum(rest, first)
-    if is_fixed:
-        return shift_right(y, 2 * _FRACTION_BITS).astype(step.dtype)
-    return (y + 0.5).astype(step.dtype) if step.has_codes else y
+    return sum(rest, first)
 
 
 def _axes(step: Step) -> list[tuple[int, int, int]]:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqnn.interop.tflite_in.step import Step, every_code, rounded
+from jqnn.interop.tflite_in.step import Step, every_code
+from jqnn.numerics.tables import rounded
 
 
 def reshape(step: Step) -> Any:
@@ -52,9 +53,9 @@ def pack(step: Step) -> Any:
 
 
 def _rescaled(step: Step, index: int) -> Any:
-    """A part of a concatenation in the result's parameters. Only uint8 may come in others."""
+    """A part of a concatenation in the result's parameters. Only uint8 is rescaled."""
     part, out = step.tensor(index), step.out
-    if not (step.has_codes and part.is_quantized and out.is_quantized):
+    if step.has_wide_codes or not (step.has_codes and part.is_quantized and out.is_quantized):
         return step[index]
     if (part.scale, part.zero_point) == (out.scale, out.zero_point):
         return step[index]

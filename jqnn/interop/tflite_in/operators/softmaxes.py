@@ -31,21 +31,26 @@ def _row(step: Step, scale: float) -> _Row:
 
 def _codes(step: Step, steps: Array) -> Array:
     """From steps above the lowest code. The kernels never read the result's scale."""
-    return (jnp.clip(steps, 0, 255) + np.iinfo(step.dtype).min).astype(step.dtype)
+    info = np.iinfo(step.dtype)
+    return (jnp.clip(steps, 0, info.max - info.min) + info.min).astype(step.dtype)
 
 
 def softmax(step: Step) -> Any:
     beta = step.option("beta", 0.0)
     if not step.has_codes:
         return jax.nn.softmax(step[0] * beta)
+    if step.tensor(0).type == "int16":
+        q = QTensor(step[0], QParams(step.tensor(0).scale * np.float32(beta), 0, np.int16))
+        return LITERT.softmax(q, -1, QParams(2.0**-15, 0, np.int16))
     source, scale = step.tensor(0), float(step.tensor(0).scale) * beta
-    if float(np.float32(scale)) == scale:  # the graph's own op takes a float32
+    if float(np.float32(scale)) == scale and not step.has_wide_codes:  # the op takes a float32
         q = QTensor(step[0], QParams(scale, source.zero_point, source.dtype))
         return LITERT.softmax(q, -1, QParams(1 / 256, np.iinfo(step.dtype).min, step.dtype))
     row = _row(step, scale)
     length = bit_length(row.total)
     shares = multiply(row.powers, one_over_one_plus(row.total << 32 - length & 2**31 - 1))
-    return _codes(step, jnp.where(length > 28, 0, shift_right(shares, jnp.minimum(length + 3, 31))))
+    shift = length + 11 - 8 * step.dtype.itemsize
+    return _codes(step, jnp.where(shift > 31, 0, shift_right(shares, jnp.minimum(shift, 31))))
 
 
 def log_softmax(step: Step) -> Any:
