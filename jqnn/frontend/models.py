@@ -13,6 +13,7 @@ import numpy as np
 
 from jqnn._util import first_line
 from jqnn.core import checks
+from jqnn.core.packed import PackedQTensor
 from jqnn.frontend.holders import Keras, with_params
 from jqnn.frontend.keywords import Keywords
 from jqnn.frontend.retracing import as_function
@@ -116,6 +117,12 @@ def with_keywords(
 
 
 def _from_tree(tree: Any, call: Callable[..., Any], parameters: Parameters) -> Traceable:
+    is_packed = PackedQTensor.__instancecheck__
+    if any(map(is_packed, jax.tree.leaves(tree, is_packed))):
+        raise ValueError(
+            "the model is already quantized: it holds the codes of its checkpoint. Give the float "
+            "model, which zoo.load(name, dequantize=True) makes from those codes"
+        )
     leaves, structure = jax.tree.flatten(tree)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
     if checks.is_traced(leaves):

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.data.text import Tokenizer
-from jqnn.zoo.decoder import checked_tokens, normalized, table_rows
+from jqnn.zoo.decoder import checked_tokens, normalized, on_codes, table_rows
 from jqnn.zoo.encoder import Block
 
 
@@ -58,21 +58,26 @@ class BERT(nnx.Module):
 
         The mask is 0 for padding. Without one, every token counts, and without types all are 0.
         """
-        x = self._embedded("input_ids", input_ids, self.word_embeddings)
-        shape = x.shape[:2]
+        rows = self._rows("input_ids", input_ids, self.word_embeddings)
+        shape = rows.shape
         types = jnp.zeros(shape, jnp.int32) if token_type_ids is None else token_type_ids
         seen = None if attention_mask is None else jnp.asarray(attention_mask).astype(bool)
         for name, given in (("attention_mask", seen), ("token_type_ids", jnp.asarray(types))):
             if given is not None and given.shape != shape:
                 raise ValueError(f"{name} has shape {given.shape}, but input_ids has {shape}")
-        x += self._embedded("token_type_ids", types, self.token_type_embeddings)
-        x += self.position_embeddings(jnp.arange(shape[1], dtype=jnp.int32)[None])
+        types = self._rows("token_type_ids", types, self.token_type_embeddings)
+        return self._states(rows, types, seen)
+
+    @on_codes
+    def _states(self, rows: Array, types: Array, seen: Array | None) -> Array:
+        x = self.word_embeddings(rows) + self.token_type_embeddings(types)
+        x += self.position_embeddings(jnp.arange(rows.shape[1], dtype=jnp.int32)[None])
         x = normalized(self.norm, x)
         for block in self.blocks:
             x = normalized(block.norm1, x + block.attention(x, seen))
             x = normalized(block.norm2, x + block.mlp(x))
         return x.astype(jnp.float32)
 
-    def _embedded(self, name: str, tokens: ArrayLike, table: nnx.Embed) -> Array:
+    def _rows(self, name: str, tokens: ArrayLike, table: nnx.Embed) -> Array:
         count = table.num_embeddings
-        return table(table_rows(checked_tokens(name, tokens, count, self.context), count))
+        return table_rows(checked_tokens(name, tokens, count, self.context), count)

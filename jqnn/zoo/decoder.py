@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jax.typing import DTypeLike
 from jqnn.core import checks
 from jqnn.data.text import Tokenizer
 from jqnn.ops.cache import KVCache
+from jqnn.ptq.params.lift import lift
 
 Cache = tuple[KVCache, ...]
 Linear = Callable[..., nnx.Linear]
+Method = TypeVar("Method", bound=Callable[..., Any])
 # Under the names that configs give them.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(nnx.gelu, approximate=False),
@@ -26,6 +28,22 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nnx.relu,
     **dict.fromkeys(("silu", "swish"), nnx.silu),
 }
+
+
+def on_codes(method: Method) -> Method:
+    """A model's method, which also runs when weights are `QTensor`s."""
+
+    @functools.wraps(method)
+    def lifted(model: nnx.Module, *args: Any) -> Any:
+        return lift(method, dtype=float_type(model))(model, *args)
+
+    return lifted  # type: ignore[return-value]
+
+
+def float_type(model: nnx.Module) -> Any:
+    """The type that a model computes in, whatever its weights are held as."""
+    firsts = (each for each in vars(model).values() if isinstance(each, nnx.Embed | nnx.Conv))
+    return next((layer.param_dtype for layer in firsts), jnp.float32)
 
 
 class LanguageModel(nnx.Module):
@@ -46,7 +64,10 @@ class LanguageModel(nnx.Module):
 
     def __call__(self, tokens: Array) -> Array:
         """`(batch, length)` tokens to float32 logits of shape `(batch, length, vocabulary)`."""
-        tokens = self.checked(tokens)
+        return self._score(self.checked(tokens))
+
+    @on_codes
+    def _score(self, tokens: Array) -> Array:
         positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
         rows = table_rows(tokens, len(self._table()))
         x, _ = self._hidden(rows, positions, [None] * self.cache_shape[0])
@@ -60,7 +81,11 @@ class LanguageModel(nnx.Module):
                 f"cache must be {layers} KVCaches, as from model.cache(batch, capacity)"
             )
         held = 0 if checks.is_traced(cache[0].length) else int(np.asarray(cache[0].length).max())
-        rows = table_rows(self.checked(tokens, held), len(self._table()))
+        return self._step(self.checked(tokens, held), cache)
+
+    @on_codes
+    def _step(self, tokens: Array, cache: Cache) -> tuple[Array, Cache]:
+        rows = table_rows(tokens, len(self._table()))
         x, caches = self._hidden(rows, cache[0].positions(rows.shape[1]), cache)
         length = caches[0].length
         fits = (length <= self.context) & (length <= caches[0].capacity)
@@ -71,7 +96,7 @@ class LanguageModel(nnx.Module):
         if checks.integer("capacity", capacity, minimum=1) > self.context:
             raise ValueError(f"capacity={capacity} is more than the context of {self.context}")
         layers, heads, size = self.cache_shape
-        dtype = self._table().dtype if dtype is None else dtype
+        dtype = float_type(self) if dtype is None else dtype
         return tuple(KVCache.create(batch, capacity, heads, size, dtype) for _ in range(layers))
 
     def _table(self) -> Array:
@@ -84,6 +109,7 @@ class LanguageModel(nnx.Module):
 
     def _logits(self, x: Array, is_valid: Array) -> Array:
         head = self._table() if self.lm_head is None else self.lm_head.embedding[...]
+        head = head.astype(x.dtype)
         logits = jnp.einsum("...d,vd->...v", x, head, preferred_element_type=jnp.float32)
         # A NaN from further up would not survive being quantized.
         return jnp.where(is_valid[..., None], logits, jnp.nan)

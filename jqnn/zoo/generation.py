@@ -148,6 +148,8 @@ def _compiled(function: Any, structure: Any, weights: list[Array], *args: Any) -
 
 def _step(weights: tuple[Any, Any], tokens: Array, cache: Any) -> tuple[Array, Any]:
     model = weights[0]
+    if isinstance(model, LanguageModel):
+        return model.step(tokens, cache)
     return (model if isinstance(model, QModel) else lift(model.step))(tokens, cache)
 
 

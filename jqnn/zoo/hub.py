@@ -1,5 +1,6 @@
-"""Pretrained models from the Hugging Face hub, or from a folder that is laid out as they are."""
+"""Pretrained models from the Hugging Face hub, a folder that is laid out as they are, or GGUF."""
 
+import os
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,9 +13,9 @@ from jqnn.zoo.bert import BERT
 from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.llama import Llama
 from jqnn.zoo.mobilenet import MobileNet
-from jqnn.zoo.reading import timm, transformers
+from jqnn.zoo.reading import gguf, quantized, timm, transformers
 from jqnn.zoo.reading.files import Files
-from jqnn.zoo.reading.weights import Weights
+from jqnn.zoo.reading.weights import Blueprint, Weights
 from jqnn.zoo.resnet import ResNet
 from jqnn.zoo.vit import ViT
 
@@ -35,31 +36,43 @@ def names() -> tuple[str, ...]:
 
 
 def load(
-    name: PathLike, *, dtype: DTypeLike = jnp.float32
+    name: PathLike, *, dtype: DTypeLike = jnp.float32, dequantize: bool = False
 ) -> ResNet | MobileNet | ViT | BERT | GPT2 | Llama:
-    """A pretrained model in evaluation mode, from a hub name or a folder.
+    """A pretrained model in evaluation mode, from a hub name, a folder or a GGUF file.
+
+    GGUF, GPTQ, AWQ, compressed-tensors and FP8 weights keep their codes, as `QTensor`s.
 
     Args:
-        name: Its `config.json` decides the class. A setting or a tensor that would change the
-            result, and that the class cannot follow, is an error.
+        name: Its `config.json` or its metadata decides the class. A setting or a tensor that would
+            change the result, and that the class cannot follow, is an error. A file on the hub is
+            "owner/model/file.gguf".
         dtype: A transformer may have `jnp.bfloat16`, whatever type its files hold.
+        dequantize: Gives a float model from quantized files, to train or to quantize anew. Its
+            weights have the codes' real values, and it rounds no input.
 
     Returns:
         A Flax NNX model. Its `preprocessing` prepares a picture for it, or its `tokenizer` a text.
     """
     _require_dtype(name, dtype, "float32", "bfloat16")
-    files = Files(name, names())
-    config, weights = files.config("config.json"), Weights(files)
-    is_timm = config.get("model_type", str, "timm_wrapper") == "timm_wrapper"
-    if is_timm and "architecture" in config.values:
-        _require_dtype(name, dtype, "float32")
-        blueprint = timm.blueprint(config)
+    if place := gguf.locate(name):
+        blueprint, weights = gguf.read(*place, os.fspath(name))
     else:
-        blueprint = transformers.blueprint(config, files, weights)
+        blueprint, weights = _from_config(Files(name, names()), dtype)
     model: Any = nnx.eval_shape(lambda: blueprint.make(dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
-    weights.fill(model, blueprint)
+    weights.fill(model, blueprint, dequantize)
     model.eval()
     return model
+
+
+def _from_config(files: Files, dtype: DTypeLike) -> tuple[Blueprint, Weights]:
+    config = files.config("config.json")
+    weights = quantized.weights(config, files)
+    is_timm = config.get("model_type", str, "timm_wrapper") == "timm_wrapper"
+    if is_timm and "architecture" in config.values:
+        _require_dtype(files.name, dtype, "float32")
+        config.require(quantization_config=None)
+        return timm.blueprint(config), weights
+    return transformers.blueprint(config, files, weights), weights
 
 
 def _require_dtype(name: PathLike, dtype: DTypeLike, *known: str) -> None:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.zoo.decoder import normalized
+from jqnn.zoo.decoder import normalized, on_codes
 from jqnn.zoo.encoder import Block
 
 
@@ -58,6 +58,10 @@ class ViT(nnx.Module):
     def __call__(self, x: Array) -> Array:
         if x.shape[1:] != self.shape:
             raise ValueError(f"x must be (batch, {str(self.shape)[1:]}, got {x.shape}")
+        return self._outputs(x)
+
+    @on_codes
+    def _outputs(self, x: Array) -> Array:
         first, positions = self.cls_token[...], self.position_embeddings[...]
         batch, (_, tokens, width) = x.shape[0], positions.shape
         x = self.patches(x.astype(first.dtype)).reshape(batch, tokens - 1, width)

@@ -194,7 +194,7 @@ def test_so_is_a_key_of_the_pictures(folder, pictures):
         ({"lm_head.weight": None}, "lack lm_head.weight"),
         ({"norm.weight": ONE}, "hold norm.weight twice"),
         ({"model.norm.weight": ONE}, r"norm.weight of .* has shape \(1,\)"),
-        ({"model.norm.weight": np.ones(32, np.int8)}, "is I8, not one of"),
+        ({"model.norm.weight": np.ones(32, np.int8)}, "is int8, not one of"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config_are_refused(folder, tensors, message):

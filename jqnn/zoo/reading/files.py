@@ -12,7 +12,7 @@ from jqnn._util import PathLike, first_line, suggest
 from jqnn.core import checks
 from jqnn.zoo.reading.config import Config
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _NOT_THERE = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
@@ -32,8 +32,10 @@ class Files:
         others = [] if self.name in known else known
         self._hint = suggest(name, difflib.get_close_matches(self.name, others, cutoff=0.5))
         if path.is_file():
-            raise ValueError(f"name={self.name!r} is a file: give the folder of its config.json")
-        if not self.folder and not (isinstance(name, str) and _HUB_NAME.fullmatch(name)):
+            raise ValueError(
+                f"name={self.name!r} is a file: give the folder of its config.json, or a .gguf"
+            )
+        if not self.folder and not (isinstance(name, str) and HUB_NAME.fullmatch(name)):
             raise UnknownModelError(f"the folder {self.name!r} does not exist")
 
     def find(self, file: str) -> Path | None:
@@ -50,7 +52,7 @@ class Files:
         where, content = f"the {file} of {self.name!r}", self.path(file).read_bytes()
         try:
             values = json.loads(content)  # msgspec refuses the Infinity that Python writes
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{where} is not JSON: {error}") from error
         if not isinstance(values, dict):
             raise ValueError(f"{where} must hold an object, got {checks.brief(values)}")

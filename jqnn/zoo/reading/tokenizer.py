@@ -1,8 +1,10 @@
 """A tokenizer with its special tokens and chat template, from the files of transformers."""
 
 import json
+from pathlib import Path
 from typing import Any
 
+from jqnn._util import first_line, warn
 from jqnn.data.text import Tokenizer
 from jqnn.zoo.reading.config import Config
 from jqnn.zoo.reading.files import Files
@@ -15,7 +17,7 @@ def read_tokenizer(config: Config, files: Files) -> Tokenizer | None:
     if (path := files.find("tokenizer.json")) is None:
         return None
     tokenizer = Tokenizer(path.read_text("utf-8"))
-    settings = _optional(files, _SETTINGS)
+    settings = files.config(_SETTINGS) if _optional(files, _SETTINGS) else Config(_SETTINGS, {})
     whole = json.loads(tokenizer.definition)
     ids = _ids(whole)
     for role, short in _ROLES.items():
@@ -35,11 +37,12 @@ def read_tokenizer(config: Config, files: Files) -> Tokenizer | None:
     return tokenizer
 
 
-def _optional(files: Files, file: str) -> Config:
+def _optional(files: Files, file: str) -> Path | None:
     try:
-        return files.config(file) if files.find(file) else Config(file, {})
-    except OSError:  # offline, with a cache that holds only what the model needs to run
-        return Config(file, {})
+        return files.find(file)
+    except OSError as error:  # offline, with a cache that holds only what the model needs to run
+        warn(f"the tokenizer may lack special tokens or its chat template: {first_line(error)}")
+        return None
 
 
 def _ids(whole: dict[str, Any]) -> dict[str | None, int]:
@@ -59,11 +62,8 @@ def _leading_token(processor: dict[str, Any] | None) -> str | None:
 
 
 def _chat_template(files: Files, settings: Config) -> str | None:
-    try:
-        if path := files.find("chat_template.jinja"):
-            return path.read_text("utf-8")
-    except OSError:  # as in `_optional`
-        pass
+    if path := _optional(files, "chat_template.jinja"):
+        return path.read_text("utf-8")
     given = settings.get("chat_template", str | list[dict[str, str]], None)
     if isinstance(given, list):
         return next((each.get("template") for each in given if each.get("name") == "default"), None)

@@ -70,7 +70,7 @@ _HEAD = "lm_head.weight"
 
 def blueprint(config: Config, files: Files, weights: Weights) -> Blueprint:
     kind = config.choice("model_type", _FAMILIES)
-    config.require(quantization_config=None, per_layer_config={}, pruned_heads={})
+    config.require(per_layer_config={}, pruned_heads={})
     config.require(add_cross_attention=False, is_causal=kind not in ("bert", "vit"))
     if any(key.startswith("AutoModel") for key in config.section("auto_map").values):
         config.refuse("auto_map", "so it needs code of its own")
@@ -144,7 +144,9 @@ def _tying(config: Config, weights: Weights, table: str) -> tuple[bool, dict[str
     tied = config.get("tie_word_embeddings", bool, False)
     if not tied or _HEAD not in weights:
         return tied, {}
-    if table in weights and not np.array_equal(weights.read(table), weights.read(_HEAD)):
+    if table in weights and weights.is_quantized(_HEAD):  # which has parted it from the table
+        return False, {}
+    if table in weights and not np.array_equal(weights.reals(table), weights.reals(_HEAD)):
         config.refuse("tie_word_embeddings", f"but {_HEAD} differs from {table}")
     return tied, {} if table in weights else {table: _HEAD}
 

@@ -1,21 +1,25 @@
-"""Filling a model from the safetensors that PyTorch saved."""
+"""Filling a model from the tensors of its files, under the names that PyTorch gives them."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from flax import nnx
 
-from jqnn._util import first_line
+from jqnn import _limits as limits
+from jqnn._util import first_line, warn
+from jqnn.core import convert
+from jqnn.core.qtensor import QTensor
+from jqnn.storage.checkpoint_files import Stored, read_header
 from jqnn.zoo.reading.files import Files
+from jqnn.zoo.rounding import InputRounding, RoundingLinear
 
 _FILE = "model.safetensors"
-_FLOATS = ("F32", "BF16", "F16", "F64")
+_FLOATS = ("float32", "bfloat16", "float16", "float64")
 _TORCH_NAMES = {
     **dict.fromkeys(("kernel", "scale", "embedding"), "weight"),
     "mean": "running_mean",
@@ -36,77 +40,147 @@ class Blueprint:
     make: Callable[..., nnx.Module]  # takes `dtype` and `rngs`
     spare: str  # a pattern for the tensors that have no part in the result
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # ours to the file's
-    outputs_first: bool = True  # whether the file's kernels are `(out, in, *window)`
+    outputs_first: bool = True  # whether the file's float kernels are `(out, in, *window)`
+
+
+class Entry(NamedTuple):
+    """A tensor that is yet to be read. A quantized one is `(out, in)`."""
+
+    read: Callable[[], Any]
+    inputs: InputRounding | None = None  # of the layer whose weight it is
 
 
 class Weights:
-    """The tensors of one file or of its shards. None is downloaded before one is asked for."""
+    """The tensors of a model's files. `index` is not called before one is asked for.
 
-    def __init__(self, files: Files) -> None:
-        self._files, self._name = files, repr(files.name)
+    Args:
+        is_compact: Whether matrices stay as small as their files have them.
+    """
+
+    def __init__(
+        self, name: str, index: Callable[[], Mapping[str, Entry]], is_compact: bool = False
+    ) -> None:
+        self._name, self._index, self._is_compact = repr(name), index, is_compact
 
     def __contains__(self, key: str) -> bool:
         return key in self._places
 
-    def read(self, key: str) -> np.ndarray:
+    def read(self, key: str) -> Any:
         if key not in self:
             raise ValueError(f"the weights of {self._name} lack {key}, which its config calls for")
-        file, own = self._places[key]
-        if (dtype := file.get_slice(own).get_dtype()) not in _FLOATS:
-            raise ValueError(f"{own} of {self._name} is {dtype}, not one of {', '.join(_FLOATS)}")
-        return file.get_tensor(own)
-
-    def fill(self, model: nnx.Module, blueprint: Blueprint) -> None:
-        """Set every variable, from every tensor that is not spare."""
-        state = nnx.state(model)
-        variables = {}
-        for (*owner, leaf), variable in nnx.to_flat_state(state):
-            key = ".".join(map(str, (*owner, _TORCH_NAMES.get(str(leaf), leaf))))
-            variables[_renamed(key, blueprint.renames)] = variable, leaf == "kernel"
-        rest = self._places.keys() - variables.keys()
-        if unused := sorted(self._places[k][1] for k in rest if not re.search(blueprint.spare, k)):
+        own, entry = self._places[key]
+        try:
+            tensor = entry.read()
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"cannot read {own} of {self._name}: {error}") from error
+        if not isinstance(tensor, QTensor) and tensor.dtype.name not in _FLOATS:
             raise ValueError(
-                f"the weights of {self._name} hold {', '.join(unused[:3])}"
-                f"{f' and {len(unused) - 3} more' if len(unused) > 3 else ''}, "
-                f"for which the zoo's {type(model).__name__} of its config has no place"
+                f"{own} of {self._name} is {tensor.dtype}, not one of {', '.join(_FLOATS)}"
             )
-        for key, (variable, is_kernel) in variables.items():
+        return tensor
+
+    def is_quantized(self, key: str) -> bool:
+        return self._is_compact and isinstance(self.read(key), QTensor)
+
+    def reals(self, key: str) -> np.ndarray:
+        return _reals(self.read(key))
+
+    def fill(self, model: nnx.Module, blueprint: Blueprint, dequantize: bool = False) -> None:
+        """Set every variable, from every tensor that is not spare."""
+        state, keeps = nnx.state(model), self._is_compact and not dequantize
+        variables, roundings = {}, {}
+        for path, variable in nnx.to_flat_state(state):
+            key = ".".join(map(str, (*path[:-1], _TORCH_NAMES.get(str(path[-1]), path[-1]))))
+            variables[_renamed(key, blueprint.renames)] = variable, path
+        self._require_used(self._places.keys() - variables.keys(), blueprint, model)
+        for key, (variable, path) in variables.items():
             tensor = given = self.read(key)
-            if is_kernel and blueprint.outputs_first and tensor.ndim > 1:
+            is_coded = isinstance(tensor, QTensor)
+            if path[-1] == "kernel" and (blueprint.outputs_first or is_coded) and tensor.ndim > 1:
                 tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)
             if tensor.shape != variable.shape:
                 raise ValueError(
                     f"{key} of {self._name} has shape {given.shape}, which does not fit its "
                     f"config: in Flax's order, that calls for {variable.shape}"
                 )
-            variable.set_value(jnp.asarray(tensor.astype(variable.dtype, copy=False)))
+            is_kept = keeps and path[-1] in ("kernel", "embedding") and tensor.ndim == 2
+            if not (is_kept and is_coded):
+                tensor = _reals(tensor)
+                is_smaller = is_kept and tensor.itemsize < variable.dtype.itemsize
+                tensor = jnp.asarray(tensor if is_smaller else tensor.astype(variable.dtype))
+            variable.set_value(tensor)
+            if keeps and (rounding := self._places[key][1].inputs):
+                roundings[path[:-1]] = rounding
         nnx.update(model, state)
+        if keeps:
+            self._adapt_layers(model, roundings)
+
+    def _require_used(self, rest: set[str], blueprint: Blueprint, model: nnx.Module) -> None:
+        def is_spare(key: str) -> bool:
+            # AutoGPTQ gives a bias of zeros to each layer that had none.
+            is_bias = self._is_compact and key.endswith(".bias")
+            return bool(re.search(blueprint.spare, key)) or (is_bias and not self.reals(key).any())
+
+        if unused := sorted(self._places[key][0] for key in rest if not is_spare(key)):
+            raise ValueError(
+                f"the weights of {self._name} hold {', '.join(unused[:3])}"
+                f"{f' and {len(unused) - 3} more' if len(unused) > 3 else ''}, "
+                f"for which the zoo's {type(model).__name__} of its config has no place"
+            )
+
+    def _adapt_layers(self, model: nnx.Module, roundings: Mapping[Any, InputRounding]) -> None:
+        modules: dict[Any, Any] = dict(nnx.iter_graph(model))
+        for layer in modules.values():
+            if isinstance(layer, nnx.Linear):  # it computes in that type, whatever it holds
+                layer.dtype = layer.param_dtype
+        for path, rounding in roundings.items():
+            if isinstance(layer := modules[path], nnx.Linear):
+                setattr(modules[path[:-1]], path[-1], RoundingLinear(layer, rounding))
+            else:
+                warn(f"{self._name} quantizes the input of {path[-1]}, which jqnn leaves float")
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[Any, str]]:
-        """Each tensor's open file, and its name there."""
-        if self._files.find(_FILE):
-            shards = [_FILE]
-        elif self._files.find(index := f"{_FILE}.index.json"):
-            shards = sorted({*self._files.config(index).get("weight_map", dict[str, str]).values()})
-        else:
-            raise ValueError(
-                f"the model {self._name} has neither {_FILE} nor {index}. "
-                "If its weights are in another format, save them as safetensors"
-            )
-        places: dict[str, tuple[Any, str]] = {}
-        for shard in shards:
-            try:
-                file: Any = safetensors.safe_open(self._files.path(shard), "numpy")
-            except safetensors.SafetensorError as error:
-                raise ValueError(
-                    f"cannot read {shard} of {self._name}: {first_line(error)}"
-                ) from error
-            for own in file.keys():  # noqa: SIM118, it is no dict
-                if (key := _renamed(own, _SPELLINGS)) in places:
-                    raise ValueError(f"the weights of {self._name} hold {key} twice")
-                places[key] = file, own
+    def _places(self) -> dict[str, tuple[str, Entry]]:
+        """Each tensor's name in its file, and its entry."""
+        places: dict[str, tuple[str, Entry]] = {}
+        for own, entry in self._index().items():
+            if (key := _renamed(own, _SPELLINGS)) in places:
+                raise ValueError(f"the weights of {self._name} hold {key} twice")
+            places[key] = own, entry
         return places
+
+
+def stored_tensors(files: Files) -> dict[str, Stored]:
+    """Those of a model's one safetensors file, or of its shards."""
+    name = repr(files.name)
+    if files.find(_FILE):
+        shards = [_FILE]
+    elif files.find(index := f"{_FILE}.index.json"):
+        shards = sorted({*files.config(index).get("weight_map", dict[str, str]).values()})
+    else:
+        raise ValueError(
+            f"the model {name} has neither {_FILE} nor {index}. "
+            "If its weights are in another format, save them as safetensors"
+        )
+    found: dict[str, Stored] = {}
+    for shard, path in zip(shards, map(files.path, shards), strict=True):
+        try:
+            tensors, _ = read_header(path)
+        except ValueError as error:
+            raise ValueError(f"cannot read {shard} of {name}: {first_line(error)}") from error
+        if twice := found.keys() & tensors.keys():
+            raise ValueError(f"the weights of {name} hold {min(twice)} twice")
+        found |= tensors
+    limits.require_memory(f"the model {name}", sum(files.path(x).stat().st_size for x in shards))
+    return found
+
+
+def plain_entries(tensors: Mapping[str, Stored]) -> dict[str, Entry]:
+    return {name: Entry(tensor.whole) for name, tensor in tensors.items()}
+
+
+def _reals(tensor: Any) -> np.ndarray:
+    return np.asarray(convert.dequantize(tensor) if isinstance(tensor, QTensor) else tensor)
 
 
 def _renamed(key: str, renames: Mapping[str, str]) -> str:

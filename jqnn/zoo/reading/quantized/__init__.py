@@ -1,0 +1,59 @@
+"""Checkpoints whose `config.json` has a `quantization_config`."""
+
+from jqnn._util import warn
+from jqnn.zoo.reading.config import Config
+from jqnn.zoo.reading.files import Files
+from jqnn.zoo.reading.quantized.compressed import CompressedTensors
+from jqnn.zoo.reading.quantized.fp8 import FP8
+from jqnn.zoo.reading.quantized.gptq import AWQ, GPTQ
+from jqnn.zoo.reading.quantized.layers import Layer, Method
+from jqnn.zoo.reading.weights import Entry, Weights, plain_entries, stored_tensors
+
+_METHODS: dict[str, type[Method]] = {
+    "gptq": GPTQ,
+    "awq": AWQ,
+    "compressed-tensors": CompressedTensors,
+    "fp8": FP8,
+}
+# Scales of attention's operands and of results. The zoo's models do not round those.
+_UNROUNDED = tuple(
+    f"{what}_{part}"
+    for what in ("q", "k", "v", "kv", "prob", "output")
+    for part in ("scale", "zero_point", "global_scale")
+)
+
+
+def weights(config: Config, files: Files) -> Weights:
+    """A model's safetensors, with the tensors of each quantized layer joined into its weight."""
+    key = "compression_config" if config.values.get("compression_config") else "quantization_config"
+    if config.values.get(key) is None:
+        return Weights(files.name, lambda: plain_entries(stored_tensors(files)))
+    section = config.section(key)
+    if section.values.get("quant_method") is None:
+        config.refuse(key, "which names no quant_method")
+    method = _METHODS[section.choice("quant_method", _METHODS)](section)
+
+    def index() -> dict[str, Entry]:
+        tensors, joined = stored_tensors(files), {}
+        unapplied = list(method.unapplied)
+        if scales := [name for name in tensors if name.rpartition(".")[2] in _UNROUNDED]:
+            unapplied.append(f"the scales such as {scales[0]}")
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in scales}
+        owners = (name.rpartition(".") for name in tensors)
+        for name in dict.fromkeys(owner for owner, _, part in owners if part in method.marks):
+            try:
+                joined[f"{name}.weight"] = method.entry(Layer(name, tensors))
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"cannot read {name} of {files.name!r}: {error}") from error
+        if not joined and not unapplied:
+            config.refuse(key, "but its weights hold no quantized layer")
+        if twice := joined.keys() & tensors.keys():
+            raise ValueError(f"the weights of {files.name!r} hold {min(twice)} twice")
+        if unapplied:
+            warn(
+                f"{files.name!r} quantizes values that jqnn leaves float, so its results differ a "
+                f"little from those of a runtime that follows {' and '.join(unapplied)}"
+            )
+        return plain_entries(tensors) | joined
+
+    return Weights(files.name, index, is_compact=True)
