@@ -109,7 +109,7 @@ def _combine(op: str, prepared: Any, a: QTensor, b: QTensor, out: QParams, **opt
 
 def _map(
     q: QTensor,
-    out: QParams,
+    out: Output,
     *,
     activation: Any,
     dtype: str,
@@ -117,7 +117,7 @@ def _map(
     only_clamps: bool = False,
 ) -> Any:
     function = activation_of(activation, dtype) or Clamp()
-    if only_clamps:
+    if only_clamps and out is not None:
         return functions.clamp_codes(q, function, out, runtime(numerics))
     return functions.map_codes(q, function, out, runtime(numerics))
 
