@@ -1,12 +1,13 @@
-"""ResNet-18 quantized by PyTorch's FX flow: its logits in PyTorch and after `from_torch`.
+"""ResNet-18 quantized by PyTorch's FX or PT2E flow: its logits in PyTorch and after `from_torch`.
 
-Every eighth picture calibrates. If any logit differs, each layer is then imported by itself and
-given PyTorch's own input, to show where the difference starts.
+Every eighth picture calibrates. If any logit differs, each layer is then given PyTorch's own
+input, to show where the difference starts. A PT2E model runs float kernels in PyTorch, so it is
+also compared with itself on PyTorch's other convolution kernels.
 """
 
 import argparse
 import warnings
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import jqnn.zoo
 from jqnn.interop.torch_in import from_torch, tensor_from_torch
 
 NAME, BATCH = "timm/resnet18.a1_in1k", 25
+PT2E = ("pt2e-x86", "pt2e-xnnpack")
 SAFE_CODE = 128  # two products of larger codes with int8 weights can pass int16
 
 
@@ -118,7 +120,9 @@ def reads_large_code(layer: Any, x: Tensor) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pictures", type=Path, help="a folder with one .jpg for each class")
-    parser.add_argument("engines", nargs="*", default=["fbgemm", "qnnpack"])
+    parser.add_argument(
+        "flows", nargs="*", default=["fbgemm", "qnnpack", *PT2E], help=f"FX's engines, or {PT2E}"
+    )
     parser.add_argument("--count", type=int, default=200, help="of the 875 held-out pictures")
     parser.add_argument("--threads", type=int, default=1, help="PyTorch's")
     options = parser.parse_args()
@@ -136,26 +140,106 @@ def main() -> None:
             yield torch.tensor(pictures).permute(0, 3, 1, 2).contiguous()
 
     example = next(batches(classes[:1]))
-    for engine in options.engines:
-        torch.backends.quantized.engine = engine
-        observed = quantize_fx.prepare_fx(
-            resnet18(), get_default_qconfig_mapping(engine), (example,)
-        )
-        for x in batches(classes[::8]):
-            observed(x)
-        module = quantize_fx.convert_fx(observed)
+    for flow in options.flows:
+        module = (by_pt2e if flow in PT2E else by_fx)(flow, example, batches(classes[::8]))
         qmodel = from_torch(module, example)
         pairs = [(module(x).numpy(), qmodel(x.numpy())) for x in batches(held_out)]
         expected, found = map(np.concatenate, zip(*pairs, strict=True))
         is_same = (expected == found).all(1)
         top = [np.mean(logits.argmax(1) == held_out) for logits in (expected, found)]
         print(
-            f"{engine}: identical logits for {is_same.sum()} of {len(is_same)} pictures. "
+            f"{flow}: identical logits for {is_same.sum()} of {len(is_same)} pictures. "
             f"Top-1 is {top[0]:.1%} in PyTorch and {top[1]:.1%} in jqnn.",
             flush=True,
         )
-        if not is_same.all():
+        if flow in PT2E:
+            print(qmodel.summary())
+            with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(False):
+                other = np.concatenate([module(x).numpy() for x in batches(held_out)])
+            floats = np.concatenate([*map(resnet18(), batches(held_out))])
+            others = {"jqnn": found, "PyTorch without oneDNN": other, "the float model": floats}
+            compare_logits(expected, others)
+            count_codes(module, list(batches(held_out[:BATCH])))
+        elif not is_same.all():
             explain(module, batches(held_out[~is_same]))
+
+
+def by_fx(engine: str, example: Tensor, batches: Iterator[Tensor]) -> torch.fx.GraphModule:
+    torch.backends.quantized.engine = engine
+    observed = quantize_fx.prepare_fx(resnet18(), get_default_qconfig_mapping(engine), (example,))
+    for x in batches:
+        observed(x)
+    return quantize_fx.convert_fx(observed)
+
+
+def by_pt2e(flow: str, example: Tensor, batches: Iterator[Tensor]) -> torch.fx.GraphModule:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
+
+    if flow == "pt2e-x86":
+        config = x86.get_default_x86_inductor_quantization_config()
+        quantizer = x86.X86InductorQuantizer().set_global(config)
+    else:
+        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    two = torch.cat([example, example])  # an export fixes a size of 1
+    program = torch.export.export(resnet18(), (two,), dynamic_shapes=[{0: torch.export.Dim("b")}])
+    observed = prepare_pt2e(program.module(), quantizer)
+    for x in batches:
+        observed(x)
+    return convert_pt2e(observed)
+
+
+def compare_logits(expected: np.ndarray, others: dict[str, np.ndarray]) -> None:
+    print("| Against PyTorch | Same class | Pictures within 0.0001 | Largest difference | SQNR |")
+    print("|---|---|---|---|---|")
+    for name, logits in others.items():
+        errors = abs(logits - expected)
+        with np.errstate(divide="ignore"):
+            sqnr = 10 * np.log10(np.square(expected).sum() / np.square(errors).sum())
+        same, close = np.sum(logits.argmax(1) == expected.argmax(1)), np.sum(errors.max(1) < 1e-4)
+        print(f"| {name} | {same} | {close} | {errors.max():.3f} | {sqnr:.1f} dB |")
+
+
+class Codes(nn.Module):
+    """The result of each quantize of a PT2E model. What follows it reads the `given` codes."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor, *given: Tensor) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+
+        class Interpreter(torch.fx.Interpreter):
+            def run_node(self, node: torch.fx.Node) -> Any:
+                y = super().run_node(node)
+                if str(node.target).startswith("quantized_decomposed.quantize"):
+                    found[node.args[0].name] = y
+                    return given[len(found) - 1] if given else y
+                return y
+
+        Interpreter(self.module).run(x)
+        return found
+
+
+def count_codes(module: torch.fx.GraphModule, batches: list[Tensor]) -> None:
+    """How many codes differ after each layer, when all get PyTorch's input."""
+    codes, first = Codes(module), batches[0][:1]
+    layers = from_torch(codes, first, *codes(first).values())
+    counts, largest = defaultdict[str, Counter[str]](Counter), 0
+    for x in batches:
+        expected = codes(x)
+        for name, found in layers(x.numpy(), *(y.numpy() for y in expected.values())).items():
+            steps = abs(np.asarray(found, np.int16) - expected[name].numpy())
+            counts[name].update(codes=steps.size, differ=np.count_nonzero(steps))
+            largest = max(largest, steps.max())
+    print("| Quantized result of | Codes | Differ |\n|---|---|---|")
+    for name, count in (*counts.items(), ("all", sum(counts.values(), Counter()))):
+        if count["differ"]:
+            print(f"| {name} | {count['codes']:,} | {count['differ']:,} |")
+    print(f"The largest difference in steps is {largest}.", flush=True)
 
 
 def explain(module: torch.fx.GraphModule, batches: Iterator[Tensor]) -> None:

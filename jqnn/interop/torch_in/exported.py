@@ -1,12 +1,16 @@
 """What `torch.export` notes in a graph: each node's module, and the sizes that the inputs take."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from jax import export
 
 from jqnn.frontend.trace import BATCH
+from jqnn.graph.dims import resolve
+from jqnn.graph.jaxpr import plain
+from jqnn.graph.signature import solve
 from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.steps import leaves, mapped
 from jqnn.interop.torch_in.tensors import pytorch
@@ -56,54 +60,68 @@ def argument_names(module: Any) -> list[str]:
     return [node.target for node in arguments] if is_flat else []
 
 
+def has_fixed_sizes(module: Any) -> bool:
+    return is_exported(module) and all(
+        isinstance(size, int) for node in leaves(_arguments(module)) for size in _shape(node)
+    )
+
+
 def declared_sizes(module: Any) -> tuple[list[str], tuple[str, ...]]:
     """The shape of each input tensor in the notation of `jax.export`, and the bounds on it."""
-    shapes = [node.meta["val"].shape for node in jax.tree.leaves(_arguments(module))]
-    symbols = {
-        symbol: size.node.shape_env
-        for size in leaves(list(map(tuple, shapes)))
+    nodes = jax.tree.leaves(_arguments(module))
+    shapes = list(map(_shape, nodes))
+    spans = {
+        str(symbol): size.node.shape_env.var_to_range[symbol]
+        for size in leaves(shapes)
         if not isinstance(size, int)
         for symbol in sorted(size.node.expr.free_symbols, key=str)
     }
-    leading = {str(shape[0]) for shape in shapes if shape}
-    names = {
-        str(symbol): BATCH if place == 0 and str(symbol) in leading else f"size{place}"
-        for place, symbol in enumerate(symbols)
-    }
-    bounds = []
-    for symbol, environment in symbols.items():
-        span = environment.var_to_range[symbol]
-        # PyTorch reasons as if no size were 0 or 1, but takes those too.
-        lowest = _lowest_accepted(module, symbol, int(span.lower) if span.lower > 2 else 1)
-        bounds += [f"{names[str(symbol)]} >= {lowest}"] * (lowest > 1)
-        bounds += [f"{names[str(symbol)]} <= {span.upper}"] * bool(span.upper.is_Integer)
-    texts = (", ".join(map(str, shape)) for shape in shapes)
-    return [re.sub(r"[a-z]\w*", lambda name: names[name[0]], text) for text in texts], tuple(bounds)
+    names = {symbol: f"size{place}" for place, symbol in enumerate(spans)}
+    names |= {str(size): BATCH for size in shapes[0][:1] if str(size) in spans}
+    texts = [
+        re.sub(r"\w+", lambda word: names.get(word[0], word[0]), ", ".join(map(str, shape)))
+        for shape in shapes
+    ]
+    symbolic = [plain(export.symbolic_shape(text)) for text in texts]
+    hints = [tuple(n if isinstance(n, int) else n.node.hint for n in shape) for shape in shapes]
+    example, bounds = solve(symbolic, hints), []
+
+    def passes(sizes: dict[str, int]) -> bool:
+        pairs = zip(nodes, symbolic, strict=True)
+        return _passes_guards(module, {node: resolve(shape, sizes) for node, shape in pairs})
+
+    for symbol, span in spans.items():
+        # PyTorch reasons as if no size were 0 or 1, but takes 1 too. Its guards may ask for more
+        # than the range does, as in `height // 2 != 1`.
+        name, least = names[symbol], int(span.lower) if span.lower > 2 else 1
+        lowest = example[name]
+        while lowest > least and passes(example | {name: lowest - 1}):
+            lowest -= 1
+        bounds += [f"{name} >= {lowest}"] * (lowest > 1)
+        bounds += [f"{name} <= {span.upper}"] * bool(span.upper.is_Integer)
+    return texts, tuple(bounds)
 
 
-def _lowest_accepted(module: Any, symbol: Any, start: int) -> int:
-    """The export's guards may ask for more than its range does, as in `height // 2 != 1`."""
-    torch, guards = pytorch(), getattr(module, GUARDS, lambda *_: None)
-    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-
-    def at(size: Any, value: int) -> int:
-        if isinstance(size, int) or symbol not in size.node.expr.free_symbols:
-            return size if isinstance(size, int) else size.node.hint
-        return int(size.node.expr.subs(symbol, value))
-
-    # Downwards from the example, which the guards accept.
-    sizes = (n for x in inputs for n in x.shape if not isinstance(n, int))
-    example = next(n.node.expr - n.node.hint for n in sizes if symbol in n.node.expr.free_symbols)
-    highest = int(-example.subs(symbol, 0) / example.coeff(symbol))
-    for value in range(highest - 1, start - 1, -1):
-        try:
-            guards(*(torch.empty([at(n, value) for n in x.shape], device="meta") for x in inputs))
-        except AssertionError:
-            return value + 1
-    return start
+def _passes_guards(module: Any, shapes: Mapping[Any, tuple[int, ...]]) -> bool:
+    inputs = (
+        pytorch().empty(shapes[node], device="meta") if node in shapes else node.meta["val"]
+        for node in module.graph.find_nodes(op="placeholder")
+    )
+    try:
+        getattr(module, GUARDS, lambda *_: None)(*inputs)
+    except AssertionError:
+        return False
+    return True
 
 
 def _arguments(module: Any) -> Any:
-    """The placeholders, arranged as the module takes them by position."""
+    """The placeholders of tensors, arranged as the module takes them by position."""
     args, kwargs = module._in_spec.unflatten(module.graph.find_nodes(op="placeholder"))
-    return mapped(lambda node: node, (*args, *kwargs.values()))
+    return mapped(
+        lambda node: node if isinstance(node.meta["val"], pytorch().Tensor) else None,
+        (*args, *kwargs.values()),
+    )
+
+
+def _shape(node: Any) -> tuple[Any, ...]:
+    return tuple(node.meta["val"].shape)

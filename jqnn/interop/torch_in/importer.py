@@ -130,20 +130,16 @@ class _Importer:
 
     def open_model(self, shapes: Any, constraints: tuple[str, ...]) -> tuple[QModel, str]:
         """The model, and why its sizes are fixed if they are."""
-        bounds, is_declared = constraints, exported.is_exported(self._module)
         if shapes is not None:
             choices = [self._each_shape(shapes)]
-        elif is_declared:
-            declared, bounds = exported.declared_sizes(self._module)
-            if not any(character.isalpha() for character in "".join(declared)):
-                return self._build([None] * len(self._shapes), (), False, any_batch=True), ""
-            choices = [declared]
+        elif exported.is_exported(self._module):
+            return self._as_exported()
         else:
             choices = list(open_shapes([self._shapes]))
         causes = []
         for choice in choices:
             try:
-                return self._build(choice, bounds, shapes is not None or is_declared), ""
+                return self._build(choice, constraints, trusts_runs=shapes is not None), ""
             except Exception as error:  # a fault of the module itself is raised again below
                 causes.append(_cause(error))
         fixed = self._build([None] * len(self._shapes), (), False)
@@ -153,6 +149,15 @@ class _Importer:
                 f"constraints={constraints!r}, since {causes[0]}"
             )
         return fixed, "".join(causes[:1])
+
+    def _as_exported(self) -> tuple[QModel, str]:
+        fixed = [None] * len(self._shapes)
+        if exported.has_fixed_sizes(self._module):
+            return self._build(fixed, (), False, any_batch=True), ""
+        try:
+            return self._build(*exported.declared_sizes(self._module), trusts_runs=True), ""
+        except Exception as error:  # a fault of the module itself is raised again here
+            return self._build(fixed, (), False), _cause(error)
 
     def _each_shape(self, shapes: Any) -> list[Any]:
         """One shape for each tensor, from a prefix of the arguments."""

@@ -99,6 +99,8 @@ def _bounds(given: Conversion, dtype: Any) -> tuple[int, int]:
 def _width(given: Conversion, dtype: Any, *codes: Any) -> dict[str, Any]:
     """The `bits` and `narrow` for its range, if there are any and they hold all that is known."""
     low, high = _bounds(given, dtype)
+    if checks.is_traced(given.zero_point):  # it may lie outside
+        return {}
     known = (x for x in (given.zero_point, *codes) if x is not None and not checks.is_traced(x))
     if any(np.any(np.asarray(x) < low) or np.any(np.asarray(x) > high) for x in known):
         return {}
