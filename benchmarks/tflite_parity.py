@@ -74,10 +74,13 @@ def finds_the_person(data: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with models/ and imagenet/")
+    parser.add_argument(
+        "data", type=Path, help="the folder with models/, more_models/ and imagenet/"
+    )
     parser.add_argument("--count", type=int, default=100, help="inputs for each model")
     args = parser.parse_args()
-    files = sorted((args.data / "models").glob("*.tflite"))
+    folders = (args.data / name for name in ("models", "more_models"))
+    files = [file for folder in folders for file in sorted(folder.glob("*.tflite"))]
     passed = [compare(file, args.data, args.count) for file in files]
     if not all([*passed, finds_the_person(args.data)]):
         raise SystemExit("jqnn and LiteRT differ")

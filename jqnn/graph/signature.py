@@ -24,6 +24,7 @@ class Parameters(NamedTuple):
 
     ordered: tuple[str, ...] = ()  # the name for each position, or "" if it has none
     settings: tuple[tuple[str, bool | None], ...] = ()  # what each had that no batch filled
+    aliases: tuple[tuple[str, int], ...] = ()  # other names, and their positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Signature:
     def bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Any:
         """A call's arguments in the form of `arguments`. A whole batch serves for its keywords."""
         is_named, wanted = self._wanted
+        if aliases := {alias: self._name_at(at) for alias, at in self.parameters.aliases}:
+            if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
+                kwargs, args = args[0], ()
+            renamed = {aliases.get(name, name): value for name, value in (kwargs or {}).items()}
+            if len(renamed) < len(kwargs or {}):
+                raise TypeError(
+                    f"the model got one input under two of the names {list(kwargs or ())}"
+                )
+            kwargs = renamed
         if len(args) == 1 and isinstance(args[0], Mapping) and wanted and not kwargs:
             # A first argument that is itself a dict may have any keys.
             is_array = isinstance(next(iter(wanted.values())), int)
@@ -89,8 +99,10 @@ class Signature:
         return is_named, own[0] if is_named else self._by_name(own)
 
     def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
-        names = dict(enumerate(self.parameters.ordered))
-        return {names.get(at) or f"input {at}": value for at, value in enumerate(args)}
+        return {self._name_at(at): value for at, value in enumerate(args)}
+
+    def _name_at(self, position: int) -> str:
+        return dict(enumerate(self.parameters.ordered)).get(position) or f"input {position}"
 
     def sizes(self, shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
         """The value of each named size in a call with these shapes."""

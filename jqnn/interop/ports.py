@@ -12,12 +12,13 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     scale: float | None = None  # of a tensor that the model takes or gives as codes
     zero_point: int | None = None
+    key: str | None = None  # its name in a TFLite signature
 
     @classmethod
-    def of(cls, name: str, qparams: QParams | None = None) -> "Port":
+    def of(cls, name: str, qparams: QParams | None = None, key: str | None = None) -> "Port":
         if qparams is None or not is_uniform(qparams):
-            return cls(name)
-        return cls(name, qparams.scale.item(), int(qparams.zero_point.item()))
+            return cls(name, key=key)
+        return cls(name, qparams.scale.item(), int(qparams.zero_point.item()), key)
 
 
 def described(inputs: Iterable[Port], outputs: Iterable[Port]) -> dict[str, str]:

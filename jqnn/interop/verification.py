@@ -13,8 +13,9 @@ from jqnn.core import checks
 from jqnn.core.compare import Comparison, compare
 from jqnn.graph.dims import resolve
 from jqnn.interop import files
-from jqnn.interop.loading import format_of, open_model
+from jqnn.interop.loading import format_of, open_any, open_model
 from jqnn.interop.ports import ports
+from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import QModel, parts
 
 _EXAMPLES = 4
@@ -49,12 +50,17 @@ class Verification:
         )
 
 
-def verify(path: PathLike, *inputs: ArrayLike) -> Verification:
+def verify(path: PathLike, *inputs: ArrayLike, signature: str | None = None) -> Verification:
     """Run an ONNX or TFLite file in jqnn and in its own runtime, and compare every layer.
 
-    Without `inputs`, it takes a few seeded random examples.
+    Without `inputs`, it takes a few seeded random examples. Of a TFLite file with several
+    signatures, it compares the one that `signature` names, or else all of them.
     """
-    return verify_imported(path, open_model(require_foreign(path)), inputs)
+    if signature is None:
+        return verify_imported(path, open_any(require_foreign(path)), inputs)
+    if format_of(require_foreign(path)) != files.TFLITE:
+        raise ValueError(f"signature={signature!r} needs a TFLite file, got {str(path)!r}")
+    return _compared(path, open_model(path, signature=signature), inputs, signature=signature)
 
 
 def require_foreign(path: PathLike) -> PathLike:
@@ -66,7 +72,21 @@ def require_foreign(path: PathLike) -> PathLike:
     return path
 
 
-def verify_imported(path: PathLike, qmodel: QModel, inputs: Any) -> Verification:
+def verify_imported(path: PathLike, model: QModel | EntryPoints, inputs: Any) -> Verification:
+    if isinstance(model, QModel):
+        return _compared(path, model, inputs)
+    if len(inputs):
+        raise ValueError(f"inputs need signature=, since {str(path)!r} has {list(model)}")
+    each = {key: _compared(path, model[key], (), signature=key) for key in model}
+    outputs, layers = (
+        {f"{key}/{name}": x for key in each for name, x in getattr(each[key], side).items()}
+        for side in ("outputs", "layers")
+    )
+    differing = (f"{k}/{v.first_difference}" for k, v in each.items() if v.first_difference)
+    return Verification(next(iter(each.values())).runtime, outputs, layers, next(differing, None))
+
+
+def _compared(path: PathLike, qmodel: QModel, inputs: Any, **options: str) -> Verification:
     if format_of(path) == files.ONNX:
         from jqnn.interop.onnx_in.runtime import run_in_runtime
 
@@ -79,9 +99,9 @@ def verify_imported(path: PathLike, qmodel: QModel, inputs: Any) -> Verification
     feeds = list(map(np.asarray, signature.leaves(tuple(inputs)) if inputs else _random(qmodel)))
     names = [port.name for port in ports(qmodel, "outputs")]
     found = dict(zip(names, jax.tree.leaves(qmodel(*feeds)), strict=True))
-    expected = run_in_runtime(path, feeds)
+    expected = run_in_runtime(path, feeds, **options)
     if inner := [name for name, y in expected.items() if name not in found and y.ndim > 1]:
-        found |= zip(inner, open_model(path, outputs=inner)(*feeds), strict=True)
+        found |= zip(inner, open_model(path, outputs=inner, **options)(*feeds), strict=True)
 
     compared, first = {}, None
     for name in (name for name in expected if name in found):

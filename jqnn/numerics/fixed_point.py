@@ -1,8 +1,10 @@
 """Fixed-point arithmetic in int32, as a microcontroller does it.
 
-Qn means n integer bits: the int32 stands for itself over 2**(31 - n).
+Qn means n integer bits: the int32 stands for itself over 2**(31 - n). With `bits=16`, it holds
+an int16 that stands for itself over 2**(15 - n).
 """
 
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -103,8 +105,10 @@ class WideMultiplier(NamedTuple):
         return (doubled >> 1) + (doubled & 1)
 
 
-def multiply(a: Array, b: Array) -> Array:
-    """floor((a * b + 2**30) / 2**31)."""
+def multiply(a: Array, b: Array, bits: int = 32) -> Array:
+    """The product of two fractions of that width: floor((a * b + 2**30) / 2**31) for 32."""
+    if bits == 16:
+        return a * b + 2**14 >> 15
     return (wide.high_word(a, b) << 1) + wide.signed((wide.unsigned(a * b) >> 30) + 1 >> 1)
 
 
@@ -114,37 +118,51 @@ def shift_right(x: Array, shift: Any) -> Array:
     return (x >> shift) + ((x & mask) > (mask >> 1) - (x >> 31)).astype(jnp.int32)
 
 
-def shift_left(x: Array, shift: Any) -> Array:
+def shift_left(x: Array, shift: Any, bits: int = 32) -> Array:
     """x * 2**shift, saturating."""
-    limit = jnp.int32(_LARGEST) >> shift
-    return jnp.where(x > limit, _LARGEST, jnp.maximum(x, -limit - 1) << shift)
+    limit = jnp.int32(_largest(bits)) >> shift
+    return jnp.where(x > limit, _largest(bits), jnp.maximum(x, -limit - 1) << shift)
 
 
-def exp_of_negative(x: Array) -> Array:
-    """exp(x) in Q0, for x <= 0 in Q5: a polynomial, then one factor for each high bit."""
-    quarter = 1 << 24
+def exp_of_negative(x: Array, integer_bits: int = 5, bits: int = 32) -> Array:
+    """exp(x) in Q0, for x <= 0: a polynomial, then one factor for each high bit."""
+    times, fixed = functools.partial(multiply, bits=bits), functools.partial(_fixed, bits=bits)
+    point = bits - 1 - integer_bits
+    quarter = 1 << point - 2
     part = (x & quarter - 1) - quarter
-    t = (part << 5) + (1 << 28)  # Q0, from the middle of that quarter
-    square = multiply(t, t)
-    cubic = shift_right(multiply(square, square), 2) + multiply(square, t)
-    higher = shift_right(multiply(cubic, _fixed(1 / 3)) + square, 1)
-    middle = _fixed(math.exp(-1 / 8))
-    result = middle + multiply(middle, t + higher)
-    for power in range(-2, 5):
-        is_set = (part - x) & 1 << 26 + power != 0
-        result = jnp.where(is_set, multiply(result, _fixed(math.exp(-(2.0**power)))), result)
-    return jnp.where(x == 0, _LARGEST, result)
+    t = (part << integer_bits) + (1 << bits - 4)  # Q0, from the middle of that quarter
+    square = times(t, t)
+    cubic = shift_right(times(square, square), 2) + times(square, t)
+    higher = shift_right(times(cubic, fixed(1 / 3)) + square, 1)
+    middle = fixed(math.exp(-1 / 8))
+    result = middle + times(middle, t + higher)
+    result = result if bits == 32 else jnp.minimum(result, _largest(bits))
+    for power in range(-2, min(integer_bits, 5)):
+        is_set = (part - x) & 1 << point + power != 0
+        result = jnp.where(is_set, times(result, fixed(math.exp(-(2.0**power)))), result)
+    if integer_bits > 5:
+        result = jnp.where(x < -32 << point, 0, result)
+    return jnp.where(x == 0, _largest(bits), result)
 
 
-def one_over_one_plus(x: Array) -> Array:
-    """1 / (1 + x) in Q0, for x from 0 to 1 in Q0, by three of Newton's steps in Q2."""
-    half = (x >> 1) + (1 << 30)
-    estimate = _fixed(48 / 17, 2) + multiply(half, _fixed(-32 / 17, 2))
+def two_over_one_plus(x: Array, bits: int = 32) -> Array:
+    """2 / (1 + x) in Q2, for x from 0 to 1 in Q0, by three of Newton's steps."""
+    half = (x >> 1) + (1 << bits - 2)
+    estimate = _fixed(48 / 17, 2, bits) + multiply(half, _fixed(-32 / 17, 2, bits), bits)
     for _ in range(3):
-        error = _fixed(1, 2) - multiply(half, estimate)
-        estimate += shift_left(multiply(estimate, error), 2)
-    return shift_left(estimate, 1)
+        error = _fixed(1, 2, bits) - multiply(half, estimate, bits)
+        estimate += shift_left(multiply(estimate, error, bits), 2, bits)
+    return estimate
 
 
-def _fixed(value: float, integer_bits: int = 0) -> Array:
-    return jnp.int32(round(value * 2 ** (31 - integer_bits)))
+def one_over_one_plus(x: Array, bits: int = 32) -> Array:
+    """Half of that, in Q0."""
+    return shift_left(two_over_one_plus(x, bits), 1, bits)
+
+
+def _largest(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
+
+
+def _fixed(value: float, integer_bits: int = 0, bits: int = 32) -> Array:
+    return jnp.int32(round(value * 2 ** (bits - 1 - integer_bits)))

@@ -1,5 +1,6 @@
 """The arithmetic of LiteRT's reference kernels, which TFLite Micro shares."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -112,8 +113,7 @@ def _hardswish(steps: Array, grid: Grid, out: Grid) -> Array:
         mantissa, shift = Multiplier.of(ratio(product(grid.scale, 2.0**-7), unit))
         return jnp.minimum((mantissa >> 15) + 1 >> 1, 2**15 - 1), shift
 
-    def times(a: Array, b: Array) -> Array:
-        return a * b + 2**14 >> 15
+    times = functools.partial(fixed_point.multiply, bits=16)
 
     def doubled(x: Array, shift: Array) -> Array:
         return jnp.clip(x << jnp.clip(shift, 0, 15), -(2**15), 2**15 - 1)

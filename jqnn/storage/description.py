@@ -65,6 +65,7 @@ class Description(_Strict):
     stored: dict[int, int] = {}  # the number of a constant's tensors, if that is not its own
     parameters: tuple[str, ...] = ()
     settings: dict[str, bool | None] = {}
+    aliases: dict[str, int] = {}
     guessed: tuple[str, ...] = ()
     folded: tuple[str, ...] = ()
 
@@ -92,6 +93,7 @@ def describe(
         stored=dict(stored),
         parameters=signature.parameters.ordered,
         settings=dict(signature.parameters.settings),
+        aliases=dict(signature.parameters.aliases),
         guessed=signature.guessed,
         folded=program.folded,
     )
@@ -116,7 +118,11 @@ def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[i
         tuple(map(Dim, description.constraints)),
         tuple(description.example.items()),
         results,
-        Parameters(description.parameters, tuple(description.settings.items())),
+        Parameters(
+            description.parameters,
+            tuple(description.settings.items()),
+            tuple(description.aliases.items()),
+        ),
         description.guessed,
     )
     for example in signature.example_inputs():

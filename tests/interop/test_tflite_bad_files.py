@@ -1,6 +1,8 @@
 """Files that `from_tflite` has to refuse."""
 
 import contextlib
+import dataclasses
+import random
 import warnings
 
 import numpy as np
@@ -9,7 +11,10 @@ import pytest
 from jqnn.interop.tflite_in import from_tflite
 from jqnn.interop.tflite_in.reading import read
 from tests.interop.tflite_draws import Draw
-from tests.interop.tflite_files import Tensor, constant
+from tests.interop.tflite_files import Tensor, constant, write
+from tests.interop.tflite_lstm_cases import lstm
+from tests.interop.tflite_sparse_cases import sparse
+from tests.test_fuzzing import TIMES
 
 
 def small_file():
@@ -18,6 +23,21 @@ def small_file():
     y = f.op("CONV_2D", [x, *f.layer(x, (2, 2, 2, 2), 0)], **f.window(padding="SAME"))
     f.op("ADD", [f.op("RESIZE_BILINEAR", [y, [2, 2]]), f.op("TILE", [f.fixed(1), [2]])])
     return f
+
+
+def newer_file(path, has_lstm=True):
+    """It has signatures, int16 codes, an int64 bias and sparse weights."""
+    first, second = Draw("int16", 0), Draw("int8", 0)
+    x = first.x(4)
+    _, bias = first.layer(x, (4, 4), 0, False)
+    w = sparse(np.eye(4, dtype=np.int8), "dsd", ((1, 2),), index_type="uint8", scale=0.1)
+    first.op("FULLY_CONNECTED", [x, first.op("DENSIFY", [w]), bias], **first.fused())
+    x = second.x(2, 2)
+    if has_lstm:
+        lstm(second, x, 2, "cifg")
+    else:
+        second.op("RESHAPE", [x, [1, 4]])
+    return write(path, [first, second], ["first", "second"])
 
 
 def test_one_error_lists_all_that_is_unsupported(tmp_path):
@@ -30,7 +50,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     f.op("ADD", [x, x], fused_activation_function="TANH")
     f.op("ELU", [f.input(np.zeros((1, 4), np.int16), 0.1)])
     f.op("MUL", [x, Tensor("float32", shape=(4,), fields={"is_variable": True})])
-    f.op("SUB", [x, Tensor("float32", shape=(4,), fields={"sparsity": ("SparsityParameters", {})})])
+    f.op("UNIDIRECTIONAL_SEQUENCE_LSTM", [x], Tensor("float32", name="h"))
     f.op("CAST", [x], "complex64")
     f.op("CAST", [np.int64([2**40])], "float32")
     with pytest.raises(ValueError, match="uses 9 operators that jqnn does not support") as caught:
@@ -41,7 +61,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         "  ADD with fused_activation_function='TANH', at 'add_4_0';",
         "  ELU with output_type='int16', at 'elu_5_0';",
         "  MUL with a variable tensor, at 'mul_6_0';",
-        "  SUB with a sparse tensor, at 'sub_7_0';",
+        "  UNIDIRECTIONAL_SEQUENCE_LSTM with output_type='float32', input_type='float32', at 'h';",
         "  CAST with a tensor of type complex64, at 'cast_8_0';",
         "  CAST with int64 constants that need JAX's 64-bit mode, at 'cast_9_0';",
         "  more than one subgraph, at 'subgraph 1'",
@@ -69,6 +89,69 @@ def test_a_node_that_makes_no_sense_is_named(operator, operand, message, tmp_pat
     f.op(operator, [f.x(4), operand])
     with pytest.raises(ValueError, match=message):
         from_tflite(f.write(tmp_path / "model.tflite"))
+
+
+@pytest.mark.parametrize(
+    ("level", "changes", "message"),
+    [
+        (None, {"traversal_order": np.int32([0, 2, 1])}, r"the traversal order \[0, 2, 1\]"),
+        (None, {"block_map": np.int32([2])}, r"the block map \[2\]"),
+        (0, {"dense_size": 5}, "5 entries for 4"),
+        (2, {"dense_size": 3}, "blocks of 3 along axis 1"),
+        (1, {"format": 7}, "an unknown format"),
+        (1, {"array_segments": [0, 1, 2, 4]}, "segments that do not divide"),
+        (1, {"array_segments": [0, 3, 2, 3, 4]}, "segments that do not divide"),
+        (1, {"array_indices": [0, 0, 1, 2]}, "an index outside an axis of 2"),
+        (1, {"array_indices": [0, 0, 1, -1]}, "an index outside an axis of 2"),
+        (1, {"array_segments": [0, 2, 2, 3, 4]}, "an index twice"),
+        (1, {"array_segments": [0, 2, 3, 4, 5], "array_indices": [0, 1, 0, 1, 1]}, "has 8 bytes"),
+    ],
+)
+def test_a_sparse_tensor_that_makes_no_sense_is_named(level, changes, message, tmp_path):
+    f, w = Draw("int8", 0), sparse(np.eye(4, dtype=np.int8), "dsd", ((1, 2),))
+    fields = w.fields["sparsity"][1]
+    fields = fields if level is None else fields["dim_metadata"][level][1]
+    for key, value in changes.items():
+        fields[key] = ("Int32Vector", {"values": np.int32(value)}) if "array" in key else value
+    f.op("DENSIFY", [w])
+    with pytest.raises(ValueError, match=f"model.tflite.* corrupted: .*'t0'.* {message}"):
+        from_tflite(f.write(tmp_path / "model.tflite"))
+
+
+def test_a_small_file_cannot_stand_for_huge_weights(tmp_path):
+    f = Draw("int8", 0)
+    for _ in range(3):  # each of them alone is within the limit
+        f.op("DENSIFY", [w := sparse(np.int8([[1]]), "ss")])
+        w.shape = (2**12, 2**11)
+    with pytest.raises(
+        ValueError, match=r"model.tflite.*'t2', is past .* 16,777,216 bytes for a file"
+    ):
+        from_tflite(f.write(tmp_path / "model.tflite"))
+
+
+@pytest.mark.parametrize(
+    ("place", "changes", "message"),
+    [
+        (19, {"scale": 0.001}, "the cell's scale 0.001.* must be a power of two"),
+        (19, {"scale": 2.0**-8}, "must be a power of two, 2..-15 to 2..-9"),
+        (18, {"type": "int16"}, "must be variables of int8 and int16"),
+        (3, {"type": "uint8"}, r"must be a constant int8\[4, 3\]"),
+        (7, {"shape": (2, 4)}, r"must be a constant int8\[4, 4\]"),
+        (14, None, "it lacks its input 14"),
+    ],
+)
+def test_an_lstm_that_makes_no_sense_is_named(place, changes, message, tmp_path):
+    f = Draw("int8", 0)
+    lstm(f, f.x(2, 3), 4)
+    inputs = f.nodes[0][1]
+    inputs[place] = changes and dataclasses.replace(inputs[place], **changes)
+    with pytest.raises(ValueError, match=rf"\(UNIDIRECTIONAL_SEQUENCE_LSTM\): .*{message}"):
+        from_tflite(f.write(tmp_path / "model.tflite"))
+
+
+def test_two_signatures_cannot_share_a_key(tmp_path):
+    with pytest.raises(ValueError, match="corrupted: it has two signatures called 'same'"):
+        from_tflite(write(tmp_path / "model.tflite", [small_file()] * 2, ["same"] * 2))
 
 
 def test_a_shape_cannot_depend_on_the_data(tmp_path):
@@ -107,3 +190,19 @@ def test_a_changed_byte_loads_or_gives_a_value_error(load, stride, tmp_path):
             load(path)
             loaded += 1
     assert 0 < loaded < len(places)
+
+
+@pytest.mark.parametrize(
+    ("load", "trials"), [(read, 300), pytest.param(from_tflite, 40, marks=pytest.mark.thorough)]
+)
+def test_damage_to_the_newer_parts_loads_or_gives_a_value_error(load, trials, tmp_path):
+    path, draw = newer_file(tmp_path / "model.tflite", has_lstm=load is read), random.Random(0)
+    content, loaded = path.read_bytes(), 0
+    for trial in range(trials * TIMES):
+        at = draw.randrange(8, len(content))
+        changed = bytes([draw.choice([0, 1, 2, 0x7F, 0xFF])]) + content[at + 1 :]
+        path.write_bytes(content[:at] + (changed if trial % 8 else b""))
+        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+            load(path)
+            loaded += 1
+    assert 0 < loaded < trials * TIMES

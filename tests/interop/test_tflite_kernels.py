@@ -1,12 +1,14 @@
 """Every operator beside LiteRT's reference kernels."""
 
+import jax
 import numpy as np
 import pytest
 
-from jqnn.interop.tflite_in import OPERATORS, run_in_runtime
+from jqnn.interop import verify
+from jqnn.interop.tflite_in import OPERATORS, from_tflite, run_in_runtime
 from tests.interop.tflite_cases import CASES, drawn
 from tests.interop.tflite_draws import Draw
-from tests.interop.tflite_files import File, Tensor, constant
+from tests.interop.tflite_files import File, Tensor, constant, write
 from tests.interop.tflite_measure import differences, pairs
 
 QUICK = (
@@ -15,6 +17,7 @@ QUICK = (
     "moves-int8",
     "indexing-float32",
     "open_sequence-float32",
+    "sums_past_int32-int16",
 )
 # Other types of the same operators, which only `tflite_measure` has time for.
 TWINS = (
@@ -22,6 +25,8 @@ TWINS = (
     *(f"{name}-uint8" for name in ("pools", "reductions", "transposed_convolutions")),
     *(f"{name}-int32" for name in ("comparisons", "plain_functions")),
     *("indexing-int8", "moves-float32", "comparisons-float32"),
+    *(f"{name}-int16" for name in ("indexing", "moves", "open_picture", "transposed_convolutions")),
+    *("densified_weights-float32", "plain_lstm-int8", "stacked_lstms-int8"),
 )
 BESIDE_TIES = 7  # a draw in which a multiplier that passes through float32 changes codes
 
@@ -53,6 +58,40 @@ def test_operators_match_the_runtime(litert, case, tmp_path):
 @pytest.mark.oracles
 def test_other_draws_match_the_runtime(litert, case, seed, tmp_path):
     assert differences(pairs(drawn(case, seed), tmp_path)) == {}
+
+
+@pytest.mark.sampled(quick=0, thorough=1)
+@pytest.mark.parametrize("case", ["tabulated_functions-int16", "sums_past_int32-int16"])
+@pytest.mark.oracles
+def test_int16_codes_stay_exact_with_traced_parameters(litert, case, tmp_path):
+    f = drawn(case, 2)
+    expected = run_in_runtime(path := f.write(tmp_path / "model.tflite"), f.feeds)
+    run = jax.jit(jax.vmap(lambda qmodel, *x: qmodel(*x), (None, *[0] * len(f.feeds))))
+    found = run(from_tflite(path, outputs=list(expected)), *(x[:, None] for x in f.feeds))
+    for y, (name, codes) in zip(found, expected.items(), strict=True):
+        np.testing.assert_array_equal(y.reshape(codes.shape), codes, name)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["coral_lstm_mnist_int8", "tflm_seanet_conv_int16"])
+@pytest.mark.oracles
+def test_published_files_give_the_runtimes_codes(litert, shared_data, name):
+    result = verify(shared_data / "more_models" / f"{name}.tflite")
+    assert {each.max_abs_diff for each in result.layers.values()} == {0}
+
+
+@pytest.mark.oracles
+def test_every_signature_is_verified(litert, tmp_path):
+    files = [Draw("int16", seed) for seed in (0, 1)]
+    for f, name in zip(files, ("ABS", "RELU"), strict=True):
+        f.op("MUL", [f.op(name, [f.x(5)], f.out()), f.x(5)], f.out(), **f.fused())
+    path = write(tmp_path / "two.tflite", files, ["one", "two"])
+    result = verify(path)
+    assert list(result.layers) == ["one/abs_0_0", "one/mul_1_0", "two/relu_0_0", "two/mul_1_0"]
+    assert result.first_difference is None
+    assert list(verify(path, *files[1].feeds, signature="two").outputs) == ["mul_1_0"]
+    with pytest.raises(ValueError, match=r"inputs need signature=.*\['one', 'two'\]"):
+        verify(path, *files[1].feeds)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])

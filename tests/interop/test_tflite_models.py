@@ -7,7 +7,10 @@ import pytest
 import jqnn
 from jqnn.interop.ports import Port, ports
 from jqnn.interop.tflite_in import from_tflite
-from tests.interop.tflite_files import File, Tensor, constant
+from tests.interop.tflite_draws import Draw
+from tests.interop.tflite_files import File, Tensor, constant, write
+from tests.interop.tflite_lstm_cases import lstm
+from tests.interop.tflite_sparse_cases import pruned, sparse
 
 RNG = np.random.default_rng(0)
 X = RNG.integers(-128, 128, (5, 4, 4, 2), np.int8)
@@ -129,6 +132,71 @@ def test_dynamic_sizes_stay_open_or_else_warn(tmp_path):
     with pytest.warns(UserWarning, match=r"dynamic sizes, but the model keeps them as in \(1, 2\)"):
         qmodel = from_tflite(f.write(tmp_path / "b"))
     assert qmodel(*f.feeds).tolist() == [[[4], [7]]]
+
+
+@pytest.fixture(scope="module")
+def signatures(network, tmp_path_factory):
+    f = File()
+    f.op("SUB", [f.input(np.float32([[5, 1]]), name=name) for name in ("a:0", "b:0")])
+    path = tmp_path_factory.mktemp("tflite") / "signatures.tflite"
+    return write(path, [network, f], ["classify", "subtract"])
+
+
+def test_each_signature_is_an_entry_point(signatures, qmodel, tmp_path):
+    jqnn.save(from_tflite(signatures), tmp_path / "model.jqnn")
+    entries, a, b = jqnn.load(tmp_path / "model.jqnn"), np.float32([[5, 1]]), np.float32([[2, 2]])
+    assert list(entries) == ["classify", "subtract"]
+    np.testing.assert_array_equal(entries["classify"](inputs_0=X), qmodel(X))
+    subtract = entries["subtract"]
+    for y in (
+        subtract(a, inputs_1=b),
+        subtract({"inputs_1": b, "inputs_0": a}),
+        subtract(**{"b:0": b, "a:0": a}),
+    ):
+        assert y.tolist() == [[3, -1]]
+    with pytest.raises(TypeError, match="one input under two of the names"):
+        subtract(inputs_0=a, inputs_1=b, **{"a:0": a})
+
+
+def test_one_signature_can_be_chosen(signatures, path):
+    qmodel = from_tflite(signatures, signature="subtract", outputs=["outputs_0"])
+    assert ports(qmodel, "outputs") == [Port("sub_0_0", key="outputs_0")]
+    with pytest.raises(ValueError, match=r"'substract'.*Did you mean 'subtract'"):
+        from_tflite(signatures, signature="substract")
+    with pytest.raises(ValueError, match="outputs needs signature="):
+        from_tflite(signatures, outputs=["flat"])
+    with pytest.raises(ValueError, match="has no signatures"):
+        from_tflite(path, signature="classify")
+
+
+@pytest.mark.thorough
+def test_an_lstm_goes_on_from_the_states_that_it_gave(tmp_path):
+    f = Draw("int8", 2)
+    x = f.x(6, 3)
+    x.fields = {"shape_signature": np.int32([1, -1, 3])}
+    out, path = lstm(f, x, 5, "cifg"), f.write(tmp_path / "lstm.tflite")
+    whole, (codes,) = from_tflite(path), f.feeds
+    assert "Nothing stayed float" in str(whole.summary())
+    streaming = from_tflite(path, states=True)
+    states, parts = (np.full((4, 5), out.zero_point, np.int8), np.zeros((4, 5), np.int16)), []
+    for part in np.split(codes, 2, axis=1):
+        y, *states = streaming(part, *states)
+        parts.append(y)
+    np.testing.assert_array_equal(np.concatenate(parts, 1), whole(codes))
+    assert np.any(parts[1] != whole(codes)[:, :3])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [("ds",), ("ss", (), (1, 0), "uint8"), ("sddd", ((1, 4), (0, 2)), (0, 1, 3, 2), "uint16")],
+)
+def test_a_sparse_weight_is_held_dense(form, tmp_path):
+    f = Draw("int8", 0)
+    dense = pruned(f, (6, 8), 2)
+    w = f.op("DENSIFY", [sparse(dense, *form, scale=0.01)])
+    f.op("FULLY_CONNECTED", [f.x(8), w, None])
+    (layer,) = from_tflite(f.write(tmp_path / "sparse.tflite")).layers.values()
+    np.testing.assert_array_equal(layer.weight.values, dense.T)
 
 
 def test_a_vector_quantized_along_a_missing_axis_warns_once(network, qmodel, tmp_path, monkeypatch):

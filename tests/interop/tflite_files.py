@@ -16,6 +16,7 @@ _OPTIONS = {
     "CONV_2D": "Conv2D",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
     "BATCH_MATMUL": "BatchMatMul",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "L2_NORMALIZATION": "L2Norm",
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"), "Pool2D"),
     **dict.fromkeys(("MEAN", "SUM"), "Reducer"),
@@ -68,31 +69,19 @@ class File:
         return out
 
     def write(self, path, subgraphs=1, by_offset=False):
-        content, after = self._content(subgraphs, 2 if by_offset else None)
-        if by_offset:
-            content, after = self._content(subgraphs, len(content))
-        path.write_bytes(content + after)
-        return path
+        return write(path, [self] * subgraphs, by_offset=by_offset)
 
-    def _content(self, subgraphs, offset):
-        b, after = flatbuffers.Builder(), b""
+    def _subgraph(self, b, names, buffer):
+        """Its table, and the indices of its inputs and outputs."""
         read = [x for _, inputs, _, _ in self.nodes for x in inputs if x is not None]
         made = [y for _, _, outputs, _ in self.nodes for y in outputs]
-        places = {x: i for i, x in enumerate(dict.fromkeys([*self.inputs, *read, *made]))}
-        names = list(dict.fromkeys(name for name, *_ in self.nodes))
+        inner = [x for *_, options in self.nodes for x in options.get("intermediates", ())]
+        places = {x: i for i, x in enumerate(dict.fromkeys([*self.inputs, *read, *made, *inner]))}
 
         def indices(tensors):
             return np.int32([places.get(x, -1) for x in tensors])
 
-        description = b.CreateString("A model that one of jqnn's tests wrote")
-        buffers, tensors = [_table(b, "Buffer")], []
-        for x, index in places.items():
-            if x.data is None or offset is None:
-                buffers.append(_table(b, "Buffer", data=x.data))
-            else:
-                buffers.append(_table(b, "Buffer", offset=offset + len(after), size=len(x.data)))
-                after += x.data
-            tensors.append(_tensor(b, x, index))
+        tensors = [_tensor(b, x, index, buffer(x.data)) for x, index in places.items()]
         operators = [
             _table(
                 b,
@@ -100,18 +89,60 @@ class File:
                 opcode_index=names.index(name),
                 inputs=indices(inputs),
                 outputs=indices(outputs),
-                **_options(b, name, options),
+                intermediates=indices(options["intermediates"])
+                if "intermediates" in options
+                else None,
+                **_options(b, name, {k: v for k, v in options.items() if k != "intermediates"}),
             )
             for name, inputs, outputs, options in self.nodes
         ]
-        outputs = indices(y for y in made if y not in read)
-        parts = {"tensors": tensors, "operators": operators, "outputs": outputs}
-        graph = _table(b, "SubGraph", inputs=indices(self.inputs), **parts)
-        parts = {"operator_codes": [_code(b, name) for name in names], "buffers": buffers}
-        graphs = [graph] * subgraphs
-        root = _table(b, "Model", version=3, description=description, subgraphs=graphs, **parts)
-        b.Finish(root, b"TFL3")
-        return bytes(b.Output()), after
+        ports = {
+            "inputs": indices(self.inputs),
+            "outputs": indices(y for y in made if y not in read),
+        }
+        return _table(b, "SubGraph", tensors=tensors, operators=operators, **ports), ports
+
+
+def write(path, files, keys=(), by_offset=False):
+    """One subgraph for each file. A signature calls its ports `inputs_0`, `outputs_0` and so on."""
+    content, after = _content(files, keys, 2 if by_offset else None)
+    if by_offset:
+        content, after = _content(files, keys, len(content))
+    path.write_bytes(content + after)
+    return path
+
+
+def _content(files, keys, offset):
+    b, after = flatbuffers.Builder(), bytearray()
+    names = list(dict.fromkeys(name for f in files for name, *_ in f.nodes))
+    description = b.CreateString("A model that one of jqnn's tests wrote")
+    buffers = [_table(b, "Buffer")]
+
+    def buffer(data):
+        if data is None or offset is None:
+            buffers.append(_table(b, "Buffer", data=data))
+        else:
+            buffers.append(_table(b, "Buffer", offset=offset + len(after), size=len(data)))
+            after.extend(data)
+        return len(buffers) - 1
+
+    graphs, ports = zip(*(f._subgraph(b, names, buffer) for f in files), strict=True)
+    signatures = []
+    for index, key in enumerate(keys):
+        maps = {
+            side: [
+                _table(b, "TensorMap", name=f"{side}_{at}", tensor_index=int(tensor))
+                for at, tensor in enumerate(tensors)
+            ]
+            for side, tensors in ports[index].items()
+        }
+        signatures.append(
+            _table(b, "SignatureDef", signature_key=key, subgraph_index=index, **maps)
+        )
+    parts = {"operator_codes": [_code(b, name) for name in names], "buffers": buffers}
+    parts |= {"subgraphs": list(graphs), "signature_defs": signatures or None}
+    b.Finish(_table(b, "Model", version=3, description=description, **parts), b"TFL3")
+    return bytes(b.Output()), bytes(after)
 
 
 def _camel(name):
@@ -136,6 +167,7 @@ def _field(b, value):
         case np.ndarray():
             return b.CreateNumpyVector(value)
         case list():
+            value = [_field(b, item) for item in value]
             b.StartVector(4, len(value), 4)
             for table in reversed(value):
                 b.PrependUOffsetTRelative(table)
@@ -145,7 +177,7 @@ def _field(b, value):
     return value
 
 
-def _tensor(b, x, index):
+def _tensor(b, x, index, buffer):
     quantization = None
     if x.scale is not None:
         scale, zero_point = np.broadcast_arrays(np.ravel(x.scale), x.zero_point)
@@ -157,7 +189,7 @@ def _tensor(b, x, index):
         name=f"t{index}" if x.name is None else x.name,
         type=getattr(tflite.TensorType, x.type.upper()),
         shape=np.int32(x.shape),
-        buffer=index + 1,
+        buffer=buffer,
         quantization=quantization,
         **x.fields,
     )

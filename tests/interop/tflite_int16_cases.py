@@ -78,6 +78,29 @@ def other_accumulators(f):
 
 
 @case("int16")
+def far_multipliers(f):
+    """From those that the runtime takes for 0 to those above 1, and sums that wrap in int32."""
+    scales = np.float32([0, 1e-12, 3e-9, 1e-5, 0.9999999, 1, 7.3, 100]) * f.scale(1.0)
+    x = f.input(np.int16(f.rng.integers(-9, 10, (EXAMPLES, 4, 4, 8))), 2.0**-9)
+    sizes = np.minimum(2e4 / np.maximum(scales, 1e-30), 2.0**46)
+    bias = constant(np.int64(f.rng.uniform(-1, 1, 8) * sizes), 1.0)
+
+    def weights(shape, axis):
+        return constant(np.int8(f.rng.integers(-3, 4, shape)), scales, 0, axis)
+
+    _layers(f, x, weights, bias, x.like, fused_activation_function="NONE")
+    x = f.input(np.int16(f.rng.integers(20_000, 2**15, (EXAMPLES, 3, 4, 400))), f.scale(1e-4))
+
+    def large(shape, axis):
+        return constant(np.int8(f.rng.integers(100, 128, shape)), f.scale(2**-18, 8), 0, axis)
+
+    _layers(f, x, large, constant(np.int32(range(8)), 1.0), x.like, quantized_bias_type=INT32)
+    a, b = f.x(500), f.x(500, like=f.parameters(1e-4))
+    for name, near in [("ADD", 1e-3), ("SUB", 9.0)]:
+        f.op(name, [a, b], f.out(near), pot_scale_int16=False)
+
+
+@case("int16")
 def powers_of_two(f):
     """ADD and SUB have a kernel of their own for these, unless the file turns it off."""
     a, b = (f.x(900, like=Tensor("int16", 2.0**power)) for power in (-11, -13))

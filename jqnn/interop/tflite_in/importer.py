@@ -1,5 +1,6 @@
 """`from_tflite`."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jqnn._text import counted
 from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qtensor import QTensor
+from jqnn.graph.ir import Graph
 from jqnn.graph.ops.arrays import usable
 from jqnn.interop.building import Function, build_for_any_batch
 from jqnn.interop.faults import Faults
@@ -17,29 +19,63 @@ from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
 from jqnn.interop.tflite_in import interpreter
 from jqnn.interop.tflite_in.model import Model, Node, Tensor
-from jqnn.interop.tflite_in.reading import read
+from jqnn.interop.tflite_in.reading import chosen, read_all
 from jqnn.interop.tflite_in.step import traced
 from jqnn.interop.tflite_in.table import OPERATORS
-from jqnn.model.qmodel import QModel
+from jqnn.model.entries import EntryPoints
+from jqnn.model.qmodel import QModel, parts
 
 _SIZE = "size"
 
 
 def from_tflite(
-    path: PathLike, *, outputs: Sequence[str] | None = None, float_io: bool = False
-) -> QModel:
+    path: PathLike,
+    *,
+    outputs: Sequence[str] | None = None,
+    float_io: bool = False,
+    signature: str | None = None,
+    states: bool = False,
+) -> Any:
     """A `.tflite` file as a model that gives the integers of LiteRT's reference kernels.
 
-    It takes the file's inputs by position, in the file's types and layout, and gives one array, or
-    a tuple in the file's order. A file that holds one example runs at any batch size.
+    It takes the file's inputs by position or by name, in the file's types and layout, and gives one
+    array, or a tuple in the file's order. A file that holds one example runs at any batch size.
+    The result is a `QModel`, or `EntryPoints` for a file with several signatures.
 
     Args:
         outputs: The names of tensors to give instead, always as a tuple. Operators that these do
             not depend on are left out, and need not be supported.
         float_io: Take and give floats where the file has codes.
+        signature: The key of the one signature to import.
+        states: Take each LSTM's output state and cell after the inputs, and give their new values
+            after the outputs. Otherwise every call starts from zeros.
     """
-    model = read(path)
+    found = read_all(path)
+    qmodel: QModel | EntryPoints
+    options: dict[str, Any] = {"outputs": outputs, "float_io": float_io, "states": states}
+    keys = [key for key in found if key is not None]
+    if signature is not None or len(keys) < 2:
+        qmodel, messages = _imported(path, chosen(found, signature), **options)
+    elif outputs is not None:
+        raise ValueError(f"outputs needs signature=, since {str(path)!r} has the signatures {keys}")
+    else:
+        imports = {key: _imported(path, found[key], **options) for key in keys}
+        qmodel = EntryPoints({key: each for key, (each, _) in imports.items()})
+        messages = [message for _, each in imports.values() for message in each]
+    for message in dict.fromkeys(messages):
+        warn(f"{str(path)!r} {message}")
+    return qmodel
+
+
+def _imported(
+    path: PathLike, model: Model, *, outputs: Sequence[str] | None, float_io: bool, states: bool
+) -> tuple[QModel, list[str]]:
+    """The model, and what to warn of."""
     results = model.outputs if outputs is None else _named(model, outputs)
+    if states:
+        variables = dict.fromkeys(x for node in model.nodes_for(results) for x in node.variables)
+        model = dataclasses.replace(model, inputs=(*model.inputs, *variables))
+        results += tuple(variables)
     nodes, inexact = model.nodes_for(results), list[Node]()
     require_supported(repr(str(path)), _refusals(model, nodes, results))
 
@@ -65,19 +101,31 @@ def from_tflite(
             ys = list(map(jnp.atleast_1d, ys))
         return ys[0] if outputs is None and len(ys) == 1 else tuple(ys)
 
-    def port(tensor: Tensor) -> Port:
-        has_codes = tensor.is_quantized and not float_io
-        return Port.of(tensor.name, tensor.qparams if has_codes else None)
+    def ports(tensors: Sequence[Tensor], keys: Mapping[str, Tensor]) -> Iterator[Port]:
+        names = {tensor: key for key, tensor in keys.items()}
+        for tensor in tensors:
+            has_codes = tensor.is_quantized and not float_io
+            yield Port.of(tensor.name, tensor.qparams if has_codes else None, names.get(tensor))
 
     args = tuple(
         jax.ShapeDtypeStruct(t.shape, usable("float32" if is_converted(t) else t.dtype.name))
         for t in model.inputs
     )
-    metadata = described(map(port, model.inputs), map(port, results))
+    metadata = described(ports(model.inputs, model.input_keys), ports(results, model.output_keys))
     qmodel, why_fixed = _most_open(run, args, model.inputs, metadata)
-    for message in _warnings(model, inexact, why_fixed):
-        warn(f"{str(path)!r} {message}")
-    return qmodel
+    return _finished(qmodel, model), list(_warnings(model, inexact, why_fixed))
+
+
+def _finished(qmodel: QModel, model: Model) -> QModel:
+    """The model, which also takes its inputs by the names that its signature gives them."""
+    (program, constants), keys = parts(qmodel), model.input_keys
+    aliases = [(key, at) for key in keys for at, x in enumerate(model.inputs) if keys[key] is x]
+    parameters = program.signature.parameters._replace(aliases=tuple(aliases))
+    signature = dataclasses.replace(program.signature, parameters=parameters)
+    # An LSTM's loop reads the scales of its weights, but it computes in integers.
+    nodes = (n.replace(why_float="") if n.op == "scan" else n for n in program.graph.nodes)
+    graph = Graph(program.graph.inputs, tuple(nodes), program.graph.outputs)
+    return QModel(dataclasses.replace(program, graph=graph, signature=signature), constants)
 
 
 def _most_open(
@@ -113,7 +161,7 @@ def _named(model: Model, names: Sequence[str]) -> tuple[Tensor, ...]:
         raise TypeError(f"outputs must be a list of tensor names, got {names!r}")
     if not names:
         raise ValueError(f"outputs={names!r} must name at least one tensor")
-    tensors = {tensor.name: tensor for tensor in model.tensors}
+    tensors = {**model.output_keys, **{tensor.name: tensor for tensor in model.tensors}}
     for name in names:
         if name not in tensors:
             # A layer's name is only the start of its tensor's.

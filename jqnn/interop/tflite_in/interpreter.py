@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jqnn import _limits as limits
@@ -29,7 +30,9 @@ def refusals(node: Node) -> Iterator[Refusal]:
     settings = {**node.options, **{key: tensor.type for key, tensor in typed.items() if tensor}}
     tensors = (tensor for tensor in (*node.operands, *node.outputs) if tensor is not _bias(node))
     lacks = (*map(why_unsupported, tensors), getattr(_bias(node), "unsupported", ""))
-    if node.unknown:
+    if node.variables and node.operator != "UNIDIRECTIONAL_SEQUENCE_LSTM":
+        yield Refusal(node.operator, node.name, "a variable tensor")
+    elif node.unknown:
         yield Refusal(node.operator, node.name, node.unknown)
     elif reason := next(filter(None, lacks), "") or OPERATORS[node.operator].why_not(settings):
         yield Refusal(node.operator, node.name, reason)
@@ -63,6 +66,10 @@ def evaluate(
     def value(tensor: Tensor) -> Any:
         if tensor in known:
             return known[tensor]
+        if tensor.is_variable:  # as the runtime resets it
+            limits.require_shape(tensor.shape)
+            zero = tensor.zero_point if tensor.type == "int8" and tensor.is_quantized else 0
+            return jnp.full(tensor.shape, zero, usable(tensor.dtype.name))
         if tensor.data is None:
             raise ValueError(f"the file seems corrupted: nothing gives {tensor.name!r} a value")
         return tensor.data.astype(usable(tensor.dtype.name), copy=False)
@@ -79,6 +86,7 @@ def evaluate(
                 with jax.ensure_compile_time_eval():
                     values = list(map(np.asarray, _run(step)))
             known.update(zip(node.outputs, values, strict=True))
+            known.update(step.written)
     return list(map(value, results))
 
 

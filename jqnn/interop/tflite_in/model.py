@@ -27,6 +27,8 @@ class Tensor:
     zero_points: np.ndarray
     axis: int
     unsupported: str  # what jqnn cannot do with it, if anything
+    is_variable: bool = False  # an LSTM's state, which the runtime keeps between calls
+    is_sparse: bool = False  # in the file. Its `data` is dense.
 
     @property
     def dtype(self) -> np.dtype:
@@ -77,10 +79,15 @@ class Node:
     outputs: tuple[Tensor, ...]
     options: Mapping[str, Any]
     unknown: str  # a field that it has and jqnn cannot read, if any
+    intermediates: tuple[Tensor, ...] = ()  # they only hold the parameters of its inner values
 
     @property
     def operands(self) -> list[Tensor]:
         return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def variables(self) -> list[Tensor]:
+        return [tensor for tensor in self.operands if tensor.is_variable]
 
     @property
     def name(self) -> str:
@@ -97,6 +104,11 @@ class Model:
     outputs: tuple[Tensor, ...]
     other_subgraphs: tuple[str, ...]
     repaired: tuple[str, ...]  # vectors whose `quantized_dimension` was not 0
+    signature: str | None = None  # its key
+    index: int = 0  # of its subgraph
+    # What the signature calls the inputs and outputs.
+    input_keys: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    output_keys: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
 
     @property
     def takes_one_example(self) -> bool:
@@ -106,7 +118,7 @@ class Model:
         """Those that `results` depend on, in order."""
         needed, nodes = set(results), []
         for node in reversed(self.nodes):
-            if not node.outputs or needed.intersection(node.outputs):
+            if not node.outputs or needed.intersection((*node.outputs, *node.variables)):
                 needed.update(node.operands)
                 nodes.append(node)
         return nodes[::-1]

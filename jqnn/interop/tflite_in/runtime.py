@@ -12,34 +12,30 @@ from jqnn.interop.tflite_in.model import Model, Tensor
 from jqnn.interop.tflite_in.reading import read
 
 
-def run_in_runtime(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def run_in_runtime(
+    path: PathLike, feeds: Sequence[np.ndarray], signature: str | None = None
+) -> dict[str, np.ndarray]:
     """Each node's outputs from LiteRT's reference kernels, by name, in the order in which they run.
 
-    Examples run one at a time, and their results are joined along axis 0. Nodes that only prepare
-    constants, such as float16 weights, are left out.
+    Examples run one at a time, each from fresh states, and their results are joined along axis 0.
+    Nodes that only prepare constants, such as float16 weights, are left out.
     """
     litert = extra("ai_edge_litert.interpreter", "litert")
-    model = read(path)
+    model = read(path, signature)
     examples, places = _examples(model, feeds), {t: i for i, t in enumerate(model.tensors)}
-    results: dict[Tensor, list[np.ndarray]] = {tensor: [] for tensor in _computed(model)}
+    results: dict[Tensor, list[Any]] = {tensor: [] for tensor in _computed(model)}
+    has_states, interpreter = any(tensor.is_variable for tensor in model.tensors), None
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
-            interpreter = litert.Interpreter(
-                model_path=str(path),
-                experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
-                experimental_preserve_all_tensors=True,
-            )
-        for tensor, x in zip(model.inputs, examples[0], strict=True):
-            if x.shape != tensor.shape:
-                interpreter.resize_tensor_input(places[tensor], x.shape)
-        interpreter.allocate_tensors()
         for example in examples:
-            for tensor, x in zip(model.inputs, example, strict=True):
-                interpreter.set_tensor(places[tensor], x)
-            interpreter.invoke()
+            if interpreter is None or has_states:
+                interpreter = _interpreter(litert, path)
+            _invoke(interpreter, model, dict(zip(model.inputs, example, strict=True)), places)
             for tensor, parts in results.items():
-                parts.append(_value(interpreter, places[tensor], tensor))
+                # LiteRT cannot hand over a tensor without values.
+                is_given = tensor.data is not None
+                parts.append(
+                    tensor.data if is_given else interpreter.get_tensor(places[tensor], model.index)
+                )
     except (ValueError, RuntimeError) as error:
         # It repeats a complaint for every tensor, on one line.
         cause = textwrap.shorten(str(error), 200, placeholder=" ...")
@@ -52,9 +48,30 @@ def run_in_runtime(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, np.
     }
 
 
-def _value(interpreter: Any, index: int, tensor: Tensor) -> np.ndarray:
-    # LiteRT cannot hand over a tensor without values.
-    return interpreter.get_tensor(index) if tensor.data is None else tensor.data
+def _interpreter(litert: Any, path: PathLike) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*experimental_preserve_all_tensors")
+        return litert.Interpreter(
+            model_path=str(path),
+            experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
+            experimental_preserve_all_tensors=True,
+        )
+
+
+def _invoke(
+    interpreter: Any, model: Model, feeds: dict[Tensor, np.ndarray], places: dict[Tensor, int]
+) -> None:
+    if model.index:  # only its signature reaches a later subgraph
+        named = {key: feeds[x] for key, x in model.input_keys.items() if x in feeds}
+        interpreter.get_signature_runner(model.signature)(**named)
+        return
+    for tensor, x in feeds.items():
+        if x.shape != tensor.shape:
+            interpreter.resize_tensor_input(places[tensor], x.shape)
+    interpreter.allocate_tensors()
+    for tensor, x in feeds.items():
+        interpreter.set_tensor(places[tensor], x)
+    interpreter.invoke()
 
 
 def _computed(model: Model) -> list[Tensor]:

@@ -43,6 +43,7 @@ class Step:
     given: Sequence[Any]
     inexact: list[Node]  # a function adds its node here if codes can differ, as its note says
     faults: Faults
+    written: dict[Tensor, Any] = dataclasses.field(default_factory=dict)  # variables' new values
 
     @functools.cached_property
     def values(self) -> Sequence[Any]:
@@ -106,7 +107,8 @@ class Step:
 
     @property
     def is_constant(self) -> bool:
-        return all(value is None or on_host(value) for value in self.given)
+        is_known = all(value is None or on_host(value) for value in self.given)
+        return is_known and not self.node.variables
 
     @property
     def xp(self) -> Any:

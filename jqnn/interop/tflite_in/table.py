@@ -17,6 +17,7 @@ from jqnn.interop.tflite_in.operators import (
     arithmetic,
     indexing,
     layers,
+    lstm,
     reductions,
     resizing,
     shapes,
@@ -40,6 +41,7 @@ _WINDOW: dict[str, Any] = {**_FUSED, "padding": ("SAME", "VALID")}
 
 _HYBRID = "With float inputs and integer weights, the input is rounded to int8 as the model runs."
 _OVERFLOW = "A quotient of codes under half a step is 0 in jqnn, where LiteRT's shift can overflow."
+_STATES = "Its weights are int8 and its cell is int16. Each call starts from zero states."
 _NEGATIVE = "A negative code, where LiteRT stops, spoils its example."
 
 
@@ -66,6 +68,13 @@ _LAYERS = {
         layers.fully_connected, "int16", weights_format=("DEFAULT",), **_FUSED
     ),
     "BATCH_MATMUL": _on((*_SIGNED, "int32"), layers.batch_matmul, _HYBRID, weight_type=_SIGNED),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _on(
+        ("int8",),
+        lstm.unidirectional,
+        _STATES,
+        input_type=("int8",),
+        diagonal_recurrent_tensors=(False,),
+    ),
 }
 
 _REDUCTIONS = {
@@ -133,6 +142,7 @@ _ACTIVATIONS = {
     "DEQUANTIZE": _on(
         _FLOAT, activations.dequantize, input_type=("int4", "int8", "uint8", "int16", "float16")
     ),
+    "DENSIFY": Operator(lambda step: step[0]),
     "CAST": Operator(activations.cast),
 }
 

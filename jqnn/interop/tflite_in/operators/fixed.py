@@ -9,10 +9,12 @@ from jax import Array
 
 from jqnn.numerics.fixed_point import (
     Multiplier,
+    exp_of_negative,
     multiply,
     one_over_one_plus,
     shift_left,
     shift_right,
+    two_over_one_plus,
 )
 
 _LARGEST = 2**31 - 1
@@ -47,6 +49,19 @@ def inverse_sqrt(x: Array) -> Multiplier:
         estimate = shift_left(multiply(estimate, jnp.int32(3 << 27)) - multiply(half, cube), 3)
     mantissa = multiply(estimate, jnp.int32(round(2**30.5))) << jnp.maximum(pairs - 11, 0)
     return Multiplier(jnp.where(x > 1, mantissa, _LARGEST), jnp.minimum(pairs - 11, 0))
+
+
+def logistic(x: Array) -> Array:
+    """In Q0, of Q3, for int16 values."""
+    y = one_over_one_plus(exp_of_negative(-abs(x), 3, bits=16), bits=16)
+    return jnp.where(x == 0, 2**14, jnp.where(x > 0, y, 2**15 - 1 - y))
+
+
+def tanh(x: Array, integer_bits: int) -> Array:
+    """In Q0, for int16 values."""
+    power = exp_of_negative(-abs(x), integer_bits + 1, bits=16)
+    y = shift_left(two_over_one_plus(power, bits=16) - 2**13, 2, bits=16)
+    return jnp.where(x == 0, 0, jnp.where(x > 0, y, -y))
 
 
 def logarithm(x: Array) -> Array:

@@ -72,7 +72,16 @@ def fully_connected(step: Step) -> Any:
     if not step.has_codes:
         is_asymmetric = step.option("asymmetric_quantize_inputs")
         return hybrid(step, linear, x, w, bias, (x.ndim - 1,), is_asymmetric)
-    return _on_codes(step, linear, QTensor(x, step.tensor(0).qparams), w, bias)
+    q = QTensor(x, step.tensor(0).qparams)
+    if not (step.tensor(1).is_sparse and step.out.type == "int8"):
+        return _on_codes(step, linear, q, w, bias)
+    # The sparse kernel rounds twice, as a convolution does.
+    if step.tensor(1).axis:
+        raise ValueError(f"{step.tensor(1).name!r} must have one scale, or one for each output")
+    kernel = functools.partial(LITERT.conv, geometry=Geometry((1,), ((0, 0),), (1,), (1,), 1))
+    taps = QTensor(step[1].T[None], step.tensor(1).qparams_along(2))
+    y = _on_codes(step, kernel, QTensor(x.reshape(1, -1, w.shape[0]), q.qparams), taps, bias)
+    return y.values.reshape(*x.shape[:-1], -1)
 
 
 def batch_matmul(step: Step) -> Any:
@@ -153,6 +162,8 @@ def _convolve(
 def _on_codes(step: Step, kernel: Callable[..., Any], x: QTensor, w: QTensor, bias: Any) -> Any:
     options: dict[str, Any] = {"activation": step.clamp}
     bias_type = "" if bias is None else step.node.operands[-1].type
+    if bias_type not in ("", "int32", "int64"):
+        raise ValueError(f"the bias of a layer of codes must be int32 or int64, got {bias_type}")
     asks_int32 = step.option("quantized_bias_type") == tflite.TensorType.INT32
     if x.dtype == np.int16 and w.dtype != np.int16 and (asks_int32 or bias_type == "int32"):
         options["wraps"] = True
