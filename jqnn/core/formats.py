@@ -212,6 +212,8 @@ _NAMES = {
     "fp6": FORMATS["float6_e2m3fn"],
     "fp4": _E2M1,
 }
+# Floats that the kernels widen as they read them. Nothing is quantized to these.
+_HELD = {f"held_{name}": dataclasses.replace(_float(name), dtype=f"held_{name}") for name in HALVES}
 _TYPES = {each.dtype: each for each in FORMATS.values() if isinstance(each.dtype, np.dtype)}
 
 
@@ -228,8 +230,8 @@ def format_of(dtype: Any) -> Format:
 
 @functools.lru_cache(1024)
 def _named(name: str) -> Format:
-    if name in _NAMES:
-        return _NAMES[name]
+    if name in _NAMES or name in _HELD:
+        return _NAMES.get(name) or _HELD[name]
     codes, _, scales = name.partition("*")
     if scales:
         return with_scales(codes, scales)

@@ -157,7 +157,7 @@ class PackedQTensor(QTensor):
         """The rows as they lie, for a product alone: scales may be negative or 0."""
         scale, zero = self._scale_and_zero()
         qparams = self._laid_out((scale, zero), self.packing.block)
-        shape, format = (len(self.parts["codes"]), self.packing.columns), self.packing.format
+        shape, format = (self.parts["codes"].shape[0], self.packing.columns), self.packing.format
         spare = subbyte.spare_codes(shape, format)
         return QTensor.tree_unflatten(spare, (self._data(), qparams))
 
@@ -177,8 +177,8 @@ class PackedQTensor(QTensor):
             raise ValueError(f"a stack of packed matrices, {self.shape}, needs vmap or scan")
         if not packing.has_planes:
             return codes
-        fields = planes.joined(codes, packing.bits)[:, : packing.columns]
-        return fields.astype(packing.format.codes) + packing.low
+        low = packing.format.codes.type(packing.low)
+        return planes.joined(codes, packing.bits, low)[:, : packing.columns]
 
     def _codes(self) -> Array:
         format = self.packing.format
@@ -219,8 +219,10 @@ class PackedQTensor(QTensor):
         return x.T if self.packing.is_transposed else x
 
     def _laid_out(self, leaves: Iterable[Array], block: int, is_turned: bool = False) -> QParams:
-        shape = (len(self.parts["codes"]), self.packing.columns)
-        spread = tuple(jnp.broadcast_arrays(*leaves, jnp.int32(self.packing.bits)))
+        shape = (self.parts["codes"].shape[0], self.packing.columns)
+        format = self.packing.format
+        bits = self.packing.bits if format.is_integer else format.bits
+        spread = tuple(jnp.broadcast_arrays(*leaves, jnp.int32(bits)))
         like = QParams.tree_unflatten((self.dtype, None, None, False, 0), [None] * 3)
         is_blocked = block > 1 and spread[0].shape[1] > 1
         layout = Layout(spread, shape, like, (1, block) if is_blocked else None)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 def _planes(bits: int) -> Iterator[tuple[int, int]]:
@@ -26,16 +26,18 @@ def split(fields: np.ndarray, bits: int) -> np.ndarray:
     return np.concatenate(found, axis=1)
 
 
-def joined(data: Array, bits: int) -> Array:
-    """The reverse of `split`, with its padding."""
-    rows, eighth, found = len(data), data.shape[1] // bits, []
+def joined(data: Array, bits: int, low: np.integer) -> Array:
+    """The reverse of `split`, with its padding, as codes that count from `low` in its type."""
+    rows, eighth, found = data.shape[0], data.shape[1] // bits, []
     for first, width in _planes(bits):
         own = width.bit_length() - 1  # of the three axes that count the eighths
         plane = data[:, first * eighth : (first + width) * eighth]
         plane = plane.reshape(rows, *[1] * (3 - own), *[2] * own, eighth)
-        shifts = np.arange(0, 8, width, dtype=np.uint8).reshape(1, *[2] * (3 - own), *[1] * own, 1)
-        found.append((plane >> shifts & 2**width - 1) << first)
-    return functools.reduce(jnp.bitwise_or, found).reshape(rows, 8 * eighth)
+        places = lax.iota(jnp.uint8, 8 // width).reshape(1, *[2] * (3 - own), *[1] * own, 1)
+        found.append((plane >> places * width & 2**width - 1) << first)
+    codes = functools.reduce(jnp.bitwise_or, found).astype(low.dtype) + low
+    # With the reshape in it, the loop would divide to find each byte.
+    return lax.optimization_barrier(codes).reshape(rows, 8 * eighth)
 
 
 def interleaved(fields: np.ndarray, bits: int) -> np.ndarray:

@@ -14,11 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jqnn import ops
 from jqnn._util import lookup
 from jqnn.core import checks
+from jqnn.core.formats import HALVES
+from jqnn.core.qparams import QParams
+from jqnn.core.qtensor import QTensor
 from jqnn.graph.dims import resolve
 from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import QModel, own_call, parts
 from jqnn.ptq.params.lift import lift
-from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
+from jqnn.zoo.decoder import LanguageModel, float_type, int32_tokens, require_known
 from jqnn.zoo.language import STEP
 
 _FLOAT32 = np.finfo(np.float32)
@@ -149,8 +152,19 @@ def _compiled(function: Any, structure: Any, weights: list[Array], *args: Any) -
 def _step(weights: tuple[Any, Any], tokens: Array, cache: Any) -> tuple[Array, Any]:
     model = weights[0]
     if isinstance(model, LanguageModel):
-        return model.step(tokens, cache)
+        return _with_halves_as_codes(model).step(tokens, cache)
     return (model if isinstance(model, QModel) else lift(model.step))(tokens, cache)
+
+
+def _with_halves_as_codes(model: LanguageModel) -> LanguageModel:
+    """XLA would widen each half-precision matrix of a float32 model, whole and for every token."""
+
+    def held(x: Any) -> Any:
+        is_half = isinstance(x, Array) and x.ndim == 2 and x.dtype.name in HALVES
+        return QTensor(x, QParams(1.0, dtype=f"held_{x.dtype.name}")) if is_half else x
+
+    is_wide = np.dtype(float_type(model)) == np.float32
+    return jax.tree.map(held, model, is_leaf=QTensor.__instancecheck__) if is_wide else model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from flax import nnx
 
 import jqnn
 from jqnn import zoo
+from jqnn.zoo.generation import Decoder
 from tests.zoo import gguf_files, references
 from tests.zoo.gguf_files import KINDS, write
 
@@ -98,6 +99,8 @@ def test_a_loaded_model_steps_generates_and_saves(path):
     assert cache[0].keys.dtype == jnp.float32
     text = np.hstack([[3, 1], zoo.generate(model, [3, 1], 6, top_k=1)])
     np.testing.assert_array_equal(run(floats, np.int64(text[None]))[0, 1:-1].argmax(-1), text[2:])
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), np.int32)
+    assert jax.eval_shape(model, batch).shape == (*batch.shape, 32)
     assert zoo.perplexity(model, TOKENS) == pytest.approx(zoo.perplexity(floats, TOKENS), 1e-4)
     with pytest.raises(ValueError, match="from 0 to 31"):
         model(TOKENS + 30)
@@ -126,7 +129,7 @@ def test_bfloat16_is_the_type_of_the_activations(path):
     assert zoo.generate(model, [3, 1], 3).shape == (3,)
 
 
-@pytest.mark.sampled(quick=0)
+@pytest.mark.sampled(quick=0, thorough=1)
 @pytest.mark.parametrize("kind", ["F16", "BF16"])
 def test_matrices_of_half_floats_stay_so_and_compute_in_float32(path, kind):
     keys, tensors = gguf_files.converted(*gguf_files.llama(64))
@@ -136,7 +139,9 @@ def test_matrices_of_half_floats_stay_so_and_compute_in_float32(path, kind):
     assert sum(x.nbytes for x in jax.tree.leaves(model)) < path.stat().st_size
     floats = zoo.load(path, dequantize=True)
     assert {x.dtype for x in jax.tree.leaves(floats)} == {np.dtype(np.float32)}
-    assert_close(run(model, TOKENS), run(floats, TOKENS))
+    expected = run(floats, TOKENS)
+    assert_close(run(model, TOKENS), expected)
+    assert_close(Decoder(model)(TOKENS, model.cache(1, 8))[0], expected[:, -1])
 
 
 def test_a_folder_a_split_file_and_a_file_on_the_hub(tmp_path, monkeypatch):

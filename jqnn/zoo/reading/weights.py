@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -70,7 +71,8 @@ class Weights:
             raise ValueError(f"the weights of {self._name} lack {key}, which its config calls for")
         own, entry = self._places[key]
         try:
-            tensor = entry.read()
+            with jax.core.eval_context():  # as under `nnx.eval_shape`
+                tensor = entry.read()
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot read {own} of {self._name}: {error}") from error
         if not isinstance(tensor, QTensor) and tensor.dtype.name not in _FLOATS:
@@ -180,7 +182,10 @@ def plain_entries(tensors: Mapping[str, Stored]) -> dict[str, Entry]:
 
 
 def _reals(tensor: Any) -> np.ndarray:
-    return np.asarray(convert.dequantize(tensor) if isinstance(tensor, QTensor) else tensor)
+    if not isinstance(tensor, QTensor):
+        return tensor
+    with jax.core.eval_context():
+        return np.asarray(convert.dequantize(tensor))
 
 
 def _renamed(key: str, renames: Mapping[str, str]) -> str:
