@@ -50,11 +50,13 @@ def fit(
     numerics: str = "onnx",
     is_table: bool = False,
     has_experts: bool = False,
+    shared: Sequence[np.ndarray] = (),
 ) -> Parameters:
     """Round a weight in Flax's layout. Without `inputs`, it is rounded to nearest.
 
     The result's bias is what has to be added to the layer's own. If it `has_experts`, `kernel` is
     `(experts, depth, out)`. The experts share a rescaling, and each is rounded for its own rows.
+    `rescale: foldable` gives one gain for all the `shared` kernels, and none without them.
     """
     geometry, rescaling = next((each.geometry for each in inputs), None), Rescaling()
     groups, window = (geometry.groups, kernel.shape[:-2]) if geometry else (1, ())
@@ -62,9 +64,12 @@ def fit(
     matrices = [w.reshape(-1, w.shape[-1]).T for w in (kernel if has_experts else [kernel])]
     if spec.transform != "none" and not is_table:
         rescaling = _transformed(kernel, inputs, window, groups, spec)
-    if spec.rescale != "none" and inputs:
+    folds = spec.rescale == "foldable"
+    if spec.rescale != "none" and inputs and (shared or not folds):
         rows = np.concatenate(matrices) if has_experts else matrices[0]
-        use = Use(groups, spec, spec.activations.input_format(numerics), is_table, not geometry)
+        rows = np.concatenate(shared, 1, dtype=np.float32).T if folds else rows
+        can_shift = not geometry and not folds
+        use = Use(groups, spec, spec.activations.input_format(numerics), is_table, can_shift)
         if spec.rescale == "channel":
             own = by_channel(rows, *extremes(each.x for each in inputs), use)
         else:

@@ -79,7 +79,9 @@ def best_rescaling(
 
     The errors are measured with the `rotation` that will follow.
     """
-    magnitude, sizes = _MAGNITUDES[use.spec.rescale], np.asarray(patches.magnitudes(sample))
+    usual = "awq" if use.input_format is None else "smooth"
+    magnitude = _MAGNITUDES.get(use.spec.rescale, _MAGNITUDES[usual])
+    sizes = np.asarray(patches.magnitudes(sample))
     is_live = sizes >= np.finfo(np.float32).tiny
     if not _is_telling(sample[is_live] / sizes[is_live, None, None]):
         return Rescaling()

@@ -44,6 +44,13 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     # The settings of transformers that give the last two, if any do.
     rope_scaling: tuple[tuple[str, str | int | float], ...] = ()
 
+    def __post_init__(self) -> None:
+        name, own = ("scales", self.scales) if self.family == "gpt2" else ("windows", self.windows)
+        if len(own) != self.depth:
+            raise ValueError(f"depth={self.depth} needs as many {name}, got {len(own)}")
+        if self.family == "llama" and 2 * len(self.rope_stretch) != self.head_size:
+            raise ValueError(f"rope_stretch must have one number for each pair of {self.head_size}")
+
 
 class Description(msgspec.Struct):
     """It holds no parameter, so it stays true when the model's leaves change."""

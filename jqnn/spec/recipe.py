@@ -117,7 +117,7 @@ class Settings(_Section, frozen=True):
     skip: bool | UnsetType = UNSET
     correct_bias: bool | UnsetType = UNSET
     equalize: bool | UnsetType = UNSET
-    rescale: Literal["none", "smooth", "awq", "channel"] | UnsetType = UNSET
+    rescale: Literal["none", "smooth", "awq", "channel", "foldable"] | UnsetType = UNSET
     transform: Transform = UNSET
     products: bool | UnsetType = UNSET
     weights: WeightSettings | UnsetType = UNSET
@@ -145,6 +145,7 @@ class Recipe(_Section, frozen=True):
     """
 
     numerics: str = "onnx"
+    target: Literal["jax", "litert"] = "jax"
     fuse_activations: Literal["runtime", "all"] = "runtime"
     samples: int | Literal["auto"] = 256
     check: bool = True
@@ -160,6 +161,10 @@ class Recipe(_Section, frozen=True):
             raise TypeError("give default and rules as plain dicts through Recipe.from_dict")
         if self.samples != "auto" and self.samples < 1:
             raise ValueError(f"samples must be at least 1, got {self.samples}")
+        if self.target == "litert" and self.numerics != "litert":
+            raise ValueError(f"target: litert needs numerics: litert, got {self.numerics}")
+        if self.target == "litert" and self.fuse_activations != "runtime":
+            raise ValueError("target: litert needs fuse_activations: runtime, got all")
         if self.repair == "all" and not self.check:
             raise ValueError("repair: all needs check: true, since it goes by what is measured")
 

@@ -99,7 +99,7 @@ def _batch(index: int, window: Any) -> np.ndarray:
 
 @jax.jit
 def _compiled(model: Any, tokens: Array) -> Array:
-    return lift(model)(tokens)
+    return (model if isinstance(model, LanguageModel) else lift(model))(tokens)
 
 
 @jax.jit

@@ -13,7 +13,9 @@ def settings_for(base: float, stretch: np.ndarray, gain: float, context: int) ->
     """The `rope_scaling` that gives these, or nothing if none of the usual ones does."""
     if (stretch == 1).all() and gain == 1:
         return {"rope_type": "default"}
-    for tried in _usual(round(float(stretch.max()), 5), gain, context):
+    # The slowest pair shows the factor, unless it still lies on the ramp.
+    factors = [round(float(stretch.max()), 5), 2.0, 4.0, 8.0, 16.0, 32.0]
+    for tried in (each for factor in factors for each in _usual(factor, gain, context)):
         config = Config("rope_scaling", {"rope_theta": base, "rope_scaling": tried})
         found = rope_options(config, 2 * len(stretch), context)
         pairs = (found["rope_stretch"], stretch), (found["rope_gain"], gain)

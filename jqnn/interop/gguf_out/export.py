@@ -74,10 +74,6 @@ def _require_steps(weights: Weights) -> None:
                 f"rounds its input to {part.inputs.dtype}, for which GGUF has no place. "
                 "Use activations: {mode: float}, as the presets gguf-q4 and gguf-q8 do"
             )
-    head = weights.parts.get(HEAD, weights.table)
-    if head.bias is not None and head.bias.any():
-        head.refuse("has a bias, which llama.cpp's head lacks. Give it correct_bias: false")
-    head.bias = None
 
 
 def _name(weights: Weights) -> str:

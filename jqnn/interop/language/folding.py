@@ -1,14 +1,12 @@
 """Moving the gains and shifts of layers' inputs into the steps that give those inputs."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from jqnn.interop.language.codes import Codes
 from jqnn.interop.language.weights import HEAD, Part, Weights
 
-_HINT = "Use rescale: shared, or rescale: none"
+_HINT = "Use rescale: foldable, or none"
 # Within a block: a step, and all the layers that read its result. The gate only multiplies that.
 _READERS = {
     "gpt2": {"ln_1": ("attn/c_attn",), "ln_2": ("mlp/c_fc",)},
@@ -37,13 +35,10 @@ def fold_rescaling(weights: Weights) -> None:
         if shift is not None:
             source.bias = source.bias - shift
         if gain is not None:
-            _divide_outputs(source, gain)
+            source.divide_outputs(gain)
     for part in weights.parts.values():
         if part.input_gain is not None or part.input_shift is not None:
-            part.refuse(
-                "rescales its input, and no step before it can take that over. "
-                "Give it rescale: none"
-            )
+            part.refuse(f"rescales its input, and no step before it can take that over. {_HINT}")
 
 
 def _sources(weights: Weights) -> Iterator[tuple[Part, list[Part]]]:
@@ -54,12 +49,3 @@ def _sources(weights: Weights) -> Iterator[tuple[Part, list[Part]]]:
             yield parts[f"{block}/{source}"], [parts[f"{block}/{name}"] for name in readers]
     if HEAD in parts:
         yield parts["ln_f" if family == "gpt2" else "norm"], [parts[HEAD]]
-
-
-def _divide_outputs(part: Part, gain: np.ndarray) -> None:
-    part.bias = None if part.bias is None else part.bias / gain
-    if isinstance(part.weight, Codes):
-        scale = part.weight.scale.astype(np.float32) / gain[:, None]
-        part.weight = dataclasses.replace(part.weight, scale=scale)
-    else:
-        part.weight = (part.weight.astype(np.float32).T / gain).T

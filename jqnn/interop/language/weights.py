@@ -1,6 +1,7 @@
 """The named weights of a language model, from its entry points or from its module."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -37,6 +38,15 @@ class Part:
     def refuse(self, why: str) -> NoReturn:
         raise ValueError(f"layer {self.name!r} {why}")
 
+    def divide_outputs(self, gain: np.ndarray) -> None:
+        """Through its scales, if it has codes."""
+        self.bias = None if self.bias is None else self.bias / gain
+        if isinstance(self.weight, Codes):
+            scale = self.weight.scale.astype(np.float32) / gain[:, None]
+            self.weight = dataclasses.replace(self.weight, scale=scale)
+        else:
+            self.weight = (self.weight.astype(np.float32).T / gain).T
+
 
 @dataclasses.dataclass
 class Weights:
@@ -58,7 +68,7 @@ class Weights:
     def biased(self) -> dict[str, Part]:
         """For each name within a block, the first part that has a bias."""
         found = reversed([part for part in self.parts.values() if part.bias is not None])
-        return {part.name.removesuffix("/embedding").rpartition("/")[2]: part for part in found}
+        return {part.name.rpartition("/")[2]: part for part in found}
 
 
 def weights_of(model: Any) -> Weights:
@@ -79,7 +89,24 @@ def weights_of(model: Any) -> Weights:
         )
     found = Weights(description.architecture, description.tokenizer(), _layers(model[SCORE]))
     _add_parameters(found.parts, _others(model[SCORE], description))
-    return _checked(found)
+    _settle_biases(_checked(found))
+    return found
+
+
+def _settle_biases(found: Weights) -> None:
+    """A recipe may add biases, even of zeros. Layers of one name all keep one, or none does."""
+    head = found.parts.get(HEAD, found.table)
+    if head.bias is not None and head.bias.any():
+        head.refuse(
+            "has a bias, which the head of no other runtime has. Give it correct_bias: false, "
+            "and rescale: foldable or none"
+        )
+    head.bias = None
+    for name in found.biased if found.architecture.family == "llama" else ():
+        is_biased = any(part.bias is not None and part.bias.any() for part in found.named(name))
+        for part in found.named(name):
+            zeros = np.zeros(part.weight.shape[0], np.float32)
+            part.bias = None if not is_biased else zeros if part.bias is None else part.bias
 
 
 def _layers(qmodel: QModel) -> dict[str, Part]:
@@ -106,11 +133,13 @@ def _others(qmodel: QModel, description: Description) -> dict[str, Any]:
     constants, found = language.other_constants(qmodel), {}
     shapes = _shapes(description.architecture)
     for name, place in description.places.items():
-        held = constants.get(place) if isinstance(place, str) else place
-        if held is None or (shape := shapes.get(name.rpartition("/")[0])) is None:
+        shape = shapes.get(name.rpartition("/")[0], (0,))
+        if isinstance(place, float):
+            found[name] = np.broadcast_to(np.float32(place), shape)
+        elif place in constants and constants[place].size == math.prod(shape):
+            found[name] = np.asarray(constants[place]).reshape(shape)
+        else:
             raise ValueError(f"the quantized model no longer holds {name!r} as it was")
-        fits = np.size(held) == np.prod(shape)
-        found[name] = np.reshape(held, shape) if fits else np.full(shape, held, np.float32)
     return found
 
 
@@ -120,8 +149,10 @@ def _add_parameters(found: dict[str, Part], parameters: dict[str, Any]) -> None:
         part = found.setdefault(owner, Part(name if kind == "embedding" else owner, None))
         if kind == "bias":
             part.bias = np.asarray(x, np.float32)
-        else:
+        elif kind in ("kernel", "embedding", "scale"):
             part.weight = _matrix(part.name, x, kind == "kernel")
+        else:
+            part.refuse(f"holds {kind!r}, a step that is not written")
 
 
 def _matrix(name: str, x: Any, is_transposed: bool) -> Any:

@@ -35,6 +35,7 @@ from jqnn.lowering.placement import insert_quantizers
 from jqnn.ops.products.float_io import Parameters, rescaled
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.fitting.blocks import BlockError, ahead, block_results
+from jqnn.ptq.fitting.gains import sharing_gain
 from jqnn.ptq.fitting.runs import Cursor, sample_at
 from jqnn.ptq.fitting.tuning import tuned
 from jqnn.ptq.plan import Use
@@ -241,7 +242,9 @@ class Fitter:
         if key not in self._fits:
             kernel, is_table = site.weight[at], name in self._plan.all_sites.tables
             try:
-                found = fit(kernel, inputs, spec, numerics, is_table, site.node.op == "experts")
+                shared = sharing_gain(self._plan, site) if spec.rescale == "foldable" else []
+                has_experts = site.node.op == "experts"
+                found = fit(kernel, inputs, spec, numerics, is_table, has_experts, shared)
             except ValueError as error:
                 raise ValueError(f"layer {name!r}: {error}") from error
             self._fits[key] = _completed(found, site, spec)

@@ -1,0 +1,146 @@
+"""`to_compressed_tensors`: the files of a checkpoint."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from jqnn._util import PathLike, replacing
+from jqnn.data.text import Tokenizer
+from jqnn.interop.compressed_tensors.architectures import in_transformers
+from jqnn.interop.compressed_tensors.schemes import Scheme, Tensors, compressed
+from jqnn.interop.language.codes import Codes
+from jqnn.interop.language.folding import fold_rescaling
+from jqnn.interop.language.weights import HEAD, Part, Weights, weights_of
+from jqnn.storage.checkpoint_files import read_header
+
+_WEIGHTS, _TOKENIZER = "model.safetensors", ("tokenizer.json", "tokenizer_config.json")
+_METADATA = {"format": "pt", "producer": "jqnn"}
+_ROLES = {"start": "bos", "end": "eos", "padding": "pad", "unknown": "unk"}
+
+
+def to_compressed_tensors(entries: Any, folder: PathLike) -> None:
+    """Write a language model as a checkpoint that vLLM and transformers read, with its tokenizer.
+
+    Linear layers keep their own codes and scales. A table, and a head that is only that table, are
+    written as their real values in the model's type. A layer that the format cannot hold is an
+    error that names it.
+
+    Args:
+        entries: What `zoo.quantize` gives, or a `zoo.GPT2` or `zoo.Llama` that holds `QTensor`s.
+        folder: It must be new, empty, or one that this function has written.
+    """
+    _require_free(folder := Path(folder))
+    weights = weights_of(entries)
+    _with_float_tables(weights)
+    fold_rescaling(weights)
+    config, parts = in_transformers(weights)
+    tensors, schemes = _tensors(parts, weights.architecture.dtype)
+    if not schemes:
+        raise ValueError("entries has no quantized linear layer. Make it with zoo.quantize")
+    floats = [name for name in parts if name not in schemes and _is_linear(name, parts[name])]
+    config["quantization_config"] = _quantization(schemes, {*floats, HEAD} - schemes.keys())
+    tokens = _special_tokens(weights.tokenizer)
+    texts = {"config.json": _json(config | tokens), "generation_config.json": _json(tokens)}
+    if (tokenizer := weights.tokenizer) is not None:
+        own = tokenizer.definition, _json(_settings(tokenizer, weights.architecture.context))
+        texts |= zip(_TOKENIZER, own, strict=True)
+
+    folder.mkdir(exist_ok=True)
+    with replacing(folder / _WEIGHTS) as stream:
+        stream.write(safetensors.numpy.save(tensors, _METADATA))
+    for name, text in texts.items():
+        with replacing(folder / name) as stream:
+            stream.write(text.encode())
+    for name in set(_TOKENIZER) - texts.keys():  # of the model that was there
+        (folder / name).unlink(missing_ok=True)
+
+
+def _require_free(folder: Path) -> None:
+    name, weights = repr(str(folder)), folder / _WEIGHTS
+    if not folder.exists():
+        if not folder.resolve().parent.is_dir():
+            raise FileNotFoundError(f"cannot write {name}: its folder does not exist")
+    elif not folder.is_dir():
+        raise NotADirectoryError(f"cannot write {name}: it is a file, not a folder")
+    elif any(folder.iterdir()) and not (weights.is_file() and read_header(weights)[1] == _METADATA):
+        raise FileExistsError(f"cannot write {name}: it holds other files. Give a new folder")
+
+
+def _with_float_tables(weights: Weights) -> None:
+    """Most readers take no other. A tied head that does more than multiply gets its own codes."""
+    table = weights.table
+    own = table.inputs, table.input_gain, table.input_shift
+    if HEAD not in weights.parts and any(x is not None for x in own):
+        weights.parts[HEAD] = dataclasses.replace(table)
+    for key, part in weights.parts.items():
+        if key != HEAD and "/" not in key and isinstance(part.weight, Codes):
+            rows = part.weight.reals() / (1 if part.input_gain is None else part.input_gain)
+            weights.parts[key] = Part(part.name, rows)
+
+
+def _is_linear(name: str, part: Part) -> bool:
+    return len(part.weight.shape) == 2 and ".embed_" not in name
+
+
+def _tensors(parts: dict[str, Part], dtype: str) -> tuple[Tensors, dict[str, Scheme]]:
+    tensors, schemes = {}, {}
+    for name, part in parts.items():
+        if isinstance(part.weight, Codes):
+            own, schemes[name] = compressed(part)
+        else:
+            own = {"weight": part.weight.astype(dtype) if part.weight.ndim == 2 else part.weight}
+        own |= {} if part.bias is None else {"bias": part.bias}
+        tensors |= {f"{name}.{key}": np.ascontiguousarray(x) for key, x in own.items()}
+    return tensors, schemes
+
+
+def _quantization(schemes: dict[str, Scheme], ignored: set[str]) -> dict[str, Any]:
+    groups: dict[str, Scheme] = {}
+    for name, scheme in schemes.items():
+        group = groups.setdefault(json.dumps([scheme, name == HEAD]), {"targets": [], **scheme})
+        group["targets"].append(name)
+    if len(body := [group for group in groups.values() if HEAD not in group["targets"]]) == 1:
+        body[0]["targets"] = ["Linear"]
+    formats = {scheme["format"] for scheme in schemes.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{n}": group for n, group in enumerate(groups.values())},
+        "ignore": sorted(ignored),
+    }
+
+
+def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """A null overrides the class's default, which belongs to another tokenizer."""
+    start, end, turn, padding = (
+        getattr(tokenizer, role, None) for role in ("start", "end", "end_of_turn", "padding")
+    )
+    ends = end if turn is None else turn if end is None else [end, turn]
+    return {"bos_token_id": start, "eos_token_id": ends, "pad_token_id": padding}
+
+
+def _settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
+    whole = json.loads(tokenizer.definition)
+    pieces = whole["model"].get("vocab", {})
+    is_scored = isinstance(pieces, list)  # a Unigram's pairs of text and score
+    texts = dict(enumerate(x for x, _ in pieces) if is_scored else map(reversed, pieces.items()))
+    texts |= {each["id"]: each["content"] for each in whole.get("added_tokens") or ()}
+    ids = {short: getattr(tokenizer, role) for role, short in _ROLES.items()}
+    ids["eos"] = ids["eos"] if tokenizer.end_of_turn is None else tokenizer.end_of_turn
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "add_bos_token": tokenizer.adds_start,
+        **{f"{short}_token": texts.get(index) for short, index in ids.items()},
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+    }
+
+
+def _json(content: Any) -> str:
+    return json.dumps(content, indent=2) + "\n"
