@@ -252,6 +252,18 @@ def test_the_sizes_that_an_export_finds_by_itself():
         qmodel(np.zeros((1, 3, 3, 6), np.float32))
 
 
+def test_inputs_share_sizes_that_the_export_left_apart():
+    def forward(_, x, mask):
+        kept = mask[torch.arange(x.shape[0])]
+        return decomposed.quantize_per_tensor(x * kept, 0.125, 0, *INT8)
+
+    module, shapes = module_of(forward), [{0: Dim.AUTO}] * 2
+    program = torch.export.export(
+        module, (torch.randn(3, 4), torch.randn(3, 4)), None, dynamic_shapes=shapes
+    )
+    assert_same(from_torch(program), module, torch.randn(9, 4), torch.randn(9, 4))
+
+
 def test_a_guard_that_is_no_bound_fixes_the_sizes():
     def forward(_, x):
         return decomposed.quantize_per_tensor(-x if x.shape[0] == 7 else x, 0.125, 0, *INT8)

@@ -66,8 +66,12 @@ def has_fixed_sizes(module: Any) -> bool:
     )
 
 
-def declared_sizes(module: Any) -> tuple[list[str], tuple[str, ...]]:
-    """The shape of each input tensor in the notation of `jax.export`, and the bounds on it."""
+def declared_sizes(module: Any, joins: bool) -> tuple[list[str], tuple[str, ...]]:
+    """The shape of each input tensor in the notation of `jax.export`, and the bounds on it.
+
+    If it `joins`, inputs whose example had the same size on an axis always do. `Dim.AUTO` misses
+    that where one input only indexes the other, as an attention mask is indexed.
+    """
     nodes = jax.tree.leaves(_arguments(module))
     shapes = list(map(_shape, nodes))
     spans = {
@@ -78,6 +82,10 @@ def declared_sizes(module: Any) -> tuple[list[str], tuple[str, ...]]:
     }
     names = {symbol: f"size{place}" for place, symbol in enumerate(spans)}
     names |= {str(size): BATCH for size in shapes[0][:1] if str(size) in spans}
+    first: dict[tuple[int, int], str] = {}
+    for axis, size in (place for shape in shapes for place in enumerate(shape) if joins):
+        if str(size) in names:
+            names[str(size)] = first.setdefault((axis, size.node.hint), names[str(size)])
     texts = [
         re.sub(r"\w+", lambda word: names.get(word[0], word[0]), ", ".join(map(str, shape)))
         for shape in shapes
@@ -99,7 +107,7 @@ def declared_sizes(module: Any) -> tuple[list[str], tuple[str, ...]]:
             lowest -= 1
         bounds += [f"{name} >= {lowest}"] * (lowest > 1)
         bounds += [f"{name} <= {span.upper}"] * bool(span.upper.is_Integer)
-    return texts, tuple(bounds)
+    return texts, tuple(dict.fromkeys(bounds))
 
 
 def _passes_guards(module: Any, shapes: Mapping[Any, tuple[int, ...]]) -> bool:

@@ -154,10 +154,12 @@ class _Importer:
         fixed = [None] * len(self._shapes)
         if exported.has_fixed_sizes(self._module):
             return self._build(fixed, (), False, any_batch=True), ""
-        try:
-            return self._build(*exported.declared_sizes(self._module), trusts_runs=True), ""
-        except Exception as error:  # a fault of the module itself is raised again here
-            return self._build(fixed, (), False), _cause(error)
+        for joins in (False, True)[: len(self._shapes)]:
+            try:
+                return self._build(*exported.declared_sizes(self._module, joins), True), ""
+            except Exception as error:  # a fault of the module itself is raised again below
+                cause = _cause(error)
+        return self._build(fixed, (), False), cause
 
     def _each_shape(self, shapes: Any) -> list[Any]:
         """One shape for each tensor, from a prefix of the arguments."""

@@ -111,7 +111,7 @@ class _Interpreter:
         if first and first.dtype in _HALVES and step.operator in _WIDENING:
             call, operands = _in_float32(call, operands, lambda x: x.dtype.name in _HALVES)
         if step.operator in _PRODUCTS and arguments[1] in self._weights and operands[1].ndim == 2:
-            y = float_linear(*operands, None)  # a layer without a bias, in core ATen
+            y = float_linear(operands[0], operands[1], None)  # a layer without a bias, in core ATen
         else:
             y = run(call, *operands)
         if first and first.dtype == "int64" and holds_int64_in_32_bits():

@@ -116,12 +116,13 @@ def _qparams(x: Array, given: Conversion, dtype: Any, width: dict[str, Any]) -> 
     blocked = [axis for axis in varying if given.block[axis] != 1]
     if not blocked and len(varying) < 2:
         shape, axis = [counts[axis] for axis in varying], next(iter(varying), None)
-        return QParams(*_parameters(given, shape), dtype, axis=axis, **width)
+        scale, zero_point = _parameters(given, shape)
+        return QParams(scale, zero_point, dtype, axis=axis, **width)
     axis = (blocked or varying)[0]
     if blocked and any(size != 1 for each, size in enumerate(given.block) if each != axis):
         raise ValueError(f"its blocks of shape {tuple(given.block)} span more than one axis")
-    size = given.block[axis]
-    return QParams(*_parameters(given, counts), dtype, axis=axis, block_size=size, **width)
+    scale, zero_point = _parameters(given, counts)
+    return QParams(scale, zero_point, dtype, axis=axis, block_size=given.block[axis], **width)
 
 
 def _has_fractions(zero_point: Any) -> bool:
