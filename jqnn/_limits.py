@@ -21,7 +21,7 @@ class Limit(NamedTuple):
 RECIPE_BYTES = Limit(1_000_000, "bytes")
 RECIPE_VALUES = Limit(200_000, "values, with aliases written out")
 ONNX_BYTES = Limit(2**31, "bytes without external data")
-GGUF_HEADER_BYTES = Limit(2**28, "bytes of metadata")
+GGUF_HEADER_BYTES = Limit(2**27, "bytes of metadata")
 NODES = Limit(200_000, "nodes")
 NESTING = Limit(32, "levels of nesting")
 ELEMENTS = Limit(2**40, "elements in a tensor")

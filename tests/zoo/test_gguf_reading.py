@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 
 import gguf
 import huggingface_hub
@@ -152,7 +153,8 @@ def test_a_folder_a_split_file_and_a_file_on_the_hub(tmp_path, monkeypatch):
     expected = jax.tree.leaves(zoo.load(write(tmp_path / "whole.gguf", keys, tensors)))
     served = {("owner/model", f"q8/{file.name}"): file for file in (first, last)}
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *asked: served[asked])
-    for name in (tmp_path, folder, first, str(last), f"owner/model/q8/{first.name}"):
+    blob = shutil.copyfile(tmp_path / "whole.gguf", tmp_path / "blob")
+    for name in (tmp_path, blob, folder, first, str(last), f"owner/model/q8/{first.name}"):
         for a, b in zip(jax.tree.leaves(zoo.load(name)), expected, strict=True):
             np.testing.assert_array_equal(a, b)
     last.unlink()

@@ -57,7 +57,7 @@ def _leading_token(processor: dict[str, Any] | None) -> str | None:
     if not processor:
         return None
     inner = filter(None, map(_leading_token, processor.get("processors", ())))
-    first = next(iter(processor.get("single", ())), {})
+    first: Any = next(iter(processor.get("single", ())), {})
     return next(inner, first.get("SpecialToken", {}).get("id"))
 
 

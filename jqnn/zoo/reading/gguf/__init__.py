@@ -16,7 +16,7 @@ from jqnn.zoo.llama import Llama
 from jqnn.zoo.reading.config import Config, Positive
 from jqnn.zoo.reading.files import HUB_NAME, Files
 from jqnn.zoo.reading.gguf import blocks
-from jqnn.zoo.reading.gguf.file import PART, Tensor, read_model
+from jqnn.zoo.reading.gguf.file import PART, Tensor, is_gguf, read_model
 from jqnn.zoo.reading.gguf.tokenizer import read_tokenizer
 from jqnn.zoo.reading.rope import rope_options
 from jqnn.zoo.reading.weights import Blueprint, Entry, Weights
@@ -72,7 +72,7 @@ def locate(name: PathLike) -> tuple[Files, str] | None:
         if len(models) > 1:
             raise ValueError(f"{text!r} has several GGUF files. Give one of {', '.join(models)}")
         return (Files(path, ()), models[0]) if models else None
-    if path.suffix.lower() != ".gguf":
+    if path.suffix.lower() != ".gguf" and not (path.is_file() and is_gguf(path)):
         return None
     *owner, file = text.split("/", 2)
     is_hub = isinstance(name, str) and len(owner) == 2 and HUB_NAME.fullmatch("/".join(owner))

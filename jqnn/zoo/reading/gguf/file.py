@@ -48,15 +48,19 @@ def read_model(files: Files, file: str, name: str) -> tuple[Config, dict[str, Te
     return config, tensors
 
 
-def _header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def is_gguf(path: Path) -> bool:
     with path.open("rb") as stream:
-        if stream.read(len(_MAGIC)) != _MAGIC:
-            raise ValueError(f"{name!r} is not a GGUF file: it does not start with {_MAGIC!r}")
-        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            try:
-                return _parsed(_Cursor(content), path)
-            except ValueError as error:
-                raise ValueError(f"cannot read {name!r}: {error}") from error
+        return stream.read(len(_MAGIC)) == _MAGIC
+
+
+def _header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not is_gguf(path):
+        raise ValueError(f"{name!r} is not a GGUF file: it does not start with {_MAGIC!r}")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        try:
+            return _parsed(_Cursor(content), path)
+        except ValueError as error:
+            raise ValueError(f"cannot read {name!r}: {error}") from error
 
 
 class _Cursor:

@@ -146,8 +146,9 @@ def _integers(layer: Layer, own: _Arguments) -> Any:
         codes = signed(stored.whole(), shape[1]) if is_packed else stored.whole()
         fits = (codes >= -int(half)) & (codes < int(half))
         checks.require_all("its weight", codes, fits, f"codes of {own.bits} bits")
-        (codes, order), zero = in_groups(codes, groups, size), zeros and zeros.whole()
-        if zero is not None:
+        (codes, order), zero = in_groups(codes, groups, size), None
+        if zeros is not None:
+            zero = zeros.whole()
             if zero.dtype == np.int32 and zero.ndim == 2 and is_packed:
                 zero = signed(zero.T, shape[0]).T
             checks.require_all("its zero point", zero, zero == zero.astype(np.int8), "within int8")
