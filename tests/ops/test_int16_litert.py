@@ -114,6 +114,27 @@ def test_two_tensors_of_16_bits_meet_under_vmap():
     np.testing.assert_array_equal(jax.jit(jax.vmap(run, (0, None)))(a.values, b), wanted)
 
 
+@pytest.mark.sampled(quick=0, thorough=3)
+@pytest.mark.parametrize(
+    ("x", "w", "out"),
+    [
+        (QParams([1e-4, 2e-4], [0, 9], "int16", axis=0), QParams(0.01), QParams(1e-3, 0, "int16")),
+        (QParams(1e-4, 700.3, "int16"), QParams(0.01, 3), QParams([0.1, 0.2] * 2, axis=-1)),
+        (QParams(1e-4, 0, "int16"), QParams(0.01), QParams(1e-3, 0, "int32")),
+        (QParams(0.03, 5), QParams([4e-5, 3e-5] * 2, 80, "int16", axis=-1), QParams(0.1)),
+        (QParams(1e-4, 30_000, "uint16"), QParams(0.1, 0, "int4"), QParams(1e-3, 0, "int16")),
+    ],
+)
+def test_other_parameters_give_the_real_result(x, w, out):
+    rng = np.random.default_rng(3)
+    a, bias = jqnn.quantize(f32(rng.normal(size=(2, 3, 6))), x), f32([1, -1, 0, 2])
+    b = jqnn.quantize(f32(rng.normal(size=(6, 4))) / 3, w)
+    wanted = jqnn.quantize(jqnn.dequantize(a) @ jqnn.dequantize(b) + bias[None, None], out)
+    for op, weight in [(ops.linear, b), (ops.conv, b.reshape(1, 6, 4))]:
+        y = op(a, weight, bias, out_qparams=out, numerics="litert")
+        np.testing.assert_allclose(y.values, np.int32(wanted.values), atol=1)
+
+
 def test_a_product_past_int32_does_not_wrap():
     q = QTensor(np.int16([32767, -32768, -29990]), QParams(1e-4, -30000, "int16"))
     y = ops.multiply(q, q, out_qparams=QParams(2e-3, 0, "int16"), numerics="litert")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.qparams import QParams, grid
+from jqnn.core.qparams import QParams, grid, is_uniform
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.kernels.conv import suits_taps
@@ -168,7 +168,10 @@ def _placed(run: Callable[..., Any], operands: tuple[Any, ...], channels_first: 
 def _of_any(
     x: Any, w: QTensor, bias: Any, geometry: Geometry, stage: OutputStage
 ) -> QTensor | Array:
-    if has_kernel(x, w, range(w.ndim - 1), stage):
+    # The general form also takes 16-bit codes whose parameters differ between examples.
+    if has_kernel(x, w, range(w.ndim - 1), stage) and (
+        is_uniform(x.qparams) or not wide.is_wide(x, w)
+    ):
         return convolve(x, w, bias, geometry, stage)
     _check_channels(x, w, geometry.groups)
     y = general_conv.convolve(x, w, w.shape[:-2], geometry, -1, half_of(x))

@@ -105,8 +105,10 @@ def has_kernel(x: Any, w: QTensor, inner: Axes, stage: OutputStage) -> bool:
         return True
     if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, stage.out_qparams):
         return False
-    bits = max(x.qparams.format.bits, w.qparams.format.bits)
-    if not stage.is_integer or bits > stage.numerics.product_bits:
+    if not stage.is_integer or not isinstance(stage.out_qparams, QParams):
+        return False
+    bits = max(each.format.bits for each in (x.qparams, w.qparams, stage.out_qparams))
+    if bits > stage.numerics.product_bits or w.qparams.block_size or w.qparams.stack_shape:
         return False
     depth = math.prod(w.shape[axis] for axis in inner)
     is_long = isinstance(depth, int) and depth > SAFE_DEPTH

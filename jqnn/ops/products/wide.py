@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
+from jqnn.core.formats import code_range
 from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels.lanes import materialized, per_channel
@@ -203,7 +204,8 @@ def _bytes(q: QTensor) -> list[QTensor]:
     (scale, zero, bits), (_, axis, block, _, rank) = q.qparams.tree_flatten()
     with jax.ensure_compile_time_eval():
         if checks.is_float(zero):
-            zero = grid(q.qparams, q.shape).zero_point.reshape(zero.shape).astype(q.values.dtype)
+            ends = code_range(q.qparams.dtype, bits, q.qparams.narrow)
+            zero = jnp.clip(jnp.round(zero).astype(jnp.int32), *ends).astype(q.values.dtype)
         zeros, bits = _split(zero), jnp.full_like(bits, 8)
     return [
         QTensor(

@@ -24,8 +24,8 @@ def combine(op: str, name: str, step: Step) -> Any:
         return plain(name, step)
     if op == "mul" and step.tensor(0).type == "int16" and not step.has_wide_codes:
         # This kernel takes fractions of 15 bits to fractions of 7, and reads no scale.
-        products = multiply(*same_rank(step.centred(0), step.centred(1)), bits=16)
-        return step.codes(shift_right(products, 8))
+        a, b = same_rank(step.centred(0), step.centred(1))
+        return step.codes(shift_right(multiply(a, b, bits=16), 8))
     if op != "mul" and step.has_wide_codes and step.option("pot_scale_int16"):
         scales = [step.tensor(0).scale, step.tensor(1).scale, step.out.scale]
         *given, wanted = powers = [round(math.log2(scale)) for scale in scales]

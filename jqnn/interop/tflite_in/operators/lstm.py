@@ -176,13 +176,11 @@ def _peephole(gates: _Gates, power: int, batch: int, width: int) -> Callable[...
             own = _constant(step, place, "int16", cells)
             weights[gate, : batch * width] = np.tile(own[:width], batch)
             scales[gate] = step.tensor(place).scale
-    weights = weights[gates.kept].reshape(-1, batch, cells).swapaxes(0, 1)
+    gains: Any = weights[gates.kept].reshape(-1, batch, cells).swapaxes(0, 1)
     factors = (2.0**power * scales[gates.kept] / gates.units)[:, None]
 
     def add(sums: Array, c: Array, which: slice) -> Array:
-        return _saturated(
-            sums + _times(_multiplier(factors[which]), weights[:, which] * c[:, None])
-        )
+        return _saturated(sums + _times(_multiplier(factors[which]), gains[:, which] * c[:, None]))
 
     return add
 
