@@ -168,7 +168,8 @@ def _like_quantized(
     traced = rescaled(traced, {name: np.asarray(constants[value]) for name, value in program.gains})
     depths = {without_steps(name): name[len(without_steps(name)) :].count("@") for name in names}
     steps = (s for node in traced.graph.walk() for s in steps_of(node)[: depths.get(node.layer, 0)])
-    return folded(without_scans(traced, frozenset(steps)), program.folded)
+    is_flat = any("@" in node.layer and node.op.startswith("q.") for node in program.graph.nodes)
+    return folded(without_scans(traced, frozenset(steps), is_flat), program.folded)
 
 
 def _require_same_layers(exact: Collection[str], quantized: Collection[str]) -> None:

@@ -45,9 +45,11 @@ class Sites:
     """The layers and tables of a graph by name, in the order in which they first run.
 
     A product of two activations counts as a layer, though only `with_products` names it in a graph.
+    If it `is_flat`, the steps of an unrolled scan count as if they had been written out.
     """
 
-    def __init__(self, graph: Graph, values: Values) -> None:
+    def __init__(self, graph: Graph, values: Values, is_flat: bool = False) -> None:
+        self._is_flat = is_flat
         self._values, self._names = values, Counter(node.layer for node in graph.walk())
         found = list(self._within(graph, {}, ()))
         self.layers = {site.node.layer: site for site in found if site.node.layer}
@@ -113,7 +115,8 @@ class Sites:
                 node = self._named(node, graph, near)
             if node.layer or weight is not None:
                 steps = steps_of(node)
-                is_nested = bool(loops) or node.layer != without_steps(node.layer)
+                is_step = node.layer != without_steps(node.layer)
+                is_nested = bool(loops) or (is_step and not self._is_flat)
                 is_repeated = not set(loops) <= set(steps)
                 yield Site(
                     node, weight, tuple(map(lengths.__getitem__, steps)), is_nested, is_repeated

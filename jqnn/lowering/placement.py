@@ -3,11 +3,14 @@
 The input of each chosen layer is quantized. Another node runs on integers when its inputs are
 codes anyway and an integer node reads its result. So tensors stay int8 between layers, while
 nothing is rounded only to be read as floats.
+
+LiteRT's kernels give codes of the type that they take. For that target a layer's result is always
+rounded, the model's outputs are, and all the ops between two layers work on one type.
 """
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,6 +31,8 @@ from jqnn.graph.sites import Site, Table
 from jqnn.ops.products.epilogue import SAFE_DEPTH, can_overflow
 from jqnn.spec.specs import LayerSpec, Spec
 
+_ALSO_IN_LITERT = ("sub", "mul", "softmax")
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -44,40 +49,60 @@ class Placement:
         return self.origins.get(layer.input, layer.input), self.layers[layer.layer]
 
 
-def why_floats_pass(site: Site, spec: LayerSpec, table: Table | None, is_shared: bool) -> str:
-    """Why a layer cannot take and give codes, or nothing if it can.
-
-    Its `table` is the embedding that has the same weight, and may be `is_shared` by entry points.
-    """
+def float_setting(spec: LayerSpec, for_litert: bool) -> str:
+    """A setting with which no layer can take and give codes, if it has one."""
     weights, activations = spec.weights, spec.activations
-    if site.is_nested:
-        return "it is in a loop or branch"
-    if site.node.op not in ("conv", "linear"):
-        return "it has no single weight"
+    types = ("int8", "int16" if for_litert else "uint8")
     asked = {
         f"{activations.mode} activations": not spec.has_static_input,
-        f"{label(activations.dtype)} activations": activations.dtype not in ("int8", "uint8"),
+        f"{label(activations.dtype)} activations": activations.dtype not in types,
         f"{label(weights.dtype)} weights": not weights.format.is_integer or weights.format.bits > 8,
         "weights in blocks": weights.block is not None,
         f"{weights.scale_dtype} scales": weights.scale_dtype != "float32",
         "a rescaled input": spec.rescale != "none",
         "a transformed input": spec.transform != "none",
+        "weights with a zero point": for_litert
+        and not (weights.symmetric and weights.dtype.startswith("int")),
     }
-    if any(asked.values()):
-        return f"the recipe gives it {next(filter(asked.get, asked))}"
+    return next(filter(asked.get, asked), "")
+
+
+def why_floats_pass(
+    site: Site, spec: LayerSpec, table: Table | None, is_shared: bool, for_litert: bool
+) -> str:
+    """Why a layer cannot take and give codes, or nothing if it can.
+
+    Its `table` is the embedding that has the same weight, and may be `is_shared` by entry points.
+    """
+    if site.is_nested:
+        return "it is in a loop or branch"
+    if site.node.op not in ("conv", "linear"):
+        return "it has no single weight"
+    if setting := float_setting(spec, for_litert):
+        return f"the recipe gives it {setting}"
     lookups = table.lookups if table else ()
     if any(is_shared or each.is_nested or each.node.op not in GATHERS for each in lookups):
         return "its weight is a table that is read as rows"
     if site.weight.size > SAFE_DEPTH * site.weight.shape[-1]:
         kernel = site.weight.astype(np.float32)
-        if can_overflow(quantize(kernel, kernel_qparams(kernel, None, 1.0, weights))):
+        if can_overflow(quantize(kernel, kernel_qparams(kernel, None, 1.0, spec.weights))):
             return "its sums could overflow int32"
     return ""
 
 
-def place(graph: Graph, values: Values, layers: Mapping[str, Spec], fuse_all: bool) -> Placement:
+def place(
+    graph: Graph,
+    values: Values,
+    layers: Mapping[str, Spec],
+    fuse_all: bool,
+    for_litert: bool = False,
+) -> Placement:
+    def operands(node: Node) -> tuple[int, ...]:
+        is_extra = for_litert and node.op in _ALSO_IN_LITERT and values.is_float(node.output)
+        return node.operands if is_extra else coded_inputs(node, values)
+
     def is_candidate(node: Node, coded: set[int]) -> bool:
-        inputs = coded_inputs(node, values)
+        inputs = operands(node)
         return node.layer in layers if node.layer else bool(inputs) and coded.issuperset(inputs)
 
     coded = {node.input for node in graph.nodes if node.layer in layers}
@@ -88,15 +113,21 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Spec], fuse_all: bo
             coded.update(node.outputs)
 
     wanted: dict[int, Spec] = {}
-    integer = []
+    integer, ends = [], _ends(graph, candidates, layers) if for_litert else {}
     for node in reversed(candidates):
+        wanted |= {v: ends[v] for v in node.outputs if v in ends and v not in wanted}
         asked = (
             [layers[node.layer]] if node.layer else [wanted[v] for v in node.outputs if v in wanted]
         )
         if asked:
             integer.append(node)
-            for value in coded_inputs(node, values):
+            for value in operands(node):
                 wanted[value] = max(*asked, wanted.get(value, asked[0]), key=lambda s: s.fineness)
+    if for_litert:
+        wide = _wide_tensors(integer, operands, layers)
+        wanted |= {value: widened(spec) for value, spec in wanted.items() if value in wide}
+        giving_wide = (node.layer for node in integer if node.layer and node.output in wide)
+        layers = {**layers, **{name: widened(layers[name]) for name in giving_wide}}
 
     results = frozenset(value for node in integer for value in node.outputs)
     origins: dict[int, int] = {}
@@ -124,6 +155,40 @@ def place(graph: Graph, values: Values, layers: Mapping[str, Spec], fuse_all: bo
     )
     tables = {v: layer for v, layer in tied_tables(graph, values).items() if layer.layer in layers}
     return Placement(layers, results, observed, origins, measured, requantized, tables)
+
+
+def widened(spec: Spec) -> Spec:
+    """With LiteRT's 16-bit codes, which have no zero point."""
+    bits = spec.bits if spec.dtype == "int16" else 16
+    return spec.replace(dtype="int16", bits=bits, symmetric=True)
+
+
+def _ends(graph: Graph, nodes: Sequence[Node], layers: Mapping[str, Spec]) -> dict[int, Spec]:
+    """The layers' results and the model's outputs, as they are rounded if only floats follow."""
+    specs, ends = dict[int, Spec](), set(graph.outputs)
+    for node in nodes:
+        if node.layer:
+            own, clamp = layers[node.layer], activation_after(node, graph)
+            ends.add((clamp if clamp and clamp.op == "clamp" else node).output)
+            # Clipping suits the input of a sum, but the largest score is the one that counts.
+            observer = "robust" if own.observer == "robust" else "minmax"
+            spec = own.replace(bits=own.format.bits, observer=observer, clip=max(own.clip, 1.0))
+        else:
+            spec = next((specs[v] for v in node.operands if v in specs), None)  # type: ignore[assignment]
+        specs |= dict.fromkeys(node.outputs, spec) if spec else {}
+    return {value: spec for value, spec in specs.items() if value in ends}
+
+
+def _wide_tensors(
+    nodes: Sequence[Node], operands: Callable[[Node], Sequence[int]], layers: Mapping[str, Spec]
+) -> set[int]:
+    """What the layers with 16-bit inputs read and give, and all that other ops join with that."""
+    sides = [{*operands(node), *node.outputs} for node in nodes if not node.layer]
+    asking = (node for node in nodes if node.layer and layers[node.layer].dtype == "int16")
+    wide = {value for node in asking for value in (node.input, node.output)}
+    while more := {value for side in sides if side & wide for value in side} - wide:
+        wide |= more
+    return wide
 
 
 def insert_quantizers(

@@ -11,12 +11,16 @@ from jqnn.graph import control
 from jqnn.graph.calls import MAPPED, TRAINABLE
 from jqnn.graph.run import has_static_range
 from jqnn.lowering.explain import explain_floats
+from jqnn.lowering.litert import rounding_as_litert, with_litert_kernels
 from jqnn.lowering.nans import carry_nans
 from jqnn.model.qmodel import Program, QModel
 
 
 def as_written(
-    tracer: Tracer, batches: Iterable[Any] = (), inputs: Callable[[Any], Any] | None = None
+    tracer: Tracer,
+    batches: Iterable[Any] = (),
+    inputs: Callable[[Any], Any] | None = None,
+    for_litert: bool = False,
 ) -> QModel:
     """The model that `tracer` has met, for the shapes that it has seen and those of `batches`."""
     tracer.takes_layers = True
@@ -43,6 +47,8 @@ def as_written(
             "as it is written, so replace them with those of jqnn.nnx or jqnn.linen"
         )
     graph = control.map_nodes(graph, lambda node: node.replace(scope=unmarked(node.scope)))
+    if for_litert:
+        graph = rounding_as_litert(with_litert_kernels(graph, values), values)
     own = {node.layer: "" for node in layers}
     graph = explain_floats(graph, values, own | floats)
     graph = control.map_nodes(graph, lambda n: n.replace(why_float="") if "." in n.op else n)

@@ -10,7 +10,10 @@ import numpy as np
 
 from jqnn.core.qparams import QParams
 from jqnn.frontend.trace import Traced
-from jqnn.graph.ir import Node
+from jqnn.graph.builder import Values
+from jqnn.graph.ir import Graph, Node
+from jqnn.graph.passes import simplify_unrolled
+from jqnn.graph.passes.regions import find_softmaxes
 from jqnn.graph.passes.unroll import unrolled
 from jqnn.graph.run import inputs_of, steps_of
 from jqnn.graph.sites import Site, Sites, with_products
@@ -18,8 +21,9 @@ from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import explain_floats
 from jqnn.lowering.integerize import integerize
 from jqnn.lowering.layers import FloatIO, insert_weights
+from jqnn.lowering.litert import rounding_as_litert, with_litert_kernels
 from jqnn.lowering.nans import carry_nans
-from jqnn.lowering.placement import insert_quantizers, place, why_floats_pass
+from jqnn.lowering.placement import float_setting, insert_quantizers, place, why_floats_pass
 from jqnn.model.qmodel import Program, QModel
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq import diagnose, rotation
@@ -58,10 +62,11 @@ class Planner:
 
     def __init__(self, traced: Traced, purpose: Purpose = "model") -> None:
         self.traced, self.purpose = traced, purpose
-        self.programs: dict[Any, Program] = {}
+        # Each with the constants that lowering has added to it.
+        self.programs: dict[Any, tuple[Program, dict[int, Any]]] = {}
         self.last_fits: dict[Any, Any] = {}  # for each weight, the latest fit that needed no data
         self.variant = functools.cache(self._variant)
-        self.sites = self.variant(frozenset(), frozenset(), frozenset())[2]
+        self.sites = self.variant(frozenset(), frozenset(), frozenset(), False)[2]
         tables = {name: table.lookups[0] for name, table in self.sites.tables.items()}
         for name, (node, weight, *_) in (tables | self.sites.layers).items():
             held = weight, traced.values.constants.get(inputs_of(node).get("bias", -1))
@@ -69,12 +74,19 @@ class Planner:
                 raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
 
     def _variant(
-        self, equalized: frozenset[str], steps: frozenset[int], rotated: frozenset[str]
+        self,
+        equalized: frozenset[str],
+        steps: frozenset[int],
+        rotated: frozenset[str],
+        for_litert: bool,
     ) -> tuple[Traced, dict[str, np.ndarray], Sites, frozenset[str]]:
         gains = equalizing_gains(self.traced, equalized) if equalized else {}
-        traced = without_scans(rescaled(self.traced, gains), steps)
+        is_flat = for_litert and not self.traced.values.training
+        traced = without_scans(rescaled(self.traced, gains), steps, is_flat)
+        if for_litert:  # which has a kernel for it
+            traced = _rewritten(traced, find_softmaxes)
         traced = rotation.folded(traced, rotated := rotated and rotation.foldable(traced, rotated))
-        return traced, gains, Sites(traced.graph, traced.values), rotated
+        return traced, gains, Sites(traced.graph, traced.values, is_flat), rotated
 
 
 def _to_fold(planner: Planner, specs: Mapping[str, LayerSpec]) -> frozenset[str]:
@@ -92,10 +104,22 @@ def _to_fold(planner: Planner, specs: Mapping[str, LayerSpec]) -> frozenset[str]
     )
 
 
-def without_scans(traced: Traced, steps: frozenset[int]) -> Traced:
+def _with_all_codes(qparams_for: Callable[[int, Spec], QParams], value: int, spec: Spec) -> QParams:
+    """To leave out the lowest code of a symmetric range, LiteRT would need one more operator."""
+    own = qparams_for(value, spec)
+    return QParams(own.scale, own.zero_point, own.dtype, bits=own.bits) if own.narrow else own
+
+
+def without_scans(traced: Traced, steps: frozenset[int], is_flat: bool) -> Traced:
+    """If it `is_flat`, their layers are simplified like the others, so that codes can pass."""
     if not steps:
         return traced
-    graph = unrolled(traced.graph, values := traced.values.copy(), steps)
+    traced = _rewritten(traced, functools.partial(unrolled, steps=steps))
+    return _rewritten(traced, simplify_unrolled) if is_flat else traced
+
+
+def _rewritten(traced: Traced, rewrite: Callable[[Graph, Values], Graph]) -> Traced:
+    graph = rewrite(traced.graph, values := traced.values.copy())
     values.constants = {value: values.constants[value] for value in graph.constants}
     return dataclasses.replace(traced, graph=graph, values=values)
 
@@ -105,16 +129,18 @@ class Plan:
 
     def __init__(self, planner: Planner, recipe: Recipe) -> None:
         self.planner, self.recipe, self.purpose = planner, recipe, planner.purpose
+        self.for_litert = recipe.target == "litert"
         specs = layer_specs(recipe, planner.sites.roles, self.purpose != "entry point")
+        is_flat = self.for_litert and not planner.traced.values.training
         uneven = frozenset(
             step
             for site in planner.sites.layers.values()
-            if len({specs[use].structure for use in site.uses}) > 1
+            if is_flat or len({specs[use].structure for use in site.uses}) > 1
             for step in steps_of(site.node)
         )
         equalized = frozenset(name for name, s in specs.items() if s.equalize and not s.skip)
         self.unrolled = uneven  # the scans that are gone, by the values that counted their steps
-        variant = planner.variant(equalized, uneven, _to_fold(planner, specs))
+        variant = planner.variant(equalized, uneven, _to_fold(planner, specs), self.for_litert)
         self.traced, self._gains, self.all_sites, self.folded = variant
         self.roles, self._equalizing = self.all_sites.roles, equalized
         self.specs = layer_specs(recipe, self.roles, is_whole=False) if uneven else specs
@@ -125,7 +151,7 @@ class Plan:
         asked: dict[str, Spec] = {}
         for name, site in self.all_sites.layers.items():
             spec, table = self.spec(name), self.all_sites.tables.get(name)
-            why = why_floats_pass(site, spec, table, self.purpose == "entry point")
+            why = why_floats_pass(site, spec, table, self.purpose == "entry point", self.for_litert)
             why = why or "it may get an adapter" * (self.traced.values.training == "adapters")
             rounds_both = spec.products and not spec.skip and spec.activations.mode != "float"
             if site.weight is None and not rounds_both:
@@ -135,13 +161,18 @@ class Plan:
             else:
                 self.sites[name] = site
                 asked |= {} if why else {name: spec.activations}
+                if self.for_litert and (setting := float_setting(spec, True)):
+                    raise ValueError(
+                        f"recipe: target: litert has no kernel for layer {name!r} with {setting}"
+                    )
         self.tables = {
             name: table
             for name, table in self.all_sites.tables.items()
             if (name in self.sites.keys() - asked.keys() if table.head else not specs[name].skip)
         }
         fuse_all = recipe.fuse_activations == "all"
-        self.placement = place(self.traced.graph, self.traced.values, asked, fuse_all)
+        given = self.traced.graph, self.traced.values
+        self.placement = place(*given, asked, fuse_all, self.for_litert)
         self.graph = with_products(self.traced.graph, self.sites)
         self.spare_nbytes = 0  # of parameters that the recipe by itself would not need
 
@@ -181,7 +212,8 @@ class Plan:
     @functools.cached_property
     def equalized(self) -> frozenset[str]:
         """The layers whose weights equalization has changed."""
-        unrotated = self.planner.variant(self._equalizing, self.unrolled, frozenset())[2]
+        choices = self._equalizing, self.unrolled, frozenset[str](), self.for_litert
+        unrotated = self.planner.variant(*choices)[2]
         before, after = self.planner.sites.layers, unrotated.layers
         changed = (n for n, s in before.items() if not s.is_nested and s.node != after[n].node)
         return frozenset(changed)
@@ -215,6 +247,8 @@ class Plan:
     ) -> QModel:
         """The model. Plans that differ only in values share one program."""
         values, numerics = self.traced.values.copy(), self.recipe.numerics
+        if self.for_litert:
+            qparams_for = functools.cache(functools.partial(_with_all_codes, qparams_for))
         graph = insert_quantizers(self.graph, values, self.placement, qparams_for, numerics)
         inputs = {n: qparams_for(*self.placement.input_of(x)) for n, x in self.layers.items()}
         graph = insert_weights(graph, values, self.placement, fitted, inputs)
@@ -224,19 +258,24 @@ class Plan:
             float_io.add_layer(self.sites[name], fitted[name], self.spec(name), numerics)
         for name, table in self.tables.items():
             float_io.add_table(name, table, fitted[name])
-        key = graph, gains, tuple(float_io.nodes.items()), jax.tree.structure(values.constants)
+        held, structure = set(values.constants), jax.tree.structure(values.constants)
+        key = graph, gains, tuple(float_io.nodes.items()), structure, self.for_litert
         if key not in self.planner.programs:
             dry_run = DryRun(values, dict(self.traced.signature.example), compares_values=False)
             # A model reaches ONNX Runtime in QDQ form, so it rounds as that form does.
             rounding = "onnx-qdq" if numerics == "onnx" else numerics
             graph = integerize(graph, values, dry_run, rounding)
+            if self.for_litert:
+                graph = rounding_as_litert(with_litert_kernels(graph, values), values)
             graph = explain_floats(graph, values, self._skipped | dict.fromkeys(names, ""))
             graph = carry_nans(graph, values, [n for n in names if self.spec(n).has_static_input])
             graph = float_io.replace_in(graph)
-            self.planner.programs[key] = Program(
-                graph, self.traced.signature, (), gains, tuple(sorted(self.folded))
+            self.planner.programs[key] = (
+                Program(graph, self.traced.signature, (), gains, tuple(sorted(self.folded))),
+                {v: content for v, content in values.constants.items() if v not in held},
             )
-        return QModel(self.planner.programs[key], values.constants)
+        program, added = self.planner.programs[key]
+        return QModel(program, values.constants | added)
 
     def _on_samples(self, site: Site, spec: LayerSpec) -> LayerSpec:
         if site.weight is None:

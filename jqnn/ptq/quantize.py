@@ -113,7 +113,7 @@ def _quantized(
                     "recipe has no effect, since the model is made of jqnn's own layers. "
                     "Give those the settings as weights= and activations="
                 ) from None
-        return as_written(tracer, batches, inputs)
+        return as_written(tracer, batches, inputs, recipe.target == "litert")
 
     if not isinstance(model, Mapping) or callable(model):
         found = calibrated(model, **data, purpose="model")

@@ -51,6 +51,9 @@ class Roles(NamedTuple):
 def layer_specs(recipe: Recipe, roles: Roles, is_whole: bool = True) -> Specs:
     """Each layer's settings. In a whole model, each rule has to fit some layer."""
     *_, (_, _, specs) = sections(recipe, roles, is_whole)
+    if recipe.target == "litert":  # whose 16-bit codes have no zero point
+        wide = {n: s for n, s in specs.items() if s.activations.dtype == "int16"}
+        specs = specs | {n: changed(s, {"activations.symmetric": True}) for n, s in wide.items()}
     return specs
 
 

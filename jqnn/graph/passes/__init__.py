@@ -31,6 +31,13 @@ def simplify(graph: Graph, values: Values) -> Graph:
     return group_activations(graph, values, keeps_tables=True)
 
 
+def simplify_unrolled(graph: Graph, values: Values) -> Graph:
+    """What `simplify` leaves undone in a scan's body, once its steps stand in the graph itself."""
+    for rewrite in (postpone_broadcasts, fold_constants, fold_affine, find_means):
+        graph = rewrite(graph, values)
+    return group_activations(graph, values, keeps_tables=True)
+
+
 def simplify_imported(graph: Graph, values: Values) -> Graph:
     """The same for another runtime's model, whose arithmetic has to stay as it is."""
     graph = fold_constants(postpone_broadcasts(graph, values), values, keep=("dequantize",))

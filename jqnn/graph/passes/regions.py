@@ -57,7 +57,8 @@ def _as_softmax(division: Node, graph: Graph, values: Values) -> Node | None:
         kept = values.shape(value)
         while (node := graph.producers.get(value)) is not None and node.op != op:
             rest = [v for v in node.operands if values.scalar(v) != -math.inf]
-            if node.op not in ("reshape", "max") or len(rest) != 1:
+            is_idle = node.options.get("bounds") == (-math.inf, math.inf)
+            if not (node.op in ("reshape", "max") or is_idle) or len(rest) != 1:
                 return None
             value = rest[0]
         if node is None or node.input != source or len(axes := node.options["axes"]) != 1:
@@ -67,7 +68,9 @@ def _as_softmax(division: Node, graph: Graph, values: Values) -> Node | None:
 
     powers, total = division.operands
     power = graph.producers.get(powers)
-    shift = graph.producers.get(power.input) if power is not None and power.op == "exp" else None
+    steps = power.options["body"].nodes if power is not None and power.op == "map" else [power]
+    is_power = [step and step.op for step in steps] == ["exp"]
+    shift = graph.producers.get(power.input) if power is not None and is_power else None
     if shift is None or shift.op != "sub":
         return None
     axis = axis_of(total, "reduce_sum", powers)

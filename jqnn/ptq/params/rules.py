@@ -100,7 +100,9 @@ def weight_specs(
         yield from unread_by_weights(spec.weights)
 
     if weights:
-        own_keys = dict.fromkeys(("numerics", "fuse_activations", "samples"), only_weights)
+        own_keys = dict.fromkeys(
+            ("numerics", "target", "fuse_activations", "samples"), only_weights
+        )
         refuse(recipe, ignored([Reader(roles, unread, own_keys)], with_dots))
     return found
 

@@ -52,10 +52,12 @@ class Costs:
         if name not in self._layer:  # one at a time, since each holds some copies of its rows
             self._layer = {name: _Layer(self._calibration, self._study, name)}
         site, layer = self._plan.uses[name].site, self._layer[name]
-        passes_codes = name in self._plan.layers and not why_floats_pass(site, spec, None, False)
+        why = why_floats_pass(site, spec, None, False, self._plan.for_litert)
+        passes_codes = name in self._plan.layers and not why
         if spec.has_static_input and not passes_codes and self._has_unseen(name, spec):
             return math.inf, 0
-        between = self._between[name] * passes_codes
+        finer = _steps(spec.activations) / _steps(self._plan.specs[name].activations)
+        between = self._between[name] * passes_codes / finer**2
         return between + layer.of_input(spec, passes_codes), layer.of_weight(spec)
 
     def _has_unseen(self, name: str, spec: LayerSpec) -> bool:
@@ -83,6 +85,8 @@ class Costs:
 
         for value, spec in placement.observed.items():
             readers = [node for node in graph.readers[value] if node and is_reading(node, value)]
+            if value in graph.outputs and value in placement.integer:
+                readers.append(graph.producers[value])
             if owner := _nearest_layer(readers, before) or _nearest_layer(readers, after):
                 step = width(self._calibration.range(value, spec)) / _steps(spec)
                 found[owner] += self._study.energy.get(value, 0) * step**2 / 12

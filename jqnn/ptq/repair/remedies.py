@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,16 @@ _FOR_WEIGHTS = (
     Remedy("error-compensating rounding", 2, {"weights.rounding": "gptq"}),
     Remedy("16-bit weights", 10, {"weights.dtype": "int16"}),
 )
+# LiteRT passes codes from layer to layer. Its 16-bit kernels are many times slower than its others,
+# so they are only for a model that would stay below this.
+_ENOUGH_IN_LITERT_DB = 20
+_IN_LITERT = (
+    (
+        _NOTHING,
+        Remedy("16-bit activations", 30, {"activations.dtype": "int16", "activations.clip": 2.0}),
+    ),
+    _FOR_WEIGHTS[:2],
+)
 
 
 class _Unit(NamedTuple):
@@ -59,6 +69,9 @@ class _Unit(NamedTuple):
     costs: np.ndarray  # for each remedy, of the activations and of the weights
     share: float  # of the multiply-adds
     size: int  # of the weight
+
+    def are(self, test: Callable[[Remedy], bool]) -> np.ndarray:
+        return np.array(list(map(test, self.remedies)))
 
 
 class Choice(NamedTuple):
@@ -98,13 +111,18 @@ class Remedies:
         they count twice while even the plain SQNR, which is `offset_db` higher, falls short of it.
         They count far more until it is clearly better than a range for each token would be.
         """
-        allowed = self._affordable() if has_limits else range(len(self._units))
+        allowed: Container[int] = self._affordable() if has_limits else range(len(self._units))
+        is_large = _is_large
+        if self._plans[0].for_litert:
+            quick = [unit.costs.sum(1)[~unit.are(_is_wide)].min() for unit in self._units]
+            is_enough = has_limits and Choice((), sum(quick)).db - doubt >= _ENOUGH_IN_LITERT_DB
+            allowed, is_large = () if is_enough else range(len(self._units)), _is_wide
         costs = [unit.costs.sum(1) for unit in self._units]
         prices = []
         for index, unit in enumerate(self._units):
             weight = (unit.share + 1 / len(costs)) / 2
             own = (
-                r.price if index in allowed or not _is_large(r) else np.inf for r in unit.remedies
+                r.price if index in allowed or not is_large(r) else np.inf for r in unit.remedies
             )
             prices.append(weight * np.array(list(own)))
 
@@ -161,8 +179,8 @@ class Remedies:
         """The units that may have wide or float weights: those that gain most for each byte."""
 
         def gain(index: int) -> float:
-            _, remedies, costs, _, size = self._units[index]
-            return costs.sum(1)[[not _is_large(each) for each in remedies]].min() / size
+            unit = self._units[index]
+            return unit.costs.sum(1)[~unit.are(_is_large)].min() / unit.size
 
         found, nbytes, work = set[int](), 0, 0.0
         for index in sorted(range(len(self._units)), key=gain, reverse=True):
@@ -195,7 +213,7 @@ class Remedies:
 
         remedies, ops = [_NOTHING], {self._plans[at].sites[name].node.op for at, name in layers}
         if costs(remedies).sum() > negligible:
-            remedies = list(_remedies(kept, is_table, ops))
+            remedies = list(_remedies(kept, is_table, ops, self._plans[0].for_litert))
         work = sum(self._work.get(name, 0) for name in {name for _, name in layers})
         return _Unit(
             list(dict.fromkeys(name for _, name in layers or members)),
@@ -206,12 +224,13 @@ class Remedies:
         )
 
 
-def _remedies(kept: set[str], is_table: bool, ops: set[str]) -> Iterator[Remedy]:
+def _remedies(kept: set[str], is_table: bool, ops: set[str], for_litert: bool) -> Iterator[Remedy]:
     """Those that leave the `kept` settings alone, from the cheapest."""
     for side in ("weights", "activations"):
         if kept & {f"{side}.bits", f"{side}.dtype"}:
             kept = kept | {f"{side}.bits", f"{side}.dtype"}
-    for inputs, weights in itertools.product(_FOR_INPUTS if ops else [_NOTHING], _FOR_WEIGHTS):
+    for_inputs, for_weights = _IN_LITERT if for_litert else (_FOR_INPUTS, _FOR_WEIGHTS)
+    for inputs, weights in itertools.product(for_inputs if ops else [_NOTHING], for_weights):
         settings = (remedy := inputs.plus(weights)).settings
         # These would suit a table's product, but spoil the rows that are looked up.
         spoils = is_table and ("weights.rounding" in settings or "channel" in settings.values())
@@ -220,7 +239,7 @@ def _remedies(kept: set[str], is_table: bool, ops: set[str]) -> Iterator[Remedy]
         is_for_tokens = "conv" in ops and "smooth" in settings.values()
         if not (spoils or unread or is_for_tokens or kept & settings.keys()):
             yield remedy
-    if not kept:
+    if not (kept or for_litert):
         yield _FLOAT
 
 
@@ -235,6 +254,10 @@ def _for_each_token(unit: _Unit) -> int:
 
 def _is_large(remedy: Remedy) -> bool:
     return "skip" in remedy.settings or "weights.dtype" in remedy.settings
+
+
+def _is_wide(remedy: Remedy) -> bool:
+    return "activations.dtype" in remedy.settings
 
 
 def _weights(plan: Plan) -> dict[str, np.ndarray]:
