@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import jqnn
 from jqnn._text import byte_size, printable
 from jqnn._util import lookup
 from jqnn.cli import model_files, output, sources, targets
@@ -13,14 +14,17 @@ from jqnn.cli.job import fixed_batch_size
 from jqnn.cli.options import Entry, File, ImageSize, Json, Keys, Mean, Std, app, refuse
 from jqnn.interop.verification import require_foreign, verify_imported
 
-_SUFFIXES = (".onnx", ".stablehlo", ".jqnn")
+_CHECKPOINT = "compressed-tensors"
+_NAMES = {"onnx": "ONNX", "tflite": "TFLite", "gguf": "GGUF"}
+_CODES = "int8, uint8 or int16 codes in place of floats"
 
 
 @app.command()
 def export(
     file: File,
     target: Annotated[
-        Path | None, Argument(metavar="[OUT]", help="Ends in .onnx, .stablehlo or .jqnn.")
+        Path | None,
+        Argument(metavar="[OUT]", help="Ends in .onnx, .tflite, .gguf, .stablehlo or .jqnn."),
     ] = None,
     out: Annotated[Path | None, Option(help="The same as OUT.")] = None,
     entry: Entry = None,
@@ -32,29 +36,59 @@ def export(
         str | None,
         Option(help="For ONNX: int8 is quicker, but is inexact on x86 CPUs without VNNI."),
     ] = None,
+    input_dtype: Annotated[str | None, Option(help=f"For TFLite: take {_CODES}.")] = None,
+    output_dtype: Annotated[str | None, Option(help=f"For TFLite: give {_CODES}.")] = None,
+    size: Annotated[
+        list[str] | None, Option(help="For TFLite: fix an open size, as in batch=1.")
+    ] = None,
+    context: Annotated[int | None, Option(min=1, help="For GGUF: a shorter context.")] = None,
+    checkpoint: Annotated[
+        bool, Option(f"--{_CHECKPOINT}", help="OUT is a folder for vLLM and transformers.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as ONNX, as StableHLO for CPU, CUDA and TPU, or in jqnn's own format."""
+    """Write a model for ONNX Runtime, LiteRT, llama.cpp, vLLM or StableHLO, or as jqnn's own."""
     if (path := target or out) is None or (target and out):
         raise ValueError("name the file to write once, as in: jqnn export model.jqnn model.onnx")
-    lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), dict.fromkeys(_SUFFIXES))
-    targets.require_safe("the output", path, _SUFFIXES, file)
-    if (kind := model_files.format_for(path)) != "onnx":
-        why = f"is for ONNX files, unlike {str(path)!r}"
-        refuse(why, inexact=inexact or None, weight_dtype=weight_dtype)
-    found = model_files.read(file)
-    model = found if kind == "jqnn" and entry is None else sources.pick(found, file, entry)
-    options = {
-        "exact": not inexact,
-        "weight_dtype": "auto" if weight_dtype is None else weight_dtype,
+    kind = _CHECKPOINT if checkpoint else model_files.format_for(path)
+    if not checkpoint:
+        suffixes = model_files.SUFFIXES
+        lookup(f"the suffix of {str(path)!r}", path.suffix.lower(), dict.fromkeys(suffixes))
+        targets.require_safe("the output", path, suffixes, file)
+    given: dict[str, dict[str, Any]] = {
+        "onnx": {"inexact": inexact or None, "weight_dtype": weight_dtype},
+        "tflite": {"input_dtype": input_dtype, "output_dtype": output_dtype, "size": size or None},
+        "gguf": {"context": context},
     }
-    written = model_files.write(model, path, model.metadata, **options)
-    nbytes = written.nbytes if written else path.stat().st_size
+    for other in (name for name in given if name != kind):
+        refuse(f"is for {_NAMES[other]} files, unlike {str(path)!r}", **given[other])
+    options = {key: value for key, value in given.get(kind, {}).items() if value is not None}
+    options |= {"exact": False} if options.pop("inexact", None) else {}
+    options |= {"sizes": dict(map(_size, options.pop("size")))} if size else {}
+    if kind in ("gguf", _CHECKPOINT):
+        refuse(f"cannot apply: {kind} holds a whole language model", entry=entry)
+    found = model_files.read(file)
+    holds_one = kind in ("onnx", "stablehlo") or entry is not None
+    model = sources.pick(found, file, entry) if holds_one else found
+    written = None
+    if checkpoint:
+        jqnn.interop.to_compressed_tensors(model, path)
+    else:
+        written = model_files.write(model, path, model.metadata, **options)
+    parts = path.iterdir() if checkpoint else [path]
+    nbytes = written.nbytes if written else sum(each.stat().st_size for each in parts)
     if as_json:
         floats = {"float_ops": [op._asdict() for op in written.float_ops]} if written else {}
         output.show({"file": str(path), "format": kind, "bytes": nbytes, **floats}, True)
     else:
         print(written or f"{printable(path)}, {byte_size(nbytes)}")
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, _, number = map(str.strip, text.partition("="))
+    if not number.isdecimal():
+        raise ValueError(f"--size {text!r} must be a name and a number, as in batch=1")
+    return name, int(number)
 
 
 @app.command()

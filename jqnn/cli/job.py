@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import jqnn
-from jqnn._util import extra
 from jqnn.analysis.evaluate import evaluate
 from jqnn.cli import model_files, output
+from jqnn.cli.options import refuse
 from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import Arrays, Examples
 from jqnn.frontend.models import traceable
@@ -16,6 +16,8 @@ from jqnn.model.qmodel import QModel, parts
 from jqnn.model.summary import Summary
 
 CALIBRATE_EVERY, BATCH_SIZE = 8, 16
+
+_RECIPES = {"tflite": "litert", "gguf": "gguf-q8"}  # for the formats that cannot hold all of auto
 
 
 class Job:
@@ -30,13 +32,14 @@ class Job:
         batch_size: int | None,
         recipe_out: Path | None = None,
     ) -> None:
-        self._name, self.recipe, self._out = name, recipe or "auto", out
+        suited = _RECIPES.get(model_files.format_for(out), "auto") if out else "auto"
+        self._name, self.recipe, self._out = name, recipe or suited, out
         self._every, self._batch_size = every or CALIBRATE_EVERY, batch_size
         self._recipe_out = recipe_out
         if recipe is not None:
             jqnn.Recipe.load(recipe)
-        if out is not None and model_files.format_for(out) == "onnx":
-            extra("onnx", "onnx")
+        if out is not None:
+            model_files.require_writer(out)
 
     def quantize(
         self, model: Any, variables: Any, examples: Examples
@@ -60,6 +63,8 @@ class Job:
     def run(
         self, model: Any, variables: Any, examples: Examples, metadata: dict[str, str]
     ) -> output.Outcome:
+        if self._out is not None and model_files.format_for(self._out) == "gguf":
+            refuse("holds only a language model, which takes a text as --data", out=self._out)
         qmodel, calibration, others = self.quantize(model, variables, examples)
         size = fixed_batch_size(qmodel) or self._batch_size or min(BATCH_SIZE, len(calibration))
         original, summary = traceable(model, variables), qmodel.summary()

@@ -14,36 +14,49 @@ from jqnn.model.qmodel import QModel, parts
 
 # Keys of a model's metadata: how pictures are prepared, and the names of its arrays.
 PREPROCESSING, ARRAYS = "preprocessing", "arrays"
-_IN_ONNX = {f"jqnn.{key}": key for key in (PREPROCESSING, ARRAYS)}
-_FORMATS = {".onnx": "onnx", ".stablehlo": "stablehlo"}
+_IN_OTHERS = {f"jqnn.{key}": key for key in (PREPROCESSING, ARRAYS)}  # in ONNX and TFLite files
+SUFFIXES = (".onnx", ".tflite", ".gguf", ".stablehlo", ".jqnn")
 
 
 def format_for(path: Path) -> str:
-    return _FORMATS.get(path.suffix.lower(), "jqnn")
+    return suffix[1:] if (suffix := path.suffix.lower()) in SUFFIXES else "jqnn"
+
+
+def require_writer(path: Path) -> None:
+    """Raise if the package for the file's format is missing."""
+    if (kind := format_for(path)) in ("onnx", "tflite", "gguf"):
+        extra(kind, kind)
 
 
 def read(path: PathLike) -> QModel | EntryPoints:
     found = open_any(path)
-    if isinstance(found, EntryPoints) or format_of(path) != files.ONNX:
+    if isinstance(found, EntryPoints) or (kind := format_of(path)) == files.JQNN:
         return found
-    entries = _onnx_model(path).metadata_props
-    kept = [(_IN_ONNX[each.key], each.value) for each in entries if each.key in _IN_ONNX]
+    if kind == files.ONNX:
+        entries = {each.key: each.value for each in _onnx_model(path).metadata_props}
+    else:
+        entries = _tflite_metadata(path)
+    kept = [(key, entries[name]) for name, key in _IN_OTHERS.items() if name in entries]
     if not kept:
         return found
     program, constants = parts(found)
     return QModel(dataclasses.replace(program, metadata=(*program.metadata, *kept)), constants)
 
 
-def write(model: Any, path: Path, metadata: Mapping[str, str], **onnx_options: Any) -> Any:
-    """Write the format that the suffix names. For ONNX, this gives the `OnnxExport`."""
+def write(model: Any, path: Path, metadata: Mapping[str, str], **options: Any) -> Any:
+    """Write the format that the suffix names, and give what its writer says of the file."""
+    kept = {name: metadata[key] for name, key in _IN_OTHERS.items() if key in metadata}
     match format_for(path):
         case "jqnn":
             return jqnn.save(model, path, metadata=metadata)
         case "stablehlo":
             jqnn.interop.to_stablehlo(model, path)
             return None
-    export = jqnn.interop.to_onnx(model, path, **onnx_options)
-    kept = {name: metadata[key] for name, key in _IN_ONNX.items() if key in metadata}
+        case "tflite":
+            return jqnn.interop.to_tflite(model, path, metadata=kept, **options)
+        case "gguf":
+            return jqnn.interop.to_gguf(model, path, **options)
+    export = jqnn.interop.to_onnx(model, path, **options)
     if not kept:
         return export
     content, before = _onnx_model(path), path.stat().st_size
@@ -74,6 +87,18 @@ def is_own_onnx(path: Path) -> bool:
         return bool(_onnx_model(path).producer_name == "jqnn")
     except ValueError:
         return False
+
+
+def _tflite_metadata(path: PathLike) -> dict[str, str]:
+    """The texts that jqnn has put into a file which the importer has found whole."""
+    root = extra("tflite", "tflite").Model.GetRootAs(Path(path).read_bytes(), 0)
+    entries = map(root.Metadata, range(root.MetadataLength()))
+    places = {(each.Name() or b"").decode(errors="replace"): each.Buffer() for each in entries}
+    return {
+        name: bytes(root.Buffers(place).DataAsNumpy()).decode(errors="replace")
+        for name, place in places.items()
+        if name in _IN_OTHERS and place < root.BuffersLength()
+    }
 
 
 def _onnx_model(path: PathLike) -> Any:

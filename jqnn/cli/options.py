@@ -33,7 +33,10 @@ Window = Annotated[int | None, Option(min=2, help="The tokens in each window of 
 EvalWindows = Annotated[int | None, Option(min=1, help="The most windows of a text to score.")]
 Keys = Annotated[list[str] | None, Option(help="An array of the .npz file; repeat for each input.")]
 RecipeName = Annotated[str | None, Option(help="A preset's name or a YAML file (auto).")]
-Out = Annotated[Path | None, Option(help="Save the quantized model as .jqnn, .onnx or .stablehlo.")]
+Out = Annotated[
+    Path | None,
+    Option(help="Save the result as .jqnn, .onnx, .tflite, .gguf or .stablehlo."),
+]
 ImageSize = Annotated[int | None, Option(min=1, help="Bring pictures to this size.")]
 Mean = Annotated[str | None, Option(help="Subtract these from pictures of 0 to 1: R,G,B or grey.")]
 Std = Annotated[str | None, Option(help="Then divide by these.")]

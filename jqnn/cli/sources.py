@@ -21,6 +21,7 @@ from jqnn.data.names import InputNames
 from jqnn.data.pictures import Preprocessing
 from jqnn.frontend.models import is_module
 from jqnn.graph import trees
+from jqnn.interop import files
 from jqnn.interop.loading import names_model_file
 from jqnn.interop.ports import ports
 from jqnn.model.entries import EntryPoints
@@ -37,13 +38,23 @@ def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
     return lookup("--entry", next(iter(found)) if entry is None else entry, found)
 
 
+def is_saved(name: str) -> bool:
+    """Whether it names a file that holds a graph. The zoo builds the model of a GGUF file."""
+    return names_model_file(name) and not _is_gguf(name)
+
+
+def _is_gguf(name: str) -> bool:
+    file = Path(name)
+    return file.suffix.lower() == ".gguf" or (file.is_file() and files.kind_of(file) == files.GGUF)
+
+
 def load_model(name: str) -> tuple[Any, Any]:
     """The model and its variables, from a file, a folder, the hub or `module:factory`."""
-    if names_model_file(name):
+    if is_saved(name):
         if isinstance(found := model_files.read(name), EntryPoints):
             raise ValueError(f"{name!r} is already quantized, into the entry points {list(found)}")
         return found, None
-    if ":" not in name or os.path.isdir(os.path.expanduser(name)):
+    if ":" not in name or _is_gguf(name) or os.path.isdir(os.path.expanduser(name)):
         from jqnn import zoo
         from jqnn.zoo.reading.files import UnknownModelError
 

@@ -12,7 +12,7 @@ from jqnn.interop import files
 from jqnn.interop.loading import format_of, names_model_file
 from jqnn.model.qmodel import QModel
 
-MODELS = (".jqnn", ".onnx", ".stablehlo", ".safetensors")
+MODELS = (".jqnn", ".onnx", ".tflite", ".gguf", ".stablehlo", ".safetensors")
 ARRAYS = (".npy", ".npz")
 RECIPES = (".yaml", ".yml")
 PAGES = (".html", ".htm")

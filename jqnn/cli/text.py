@@ -14,15 +14,15 @@ import msgspec
 import numpy as np
 from typer import Argument, Option
 
-import jqnn
 from jqnn._text import printable
 from jqnn.cli import model_files, output, sources
 from jqnn.cli.job import Job
 from jqnn.cli.options import Json, app, refuse
 from jqnn.data.examples import Examples, from_arrays
 from jqnn.data.text import Tokenizer
-from jqnn.interop.loading import names_model_file, open_any
+from jqnn.interop.loading import open_any
 from jqnn.model.entries import EntryPoints
+from jqnn.model.language import description_of
 from jqnn.model.qmodel import QModel
 
 _WINDOW, _CALIBRATION_WINDOWS, _EVAL_WINDOWS = 512, 16, 16
@@ -31,11 +31,11 @@ _KEY = "language"  # in a saved file's metadata
 
 
 class _Language(msgspec.Struct):
-    """What a saved file needs to read and write text."""
+    """How a saved model was scored. A file without the zoo's description has its tokenizer here."""
 
-    tokenizer: str  # its definition, compressed
-    end: int | None
     window: int
+    tokenizer: str | None = None  # its definition, compressed
+    end: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ def quantize(
 ) -> output.TextOutcome:
     from jqnn import zoo
 
-    if out is not None and model_files.format_for(out) != "jqnn":
+    if out is not None and model_files.format_for(out) not in ("jqnn", "gguf"):
         why = "cannot hold a language model's tokenizer and two entry points"
         refuse(f"{why}. Save it as .jqnn, then use jqnn export with --entry", out=out)
     calibration, others = _split(model, data, options)
@@ -111,9 +111,8 @@ def quantize(
     found = zoo.perplexity(entries, _tracked(others, "Scoring the quantized model"))
     float_rate, rate = _tokens_per_second([model, entries], others[0, :_TIMED_TOKENS])
     if out is not None:
-        packed = base64.b85encode(zlib.compress(model.tokenizer.definition.encode())).decode()
-        language = _Language(packed, model.tokenizer.end, others.shape[1])
-        jqnn.save(entries, out, metadata={_KEY: msgspec.json.encode(language).decode()})
+        language = msgspec.json.encode({"window": others.shape[1]}).decode()
+        model_files.write(entries, out, {_KEY: language})
     return output.TextOutcome(
         model=name,
         recipe=job.recipe,
@@ -150,7 +149,7 @@ def score(entries: Any, data: Path, options: Options, as_json: bool) -> None:
 @app.command()
 def generate(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A language model that jqnn saved, or a float one.")
+        str, Argument(metavar="MODEL", help="A language model that jqnn saved, or one for the zoo.")
     ],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 50,
@@ -162,7 +161,7 @@ def generate(
     """Continue a text with a language model."""
     from jqnn import zoo
 
-    found: Any = open_any(model) if names_model_file(model) else sources.load_model(model)[0]
+    found: Any = open_any(model) if sources.is_saved(model) else sources.load_model(model)[0]
     if not _reads_text(found):
         raise ValueError(
             f"{model!r} is not a language model with a tokenizer. "
@@ -182,14 +181,24 @@ def generate(
 
 
 def _saved(entries: EntryPoints) -> tuple[Tokenizer, int]:
-    language = msgspec.json.decode(entries.metadata[_KEY], type=_Language)
-    definition = zlib.decompress(base64.b85decode(language.tokenizer)).decode()
-    return Tokenizer(definition, language.end), language.window
+    language, description = _language(entries), description_of(entries)
+    if language.tokenizer is not None:
+        definition = zlib.decompress(base64.b85decode(language.tokenizer)).decode()
+        return Tokenizer(definition, language.end), language.window
+    assert description is not None
+    tokenizer: Any = description.tokenizer()
+    return tokenizer, min(language.window, description.architecture.context)
+
+
+def _language(entries: EntryPoints) -> _Language:
+    text = entries.metadata.get(_KEY)
+    return _Language(_WINDOW) if text is None else msgspec.json.decode(text, type=_Language)
 
 
 def _reads_text(model: Any) -> bool:
     if isinstance(model, EntryPoints):
-        return _KEY in model.metadata
+        description = description_of(model)
+        return bool(_language(model).tokenizer or (description and description.definition))
     return isinstance(getattr(model, "tokenizer", None), Tokenizer)
 
 

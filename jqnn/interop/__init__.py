@@ -1,4 +1,4 @@
-"""Models from and to PyTorch, ONNX and TFLite. Each format's packages load on first use."""
+"""Models from and to other runtimes. Each format's packages load on first use."""
 
 import importlib
 from types import MappingProxyType
@@ -7,23 +7,31 @@ from typing import TYPE_CHECKING, Any
 from jqnn._util import extra
 
 if TYPE_CHECKING:
+    from jqnn.interop.compressed_tensors import to_compressed_tensors
+    from jqnn.interop.gguf_out import to_gguf
     from jqnn.interop.onnx_in import from_onnx
-    from jqnn.interop.onnx_out import OnnxExport, to_onnx
+    from jqnn.interop.onnx_out import to_onnx
     from jqnn.interop.stablehlo import to_stablehlo
     from jqnn.interop.tflite_in import from_tflite
+    from jqnn.interop.tflite_out import to_tflite
     from jqnn.interop.torch_in import from_torch, tensor_from_torch, tensor_to_torch
     from jqnn.interop.verification import Verification, verify
+    from jqnn.interop.writing.result import OnnxExport, TFLiteExport
 
 __all__ = [
     "OnnxExport",
+    "TFLiteExport",
     "Verification",
     "from_onnx",
     "from_tflite",
     "from_torch",
     "tensor_from_torch",
     "tensor_to_torch",
+    "to_compressed_tensors",
+    "to_gguf",
     "to_onnx",
     "to_stablehlo",
+    "to_tflite",
     "verify",
 ]
 
@@ -32,8 +40,12 @@ _HOMES = MappingProxyType(
     {
         "from_onnx": ("onnx_in", "onnx"),
         "from_tflite": ("tflite_in", "tflite"),
+        "to_tflite": ("tflite_out", "tflite"),
+        "to_gguf": ("gguf_out", "gguf"),
+        "to_compressed_tensors": ("compressed_tensors", None),
         "to_stablehlo": ("stablehlo", None),
-        **dict.fromkeys(("OnnxExport", "to_onnx"), ("onnx_out", "onnx")),
+        "to_onnx": ("onnx_out", "onnx"),
+        **dict.fromkeys(("OnnxExport", "TFLiteExport"), ("writing.result", None)),
         **dict.fromkeys(("Verification", "verify"), ("verification", None)),
         **dict.fromkeys(("from_torch", "tensor_from_torch", "tensor_to_torch"), ("torch_in", None)),
     }

@@ -6,12 +6,14 @@ from jqnn import _limits as limits
 from jqnn._util import PathLike, existing_file
 
 ONNX, TFLITE, JQNN = "an ONNX model", "a TFLite model", "a safetensors file"
+GGUF = "a GGUF model"
 LFS_POINTER = "a Git LFS pointer (fetch the real file with git lfs pull)"
 WEB_PAGE = "a web page or XML (the download may have failed)"
 
 _HINTS = {
     ONNX: "use from_onnx",
     TFLITE: "use from_tflite",
+    GGUF: "use zoo.load",
     JQNN: "if jqnn saved it, use jqnn.load",
 }
 _OTHERS = {
@@ -19,7 +21,7 @@ _OTHERS = {
     b"PK\x03\x04": "a zip archive, as PyTorch and Keras write",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b": "a gzip archive",
-    b"GGUF": "a GGUF model",
+    b"GGUF": GGUF,
     b"\x93NUMPY": "a NumPy array",
     b"<": WEB_PAGE,
 }

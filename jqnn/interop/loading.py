@@ -37,8 +37,10 @@ def open_any(path: PathLike, **options: Any) -> QModel | EntryPoints:
             return interop.from_onnx(path, **options)
         case files.TFLITE:
             return interop.from_tflite(path, **options)
-    if files.kind_of(Path(path)) == files.LFS_POINTER:
+    if (kind := files.kind_of(Path(path))) == files.LFS_POINTER:
         raise ValueError(f"{str(path)!r} is not a model. It is {files.LFS_POINTER}")
+    if kind == files.GGUF:
+        raise ValueError(f"{str(path)!r} is {kind}, for zoo.load and jqnn generate")
     if not isinstance(found := load(path), QModel | EntryPoints):
         raise ValueError(f"{str(path)!r} is not a model. It holds a tree of parameters")
     return found

@@ -8,7 +8,7 @@ import jax
 from jax import export
 
 from jqnn.graph import control
-from jqnn.graph.dims import Dim, for_jax, names_in, pinned, resolve
+from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, pinned, resolve
 from jqnn.graph.ir import Node, Type
 from jqnn.graph.signature import Signature
 from jqnn.model.qmodel import Program
@@ -24,7 +24,14 @@ def symbolic_sizes(signature: Signature) -> dict[str, Any]:
 def without_guesses(program: Program) -> Program:
     """With the first batch's size for each that was opened though it never varied."""
     own = program.signature
-    sizes = {name: size for name, size in own.example if name in own.guessed}
+    return with_sizes(program, {name: size for name, size in own.example if name in own.guessed})
+
+
+def with_sizes(program: Program, sizes: Sizes) -> Program:
+    """With these sizes fixed."""
+    own = program.signature
+    if not sizes:
+        return program
 
     def fixed(node: Node) -> Node:
         return node.replace(options={key: pinned(x, sizes) for key, x in node.options.items()})
@@ -38,7 +45,7 @@ def without_guesses(program: Program) -> Program:
             Dim(names.sub(lambda match: str(sizes[match[0]]), text)) for text in left
         ),
         example=tuple(pair for pair in own.example if pair[0] not in sizes),
-        guessed=(),
+        guessed=tuple(name for name in own.guessed if name not in sizes),
     )
     graph = control.map_nodes(program.graph, fixed)
     return dataclasses.replace(program, graph=graph, signature=signature)

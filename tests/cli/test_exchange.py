@@ -61,11 +61,33 @@ def test_export_to_the_other_formats(command):
     assert restored.call(x).tolist() == jqnn.load("m.jqnn")(x).tolist() == (-x).tolist()
 
 
+@pytest.mark.thorough
+def test_a_tflite_file_gets_its_recipe_and_remembers_the_preprocessing(command):
+    cnn("float.onnx", ("n", 3, 8, 8))
+    line = "quantize float.onnx --data pictures --mean 0.5 --std 0.2"
+    assert json.loads(command(f"{line} --out m.tflite --json")[1])["recipe"] == "litert"
+    assert command(f"{line} --recipe litert --out m.jqnn")[0] == 0
+    for name in ("tflite", "jqnn"):
+        assert command(f"run m.{name} --data pictures --out {name}.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("tflite.npy"), np.load("jqnn.npy"))
+
+    out = command("export m.jqnn int8.tflite --input-dtype int8 --size n=1")[1]
+    assert "LiteRT will run all of it on integers" in out
+    codes = jqnn.interop.from_tflite("int8.tflite")
+    assert "scale" in codes.metadata["inputs"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("export a.onnx", "name the file to write once"),
-        ("export a.onnx b.tflite", "'.tflite' is not one of '.onnx'"),
+        ("export a.onnx b.pt", "'.pt' is not one of '.onnx'"),
+        ("export a.onnx b.onnx --input-dtype int8", "is for TFLite files"),
+        ("export a.onnx b.tflite --inexact", "is for ONNX files"),
+        ("export a.onnx b.tflite --size batch", "--size 'batch' must be a name and a number"),
+        ("export a.onnx b.tflite --size batsh=1", "'batsh'"),
+        ("export a.onnx b.gguf", "zoo.quantize"),
+        ("export a.onnx folder --compressed-tensors", "zoo.quantize"),
         ("export a.onnx a.onnx", "would overwrite the input"),
         ("inspect pointer.tflite", "Git LFS pointer"),
         ("inspect pointer.jqnn", "Git LFS pointer"),

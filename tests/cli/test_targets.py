@@ -133,9 +133,9 @@ def test_an_onnx_file_remembers_how_pictures_are_prepared(command):
     [
         *(
             f"quantize net:make --data rows.npy --out m.{suffix}"
-            for suffix in ("tflite", "GGUF", "npy", "pt", "json", "png")
+            for suffix in ("ort", "GGML", "npy", "pt", "json", "png")
         ),
-        "demo --out m.tflite",
+        "demo --out m.pt",
         "run f.onnx --data pictures --out y.csv",
         "run f.onnx --data pictures --out y.safetensors",
         "report f.onnx --data pictures --html r.pdf",

@@ -2,6 +2,5 @@
 
 from jqnn.interop.onnx_out.export import to_onnx
 from jqnn.interop.onnx_out.walk import OPERATORS
-from jqnn.interop.writing.result import OnnxExport
 
-__all__ = ["OPERATORS", "OnnxExport", "to_onnx"]
+__all__ = ["OPERATORS", "to_onnx"]

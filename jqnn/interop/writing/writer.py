@@ -52,11 +52,7 @@ class Writer(abc.ABC):
         """`numpy.take`, for int32 places that lie within the axis."""
 
     def __call__(self, op: str, *inputs: Any, **options: Any) -> Any:
-        """A number or a size among the inputs takes the type of the last tensor."""
-        dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
-        tensors: list[Any] = [
-            x if x is None or isinstance(x, Tensor) else self._number(x, dtype) for x in inputs
-        ]
+        tensors = self._tensors(inputs)
         types = [x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tensors]
         like = _result(op, types, options)
         for leaf in jax.tree.leaves((types, like)):
@@ -68,6 +64,11 @@ class Writer(abc.ABC):
         if op not in self.rules:
             raise NoForm(Missing(op))
         return self.rules[op](self, like, *tensors, **options)
+
+    def _tensors(self, inputs: Sequence[Any]) -> list[Any]:
+        """A number or a size among the inputs takes the type of the last tensor."""
+        dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Tensor)), None)
+        return [x if x is None or isinstance(x, Tensor) else self._number(x, dtype) for x in inputs]
 
     def _number(self, number: Any, dtype: Any) -> Tensor:
         if export.is_symbolic_dim(number):

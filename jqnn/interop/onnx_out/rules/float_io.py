@@ -20,7 +20,7 @@ from jqnn.interop.onnx_out.rules import contractions, reductions
 from jqnn.interop.onnx_out.rules.contractions import unfused
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET
 from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.arithmetic import per_feature, product_of, with_bias
+from jqnn.interop.writing.arithmetic import by_expert, per_feature, product_of, with_bias
 from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
 from jqnn.interop.writing.writer import Rule
 from jqnn.numerics import runtime
@@ -95,7 +95,7 @@ def _experts(w: Writer, x: Tensor, rows: QTensor, bias: Any, *rest: Any, **optio
         own = bias and constant(bias.content[expert])
         return _layer(w, x, Rows(rows[expert], False), own, *rest[:-1], **options)
 
-    return contractions.by_expert(w, layer, x, len(rows), rest[-1])
+    return by_expert(w, layer, x, len(rows), rest[-1])
 
 
 def _dot(

@@ -1,0 +1,1 @@
+"""How each of the graph's ops is written with LiteRT's operators."""
