@@ -6,7 +6,6 @@ second half of each window, so jqnn's own figure does too. llama.cpp's programs 
 
 import functools
 import math
-import os
 import re
 import subprocess
 import tempfile
@@ -30,15 +29,14 @@ def run(*command: Any) -> str:
     return done.stdout + done.stderr
 
 
-def on_text(program: str, file: Path, text: Path, count: int, options: Any, *rest: Any) -> str:
-    sizes = "--ctx-size", options.window, "--batch-size", options.window, "--chunks", count
-    threads = "--threads", os.cpu_count()
-    return run(program, "--model", file, "--file", text, "--no-escape", *sizes, *threads, *rest)
+def on_text(program: str, file: Path, text: Path, count: int, length: int, *rest: Any) -> str:
+    sizes = "--ctx-size", length, "--batch-size", length, "--chunks", count
+    return run(program, "--model", file, "--file", text, "--no-escape", *sizes, *rest)
 
 
 def in_llama_cpp(file: Path, options: Any) -> float:
     text = options.wikitext / "wiki.test.raw"
-    report = on_text("llama-perplexity", file, text, options.windows, options)
+    report = on_text("llama-perplexity", file, text, options.windows, options.test_window)
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", report)[0])
 
 
@@ -54,7 +52,7 @@ def compare(name: str, options: Any, scratch: Path) -> None:
     model = zoo.load(MODELS[name])
     assert not model.tokenizer.adds_start, "llama-perplexity would change each window's first token"
     windows = model.tokenizer.windows(
-        options.wikitext / "wiki.test.raw", options.window, options.windows
+        options.wikitext / "wiki.test.raw", options.test_window, options.windows
     )
     floats, file, matrix = (scratch / f"{stem}.gguf" for stem in ("float", "quantized", "matrix"))
     jqnn.interop.to_gguf(model, floats)
@@ -69,7 +67,7 @@ def compare(name: str, options: Any, scratch: Path) -> None:
     compiled = jax.jit(lambda model, tokens: model(tokens))
     row("float", floats, exact, in_jqnn(functools.partial(compiled, model), windows))
     text, count = options.wikitext / "wiki.valid.tokens", options.calibration_windows
-    on_text("llama-imatrix", floats, text, count, options, "--no-ppl", "--output", matrix)
+    on_text("llama-imatrix", floats, text, count, options.window, "--no-ppl", "--output", matrix)
     for preset in options.presets:
         run("llama-quantize", "--imatrix", matrix, floats, file, PEERS[preset])
         theirs = row(f"llama.cpp, {PEERS[preset]}", file, in_llama_cpp(file, options))
@@ -84,6 +82,7 @@ def compare(name: str, options: Any, scratch: Path) -> None:
 def main() -> None:
     parser = text_parser(__doc__, ["smollm2"])
     parser.add_argument("--windows", type=int, default=8, help="of the test text")
+    parser.add_argument("--test-window", type=int, default=512, help="llama-perplexity's default")
     parser.add_argument("--presets", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--keep", type=Path, help="save models here, and reuse those already here")
     options = parser.parse_args()

@@ -104,5 +104,5 @@ def _with_slack(w: QTensor | Array) -> tuple[Array, Array]:
     if not isinstance(w, QTensor):
         return as_float(w), jnp.zeros(w.shape, jnp.float32)
     reals, step = to_reals(w), as_float(spread(w.qparams, w.qparams.scale, w.shape))
-    slack = step / 2 if w.qparams.format.is_integer else (step + jnp.abs(reals)) / 4
+    slack = step / 2 if w.qparams.format.is_integer else (abs(step) + jnp.abs(reals)) / 4
     return reals, jnp.broadcast_to(slack, w.shape)

@@ -216,7 +216,7 @@ def test_tokenizers_that_llama_cpp_lacks_are_refused(options, message, file):
 
 
 def test_bad_arguments(file):
-    with pytest.raises(TypeError, match="entries must be what zoo.quantize gives.* got 'gpt2'"):
+    with pytest.raises(TypeError, match=r"entries must be what zoo\.quantize gives.* got 'gpt2'"):
         jqnn.interop.to_gguf("gpt2", file)
     with pytest.raises(ValueError, match="context=257 must be at most the model's own, 256"):
         jqnn.interop.to_gguf(lm.llama(), file, context=257)

@@ -1,4 +1,4 @@
-"""Where `rescale: foldable` may divide a tensor by gains, so that a runtime needs no step for it."""
+"""Where `rescale: foldable` may divide a tensor by gains that need no step at run time."""
 
 import numpy as np
 
