@@ -26,7 +26,7 @@ from jqnn.spec.specs import Spec
 
 # A bias is an int32 in steps of (input scale × weight scale). Those steps must be coarse enough
 # to reach it with room to spare, and must not be subnormal.
-_MOST_BIAS_STEPS = 2.0**29
+MOST_BIAS_STEPS = 2.0**29
 _LEAST_STEP = 2.0**-100
 
 
@@ -98,6 +98,6 @@ def with_room(qparams: QParams, kernel: Array, bias: Array | None, input_scale: 
     reach = jnp.zeros_like(peak) if bias is None else abs(as_float(bias))
     if qparams.axis is None:
         peak, reach = peak.max(initial=0), reach.max(initial=0)
-    least = jnp.maximum(reach / _MOST_BIAS_STEPS, _LEAST_STEP) / as_float(input_scale)
+    least = jnp.maximum(reach / MOST_BIAS_STEPS, _LEAST_STEP) / as_float(input_scale)
     is_tiny = jnp.where(peak > 0, qparams.scale < least, reach > 0)
     return with_scale(qparams, jnp.where(is_tiny, 2 * least, qparams.scale))

@@ -87,7 +87,7 @@ def _is_linear(name: str, part: Part) -> bool:
 
 
 def _tensors(parts: dict[str, Part], dtype: str) -> tuple[Tensors, dict[str, Scheme]]:
-    tensors, schemes = {}, {}
+    tensors, schemes = Tensors(), dict[str, Scheme]()
     for name, part in parts.items():
         if isinstance(part.weight, Codes):
             own, schemes[name] = compressed(part)

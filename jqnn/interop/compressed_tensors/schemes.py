@@ -63,7 +63,8 @@ def _inputs(part: Part, tensors: Tensors) -> Scheme | None:
     found = _arguments(format, bits) | {"symmetric": inputs.symmetric or not format.is_integer}
     if part.input_range is None:
         return found | {"strategy": "token", "dynamic": True}
-    qparams = qparams_for_range(*part.input_range, format.dtype, symmetric=inputs.symmetric)
+    low, high = part.input_range
+    qparams = qparams_for_range(low, high, format.dtype, symmetric=inputs.symmetric)
     tensors["input_scale"] = np.reshape(np.asarray(qparams.scale), 1)
     if not found["symmetric"]:
         tensors["input_zero_point"] = _signed(np.asarray(qparams.zero_point), format, 8).reshape(1)

@@ -8,7 +8,7 @@ from jqnn.interop.language.weights import HEAD, Part, Weights
 
 _HINT = "Use rescale: foldable, or none"
 # Within a block: a step, and all the layers that read its result. The gate only multiplies that.
-_READERS = {
+_READERS: dict[str, dict[str, tuple[str, ...]]] = {
     "gpt2": {"ln_1": ("attn/c_attn",), "ln_2": ("mlp/c_fc",)},
     "llama": {
         "input_layernorm": ("self_attn/q_proj", "self_attn/k_proj", "self_attn/v_proj"),

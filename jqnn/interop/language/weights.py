@@ -98,8 +98,8 @@ def _settle_biases(found: Weights) -> None:
     head = found.parts.get(HEAD, found.table)
     if head.bias is not None and head.bias.any():
         head.refuse(
-            "has a bias, which the head of no other runtime has. Give it correct_bias: false, "
-            "and rescale: foldable or none"
+            "has a bias, for which a head has no place in these files. Give it correct_bias: false "
+            "and rescale: none, as the presets gguf-q4, gguf-q8, w4 and w8 do"
         )
     head.bias = None
     for name in found.biased if found.architecture.family == "llama" else ():
