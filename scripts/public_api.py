@@ -36,7 +36,7 @@ MODULES = {
 }
 MADE_BY_JQNN = {
     *("QModel", "QAT", "LoRA", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
-    *("Report", "Summary", "Sweep", "OnnxExport", "Verification", "Weight", "Block"),
+    *("Report", "Summary", "Sweep", "OnnxExport", "TFLiteExport", "Verification", "Weight", "Block"),
 }
 # For JAX, Flax and other parts of jqnn to call.
 INTERNAL = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "set_view", "scope"}
@@ -103,6 +103,8 @@ def _summary(thing: Any) -> str:
 
 def _fields(cls: type) -> Iterator[str]:
     """With those of the records in them, as `layers.name`."""
+    if dataclasses.is_dataclass(cls) and not inspect.get_annotations(cls):
+        cls = cls.__mro__[1]  # it adds no field of its own
     for name, kind in inspect.get_annotations(cls, eval_str=True).items():
         if not name.startswith("_"):
             yield name

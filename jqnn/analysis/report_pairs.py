@@ -195,6 +195,7 @@ def _check_weights(pairs: Sequence[Pair], layers: Mapping[str, Layer]) -> None:
         if isinstance(held, QTensor):
             steps = np.square(np.asarray(held.qparams.scale, np.float64))
             rounding = np.sqrt(steps.mean() * held.size)  # the norm of one step in every weight
+            rounding *= np.diff(held.qparams.format.codebook or (0, 1)).mean()
             # Rounded alike, so that few bits and a tight range are not taken for other weights.
             exact, held = fake_quantize(exact.astype(np.float32), held.qparams), dequantize(held)
         a, b = (np.asarray(x, np.float64).ravel() for x in (exact, held))

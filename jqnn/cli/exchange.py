@@ -99,6 +99,7 @@ def verify(
         Path | None, Option(help="Pictures, or a .npy or .npz file. By default, random examples.")
     ] = None,
     examples: Annotated[int, Option(min=1, help="How many of the examples in --data.")] = 8,
+    entry: Entry = None,
     key: Keys = None,
     image_size: ImageSize = None,
     mean: Mean = None,
@@ -114,15 +115,16 @@ def verify(
     asked = examples if source and source.name == "COMMANDLINE" else None
     if data is None:
         refuse("needs --data", examples=asked)
-    qmodel = sources.pick(model_files.read(require_foreign(file)), file, None)
-    inputs = tuple[Any, ...]()
+    model = model_files.read(require_foreign(file))
+    inputs, is_whole = tuple[Any, ...](), entry is None and data is None
+    qmodel: Any = model if is_whole else sources.pick(model, file, entry)
     if data is not None:
         found = sources.examples_for_saved(qmodel, data, key or (), changes)
         if asked is not None and asked > len(found):
             refuse(f"is more than the {len(found)} that {str(data)!r} holds", examples=asked)
         count = fixed_batch_size(qmodel, "--examples", asked) or examples
         inputs = found.read(found.indices[:count])
-    result = verify_imported(file, qmodel, inputs)
+    result = verify_imported(file, qmodel, inputs, entry)
     output.show(result, as_json)
     if strict and result.first_difference is not None:
         raise typer.Exit(1)

@@ -60,21 +60,26 @@ def verify(path: PathLike, *inputs: ArrayLike, signature: str | None = None) -> 
         return verify_imported(path, open_any(require_foreign(path)), inputs)
     if format_of(require_foreign(path)) != files.TFLITE:
         raise ValueError(f"signature={signature!r} needs a TFLite file, got {str(path)!r}")
-    return _compared(path, open_model(path, signature=signature), inputs, signature=signature)
+    return verify_imported(path, open_model(path, signature=signature), inputs, signature)
 
 
 def require_foreign(path: PathLike) -> PathLike:
     if format_of(path) == files.JQNN:
         raise ValueError(
             f"{str(path)!r} is not an ONNX or TFLite model, so it has no runtime to compare with. "
-            "If jqnn saved it, export it to ONNX first"
+            "If jqnn saved it, export it first"
         )
     return path
 
 
-def verify_imported(path: PathLike, model: QModel | EntryPoints, inputs: Any) -> Verification:
+def verify_imported(
+    path: PathLike, model: QModel | EntryPoints, inputs: Any, signature: str | None = None
+) -> Verification:
+    """`signature` is the one that `model` was imported from, if it was picked."""
     if isinstance(model, QModel):
-        return _compared(path, model, inputs)
+        return _compared(
+            path, model, inputs, **({} if signature is None else {"signature": signature})
+        )
     if len(inputs):
         raise ValueError(f"inputs need signature=, since {str(path)!r} has {list(model)}")
     each = {key: _compared(path, model[key], (), signature=key) for key in model}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jqnn.calibration.bias import MOST_BIAS_STEPS
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
@@ -22,6 +23,8 @@ from jqnn.graph.run import kind
 _HARD_GATE = Affine(np.float64(1 / 6), np.float64(0.5), 0.0, 1.0)
 # A gain below this share of its channel's offset would make the bias too many steps of the sums.
 _LEAST_GAIN = 2.0**-10
+# Products of int16 and int8 that int32 holds beside a fitted bias.
+_MOST_TERMS = (2**31 - 1 - int(MOST_BIAS_STEPS)) // 2**22
 # These read their operands' grids as they run. Others were built for the grid that they had.
 _TAKING_ANY_GRID = ("q.add", "q.sub", "q.mul", "dequantize")
 
@@ -79,9 +82,19 @@ class _Rewrite:
             is_alike = self._values.dtype(node.input) == out.dtype
             if is_alike and (codes := self._replaced(node)) is not None:
                 return builder.alias(node.output, codes)
+            if node.op == "q.conv" and out.dtype == np.int16 and self._fits_int32(node):
+                node = node.replace(options={**node.options, "wraps": True})
         elif node.operands and node.input in self._grids and _moves(node):
             self._grids.update(dict.fromkeys(node.outputs, self._grids[node.input]))
         return builder.add(node)
+
+    def _fits_int32(self, conv: Node) -> bool:
+        """Whether no sum of 16-bit codes can wrap in LiteRT's quicker kernel, whatever they are."""
+        *window, depth, _ = self._values.shape(conv.operands[1])
+        is_fitted = conv.inputs[2] is None or self._values.dtype(conv.inputs[2]) == np.int32
+        has_kernel = depth != 1 or conv.options["geometry"][-1] == 1
+        is_narrow = self._values.dtype(conv.operands[1]) == np.int8
+        return is_fitted and has_kernel and is_narrow and math.prod((*window, depth)) <= _MOST_TERMS
 
     def _replaced(self, node: Node) -> int | None:
         if node.op == "q.map" and not isinstance(node.options["activation"], tuple | float):

@@ -189,9 +189,7 @@ def test_four_bit_training_gives_a_packed_file(tmp_path):
     written.assert_identical(UNSEEN)
     assert_on_integers(written)
     count = sum(layer.weight.size for layer in written.qmodel.layers.values())
-    held = sum(
-        map(lambda i: written.root.Buffers(i).DataLength(), range(written.root.BuffersLength()))
-    )
+    held = sum(written.root.Buffers(i).DataLength() for i in range(written.root.BuffersLength()))
     assert count / 2 < held < count * 0.55
 
 

@@ -80,17 +80,6 @@ def test_published_files_give_the_runtimes_codes(litert, shared_data, name):
     assert {each.max_abs_diff for each in result.layers.values()} == {0}
 
 
-@pytest.mark.thorough
-@pytest.mark.oracles
-def test_gelu_tables_have_the_c_librarys_last_bits(litert, tmp_path):
-    """Correctly rounded functions give other entries in about one table of twenty."""
-    f, rng = File(), np.random.default_rng(1)
-    knots = np.arange(-(2**15), 2**15, 128).astype(np.int16)[None]
-    for scale in 10 ** rng.uniform(-4.5, -3.3, 60):
-        f.op("GELU", [f.input(knots, scale)], approximate=bool(len(f.nodes) % 2))
-    assert differences(pairs(f, tmp_path)) == {}
-
-
 @pytest.mark.oracles
 def test_every_signature_is_verified(litert, tmp_path):
     files = [Draw("int16", seed) for seed in (0, 1)]

@@ -133,7 +133,7 @@ def test_a_layer_whose_input_has_a_scale_for_each_row_runs_in_float(tmp_path):
     result = Exported(model, tmp_path)
     result.assert_close(x)
     assert (len(result.result.float_layers), result.float_layer_count) == (1, 1)
-    assert "more than one scale" in result.warnings[0]
+    assert "not 8 bits with one scale" in result.warnings[0]
 
 
 def test_parameters_that_are_computed_when_the_model_runs(tmp_path):

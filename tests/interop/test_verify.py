@@ -39,5 +39,5 @@ def test_the_first_layer_that_differs_is_named(path, monkeypatch):
 
 def test_a_saved_model_has_no_runtime(path, tmp_path):
     jqnn.save(jqnn.interop.from_onnx(path), tmp_path / "chain.jqnn")
-    with pytest.raises(ValueError, match="export it to ONNX first"):
+    with pytest.raises(ValueError, match="export it first"):
         verify(tmp_path / "chain.jqnn")

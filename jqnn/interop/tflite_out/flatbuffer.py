@@ -17,7 +17,7 @@ _ALIGNMENT = 16  # of a buffer, which kernels read in place
 _ENUMS = {
     "padding": tflite.Padding,
     "fused_activation_function": tflite.ActivationFunctionType,
-    **dict.fromkeys(("output_type", "out_type"), tflite.TensorType),
+    **dict.fromkeys(("output_type", "out_type", "quantized_bias_type"), tflite.TensorType),
 }
 # The tables of options that are not named after their operator.
 _OPTIONS = {
@@ -50,6 +50,7 @@ _VERSIONS = {
     "STRIDED_SLICE": (1, 2, 2),
 }
 _FOR_INT4 = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10, "DEQUANTIZE": 6}
+_FOR_BIAS_TYPE = {"CONV_2D": 8, "FULLY_CONNECTED": 11, "TRANSPOSE_CONV": 5}
 _FOR_GROUPS, _FOR_CHANNELS = 6, 5  # of CONV_2D, and of DEQUANTIZE
 
 
@@ -83,6 +84,8 @@ class Operator(NamedTuple):
         types = {x.type for x in (*given, *self.outputs)}
         column = 2 if "int16" in types else 1 if "int8" in types else 0
         found = [_VERSIONS.get(self.name, (1, 1, 1))[column]]
+        if "quantized_bias_type" in self.options:
+            found.append(_FOR_BIAS_TYPE[self.name])
         if "int4" in types:
             found.append(_FOR_INT4[self.name])
         if self.name == "CONV_2D" and given[0].shape[-1] != given[1].shape[-1]:

@@ -51,7 +51,7 @@ _FOR_WEIGHTS = (
 )
 # LiteRT passes codes from layer to layer. Its 16-bit kernels are many times slower than its others,
 # so they are only for a model that would stay below this.
-_ENOUGH_IN_LITERT_DB = 20
+_ENOUGH_IN_LITERT_DB = 17
 _IN_LITERT = (
     (
         _NOTHING,

@@ -16,6 +16,8 @@ FUSED = (
     *("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid", "Softmax"),
     *("AveragePool", "GlobalAveragePool"),
 )
+# The last two are for layers of int16 codes, which run in float.
+_UNREAD = ("numerics", "wraps", "low_bias")
 _STAGE_OPTIONS = ("activation", "dtype", "within_step")
 
 _NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
@@ -101,7 +103,7 @@ def staged(rule: Rule, *settings: Any) -> Rule:
     """For a rule that takes an `OutputStage` first, in place of the op's last input."""
 
     def run(w: Writer, *inputs: Any, **options: Any) -> Tensor:
-        own = {key: options[key] for key in options.keys() - {*_STAGE_OPTIONS, "numerics"}}
+        own = {key: options[key] for key in options.keys() - {*_STAGE_OPTIONS, *_UNREAD}}
         return rule(*settings, w, stage_of(inputs[-1], options), *inputs[:-1], **own)
 
     return run

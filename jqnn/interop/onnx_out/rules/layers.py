@@ -22,7 +22,7 @@ from jqnn.ops.products.convolution import Geometry
 
 _INT32 = np.dtype(np.int32)
 _STEM_CHANNELS = 4
-_VARYING = "its input has more than one scale"
+_VARYING = "its input is not 8 bits with one scale"
 
 
 class _Bias(NamedTuple):

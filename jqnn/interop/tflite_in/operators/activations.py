@@ -1,6 +1,5 @@
 """Elementwise operators of one tensor, and conversions between types."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -46,20 +45,14 @@ def gelu(step: Step) -> Array:
     def on_host(x: np.ndarray) -> np.ndarray:
         if is_approximate:
             inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
-            return 0.5 * x * (1 + _libm("tanh", inner))
-        return 0.5 * x * _libm("erfc", x * -math.sqrt(0.5))
+            return 0.5 * x * (1 + _libm(np.tanh, inner))
+        return 0.5 * x * _libm(np.vectorize(math.erfc), x * -math.sqrt(0.5))
 
     return _tabulated(functools.partial(jax.nn.gelu, approximate=is_approximate), on_host, step)
 
 
-def _libm(name: str, x: np.ndarray) -> np.ndarray:
-    """The C library's function of a float. Its last bit can move an entry of an int16 table."""
-    own: Callable[[float], float]
-    try:
-        own = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((f"{name}f", ctypes.CDLL(None)))
-    except (AttributeError, OSError, TypeError):  # as on Windows
-        own = math.erfc if name == "erfc" else getattr(np, name)
-    return np.array(list(map(own, x.tolist()))).astype(np.float32)
+def _libm(function: HostFunction, x: np.ndarray) -> np.ndarray:
+    return function(x.astype(np.float64)).astype(np.float32)
 
 
 def _tabulated(on_floats: Callable[[Array], Array], on_host: HostFunction, step: Step) -> Array:
@@ -81,25 +74,25 @@ def _interpolated(function: HostFunction, step: Step) -> Array:
 def logistic(step: Step) -> Any:
     if step.has_wide_codes:
         return LITERT.elementwise(step.q(0), "sigmoid", step.out.qparams)
-    return _tabulated(jax.nn.sigmoid, lambda x: 1 / (1 + _libm("exp", -x)), step)
+    return _tabulated(jax.nn.sigmoid, lambda x: 1 / (1 + _libm(np.exp, -x)), step)
 
 
 def tanh(step: Step) -> Any:
     if step.has_wide_codes:
         return LITERT.elementwise(step.q(0), "tanh", step.out.qparams)
-    return _tabulated(jnp.tanh, lambda x: _libm("tanh", x), step)
+    return _tabulated(jnp.tanh, lambda x: _libm(np.tanh, x), step)
 
 
 def log(step: Step) -> Array:
     def on_host(x: np.ndarray) -> np.ndarray:
         lowest = np.float32(np.iinfo(step.dtype).min - step.out.zero_point) * step.out.scale
-        return np.where(x > 0, _libm("log", x), lowest)
+        return np.where(x > 0, _libm(np.log, x), lowest)
 
     return _tabulated(jnp.log, on_host, step)
 
 
-exp = functools.partial(_tabulated, jnp.exp, lambda x: _libm("exp", x))
-elu = functools.partial(_tabulated, jax.nn.elu, lambda x: np.where(x < 0, _libm("expm1", x), x))
+exp = functools.partial(_tabulated, jnp.exp, lambda x: _libm(np.exp, x))
+elu = functools.partial(_tabulated, jax.nn.elu, lambda x: np.where(x < 0, _libm(np.expm1, x), x))
 
 
 def _every_real(step: Step) -> np.ndarray:

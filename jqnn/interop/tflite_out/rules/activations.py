@@ -32,7 +32,11 @@ def map_codes(
     if source and out and is_plain(source) and is_plain(out):
         if stage.bounds is not None:
             name, passed = fused_clamp(out, stage.bounds)
-            if name == "NONE" or FUSED[name] != stage.bounds or not is_plain(source, out):
+            if (
+                name not in ("RELU", "RELU6")
+                or FUSED[name] != stage.bounds
+                or not is_plain(source, out)
+            ):
                 return quantized(w, q, out, stage.bounds)
             return clipped(
                 w, w.emit(name, coded(q, out), q), code_bounds(out, stage.bounds), passed

@@ -1,6 +1,7 @@
 """Rules for products: in LiteRT's integer kernels where one fits, and else in float32."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jqnn.interop.tflite_out import codes
 from jqnn.interop.tflite_out.codes import coded, dequantized, grid, is_plain, quantized, steps_of
 from jqnn.interop.tflite_out.rules.stage import Stage, staged
-from jqnn.interop.tflite_out.rules.windows import convolve, weight_for
+from jqnn.interop.tflite_out.rules.windows import bias_type, convolve, weight_for
 from jqnn.interop.tflite_out.writer import Writer
 from jqnn.interop.writing.arithmetic import matrices, per_feature, product_of, with_bias
 from jqnn.interop.writing.tensors import FLOAT, NoForm, Tensor, constant
@@ -38,6 +39,7 @@ def product(
     rows = x if x.ndim > 1 else w("reshape", x, shape=(1, *x.shape))
     like = rows.replace(shape=(*rows.shape[:-1], features), params=out)
     options = {"fused_activation_function": clamp, "keep_num_dims": rows.ndim > 2}
+    options |= bias_type(x, bias)
     y = w.emit("FULLY_CONNECTED", like, rows, weight_for(w, x, kernel), bias, **options)
     return w("reshape", y, shape=(*x.shape[:-1], features))
 
@@ -68,7 +70,14 @@ def _dot(w: Writer, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) 
 
 
 def _on_codes(
-    w: Writer, stage: Stage, x: Tensor, kernel: Tensor, bias: Any, geometry: Any = None
+    w: Writer,
+    stage: Stage,
+    x: Tensor,
+    kernel: Tensor,
+    bias: Any,
+    geometry: Any = None,
+    wraps: bool = False,
+    low_bias: Sequence[int] = (),
 ) -> Tensor:
     kernel, out = _channels_first(w, kernel), stage.out
     if not (is_plain(x.params) and kernel.params and kernel.params.is_constant):
@@ -80,6 +89,7 @@ def _on_codes(
     assert x.params is not None
     unit = x.params.scale.content * kernel.params.scale.content
     whole = _bias_steps(w, bias, unit, may_round=out is not None)
+    whole = whole if whole is None or not low_bias else whole + np.array(low_bias, np.int64)
     if why := _why_float(stage, x, kernel, whole):
         w.float_reasons[""] = why
         sums = float_sums(w, x, kernel, geometry)
@@ -93,7 +103,7 @@ def _on_codes(
     own = out
     if x.dtype == np.uint8 and kernel.dtype == _INT8:  # the same values, in that kernel's type
         x, own = quantized(w, x, codes.in_type(x.params, _INT8)), codes.in_type(out, _INT8)
-    dtype = np.dtype(np.int64 if x.dtype == np.int16 else np.int32)
+    dtype = np.dtype(np.int64 if x.dtype == np.int16 and not wraps else np.int32)
     offsets = constant(np.broadcast_to(whole, kernel.shape[0]).astype(dtype))  # type: ignore[arg-type]
     offsets = offsets.replace(params=grid(unit, np.zeros_like(unit), dtype, 0))
     clamp, passed = codes.fused_clamp(own, stage.bounds)
@@ -109,8 +119,11 @@ def _bias_steps(w: Writer, bias: Any, unit: np.ndarray, may_round: bool) -> np.n
         return np.zeros((), np.int64)
     if bias.content is None:
         return None
-    if bias.params and np.allclose(bias.params.scale.content, unit, 1e-6, 0):
-        return bias.content.astype(np.int64) - bias.params.zero_point.content
+    if bias.params:  # an imported int64 is held as its leading bits
+        factor = bias.params.scale.content / unit
+        power = 2 ** np.round(np.log2(factor)).clip(0, 32).astype(np.int64)
+        if np.allclose(factor, power, 1e-6, 0):
+            return (bias.content.astype(np.int64) - bias.params.zero_point.content) * power
     with np.errstate(all="ignore"):
         steps = (dequantized(w, bias).content / unit).astype(np.float64)
     fits = may_round and (abs(steps) < 2.0**53).all()

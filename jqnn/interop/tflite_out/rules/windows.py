@@ -25,6 +25,11 @@ def weight_for(w: Writer, x: Tensor, weight: Tensor) -> Tensor:
     return w.in_four_bits(weight) if x.dtype == np.int8 else weight
 
 
+def bias_type(x: Tensor, bias: Tensor) -> dict[str, Any]:
+    """The option with which a layer of int16 codes sums in int32."""
+    return {"quantized_bias_type": "INT32"} if (x.dtype, bias.dtype) == ("int16", "int32") else {}
+
+
 def convolve(
     w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: Tensor, geometry: Geometry, clamp: str
 ) -> Tensor:
@@ -47,6 +52,7 @@ def convolve(
     options = _window(name or "VALID", strides, clamp)
     options |= {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
     if kernel.shape[-1] > 1 or groups == 1:
+        options |= bias_type(x, bias)
         return w.emit("CONV_2D", like, x, weight_for(w, x, kernel), bias, **options)
     kernel = w("transpose", kernel, order=(3, 1, 2, 0))
     if kernel.params and not kernel.params.is_uniform:
@@ -61,11 +67,8 @@ def _taller(
     """With one more axis, of length 1."""
     x, kernel = (w("reshape", t, shape=(t.shape[0], 1, *t.shape[1:])) for t in (x, kernel))
     strides, padding, dilation, gaps, groups = geometry
-    return (
-        x,
-        kernel,
-        Geometry((1, *strides), ((0, 0), *padding), (1, *dilation), (1, *gaps), groups),
-    )
+    sliding = (1, *strides), ((0, 0), *padding), (1, *dilation), (1, *gaps)
+    return x, kernel, Geometry(*sliding, groups)
 
 
 def _flatter(
@@ -103,7 +106,7 @@ def _transposed(
     whole = like.replace(shape=(like.shape[0], *space, like.shape[3]))
     flipped = kernel.replace(source=np.flip(kernel.content, (1, 2)))
     flipped = flipped if x.params else dequantized(w, flipped)
-    options = _window("VALID", gaps, clamp)
+    options = _window("VALID", gaps, clamp) | bias_type(x, bias)
     y = w.emit("TRANSPOSE_CONV", whole, integers(*whole.shape), flipped, x, bias, **options)
     return sliced(w, y, {axis: (a, y.shape[axis] - b) for axis, (a, b) in enumerate(cut, 1)})
 
