@@ -1,4 +1,6 @@
+import base64
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -51,6 +53,17 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
     }.items():
         status, _, err = command(line)
         assert (status, message in err) == (1, True), err
+
+
+def test_a_file_with_the_tokenizer_in_its_own_metadata_still_reads_text(command):
+    model = language.shallow()
+    windows = model.tokenizer.encode(language.TEXT * 2)[:120].reshape(5, 24)
+    entries = jqnn.quantize_model({"score": model}, {"score": [windows]}, "w8")
+    packed = base64.b85encode(zlib.compress(model.tokenizer.definition.encode())).decode()
+    text = json.dumps({"tokenizer": packed, "end": model.tokenizer.end, "window": 24})
+    jqnn.save(entries, "m.jqnn", metadata={"language": text})
+    found = json.loads(command("run m.jqnn --data a.txt --json")[1])
+    assert found["perplexity"] == pytest.approx(zoo.perplexity(entries, windows))
 
 
 @pytest.mark.sampled(quick=1)

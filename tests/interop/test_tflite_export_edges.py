@@ -12,6 +12,7 @@ import jqnn
 from jqnn.graph.run import OPS
 from jqnn.interop.building import build
 from jqnn.interop.tflite_out import OPERATORS
+from jqnn.model.qmodel import parts
 from tests import models
 from tests.interop.litert_running import Written
 from tests.interop.random_programs import program
@@ -107,6 +108,15 @@ def test_random_programs(seed, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         qmodel = jqnn.quantize_model(drawn.function, [x], LITERT | wide, shapes="b, ...")
+    if lacking := {node.op for node in parts(qmodel)[0].graph.walk()} - {
+        *OPERATORS,
+        "scan",
+        "switch",
+    }:
+        assert all(op.startswith(("scatter", "sort")) for op in lacking)
+        with pytest.raises(ValueError, match=f"  {min(lacking)}: "):
+            Written(qmodel, tmp_path)
+        return
     written = Written(qmodel, tmp_path, sizes={"b": len(x)})
     ((y, wanted),) = written.pairs(x)
     if written.result.float_ops:  # the last bit of a float can turn a code
