@@ -8,6 +8,7 @@ import pytest
 import jqnn
 from jqnn import zoo
 from tests import language
+from tests.interop import language_models
 
 MODEL = "tests.language:shallow"
 
@@ -53,6 +54,27 @@ def test_a_saved_language_model_scores_and_generates(command, tmp_path):
     }.items():
         status, _, err = command(line)
         assert (status, message in err) == (1, True), err
+
+
+@pytest.mark.thorough
+def test_a_language_model_goes_to_gguf_and_to_a_checkpoint(command, tmp_path):
+    line = "quantize tests.cli.test_text:with_bytes --data a.txt --window 16"
+    assert json.loads(command(f"{line} --out m.gguf --json")[1])["recipe"] == "gguf-q8"
+    assert command(f"{line} --recipe gguf-q8 --out m.jqnn")[0] == 0
+    assert command("export m.jqnn again.gguf")[0] == 0
+    assert (tmp_path / "again.gguf").read_bytes() == (tmp_path / "m.gguf").read_bytes()
+    texts = [command(f"generate m.{kind} the --tokens 4 --top-k 1") for kind in ("gguf", "jqnn")]
+    assert texts[0][:2] == (0, texts[1][1])
+    assert "for zoo.load and jqnn generate" in command("inspect m.gguf")[2]
+
+    assert command("export m.jqnn folder --compressed-tensors")[0] == 0
+    tokens = np.int32([[1, 2, 3]])
+    expected = jqnn.load("m.jqnn")["score"](tokens)
+    assert jqnn.compare(expected, zoo.load("folder")(tokens)).sqnr_db > 80
+
+
+def with_bytes():
+    return language_models.llama(depth=1)
 
 
 def test_a_file_with_the_tokenizer_in_its_own_metadata_still_reads_text(command):
