@@ -36,7 +36,16 @@ MODULES = {
 }
 MADE_BY_JQNN = {
     *("QModel", "QAT", "LoRA", "EntryPoints", "KVCache", "Recipe", "Comparison", "Layer"),
-    *("Report", "Summary", "Sweep", "OnnxExport", "TFLiteExport", "Verification", "Weight", "Block"),
+    *(
+        "Report",
+        "Summary",
+        "Sweep",
+        "OnnxExport",
+        "TFLiteExport",
+        "Verification",
+        "Weight",
+        "Block",
+    ),
 }
 # For JAX, Flax and other parts of jqnn to call.
 INTERNAL = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten", "set_view", "scope"}

@@ -58,6 +58,7 @@ def refuse(why: str, **options: object) -> None:
     """Raise for the first of these options that was given."""
     for name, value in options.items():
         if value is not None:
+            value = value[0] if isinstance(value, list) and value else value
             raise ValueError(
                 f"--{name.replace('_', '-')}{'' if value is True else f' {value}'} {why}"
             )

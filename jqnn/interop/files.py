@@ -7,6 +7,7 @@ from jqnn._util import PathLike, existing_file
 
 ONNX, TFLITE, JQNN = "an ONNX model", "a TFLite model", "a safetensors file"
 GGUF = "a GGUF model"
+PRODUCER = "jqnn"  # as its TFLite files name it
 LFS_POINTER = "a Git LFS pointer (fetch the real file with git lfs pull)"
 WEB_PAGE = "a web page or XML (the download may have failed)"
 

@@ -14,6 +14,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values
+from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.ops.exact_steps import ARITHMETIC
 from jqnn.graph.ops.op import Kind
@@ -25,6 +26,7 @@ _HARD_GATE = Affine(np.float64(1 / 6), np.float64(0.5), 0.0, 1.0)
 _LEAST_GAIN = 2.0**-10
 # Products of int16 and int8 that int32 holds beside a fitted bias.
 _MOST_TERMS = (2**31 - 1 - int(MOST_BIAS_STEPS)) // 2**22
+MOST_INT16_TERMS = 2**16 - 1  # of a sum in int32
 # These read their operands' grids as they run. Others were built for the grid that they had.
 _TAKING_ANY_GRID = ("q.add", "q.sub", "q.mul", "dequantize")
 
@@ -101,9 +103,25 @@ class _Rewrite:
             return self._activation(node)
         if node.op == "q.softmax":
             return self._through(node, self._fixed("softmax", node), **node.options)
+        if node.op == "q.mean" and self._values.dtype(node.input) == np.int16:
+            return self._in_stages(node)
         if node.op == "q.avg_pool" and node.input in self._grids:  # a pool keeps its grid
             return self._through(node, self._grids[node.input], **node.options)
         return None
+
+    def _in_stages(self, mean: Node) -> int | None:
+        """Along one axis at a time, if the whole sum could pass int32."""
+        x, axes = mean.input, sorted(mean.options["axes"])
+        sizes: Any = tuple(self._values.shape(x)[axis] for axis in axes)
+        if x not in self._grids or (is_fixed(sizes) and math.prod(sizes) <= MOST_INT16_TERMS):
+            return None
+        for axis in reversed(axes):
+            shape, grid = self._values.shape(x), self._grids[x]
+            like = Type((*shape[:axis], *shape[axis + 1 :]), self._values.dtype(x))
+            x = self._emit(
+                "q.mean", [x, mean.inputs[-1] if axis == axes[0] else grid], like, axes=(axis,)
+            )
+        return x
 
     def _activation(self, node: Node) -> int | None:
         body, x, out = node.options["activation"], node.input, node.inputs[-1]

@@ -32,6 +32,7 @@ from jqnn.ops.products.epilogue import SAFE_DEPTH, can_overflow
 from jqnn.spec.specs import LayerSpec, Spec
 
 _ALSO_IN_LITERT = ("sub", "mul", "softmax")
+_MOST_INT8_CLASSES = 500  # past about 511, LiteRT's int8 softmax stops the process on even scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,7 @@ def place(
             for value in operands(node):
                 wanted[value] = max(*asked, wanted.get(value, asked[0]), key=lambda s: s.fineness)
     if for_litert:
-        wide = _wide_tensors(integer, operands, layers)
+        wide = _wide_tensors(integer, operands, layers, values)
         wanted |= {value: widened(spec) for value, spec in wanted.items() if value in wide}
         giving_wide = (node.layer for node in integer if node.layer and node.output in wide)
         layers = {**layers, **{name: widened(layers[name]) for name in giving_wide}}
@@ -180,12 +181,21 @@ def _ends(graph: Graph, nodes: Sequence[Node], layers: Mapping[str, Spec]) -> di
 
 
 def _wide_tensors(
-    nodes: Sequence[Node], operands: Callable[[Node], Sequence[int]], layers: Mapping[str, Spec]
+    nodes: Sequence[Node],
+    operands: Callable[[Node], Sequence[int]],
+    layers: Mapping[str, Spec],
+    values: Values,
 ) -> set[int]:
-    """What the layers with 16-bit inputs read and give, and all that other ops join with that."""
+    """What the nodes that need 16 bits read and give, and all that other ops join with that."""
+
+    def needs_wide(node: Node) -> bool:
+        if node.op != "softmax":
+            return bool(node.layer) and layers[node.layer].dtype == "int16"
+        classes = values.shape(node.input)[node.options["axis"]]
+        return not isinstance(classes, int) or classes > _MOST_INT8_CLASSES
+
     sides = [{*operands(node), *node.outputs} for node in nodes if not node.layer]
-    asking = (node for node in nodes if node.layer and layers[node.layer].dtype == "int16")
-    wide = {value for node in asking for value in (node.input, node.output)}
+    wide = {value for node in filter(needs_wide, nodes) for value in (node.input, node.output)}
     while more := {value for side in sides if side & wide for value in side} - wide:
         wide |= more
     return wide

@@ -50,8 +50,13 @@ def _leaky_relu(x: Array, slope: Any) -> Array:
     return jnp.where(x >= 0, x, x * slope)
 
 
+@jax.custom_jvp
 def _hardswish(x: Array) -> Array:
     return divide(product(x, jnp.clip(pin(x) + 3, 0, 6)), jnp.float32(6))
+
+
+# A pinned 0 has no derivative, and many codes stand for 0.
+_hardswish.defjvps(lambda t, _, x: jax.jvp(jax.nn.hard_swish, (x,), (t,))[1])
 
 
 def leaky_relu(slope: Any) -> Named:

@@ -13,6 +13,7 @@ from jqnn.frontend.trace import Traced
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes import simplify_unrolled
+from jqnn.graph.passes.functions import split_maps
 from jqnn.graph.passes.regions import find_softmaxes
 from jqnn.graph.passes.unroll import unrolled
 from jqnn.graph.run import inputs_of, steps_of
@@ -83,8 +84,8 @@ class Planner:
         gains = equalizing_gains(self.traced, equalized) if equalized else {}
         is_flat = for_litert and not self.traced.values.training
         traced = without_scans(rescaled(self.traced, gains), steps, is_flat)
-        if for_litert:  # which has a kernel for it
-            traced = _rewritten(traced, find_softmaxes)
+        if for_litert:  # whose kernels take these steps
+            traced = _rewritten(_rewritten(traced, find_softmaxes), split_maps)
         traced = rotation.folded(traced, rotated := rotated and rotation.foldable(traced, rotated))
         return traced, gains, Sites(traced.graph, traced.values, is_flat), rotated
 

@@ -164,13 +164,83 @@ def test_float_arithmetic_before_the_first_layer_is_exact_too(tmp_path):
 def test_a_scan_of_layers_is_unrolled_and_passes_codes(tmp_path):
     def model(x):
         stacks = weight(0, 3, 16, 16) * 2, normal(1, 3, 1, 16)
-        return lax.scan(lambda x, w: (x + jax.nn.relu(x @ w[0] + w[1]), None), x, stacks)[0]
+        y = lax.scan(lambda x, w: (x + jax.nn.relu(x @ w[0] + w[1]), None), x, stacks)[0]
+        return y @ weight(2, 16, 4) + normal(3, 1, 4)
 
     written = exact(model, normal(0, 32, 16), normal(1, 4, 16), LITERT, tmp_path)
     assert_on_integers(written)
-    assert written.operators[1:-1] == ["FULLY_CONNECTED", "ADD"] * 3
+    assert written.operators[1:-2] == ["FULLY_CONNECTED", "ADD"] * 3
     report = jqnn.report(model, written.qmodel, [normal(0, 32, 16)])
     assert min(layer.sqnr_accumulated_db for layer in report.layers) > 25
+
+
+def test_a_normalization_beside_an_activation_is_a_step_of_its_own(tmp_path):
+    gain, offset = normal(0, 2, 1, 4)
+    gain[0, 1] = 0
+
+    def model(x):
+        y = jax.nn.relu(jnp.tanh(x @ weight(0, 16, 4)) * gain + offset)
+        y = y + y @ weight(1, 4, 4)
+        return jax.nn.silu(y * offset - gain) @ weight(2, 4, 4)
+
+    x = normal(0, 64, 16)
+    written = exact(model, x, normal(1, 8, 16), LITERT, tmp_path)
+    assert_on_integers(written)
+    assert written.operators.count("DEPTHWISE_CONV_2D") == 2
+    assert jqnn.compare(model(x), written.qmodel(x)).sqnr_db > 25
+
+
+def test_a_softmax_of_many_even_scores_has_sixteen_bits(tmp_path):
+    def model(x):
+        return jax.nn.softmax(x @ weight(0, 16, 1000))
+
+    blank = np.zeros((1, 16), np.float32)
+    written = exact(model, normal(0, 8, 16), blank, LITERT, tmp_path)
+    assert_on_integers(written)
+    np.testing.assert_allclose(written.run(blank)[0], 0.001, rtol=0.02)
+
+
+def test_a_mean_of_more_sixteen_bit_codes_than_int32_can_sum(tmp_path):
+    def model(x):
+        return (conv(x, 0, 2, (1, 1)) + 9).mean((1, 2))
+
+    x = normal(0, 2, 300, 300, 1)
+    written = exact(model, x, x, WIDE, tmp_path)
+    assert_on_integers(written)
+    assert jqnn.compare(model(x), written.run(x)[0]).sqnr_db > 60
+
+
+def test_a_pruned_filter_suits_the_default_delegate(tmp_path):
+    w, x = weight(0, 16, 4) / 1000, abs(normal(0, 32, 16)) * 100
+    w[:, 2] = 0
+    assert_on_integers(
+        exact(lambda x: x @ w, x, x, LITERT | {"default": {"correct_bias": False}}, tmp_path)
+    )
+
+
+def test_a_layer_that_would_overflow_its_kernel_runs_in_float(tmp_path):
+    w, bias, x = weight(0, 16, 4), np.float32([[0, -1e9, 0, 0]]), normal(0, 32, 16)
+    qmodel = jqnn.quantize_model(lambda x: jax.nn.relu(x @ w + bias), [x], LITERT)
+    with pytest.warns(UserWarning, match="integer layers in float: linear_0$"):
+        written = Written(qmodel, tmp_path)
+    assert jqnn.compare(qmodel(x), written.run(x, kernels="AUTO")[0]).sqnr_db > 50
+
+
+def test_examples_that_affect_each_other_import_as_they_run(tmp_path):
+    def model(x, gain):
+        y = x @ weight(0, 16, 4)
+        return (y - y.mean(0, keepdims=True)) * gain[:, None]
+
+    args = normal(0, 8, 16), normal(1, 8)
+    Written(jqnn.quantize_model(model, [args], LITERT), tmp_path).assert_identical(*args)
+    assert jqnn.interop.verify(tmp_path / "model.tflite", *args).first_difference is None
+
+
+def test_hard_swish_has_its_slope_at_zero():
+    qmodel = jqnn.quantize_model(
+        lambda x: jax.nn.hard_swish(x @ np.float32([[1]])), [normal(0, 64, 1)], LITERT
+    )
+    assert jax.grad(lambda x: qmodel(x).sum())(jnp.zeros((1, 1))).item() == pytest.approx(0.5, 0.01)
 
 
 def test_four_bit_training_gives_a_packed_file(tmp_path):

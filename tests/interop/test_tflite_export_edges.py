@@ -108,12 +108,8 @@ def test_random_programs(seed, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         qmodel = jqnn.quantize_model(drawn.function, [x], LITERT | wide, shapes="b, ...")
-    if lacking := {node.op for node in parts(qmodel)[0].graph.walk()} - {
-        *OPERATORS,
-        "scan",
-        "switch",
-    }:
-        assert all(op.startswith(("scatter", "sort")) for op in lacking)
+    ops = {node.op for node in parts(qmodel)[0].graph.walk()}
+    if lacking := [op for op in ops if op.startswith(("scatter", "sort"))]:
         with pytest.raises(ValueError, match=f"  {min(lacking)}: "):
             Written(qmodel, tmp_path)
         return
@@ -187,6 +183,10 @@ def test_a_size_that_the_file_cannot_keep_open_is_fixed_with_a_warning(tmp_path)
     assert shape() == ([1, 5, 4], [-1, 5, 4])
     written = Written(qmodel, tmp_path, sizes={"t": 9})
     assert shape() == ([1, 9, 4], [-1, 9, 4])
+
+    qmodel = jqnn.quantize_model(lambda x: models.mlp(x) if x.size != 0 else x, [ROWS], LITERT)
+    written = Written(qmodel, tmp_path)
+    assert shape() == ([1, 16], [-1, 16])
 
     options = {"shapes": "n, 16", "constraints": ["n >= 2"]}
     qmodel = jqnn.quantize_model(models.mlp, [ROWS], LITERT, **options)

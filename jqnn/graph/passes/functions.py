@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph
 from jqnn.graph.run import Runner
 from jqnn.ops.functions import FUNCTIONS
@@ -93,7 +94,47 @@ def affine_form(body: Graph, constants: Mapping[int, Any]) -> Affine | None:
             case _:
                 return None
         value = node.output
-    ends = [np.unique(end) for end in found[2:]]
-    if any(end.size > 1 for end in ends) or not all(np.isfinite(x).all() for x in found[:2]):
+    gain, offset, low, high = np.broadcast_arrays(*found)
+    # A channel without a gain is one number, which any bounds around it leave as it is.
+    offset, varies = np.where(gain == 0, np.clip(offset, low, high), offset), gain != 0
+    if not (varies.any() and np.isfinite([gain, offset]).all()):
         return None
-    return Affine(*found[:2], *(float(end[0]) for end in ends))
+    ends = float(low[varies][0]), float(high[varies][0])
+    is_alike = np.where(
+        varies, (low == ends[0]) & (high == ends[1]), np.clip(offset, *ends) == offset
+    )
+    return Affine(gain, offset, *ends) if is_alike.all() else None
+
+
+def split_maps(graph: Graph, values: Values) -> Graph:
+    """Part each function that differs between channels into its affine steps and the others."""
+    nodes = []
+    for node in graph.nodes:
+        is_mixed = node.op == "map" and not is_scalar(node.options["body"], values.constants)
+        parts = _parts(node.options["body"], values.constants) if is_mixed else []
+        if len(parts) < 2 or not all(values.is_float(part.outputs[0]) for part in parts):
+            nodes.append(node)
+            continue
+        inputs = [node.inputs, *(part.outputs for part in parts)]
+        outputs = [*inputs[1:-1], node.outputs]
+        for part, x, y in zip(parts, inputs, outputs, strict=False):
+            nodes.append(node.replace(inputs=x, outputs=y, options={"body": part}))
+    return Graph(graph.inputs, tuple(nodes), graph.outputs)
+
+
+def _parts(body: Graph, constants: Mapping[int, Any]) -> list[Graph]:
+    """Runs of steps that pass on one tensor, and are all affine or all the same everywhere."""
+    parts: list[Graph] = []
+    start, source = 0, body.inputs[0]
+    for stop, node in enumerate(body.nodes, 1):
+        read = {value for later in body.nodes[stop:] for value in later.operands}
+        if read & {source, *(each.output for each in body.nodes[start : stop - 1])}:
+            continue
+        part = Graph((source,), body.nodes[start:stop], node.outputs)
+        start, source = stop, node.output
+        joined = parts and Graph(parts[-1].inputs, parts[-1].nodes + part.nodes, part.outputs)
+        if joined and (is_scalar(joined, constants) or affine_form(joined, constants)):
+            parts[-1] = joined
+        else:
+            parts.append(part)
+    return parts

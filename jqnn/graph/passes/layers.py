@@ -52,7 +52,7 @@ def fold_affine(graph: Graph, values: Values) -> Graph:
     builder, folded = Builder(values), set[int]()
     tied = {layer.layer for layer in tied_tables(graph, values).values()}
     for node in graph.nodes:
-        if node.layer and node.op != "experts":
+        if node.layer and node.op != "experts" and len(node.operands) == 2:
             # A tied table has to stay one tensor, and frozen codes cannot follow BatchNorm.
             is_fixed_weight = node.layer in tied or values.training == "adapters"
             builder.add(_absorb(node, graph, values, folded, not is_fixed_weight))

@@ -10,22 +10,18 @@ from gguf import TokenType
 
 from jqnn.core import checks
 from jqnn.data.text import Tokenizer
+from jqnn.data.word_patterns import GPT2, LLAMA3, QWEN2, TEKKEN
 
 Step = dict[str, Any]
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # By the patterns that split a text in turn, and whether a whole word is looked up before merging.
 _SPLITS = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_WORDS + r"\p{N}" + _REST,), False): "qwen2",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), False): "smaug-bpe",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), True): "llama-bpe",
-    ((_CASED + r"\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),), True): "tekken",
+    ((GPT2,), False): "gpt-2",
+    ((r"\p{N}", GPT2), False): "smollm",
+    ((QWEN2,), False): "qwen2",
+    ((LLAMA3,), False): "smaug-bpe",
+    ((LLAMA3,), True): "llama-bpe",
+    ((TEKKEN,), True): "tekken",
 }
 _SPACE = "▁"
 _IDLE_MERGE = "\t \t"  # llama.cpp needs one. Byte-level tokens have another letter for a tab.
@@ -93,7 +89,7 @@ def _split_name(steps: list[Step], looks_up_words: bool) -> str:
     patterns = []
     for step in steps:
         if step["type"] == "ByteLevel" and step is steps[-1] and not step.get("add_prefix_space"):
-            patterns += [_GPT2] * step.get("use_regex", True)
+            patterns += [GPT2] * step.get("use_regex", True)
         elif step["type"] == "Digits" and step.get("individual_digits"):
             patterns.append(r"\p{N}")
         elif step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:

@@ -13,7 +13,7 @@ from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph
 from jqnn.graph.ops.arrays import usable
-from jqnn.interop.building import Function, build_for_any_batch
+from jqnn.interop.building import BATCH, Function, build, build_for_any_batch
 from jqnn.interop.faults import Faults
 from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
@@ -112,7 +112,7 @@ def _imported(
         for t in model.inputs
     )
     metadata = described(ports(model.inputs, model.input_keys), ports(results, model.output_keys))
-    qmodel, why_fixed = _most_open(run, args, model.inputs, metadata)
+    qmodel, why_fixed = _most_open(run, args, model, metadata)
     return _finished(qmodel, model), list(_warnings(model, inexact, why_fixed))
 
 
@@ -129,30 +129,30 @@ def _finished(qmodel: QModel, model: Model) -> QModel:
 
 
 def _most_open(
-    run: Function, args: tuple[Any, ...], inputs: Sequence[Tensor], metadata: Mapping[str, str]
+    run: Function, args: tuple[Any, ...], model: Model, metadata: Mapping[str, str]
 ) -> tuple[QModel, str]:
     """The model, and the reason if it has to keep the file's values for dynamic sizes."""
-    cause = ""
+    cause, builder = "", build_for_any_batch if model.takes_one_example else build
     # The file does not say which sizes go together, as those of tokens and their mask do.
-    for shapes in dict.fromkeys(_open_shapes(inputs, are_tied) for are_tied in (False, True)):
-        if any(_SIZE in shape for shape in shapes):
+    for shapes in dict.fromkeys(_open_shapes(model, are_tied) for are_tied in (False, True)):
+        if any(_SIZE in shape or BATCH in shape for shape in shapes):
             try:
-                return build_for_any_batch(run, args, shapes, metadata=metadata), ""
+                return builder(run, args, shapes, metadata=metadata), ""
             except Exception as error:  # a fault of the model itself is raised again below
                 cause = first_line(error).removeprefix("NodeError: ")
     return build_for_any_batch(run, args, metadata=metadata), cause
 
 
-def _open_shapes(inputs: Sequence[Tensor], are_tied: bool) -> tuple[str, ...]:
+def _open_shapes(model: Model, are_tied: bool) -> tuple[str, ...]:
     def size(index: int, tensor: Tensor, axis: int) -> str:
-        is_batch = axis == 0 and tensor.shape[0] == 1
-        if is_batch or axis not in tensor.open_axes:
+        if (axis == 0 and model.holds_one_example(tensor)) or axis not in tensor.open_axes:
             return str(tensor.shape[axis])
-        return f"{_SIZE}{axis}" if are_tied or index == 0 else f"{_SIZE}{axis}_of_input{index}"
+        name = BATCH if axis == 0 and tensor.shape[0] == 1 else f"{_SIZE}{axis}"
+        return name if are_tied or index == 0 else f"{name}_of_input{index}"
 
     return tuple(
         ", ".join(size(index, tensor, axis) for axis in range(len(tensor.shape)))
-        for index, tensor in enumerate(inputs)
+        for index, tensor in enumerate(model.inputs)
     )
 
 

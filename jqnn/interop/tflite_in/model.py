@@ -109,10 +109,15 @@ class Model:
     # What the signature calls the inputs and outputs.
     input_keys: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     output_keys: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    # Converters call a batch open even if a reshape fixes it. jqnn's own files mean it.
+    is_own: bool = False
+
+    def holds_one_example(self, tensor: Tensor) -> bool:
+        return tensor.shape[:1] == (1,) and not (self.is_own and 0 in tensor.open_axes)
 
     @property
     def takes_one_example(self) -> bool:
-        return any(tensor.shape[:1] == (1,) for tensor in self.inputs)
+        return any(map(self.holds_one_example, self.inputs))
 
     def nodes_for(self, results: Iterable[Tensor]) -> list[Node]:
         """Those that `results` depend on, in order."""

@@ -108,7 +108,9 @@ def _models(content: _Content) -> dict[str | None, Model]:
             raise Fault(
                 f"it lists more than jqnn's limit of {limits.NODES.most:,} nodes or tensors"
             )
-    plain = {index: _model(subgraphs[index], operators, buffers) for index in {0, *indices}}
+    is_own = text(root.Description()) == files.PRODUCER
+    plain = {at: _model(subgraphs[at], operators, buffers) for at in {0, *indices}}
+    plain = {at: dataclasses.replace(model, is_own=is_own) for at, model in plain.items()}
     others = (text(g.Name()) or f"subgraph {i}" for i, g in enumerate(subgraphs) if i not in plain)
     found: dict[str | None, Model] = {}
     for signature, index in zip(signatures, indices, strict=True):

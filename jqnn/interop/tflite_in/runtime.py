@@ -88,7 +88,7 @@ def _examples(model: Model, feeds: Sequence[np.ndarray]) -> list[list[np.ndarray
         raise ValueError(f"the model has {len(model.inputs)} inputs, but feeds has {len(feeds)}")
     columns = []
     for tensor, feed in zip(model.inputs, map(np.asarray, feeds), strict=True):
-        is_batch = tensor.shape[:1] == (1,) and feed.ndim > 0 and len(feed) > 0
+        is_batch = model.holds_one_example(tensor) and feed.ndim > 0 and len(feed) > 0
         # Without 64-bit mode, the imported model takes int32 in place of int64.
         fits = feed.dtype == tensor.dtype or (tensor.type, feed.dtype) == ("int64", np.int32)
         if not fits or not tensor.can_take((1, *feed.shape[1:]) if is_batch else feed.shape):

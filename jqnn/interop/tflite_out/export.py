@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import flatbuffers
+import jax
 import numpy as np
+from jax import export
 
 from jqnn._util import PathLike, lookup, replacing, warn, writable_file
 from jqnn.core import checks
-from jqnn.graph.dims import Dim, Sizes, names_in, resolve
+from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, resolve
 from jqnn.graph.signature import Signature
 from jqnn.interop.symbolic import with_sizes
 from jqnn.interop.tflite_out.flatbuffer import Subgraph, serialized
@@ -123,9 +125,21 @@ def _example(signature: Signature, asked: Sizes) -> dict[str, int]:
 
 def _ever_more(signature: Signature, example: Sizes, asked: Sizes) -> Iterator[frozenset[str]]:
     """The sizes to fix at each try."""
-    least = (names_in(signature.constraints) | asked.keys()) & example.keys()
+    least = (
+        names_in(tuple(filter(_can_fail, signature.constraints))) | asked.keys()
+    ) & example.keys()
     tries = least, least | (example.keys() - _batch_sizes(signature)), example.keys()
     yield from dict.fromkeys(map(frozenset, tries))
+
+
+def _can_fail(constraint: Dim) -> bool:
+    """Unlike `144*batch != 0`, which a library's test for empty arrays leaves."""
+    names = sorted(constraint.names)
+    sizes = dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True))
+    try:
+        return not Dim(for_jax(constraint.text)).evaluate(sizes)
+    except jax.errors.InconclusiveDimensionOperation:
+        return True
 
 
 def _port_type(argument: str, dtype: Any) -> np.dtype:
@@ -172,5 +186,7 @@ def _warn_of_differences(programs: Sequence[Program], walks: Sequence[Walk]) -> 
     found = [f"Codes can be a step from jqnn's: {'; '.join(found)}."] if found else []
     if lost:
         found.append(f"LiteRT will run these integer layers in float: {', '.join(lost)}.")
+    if found and others:
+        found.append("The recipe 'litert' makes a model for LiteRT's integer kernels.")
     if found:
-        warn(f"{' '.join(found)} The recipe 'litert' makes a model for LiteRT's integer kernels")
+        warn(" ".join(found).removesuffix("."))

@@ -9,8 +9,8 @@ import numpy as np
 import tflite
 
 from jqnn._util import digest
+from jqnn.interop.files import PRODUCER
 
-PRODUCER = "jqnn"
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16  # of a buffer, which kernels read in place
 

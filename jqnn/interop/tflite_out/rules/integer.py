@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +25,11 @@ from jqnn.interop.tflite_out.rules.stage import Stage, staged
 from jqnn.interop.tflite_out.rules.windows import average_pool
 from jqnn.interop.tflite_out.writer import Writer, integers, is_same_grid
 from jqnn.interop.writing.moves import padded
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant
+from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant, is_static
 from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.kernels.pool import Pooling
 from jqnn.kernels.windows import extent
-from jqnn.lowering.litert import fixed_grid
+from jqnn.lowering.litert import MOST_INT16_TERMS, fixed_grid
 
 _NO_KERNEL = "LiteRT has no integer kernel for these grids"
 
@@ -45,6 +46,9 @@ def _ending(w: Writer, y: Tensor, out: Params) -> Tensor:
 def _combine(op: str, w: Writer, stage: Stage, a: Tensor, b: Tensor) -> Tensor:
     if (out := stage.out) is None or stage.bounds is None or not is_plain(a.params, b.params, out):
         return _on_reals(op, w, stage, a, b)
+    coarsest = max(x.params.scale.content for x in (a, b) if x.params)
+    if op != "mul" and coarsest >= out.scale.content * 2.0 ** (19 if a.dtype.itemsize == 1 else 14):
+        return _on_reals(op, w, stage, a, b)  # the kernel's last factor has to be below 1
     clamp, passed = fused_clamp(out, stage.bounds)
     options = {"fused_activation_function": clamp} | (
         {} if op == "mul" else {"pot_scale_int16": False}
@@ -53,8 +57,15 @@ def _combine(op: str, w: Writer, stage: Stage, a: Tensor, b: Tensor) -> Tensor:
     return clipped(w, y, code_bounds(out, stage.bounds), passed)
 
 
+def _sum_fits(q: Tensor, sizes: Sequence[Any]) -> bool:
+    """In LiteRT's int32. An open size counts as the longest that one axis of int16 may be."""
+    count = math.prod(size if is_static(size) else MOST_INT16_TERMS for size in sizes)
+    return q.dtype.itemsize == 1 or count <= MOST_INT16_TERMS
+
+
 def _mean(w: Writer, stage: Stage, q: Tensor, *, axes: Sequence[int], how: str = "mean") -> Tensor:
-    if (out := stage.out) is None or q.params is None or not is_plain(q.params, out):
+    out, fits = stage.out, _sum_fits(q, [q.shape[axis] for axis in axes])
+    if out is None or q.params is None or not (fits and is_plain(q.params, out)):
         return _on_reals("mean", w, stage, q, axes=axes)
     like = coded(float_result("mean", q, axes=axes), out)
     if how == "mean" or not is_same_grid(q.params, out):
@@ -88,7 +99,8 @@ def _avg_pool(
     if counts_padding and any(overhang or ()):
         raise NoForm("it counts only a part of its padding")
     options = {"pooling": pooling, "counts_padding": counts_padding}
-    if (out := stage.out) is None or q.params is None or not is_plain(q.params, out):
+    out, fits = stage.out, _sum_fits(q, Pooling(*pooling).window)
+    if out is None or q.params is None or not (fits and is_plain(q.params, out)):
         return _on_reals("avg_pool", w, stage, q, **options)
     like, pooling = coded(float_result("avg_pool", q, **options), out), Pooling(*pooling)
     if not is_same_grid(q.params, out):
@@ -113,7 +125,9 @@ def _softmax(w: Writer, stage: Stage, q: Tensor, *, axis: int) -> Tensor:
     out = stage.out
     if (
         out
+        and q.params
         and is_plain(q.params, out)
+        and q.params.scale.content > 2.0**-25  # LiteRT stops at finer steps
         and is_same_grid(out, constant(fixed_grid("softmax", out.dtype)))
     ):
         return _ending(w, softmax(w, coded(q, out), q, axis=axis), out)

@@ -1,6 +1,7 @@
 """Rules for products: in LiteRT's integer kernels where one fits, and else in float32."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,6 +91,9 @@ def _on_codes(
     unit = x.params.scale.content * kernel.params.scale.content
     whole = _bias_steps(w, bias, unit, may_round=out is not None)
     whole = whole if whole is None or not low_bias else whole + np.array(low_bias, np.int64)
+    if whole is not None and not kernel.params.is_uniform and kernel.content is not None:
+        kernel = _with_idle_channels_small(kernel, whole)
+        unit = x.params.scale.content * kernel.params.scale.content  # type: ignore[union-attr]
     if why := _why_float(stage, x, kernel, whole):
         w.float_reasons[""] = why
         sums = float_sums(w, x, kernel, geometry)
@@ -142,7 +146,35 @@ def _why_float(stage: Stage, x: Tensor, kernel: Tensor, bias: np.ndarray | None)
         "its weights are not symmetric int8": not (is_centred or is_older),
         "its bias does not fit the sums": bias is None or (abs(bias) >= room).any(),
     }
-    return next(filter(faults.get, faults), "")
+    if why := next(filter(faults.get, faults), ""):
+        return why
+    return "its result's steps are too fine for its sums" * _can_overflow(stage, x, kernel, bias)
+
+
+def _steps(kernel: Tensor) -> np.ndarray:
+    """For each output channel, the sum of its weights' magnitudes."""
+    assert kernel.params is not None
+    zero = kernel.params.zero_point.content.reshape(-1, 1).astype(np.int16)
+    return abs(kernel.content.reshape(len(kernel.content), -1) - zero).sum(1, np.int64)
+
+
+def _with_idle_channels_small(kernel: Tensor, bias: np.ndarray) -> Tensor:
+    """Any scale suits a channel of zeros, but XNNPACK refuses one that dwarfs the result's."""
+    assert kernel.params is not None
+    scale = kernel.params.scale.content
+    scale = np.where((_steps(kernel) == 0) & (bias == 0), scale.min(), scale)
+    return kernel.replace(params=dataclasses.replace(kernel.params, scale=constant(scale)))
+
+
+def _can_overflow(stage: Stage, x: Any, kernel: Any, bias: Any) -> bool:
+    """LiteRT's rescaling wraps in int32, and XNNPACK takes no factor of 256."""
+    assert stage.out is not None
+    factor = np.float64(x.params.scale.content) * kernel.params.scale.content
+    factor /= stage.out.scale.content
+    steps = math.prod(kernel.shape[1:]) * 255 if kernel.content is None else _steps(kernel)
+    reach = steps * 2.0 ** (8 * x.dtype.itemsize) + abs(bias)
+    wraps = (factor >= 0.5 if x.dtype.itemsize == 1 else True) & (2 * factor * reach >= 2.0**31)
+    return bool((wraps | (factor >= 256)).any())
 
 
 def float_sums(w: Writer, x: Tensor, kernel: Tensor, geometry: Any) -> Tensor:

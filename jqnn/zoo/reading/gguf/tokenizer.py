@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from jqnn._util import warn
+from jqnn.data import word_patterns
 from jqnn.data.text import Tokenizer
 from jqnn.zoo.reading.config import Config, Count
 
@@ -12,21 +13,15 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # the types of tokens
 _ROLES = {"start": "bos", "end": "eos", "padding": "padding", "unknown": "unknown"}
 _SPACE = "▁"
 
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
-_LEAD, _UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASES = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
 _LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral")
 _QWEN2 = ("qwen2", "deepseek-r1-qwen")
 _BY_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva")
 # The pattern that cuts a text into words, for each name of `pre`. None is GPT-2's own.
 _PATTERNS: dict[str, str | None] = {
     **dict.fromkeys(("gpt-2", *_BY_DIGITS)),
-    **dict.fromkeys((*_LLAMA3, "smaug-bpe", "dbrx"), _WORDS + r"\p{N}{1,3}" + _SIGNS),
-    **dict.fromkeys(_QWEN2, _WORDS + r"\p{N}" + _SIGNS),
-    "tekken": _CASES + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,
+    **dict.fromkeys((*_LLAMA3, "smaug-bpe", "dbrx"), word_patterns.LLAMA3),
+    **dict.fromkeys(_QWEN2, word_patterns.QWEN2),
+    "tekken": word_patterns.TEKKEN,
 }
 
 
