@@ -223,7 +223,8 @@ def test_a_layer_that_would_overflow_its_kernel_runs_in_float(tmp_path):
     qmodel = jqnn.quantize_model(lambda x: jax.nn.relu(x @ w + bias), [x], LITERT)
     with pytest.warns(UserWarning, match="integer layers in float: linear_0$"):
         written = Written(qmodel, tmp_path)
-    assert jqnn.compare(qmodel(x), written.run(x, kernels="AUTO")[0]).sqnr_db > 50
+    for kernels in ("BUILTIN_REF", "AUTO"):
+        assert jqnn.compare(qmodel(x), written.run(x, kernels=kernels)[0]).sqnr_db > 50
 
 
 def test_examples_that_affect_each_other_import_as_they_run(tmp_path):

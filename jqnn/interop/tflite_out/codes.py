@@ -72,6 +72,9 @@ def quantized(w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> 
     if x.params is not None and {x.dtype.name, out.dtype.name} == {"int16", "uint8"}:
         unsigned = x.params if x.dtype == np.uint8 else out
         x = quantized(w, x, in_type(unsigned, np.dtype(np.int8)))
+    if x.params is None and w.is_computed(x):  # QUANTIZE wraps past int32, as at a mask of -1e9
+        reach = float(out.scale.content) * 2**24
+        x = w("clamp", x, bounds=(-reach, reach))
     is_kept = x.params is not None and is_same_grid(x.params, out)
     q = x.replace(params=out) if is_kept else w.emit("QUANTIZE", coded(x, out), x)
     return clipped(w, q, code_bounds(out, bounds))

@@ -20,6 +20,7 @@ from jqnn.interop.writing.writer import Rule
 Operand = Tensor | np.ndarray | None
 
 _TYPES = ("float32", "bool", "int8", "uint8", "int16", "int32", "int64")
+_MOVES = ("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "SQUEEZE", "EXPAND_DIMS", "PAD")
 _SMALL = 2**16  # elements: a computed constant of up to this size may be larger than its operands
 _INT4 = -8  # the lowest code
 
@@ -99,6 +100,16 @@ class Writer(writer.Writer):
             shape = self.emit("SHAPE", like, x, out_type="INT32")
             parts.append(self("slice", shape, ranges=[(axis, axis + 1, 1)]))
         return self("concatenate", *parts, axis=0)
+
+    def is_computed(self, x: Tensor) -> bool:
+        """Whether it holds other values than an input's."""
+        entry = self._entry(x)
+        for op in reversed(self._operators):
+            if entry in op.outputs:
+                if op.name not in _MOVES:
+                    return True
+                entry = op.inputs[0] or entry
+        return False
 
     def labelled(self, x: Tensor, params: Params) -> Tensor:
         """The same integers, as codes on another grid."""
