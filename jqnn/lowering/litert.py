@@ -92,10 +92,11 @@ class _Rewrite:
 
     def _fits_int32(self, conv: Node) -> bool:
         """Whether no sum of 16-bit codes can wrap in LiteRT's quicker kernel, whatever they are."""
-        *window, depth, _ = self._values.shape(conv.operands[1])
+        shape: tuple = self._values.shape(conv.operands[1])
+        *window, depth, _ = shape
         is_fitted = conv.inputs[2] is None or self._values.dtype(conv.inputs[2]) == np.int32
         has_kernel = depth != 1 or conv.options["geometry"][-1] == 1
-        is_narrow = self._values.dtype(conv.operands[1]) == np.int8
+        is_narrow = self._values.dtype(conv.operands[1]) == np.int8 and is_fixed(shape)
         return is_fitted and has_kernel and is_narrow and math.prod((*window, depth)) <= _MOST_TERMS
 
     def _replaced(self, node: Node) -> int | None:

@@ -63,7 +63,7 @@ def known_function(body: Graph, constants: Mapping[int, Any]) -> str | None:
 
 @functools.cache
 def _values_of(name: str) -> np.ndarray:
-    return np.asarray(FUNCTIONS[name](_PROBES))
+    return np.asarray(FUNCTIONS[name](jax.device_put(_PROBES)))
 
 
 def affine_form(body: Graph, constants: Mapping[int, Any]) -> Affine | None:
