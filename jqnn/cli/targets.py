@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jqnn
 from jqnn._util import names_format, require_other_file, writable_file
-from jqnn.cli import model_files
+from jqnn.cli import model_files, sources
 from jqnn.core.qtensor import QTensor
 from jqnn.data.pictures import find_pictures, has_picture_suffix
 from jqnn.interop import files
@@ -35,8 +35,8 @@ def require_safe(
     written = {option: path}
     if suffix == ".onnx":
         written[f"the external data of {option}"] = target.with_name(f"{target.name}.data")
-    is_code = model is not None and not names_model_file(model)
-    given = [*inputs, _source_of(model) if model and is_code else model]
+    is_code = model is not None and not sources.is_saved(model)
+    given = [*inputs, _source_of(model) if model and not names_model_file(model) else model]
     for what, file in written.items():
         require_other_file(what, file, _files_in(map(Path, filter(None, given))))
     if suffix not in suffixes and (names_format(path) or has_picture_suffix(path)):
@@ -73,6 +73,10 @@ def _may_be_read(file: Path, suffixes: Sequence[str]) -> bool:
         return not _is_quantized(file)
     if kind == files.ONNX:
         return not model_files.is_own_onnx(file)
+    if kind == files.GGUF:
+        from jqnn.zoo.reading.gguf.file import holds_codes
+
+        return not holds_codes(file)
     if file.stat().st_size == 0 or (suffixes == PAGES and kind == files.WEB_PAGE):
         return False
     return file.suffix.lower() not in suffixes or file.stat().st_nlink > 1

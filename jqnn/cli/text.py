@@ -107,12 +107,12 @@ def quantize(
     windows = _tracked(calibration, "Calibrating")
     entries = zoo.quantize(model, windows, job.recipe, cache_dtype=dtype)
     job.save_recipe(summary := entries["score"].summary())
-    exact = zoo.perplexity(model, _tracked(others, "Scoring the float model"))
-    found = zoo.perplexity(entries, _tracked(others, "Scoring the quantized model"))
-    float_rate, rate = _tokens_per_second([model, entries], others[0, :_TIMED_TOKENS])
     if out is not None:
         language = msgspec.json.encode({"window": others.shape[1]}).decode()
         model_files.write(entries, out, {_KEY: language})
+    exact = zoo.perplexity(model, _tracked(others, "Scoring the float model"))
+    found = zoo.perplexity(entries, _tracked(others, "Scoring the quantized model"))
+    float_rate, rate = _tokens_per_second([model, entries], others[0, :_TIMED_TOKENS])
     return output.TextOutcome(
         model=name,
         recipe=job.recipe,
@@ -170,8 +170,10 @@ def generate(
     tokenizer = _saved(found)[0] if isinstance(found, EntryPoints) else found.tokenizer
     if not len(given := tokenizer.encode(prompt)):
         raise ValueError(f"the prompt {prompt!r} has no tokens")
+    starts = tokenizer.adds_start and tokenizer.start not in (None, given[0])
+    fed = np.concatenate([np.int32([tokenizer.start]), given]) if starts else given
     new = zoo.generate(
-        found, given, tokens, top_k=top_k, temperature=temperature, seed=seed, stop=tokenizer.end
+        found, fed, tokens, top_k=top_k, temperature=temperature, seed=seed, stop=tokenizer.end
     )
     text = tokenizer.decode(np.concatenate([given, new]))
     if as_json:

@@ -73,6 +73,24 @@ def test_a_language_model_goes_to_gguf_and_to_a_checkpoint(command, tmp_path):
     assert jqnn.compare(expected, zoo.load("folder")(tokens)).sqnr_db > 80
 
 
+@pytest.mark.parametrize("source", ["folder", "folder/m.gguf", "other.gguf"])
+def test_a_float_gguf_file_is_never_replaced(source, command, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for name in ("folder/m.gguf", "other.gguf"):
+        jqnn.interop.to_gguf(with_bytes(), name)
+    status, _, err = command(f"quantize {source} --data a.txt --out folder/m.gguf")
+    assert (status, "would overwrite" in err) == (1, True), err
+
+
+def test_generate_puts_the_start_token_first(command, monkeypatch):
+    model, prompts = with_bytes(), []
+    model.tokenizer.adds_start = True
+    jqnn.interop.to_gguf(model, "m.gguf")
+    monkeypatch.setattr(zoo, "generate", lambda _, x, *a, **k: prompts.append(x.tolist()) or x[:0])
+    assert command("generate m.gguf the")[1] == "the\n"
+    assert prompts == [[model.tokenizer.start, *model.tokenizer.encode("the").tolist()]]
+
+
 def with_bytes():
     return language_models.llama(depth=1)
 

@@ -64,6 +64,16 @@ def test_codes_keep_their_real_values(kind, dtype, options, file):
     np.testing.assert_array_equal(found[1], jqnn.dequantize(exact).T)
 
 
+def test_a_loaded_file_with_a_scale_of_zero_is_written_again(file, tmp_path):
+    name = "blk.0.ffn_down.weight"
+    jqnn.interop.to_gguf(with_codes("iq4_nl", **BLOCKS), file)
+    (tensor,) = (each for each in gguf.GGUFReader(file, "r+").tensors if each.name == name)
+    tensor.data[0, :2] = 0
+    expected = gguf.dequantize(np.array(tensor.data), tensor.tensor_type)
+    found = written(zoo.load(file), tmp_path / "again.gguf")[name]
+    np.testing.assert_array_equal(found[1], expected)
+
+
 @pytest.mark.thorough
 @pytest.mark.sampled(thorough=2)
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 import jqnn
 from jqnn import zoo
+from jqnn.data.word_patterns import QWEN2
 from tests.interop import language_models as lm
 
 torch = pytest.importorskip("torch")
@@ -20,7 +21,10 @@ pytestmark = [pytest.mark.oracles, pytest.mark.thorough]
 TOKENS = np.random.default_rng(3).integers(lm.VOCABULARY, size=40)
 MODELS = lm.MODELS | {
     "mistral": functools.partial(lm.llama, windows=[8, 8], activation="gelu_new"),
-    "some-windows": functools.partial(lm.llama, windows=[8, None]),
+    "some-windows": functools.partial(lm.llama, windows=[8, None], tokenizer=None),
+    "qwen2-class": functools.partial(
+        lm.MODELS["qwen2"], tokenizer=lm.tokenizer(lm.split_at(QWEN2))
+    ),
     "qwen3-biases": functools.partial(
         lm.llama, normalizes_heads=True, biased=["o_proj"], windows=[None, 5]
     ),
@@ -111,8 +115,18 @@ def test_bfloat16(tmp_path):
     assert agreement(model, tmp_path) > 35
 
 
-def test_the_tokenizer_and_its_template(tmp_path):
-    model = jqnn.quantize_params(lm.llama(depth=1), "w4")
+def test_a_start_token_without_a_post_processor_is_added(tmp_path):
+    tokenizer = lm.tokenizer()
+    tokenizer.adds_start = True
+    model = jqnn.quantize_params(lm.llama(depth=1, tokenizer=tokenizer), "w4")
+    jqnn.interop.to_compressed_tensors(model, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs.encode(lm.TEXT) == [0, *tokenizer.encode(lm.TEXT).tolist()]
+
+
+@pytest.mark.parametrize("biased", [(), lm.QKV])
+def test_the_tokenizer_and_its_template(biased, tmp_path):
+    model = jqnn.quantize_params(lm.llama(depth=1, biased=biased), "w4")
     jqnn.interop.to_compressed_tensors(model, tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert theirs.encode(lm.TEXT) == model.tokenizer.encode(lm.TEXT).tolist()

@@ -51,6 +51,21 @@ def test_weights_have_the_values_of_their_codes(tmp_path, method, options):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(model)) < 1.1 * size
 
 
+@pytest.mark.parametrize(
+    ("method", "file", "settings"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+    ],
+)
+def test_settings_may_have_a_file_of_their_own(tmp_path, method, file, settings):
+    config, tensors, reals = checkpoints.quantized(method)
+    write(tmp_path, config | {"quantization_config": None}, tensors)
+    (tmp_path / file).write_text(json.dumps(settings))
+    kernel = zoo.load(tmp_path).layers[0].mlp.up_proj.kernel[...]
+    np.testing.assert_array_equal(jqnn.dequantize(kernel), reals[f"{UP}.weight"].T)
+
+
 @pytest.mark.sampled(quick=0, thorough=2)
 @pytest.mark.parametrize("case", ["bert", "gpt2", "qwen2", "vit"])
 def test_each_family_runs_on_its_codes(tmp_path, case):

@@ -1,12 +1,15 @@
 """The class of transformers that computes a model: its config, and its name for each part."""
 
 import dataclasses
+import json
 import math
 from typing import Any
 
 import numpy as np
 
+from jqnn._util import warn
 from jqnn.core import checks
+from jqnn.data.word_patterns import QWEN2
 from jqnn.interop.language.weights import HEAD, Part, Weights
 from jqnn.model.language import Architecture
 
@@ -48,7 +51,13 @@ def _llama(weights: Weights) -> tuple[Config, dict[str, Part]]:
             f"the model has rope_stretch={checks.brief(a.rope_stretch)} and "
             f"rope_gain={a.rope_gain}, which none of the usual rope_scaling settings gives"
         )
-    name, config, with_bias = _llama_class(a, set(biased), any(weights.named("q_norm")))
+    # transformers gives every Qwen2 model Qwen's way to split a text.
+    is_qwen = not weights.tokenizer or json.dumps(QWEN2) in weights.tokenizer.definition
+    name, config, with_bias = _llama_class(a, set(biased), any(weights.named("q_norm")), is_qwen)
+    if name == "Qwen2" and not is_qwen:
+        warn(
+            "only Qwen2's class has these windows: read its tokenizer with PreTrainedTokenizerFast"
+        )
     for key in sorted(biased.keys() - set(with_bias)):
         biased[key].refuse(f"has a bias, for which {name}ForCausalLM has no place")
     for part in (part for part in weights.named(*with_bias) if part.bias is None):
@@ -70,7 +79,7 @@ def _llama(weights: Weights) -> tuple[Config, dict[str, Part]]:
 
 
 def _llama_class(
-    a: Architecture, biased: set[str], normalizes_heads: bool
+    a: Architecture, biased: set[str], normalizes_heads: bool, is_qwen: bool
 ) -> tuple[str, Config, tuple[str, ...]]:
     """Its name, its own settings, and the layers that then have a bias."""
     if len(sizes := set(a.windows) - {None}) > 1:
@@ -87,7 +96,7 @@ def _llama_class(
         return "Qwen3", qwen | {"attention_bias": bool(attention)}, attention
     if window and not biased and None not in a.windows:
         return "Mistral", {"sliding_window": window}, ()
-    if window or biased == set(_QKV):
+    if window or (is_qwen and biased == set(_QKV)):
         return "Qwen2", qwen, _QKV
     mlp = _MLP if biased & set(_MLP) else ()
     return "Llama", {"attention_bias": bool(attention), "mlp_bias": bool(mlp)}, attention + mlp

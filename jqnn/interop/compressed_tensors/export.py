@@ -46,7 +46,7 @@ def to_compressed_tensors(entries: Any, folder: PathLike) -> None:
     tokens = _special_tokens(weights.tokenizer)
     texts = {"config.json": _json(config | tokens), "generation_config.json": _json(tokens)}
     if (tokenizer := weights.tokenizer) is not None:
-        own = tokenizer.definition, _json(_settings(tokenizer, weights.architecture.context))
+        own = _definition(tokenizer), _json(_settings(tokenizer, weights.architecture.context))
         texts |= zip(_TOKENIZER, own, strict=True)
 
     folder.mkdir(exist_ok=True)
@@ -122,6 +122,21 @@ def _special_tokens(tokenizer: Tokenizer | None) -> dict[str, Any]:
     )
     ends = end if turn is None else turn if end is None else [end, turn]
     return {"bos_token_id": start, "eos_token_id": ends, "pad_token_id": padding}
+
+
+def _definition(tokenizer: Tokenizer) -> str:
+    """transformers adds a start token only if a post-processor does, and GGUF files have none."""
+    whole, start = json.loads(tokenizer.definition), tokenizer.start
+    if not tokenizer.adds_start or start is None or whole.get("post_processor"):
+        return tokenizer.definition
+    text = _settings(tokenizer, 0)["bos_token"]
+    first, second = (
+        [{"SpecialToken": {"id": text, "type_id": at}}, {"Sequence": {"id": name, "type_id": at}}]
+        for at, name in enumerate("AB")
+    )
+    special = {text: {"id": text, "ids": [start], "tokens": [text]}}
+    template = {"single": first, "pair": first + second, "special_tokens": special}
+    return _json(whole | {"post_processor": {"type": "TemplateProcessing", **template}})
 
 
 def _settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:

@@ -77,7 +77,8 @@ def _mxfp4(_: Part, codes: Codes) -> Fields:
 def _halves(part: Part, scale: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         halves = scale.astype("<f2")
-    if (halves != scale).any():
+    # A loaded file's scale of 0 is held as the least float32.
+    if ((halves != scale) & (abs(scale) > np.finfo(np.float32).tiny)).any():
         part.refuse(f"has scales that GGUF's float16 would round again. {_HINT}")
     return np.ascontiguousarray(halves)[..., None].view(np.uint8)
 

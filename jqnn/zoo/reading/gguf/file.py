@@ -53,6 +53,15 @@ def is_gguf(path: Path) -> bool:
         return stream.read(len(_MAGIC)) == _MAGIC
 
 
+def holds_codes(path: Path) -> bool:
+    """Whether it is a sound file with a quantized tensor."""
+    try:
+        tensors = _header(path, str(path))[1].values()
+    except ValueError:
+        return False
+    return any(tensor.kind not in ("F32", "F16", "BF16") for tensor in tensors)
+
+
 def _header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not is_gguf(path):
         raise ValueError(f"{name!r} is not a GGUF file: it does not start with {_MAGIC!r}")

@@ -15,6 +15,7 @@ _METHODS: dict[str, type[Method]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": FP8,
 }
+_EARLY_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 # Scales of attention's operands and of results. The zoo's models do not round those.
 _UNROUNDED = tuple(
     f"{what}_{part}"
@@ -23,12 +24,22 @@ _UNROUNDED = tuple(
 )
 
 
+def _in_own_file(files: Files) -> Config | None:
+    """The settings where AutoGPTQ and AutoAWQ first saved them in a folder."""
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if files.folder is not None and files.find(file):
+            own = files.config(file)
+            values = {_EARLY_KEYS.get(key, key): value for key, value in own.values.items()}
+            return Config(own.where, {"quant_method": method, **values})
+    return None
+
+
 def weights(config: Config, files: Files) -> Weights:
     """A model's safetensors, with the tensors of each quantized layer joined into its weight."""
     key = "compression_config" if config.values.get("compression_config") else "quantization_config"
-    if config.values.get(key) is None:
+    section = _in_own_file(files) if config.values.get(key) is None else config.section(key)
+    if section is None:
         return Weights(files.name, lambda: plain_entries(stored_tensors(files)))
-    section = config.section(key)
     if section.values.get("quant_method") is None:
         config.refuse(key, "which names no quant_method")
     method = _METHODS[section.choice("quant_method", _METHODS)](section)
