@@ -230,7 +230,7 @@ def test_a_layer_that_would_overflow_its_kernel_runs_in_float(tmp_path):
 def test_examples_that_affect_each_other_import_as_they_run(tmp_path):
     def model(x, gain):
         y = x @ weight(0, 16, 4)
-        return (y - y.mean(0, keepdims=True)) * gain[:, None]
+        return (y - y.mean(0, keepdims=True)) @ weight(1, 4, 4) * gain[:, None]
 
     args = normal(0, 8, 16), normal(1, 8)
     Written(jqnn.quantize_model(model, [args], LITERT), tmp_path).assert_identical(*args)
