@@ -233,7 +233,9 @@ def test_examples_that_affect_each_other_import_as_they_run(tmp_path):
         return (y - y.mean(0, keepdims=True)) @ weight(1, 4, 4) * gain[:, None]
 
     args = normal(0, 8, 16), normal(1, 8)
-    Written(jqnn.quantize_model(model, [args], LITERT), tmp_path).assert_identical(*args)
+    with pytest.warns(UserWarning, match="averages over its batch"):
+        qmodel = jqnn.quantize_model(model, [args], LITERT)
+    Written(qmodel, tmp_path).assert_identical(*args)
     assert jqnn.interop.verify(tmp_path / "model.tflite", *args).first_difference is None
 
 
