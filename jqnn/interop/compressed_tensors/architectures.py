@@ -54,12 +54,12 @@ def _llama(weights: Weights) -> tuple[Config, dict[str, Part]]:
     # transformers gives every Qwen2 model Qwen's way to split a text.
     is_qwen = not weights.tokenizer or json.dumps(QWEN2) in weights.tokenizer.definition
     name, config, with_bias = _llama_class(a, set(biased), any(weights.named("q_norm")), is_qwen)
+    for key in sorted(biased.keys() - set(with_bias)):
+        biased[key].refuse(f"has a bias, for which {name}ForCausalLM has no place")
     if name == "Qwen2" and not is_qwen:
         warn(
             "only Qwen2's class has these windows: read its tokenizer with PreTrainedTokenizerFast"
         )
-    for key in sorted(biased.keys() - set(with_bias)):
-        biased[key].refuse(f"has a bias, for which {name}ForCausalLM has no place")
     for part in (part for part in weights.named(*with_bias) if part.bias is None):
         part.bias = np.zeros(part.weight.shape[0], np.float32)
     scaling = dict(a.rope_scaling)
