@@ -91,17 +91,18 @@ def is_fixed(value: Any) -> bool:
 
 def product(shape: Shape) -> Size:
     """The number of elements, spelled as JAX would spell it, so that it can be compared."""
-    return _spelled(functools.reduce(operator.mul, resolve(shape, _symbols(shape)), 1))
+    return _spelled(functools.reduce(operator.mul, resolve(shape, symbols(shape)), 1))
 
 
 def pinned(value: Any, sizes: Sizes) -> Any:
     """As `resolve`, but the sizes that are not given stay open."""
     if isinstance(value, Dim):
-        return _spelled(value.evaluate({**_symbols(value), **sizes}))
+        return _spelled(value.evaluate({**symbols(value), **sizes}))
     return tuple(pinned(item, sizes) for item in value) if type(value) is tuple else value
 
 
-def _symbols(value: Any) -> Sizes:
+def symbols(value: Any) -> Sizes:
+    """Each named size in `value` as a symbolic dimension without constraints."""
     names = sorted(names_in(value))
     return dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True)) if names else {}
 

@@ -47,15 +47,15 @@ def with_litert_kernels(graph: Graph, values: Values) -> Graph:
     rewrite = _Rewrite(graph, values)
     for node in graph.nodes:
         rewrite.visit(node)
-    return rewrite.builder.finish(graph.inputs, graph.outputs)
+    return _rounding_as_litert(rewrite.builder.finish(graph.inputs, graph.outputs), values)
 
 
-def rounding_as_litert(graph: Graph, values: Values) -> Graph:
+def _rounding_as_litert(graph: Graph, values: Values) -> Graph:
     """Float arithmetic rounds step by step, as in a file, and integer ops as LiteRT's kernels."""
 
     def option(key: str, value: Any) -> Any:
         if isinstance(value, Graph):
-            return rounding_as_litert(value, values)
+            return _rounding_as_litert(value, values)
         if key == "codes" and value:
             return (*value[:-1], "litert")
         return "litert" if key == "numerics" else value

@@ -11,7 +11,7 @@ from jqnn.graph import control
 from jqnn.graph.calls import MAPPED, TRAINABLE
 from jqnn.graph.run import has_static_range
 from jqnn.lowering.explain import explain_floats
-from jqnn.lowering.litert import rounding_as_litert, with_litert_kernels
+from jqnn.lowering.litert import with_litert_kernels
 from jqnn.lowering.nans import carry_nans
 from jqnn.model.qmodel import Program, QModel
 
@@ -48,7 +48,7 @@ def as_written(
         )
     graph = control.map_nodes(graph, lambda node: node.replace(scope=unmarked(node.scope)))
     if for_litert:
-        graph = rounding_as_litert(with_litert_kernels(graph, values), values)
+        graph = with_litert_kernels(graph, values)
     own = {node.layer: "" for node in layers}
     graph = explain_floats(graph, values, own | floats)
     graph = control.map_nodes(graph, lambda n: n.replace(why_float="") if "." in n.op else n)

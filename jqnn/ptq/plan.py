@@ -22,7 +22,7 @@ from jqnn.lowering.dry_run import DryRun
 from jqnn.lowering.explain import explain_floats
 from jqnn.lowering.integerize import integerize
 from jqnn.lowering.layers import FloatIO, insert_weights
-from jqnn.lowering.litert import rounding_as_litert, with_litert_kernels
+from jqnn.lowering.litert import with_litert_kernels
 from jqnn.lowering.nans import carry_nans
 from jqnn.lowering.placement import float_setting, insert_quantizers, place, why_floats_pass
 from jqnn.model.qmodel import Program, QModel
@@ -267,7 +267,7 @@ class Plan:
             rounding = "onnx-qdq" if numerics == "onnx" else numerics
             graph = integerize(graph, values, dry_run, rounding)
             if self.for_litert:
-                graph = rounding_as_litert(with_litert_kernels(graph, values), values)
+                graph = with_litert_kernels(graph, values)
             graph = explain_floats(graph, values, self._skipped | dict.fromkeys(names, ""))
             graph = carry_nans(graph, values, [n for n in names if self.spec(n).has_static_input])
             graph = float_io.replace_in(graph)

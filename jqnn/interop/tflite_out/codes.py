@@ -8,6 +8,7 @@ import numpy as np
 
 from jqnn.interop.tflite_out.writer import Writer, is_same_grid
 from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
+from jqnn.numerics.tables import rounded
 
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
@@ -83,8 +84,8 @@ def quantized(w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> 
 def code_bounds(params: Params, bounds: Bounds = UNBOUNDED) -> tuple[int, int]:
     """The least and the greatest code that a clamp lets through."""
     with np.errstate(over="ignore"):
-        steps = (np.array(bounds, FLOAT) / params.scale.content.astype(FLOAT)).astype(np.float64)
-    codes = np.trunc(steps + np.copysign(0.5, steps)) + params.zero_point.content
+        steps = np.array(bounds, FLOAT) / params.scale.content.astype(FLOAT)
+    codes = rounded(steps) + params.zero_point.content
     low, high = np.clip(codes, params.low, params.high)
     return int(low), int(high)
 

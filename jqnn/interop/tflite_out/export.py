@@ -7,11 +7,10 @@ from typing import Any
 import flatbuffers
 import jax
 import numpy as np
-from jax import export
 
 from jqnn._util import PathLike, lookup, replacing, warn, writable_file
 from jqnn.core import checks
-from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, resolve
+from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, resolve, symbols
 from jqnn.graph.signature import Signature
 from jqnn.interop.symbolic import with_sizes
 from jqnn.interop.tflite_out.flatbuffer import Subgraph, serialized
@@ -134,10 +133,8 @@ def _ever_more(signature: Signature, example: Sizes, asked: Sizes) -> Iterator[f
 
 def _can_fail(constraint: Dim) -> bool:
     """Unlike `144*batch != 0`, which a library's test for empty arrays leaves."""
-    names = sorted(constraint.names)
-    sizes = dict(zip(names, export.symbolic_shape(", ".join(names)), strict=True))
     try:
-        return not Dim(for_jax(constraint.text)).evaluate(sizes)
+        return not Dim(for_jax(constraint.text)).evaluate(symbols(constraint))
     except jax.errors.InconclusiveDimensionOperation:
         return True
 

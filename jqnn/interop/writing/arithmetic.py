@@ -54,6 +54,12 @@ def _integer_pow(w: Writer, like: Tensor, x: Tensor, *, power: int) -> Tensor:
     return w("mul", x, square) if power % 2 else square
 
 
+def with_ties_away(w: Writer, x: Tensor, nearest: Tensor) -> Tensor:
+    """`nearest` is `x` rounded half to even."""
+    is_tie = w("eq", w("abs", w("sub", x, nearest)), 0.5)
+    return w("select", is_tie, nearest, w("add", x, w("mul", w("sign", x), 0.5)))
+
+
 def chosen_by_index(w: Writer, index: Tensor, *cases: Tensor) -> Tensor:
     chosen = cases[0]
     for at, case in enumerate(cases[1:], 1):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jqnn.interop.onnx_out.writer import Writer, integers, working_type
-from jqnn.interop.writing.arithmetic import chosen_by_index, erfc
+from jqnn.interop.writing.arithmetic import chosen_by_index, erfc, with_ties_away
 from jqnn.interop.writing.tensors import Tensor, constant
 from jqnn.interop.writing.writer import Rule
 
@@ -117,10 +117,7 @@ def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) ->
 
 def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
     nearest = computed("Round", w, like, x)
-    if to_even:
-        return nearest
-    is_tie = w("eq", w("abs", w("sub", x, nearest)), 0.5)
-    return w("select", is_tie, nearest, w("add", x, w("mul", w("sign", x), 0.5)))
+    return nearest if to_even else with_ties_away(w, x, nearest)
 
 
 def is_negative(w: Writer, x: Tensor) -> Tensor:

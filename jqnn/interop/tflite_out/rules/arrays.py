@@ -9,7 +9,7 @@ import numpy as np
 
 from jqnn.interop.tflite_out.codes import FUSED
 from jqnn.interop.tflite_out.writer import Operand, Writer, integers
-from jqnn.interop.writing.arithmetic import chosen_by_index, erfc
+from jqnn.interop.writing.arithmetic import chosen_by_index, erfc, with_ties_away
 from jqnn.interop.writing.tensors import NoForm, Tensor
 from jqnn.interop.writing.writer import Rule
 
@@ -68,10 +68,7 @@ def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -
 
 def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
     nearest = w.emit("ROUND", like, x)
-    if to_even:
-        return nearest
-    is_tie = w("eq", w("abs", w("sub", x, nearest)), 0.5)
-    return w("select", is_tie, nearest, w("add", x, w("mul", w("sign", x), 0.5)))
+    return nearest if to_even else with_ties_away(w, x, nearest)
 
 
 def _remainder(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:

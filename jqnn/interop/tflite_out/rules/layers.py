@@ -15,6 +15,7 @@ from jqnn.interop.tflite_out.writer import Writer
 from jqnn.interop.writing.arithmetic import matrices, per_feature, product_of, with_bias
 from jqnn.interop.writing.tensors import FLOAT, NoForm, Tensor, constant
 from jqnn.interop.writing.writer import Rule, float_result
+from jqnn.numerics.tables import rounded
 from jqnn.ops.products.convolution import Geometry
 
 _INT8 = np.dtype(np.int8)
@@ -129,9 +130,9 @@ def _bias_steps(w: Writer, bias: Any, unit: np.ndarray, may_round: bool) -> np.n
         if np.allclose(factor, power, 1e-6, 0):
             return (bias.content.astype(np.int64) - bias.params.zero_point.content) * power
     with np.errstate(all="ignore"):
-        steps = (dequantized(w, bias).content / unit).astype(np.float64)
+        steps = dequantized(w, bias).content / unit
     fits = may_round and (abs(steps) < 2.0**53).all()
-    return np.trunc(steps + np.copysign(0.5, steps)).astype(np.int64) if fits else None
+    return rounded(steps).astype(np.int64) if fits else None
 
 
 def _why_float(stage: Stage, x: Tensor, kernel: Tensor, bias: np.ndarray | None) -> str:
