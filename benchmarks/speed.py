@@ -75,7 +75,7 @@ def of_presets(workload: str, options: argparse.Namespace) -> Iterator[list[Resu
 def parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("data", type=Path, nargs="?", default=Path(), help="see docs/benchmarks.md")
+    add("data", type=Path, nargs="?", default=Path(), help="see docs/concepts/benchmarks.md")
     add("--cores", type=int, nargs="+", default=[1, 2], help="presets and layers take the fewest")
     add("--rounds", type=int, default=15)
     add("--only", nargs="+", default=[""], help="parts of workloads' names")

@@ -1,4 +1,4 @@
-"""Limits on what a file may ask for. They are far above real use, and docs/limits.md has them."""
+"""Limits on what a file may ask for. They are far above real use, and docs/reference/limits.md has them."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Print docs/operators.md, from the importers' own tables."""
+"""Print docs/reference/operators.md, from the importers' own tables."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from jqnn.interop.operators import Operator
 INTRODUCTION = """\
 # Operators
 
-What each [importer](interop.md) takes. Operators with the same limits share a row, and any other
+What each [importer](../guides/importing.md) takes. Operators with the same limits share a row, and any other
 value of a listed setting is refused.
 
-`python scripts/operator_tables.py > docs/operators.md` writes this page from the importers' tables.
+`python scripts/operator_tables.py > docs/reference/operators.md` writes this page from the importers' tables.
 """
 FORMATS = {
     "ONNX": (

@@ -154,6 +154,6 @@ def test_a_transposed_convolution_with_a_huge_stride(tmp_path):
 
 
 def test_the_docs_state_each_limit():
-    page = (ROOT / "docs" / "limits.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "limits.md").read_text("utf-8")
     for limit in vars(limits).values():
         assert not isinstance(limit, limits.Limit) or f"{limit.most:,}" in page

@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 each_notebook = pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem
+    "path", sorted(ROOT.glob("docs/notebooks/*.ipynb")), ids=lambda path: path.stem
 )
 
 

@@ -1,4 +1,4 @@
-"""What a rounding rule is given, and what becomes of its result. docs/methods.md is its guide."""
+"""What a rounding rule is given, and what becomes of its result. docs/guides/methods.md is its guide."""
 
 import dataclasses
 import functools

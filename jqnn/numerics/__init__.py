@@ -1,6 +1,6 @@
 """Each runtime's rounding and rescaling, as one object per runtime.
 
-The formulas are in docs/arithmetic.md.
+The formulas are in docs/concepts/arithmetic.md.
 """
 
 from types import MappingProxyType

@@ -23,7 +23,7 @@ _OBSERVERS = ("custom", "mse", "percentile", "moving_average", "minmax", "robust
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """How an operand is rounded. docs/recipes.md explains each field.
+    """How an operand is rounded. docs/guides/recipes.md explains each field.
 
     `bits` and `clip` are pytree leaves, so that other values of them compile nothing.
     """

@@ -1,4 +1,4 @@
-"""A model as a JSON description and named tensors. docs/file-format.md specifies both."""
+"""A model as a JSON description and named tensors. docs/reference/file-format.md specifies both."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""An array, `QParams` or `QTensor` as a file holds it. docs/file-format.md specifies that."""
+"""An array, `QParams` or `QTensor` as a file holds it. docs/reference/file-format.md specifies that."""
 
 from typing import Any
 
