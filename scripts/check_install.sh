@@ -22,6 +22,9 @@ assert Path(jqnn.__file__).is_relative_to(sys.prefix), jqnn.__file__
 assert Path(jqnn.__file__).with_name("py.typed").exists()
 for file in map(Path, sys.argv[1:]):
     assert jqnn.Recipe.load(file.stem) == jqnn.Recipe.load(file), file
+
+readme = Path(sys.argv[1]).parents[1].joinpath("README.md").read_text("utf-8")
+exec(readme.partition("```python")[2].partition("```")[0])
 PYTHON
 }
 
@@ -29,5 +32,6 @@ PYTHON
 "$python" -m venv env
 check dist/jqnn-*.whl
 env/bin/python -m pip uninstall --quiet --yes jqnn
-check "git+file://$root"
+if env/bin/python -c "import sklearn" 2>/dev/null; then exit 1; fi  # the README ran without extras
+check "jqnn[demo] @ git+file://$root"
 env/bin/jqnn demo --recipe w4a8-dynamic

@@ -1,6 +1,8 @@
-"""Set up a virtual environment if need be, then run the demo, the tests or the linters in it.
+"""Set up a virtual environment if need be, then run one of the project's tasks in it.
 
     python3 scripts/run.py demo | test | lint [arguments...]
+    python3 scripts/run.py docs    # build the manual, to open as site/index.html
+    python3 scripts/run.py notebooks [NOTEBOOK...]    # run them, and store their outputs
     python3 scripts/run.py gpu [--gpu DESCRIPTION]...    # compile for GPUs that are not there
 
 The environment is `.venv`, for `gpu` `.venv-gpu`, or the folder in JQNN_VENV. It gets the newest
@@ -25,8 +27,10 @@ BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 OLDEST = (3, 11)
 PYTEST = ["python", "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
 TASKS = {
-    "demo": ("", [["jqnn", "demo"]]),
+    "demo": ("[demo]", [["jqnn", "demo"]]),
     "test": ("[test]", [PYTEST]),
+    "docs": ("[docs]", [["zensical", "build", "--clean", "--strict"]]),
+    "notebooks": ("[test]", [["python", "scripts/run_notebooks.py"]]),
     "gpu": ("[gpu-compiler]", [[*PYTEST, "tests/gpu"]]),
     "lint": (
         "[lint]",
