@@ -1,4 +1,4 @@
-"""`EntryPoints`: several ways into one model, which hold each weight once."""
+"""`EntryPoints`: several functions of one model that share their weights."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,10 +22,27 @@ Routes = tuple[tuple[str, Program, tuple[tuple[int, tuple[str, str, str]], ...]]
 
 @jax.tree_util.register_pytree_with_keys_class
 class EntryPoints(Mapping[str, QModel]):
-    """`QModel`s by name, as one pytree in which the weights that they have in common are one leaf.
+    """A read-only mapping of names to `QModel`s that share their weights.
 
-    Such a leaf lies under the first entry point that has it.
-    `quantize_model` gives it for a dict of functions, such as a prefill and a decode step.
+    `quantize_model` returns one for a dict of functions, such as the prefill and decode steps of a
+    language model. Call an entry point as `entries["decode"](...)`. `save` writes all of them to
+    one file. It is a pytree in which equal parameters are one leaf, under the first entry point
+    that has them.
+
+    Args:
+        qmodels: The models by name.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jqnn
+        >>> rng = np.random.default_rng(0)
+        >>> w, x = rng.normal(size=(2, 16, 16)).astype("float32")
+        >>> functions = {"scores": lambda x: x @ w, "best": lambda x: (x @ w).argmax(-1)}
+        >>> entries = jqnn.quantize_model(functions, {"scores": [x], "best": [x]}, "w8")
+        >>> entries["best"](x).shape
+        (16,)
+        >>> entries.nbytes == entries["scores"].nbytes
+        True
     """
 
     _checks: Mapping[str, Check | None] = MappingProxyType({})  # as `QModel._check`
@@ -79,7 +96,14 @@ class EntryPoints(Mapping[str, QModel]):
         return len(self._routes)
 
     def with_prepacking(self, limit: int) -> Self:
-        """The same entry points, each with this limit. See `QModel.with_prepacking`."""
+        """Return the same entry points with another limit on the memory that each keeps for speed.
+
+        Args:
+            limit: The most bytes for each entry point, as in `QModel.with_prepacking`.
+
+        Returns:
+            Entry points that share these parameters.
+        """
         entries = self.tree_unflatten(self._routes, (self._trees[name] for name in self))
         entries._checks = self._checks
         entries._limits = dict.fromkeys(self, checks.integer("limit", limit, minimum=0))
@@ -87,17 +111,17 @@ class EntryPoints(Mapping[str, QModel]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights, biases and quantization parameters, each counted once."""
+        """The bytes that the parameters take in memory. Shared ones count once."""
         return sum(constant.nbytes for constant in self._constants)
 
     @property
     def packed_nbytes(self) -> int:
-        """The same as `save` writes them."""
+        """The bytes that the parameters take in a saved file, where codes are fully packed."""
         return sum(map(packed_nbytes, self._constants))
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """The text that was passed to `save`."""
+        """The read-only strings that were passed to `save`."""
         return next(iter(self.values())).metadata
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""A model's layers as users see them, wherever in the graph their weights are held."""
+"""`Layer`: the public view of a layer, however the graph stores its weight."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,24 @@ from jqnn.ops.products import float_io
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    """A quantized product or an embedding table, with any BatchNorm after it folded in.
+    """One layer of a `QModel`: a matrix product, a convolution or an embedding table.
 
-    `weight` is in Flax's layout, however the model held it. Each scan that steps through the layer
-    gives its arrays a leading axis, and experts come next. `weight` is a `QTensor`, an array if
-    the layer stayed float, or None for a product of two activations.
-    `gain` is what equalization multiplied each output channel by, and the next layers divide by.
-    A rescaled layer applies its weight to `(x - input_shift) / input_gain`. With an
-    `input_rotation`, each block of so many channels of that is first multiplied by this matrix.
+    Get it as `qmodel.layers[name]`. A BatchNorm that followed the layer is folded into its weight
+    and bias. Each scan that steps through the layer adds a leading axis to its arrays, and an axis
+    of experts comes after those.
+
+    Attributes:
+        name: The name that a recipe's rules match.
+        op: `"linear"`, `"conv"`, `"experts"`, `"embed"`, or `"dot"` for a product of two
+            activations.
+        weight: A `QTensor` in Flax's layout, `(*window, in, out)`, however the original held it. It
+            is an array if the layer stayed float, and None for a product of two activations.
+        bias: A `QTensor` or an array, or None if the layer has no bias.
+        gain: What equalization multiplied each output channel by, and later layers divide by, or
+            None.
+        input_shift: What a rescaled layer subtracts from each input channel, or None.
+        input_gain: What a rescaled layer then divides each input channel by, or None.
+        input_rotation: The matrix that then multiplies each block of input channels, or None.
     """
 
     name: str
@@ -39,7 +49,7 @@ class Layer:
 
 
 class Layers(Mapping[str, Layer]):
-    """Each is made when it is asked for, since that may transpose a large weight."""
+    """The layers by name. Each is built on demand, since that may transpose a large weight."""
 
     def __init__(
         self, graph: Graph, constants: Mapping[Any, Any], gains: Mapping[str, int]

@@ -37,7 +37,7 @@ from jqnn.model.work import Call
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """The static half of a model."""
+    """The static part of a `QModel`: everything but its parameters."""
 
     graph: Graph
     signature: Signature
@@ -52,16 +52,43 @@ class Program:
 
 @jax.tree_util.register_pytree_with_keys_class
 class QModel:
-    """A quantized model, made by `quantize_model` or `load`.
+    """A quantized model that is called like the float model that it was made from.
 
-    Call it as the original was called. It compiles on the first call with each shape, works under
-    `jit`, `vmap` and `grad`, and is a pytree. Its leaves are its parameters, under paths such as
-    `["fc"]["weight"].qparams.scale`.
+    You get one from `quantize_model`, `load` or an importer, and never construct it yourself. It is
+    immutable, compiles on its first call with each shape, and works under `jax.jit`, `jax.vmap` and
+    `jax.grad`. The gradient passes straight through each rounding that does not clamp. It is the
+    derivative of what the model computes, so a `stop_gradient` or a custom rule in the original has
+    no effect on it.
+
+    A `QModel` is a pytree whose leaves are its parameters, under paths such as
+    `["fc"]["weight"].qparams.scale`. After `jax.tree.map`, it computes with the new leaves, and
+    nothing is calibrated again. A parameter that two layers share is under the first of them, and
+    constants that belong to no layer are under `":others"`. A layer can have these keys:
+
+    - `weight`, `bias`: a `QTensor` or an array. Weight-only and dynamic layers, and any other layer
+      with float inputs and outputs, store the weight as `(out, in)`.
+    - `input`, `output`: the `QParams` of the codes that the layer reads and returns.
+    - `input_range`, `other_range`: the ends of a static range, if the layer rounds floats itself.
+    - `input_shift`, `input_gain`, `input_rotation`, `gain`: as in `Layer`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jqnn
+        >>> rng = np.random.default_rng(0)
+        >>> params = {"fc": rng.normal(size=(16, 4)).astype("float32")}
+        >>> x = rng.normal(size=(8, 16)).astype("float32")
+        >>> qmodel = jqnn.quantize_model(lambda p, x: x @ p["fc"], [x], "w8a8", variables=params)
+        >>> qmodel(x[:3]).shape
+        (3, 4)
+        >>> print(qmodel.layers["fc"].weight.dtype)
+        int8
+        >>> qmodel.summary().integer_share
+        1.0
     """
 
     # For layers that `with_weights` has changed, the weights that the ranges were made for.
     _calibrated: Mapping[str, Any] = MappingProxyType({})
-    # No part of the pytree, since it would no longer hold once the leaves have changed.
+    # Not part of the pytree, since it does not hold for other leaves.
     _check: Check | None = None
     _limit = LIMIT
 
@@ -101,6 +128,27 @@ class QModel:
         return Executables((twin, self._prepared), self._limit)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model.
+
+        A call needs every argument that the calibration batches had, even an optional one. It may
+        also spell out a `None`, `True` or `False` that the original had anyway, such as
+        `train=False`.
+
+        Codes cannot hold NaN, so the model notes where NaN or infinity was rounded and returns NaN
+        in the float outputs that depend on it. Other examples in the batch are not affected.
+
+        Args:
+            *args: The original model's arguments by position, or one dict that holds all of them.
+            **kwargs: Its arguments by name, whichever form the batches had.
+
+        Returns:
+            The original model's outputs, in the same structure and types.
+
+        Raises:
+            TypeError: If an argument is missing, unknown or of another kind, such as integers for
+                floats.
+            ValueError: If a shape differs in a size that is not open, or breaks a constraint.
+        """
         signature = parts(self)[0].signature
         inputs = signature.leaves(args, kwargs)
         if (outputs := own_call(self, _whole_call, *inputs)) is None:
@@ -110,24 +158,41 @@ class QModel:
         return signature.results.unflatten(outputs)
 
     def intermediates(self, *args: Any, **kwargs: Any) -> dict[str, QTensor | Array]:
-        """The output of each layer: channels last, and after a fused activation.
+        """Run the model and return the output of each layer.
 
-        Each scan around a layer adds a leading axis. Branches and while loops are left out.
+        Args:
+            *args: As for a call of the model.
+            **kwargs: As for a call of the model.
+
+        Returns:
+            The outputs by layer name, with channels last and after any fused activation. Each scan
+            around a layer adds a leading axis. Layers inside branches and while loops are left out.
         """
         found = _on_mesh(_layer_outputs, self, self._program.signature.leaves(args, kwargs))
         return dict(zip(_with_layer_outputs(self._program.graph)[1], found, strict=True))
 
     @property
     def layers(self) -> Mapping[str, Layer]:
-        """The layers by name, in the order in which they run."""
+        """A mapping from each layer's name to its `Layer`, in the order in which they run."""
         return Layers(self._program.graph, self._constants, dict(self._program.gains))
 
     def with_weights(self, weights: Mapping[str, QTensor | Array]) -> "QModel":
-        """A copy in which these layers have other weights, each like its `Layer.weight`.
+        """Return a copy of the model in which some layers have other weights.
 
-        It works under `jit` and `vmap`. Biases and the activations' ranges stay as they are, so
-        weights that no longer suit those ranges are refused. If they are traced, the model's float
-        outputs are NaN instead.
+        This works under `jit` and `vmap`. Biases and activation ranges are not calibrated again, so
+        the new weights must stay near the old ones, as rounded, pruned or slightly perturbed
+        weights do.
+
+        Args:
+            weights: The new weights by layer name. Each has the shape and type of its
+                `Layer.weight`.
+
+        Returns:
+            The new model.
+
+        Raises:
+            ValueError: If a weight is too far from the one that the ranges were calibrated with.
+                For a traced weight, the new model's float outputs are NaN instead.
         """
         program, constants = parts(self)
         layers = Layers(program.graph, constants, {})
@@ -147,10 +212,24 @@ class QModel:
         return model
 
     def with_prepacking(self, limit: int) -> "QModel":
-        """The same model, which may keep `limit` bytes beside its parameters instead of 96 MiB.
+        """Return the same model with another limit on the memory that it keeps for speed.
 
-        On a CPU, a plain call keeps a copy of the weights for each shape, in the layout that XLA's
-        kernels read. A shape whose copy does not fit has its weights packed at every call.
+        On a CPU, a call outside `jit` keeps a copy of the weights for each input shape, in the
+        layout that XLA's kernels read. A shape whose copy does not fit the limit has its weights
+        packed at every call. The limit is not part of the pytree or of a saved file. Each thread
+        that calls at the same moment can add one more copy.
+
+        For each shape, a weight of an integer layer costs 1 byte, or 2 in a dynamic convolution, or
+        4 if it has 16 bits. On x86 without VNNI, a 3x3 convolution of up to 600,000 weights costs
+        15 bytes more for each. A small convolution with float inputs costs 8 bytes, and a float
+        layer its own size. Other layers with float inputs, large weights in blocks and layers that
+        read one token keep only a few vectors.
+
+        Args:
+            limit: The most bytes to keep beside the parameters. A model starts with 96 MiB.
+
+        Returns:
+            A model that shares this one's parameters.
         """
         model = with_constants(*parts(self))
         model._calibrated, model._check = self._calibrated, self._check
@@ -159,28 +238,29 @@ class QModel:
 
     @property
     def prepacked_nbytes(self) -> int:
-        """How much its calls so far have kept beside the parameters. See `with_prepacking`."""
+        """The bytes that calls so far have kept beside the parameters. See `with_prepacking`."""
         return self._executables.nbytes if self._executables else 0
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights, biases and quantization parameters."""
+        """The bytes that the weights, biases and quantization parameters take in memory."""
         return sum(constant.nbytes for constant in self._constants.values())
 
     @property
     def packed_nbytes(self) -> int:
-        """The same as `save` writes them, where a code of 4 `bits` takes half a byte."""
+        """The bytes that those parameters take in a saved file, where codes are fully packed."""
         return sum(map(packed_nbytes, self._constants.values()))
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """The text that was passed to `save`."""
+        """The read-only strings that were passed to `save`, or that an importer has added."""
         return MappingProxyType(dict(self._program.metadata))
 
     def summary(self) -> Summary:
-        """Each layer's types and size, the share of integer work, and what stayed float and why.
+        """Describe the layers, the measured accuracy, and what stayed float and why.
 
-        It also has what `quantize_model` measured and repaired, until the parameters are changed.
+        Returns:
+            A `Summary`, which prints as a table.
         """
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
@@ -225,7 +305,7 @@ class QModel:
 
 
 def parts(model: QModel) -> tuple[Program, Mapping[int, Any]]:
-    """All that defines a model, which must be one and not a stack."""
+    """The program and the constants of a model. A stack of models is refused."""
     program, constants = model._program, model._constants
     for content in constants.values():
         if isinstance(qparams := getattr(content, "qparams", content), QParams):
@@ -254,23 +334,23 @@ def require_qmodel(qmodel: Any, wanted: str = "a QModel") -> QModel:
 
 
 def with_check(model: QModel, check: Check | None) -> QModel:
-    """A model that has just been made, with what is known of it."""
+    """Attach what `quantize_model` measured to a model that has just been made."""
     model._check = check
     return model
 
 
 def own_call(model: QModel, function: Function, *args: Any, donated: int | None = None) -> Any:
-    """`function((model, prepared), *args)` by the model's own executable, if one can serve."""
+    """Run `function((model, prepared), *args)` on prepacked weights, or else return None."""
     return model._executables and model._executables.call(function, *args, donated=donated)
 
 
 def flat_call(model: QModel, inputs: Sequence[Any]) -> list[Array]:
-    """The leaves of its results for the leaves of its arguments, from the program of a call."""
+    """Call the model on the leaves of its arguments, with the program that `jit` compiles."""
     return _outputs(_plain, model, model._prepared, *inputs)
 
 
 def with_constants(program: Program, constants: Mapping[int, Any]) -> QModel:
-    """A model whose constants are not looked at, so they may be stacks or stand-ins."""
+    """Build a model without checking its constants, which may be stacks or abstract values."""
     tree = nested(program.paths, constants)
     return QModel.tree_unflatten(program, map(tree.get, sorted(tree)))
 
@@ -318,17 +398,17 @@ _rounding = jax.custom_jvp(_plain)
 @functools.partial(_rounding.defjvp, symbolic_zeros=True)
 def _rounding_jvp(primals: Any, tangents: Any) -> Any:
     (leaves, structure), slopes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-    moving = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
+    changing = [place for place, slope in enumerate(slopes) if not isinstance(slope, SymbolicZero)]
 
     def run(*moved: Array) -> list[Array]:
-        given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        given = dict(enumerate(leaves)) | dict(zip(changing, moved, strict=True))
         model, prepared, *inputs = jax.tree.unflatten(structure, given.values())
         program, prepared = model._program, lax.stop_gradient(prepared)
         sizes = program.signature.sizes([x.shape for x in inputs])
         runner = straight_through.StraightThrough(materialized(model._constants), sizes, prepared)
         return runner.run(program.graph, *inputs)
 
-    return jax.jvp(run, [leaves[at] for at in moving], [slopes[at] for at in moving])
+    return jax.jvp(run, [leaves[at] for at in changing], [slopes[at] for at in changing])
 
 
 def _on_mesh(run: Callable[..., list[Any]], model: QModel, inputs: Sequence[Array]) -> list[Any]:

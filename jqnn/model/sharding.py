@@ -22,13 +22,35 @@ T = TypeVar("T", QTensor, QModel, EntryPoints)
 
 
 def shard(x: T, sharding: NamedSharding | Mapping[str, NamedSharding]) -> T:
-    """`x` on a mesh, with scales, zero points and packed codes following their values.
+    """Place a quantized tensor or model on a device mesh.
+
+    Scales and zero points are split with their values. Where two devices would share a block, its
+    parameters are replicated along that axis. Packed codes split only in whole bytes, so each
+    device needs a multiple of two 4-bit or four 2-bit values along the last axis.
 
     Args:
         x: A `QTensor`, a `QModel` or `EntryPoints`.
-        sharding: For a tensor, one `NamedSharding`. For a model, a dict from patterns of layer
-            names, as in recipes, to the sharding of each such layer's `weight` in Flax's layout.
-            The last pattern that fits a weight decides. All else is replicated.
+        sharding: For a tensor, a `NamedSharding`. For a model, a dict from patterns of layer names,
+            as in a recipe's `match`, to the sharding of each matching `Layer.weight`. The last
+            pattern that matches a weight decides, and everything else is replicated.
+
+    Returns:
+        `x` on the mesh.
+
+    Raises:
+        ValueError: If a pattern matches no layer, a sharding does not fit its weight, or the
+            shardings use several meshes.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jqnn
+        >>> mesh = jax.make_mesh((1,), ("model",))
+        >>> by_output = jax.NamedSharding(mesh, jax.P(None, "model"))
+        >>> w = np.ones((8, 4), "float32")
+        >>> q = jqnn.quantize(w, jqnn.choose_qparams(w, "int8", axis=1))
+        >>> jqnn.shard(q, by_output).values.sharding == by_output
+        True
     """
     if isinstance(x, QTensor):
         target = _checked("sharding", sharding)

@@ -15,9 +15,27 @@ from jqnn.model.qmodel import QModel, parts, with_constants
 
 
 def stack(qmodels: Iterable[QModel]) -> QModel:
-    """An ensemble, to run as `jax.vmap(lambda qmodel: qmodel(x))(ensemble)`.
+    """Stack models of one structure, so that `jax.vmap` runs them all with one compilation.
 
-    The models must have the same layers and types. Their weights, ranges and bit widths may differ.
+    Args:
+        qmodels: Models with the same layers, types and granularities. Their weights, ranges and bit
+            widths may differ.
+
+    Returns:
+        A `QModel` with a leading axis on every leaf. It can be called only under `jax.vmap`.
+
+    Raises:
+        ValueError: If the models differ in structure. The message names the first difference.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jqnn
+        >>> w, x = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+        >>> recipes = [{"default": {"weights": {"bits": bits}}} for bits in (6, 8)]
+        >>> models = jqnn.stack([jqnn.quantize_model(lambda x: x @ w, [x], r) for r in recipes])
+        >>> jax.vmap(lambda qmodel: qmodel(x))(models).shape
+        (2, 8, 8)
     """
     models = list(qmodels) if isinstance(qmodels, Iterable) else []
     if not models or not all(isinstance(model, QModel) for model in models):

@@ -44,20 +44,47 @@ class FloatOp:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as a table. Multiply-adds are counted for one call with the `inputs` shown."""
+    """A description of a quantized model, from `QModel.summary`. It prints as a table.
+
+    `sqnr_db` and the fields after it record what `quantize_model` measured. They are saved with the
+    model, but a copy with other parameters has their defaults.
+
+    Attributes:
+        inputs: The types and shapes of the call for which multiply-adds are counted.
+        layers: One record for each layer, with `name`, `op`, `weight_shape`, `input_dtype`,
+            `weight_dtype`, `output_dtype`, `nbytes`, `multiply_adds` and `weight_bits`, which is
+            None unless the codes use fewer bits than their type has.
+        float_ops: One record for each op that stayed float, with `name` (of its layer or its place
+            in the model), `op`, `reason` and `multiply_adds`.
+        nbytes: The bytes that the model's parameters take in memory.
+        multiply_adds: The number of multiply-adds in one call. It counts matrix products,
+            convolutions, products that are written as sums, and the textbook cost of linear solves,
+            factorizations and FFTs. Each step of a loop counts, and each branch counts once.
+        integer_share: The share of the multiply-adds, from 0 to 1, whose operands are both
+            integers. A weight-only layer multiplies floats, so it adds nothing to this.
+        has_open_loops: Whether a loop's length depends on the data. Such a loop counts as one step.
+        sqnr_db: The signal-to-quantization-noise ratio of the worst output against the float model,
+            in decibels, or None if nothing was measured. Higher is better.
+        checked_examples: The number of calibration examples on which `sqnr_db` was measured.
+        is_held_out: Whether those examples had no part in choosing the ranges and weights.
+        repairs: One record for each change that was made to the recipe, with `layer`, `remedy` and
+            `reason`.
+        recipe: The recipe with those repairs as rules. It reproduces the model from the same
+            batches, without a search.
+    """
 
     inputs: tuple[str, ...]
     layers: tuple[LayerSummary, ...]
     float_ops: tuple[FloatOp, ...]
     nbytes: int
     multiply_adds: int
-    integer_share: float  # of the multiply-adds, from 0 to 1
-    has_open_loops: bool = False  # whose length depends on data, so that they count as one step
-    sqnr_db: float | None = None  # against float, as `quantize_model` measured it
+    integer_share: float
+    has_open_loops: bool = False
+    sqnr_db: float | None = None
     checked_examples: int = 0
-    is_held_out: bool = False  # whether those examples had no part in its ranges or weights
+    is_held_out: bool = False
     repairs: tuple[Repair, ...] = ()
-    recipe: Recipe | None = None  # with the repairs as rules: it gives this model with no search
+    recipe: Recipe | None = None
 
     def __repr__(self) -> str:
         header = (

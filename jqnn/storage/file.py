@@ -37,14 +37,30 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a model, or a tree with `QTensor`s, to one file.
+    """Write a quantized model, or a pytree with `QTensor`s, to one safetensors file.
 
-    If that fails, a file that was there stays whole.
+    The file holds the model's graph as well as its parameters, but no sharding. If saving fails, an
+    existing file at `path` is left unchanged.
 
     Args:
-        qmodel: A `QModel`, `EntryPoints`, or a tree such as `quantize_params` gives.
-        path: The file to write.
-        metadata: Text of your own, which comes back as a model's `metadata`.
+        qmodel: A `QModel`, `EntryPoints`, or a pytree such as `quantize_params` returns.
+        path: The file to write, by convention with the suffix `.jqnn`.
+        metadata: Strings of your own to add to a model's `metadata`. A pytree takes none.
+
+    Raises:
+        ValueError: If the model has a step that a file cannot hold, such as a host callback.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> import jqnn
+        >>> w, x = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+        >>> qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "w8a8")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.jqnn")
+        ...     jqnn.save(qmodel, path, metadata={"dataset": "noise"})
+        ...     jqnn.load(path).metadata["dataset"]
+        'noise'
     """
     if not isinstance(qmodel, QModel | EntryPoints):
         if not params.is_tree(qmodel):
@@ -82,15 +98,37 @@ def _write(path: PathLike, key: str, content: Any, tensors: Tensors) -> None:
 
 
 def load(path: PathLike, *, like: PyTree = None) -> QModel | EntryPoints | PyTree:
-    """What `save` wrote. It needs no model code, and runs none from the file.
+    """Read a model or a pytree that `save` wrote.
+
+    Loading needs none of the model's code, and runs no code from the file. If the original model
+    returned a class of its own, the loaded one returns a dict of its fields that can also be read
+    by attribute and by position: `out["logits"]`, `out.logits` or `out[0]`. The class's methods and
+    static fields are not saved.
 
     Args:
         path: The file to read.
-        like: For a tree: one with the same paths, whose classes the result takes. It may be the
-            float model, or only its shapes. Without it, a class of your own comes back as a dict.
+        like: For a saved pytree, one with the same paths, whose container classes the result takes.
+            The float model or its shapes will do. Without it, a class of your own loads as a dict.
 
     Returns:
-        A `QModel`, `EntryPoints` or a tree.
+        The `QModel`, `EntryPoints` or pytree that was saved.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is damaged, has a later format version, or exceeds a size limit.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> import jqnn
+        >>> w, x = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+        >>> qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "w8a8")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.jqnn")
+        ...     jqnn.save(qmodel, path)
+        ...     loaded = jqnn.load(path)
+        >>> np.array_equal(loaded(x), qmodel(x))
+        True
     """
     key, text, tensors = _read(path)
     if key != _TREE and like is not None:
