@@ -22,7 +22,6 @@ from _speed.turns import Engine, EngineError, take_turns
 from _speed.workloads import (
     ENGINES,
     PRESETS,
-    RATE,
     SAME_BITS,
     TEXT_FILE,
     WORKLOADS,
@@ -82,6 +81,7 @@ def parsed() -> argparse.Namespace:
     add("--engines", nargs="*", choices=ENGINES, default=list(ENGINES), help="none: only presets")
     add("--without", nargs="+", choices=ENGINES, default=[], metavar="ENGINE")
     add("--presets", nargs="+", choices=("all", *PRESETS), default=[], help="to time beside float")
+    add("--presets-for", nargs="+", default=[""], help="parts of the names of workloads for those")
     add("--peers-python", default=sys.executable, help="has PyTorch and LiteRT")
     add("--llama-python", default=sys.executable, help="has llama-cpp-python and gguf")
     add("--write", type=Path, help="a folder for speed.md and speed.svg")
@@ -95,15 +95,15 @@ def parsed() -> argparse.Namespace:
         parser.error(f"--cores must be from 1 to {most} here, got {options.cores}")
     if options.prepare and not options.keep:
         parser.error("--prepare needs --keep")
-    for part in options.only:
+    for part in (*options.only, *options.presets_for):
         if not any(part in name for name in WORKLOADS):
-            parser.error(f"--only {part!r} is in none of {list(WORKLOADS)}")
+            parser.error(f"{part!r} is part of none of {list(WORKLOADS)}")
     options.presets = PRESETS if "all" in options.presets else options.presets
     return options
 
 
 def run(options: argparse.Namespace) -> None:
-    names = [name for name in WORKLOADS if name == RATE or any(p in name for p in options.only)]
+    names = [name for name in WORKLOADS if any(p in name for p in options.only)]
     texts = [name for name in names if isinstance(WORKLOADS[name], Language)]
     if texts and not (text := options.data / TEXT_FILE).exists():
         print(f"Leaving out {texts}, which calibrate on the missing {text}", file=sys.stderr)
@@ -112,21 +112,23 @@ def run(options: argparse.Namespace) -> None:
     chosen = {*options.engines, *(SAME_BITS if "jqnn" in options.engines else ())}
     chosen -= set(options.without)
     engines = {name: [e for e in WORKLOADS[name].engines if e in chosen] for name in names}
+    for_presets = [name for name in models if any(part in name for part in options.presets_for)]
     if options.prepare:
         for name in models:
-            for engine in (*engines[name], *(f"jqnn, {preset}" for preset in options.presets)):
+            wanted = options.presets if name in for_presets else ()
+            for engine in (*engines[name], *(f"jqnn, {preset}" for preset in wanted)):
                 Engine(engine, name, max(options.cores), options).close()
         return
     found = [
         result
         for name in filter(engines.get, names)
-        for cores in (options.cores if name in (RATE, *models) else [min(options.cores)])
+        for cores in (options.cores if name in models else [min(options.cores)])
         for result in measured(name, cores, engines[name], options)
     ]
     found.sort(key=lambda result: result.cores)
     presets = {
         (name, preset): pair
-        for name in models
+        for name in for_presets
         for preset, pair in zip(options.presets, of_presets(name, options), strict=True)
     }
     print(page := results.page(found, presets, _timing.processor(), options.rounds))

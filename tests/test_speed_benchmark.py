@@ -37,8 +37,8 @@ def test_a_token_leaves_out_the_prompt(module, monkeypatch):
 def test_each_ratio_is_to_the_right_peer(module):
     results, token = module("results"), "SmolLM2, each token"
 
-    def result(workload, engine, seconds, cores=1):
-        return results.Result(workload, cores, engine, "v", seconds, 0, 5.5, 0)
+    def result(workload, engine, ms, cores=1):
+        return results.Result(workload, cores, engine, "v", ms / 1000, 0, 5.5, 0)
 
     found = [
         result(token, "jqnn, w8a8-dynamic", 6),
@@ -50,14 +50,16 @@ def test_each_ratio_is_to_the_right_peer(module):
         result("MobileNetV2", "jqnn", 8, cores=2),
     ]
     pair = result(token, "jqnn, nf4", 3), result(token, "float JAX", 4)
-    page = results.page(found, {(token, "nf4"): pair, (token, "w4"): []}, "Z80", 2)
-    rows = {line.split(" | ")[0]: line for line in page.splitlines() if "**" in line}
-    assert "**1.50**" in rows[f"| {token}, w8a8-dynamic"]
-    assert "**2.50**" in rows[f"| {token}, w4a8-dynamic"]
-    assert "| MobileNetV2, from ONNX | 1 | 1.20 | 5.5 |" in page
-    assert "| MobileNetV2 | 2 | 1.25 |" in page
-    assert f"| {token} | 1 | 0.75 | fails |" in page
-    assert page.count("Z80") == page.count("\n|---") == 4
+    presets = {(token, "nf4"): pair, (token, "w4"): [], (token, "w4a8-dynamic"): pair}
+    page = results.page(found, presets, "Z80", 2)
+    one, two, of_presets = page.split("\n## ")[1:]
+    assert "| Work | jqnn | llama.cpp | First call, s | Peak, MB |" in one
+    assert f"| {token}, w8a8-dynamic | 6 | 4 (1.50) | 5.5 | 0 |" in one
+    assert f"| {token}, w4a8-dynamic | 5 | 2 (2.50) | 5.5 | 0 |" in one
+    assert "| MobileNetV2, from ONNX | 12 |  | 5.5 | 0 |" in one
+    assert "| MobileNetV2 | 8 |" in two
+    assert "| `nf4` | 0.75 |\n| `w4` | fails |\n| `w4a8-dynamic` | – |" in of_presets
+    assert "Z80" in page
 
 
 @pytest.mark.exhaustive
@@ -66,7 +68,7 @@ def test_retiming_keeps_the_models(tmp_path):
     def run(*options):
         command = [sys.executable, BENCHMARKS / "speed.py", "--keep", tmp_path, "--only", "3-D CNN"]
         command += ["--cores", "1", "--rounds", "2", "--presets", "w8", "--engines", *options]
-        assert "| 3-D CNN | 1 |" in subprocess.check_output(command, text=True)
+        assert "| `w8` |" in subprocess.check_output(command, text=True)
         (model,), (times,) = tmp_path.glob("*.jqnn"), tmp_path.glob("times/*")
         return model.stat().st_mtime_ns, times.stat().st_mtime_ns
 

@@ -3,7 +3,6 @@
 Shapes are channels-last. A window of size `n` is padded by `n // 2` unless it says otherwise.
 """
 
-import math
 from typing import Any, NamedTuple
 
 SLOPE = 0.1  # of leaky_relu
@@ -46,32 +45,6 @@ class Head(NamedTuple):
     """From space and channels to features."""
 
     averages: bool
-
-
-def multiplications(layers: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-    """How many the layers take, and the shape of their result."""
-    count = 0
-    for layer in layers:
-        batch, *space, channels = shape
-        match layer:
-            case Conv(is_transposed=True):
-                count += math.prod(shape) * layer.size ** len(space) * layer.outputs
-                shape = (batch, *(n * layer.stride for n in space), layer.outputs)
-            case Conv() | MaxPool():
-                space = [(n + 2 * layer.padding - layer.size) // layer.stride + 1 for n in space]
-                shape = (batch, *space, getattr(layer, "outputs", channels))
-                if isinstance(layer, Conv):
-                    count += math.prod(shape) * layer.size ** len(space) * channels // layer.groups
-            case Linear():
-                count += math.prod(shape) * layer.outputs
-                shape = (*shape[:-1], layer.outputs)
-            case Residual():
-                count += multiplications(layer.shortcut, shape)[0]
-                more, shape = multiplications(layer.main, shape)
-                count += more
-            case Head():
-                shape = (batch, channels * (1 if layer.averages else math.prod(space)))
-    return count, shape
 
 
 def resnet18() -> tuple[Any, ...]:

@@ -1,11 +1,12 @@
 """The tables and the chart."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from _speed.workloads import RATE, SAME_BITS, WORKLOADS, Language, Model, multiplications
+from _speed.workloads import SAME_BITS, WORKLOADS, Language, Model
 
 _COLUMNS = (
     "float JAX",
@@ -47,111 +48,95 @@ def _name(own: Result) -> str:
     return own.workload + own.engine.removeprefix("jqnn")
 
 
-def _time(result: Result) -> str:
-    return f"{1000 * result.seconds:.3g} ±{result.spread / result.seconds / 2:.0%}"
+def _is_model(result: Result) -> bool:
+    return isinstance(WORKLOADS[result.workload], Model | Language)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    first, *lines = (f"| {' | '.join(map(str, cells))} |" for cells in (head, *rows))
-    return "\n".join([first, "|---" * len(head) + "|", *lines]) if lines else ""
+def _table(rows: Sequence[Mapping[str, str]], order: Sequence[str]) -> str:
+    """A table of those columns that some row has."""
+    head = [name for name in order if any(name in row for row in rows)]
+    lines = [head, ["---"] * len(head), *([row.get(name, "") for name in head] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if rows else ""
 
 
 def page(results: list[Result], presets: Presets, processor: str, rounds: int) -> str:
-    every = itertools.chain(results, *presets.values())
+    every = list(itertools.chain(results, *presets.values()))
     versions = ", ".join(dict.fromkeys(r.version for r in every))
+    spreads = [r.spread / r.seconds / 2 for r in every]
+    models = {
+        cores: [r for r in results if r.cores == cores and _is_model(r)]
+        for cores in sorted({r.cores for r in results})
+    }
     sections = (
-        (
-            "Beside other engines",
-            f"Times are in ms: the median of {rounds} rounds, "
-            "± half the range between the quartiles.\n"
-            "**Bold** is jqnn's time over that peer's, so below 1 jqnn is ahead.\n"
-            "llama.cpp runs Q8_0 beside 8-bit weights, and Q4_0 beside 4-bit weights.\n\n"
-            "![jqnn's time over each peer's, for the models](speed.svg)",
-            _beside_peers(results),
+        *(
+            (f"Models on {_cores(cores)}", "", _beside_peers(own, has_costs=cores == min(models)))
+            for cores, own in models.items()
         ),
-        (
-            "Imported models",
-            "The ratio is to the time of the same network quantized from Flax.",
-            _imported(results),
-        ),
-        ("More cores", "Each figure is jqnn's rate over its rate on one core.", _scaling(results)),
         (
             "Presets",
-            "Each figure is the preset's time over that of float JAX, which took turns with it.",
-            _of_presets(presets),
+            "Each figure is the preset's time over that of float JAX, which took turns with it.\n"
+            "A dash stands for a figure that the first table has.",
+            _of_presets(presets, results),
+        ),
+        (
+            "Single ops",
+            "Each op runs from codes to codes, and gets its weights as arguments.",
+            _beside_peers([r for r in results if not _is_model(r)]),
         ),
     )
     parts = [
         "# Speed",
-        "`benchmarks/speed.py` wrote this page, by [this method](benchmarks.md#speed).\n"
-        f"It ran {versions}.",
+        "This page compares jqnn's speed on a CPU with that of other engines.\n"
+        "`benchmarks/speed.py` writes it, by [this method](benchmarks.md#speed).\n"
+        f"The CPU is {processor}.\nThe engines are {versions}.",
+        f"Times are in milliseconds, and each is the median of {rounds} rounds.\n"
+        "The number in brackets is jqnn's time over that engine's, so below 1 jqnn is faster.\n"
+        f"Half the range between a time's quartiles is typically {statistics.median(spreads):.0%} "
+        f"of it, and at most {max(spreads):.0%}.",
+        *["![jqnn's time over each engine's, for the models](speed.svg)"] * any(models.values()),
         *(
-            f"## {title}\n\nThe CPU is {processor}.\n{text}\n\n{table}"
+            part
             for title, text, table in sections
             if table
+            for part in (f"## {title}", text, table)
         ),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _imported(results: list[Result]) -> str:
-    native = {(r.workload, r.cores): r.seconds for r in results if r.engine == "jqnn"}
-    rows = (
-        (_name(r), r.cores, f"{r.seconds / own:.2f}" if own else "", f"{r.first_call:.1f}")
-        for r in results
-        if r.engine.startswith("jqnn, from")
-        for own in [native.get((r.workload, r.cores))]
-    )
-    return _table(("Work", "Cores", "Ratio", "Import and first result, s"), rows)
+def _cores(count: int) -> str:
+    return f"{count} core{'s' * (count > 1)}"
 
 
-def _scaling(results: list[Result]) -> str:
-    own = [r for r, _ in _rows(results) if isinstance(WORKLOADS[r.workload], Model | Language)]
-    alone = {_name(r): r.seconds for r in own if r.cores == 1}
-    rows = (
-        (_name(r), r.cores, f"{alone[_name(r)] / r.seconds:.2f}")
-        for r in own
-        if r.cores > 1 and _name(r) in alone
-    )
-    return _table(("Work", "Cores", "Speed-up"), rows)
+def _of_presets(presets: Presets, results: list[Result]) -> str:
+    rows: dict[str, dict[str, str]] = {}
+    for (workload, name), pair in presets.items():
+        engine = "jqnn" if name == WORKLOADS[workload].recipe else None
+        shown = any(
+            r.workload == workload and r.engine in (engine, f"jqnn, {name}") for r in results
+        )
+        ratio = f"{pair[0].seconds / pair[1].seconds:.2f}" if pair else "fails"
+        rows.setdefault(name, {"Preset": f"`{name}`"})[workload] = "–" if shown else ratio
+    return _table(list(rows.values()), ("Preset", *WORKLOADS))
 
 
-def _of_presets(presets: Presets) -> str:
-    workloads, names = (dict.fromkeys(key[place] for key in presets) for place in (0, 1))
-
-    def row(workload: str) -> list[object]:
-        pairs = [presets[workload, name] for name in names]
-        ratios = [f"{pair[0].seconds / pair[1].seconds:.2f}" if pair else "fails" for pair in pairs]
-        return [workload, next((pair[0].cores for pair in pairs if pair), ""), *ratios]
-
-    return _table(("Work", "Cores", *(f"`{name}`" for name in names)), map(row, workloads))
-
-
-def _beside_peers(results: list[Result]) -> str:
+def _beside_peers(results: list[Result], has_costs: bool = False) -> str:
     rows = []
     for own, peers in _rows(results):
-        cells = [
-            f"{_time(peers[name])} **{own.seconds / peers[name].seconds:.2f}**"
-            if name in peers
-            else ""
-            for name in _COLUMNS
-        ]
-        times = [r.seconds for r in results if (r.workload, r.cores) == (RATE, own.cores)]
-        share = ""
-        if times and (count := multiplications(WORKLOADS[own.workload])):
-            share = f"{count / own.seconds * min(times) / multiplications(WORKLOADS[RATE]):.0%}"
-        costs = [share, f"{own.first_call:.1f}", f"{own.peak / 1e6:.0f}"]
-        rows.append([_name(own), own.cores, _time(own), *cells, *costs])
-    peers_head = (*_COLUMNS[:-1], "Separate calls")
-    costs_head = ("Matmul rate", "First call, s", "Peak, MB")
-    return _table(("Work", "Cores", "jqnn", *peers_head, *costs_head), rows)
+        row = {"Work": _name(own), "jqnn": f"{1000 * own.seconds:.3g}"}
+        for name, peer in peers.items():
+            row[name] = f"{1000 * peer.seconds:.3g} ({own.seconds / peer.seconds:.2f})"
+        if has_costs:
+            row |= {"First call, s": f"{own.first_call:.1f}", "Peak, MB": f"{own.peak / 1e6:.0f}"}
+        rows.append(row)
+    return _table(rows, ("Work", "jqnn", *_COLUMNS, "First call, s", "Peak, MB"))
 
 
 def draw(results: list[Result], processor: str, file: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    models = [r for r in results if isinstance(WORKLOADS[r.workload], Model | Language)]
+    models = list(filter(_is_model, results))
     counts = sorted({r.cores for r in results})
     figure = Figure(figsize=(3 + 3.2 * len(counts), 5.4), layout="constrained")
     panels = figure.subplots(1, len(counts), sharex=True, sharey=True, squeeze=False)[0]
@@ -162,7 +147,7 @@ def draw(results: list[Result], processor: str, file: Path) -> None:
             ratios = [own.seconds / peer.seconds for own, peer, _ in met]
             panel.plot(ratios, [-y for *_, y in met], marker, label=name)
         panel.axvline(1, color="grey", linewidth=1)
-        panel.set(xscale="log", title=f"{cores} core{'s' * (cores > 1)}")
+        panel.set(xscale="log", title=_cores(cores))
         panel.set_yticks(range(0, -len(rows), -1), [_name(own) for own, _ in rows])
         panel.set_xticks(ticks := [0.03, 0.1, 0.3, 1, 3], map(str, ticks))
         panel.grid(axis="y", alpha=0.3)

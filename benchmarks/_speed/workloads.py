@@ -78,18 +78,6 @@ class Mapped(NamedTuple):
     engines: tuple[str, ...] = ("jqnn", "jqnn, one by one")
 
 
-def multiplications(workload: Any) -> int | None:
-    match workload:
-        case Model():
-            return networks.multiplications(workload.layers, workload.shape)[0]
-        case Layer(op=Conv() | Linear()):
-            return networks.multiplications((workload.op,), workload.shape)[0]
-        case Mapped():
-            times = 1 if workload.over == "scales" else MAPPED  # scales share the integer sums
-            return times * (multiplications(workload.layer) or 0)
-    return None
-
-
 _PICTURE, _CONV = (224, 224, 3), Layer((1, 28, 28, 128), Conv(128, 128, 3))
 _GPT2 = Language("openai-community/gpt2", "call")
 _SMOLLM2 = Language(
@@ -102,11 +90,9 @@ _MINILM = Language(
     recipe="auto",
     onnx="Xenova/all-MiniLM-L6-v2",
 )
-RATE = "matmul 1024³"
 # Workloads whose names agree up to the comma share their quantized models.
 WORKLOADS = MappingProxyType(
     {
-        RATE: Layer((1024, 1024), Linear(1024, 1024)),
         "ResNet-18": Model((1, *_PICTURE), networks.resnet18()),
         "ResNet-18, batch 16": Model((16, *_PICTURE), networks.resnet18()),
         "MobileNetV2": Model((1, *_PICTURE), networks.mobilenet_v2(), (*_IN_JAX, *_FOR_FILES)),
@@ -117,6 +103,7 @@ WORKLOADS = MappingProxyType(
         "GPT-2, each token": _GPT2._replace(job="token"),
         "SmolLM2, prompt of 128": _SMOLLM2,
         "SmolLM2, each token": _SMOLLM2._replace(job="token"),
+        "matmul 1024³": Layer((1024, 1024), Linear(1024, 1024)),
         "uint8 matmul 128×768×3072": Layer((128, 768), Linear(768, 3072), "uint8"),
         "vector × 4096²": Layer((1, 4096), Linear(4096, 4096)),
         "conv 3×3, 8×28²×128": _CONV._replace(shape=(8, 28, 28, 128)),
