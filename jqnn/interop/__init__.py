@@ -1,6 +1,21 @@
-"""Models from and to other runtimes. Each format's packages load on first use."""
+"""Export models to other runtimes, and import models from them.
+
+| Format | Export | Import | Extra |
+|---|---|---|---|
+| ONNX | `to_onnx` | `from_onnx` | `onnx` |
+| TFLite | `to_tflite` | `from_tflite` | `tflite` |
+| StableHLO | `to_stablehlo` | | `stablehlo`, to write a file |
+| GGUF | `to_gguf` | `jqnn.zoo.load` | `gguf` and `zoo` |
+| compressed-tensors | `to_compressed_tensors` | `jqnn.zoo.load` | `zoo` |
+| PyTorch | | `from_torch` | `torch` |
+
+`verify` checks an ONNX or TFLite file against its own runtime, which for TFLite needs the extra
+`litert`. Install an extra in a clone of jqnn, as in `pip install ".[onnx]"`. If one is missing,
+the `ImportError` names it.
+"""
 
 import importlib
+import importlib.util
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -62,4 +77,10 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    # `help` reads every name that is listed here, and would stop at one whose extra is missing.
+    usable = (
+        name
+        for name, (_, needed) in _HOMES.items()
+        if needed is None or importlib.util.find_spec(needed)
+    )
+    return sorted({*globals(), *usable})

@@ -1,4 +1,4 @@
-"""The float steps and the moves that several importers share. Windows are channels-last."""
+"""Float ops and layout changes that several importers share. Windows are channels-last."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""From an importer's interpreter to a `QModel`."""
+"""Tracing an importer's interpreter into a `QModel`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,7 @@
-"""Inputs at which a runtime stops, or at which int32 cannot stand in for its int64.
+"""Inputs at which a runtime stops, or whose int64 results do not fit JAX's int32.
 
 A compiled model cannot raise an error, and a quantizer would turn a NaN into a code. So an
-importer notes each such place, and the outputs of that example show it.
+importer records a flag at each such place, and overwrites the outputs of the flagged examples.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from jax.errors import InconclusiveDimensionOperation
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 
-OUT_OF_RANGE = "An index out of range spoils its example."
+OUT_OF_RANGE = "An index out of range makes that example's outputs invalid."
 _LARGE_FACTOR = 2**15
 _REMEDY = "int64 runs as int32 unless JAX_ENABLE_X64=1 is set"
 
@@ -27,7 +27,7 @@ def holds_int64_in_32_bits() -> bool:
 
 
 def require_small_factor(factor: Any) -> None:
-    """As in a hash, whose products would overflow for nearly all int64 data."""
+    """Refuse a factor as large as a hash has, whose products would nearly all overflow int32."""
     if (largest := np.abs(factor).max(initial=0)) >= _LARGE_FACTOR:
         raise ValueError(f"it multiplies int64 data by up to {largest:,}, but {_REMEDY}")
 
@@ -40,7 +40,7 @@ class Faults:
         return bool(self._flags)
 
     def note(self, is_bad: Any, cause: str) -> None:
-        """One that is known already is an error."""
+        """Flag the examples where `is_bad` holds. If it is a constant, raise an error instead."""
         if checks.is_traced(is_bad):
             self._flags.append(is_bad.any(tuple(range(1, is_bad.ndim))))
         elif np.any(is_bad):
@@ -67,10 +67,10 @@ class Faults:
         """`reals` is an int64 result, computed once more in floats."""
         self.note(~(abs(reals) < 2.0**31), f"its result passes int32, and {_REMEDY}")
 
-    def shown(self, y: Any) -> Any:
+    def applied(self, y: Any) -> Any:
         """An output, where each faulty example is NaN, or else the lowest value of its type."""
         if isinstance(y, QTensor):
-            return QTensor(self.shown(y.values), y.qparams)
+            return QTensor(self.applied(y.values), y.qparams)
         if not self._flags:
             return y
         masks = (

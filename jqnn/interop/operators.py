@@ -1,4 +1,4 @@
-"""What every importer's table of operators has in common."""
+"""The row type of the importers' operator tables, and the errors that they share."""
 
 import contextlib
 import dataclasses

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import export
 
-from jqnn._util import PathLike, lookup, replacing, writable_file
+from jqnn._util import PathLike, extra, lookup, replacing, writable_file
 from jqnn.graph import trees
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
 from jqnn.model.qmodel import QModel, parts, require_qmodel
@@ -20,10 +20,20 @@ def to_stablehlo(
     *,
     platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
 ) -> export.Exported:
-    """The model with its weights and its open sizes, for all of `platforms` at once.
+    """Export a quantized model as StableHLO, through `jax.export`.
 
-    If `path` is given, it gets the serialized form, which `jax.export.deserialize` loads without
-    jqnn. So that it can, any container but a tuple, a list or a dict becomes a dict of its fields.
+    The result holds the weights and each platform's own kernels. It keeps the model's open sizes,
+    and loading it needs JAX but not jqnn. For that reason, keyword arguments, named tuples and
+    other custom containers among the arguments and results become dicts.
+
+    Args:
+        qmodel: The model to export.
+        path: A file for the serialized form, which `jax.export.deserialize` loads. Writing it needs
+            the extra `stablehlo`.
+        platforms: The platforms that it must run on, from "cpu", "cuda", "rocm" and "tpu".
+
+    Returns:
+        A `jax.export.Exported`. Its `call` runs the model, and `mlir_module()` returns the text.
     """
     signature = parts(require_qmodel(qmodel))[0].signature
     platforms = (platforms,) if isinstance(platforms, str) else tuple(dict.fromkeys(platforms))
@@ -33,6 +43,7 @@ def to_stablehlo(
         lookup("platforms", platform, dict.fromkeys(_PLATFORMS))
     if path is not None:
         writable_file(path)
+        extra("flatbuffers", "stablehlo")  # JAX serializes with it, but does not install it
 
     arguments, results = _builtin(signature.arguments), _builtin(signature.results)
 

@@ -1,4 +1,4 @@
-"""`verify`: an imported model beside its file's own runtime."""
+"""`verify`: compare an imported model with its file's own runtime."""
 
 import dataclasses
 from typing import Any
@@ -24,12 +24,22 @@ _FLOAT_NOISE = 1e-4  # of a tensor's largest value: runtimes add floats in diffe
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification:
-    """Differences are in steps for codes, and in real values for floats. Prints as a table."""
+    """The result of `verify`, which prints as a table.
+
+    Differences are in quantization steps for codes, and in real values for floats.
+
+    Attributes:
+        runtime: The runtime and the kernels that ran the file.
+        outputs: A `jqnn.Comparison` for each output, by name.
+        layers: A `jqnn.Comparison` for each tensor that was compared, in the order of execution.
+        first_difference: The name of the first tensor that differs, or None. Floats count as equal
+            within 0.0001 of the tensor's largest value.
+    """
 
     runtime: str
     outputs: dict[str, Comparison]
-    layers: dict[str, Comparison]  # by the name of each layer's result, in the order of running
-    first_difference: str | None  # the first of those, or else of the outputs, that differs
+    layers: dict[str, Comparison]
+    first_difference: str | None
 
     def __repr__(self) -> str:
         header = ("output", "max difference", "mean difference", "match ratio")
@@ -53,8 +63,19 @@ class Verification:
 def verify(path: PathLike, *inputs: ArrayLike, signature: str | None = None) -> Verification:
     """Run an ONNX or TFLite file in jqnn and in its own runtime, and compare every layer.
 
-    Without `inputs`, it takes a few seeded random examples. Of a TFLite file with several
-    signatures, it compares the one that `signature` names, or else all of them.
+    Each side runs by itself, so one early difference spreads to the later layers. ONNX Runtime
+    keeps its default fusions, with `session.x64quantprecision` set so that its sums do not
+    saturate. LiteRT runs its reference kernels, because its default delegate rounds differently.
+    ONNX files need the extra `onnx`, and TFLite files the extra `litert`.
+
+    Args:
+        path: The ONNX or TFLite file.
+        *inputs: The model's inputs. By default they are a few seeded random examples.
+        signature: The signature of a TFLite file to compare. By default all of them are compared,
+            and if there are several, each tensor is named "key/name".
+
+    Returns:
+        A `Verification`, whose `first_difference` is None if the two agree.
     """
     if signature is None:
         return verify_imported(path, open_any(require_foreign(path)), inputs)

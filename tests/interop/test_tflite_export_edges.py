@@ -178,7 +178,9 @@ def test_a_size_that_the_file_cannot_keep_open_is_fixed_with_a_warning(tmp_path)
         return entry.ShapeAsNumpy().tolist(), entry.ShapeSignatureAsNumpy().tolist()
 
     qmodel = jqnn.quantize_model(model, [normal(0, 8, 5, 4)], LITERT, shapes="n, t, 4")
-    with pytest.warns(UserWarning, match=r"only float32\[n, 5, 4\].*sizes={'t': 5}.*iota"):
+    with pytest.warns(
+        UserWarning, match=r"only float32\[n, 5, 4\].*sizes={'t': 5}. The cause: iota"
+    ):
         written = Written(qmodel, tmp_path)
     assert shape() == ([1, 5, 4], [-1, 5, 4])
     written = Written(qmodel, tmp_path, sizes={"t": 9})

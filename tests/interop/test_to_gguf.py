@@ -226,7 +226,9 @@ def test_tokenizers_that_llama_cpp_lacks_are_refused(options, message, file):
 
 
 def test_bad_arguments(file):
-    with pytest.raises(TypeError, match=r"entries must be what zoo\.quantize gives.* got 'gpt2'"):
+    with pytest.raises(
+        TypeError, match=r"entries must be the result of zoo\.quantize.* got 'gpt2'"
+    ):
         jqnn.interop.to_gguf("gpt2", file)
     with pytest.raises(ValueError, match="context=257 must be at most the model's own, 256"):
         jqnn.interop.to_gguf(lm.llama(), file, context=257)

@@ -76,6 +76,16 @@ def test_a_leaky_relu_stack_runs_on_integer_kernels(tmp_path):
     assert (listed(exported), exported.warnings) == ([("conv_2", "activation")], [])
 
 
+def test_a_deep_model_prints_one_row_for_each_op_and_reason(tmp_path):
+    def model(x):
+        return dense(dense(dense(x, 0, 8), 1, 8), 2, 8)
+
+    exported = to_onnx(quantized(model, (8, 8), "w8"), tmp_path / "model.onnx")
+    assert exported.float_layers == ("linear_0", "linear_1", "linear_2")
+    (row,) = (line for line in str(exported).splitlines() if "only its weights" in line)
+    assert row.split()[:4] == ["linear_0,", "...", "linear", "3"]
+
+
 @thorough
 def test_activations_fused_before_rounding_are_float_layers_only_in_the_quick_file(tmp_path):
     qmodel = quantized(leaky_stack, recipe={"fuse_activations": "all"})
@@ -329,6 +339,7 @@ def test_keys_and_complex_numbers_are_refused_by_name(tmp_path):
         ({"output_names": ["input"]}, ValueError, "no other input or output"),
         ({"weight_dtype": "int4"}, ValueError, "weight_dtype='int4' is not one of"),
         ({"exact": "no"}, TypeError, "exact must be True or False, got 'no'"),
+        ({"external_data": "w.bin"}, TypeError, "external_data must be True, False or None"),
     ],
 )
 def test_bad_arguments_are_named(small, change, error, message, tmp_path):

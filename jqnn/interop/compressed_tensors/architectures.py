@@ -1,4 +1,4 @@
-"""The class of transformers that computes a model: its config, and its name for each part."""
+"""Choosing the transformers class for a model, with its config and its names for the weights."""
 
 import dataclasses
 import json
@@ -10,16 +10,14 @@ import numpy as np
 from jqnn._util import warn
 from jqnn.core import checks
 from jqnn.data.word_patterns import QWEN2
-from jqnn.interop.language.weights import HEAD, Part, Weights
+from jqnn.interop.language.weights import HEAD, ModelWeights, Part
 from jqnn.model.language import Architecture
 
 Config = dict[str, Any]
 
 _QKV, _MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj", "down_proj")
-_OPT_NAMES = {
-    "wte": "embed_tokens",
-    "wpe": "embed_positions",
-    "ln_f": "final_layer_norm",
+_OPT_NAMES = {"wte": "embed_tokens", "wpe": "embed_positions", "ln_f": "final_layer_norm"}
+_OPT_BLOCK_NAMES = {
     "ln_1": "self_attn_layer_norm",
     "attn/c_proj": "self_attn.out_proj",
     "ln_2": "final_layer_norm",
@@ -29,7 +27,7 @@ _OPT_NAMES = {
 _OPT_EPSILON, _OPT_OFFSET = 1e-5, 2  # it never reads the first rows of its positions
 
 
-def in_transformers(weights: Weights) -> tuple[Config, dict[str, Part]]:
+def in_transformers(weights: ModelWeights) -> tuple[Config, dict[str, Part]]:
     a = weights.architecture
     config, parts = (_opt if a.family == "gpt2" else _llama)(weights)
     sizes = {
@@ -44,7 +42,7 @@ def in_transformers(weights: Weights) -> tuple[Config, dict[str, Part]]:
     return config | sizes, parts | ({HEAD: weights.parts[HEAD]} if HEAD in weights.parts else {})
 
 
-def _llama(weights: Weights) -> tuple[Config, dict[str, Part]]:
+def _llama(weights: ModelWeights) -> tuple[Config, dict[str, Part]]:
     a, biased = weights.architecture, weights.biased
     if not a.rope_scaling:
         raise ValueError(
@@ -102,7 +100,7 @@ def _llama_class(
     return "Llama", {"attention_bias": bool(attention), "mlp_bias": bool(mlp)}, attention + mlp
 
 
-def _opt(weights: Weights) -> tuple[Config, dict[str, Part]]:
+def _opt(weights: ModelWeights) -> tuple[Config, dict[str, Part]]:
     """GPT-2's own class has `Conv1D`s, which cannot be compressed. OPT's takes the same steps."""
     a, parts = weights.architecture, {}
     if not math.isclose(a.epsilon, _OPT_EPSILON):
@@ -112,16 +110,16 @@ def _opt(weights: Weights) -> tuple[Config, dict[str, Part]]:
         )
     positions = weights.parts["wpe"]
     positions.weight = np.pad(positions.weight, ((_OPT_OFFSET, 0), (0, 0)))
-    for key in ("wte", "wpe", "ln_f"):
-        parts[f"model.decoder.{_OPT_NAMES[key]}"] = weights.parts[key]
+    for key, name in _OPT_NAMES.items():
+        parts[f"model.decoder.{name}"] = weights.parts[key]
     for index, scale in enumerate(a.scales):
         block = f"model.decoder.layers.{index}"
         gain = 1.0 if scale is None else scale * math.sqrt(a.head_size)
         for place, name in enumerate(_QKV):
             own = _rows(weights.parts[f"h/{index}/attn/c_attn"], place * a.width, a.width)
             parts[f"{block}.self_attn.{name}"] = own if place else _times(own, gain)
-        for key in list(_OPT_NAMES)[3:]:
-            parts[f"{block}.{_OPT_NAMES[key]}"] = weights.parts[f"h/{index}/{key}"]
+        for key, name in _OPT_BLOCK_NAMES.items():
+            parts[f"{block}.{name}"] = weights.parts[f"h/{index}/{key}"]
     config = {
         "architectures": ["OPTForCausalLM"],
         "model_type": "opt",

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from flax import nnx
 
 from jqnn._util import PathLike, replacing
 from jqnn.data.text import Tokenizer
 from jqnn.interop.compressed_tensors.architectures import in_transformers
 from jqnn.interop.compressed_tensors.schemes import Scheme, Tensors, compressed
-from jqnn.interop.language.codes import Codes
+from jqnn.interop.language.codes import QuantizedMatrix
 from jqnn.interop.language.folding import fold_rescaling
-from jqnn.interop.language.weights import HEAD, Part, Weights, weights_of
+from jqnn.interop.language.weights import HEAD, ModelWeights, Part, weights_of
+from jqnn.model.entries import EntryPoints
 from jqnn.storage.checkpoint_files import read_header
 
 _WEIGHTS, _TOKENIZER = "model.safetensors", ("tokenizer.json", "tokenizer_config.json")
@@ -22,16 +24,28 @@ _METADATA = {"format": "pt", "producer": "jqnn"}
 _ROLES = {"start": "bos", "end": "eos", "padding": "pad", "unknown": "unk"}
 
 
-def to_compressed_tensors(entries: Any, folder: PathLike) -> None:
-    """Write a language model as a checkpoint that vLLM and transformers read, with its tokenizer.
+def to_compressed_tensors(entries: EntryPoints | nnx.Module, folder: PathLike) -> None:
+    """Write a language model as a compressed-tensors checkpoint, for vLLM and transformers.
 
-    Linear layers keep their own codes and scales. A table, and a head that is only that table, are
-    written as their real values in the model's type. A layer that the format cannot hold is an
-    error that names it.
+    The folder gets `config.json`, `generation_config.json`, `model.safetensors` and the tokenizer's
+    files. Linear layers keep their own codes and scales. Groups must divide a row, so groups of 128
+    in a row of 576 become groups of 64 with the same scales. Embedding tables are written as floats
+    of the model's type. A tied head stays tied, unless it quantizes or rescales its input.
+
+    A `Llama` is written as the Llama, Mistral, Qwen2 or Qwen3 class of transformers, whichever
+    computes the same steps. Its rotary scaling must be linear, or Llama 3's or YaRN with their
+    usual settings. A `GPT2` is written as `OPTForCausalLM`, which computes the same function,
+    because the format cannot compress GPT-2's `Conv1D` layers. `zoo.load` does not read that class
+    back.
 
     Args:
-        entries: What `zoo.quantize` gives, or a `zoo.GPT2` or `zoo.Llama` that holds `QTensor`s.
-        folder: It must be new, empty, or one that this function has written.
+        entries: The result of `jqnn.zoo.quantize`, also after `jqnn.save` and `jqnn.load`. A
+            `zoo.GPT2` or `zoo.Llama` works too, as from `zoo.load` or `jqnn.quantize_params`.
+        folder: The folder to write. It must be new, empty, or one that this function has written.
+
+    Raises:
+        ValueError: If the format cannot hold a layer, or no linear layer is quantized.
+        FileExistsError: If the folder holds other files.
     """
     _require_free(folder := Path(folder))
     weights = weights_of(entries)
@@ -70,14 +84,14 @@ def _require_free(folder: Path) -> None:
         raise FileExistsError(f"cannot write {name}: it holds other files. Give a new folder")
 
 
-def _with_float_tables(weights: Weights) -> None:
+def _with_float_tables(weights: ModelWeights) -> None:
     """Most readers take no other. A tied head that does more than multiply gets its own codes."""
     table = weights.table
     own = table.inputs, table.input_gain, table.input_shift
     if HEAD not in weights.parts and any(x is not None for x in own):
         weights.parts[HEAD] = dataclasses.replace(table)
     for key, part in weights.parts.items():
-        if key != HEAD and "/" not in key and isinstance(part.weight, Codes):
+        if key != HEAD and "/" not in key and isinstance(part.weight, QuantizedMatrix):
             rows = part.weight.reals() / (1 if part.input_gain is None else part.input_gain)
             weights.parts[key] = Part(part.name, rows)
 
@@ -89,7 +103,7 @@ def _is_linear(name: str, part: Part) -> bool:
 def _tensors(parts: dict[str, Part], dtype: str) -> tuple[Tensors, dict[str, Scheme]]:
     tensors, schemes = Tensors(), dict[str, Scheme]()
     for name, part in parts.items():
-        if isinstance(part.weight, Codes):
+        if isinstance(part.weight, QuantizedMatrix):
             own, schemes[name] = compressed(part)
         else:
             own = {"weight": part.weight.astype(dtype) if part.weight.ndim == 2 else part.weight}

@@ -8,7 +8,7 @@ import numpy as np
 from jqnn.core import packing
 from jqnn.core.choose import qparams_for_range
 from jqnn.core.formats import Format, code_range, format_of, label
-from jqnn.interop.language.codes import Codes
+from jqnn.interop.language.codes import QuantizedMatrix
 from jqnn.interop.language.weights import Part
 
 Tensors = dict[str, np.ndarray]  # by their names within the layer
@@ -18,7 +18,7 @@ _FP8, _WORD = "float8_e4m3fn", 32
 
 
 def compressed(part: Part) -> tuple[Tensors, Scheme]:
-    codes: Codes = part.weight
+    codes: QuantizedMatrix = part.weight
     is_integer = codes.format.is_integer and codes.bits <= 8
     if not is_integer and codes.format.name != _FP8:
         part.refuse(f"is {codes}, but this writer has only integers of up to 8 bits, and {_FP8}")

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from jqnn.core.formats import FORMATS
-from jqnn.interop.language.codes import Codes
+from jqnn.interop.language.codes import QuantizedMatrix
 from jqnn.interop.language.weights import Part
 
 Fields = tuple[Any, ...] | None  # the bytes of each field of the blocks, and then their type
@@ -20,7 +20,7 @@ _EVEN = {4: Type.Q4_0, 5: Type.Q5_0, 8: Type.Q8_0}
 def packed(part: Part) -> tuple[np.ndarray, Type]:
     """A row of bytes for each row of the weight, and their type."""
     weight = part.weight
-    if not isinstance(weight, Codes):
+    if not isinstance(weight, QuantizedMatrix):
         dtype = np.dtype("float32") if weight.ndim == 1 else weight.dtype  # as llama.cpp needs
         if dtype.name not in _FLOATS:
             part.refuse(f"is {dtype}, which llama.cpp does not compute in")
@@ -37,7 +37,7 @@ def packed(part: Part) -> tuple[np.ndarray, Type]:
     return np.concatenate(fields, -1).reshape(out, -1), kind
 
 
-def _packer(codes: Codes) -> Callable[[Part, Codes], Fields] | None:
+def _packer(codes: QuantizedMatrix) -> Callable[[Part, QuantizedMatrix], Fields] | None:
     if codes.format.is_integer and codes.bits <= 8:
         return _even
     if codes.format.codebook == FORMATS["iq4_nl"].codebook:
@@ -45,7 +45,7 @@ def _packer(codes: Codes) -> Callable[[Part, Codes], Fields] | None:
     return _mxfp4 if codes.format.name == "mxfp4" else None
 
 
-def _even(part: Part, codes: Codes) -> Fields:
+def _even(part: Part, codes: QuantizedMatrix) -> Fields:
     """The narrowest type that has as many bits. Each block may take its levels either way round."""
     bits = min(width for width in _EVEN if width >= codes.bits)
     half = 2 ** (bits - 1)
@@ -62,11 +62,11 @@ def _even(part: Part, codes: Codes) -> Fields:
     return scale, *fifth, _nibbles(fields & 15), _EVEN[bits]
 
 
-def _iq4_nl(part: Part, codes: Codes) -> Fields:
+def _iq4_nl(part: Part, codes: QuantizedMatrix) -> Fields:
     return _halves(part, codes.scale), _nibbles(_blocks(codes.values)), Type.IQ4_NL
 
 
-def _mxfp4(_: Part, codes: Codes) -> Fields:
+def _mxfp4(_: Part, codes: QuantizedMatrix) -> Fields:
     fraction, exponent = np.frexp(codes.scale)
     if (fraction != 0.5).any():  # a gain has been folded into them
         return None

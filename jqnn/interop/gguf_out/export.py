@@ -2,10 +2,10 @@
 
 import collections
 import math
-from typing import Any
 
 import gguf
 import numpy as np
+from flax import nnx
 from gguf import GGMLQuantizationType as Type
 
 from jqnn._util import PathLike, replacing, writable_file
@@ -13,7 +13,8 @@ from jqnn.core import checks
 from jqnn.interop.gguf_out.blocks import packed
 from jqnn.interop.gguf_out.vocabulary import add_vocabulary
 from jqnn.interop.language.folding import fold_rescaling
-from jqnn.interop.language.weights import HEAD, Part, Weights, weights_of
+from jqnn.interop.language.weights import HEAD, ModelWeights, Part, weights_of
+from jqnn.model.entries import EntryPoints
 from jqnn.model.language import Architecture
 
 _QKV = {"q_proj", "k_proj", "v_proj"}
@@ -21,17 +22,31 @@ _ACTIVATIONS = {"gpt2": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "llama":
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 
-def to_gguf(entries: Any, path: PathLike, *, context: int | None = None) -> None:
-    """Write a language model as a GGUF file, with its tokenizer and its chat template.
+def to_gguf(
+    entries: EntryPoints | nnx.Module, path: PathLike, *, context: int | None = None
+) -> None:
+    """Write a language model as a GGUF file, for llama.cpp.
 
-    The file holds the model's own codes and scales. A layer for which GGUF has no type, or that
-    needs a step that llama.cpp lacks, is an error that names it.
+    The file holds the model's own codes and scales, so nothing is rounded twice. It also holds the
+    tokenizer and the chat template. Without a tokenizer, the file takes only token ids. The presets
+    "gguf-q4" and "gguf-q8" produce weights of GGUF's types, and float weights are written as they
+    are. It needs the extra `gguf`.
+
+    A `GPT2` is written as the architecture "gpt2", and needs the tanh form of GELU and the usual
+    scaling of attention. A `Llama` needs SiLU. It is written as "qwen3" if it normalizes its heads,
+    as "qwen2" if only its queries, keys and values have biases and that architecture fits, and
+    otherwise as "llama". "qwen3" takes no other biases, and only linear or YaRN rotary scaling.
 
     Args:
-        entries: What `zoo.quantize` gives, as with the presets "gguf-q4" and "gguf-q8". Or a
-            `zoo.GPT2` or `zoo.Llama`, whose weights may be floats or `QTensor`s.
-        path: The file to write. If that fails, a file that was there stays whole.
-        context: A shorter context for a Llama's file. One with a sliding window needs it.
+        entries: The result of `jqnn.zoo.quantize`, also after `jqnn.save` and `jqnn.load`. A
+            `zoo.GPT2` or `zoo.Llama` works too, as from `zoo.load` or `jqnn.quantize_params`.
+        path: The file to write. An existing file is replaced only once the new one is complete.
+        context: A shorter context length for a `Llama`. llama.cpp ignores sliding windows in these
+            architectures, so a model that has one needs a context no longer than the window.
+
+    Raises:
+        ValueError: If GGUF has no type for a layer, or llama.cpp lacks a step of the model or of
+            its tokenizer. The message names the layer or the setting.
     """
     writable_file(path)
     weights = weights_of(entries)
@@ -55,7 +70,7 @@ def to_gguf(entries: Any, path: PathLike, *, context: int | None = None) -> None
             writer.close()
 
 
-def _require_steps(weights: Weights) -> None:
+def _require_steps(weights: ModelWeights) -> None:
     a = weights.architecture
     if a.activation not in _ACTIVATIONS[a.family]:
         raise ValueError(
@@ -76,7 +91,7 @@ def _require_steps(weights: Weights) -> None:
             )
 
 
-def _name(weights: Weights) -> str:
+def _name(weights: ModelWeights) -> str:
     """Of llama.cpp's architectures, the one that has all the model's steps."""
     a, biased = weights.architecture, weights.biased
     if a.family == "gpt2":
@@ -156,7 +171,7 @@ def _interleave(part: Part, size: int) -> None:
     part.weight, part.bias = part.weight[order], None if part.bias is None else part.bias[order]
 
 
-def _add_tensors(writer: gguf.GGUFWriter, weights: Weights) -> None:
+def _add_tensors(writer: gguf.GGUFWriter, weights: ModelWeights) -> None:
     a, counts = weights.architecture, collections.Counter[Type]()
     kind = gguf.MODEL_ARCH.GPT2 if a.family == "gpt2" else gguf.MODEL_ARCH.QWEN3
     names = gguf.get_tensor_name_map(kind, a.depth)

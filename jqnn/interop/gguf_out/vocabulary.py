@@ -12,7 +12,7 @@ from jqnn.core import checks
 from jqnn.data.text import Tokenizer
 from jqnn.data.word_patterns import GPT2, LLAMA3, QWEN2, TEKKEN
 
-Step = dict[str, Any]
+Component = dict[str, Any]
 
 # By the patterns that split a text in turn, and whether a whole word is looked up before merging.
 _SPLITS = {
@@ -63,7 +63,7 @@ def _refuse(what: str, value: Any) -> NoReturn:
     )
 
 
-def _steps(step: Step | None, inner: str) -> Iterator[Step]:
+def _steps(step: Component | None, inner: str) -> Iterator[Component]:
     if step is not None and step["type"] == "Sequence":
         for each in step[inner]:
             yield from _steps(each, inner)
@@ -85,7 +85,7 @@ def _tokens(whole: dict[str, Any], size: int) -> tuple[list[str], list[TokenType
     return [text for text, _ in filled], [kind for _, kind in filled]
 
 
-def _split_name(steps: list[Step], looks_up_words: bool) -> str:
+def _split_name(steps: list[Component], looks_up_words: bool) -> str:
     patterns = []
     for step in steps:
         if step["type"] == "ByteLevel" and step is steps[-1] and not step.get("add_prefix_space"):
@@ -105,7 +105,7 @@ def _add_pieces(
     writer: gguf.GGUFWriter,
     model: dict[str, Any],
     merges: list[list[str]],
-    steps: list[Step],
+    steps: list[Component],
     tokens: list[str],
     kinds: list[TokenType],
 ) -> None:

@@ -1,4 +1,4 @@
-"""A quantized matrix as the writers pack it."""
+"""A quantized matrix in the layout from which the writers pack it."""
 
 import dataclasses
 from typing import Self
@@ -11,7 +11,7 @@ from jqnn.core.qtensor import QTensor
 
 
 @dataclasses.dataclass(frozen=True)
-class Codes:
+class QuantizedMatrix:
     """`values` is `(out, in)`. `scale` and `zero` have a column for each `block` of a row."""
 
     values: np.ndarray

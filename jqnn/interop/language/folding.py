@@ -1,10 +1,10 @@
-"""Moving the gains and shifts of layers' inputs into the steps that give those inputs."""
+"""Folding the gains and shifts of layers' inputs into the norm or layer that comes before."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from jqnn.interop.language.weights import HEAD, Part, Weights
+from jqnn.interop.language.weights import HEAD, ModelWeights, Part
 
 _HINT = "Use rescale: foldable, or none"
 # Within a block: a step, and all the layers that read its result. The gate only multiplies that.
@@ -18,7 +18,7 @@ _READERS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def fold_rescaling(weights: Weights) -> None:
+def fold_rescaling(weights: ModelWeights) -> None:
     """Afterwards no layer changes its input. Every code stays as it is."""
     for source, readers in _sources(weights):
         gain, shift = readers[0].input_gain, readers[0].input_shift
@@ -41,7 +41,7 @@ def fold_rescaling(weights: Weights) -> None:
             part.refuse(f"rescales its input, and no step before it can take that over. {_HINT}")
 
 
-def _sources(weights: Weights) -> Iterator[tuple[Part, list[Part]]]:
+def _sources(weights: ModelWeights) -> Iterator[tuple[Part, list[Part]]]:
     parts, family = weights.parts, weights.architecture.family
     for index in range(weights.architecture.depth):
         block = f"{'h' if family == 'gpt2' else 'layers'}/{index}"

@@ -11,7 +11,7 @@ from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.data.text import Tokenizer
 from jqnn.graph.run import OPS
-from jqnn.interop.language.codes import Codes
+from jqnn.interop.language.codes import QuantizedMatrix
 from jqnn.model import language
 from jqnn.model.entries import EntryPoints
 from jqnn.model.language import SCORE, Architecture, Description
@@ -28,7 +28,7 @@ class Part:
     """A layer, a table or a norm. A matrix is `(out, in)`, and a table has a row for each token."""
 
     name: str
-    weight: Any  # `Codes` or floats
+    weight: Any  # `QuantizedMatrix` or floats
     bias: np.ndarray | None = None
     inputs: InputFormat | None = None  # how it rounds them
     input_range: np.ndarray | None = None
@@ -41,7 +41,7 @@ class Part:
     def divide_outputs(self, gain: np.ndarray) -> None:
         """Through its scales, if it has codes."""
         self.bias = None if self.bias is None else self.bias / gain
-        if isinstance(self.weight, Codes):
+        if isinstance(self.weight, QuantizedMatrix):
             scale = self.weight.scale.astype(np.float32) / gain[:, None]
             self.weight = dataclasses.replace(self.weight, scale=scale)
         else:
@@ -49,7 +49,7 @@ class Part:
 
 
 @dataclasses.dataclass
-class Weights:
+class ModelWeights:
     """`parts` goes by the names of the zoo's modules. A tied head is the table's part."""
 
     architecture: Architecture
@@ -71,15 +71,15 @@ class Weights:
         return {part.name.rpartition("/")[2]: part for part in found}
 
 
-def weights_of(model: Any) -> Weights:
-    """From what `zoo.quantize` gives, or from a `zoo.GPT2` or `zoo.Llama`."""
+def weights_of(model: Any) -> ModelWeights:
+    """From the result of `zoo.quantize`, or from a `zoo.GPT2` or `zoo.Llama`."""
     if isinstance(getattr(model, "architecture", None), Architecture):
-        found = Weights(model.architecture, model.tokenizer, {})
+        found = ModelWeights(model.architecture, model.tokenizer, {})
         _add_parameters(found.parts, language.parameters_of(model))
         return _checked(found)
     if not isinstance(model, EntryPoints):
         raise TypeError(
-            "entries must be what zoo.quantize gives, or a zoo.GPT2 or zoo.Llama, "
+            "entries must be the result of zoo.quantize, or a zoo.GPT2 or zoo.Llama, "
             f"got {checks.brief(model)}"
         )
     if (description := language.description_of(model)) is None or SCORE not in model:
@@ -87,13 +87,13 @@ def weights_of(model: Any) -> Weights:
             f"entries has the entry points {list(model)}, but no description of a language model "
             "in its metadata. Make it with zoo.quantize"
         )
-    found = Weights(description.architecture, description.tokenizer(), _layers(model[SCORE]))
+    found = ModelWeights(description.architecture, description.tokenizer(), _layers(model[SCORE]))
     _add_parameters(found.parts, _others(model[SCORE], description))
     _settle_biases(_checked(found))
     return found
 
 
-def _settle_biases(found: Weights) -> None:
+def _settle_biases(found: ModelWeights) -> None:
     """A recipe may add biases, even of zeros. Layers of one name all keep one, or none does."""
     head = found.parts.get(HEAD, found.table)
     if head.bias is not None and head.bias.any():
@@ -121,6 +121,7 @@ def _layers(qmodel: QModel) -> dict[str, Part]:
         is_rows = OPS[node.op].holds_rows or node.base == "embed"
         part.weight = _matrix(part.name, part.weight, not is_rows)
         part.inputs = (codes := node.options.get("codes")) and InputFormat(*codes)
+        # Values that change nothing are dropped. Nothing equals NaN, so the first two always stay.
         idle = {"bias": np.nan, "input_range": np.nan, "input_shift": 0, "input_gain": 1}
         for key, nothing in idle.items():
             if own.get(key) is not None and (np.asarray(own[key]) != nothing).any():
@@ -157,7 +158,7 @@ def _add_parameters(found: dict[str, Part], parameters: dict[str, Any]) -> None:
 
 def _matrix(name: str, x: Any, is_transposed: bool) -> Any:
     if isinstance(x, QTensor):
-        return Codes.of(name, x, is_transposed)
+        return QuantizedMatrix.of(name, x, is_transposed)
     return np.asarray(x).T if is_transposed else np.asarray(x)
 
 
@@ -183,13 +184,13 @@ def _shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
     return found | {f"{blocks}/{n}/{key}": x for n in range(a.depth) for key, x in block.items()}
 
 
-def _checked(found: Weights) -> Weights:
+def _checked(found: ModelWeights) -> ModelWeights:
     """With its parts in one order, once they are those of its architecture and no others."""
     shapes = _shapes(found.architecture)
     for key, part in found.parts.items():
         if getattr(part.weight, "shape", None) != shapes.get(key, ...):
             part.refuse(f"is no part of the zoo's {found.architecture.family} as it was made")
-        floats = part.weight.scale if isinstance(part.weight, Codes) else part.weight
+        floats = part.weight.scale if isinstance(part.weight, QuantizedMatrix) else part.weight
         if not all(np.isfinite(x).all() for x in (floats, part.bias) if x is not None):
             part.refuse("has NaN or infinity in its weights")
     for key in shapes:

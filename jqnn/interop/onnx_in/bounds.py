@@ -1,4 +1,4 @@
-"""What a model turns out to need of its open sizes. Tracing starts again with each such need."""
+"""Constraints on open sizes that tracing discovers. Tracing starts again with each new one."""
 
 import math
 import re

@@ -33,7 +33,7 @@ from jqnn.interop.onnx_in.operators import (
     resizing,
     shapes,
 )
-from jqnn.interop.onnx_in.reading import Graph, Node
+from jqnn.interop.onnx_in.reading import OnnxGraph, OnnxNode
 from jqnn.interop.onnx_in.tensors import Tensors
 from jqnn.interop.onnx_in.values import Value, is_known, is_symbolic, known, traced
 from jqnn.interop.operators import Refusal, at_node
@@ -52,7 +52,7 @@ _GROWING = {
 }
 
 
-def refusals(graph: Graph) -> Iterator[Refusal]:
+def refusals(graph: OnnxGraph) -> Iterator[Refusal]:
     for node in graph.nodes:
         if node.op not in OPERATORS:
             yield Refusal(node.op, node.name)
@@ -62,7 +62,7 @@ def refusals(graph: Graph) -> Iterator[Refusal]:
             yield from refusals(subgraph)
 
 
-def run(graph: Graph, given: Mapping[str, Value], types: Mapping[str, Any]) -> list[Value]:
+def run(graph: OnnxGraph, given: Mapping[str, Value], types: Mapping[str, Any]) -> list[Value]:
     tensors, faults = Tensors({**given, **graph.constants}, types), Faults()
     for node in (_as_quotient(node, graph) for node in graph.nodes):
         with at_node(node.name, node.op):
@@ -78,10 +78,10 @@ def run(graph: Graph, given: Mapping[str, Value], types: Mapping[str, Any]) -> l
                 _note_overflow(node, inputs, results[0], tensors, faults)
             tensors.keep(node, inputs, results)
     outputs = [tensors[name] for name in graph.outputs]
-    return [faults.shown(traced(y)) for y in outputs] if faults else outputs
+    return [faults.applied(traced(y)) for y in outputs] if faults else outputs
 
 
-def _as_quotient(node: Node, graph: Graph) -> Node:
+def _as_quotient(node: OnnxNode, graph: OnnxGraph) -> OnnxNode:
     """The runtime rewrites `(1 / a) * b` as `b / a`, which rounds otherwise."""
     is_product = node.op == "Mul" and len(node.inputs) == 2
     for name, other in (node.inputs, node.inputs[::-1]) if is_product else ():
@@ -94,7 +94,7 @@ def _as_quotient(node: Node, graph: Graph) -> Node:
 
 
 def _note_overflow(
-    node: Node, inputs: list[Value], y: Value, tensors: Tensors, faults: Faults
+    node: OnnxNode, inputs: list[Value], y: Value, tensors: Tensors, faults: Faults
 ) -> None:
     if y.dtype != np.int32:  # NumPy computed it, in 64 bits
         return
@@ -110,13 +110,13 @@ def _note_overflow(
         faults.note_overflow(_results(node, floats + inputs[len(data) :], tensors, faults)[0])
 
 
-def _results(node: Node, inputs: list[Value], tensors: Tensors, faults: Faults) -> list[Value]:
+def _results(node: OnnxNode, inputs: list[Value], tensors: Tensors, faults: Faults) -> list[Value]:
     rule, types = OPERATORS[node.op].run, [tensors.types.get(name) for name in node.inputs]
     facts = zip(_FACTS, (node.opset, len(node.outputs), types, faults), strict=True)
     attributes: dict[str, Any] = {key: fact for key, fact in facts if key in _keywords(rule)}
     for key, value in node.attributes.items():
         if key in _keywords(rule):
-            attributes[key] = _branch(value, tensors) if isinstance(value, Graph) else value
+            attributes[key] = _branch(value, tensors) if isinstance(value, OnnxGraph) else value
     # What only depends on constants is computed now, since it may go on to decide a shape.
     is_constant = is_known(*inputs) and not any(map(is_symbolic, inputs)) and not node.subgraphs
     timing = jax.ensure_compile_time_eval() if is_constant else contextlib.nullcontext()
@@ -128,7 +128,7 @@ def _results(node: Node, inputs: list[Value], tensors: Tensors, faults: Faults) 
     ]
 
 
-def _branch(graph: Graph, outer: Tensors) -> Callable[[], list[Value]]:
+def _branch(graph: OnnxGraph, outer: Tensors) -> Callable[[], list[Value]]:
     given = {name: outer[name] for name in sorted(graph.reads)}
     return functools.partial(run, graph, given, outer.types)
 
@@ -138,7 +138,7 @@ def _used(names: tuple[str, ...]) -> int:
     return max((index + 1 for index, name in enumerate(names) if name), default=0)
 
 
-def _why_not(node: Node) -> str:
+def _why_not(node: OnnxNode) -> str:
     row, counts = OPERATORS[node.op], {"inputs": _used(node.inputs), "outputs": _used(node.outputs)}
     if "." not in node.op and node.opset < OLDEST_OPSET:
         return f"opset {node.opset}"

@@ -18,7 +18,7 @@ from jqnn.interop import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class OnnxNode:
     name: str
     op: str  # after its domain, unless that is the default one
     opset: int
@@ -27,8 +27,8 @@ class Node:
     attributes: Mapping[str, Any]
 
     @property
-    def subgraphs(self) -> list["Graph"]:
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+    def subgraphs(self) -> list["OnnxGraph"]:
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
     @property
     def reads(self) -> set[str]:
@@ -44,10 +44,10 @@ class Input:
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     inputs: tuple[Input, ...]
     constants: Mapping[str, np.ndarray]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     outputs: tuple[str, ...]
 
     @functools.cached_property
@@ -61,7 +61,7 @@ class Graph:
         return set(self.outputs).union(*(node.reads for node in self.nodes)).difference(self.names)
 
     @functools.cached_property
-    def producers(self) -> Mapping[str, Node]:
+    def producers(self) -> Mapping[str, OnnxNode]:
         return {name: node for node in self.nodes for name in node.outputs}
 
     @functools.cached_property
@@ -76,7 +76,7 @@ class Graph:
             return node.attributes.get("value")
         return self.constants.get(name)
 
-    def giving(self, outputs: tuple[str, ...]) -> "Graph":
+    def giving(self, outputs: tuple[str, ...]) -> "OnnxGraph":
         """With these outputs, and only the nodes that they need."""
         needed, kept = set(outputs), []
         for node in reversed(self.nodes):
@@ -106,7 +106,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     return model
 
 
-def read_graph(path: PathLike) -> Graph:
+def read_graph(path: PathLike) -> OnnxGraph:
     model = read_model(path)
     try:
         _require_within_limits(model)
@@ -145,18 +145,18 @@ class _Reader:
     file: Path
     opsets: Mapping[str, int]
 
-    def graph(self, graph: onnx.GraphProto) -> Graph:
+    def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
         constants = {tensor.name: self.tensor(tensor) for tensor in graph.initializer}
         if graph.sparse_initializer:
             raise ValueError("it has sparse weights, which jqnn does not support")
-        return Graph(
+        return OnnxGraph(
             tuple(_input(each) for each in graph.input if each.name not in constants),
             constants,
             tuple(map(self.node, graph.node)),
             tuple(each.name for each in graph.output),
         )
 
-    def node(self, node: onnx.NodeProto) -> Node:
+    def node(self, node: onnx.NodeProto) -> OnnxNode:
         domain = _domain(node.domain)
         name = str(node.name or next(filter(None, node.output), ""))
         if domain not in self.opsets and domain in ("", "com.microsoft"):
@@ -164,7 +164,7 @@ class _Reader:
         op = f"{domain}.{node.op_type}" if domain else str(node.op_type)
         attributes = {str(each.name): self.attribute(each) for each in node.attribute}
         opset = self.opsets.get(domain, 1)
-        return Node(name, op, opset, tuple(node.input), tuple(node.output), attributes)
+        return OnnxNode(name, op, opset, tuple(node.input), tuple(node.output), attributes)
 
     def attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:

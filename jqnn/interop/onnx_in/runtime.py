@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 
 from jqnn._util import PathLike, extra, first_line, warn
-from jqnn.interop.onnx_in.reading import Graph, Node, read_graph, read_model
+from jqnn.interop.onnx_in.reading import OnnxGraph, OnnxNode, read_graph, read_model
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 # Where each operator that ONNX Runtime fuses takes the scale of its result, if not fourth.
@@ -23,7 +23,7 @@ _SCALE_PLACES = {"QuantizeLinear": 1, "QLinearConcat": 0, "QGemm": 7, "QLinearWh
 )
 
 
-class Observed(NamedTuple):
+class KernelResult(NamedTuple):
     values: np.ndarray
     kernel: str  # the runtime's operator that gave them
 
@@ -58,7 +58,7 @@ def exact_session(model: Any, **settings: Any) -> Any:
     return default
 
 
-def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, Observed]:
+def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, KernelResult]:
     graph, levels = read_graph(path), extra("onnxruntime", "onnx").GraphOptimizationLevel
     model, by_scale = _with_own_parameters(path, graph)
     try:
@@ -90,7 +90,7 @@ def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, Observed]:
     observed = {}
     for name, (own, kernel) in wanted.items():
         is_moved = name in signed and found[own].dtype == np.uint8
-        observed[name] = Observed(
+        observed[name] = KernelResult(
             (found[own] ^ 128).view(np.int8) if is_moved else found[own], kernel
         )
     codes = {n for n, (y, _) in observed.items() if y.dtype.kind in "iu" and y.itemsize < 4}
@@ -98,12 +98,14 @@ def observe(path: PathLike, feeds: Sequence[np.ndarray]) -> dict[str, Observed]:
     return {name: seen for name, seen in observed.items() if name in shown}
 
 
-def _gives_int8(node: Node, graph: Graph) -> bool:
+def _gives_int8(node: OnnxNode, graph: OnnxGraph) -> bool:
     zero = graph.constants.get((*node.inputs, "", "", "")[2])
     return node.op.endswith("QuantizeLinear") and zero is not None and zero.dtype == np.int8
 
 
-def _with_own_parameters(path: PathLike, graph: Graph) -> tuple[onnx.ModelProto, dict[str, str]]:
+def _with_own_parameters(
+    path: PathLike, graph: OnnxGraph
+) -> tuple[onnx.ModelProto, dict[str, str]]:
     """The model, where each conversion has its own parameters, and what each scale rounds to.
 
     Fusing renames tensors but keeps their scales, which thus tell them apart. The runtime's exact
@@ -128,7 +130,7 @@ def _with_own_parameters(path: PathLike, graph: Graph) -> tuple[onnx.ModelProto,
 
 
 def _counterparts(
-    graph: Graph, optimized: onnx.ModelProto, by_scale: dict[str, str]
+    graph: OnnxGraph, optimized: onnx.ModelProto, by_scale: dict[str, str]
 ) -> dict[str, tuple[str, str]]:
     """For each tensor that outlived optimizing, in order, its new name and its kernel."""
     found = {name: (name, "") for name in graph.outputs}
@@ -146,7 +148,7 @@ def _counterparts(
     return {name: found[name] for name in (*made, *graph.outputs) if name in found}
 
 
-def _runs(graph: Graph, feeds: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
+def _runs(graph: OnnxGraph, feeds: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
     """One for each example if the file takes only one, and else one for all."""
     pairs = zip(graph.inputs, feeds, strict=True)
     arrays = {each: np.asarray(feed, each.dtype) for each, feed in pairs}

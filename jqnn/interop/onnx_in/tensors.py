@@ -13,7 +13,7 @@ import numpy as np
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_in.operators import conversions, indexing, quantized, shapes
-from jqnn.interop.onnx_in.reading import Node, numpy_type
+from jqnn.interop.onnx_in.reading import OnnxNode, numpy_type
 from jqnn.interop.onnx_in.values import Value, is_symbolic, usable
 
 _CASTS = ("Cast", "CastLike")
@@ -58,7 +58,7 @@ class Tensors:
         x = self._values[name]
         return x.astype(self.types[name]) if self._is_wide(name) else x
 
-    def operands(self, node: Node, names: Sequence[str]) -> list[Value]:
+    def operands(self, node: OnnxNode, names: Sequence[str]) -> list[Value]:
         """The inputs, in the types that the node computes in."""
         wide = {name for name in names if name in self._values and self._is_wide(name)}
         wide -= self._cast if node.op in _MOVES else set()
@@ -73,7 +73,7 @@ class Tensors:
 
         return [operand(*pair) if pair[1] else None for pair in enumerate(names)]
 
-    def keep(self, node: Node, operands: list[Value], results: list[Value]) -> None:
+    def keep(self, node: OnnxNode, operands: list[Value], results: list[Value]) -> None:
         for place, (name, y) in enumerate(zip(node.outputs, results, strict=False)):
             dtype = self.type_of(node, place, y)
             if dtype == np.float16 and checks.is_traced(y):
@@ -84,7 +84,7 @@ class Tensors:
                 y = y.astype(dtype)
             self._values[name], self.types[name] = y, dtype
 
-    def type_of(self, node: Node, place: int, y: Value) -> np.dtype:
+    def type_of(self, node: OnnxNode, place: int, y: Value) -> np.dtype:
         """The file's type for that result of the node."""
         if (node.op, place) in _INT64:
             return np.dtype(np.int64)

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Sequence
 
 from jqnn.graph.signature import Signature
-from jqnn.interop.onnx_out.writer import Writer, integers
+from jqnn.interop.onnx_out.writer import OnnxWriter, integers
 
 
-def checked(w: Writer, signature: Signature, outputs: Sequence[str]) -> list[str]:
+def checked(w: OnnxWriter, signature: Signature, outputs: Sequence[str]) -> list[str]:
     """The outputs, which now depend on the checks, so that no optimizer drops those."""
     breaches = [*w.sizes.misfits(), *((c.text, w.sizes.breach(c)) for c in signature.constraints)]
     if not breaches:

@@ -1,4 +1,4 @@
-"""`to_onnx`."""
+"""`to_onnx`: check the arguments, write the graph, and warn of what will differ."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from jqnn.core.formats import format_of
 from jqnn.interop.onnx_out.protos import Nodes
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
 from jqnn.interop.onnx_out.rules import layers
-from jqnn.interop.onnx_out.walk import Walk
+from jqnn.interop.onnx_out.walk import OnnxWalk
 from jqnn.interop.symbolic import without_guesses
 from jqnn.interop.writing.names import port_names
 from jqnn.interop.writing.result import OnnxExport
@@ -27,38 +27,79 @@ def to_onnx(
     external_data: bool | None = None,
     exact: bool = True,
 ) -> OnnxExport:
-    """Write the model in QDQ form, with its open sizes, and say what will run in float.
+    """Write a quantized model as an ONNX file.
+
+    The file takes and returns the model's arrays in their own layouts and types. Open sizes, such
+    as the batch size, stay open, and a run fails on sizes that the model would refuse. The file
+    uses opset 21 and standard operators only. It needs the extra `onnx`.
+
+    By default, integer ops return jqnn's integers in a default session of ONNX Runtime. Float ops
+    agree up to float rounding. A warning names any integer layer that will run in float.
+
+    If an open length that never varied in calibration cannot be written, the file takes only the
+    length that was seen, with a warning.
 
     Args:
-        qmodel: The model. The file takes and returns its arrays, in their layouts and types.
-        path: The file to write. Nothing is written if any op has no ONNX form.
-        input_names: One for each array that it takes. By default they are those of the file that
-            it was imported from, or else come from its arguments' structure.
-        output_names: The same for the arrays that it returns.
-        weight_dtype: How the layers' codes are stored. On x86, "int8" is the faster, but without
-            VNNI its sums can saturate; those of "uint8" never do. "auto" follows `exact`.
-        external_data: Whether the weights go beside it, to `path` + ".data". By default they do
-            if one file cannot hold them, at 2 GB.
-        exact: Whether the file gives the model's results in a default session on any CPU. With
-            False it uses ONNX Runtime's quickest kernels, which saturate or round otherwise.
+        qmodel: The model to write.
+        path: The file to write. An existing file is replaced only once the new one is complete.
+        input_names: A name for each input array, in the order of `jax.tree.leaves`. By default an
+            imported model keeps its own names, a dict gives its keys, and any other input is called
+            "input", or "input_0", "input_1" and so on.
+        output_names: A name for each output array, with defaults of the same kind.
+        weight_dtype: The type that stores 8-bit weights: "auto", "int8" or "uint8". On x86, int8 is
+            faster, but its sums can saturate on a CPU without VNNI. "auto" picks int8 for a layer
+            whose codes lie within ±64, where they cannot saturate, and otherwise uint8. With
+            `exact=False` it keeps int8, except in convolutions of up to 4 input channels.
+        external_data: Whether the weights go to a second file, `path` + ".data". By default they do
+            only if they pass ONNX's limit of 2 GB.
+        exact: Whether the file must return the model's results. With False, it uses ONNX Runtime's
+            fastest kernels and no look-up tables. Sums may then saturate, weight-only layers round
+            their inputs to int8, another runtime's `numerics` becomes ONNX's, transposed
+            convolutions and those with a fused activation or per-channel zero points may run in
+            float, maxima and sorts may skip NaN, and `erfc` and the sigmoid lose relative accuracy
+            near 0.
+
+    Returns:
+        An `OnnxExport` with the file's size, its names and the ops that will run in float.
+
+    Raises:
+        ValueError: If the model has ops that ONNX cannot express. The message lists them all, and
+            no file is written.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import jqnn
+        >>> x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+        >>> qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "w8a8")
+        >>> import onnxruntime
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     exported = jqnn.interop.to_onnx(qmodel, f"{folder}/model.onnx")
+        ...     session = onnxruntime.InferenceSession(exported.path)
+        >>> exported.input_names
+        ('input',)
+        >>> session.run(None, {"input": x[:3]})[0].shape
+        (3, 8)
     """
     (program, constants), file = parts(require_qmodel(qmodel)), writable_file(path)
     lookup("weight_dtype", weight_dtype, dict.fromkeys(("auto", "int8", "uint8")))
     if not isinstance(exact, bool):
         raise TypeError(f"exact must be True or False, got {exact!r}")
+    if not isinstance(external_data, bool | None):
+        raise TypeError(f"external_data must be True, False or None, got {external_data!r}")
     inputs, outputs = port_names(qmodel, input_names, output_names)
 
-    def written(program: Program) -> tuple[Nodes, Walk, Any]:
+    def walked(program: Program) -> tuple[Nodes, OnnxWalk, Any]:
         nodes = Nodes(reserved=(*inputs, *outputs))
-        walk = Walk(program, constants, nodes, inputs, weight_dtype, exact)
+        walk = OnnxWalk(program, constants, nodes, inputs, weight_dtype, exact)
         return nodes, walk, walk.run()
 
     try:
-        nodes, walk, (given, found) = written(program)
+        nodes, walk, (given, found) = walked(program)
     except ValueError as error:
         if not program.signature.guessed:
             raise
-        nodes, walk, (given, found) = written(program := without_guesses(program))
+        nodes, walk, (given, found) = walked(program := without_guesses(program))
         types = ", ".join(map(str, program.signature.types))
         warn(f"the file takes only {types}. With an open length, {' '.join(str(error).split())}")
     for y, name in zip(found, outputs, strict=True):
@@ -73,7 +114,7 @@ def to_onnx(
     return OnnxExport(Path(path), nbytes, inputs, outputs, *floats)
 
 
-def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
+def _warn_of_differences(program: Program, walk: OnnxWalk, exact: bool) -> None:
     coded = {
         node: InputFormat(*c) for node in program.graph.walk() if (c := node.options.get("codes"))
     }
@@ -87,7 +128,7 @@ def _warn_of_differences(program: Program, walk: Walk, exact: bool) -> None:
         reasons = {step.reason: None for step in walk.float_ops.values() if step.name in lost}
         warn(
             f"ONNX Runtime will run these integer layers in float: {', '.join(lost)}. "
-            f"Reasons: {'; '.join(reasons)}"
+            f"That costs speed and memory. Reasons: {'; '.join(reasons)}"
         )
     used = {node.options.get("numerics", "onnx") for node in program.graph.walk()}
     used |= {given.numerics for given in coded.values()}

@@ -1,4 +1,4 @@
-"""The ONNX graph as it grows, and the file that it becomes."""
+"""Collecting ONNX nodes and constants, and saving them as a file."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path

@@ -24,8 +24,8 @@ from jqnn.interop.onnx_out.codes import is_plain
 from jqnn.interop.onnx_out.rules.epilogue import stage_of
 from jqnn.interop.onnx_out.rules.pools import is_global
 from jqnn.interop.onnx_out.tensors import ASK_INEXACT, carried
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant, is_static
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.tensors import Params, Tensor, Unsupported, constant, is_static
 from jqnn.interop.writing.writer import Rule
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics import runtime
@@ -42,10 +42,10 @@ _FLOAT_ERROR = 1e-6  # bounds that of ONNX Runtime's activations, for values up 
 
 
 @dataclasses.dataclass(frozen=True)
-class Rounding:
+class ExactRounding:
     """One node that has `numerics`, with its inputs and options as its rule takes them."""
 
-    w: Writer
+    w: OnnxWriter
     node: Node
     constants: Mapping[int, Any]
     sizes: Sizes
@@ -61,7 +61,7 @@ class Rounding:
         """The ops of its activation, if that is a subgraph."""
         return [node.op for body in self.node.subgraphs for node in body.walk()]
 
-    def written(self, rule: Rule) -> Tensor:
+    def write(self, rule: Rule) -> Tensor:
         out, op, numerics = self.inputs[-1], self.node.op, self.options["numerics"]
         options = self.options
         if op == "q.map" and self._steps == ["logistic"] and options["dtype"] == "float32":
@@ -83,8 +83,8 @@ class Rounding:
         reason = f"it is written out step by step, to round as {numerics!r} does"
         try:
             codes = self._layer(rule) if op in _LAYERS else self._spelled(self._run, self.inputs)
-        except NoForm as error:
-            raise NoForm(
+        except Unsupported as error:
+            raise Unsupported(
                 f"ONNX cannot round as {numerics!r} here ({', '.join(error.args)}), so codes would "
                 f"be a step apart; {ASK_INEXACT}"
             ) from None
@@ -188,7 +188,7 @@ class Rounding:
             kernel = constant(np.zeros((1, 1), kernel.dtype)).replace(params=kernel.params)
         trees = list(map(_as_tree, (x.params, kernel, *(rest or [None]), out)))
         if any(isinstance(leaf, Tensor) for leaf in jax.tree.leaves(trees)):
-            raise NoForm("its weights or parameters are computed when the model runs")
+            raise Unsupported("its weights or parameters are computed when the model runs")
         source, weights, bias, grid = trees
         own = {k: v for k, v in self.runner.options(self.node).items() if k != "axes"}
         prepare: Any = OPS["q.conv"].prepare
@@ -212,7 +212,7 @@ def _as_tree(x: Tensor | Params | None) -> Any:
         steps = int(np.max(x.high)) - int(np.min(x.low))
         static = (x.dtype, x.axis, x.block_size, steps % 2 == 0, x.scale.ndim)
         if not is_static(*x.scale.shape):
-            raise NoForm("its number of scales is open")
+            raise Unsupported("its number of scales is open")
         bits = jnp.full(x.scale.shape, steps.bit_length(), jnp.int32)
         return QParams.tree_unflatten(static, (_as_tree(x.scale), _as_tree(x.zero_point), bits))
     if x is None:

@@ -1,4 +1,4 @@
-"""A weight `(out, depth)` in the file, where its codes keep their size."""
+"""A layer's weight `(out, depth)`, stored as codes and decoded by the file's own operators."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +10,15 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import signed
 from jqnn.interop.onnx_out.tensors import carried
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.moves import sliced
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.indexing import sliced
 from jqnn.interop.writing.tensors import FLOAT, Tensor, constant
 
 # DequantizeLinear has no codebooks, and neither float4 nor 2-bit integers at the file's opset.
 _NATIVE = ("int4", "uint4", "int8", "uint8", "int16", "uint16", *FLOAT8)
 
 
-class Rows:
+class WeightRows:
     """`is_table` says that an embedding reads it too, so that both must read one constant."""
 
     def __init__(self, q: QTensor, is_table: bool) -> None:
@@ -38,12 +38,12 @@ class Rows:
         """Whether DequantizeLinear would bring on MatMulNBits, which rounds its input to int8."""
         return self.format.is_integer and self.format.bits in (4, 8) and not self.is_table
 
-    def columns(self, w: Writer) -> Tensor:
+    def columns(self, w: OnnxWriter) -> Tensor:
         """The real values as `(depth, out)`, written once."""
         self._columns = self._columns or self._decoded(w)
         return self._columns
 
-    def _decoded(self, w: Writer) -> Tensor:
+    def _decoded(self, w: OnnxWriter) -> Tensor:
         if w.exact and self.suits_nbits:
             return self._folded(w)
         out, format = self.q.shape[0], self.format
@@ -60,7 +60,7 @@ class Rows:
         name = w.emit("DequantizeLinear", codes, *leaves[: 1 + self.format.is_integer], **layout)
         return Tensor(name, codes.shape, FLOAT, (0, 1))
 
-    def _folded(self, w: Writer) -> Tensor:
+    def _folded(self, w: OnnxWriter) -> Tensor:
         """`columns` in few steps, since ONNX Runtime holds the result of each while it loads."""
         out, depth = self.q.shape
         block = min(self.block or depth, depth)
@@ -75,7 +75,7 @@ class Rows:
         reals = Tensor.of(w.emit("Mul", y, scale.astype(FLOAT)), codes).replace(dtype=FLOAT)
         return sliced(w, w("reshape", reals, shape=(codes.size // out, out)), {0: (0, depth)})
 
-    def reals(self, w: Writer, ids: Tensor | None = None) -> Tensor:
+    def reals(self, w: OnnxWriter, ids: Tensor | None = None) -> Tensor:
         """The real values, or only those of the rows `ids`, in plain arithmetic."""
         y = self._levels(w, ids)
         if self.zero_point.any():
@@ -83,7 +83,7 @@ class Rows:
             y = w("sub", y, self._spread(w, self.zero_point.astype(held), ids))
         return w("mul", y, self._spread(w, self.scale.astype(FLOAT), ids))
 
-    def _levels(self, w: Writer, ids: Tensor | None) -> Tensor:
+    def _levels(self, w: OnnxWriter, ids: Tensor | None) -> Tensor:
         data, spare = np.asarray(self.q.data), self.q.tree_flatten()[1]
         if spare is None and self.format.is_integer:
             return w("convert", _picked(w, constant(data), ids), dtype="float32")
@@ -96,7 +96,7 @@ class Rows:
         y = w("reshape", y, shape=(*y.shape[:-2], y.shape[-2] * y.shape[-1]))
         return sliced(w, y, {y.ndim - 1: (0, self.q.shape[1])}) if spare else y
 
-    def _spread(self, w: Writer, leaf: np.ndarray, ids: Tensor | None) -> Tensor:
+    def _spread(self, w: OnnxWriter, leaf: np.ndarray, ids: Tensor | None) -> Tensor:
         """A parameter in float32, which broadcasts against the rows."""
         if leaf.size == 1:
             return constant(leaf.reshape(()).astype(FLOAT))
@@ -116,7 +116,7 @@ class Rows:
         return codes, zeros
 
 
-def _picked(w: Writer, table: Tensor, ids: Tensor | None) -> Tensor:
+def _picked(w: OnnxWriter, table: Tensor, ids: Tensor | None) -> Tensor:
     if ids is None:
         return table.held_in(w.name(table))  # named, or a cast would widen it in the file
     shape = (*ids.shape, *table.shape[1:])

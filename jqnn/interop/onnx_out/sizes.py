@@ -41,21 +41,21 @@ class Sizes:
     def __call__(self, sizes: Sequence[Any]) -> str | np.ndarray:
         if is_static(*sizes):
             return np.array(sizes, np.int64)
-        entries = [self._written(_parsed(size), False) for size in sizes]
+        entries = [self._emitted(_parsed(size), False) for size in sizes]
         return entries[0] if len(entries) == 1 else self._emit("Concat", *entries, axis=0)
 
     def misfits(self) -> Iterator[tuple[str, str]]:
         """What an open axis must be, and by how much it is not, unless it always is."""
         for symbol, (name, axis, size) in self._axes.items():
             if isinstance(size, Dim) and str(size.evaluate(self._named)) != symbol:
-                gap = self._emit("Sub", self([size]), self._written(_parsed(symbol), True))
+                gap = self._emit("Sub", self([size]), self._emitted(_parsed(symbol), True))
                 yield f"axis {axis} of {name} to be {size}", self._excess(ast.Eq(), gap)
 
     def breach(self, condition: Dim) -> str:
         """0 if the comparison holds, and else a positive number."""
         match _parsed(condition):
             case ast.Compare(left, [op], [right]):
-                return self._excess(op, self._written(ast.BinOp(left, ast.Sub(), right), False))
+                return self._excess(op, self._emitted(ast.BinOp(left, ast.Sub(), right), False))
         raise ValueError(f"the constraint {condition.text!r} is not a comparison of two sizes")
 
     def _excess(self, op: ast.cmpop, gap: str) -> str:
@@ -69,9 +69,9 @@ class Sizes:
             gap = emit("Add", gap, one)
         return emit("Max", gap, zero)
 
-    def _written(self, tree: ast.expr, is_solved: bool) -> Any:
+    def _emitted(self, tree: ast.expr, is_solved: bool) -> Any:
         """`is_solved` says that names stand for axes of the inputs, not for the model's sizes."""
-        emit, written = self._emit, functools.partial(self._written, is_solved=is_solved)
+        emit, emitted = self._emit, functools.partial(self._emitted, is_solved=is_solved)
         match tree:
             case ast.Constant(value=number):
                 return np.array([number], np.int64)
@@ -79,21 +79,21 @@ class Sizes:
                 name, axis, _ = self._axes[symbol]
                 return emit("Shape", name, start=axis, end=axis + 1)
             case ast.Name(id=name):
-                return self._written(_parsed(self._named[name]), True)
+                return self._emitted(_parsed(self._named[name]), True)
             case ast.UnaryOp(ast.USub(), operand):
-                return emit("Neg", written(operand))
+                return emit("Neg", emitted(operand))
             case ast.BinOp(base, ast.Pow(), ast.Constant(value=int(power))):
-                return functools.reduce(functools.partial(emit, "Mul"), [written(base)] * power)
+                return functools.reduce(functools.partial(emit, "Mul"), [emitted(base)] * power)
             case ast.BinOp(left, ast.FloorDiv(), right):
-                return written(ast.Call(ast.Name("floordiv"), [left, right], []))
+                return emitted(ast.Call(ast.Name("floordiv"), [left, right], []))
             case ast.BinOp(left, op, right):
-                return emit(_OPERATORS[type(op)], written(left), written(right))
+                return emit(_OPERATORS[type(op)], emitted(left), emitted(right))
             case ast.Call(ast.Name(id="floordiv"), operands):
                 # Div rounds towards zero, but Mod takes the sign of the divisor.
-                a, b = map(written, operands)
+                a, b = map(emitted, operands)
                 return emit("Div", emit("Sub", a, emit("Mod", a, b)), b)
             case ast.Call(ast.Name(id=name), operands):
-                return emit(_OPERATORS[name], *map(written, operands))
+                return emit(_OPERATORS[name], *map(emitted, operands))
         raise ValueError(f"{ast.unparse(tree)!r} is not an expression of sizes")
 
 

@@ -11,8 +11,8 @@ from jqnn.graph.run import kind
 from jqnn.interop.onnx_out.codes import movable
 from jqnn.interop.onnx_out.conditions import checked
 from jqnn.interop.onnx_out.protos import Nodes
-from jqnn.interop.onnx_out.rounding import Rounding
-from jqnn.interop.onnx_out.rows import Rows
+from jqnn.interop.onnx_out.rounding import ExactRounding
+from jqnn.interop.onnx_out.rows import WeightRows
 from jqnn.interop.onnx_out.rules import (
     bits,
     contractions,
@@ -26,9 +26,11 @@ from jqnn.interop.onnx_out.rules import (
     shapes,
 )
 from jqnn.interop.onnx_out.tensors import carrier
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing import arithmetic, moves, walk
-from jqnn.interop.writing.tensors import NoForm, Tensor
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing import arithmetic
+from jqnn.interop.writing import indexing as common_indexing
+from jqnn.interop.writing.tensors import Tensor, Unsupported
+from jqnn.interop.writing.walk import Walk
 from jqnn.interop.writing.writer import Rule
 from jqnn.model.qmodel import Program
 
@@ -37,7 +39,7 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
         op: rule
         for module in (
             arithmetic,
-            moves,
+            common_indexing,
             elementwise,
             bits,
             shapes,
@@ -55,8 +57,8 @@ OPERATORS: Mapping[str, Rule] = MappingProxyType(
 _ON_ROWS = float_io.RULES.keys() - {"mixed.dot"}
 
 
-class Walk(walk.Walk):
-    _writer: Writer
+class OnnxWalk(Walk):
+    _writer: OnnxWriter
 
     def __init__(
         self,
@@ -69,10 +71,10 @@ class Walk(walk.Walk):
     ) -> None:
         super().__init__(program, constants)
         self._names, self._signature = inputs, program.signature
-        self._writer = Writer(
+        self._writer = OnnxWriter(
             OPERATORS, nodes, program.signature, inputs, weight_dtype, exact, self._traced
         )
-        self._known_rows: dict[int, Rows] = {}
+        self._known_rows: dict[int, WeightRows] = {}
 
     def run(self) -> tuple[list[Tensor], list[Tensor]]:
         """The model's inputs and outputs, in their own types and layouts."""
@@ -81,10 +83,10 @@ class Walk(walk.Walk):
         names = checked(w, self._signature, [w.name(w.unpacked(y, y.dtype)) for y in outputs])
         return inputs, list(map(Tensor.held_in, outputs, names))
 
-    def _entering(self, x: Tensor) -> Tensor:
+    def _input(self, x: Tensor) -> Tensor:
         return x if carrier(x.dtype) == x.dtype else self._writer.packed(x.source, x.dtype, x)
 
-    def _written(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
+    def _write_op(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
         w = self._writer
         inputs: list[Any] = [
             self._rows(value) if place == 1 and node.op in _ON_ROWS else self._value(value, known)
@@ -95,16 +97,16 @@ class Walk(walk.Walk):
         if node.op in ARRAY_OPS and node.op != "map":
             return w(node.op, *inputs, **options)
         if w.exact and "numerics" in options:
-            rounding = Rounding(w, node, self._constants, self._sizes, inputs, options)
-            return rounding.written(OPERATORS[node.op])
+            rounding = ExactRounding(w, node, self._constants, self._sizes, inputs, options)
+            return rounding.write(OPERATORS[node.op])
         return OPERATORS[node.op](w, *inputs, **options)
 
     def _rows(self, value: Any) -> Any:
         if value not in self._constants:
-            raise NoForm("its weight is picked when the model runs")
+            raise Unsupported("its weight is picked when the model runs")
         if (q := self._constants[value]).ndim > 2:
             return q
         if id(q) not in self._known_rows:  # a loop may use them again
             is_table = any(n.op == "mixed.embed" and value in n.inputs for n in self._graph.walk())
-            self._known_rows[id(q)] = Rows(q, is_table)
+            self._known_rows[id(q)] = WeightRows(q, is_table)
         return self._known_rows[id(q)]

@@ -1,4 +1,4 @@
-"""What every rule for ONNX writes with."""
+"""The ONNX writer, through which rules emit nodes, casts and transposes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,9 +10,8 @@ from jqnn.graph.signature import Signature
 from jqnn.interop.onnx_out.protos import Nodes, element_type
 from jqnn.interop.onnx_out.sizes import Sizes
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET, carried, carrier
-from jqnn.interop.writing import writer
-from jqnn.interop.writing.tensors import NoForm, Tensor
-from jqnn.interop.writing.writer import Rule
+from jqnn.interop.writing.tensors import Tensor, Unsupported
+from jqnn.interop.writing.writer import Rule, Writer
 
 Operand = Tensor | str | np.ndarray | np.generic | None
 
@@ -23,7 +22,7 @@ _TRANSPARENT = (*_BETWEEN_PAIRS, "Slice", "Squeeze", "Unsqueeze", "Cast")
 _SAFE_WEIGHT = np.iinfo(np.int16).max // (2 * 255)
 
 
-class Writer(writer.Writer):
+class OnnxWriter(Writer):
     def __init__(
         self,
         rules: Mapping[str, Rule],
@@ -40,9 +39,9 @@ class Writer(writer.Writer):
 
     def require_type(self, dtype: Any) -> None:
         if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-            raise NoForm(f"ONNX has no type {dtype}")
+            raise Unsupported(f"ONNX has no type {dtype}")
         if np.dtype(dtype).kind == "c":
-            raise NoForm("ONNX does not compute on complex numbers")
+            raise Unsupported("ONNX does not compute on complex numbers")
 
     def take(self, like: Tensor, x: Tensor, places: Tensor, axis: int) -> Tensor:
         if places.ndim == 1:  # it keeps every axis in its place
@@ -141,7 +140,7 @@ class Writer(writer.Writer):
 def working_type(dtype: np.dtype) -> np.dtype:
     """A type with the values of `dtype`, for which ONNX Runtime has all its kernels."""
     if dtype == np.uint64:
-        raise NoForm("ONNX Runtime does not compute on uint64")
+        raise Unsupported("ONNX Runtime does not compute on uint64")
     if dtype.kind in "biu":
         return np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
     return carrier(dtype)

@@ -1,4 +1,4 @@
-"""`from_tflite`."""
+"""`from_tflite`: read the file, and trace each signature with as many open sizes as it allows."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from jqnn.interop.faults import Faults
 from jqnn.interop.operators import Refusal, require_supported
 from jqnn.interop.ports import Port, described
 from jqnn.interop.tflite_in import interpreter
-from jqnn.interop.tflite_in.model import Model, Node, Tensor
+from jqnn.interop.tflite_in.model import Model, Tensor, TFLiteNode
 from jqnn.interop.tflite_in.reading import chosen, read_all
 from jqnn.interop.tflite_in.step import traced
 from jqnn.interop.tflite_in.table import OPERATORS
@@ -36,19 +36,34 @@ def from_tflite(
     signature: str | None = None,
     states: bool = False,
 ) -> Any:
-    """A `.tflite` file as a model that gives the integers of LiteRT's reference kernels.
+    """Import a TFLite file as a `QModel`.
 
-    It takes the file's inputs by position or by name, in the file's types and layout, and gives one
-    array, or a tuple in the file's order. A file that holds one example runs at any batch size.
-    The result is a `QModel`, or `EntryPoints` for a file with several signatures.
+    The model returns the same integers as LiteRT's reference kernels. It takes the file's inputs by
+    position, by their tensors' names or by their names in the signature, in the file's types and
+    layout. A file for one example takes any batch size. Other dynamic sizes stay open where they
+    can, and otherwise keep the file's values, with a warning. It needs the extra `tflite`, but not
+    TensorFlow.
 
     Args:
-        outputs: The names of tensors to give instead, always as a tuple. Operators that these do
-            not depend on are left out, and need not be supported.
-        float_io: Take and give floats where the file has codes.
+        path: The `.tflite` file.
+        outputs: The names of tensors to return, as a tuple, in place of the file's outputs.
+            Operators that they do not depend on are dropped, and need not be supported. A tensor
+            whose name is empty or repeated is called "name#index".
+        float_io: Whether the model takes and returns floats where the file has codes.
         signature: The key of the one signature to import.
-        states: Take each LSTM's output state and cell after the inputs, and give their new values
-            after the outputs. Otherwise every call starts from zeros.
+        states: Whether the model takes each LSTM's output state and cell after its inputs, and
+            returns their new values after its outputs. Otherwise every call starts from zero
+            states.
+
+    Returns:
+        A `QModel` that returns one array, or a tuple in the file's order. A file with several
+        signatures gives `EntryPoints`, unless `signature` picks one. The entries "inputs" and
+        "outputs" of a model's `metadata` are JSON lists. They hold each tensor's "name", its "key"
+        in the signature, and for codes its "scale" and "zero_point".
+
+    Raises:
+        ValueError: If the file is damaged, or uses operators that jqnn does not support. The
+            message lists them all, with their nodes.
     """
     found = read_all(path)
     qmodel: QModel | EntryPoints
@@ -76,7 +91,7 @@ def _imported(
         variables = dict.fromkeys(x for node in model.nodes_for(results) for x in node.variables)
         model = dataclasses.replace(model, inputs=(*model.inputs, *variables))
         results += tuple(variables)
-    nodes, inexact = model.nodes_for(results), list[Node]()
+    nodes, inexact = model.nodes_for(results), list[TFLiteNode]()
     require_supported(repr(str(path)), _refusals(model, nodes, results))
 
     def is_converted(tensor: Tensor) -> bool:
@@ -96,7 +111,7 @@ def _imported(
             else traced(y, tensor.dtype)
             for tensor, y in zip(results, values, strict=True)
         ]
-        ys = list(map(faults.shown, ys))
+        ys = list(map(faults.applied, ys))
         if model.takes_one_example:  # a scalar needs an axis for the examples
             ys = list(map(jnp.atleast_1d, ys))
         return ys[0] if outputs is None and len(ys) == 1 else tuple(ys)
@@ -171,7 +186,9 @@ def _named(model: Model, names: Sequence[str]) -> tuple[Tensor, ...]:
     return tuple(tensors[name] for name in names)
 
 
-def _refusals(model: Model, nodes: Sequence[Node], results: Sequence[Tensor]) -> Iterator[Refusal]:
+def _refusals(
+    model: Model, nodes: Sequence[TFLiteNode], results: Sequence[Tensor]
+) -> Iterator[Refusal]:
     for node in nodes:
         yield from interpreter.refusals(node)
     seen = {tensor for node in nodes for tensor in (*node.operands, *node.outputs)}
@@ -182,7 +199,7 @@ def _refusals(model: Model, nodes: Sequence[Node], results: Sequence[Tensor]) ->
         yield Refusal("more than one subgraph", name)
 
 
-def _warnings(model: Model, inexact: Sequence[Node], why_fixed: str) -> Iterator[str]:
+def _warnings(model: Model, inexact: Sequence[TFLiteNode], why_fixed: str) -> Iterator[str]:
     if model.repaired:
         yield (
             f"gives {counted(len(model.repaired), 'one-dimensional tensor')} a quantized_dimension "

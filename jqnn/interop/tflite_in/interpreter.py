@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.arrays import usable
 from jqnn.interop.faults import Faults, holds_int64_in_32_bits, require_small_factor
 from jqnn.interop.operators import Refusal, at_node
-from jqnn.interop.tflite_in.model import Node, Tensor
+from jqnn.interop.tflite_in.model import Tensor, TFLiteNode
 from jqnn.interop.tflite_in.step import Step, has_open_sizes, on_host
 from jqnn.interop.tflite_in.table import OPERATORS
 
@@ -21,7 +21,7 @@ _GROWING = ("ADD", "ADD_N", "SUB", "MUL", "SUM", "REDUCE_PROD", "CUMSUM", "CAST"
 _BIASES = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 3}
 
 
-def refusals(node: Node) -> Iterator[Refusal]:
+def refusals(node: TFLiteNode) -> Iterator[Refusal]:
     if node.operator not in OPERATORS:
         yield Refusal(node.operator, node.name)
         return
@@ -38,7 +38,7 @@ def refusals(node: Node) -> Iterator[Refusal]:
         yield Refusal(node.operator, node.name, reason)
 
 
-def _bias(node: Node) -> Tensor | None:
+def _bias(node: TFLiteNode) -> Tensor | None:
     """The constant bias of a layer of int16 codes, which may use all of int64."""
     place = _BIASES.get(node.operator, len(node.inputs))
     if place >= len(node.inputs) or [y.type for y in node.outputs] != ["int16"]:
@@ -55,10 +55,10 @@ def why_unsupported(tensor: Tensor) -> str:
 
 
 def evaluate(
-    nodes: Sequence[Node],
+    nodes: Sequence[TFLiteNode],
     inputs: Mapping[Tensor, Any],
     results: Sequence[Tensor],
-    inexact: list[Node],
+    inexact: list[TFLiteNode],
     faults: Faults,
 ) -> list[Any]:
     known = dict(inputs)
@@ -86,7 +86,7 @@ def evaluate(
                 with jax.ensure_compile_time_eval():
                     values = list(map(np.asarray, _run(step)))
             known.update(zip(node.outputs, values, strict=True))
-            known.update(step.written)
+            known.update(step.updates)
     return list(map(value, results))
 
 

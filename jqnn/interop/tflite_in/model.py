@@ -73,7 +73,7 @@ def storage(type_name: str) -> np.dtype:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class TFLiteNode:
     operator: str
     inputs: tuple[Tensor | None, ...]  # None where an optional one is left out
     outputs: tuple[Tensor, ...]
@@ -99,7 +99,7 @@ class Node:
 @dataclasses.dataclass(frozen=True)
 class Model:
     tensors: tuple[Tensor, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[TFLiteNode, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     other_subgraphs: tuple[str, ...]
@@ -119,7 +119,7 @@ class Model:
     def takes_one_example(self) -> bool:
         return any(map(self.holds_one_example, self.inputs))
 
-    def nodes_for(self, results: Iterable[Tensor]) -> list[Node]:
+    def nodes_for(self, results: Iterable[Tensor]) -> list[TFLiteNode]:
         """Those that `results` depend on, in order."""
         needed, nodes = set(results), []
         for node in reversed(self.nodes):

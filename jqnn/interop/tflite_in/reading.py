@@ -18,7 +18,7 @@ from jqnn._util import PathLike, first_line, lookup
 from jqnn.interop import files
 from jqnn.interop.tflite_in import sparsity
 from jqnn.interop.tflite_in.flat import Fault, each, enum_name, numbers, pick, text, union
-from jqnn.interop.tflite_in.model import CODE_TYPES, TYPES, Model, Node, Tensor, storage
+from jqnn.interop.tflite_in.model import CODE_TYPES, TYPES, Model, Tensor, TFLiteNode, storage
 
 _SCHEMA_VERSION = 3
 _MOST_AXES = 32
@@ -280,11 +280,11 @@ def _parameters(
     return scales, np.broadcast_to(zero_points, scales.shape), axis
 
 
-def _node(entry: Any, operators: Sequence[str], tensors: Sequence[Tensor]) -> Node:
+def _node(entry: Any, operators: Sequence[str], tensors: Sequence[Tensor]) -> TFLiteNode:
     inputs, outputs = (numbers(entry, side).tolist() for side in ("Inputs", "Outputs"))
     numbers(entry, "CustomOptions")
     options = union(tflite.BuiltinOptions, entry.BuiltinOptionsType(), entry.BuiltinOptions())
-    return Node(
+    return TFLiteNode(
         pick(operators, entry.OpcodeIndex(), "operator code"),
         tuple(None if index == -1 else pick(tensors, index, "tensor") for index in inputs),
         tuple(pick(tensors, index, "tensor") for index in outputs),

@@ -1,4 +1,4 @@
-"""A node together with the values that reach it: all that an operator's function is given."""
+"""The argument of every operator's function: a node, with the values of its inputs."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.ops.arrays import usable
 from jqnn.interop.faults import Faults
 from jqnn.interop.integer import IntegerOps
-from jqnn.interop.tflite_in.model import Node, Tensor
+from jqnn.interop.tflite_in.model import Tensor, TFLiteNode
 from jqnn.numerics.tables import rounded
 
 LITERT = IntegerOps("litert")
@@ -39,11 +39,11 @@ class Step:
     A constant is a NumPy array. So is a shape with open sizes, whose dtype is `object`.
     """
 
-    node: Node
+    node: TFLiteNode
     given: Sequence[Any]
-    inexact: list[Node]  # a function adds its node here if codes can differ, as its note says
+    inexact: list[TFLiteNode]  # a function adds its node here if codes can differ, as its note says
     faults: Faults
-    written: dict[Tensor, Any] = dataclasses.field(default_factory=dict)  # variables' new values
+    updates: dict[Tensor, Any] = dataclasses.field(default_factory=dict)  # variables' new values
 
     @functools.cached_property
     def values(self) -> Sequence[Any]:

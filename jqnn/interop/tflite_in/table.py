@@ -42,7 +42,7 @@ _WINDOW: dict[str, Any] = {**_FUSED, "padding": ("SAME", "VALID")}
 _HYBRID = "With float inputs and integer weights, the input is rounded to int8 as the model runs."
 _OVERFLOW = "A quotient of codes under half a step is 0 in jqnn, where LiteRT's shift can overflow."
 _STATES = "Its weights are int8 and its cell is int16. Each call starts from zero states."
-_NEGATIVE = "A negative code, where LiteRT stops, spoils its example."
+_NEGATIVE = "A negative input makes that example's outputs invalid."
 
 
 def _on(

@@ -1,4 +1,4 @@
-"""Steps between real values and codes, and between two grids."""
+"""Writing QUANTIZE and DEQUANTIZE, and clipping codes to their range."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,11 @@ from types import MappingProxyType
 
 import numpy as np
 
-from jqnn.interop.tflite_out.writer import Writer, is_same_grid
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
+from jqnn.interop.tflite_out.writer import TFLiteWriter, is_same_grid
+from jqnn.interop.writing.clamps import UNBOUNDED, Bounds
+from jqnn.interop.writing.tensors import FLOAT, Params, Tensor, Unsupported, constant
 from jqnn.numerics.tables import rounded
 
-Bounds = tuple[float, float]
-UNBOUNDED = (-math.inf, math.inf)
 # The clamps that an operator can end with.
 FUSED = MappingProxyType(
     {"NONE": UNBOUNDED, "RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
@@ -42,7 +41,7 @@ def reals_like(x: Tensor) -> Tensor:
     return x.replace(dtype=FLOAT, params=None)
 
 
-def dequantized(w: Writer, q: Tensor) -> Tensor:
+def dequantized(w: TFLiteWriter, q: Tensor) -> Tensor:
     if q.params is None:
         return q
     if q.dtype.name in _CODES:
@@ -50,23 +49,25 @@ def dequantized(w: Writer, q: Tensor) -> Tensor:
             "DEQUANTIZE", reals_like(q), w.in_four_bits(q) if q.content is not None else q
         )
     if q.content is None or q.params.block_size:
-        raise NoForm(f"LiteRT cannot dequantize {q.dtype}")
+        raise Unsupported(f"LiteRT cannot dequantize {q.dtype}")
     # A bias: one vector, or one number.
     steps = q.content.astype(np.int64) - q.params.zero_point.content
     return constant(steps.astype(FLOAT) * q.params.scale.content.astype(FLOAT))
 
 
-def steps_of(w: Writer, q: Tensor) -> Tensor:
+def steps_of(w: TFLiteWriter, q: Tensor) -> Tensor:
     """q - z in float32, in which sums of products are exact up to 2**24."""
     assert q.params is not None
     return w("sub", w("convert", q, dtype="float32"), float(q.params.zero_point.content))
 
 
-def quantized(w: Writer, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> Tensor:
+def quantized(w: TFLiteWriter, x: Tensor, out: Params, bounds: Bounds = UNBOUNDED) -> Tensor:
     """Real values, or other codes, as the codes of `out` within `bounds`."""
     if not is_plain(out):
         several = "several scales" if out.is_constant else "scales that the model computes"
-        raise NoForm(f"LiteRT cannot round to {several if out.dtype.name in _CODES else out.dtype}")
+        raise Unsupported(
+            f"LiteRT cannot round to {several if out.dtype.name in _CODES else out.dtype}"
+        )
     if x.params is not None and not is_plain(x.params):
         w.differences[w.place] = "LiteRT rounds codes with several scales through real values"
         x = dequantized(w, x)
@@ -105,7 +106,7 @@ def fused_clamp(out: Params, bounds: Bounds) -> tuple[str, tuple[int, int]]:
 
 
 def clipped(
-    w: Writer, q: Tensor, ends: Sequence[int], known: Sequence[int] | None = None
+    w: TFLiteWriter, q: Tensor, ends: Sequence[int], known: Sequence[int] | None = None
 ) -> Tensor:
     """Codes within `ends`. They already lie within the `known` ones."""
     info = np.iinfo(q.dtype)

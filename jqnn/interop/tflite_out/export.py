@@ -1,4 +1,4 @@
-"""`to_tflite`."""
+"""`to_tflite`: check the arguments, write each signature, and warn of what will differ."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,18 +7,21 @@ from typing import Any
 import flatbuffers
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
-from jqnn._util import PathLike, lookup, replacing, warn, writable_file
+from jqnn._util import PathLike, first_line, lookup, replacing, warn, writable_file
 from jqnn.core import checks
 from jqnn.graph.dims import Dim, Sizes, for_jax, names_in, resolve, symbols
 from jqnn.graph.signature import Signature
 from jqnn.interop.symbolic import with_sizes
 from jqnn.interop.tflite_out.flatbuffer import Subgraph, serialized
-from jqnn.interop.tflite_out.walk import Sides, Walk
+from jqnn.interop.tflite_out.walk import Sides, TFLiteWalk
 from jqnn.interop.writing.names import port_names
 from jqnn.interop.writing.result import TFLiteExport
+from jqnn.interop.writing.walk import UnsupportedOps
 from jqnn.model.entries import EntryPoints
 from jqnn.model.qmodel import Program, QModel, parts, require_qmodel
+from jqnn.ops.products.float_io import InputFormat
 
 _SIGNATURE = "serving_default"  # the name that LiteRT's own converters give a model's only one
 _PORT_TYPES = {name: np.dtype(name) for name in ("float32", "int8", "uint8", "int16")}
@@ -28,37 +31,66 @@ def to_tflite(
     qmodel: QModel | EntryPoints,
     path: PathLike,
     *,
-    input_dtype: Any = "float32",
-    output_dtype: Any = "float32",
+    input_dtype: DTypeLike = "float32",
+    output_dtype: DTypeLike = "float32",
     sizes: Mapping[str, int] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> TFLiteExport:
-    """Write the model with LiteRT's builtin operators, and say what will run in float.
+    """Write a quantized model as a TFLite file, for LiteRT and TFLite Micro.
 
-    For a model of the recipe "litert", LiteRT's reference kernels give jqnn's integers.
+    Quantize the model with the preset "litert", or with a recipe that has `numerics: litert` and
+    `target: litert`. LiteRT's reference kernels then return jqnn's integers. For other recipes, a
+    warning says where codes can differ and which integer layers will run in float.
+
+    The file uses builtin operators only, and packs weights of up to 4 bits two to a byte. Its
+    signature is called "serving_default". It needs the extra `tflite`, but not TensorFlow.
 
     Args:
-        qmodel: The model. Each of several entry points becomes a signature.
-        path: The file to write. Nothing is written if any op has no TFLite form.
-        input_dtype: With "int8", "uint8" or "int16", the file takes codes in place of floats.
-        output_dtype: The same for what it gives.
-        sizes: Fixes open sizes, as in `{"batch": 1}`. The others stay open where they can.
-        input_names: One for each array that it takes. By default they are those of the file that
-            it was imported from, or else come from its arguments' structure.
-        output_names: The same for the arrays that it returns.
-        metadata: Text to keep in the file, by name.
+        qmodel: The model to write. Each of several entry points becomes a signature of its own
+            name, and they share their weights.
+        path: The file to write. An existing file is replaced only once the new one is complete.
+        input_dtype: "float32", or "int8", "uint8" or "int16" for a file that takes codes in place
+            of floats. The model must quantize such an input before it computes on it. Integer
+            inputs, such as tokens, keep their type.
+        output_dtype: The same choice for the outputs. Between int8 and uint8 only the zero point
+            changes. Between 8 and 16 bits, the file rounds once more.
+        sizes: Values for open sizes by name, such as `{"batch": 1}`. Other sizes stay open where
+            LiteRT's operators allow it, and are otherwise fixed, with a warning.
+        input_names: A name for each input array, in the order of `jax.tree.leaves`. By default an
+            imported model keeps its own names, a dict gives its keys, and any other input is called
+            "input", or "input_0", "input_1" and so on.
+        output_names: A name for each output array, with defaults of the same kind.
+        metadata: Strings to store in the file, by name.
+
+    Returns:
+        A `TFLiteExport` with the file's size, its names and the ops that will run in float.
+
+    Raises:
+        ValueError: If the model has ops that TFLite cannot express. The message lists them all, and
+            no file is written.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import jqnn
+        >>> x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+        >>> qmodel = jqnn.quantize_model(lambda x: x @ w, [x], "litert")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     exported = jqnn.interop.to_tflite(qmodel, f"{folder}/model.tflite")
+        >>> exported.input_names, exported.float_ops
+        (('input',), ())
     """
     models = qmodel if isinstance(qmodel, EntryPoints) else {_SIGNATURE: require_qmodel(qmodel)}
     dtypes = _port_type("input_dtype", input_dtype), _port_type("output_dtype", output_dtype)
     asked, notes = _checked_sizes(sizes, models), _checked_metadata(metadata)
     writable_file(path)
-    subgraphs, walks = list[Subgraph](), list[Walk]()
+    subgraphs, walks = list[Subgraph](), list[TFLiteWalk]()
     for name, model in models.items():
         try:
             names = port_names(model, input_names, output_names)
-            subgraph, walk = _written(model, name, names, dtypes, asked)
+            subgraph, walk = _subgraph(model, name, names, dtypes, asked)
         except ValueError as error:
             if len(models) > 1:
                 error.args = (f"entry point {name!r}: {error}",)
@@ -84,15 +116,15 @@ def to_tflite(
     return TFLiteExport(Path(path), len(content), inputs, outputs, steps, layers)
 
 
-def _written(
+def _subgraph(
     model: QModel, name: str, names: Sides[Sequence[str]], dtypes: Sides[np.dtype], asked: Sizes
-) -> tuple[Subgraph, Walk]:
-    """With as few sizes fixed as LiteRT's operators allow."""
+) -> tuple[Subgraph, TFLiteWalk]:
+    """One model's subgraph, with as few sizes fixed as LiteRT's operators allow."""
     program, constants = parts(model)
     example, failures = _example(program.signature, asked), list[ValueError]()
-    for fixed in _ever_more(program.signature, example, asked):
+    for fixed in _sizes_to_fix(program.signature, example, asked):
         own = with_sizes(program, {size: example[size] for size in fixed})
-        walk = Walk(own, constants, example)
+        walk = TFLiteWalk(own, constants, example)
         try:
             subgraph = walk.run(name, names, dtypes)
         except ValueError as error:
@@ -101,10 +133,14 @@ def _written(
         if unasked := {size: example[size] for size in sorted(fixed - asked.keys())}:
             types = ", ".join(map(str, own.signature.types))
             why = "LiteRT cannot check the model's constraints"
-            why = " ".join(str(failures[-1]).split()[5:]) if failures else why
+            why = _cause(failures[-1]) if failures else why
             warn(f"the file takes only {types}. To choose, pass sizes={unasked}. The cause: {why}")
         return subgraph, walk
     raise failures[-1]
+
+
+def _cause(error: ValueError) -> str:
+    return "; ".join(error.lines) if isinstance(error, UnsupportedOps) else first_line(error)
 
 
 def _batch_sizes(signature: Signature) -> set[str]:
@@ -122,8 +158,8 @@ def _example(signature: Signature, asked: Sizes) -> dict[str, int]:
     return given
 
 
-def _ever_more(signature: Signature, example: Sizes, asked: Sizes) -> Iterator[frozenset[str]]:
-    """The sizes to fix at each try."""
+def _sizes_to_fix(signature: Signature, example: Sizes, asked: Sizes) -> Iterator[frozenset[str]]:
+    """The sizes to fix at each attempt: those that must be, then all but the batch, then all."""
     least = (
         names_in(tuple(filter(_can_fail, signature.constraints))) | asked.keys()
     ) & example.keys()
@@ -132,7 +168,7 @@ def _ever_more(signature: Signature, example: Sizes, asked: Sizes) -> Iterator[f
 
 
 def _can_fail(constraint: Dim) -> bool:
-    """Unlike `144*batch != 0`, which a library's test for empty arrays leaves."""
+    """Whether some sizes break it. None breaks `144*batch != 0`, from a test for empty arrays."""
     try:
         return not Dim(for_jax(constraint.text)).evaluate(symbols(constraint))
     except jax.errors.InconclusiveDimensionOperation:
@@ -164,11 +200,11 @@ def _checked_metadata(metadata: Any) -> Mapping[str, str]:
     return metadata
 
 
-def _warn_of_differences(programs: Sequence[Program], walks: Sequence[Walk]) -> None:
+def _warn_of_differences(programs: Sequence[Program], walks: Sequence[TFLiteWalk]) -> None:
     """One warning for all that keeps LiteRT from computing the same integers."""
     nodes = [node for program in programs for node in program.graph.walk()]
     used = {node.options["numerics"] for node in nodes if "numerics" in node.options}
-    used |= {node.options["codes"][-1] for node in nodes if node.options.get("codes")}
+    used |= {InputFormat(*c).numerics for node in nodes if (c := node.options.get("codes"))}
     lost = [
         name
         for walk in walks

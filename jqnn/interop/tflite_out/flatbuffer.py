@@ -61,7 +61,7 @@ class Quantization(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class TensorEntry:
     """One tensor."""
 
     name: str
@@ -72,10 +72,10 @@ class Entry:
     data: np.ndarray | None = None
 
 
-class Operator(NamedTuple):
+class OperatorEntry(NamedTuple):
     name: str
-    inputs: Sequence[Entry | None]
-    outputs: Sequence[Entry]
+    inputs: Sequence[TensorEntry | None]
+    outputs: Sequence[TensorEntry]
     options: Mapping[str, Any]
 
     @property
@@ -97,12 +97,12 @@ class Operator(NamedTuple):
 
 class Subgraph(NamedTuple):
     signature: str
-    inputs: Sequence[Entry]
-    outputs: Sequence[Entry]
-    operators: Sequence[Operator]
+    inputs: Sequence[TensorEntry]
+    outputs: Sequence[TensorEntry]
+    operators: Sequence[OperatorEntry]
 
     @property
-    def entries(self) -> dict[Entry, int]:
+    def entries(self) -> dict[TensorEntry, int]:
         used = (x for op in self.operators for x in (*op.inputs, *op.outputs) if x is not None)
         return {x: index for index, x in enumerate(dict.fromkeys((*self.inputs, *used)))}
 
@@ -167,7 +167,7 @@ def serialized(subgraphs: Sequence[Subgraph], metadata: Mapping[str, str]) -> by
     return bytes(b.Output())
 
 
-def _stored(x: Entry) -> np.ndarray:
+def _stored(x: TensorEntry) -> np.ndarray:
     assert x.data is not None
     if x.type != "int4":
         return x.data.ravel()
@@ -175,7 +175,7 @@ def _stored(x: Entry) -> np.ndarray:
     return halves[0::2] & 15 | halves[1::2] << 4
 
 
-def _tensor(b: Any, x: Entry, buffer: int) -> int:
+def _tensor(b: Any, x: TensorEntry, buffer: int) -> int:
     signature = [-1 if axis in x.open_axes else size for axis, size in enumerate(x.shape)]
     grid = x.quantization and _table(b, "QuantizationParameters", **x.quantization._asdict())
     return _table(
@@ -199,7 +199,7 @@ def _code(b: Any, name: str, version: int) -> int:
     )
 
 
-def _options(b: Any, op: Operator) -> dict[str, int]:
+def _options(b: Any, op: OperatorEntry) -> dict[str, int]:
     if not op.options:
         return {}
     kind = f"{_OPTIONS.get(op.name, _camel(op.name))}Options"

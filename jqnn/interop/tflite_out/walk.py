@@ -19,33 +19,33 @@ from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.functions import is_scalar, known_function
 from jqnn.graph.run import OPS, Runner, kind
 from jqnn.interop.tflite_out.codes import dequantized, in_type, quantized
-from jqnn.interop.tflite_out.ends import as_codes, giving_codes, output_as
 from jqnn.interop.tflite_out.flatbuffer import Subgraph
-from jqnn.interop.tflite_out.rules import arrays, float_io, integer, layers, moves, windows
-from jqnn.interop.tflite_out.rules.stage import activated
-from jqnn.interop.tflite_out.writer import Writer
-from jqnn.interop.writing import arithmetic, walk
-from jqnn.interop.writing import moves as common_moves
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor
+from jqnn.interop.tflite_out.integer_io import as_codes, output_as, returning_codes
+from jqnn.interop.tflite_out.rules import arrays, float_io, integer, layers, shapes, windows
+from jqnn.interop.tflite_out.rules.epilogue import activated
+from jqnn.interop.tflite_out.writer import TFLiteWriter
+from jqnn.interop.writing import arithmetic, indexing
+from jqnn.interop.writing.tensors import Params, Tensor, Unsupported
+from jqnn.interop.writing.walk import Walk
 from jqnn.interop.writing.writer import Rule
 from jqnn.model.qmodel import Program
 
 T = TypeVar("T")
 Sides = tuple[T, T]  # for the inputs, and for the outputs
 
-_MODULES = (arithmetic, common_moves, arrays, moves, windows, layers, integer, float_io)
+_MODULES = (arithmetic, indexing, arrays, shapes, windows, layers, integer, float_io)
 OPERATORS: Mapping[str, Rule] = MappingProxyType(
     {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 )
 
 
-class Walk(walk.Walk):
-    _writer: Writer
+class TFLiteWalk(Walk):
+    _writer: TFLiteWriter
 
     def __init__(self, program: Program, constants: Mapping[int, Any], example: Sizes) -> None:
         super().__init__(program, constants)
         self._graph = _without_nan_masks(self._graph)
-        self._writer = Writer(OPERATORS, self._traced, example)
+        self._writer = TFLiteWriter(OPERATORS, self._traced, example)
 
     @property
     def differences(self) -> Mapping[str, str]:
@@ -58,23 +58,23 @@ class Walk(walk.Walk):
             pairs = zip(inputs, self._graph.inputs, strict=True)
             inputs = [as_codes(x, v, self._graph, self._constants, dtypes[0]) for x, v in pairs]
         if dtypes[1].kind != "f":
-            self._graph = giving_codes(self._graph)
+            self._graph = returning_codes(self._graph)
         outputs = dict(zip(names[1], self._outputs(inputs, "to_tflite"), strict=True))
         if dtypes[1].kind != "f":
             outputs = {name: output_as(w, name, y, dtypes[1]) for name, y in outputs.items()}
         return w.finished(signature, outputs)
 
-    def _entering(self, x: Tensor) -> Tensor:
+    def _input(self, x: Tensor) -> Tensor:
         """Codes come with the model's own grid, whose type may not be theirs."""
         w, own, name = self._writer, x.params, str(x.source)
         given = own if own is None or own.dtype == x.dtype else in_type(own, x.dtype)
         w.inputs.append(x := w.declared(name, x.replace(params=given)))
         return x if own is None else quantized(w, x, own)
 
-    def _written(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
+    def _write_op(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
         w, holds_rows = self._writer, OPS[node.op].holds_rows or node.op == "mixed.embed"
         if holds_rows and node.inputs[1] not in self._constants:
-            raise NoForm("its weight is picked when the model runs")
+            raise Unsupported("its weight is picked when the model runs")
         inputs: list[Any] = [
             self._constants[value] if holds_rows and place == 1 else self._value(value, known)  # type: ignore[index]
             for place, value in enumerate(node.inputs)
@@ -94,7 +94,7 @@ class Walk(walk.Walk):
     def _table(self, node: Node, source: Params) -> np.ndarray:
         """The node's own result for each code, from the lowest."""
         if node.inputs[-1] not in self._constants:
-            raise NoForm("its scale is computed when the model runs")
+            raise Unsupported("its scale is computed when the model runs")
         info, graphs = np.iinfo(source.dtype), node.subgraphs
         rank = max((self._constants[v].ndim for body in graphs for v in body.constants), default=1)
         every = (

@@ -1,4 +1,4 @@
-"""What every rule for TFLite writes with."""
+"""The TFLite writer, through which rules emit operators and declare tensors."""
 
 import math
 from collections import Counter
@@ -11,11 +11,10 @@ from jax import export
 
 from jqnn.graph.dims import Dim, Sizes
 from jqnn.graph.ops.arrays import ARRAY_OPS
-from jqnn.interop.tflite_out.flatbuffer import Entry, Operator, Quantization, Subgraph
-from jqnn.interop.writing import writer
-from jqnn.interop.writing.moves import sliced
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant, is_static
-from jqnn.interop.writing.writer import Rule
+from jqnn.interop.tflite_out.flatbuffer import OperatorEntry, Quantization, Subgraph, TensorEntry
+from jqnn.interop.writing.indexing import sliced
+from jqnn.interop.writing.tensors import Params, Tensor, Unsupported, constant, is_static
+from jqnn.interop.writing.writer import Rule, Writer
 
 Operand = Tensor | np.ndarray | None
 
@@ -25,7 +24,7 @@ _SMALL = 2**16  # elements: a computed constant of up to this size may be larger
 _INT4 = -8  # the lowest code
 
 
-class Writer(writer.Writer):
+class TFLiteWriter(Writer):
     """A tensor with `params` has them in the file too. `example` gives each open size a value."""
 
     def __init__(
@@ -33,8 +32,8 @@ class Writer(writer.Writer):
     ) -> None:
         super().__init__(rules, traced)
         self._example, self._counts = example, Counter[str]()
-        self._entries: dict[str, Entry] = {}
-        self._operators: list[Operator] = []
+        self._entries: dict[str, TensorEntry] = {}
+        self._operators: list[OperatorEntry] = []
         self.inputs: list[Tensor] = []  # as the file declares them
         self.differences: dict[str, str] = {}  # by place, why its codes can differ from jqnn's
 
@@ -52,7 +51,7 @@ class Writer(writer.Writer):
 
     def require_type(self, dtype: Any) -> None:
         if str(dtype) not in _TYPES:
-            raise NoForm(f"LiteRT does not compute on {dtype}")
+            raise Unsupported(f"LiteRT does not compute on {dtype}")
 
     def empty(self, like: Tensor) -> Tensor:
         return constant(np.zeros(integers(*like.shape), like.dtype)).replace(params=like.params)
@@ -77,14 +76,14 @@ class Writer(writer.Writer):
     ) -> list[Tensor]:
         given = [None if x is None else self._entry(x) for x in inputs]
         results = [self.declared(self._name(op.lower()), like) for like in likes]
-        self._operators.append(Operator(op, given, list(map(self._entry, results)), options))
+        self._operators.append(OperatorEntry(op, given, list(map(self._entry, results)), options))
         return results
 
     def declared(self, name: str, like: Tensor) -> Tensor:
         sizes = [n if is_static(n) else Dim(str(n)).evaluate(self._example) for n in like.shape]
         open_axes = tuple(axis for axis, n in enumerate(like.shape) if not is_static(n))
         grid = _quantization(like)
-        self._entries[name] = Entry(name, like.dtype.name, tuple(sizes), open_axes, grid)
+        self._entries[name] = TensorEntry(name, like.dtype.name, tuple(sizes), open_axes, grid)
         return Tensor.of(name, like).replace(params=like.params)
 
     def sizes(self, *values: Any) -> Tensor:
@@ -133,7 +132,7 @@ class Writer(writer.Writer):
 
     def finished(self, signature: str, outputs: Mapping[str, Tensor]) -> Subgraph:
         """Each output is a tensor of its own, and operators that none needs are left out."""
-        sources, results = list(map(self._entry, self.inputs)), list[Entry]()
+        sources, results = list(map(self._entry, self.inputs)), list[TensorEntry]()
         for name, y in outputs.items():
             if (entry := self._entry(y)).data is not None or entry in (*sources, *results):
                 entry = self._entry(self.emit("RESHAPE", y, y, shape_of(y.shape)))
@@ -146,11 +145,13 @@ class Writer(writer.Writer):
                 operators.append(op)
         return Subgraph(signature, sources, results, operators[::-1])
 
-    def _entry(self, x: Tensor | np.ndarray) -> Entry:
+    def _entry(self, x: Tensor | np.ndarray) -> TensorEntry:
         x = x if isinstance(x, Tensor) else constant(x)
         if isinstance(x.source, str):  # the result of a refused node has no entry
-            return self._entries.get(x.source) or Entry(x.source, x.dtype.name, ())
-        return Entry(self._name("constant"), x.dtype.name, x.shape, (), _quantization(x), x.content)
+            return self._entries.get(x.source) or TensorEntry(x.source, x.dtype.name, ())
+        return TensorEntry(
+            self._name("constant"), x.dtype.name, x.shape, (), _quantization(x), x.content
+        )
 
     def _name(self, kind: str) -> str:
         """A layer's result has the layer's name, which an import then gives the layer again."""
@@ -166,13 +167,13 @@ def _quantization(x: Tensor) -> Quantization | None:
     if (params := x.params) is None:
         return None
     if not params.is_constant:
-        raise NoForm("its scale is computed when the model runs")
+        raise Unsupported("its scale is computed when the model runs")
     if params.block_size or params.scale.ndim > 1 or (params.axis is None) != params.is_uniform:
-        raise NoForm("its codes have a scale for each block")
+        raise Unsupported("its codes have a scale for each block")
     scale = np.ravel(params.scale.content).astype(np.float32)
     zero_point = np.broadcast_to(params.zero_point.content, scale.shape).astype(np.int64)
     if x.dtype == np.int16 and zero_point.any():
-        raise NoForm("LiteRT's int16 codes have no zero point")
+        raise Unsupported("LiteRT's int16 codes have no zero point")
     return Quantization(scale, zero_point, (params.axis or 0) % max(x.ndim, 1))
 
 
@@ -183,7 +184,7 @@ def is_same_grid(a: Params, b: Params) -> bool:
 
 def integers(*values: Any) -> np.ndarray:
     if not is_static(*values):
-        raise NoForm(f"it needs the size {next(n for n in values if not is_static(n))}")
+        raise Unsupported(f"it needs the size {next(n for n in values if not is_static(n))}")
     return np.array(values, np.int32)
 
 

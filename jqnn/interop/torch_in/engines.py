@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jqnn._util import lookup
 from jqnn.interop.torch_in import packed
-from jqnn.interop.torch_in.steps import Layout, Run
+from jqnn.interop.torch_in.steps import MemoryFormat, Run
 from jqnn.interop.torch_in.tensors import pytorch
 from jqnn.numerics.pytorch import Pt2e
 
@@ -28,7 +28,7 @@ class Engine(NamedTuple):
         clamps = [
             step.node
             for step in run.steps
-            if step.layout == Layout(is_contiguous=False, is_channels_last=True)
+            if step.layout == MemoryFormat(is_contiguous=False, is_channels_last=True)
             and step.operator.removesuffix(" (quantized)").rpartition("::")[2] in _CLAMPS
             and step.results[0].dtype == "quint8"
         ]

@@ -22,10 +22,10 @@ from jqnn.interop.operators import NodeError, require_supported
 from jqnn.interop.ports import Port, described
 from jqnn.interop.torch_in import exported
 from jqnn.interop.torch_in.engines import Engine, find_engine
+from jqnn.interop.torch_in.examples import other_shapes, resized
+from jqnn.interop.torch_in.fake_sizes import FakeSizes, far_sizes
 from jqnn.interop.torch_in.interpreter import have_same_constants, replay
 from jqnn.interop.torch_in.operators.decomposed import CONVERSIONS
-from jqnn.interop.torch_in.pretending import Pretence, far_sizes
-from jqnn.interop.torch_in.probes import other_shapes, resized
 from jqnn.interop.torch_in.recording import record
 from jqnn.interop.torch_in.sizes import Formulas
 from jqnn.interop.torch_in.steps import Run, leaves, mapped
@@ -48,25 +48,42 @@ def from_torch(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> QModel:
-    """A quantized PyTorch module as a `QModel` that gives the same integers.
+    """Import a quantized PyTorch module as a `QModel`.
 
-    PyTorch runs a PT2E model's layers in floats. Their exact sums differ from that in rare ties.
+    The model returns the same integers as the engine that packed the module's weights. PyTorch runs
+    the layers of a PT2E model in floats, so there jqnn's exact sums differ in rare rounding ties.
+    It needs the extra `torch`.
 
-    The model takes and returns what the module does, in the same layout, with arrays for tensors
-    and `QTensor`s for quantized ones. The module is run a few times, and is left as it was.
+    jqnn runs the module a few times to record its operators, and leaves it unchanged. The batch
+    size stays open if jqnn can prove how the code uses it. Otherwise, as with `len(x)` or
+    `if n < 100`, the model keeps the example's shapes, with a warning.
+
+    Python hides some uses of a size, such as `range(0, n, 64)`. To find those, jqnn also runs the
+    code while it reports other sizes, from 1 to 65,537. It misses a hidden test that holds at none
+    of those sizes, such as `0.5 * n == 25`.
 
     Args:
         module: The result of `convert_pt2e`, `convert_fx`, `convert` or `quantize_dynamic` in
-            evaluation mode, or an `ExportedProgram`.
-        example_inputs: Its arguments: tensors, arrays or `QTensor`s, or containers of them. An
-            `ExportedProgram` brings its own.
-        numerics: "torch-fbgemm", "torch-qnnpack" or "torch-x86". By default, that of the engine
-            that packed the weights, or of the current engine if there are none. A PT2E model
-            always has "torch-pt2e".
-        shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, t, 64"`.
-            By default the leading size is open if the module's code allows that. An exported
-            module has the dynamic shapes of its export.
-        constraints: Bounds on the sizes named in `shapes`, such as `"t <= 512"`.
+            evaluation mode, or an `ExportedProgram`, which may be in core ATen.
+        *example_inputs: The module's arguments, all by position: tensors, arrays or `QTensor`s, or
+            containers of them. An `ExportedProgram` brings its own.
+        numerics: "torch-fbgemm", "torch-qnnpack" or "torch-x86". The default is the engine that
+            packed the weights, or the current engine if there are none. A PT2E model always has
+            "torch-pt2e".
+        shapes: The shape of each argument in the notation of `jax.export`, such as "b, t, 64".
+            Passing it also allows the code to call `len` and `int` on those sizes. An exported
+            module has the `dynamic_shapes` of its export by default.
+        constraints: Bounds on the sizes that `shapes` names, such as "t <= 512".
+
+    Returns:
+        A `QModel` that takes and returns what the module does, in PyTorch's layout, with arrays for
+        tensors and `QTensor`s for quantized tensors. Each layer is named by its module's path, and
+        `metadata["numerics"]` holds the engine's arithmetic.
+
+    Raises:
+        TypeError: If the module is TorchScript.
+        ValueError: If the module was never converted, is in training mode, or uses operators that
+            jqnn does not support.
     """
     if isinstance(module, pytorch().export.ExportedProgram):
         module, example_inputs = exported.unwrapped(module, example_inputs)
@@ -190,8 +207,8 @@ class _Importer:
             plain(export.symbolic_shape(shape, scope=scope, like=x.shape))
             for shape, x in zip(shapes, args, strict=True)
         ]
-        probes = other_shapes(symbolic, self._shapes, constraints)
-        runs = [self.first, *map(self._record, probes)]
+        others = other_shapes(symbolic, self._shapes, constraints)
+        runs = [self.first, *map(self._record, others)]
         formulas = Formulas(trusts_runs)
 
         def function(*inputs: Any) -> Any:
@@ -225,14 +242,14 @@ class _Importer:
         return keep_codes(graph, values)
 
     def _require_same_steps(self, formulas: Formulas, sizes: dict[str, int]) -> None:
-        pretence = Pretence(self.first, formulas, sizes)
+        fake_sizes = FakeSizes(self.first, formulas, sizes)
         args = mapped(lambda t: resized(t, tuple(t.shape)), self._examples)
         try:
-            run = record(self._module, args, self._engine.name, pretence)
-            is_same = pretence.repeats(run) and have_same_constants(self.first, run)
+            run = record(self._module, args, self._engine.name, fake_sizes)
+            is_same = fake_sizes.repeats(run) and have_same_constants(self.first, run)
         except Exception:  # the module need not accept those sizes
             is_same = True
-        if pretence.has_strayed or not is_same:
+        if fake_sizes.has_diverged or not is_same:
             shown = ", ".join(f"{name}={size}" for name, size in sizes.items())
             raise ValueError(f"the code takes other steps at other sizes, such as {shown}")
 

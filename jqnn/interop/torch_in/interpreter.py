@@ -18,7 +18,7 @@ from jqnn.interop.torch_in.exported import GUARDS
 from jqnn.interop.torch_in.operators import decomposed, floats, shapes, spatial
 from jqnn.interop.torch_in.packed import unpack
 from jqnn.interop.torch_in.sizes import SIZE_USE, Formulas
-from jqnn.interop.torch_in.steps import Call, Recorded, Result, Run, Value, leaves
+from jqnn.interop.torch_in.steps import OpContext, Recorded, Result, Run, Value, leaves
 from jqnn.interop.torch_in.table import OPERATORS
 from jqnn.interop.torch_in.tensors import from_any, pytorch
 
@@ -103,7 +103,7 @@ class _Interpreter:
         first = step.results[0] if step.results else None
         dtype, out = (_dtype(first, step), first.qparams) if first else (None, None)
         call, run = (
-            Call(self._ops, step.layout, dtype, out, self._faults),
+            OpContext(self._ops, step.layout, dtype, out, self._faults),
             OPERATORS[step.operator].run,
         )
         is_conversion = step.operator in decomposed.CONVERSIONS
@@ -124,7 +124,7 @@ class _Interpreter:
                 self._keep(output, results)
         return None
 
-    def _note_overflow(self, operator: str, call: Call, arguments: Any, operands: Any) -> None:
+    def _note_overflow(self, operator: str, call: OpContext, arguments: Any, operands: Any) -> None:
         if operator == "aten::mul":
             for factor in filter(self._is_fixed, arguments):
                 require_small_factor(np.asarray(self._constants.get(factor, factor)))
@@ -183,7 +183,7 @@ class _Interpreter:
     def _output(self, x: Any) -> Any:
         y = self._operand(x)
         if isinstance(y, QTensor | jax.Array):
-            return self._faults.shown(y)
+            return self._faults.applied(y)
         if not isinstance(y, int | float) and not jax.export.is_symbolic_dim(y):
             raise TypeError(
                 f"the module returns {checks.brief(y)}, but a QModel returns only tensors and "
@@ -192,7 +192,9 @@ class _Interpreter:
         return jnp.asarray(y)
 
 
-def _in_float32(call: Call, operands: Any, is_chosen: Callable[[Any], bool]) -> tuple[Call, Any]:
+def _in_float32(
+    call: OpContext, operands: Any, is_chosen: Callable[[Any], bool]
+) -> tuple[OpContext, Any]:
     def converted(x: Any) -> Any:
         return x.astype(np.float32) if isinstance(x, jax.Array) and is_chosen(x) else x
 

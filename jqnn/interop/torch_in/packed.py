@@ -25,7 +25,7 @@ class PackedWeights:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class PackedEmbedding:
     """An embedding whose values are fma(code, scale, offset), with a pair for each row."""
 
     codes: np.ndarray
@@ -77,7 +77,7 @@ def engine_of(packed: Any) -> str:
     return next((engine for engine in ("qnnpack", "onednn") if engine in message), "fbgemm")
 
 
-def unpack(packed: Any) -> PackedWeights | Table:
+def unpack(packed: Any) -> PackedWeights | PackedEmbedding:
     if _kind(packed) == _EMBEDDING:
         return _table(packed)
     if _CONVS.get(_kind(packed)) == 3 and engine_of(packed) == "qnnpack":
@@ -100,7 +100,7 @@ def unpack(packed: Any) -> PackedWeights | Table:
 def _is_lost(packed: Any, shape: tuple[int, ...]) -> bool:
     """Whether it has fbgemm's direct kernel, which unpacks memory that it never filled.
 
-    No trial can tell, since that memory sometimes holds the right codes by chance.
+    Running it cannot show that, since that memory sometimes holds the right codes by chance.
     """
     if not packed.transpose() or len(shape) != 4 or engine_of(packed) != "fbgemm":
         return False
@@ -110,7 +110,7 @@ def _is_lost(packed: Any, shape: tuple[int, ...]) -> bool:
     return is_plain and is_small and inputs % 8 == outputs % 8 == 0
 
 
-def _table(packed: Any) -> Table:
+def _table(packed: Any) -> PackedEmbedding:
     torch = pytorch()
     t = torch.ops.quantized.embedding_bag_unpack(packed)
     codes, scales = t.int_repr().numpy(), t.q_per_channel_scales().numpy()
@@ -121,7 +121,7 @@ def _table(packed: Any) -> Table:
     for guess in (np.nextafter(near, -np.inf), np.nextafter(near, np.inf), near):
         fits = ((products + guess[:, None]).astype(np.float32) == values).all(axis=1)
         offsets[fits] = guess[fits]
-    return Table(codes, scales, offsets)
+    return PackedEmbedding(codes, scales, offsets)
 
 
 def _kind(packed: Any) -> str:

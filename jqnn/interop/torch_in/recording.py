@@ -16,12 +16,21 @@ import numpy as np
 
 from jqnn.interop.operators import Refusal
 from jqnn.interop.torch_in.exported import module_paths
+from jqnn.interop.torch_in.fake_sizes import FakeSizes
 from jqnn.interop.torch_in.memory import Memory
 from jqnn.interop.torch_in.operators.shapes import COPIES
 from jqnn.interop.torch_in.packed import under
-from jqnn.interop.torch_in.pretending import Pretence
 from jqnn.interop.torch_in.sizes import SIZE_USE, Size, plain
-from jqnn.interop.torch_in.steps import Layout, Recorded, Result, Run, Span, Value, leaves, mapped
+from jqnn.interop.torch_in.steps import (
+    MemoryFormat,
+    Recorded,
+    Result,
+    Run,
+    Span,
+    Value,
+    leaves,
+    mapped,
+)
 from jqnn.interop.torch_in.table import OPERATORS, is_spelled_out, operator_key
 from jqnn.interop.torch_in.tensors import pytorch, qparams_of, type_name
 
@@ -35,11 +44,11 @@ _EXPORTED_SIZES = {"sym_size.int": "size", "sym_numel.default": "numel"}
 
 
 def record(
-    module: Any, args: tuple[Any, ...], engine: str, pretence: Pretence | None = None
+    module: Any, args: tuple[Any, ...], engine: str, fake_sizes: FakeSizes | None = None
 ) -> Run:
     """`args` may be written to. The module and the random state are left as they were."""
     torch = pytorch()
-    recorder = _Recorder(module, pretence)
+    recorder = _Recorder(module, fake_sizes)
     with (
         under(engine),
         torch.inference_mode(),  # or autograd would take operators apart before they are seen
@@ -54,8 +63,8 @@ def record(
 
 
 class _Recorder:
-    def __init__(self, module: Any, pretence: Pretence | None) -> None:
-        self._pretence = pretence
+    def __init__(self, module: Any, fake_sizes: FakeSizes | None) -> None:
+        self._fake_sizes = fake_sizes
         self.run, self._torch, self._memory = Run(), pytorch(), Memory()
         self._root = type(module).__name__
         self._paths = {id(child): path for path, child in module.named_modules()}
@@ -169,8 +178,8 @@ class _Recorder:
         self._is_inside = True
         try:
             key = operator_key(name, self._is_quantized(named))
-            if self._pretence is not None and name not in COPIES:
-                named = self._pretence.restored(key, named)
+            if self._fake_sizes is not None and name not in COPIES:
+                named = self._fake_sizes.restored(key, named)
             settings = mapped(self.argument, named)
             arguments = tuple(settings.values())
             values = [x for x in leaves(arguments) if isinstance(x, Value)]
@@ -210,11 +219,11 @@ class _Recorder:
 
     def real_size(self, number: int) -> int:
         self.run.sizes.append(number)
-        return number if self._pretence is None else self._pretence.real_size()
+        return number if self._fake_sizes is None else self._fake_sizes.real_size()
 
     def _read(self, size: int) -> int:
         self.report("read", size)
-        return size if self._pretence is None else self._pretence.read()
+        return size if self._fake_sizes is None else self._fake_sizes.read()
 
     def _refuse(self, operator: str, setting: str = "") -> None:
         refusal = Refusal(operator, self._node(), setting)
@@ -250,10 +259,10 @@ class _Recorder:
     def _expendable(self, x: Any) -> Any:
         return x.clone() if self._is_tensor(x) and self._memory.is_foreign(x) else x
 
-    def _layout(self, first: Any) -> Layout:
+    def _layout(self, first: Any) -> MemoryFormat:
         tensors = list(filter(self._is_tensor, leaves(first)))
         formats = {4: self._torch.channels_last, 5: self._torch.channels_last_3d}
-        return Layout(
+        return MemoryFormat(
             all(t.is_contiguous() for t in tensors),
             all(
                 t.ndim in formats and t.is_contiguous(memory_format=formats[t.ndim])

@@ -34,7 +34,7 @@ class Size(int):
     """A size, or a sum or product of sizes, that reports its uses."""
 
     watcher: Watcher
-    actual: int  # what PyTorch gets: itself, but in a `Pretence`
+    actual: int  # what PyTorch gets: itself, except under `FakeSizes`
 
     def __new__(cls, number: int, watcher: Watcher) -> "Size":
         size = super().__new__(cls, number)

@@ -1,4 +1,4 @@
-"""What one run of a module did, and what an operator's function gets to know of it."""
+"""The record of one run of a module, and the context that each operator's function receives."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ class Result(NamedTuple):
     content: Any  # the tensor, if it does not depend on the inputs' values
 
 
-class Layout(NamedTuple):
+class MemoryFormat(NamedTuple):
     """How a step's first tensors lay in memory. PyTorch picks some kernels by that."""
 
     is_contiguous: bool = True
@@ -46,7 +46,7 @@ class Recorded(NamedTuple):
     node: str
     arguments: tuple[Any, ...]  # all of the schema's, in its order
     results: tuple[Result, ...] = ()
-    layout: Layout = Layout()
+    layout: MemoryFormat = MemoryFormat()
 
 
 @dataclasses.dataclass
@@ -61,11 +61,11 @@ class Run:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class OpContext:
     """The first argument of every operator's function."""
 
     ops: IntegerOps
-    layout: Layout
+    layout: MemoryFormat
     dtype: Any  # of the first result
     out: Any  # its parameters, if it is quantized
     faults: Faults

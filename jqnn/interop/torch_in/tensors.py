@@ -26,9 +26,13 @@ def type_name(dtype: Any) -> str:
 
 
 def tensor_from_torch(tensor: "torch.Tensor") -> QTensor:
-    """A copy of a quint8, qint8 or qint32 tensor, quantized per tensor or per channel.
+    """Copy a quantized PyTorch tensor to a `QTensor`.
 
-    Scales become float32, which is the precision that PyTorch's kernels use.
+    Args:
+        tensor: A quint8, qint8 or qint32 tensor, quantized per tensor or per channel.
+
+    Returns:
+        A `QTensor` with the same codes. Its scales are float32, as in PyTorch's kernels.
     """
     if not isinstance(tensor, pytorch().Tensor) or not tensor.is_quantized:
         raise TypeError(f"tensor must be a quantized torch.Tensor, got {_brief(tensor)}")
@@ -37,9 +41,14 @@ def tensor_from_torch(tensor: "torch.Tensor") -> QTensor:
 
 
 def tensor_to_torch(q: QTensor) -> "torch.Tensor":
-    """A copy of a tensor of uint8, int8 or int32 codes, quantized per tensor or per axis.
+    """Copy a `QTensor` to a quantized PyTorch tensor.
 
-    PyTorch has no `bits` or `narrow`: the codes stay, but its ops may use their whole type.
+    Args:
+        q: A tensor of uint8, int8 or int32 codes, quantized per tensor or per axis.
+
+    Returns:
+        A quint8, qint8 or qint32 tensor with the same codes. PyTorch has no `bits` or `narrow`, so
+        its ops may use the whole range of the type.
     """
     torch, qparams = pytorch(), require_qtensor("q", q).qparams
     if checks.is_traced(q):
@@ -62,7 +71,9 @@ def tensor_to_torch(q: QTensor) -> "torch.Tensor":
 def qparams_of(t: Any) -> QParams:
     torch, name = pytorch(), type_name(t.dtype)
     if name not in _CODE_TYPES:
-        raise ValueError(f"t has the type {name}, but jqnn reads only {', '.join(_CODE_TYPES)}")
+        raise ValueError(
+            f"tensor has the type {name}, but jqnn reads only {', '.join(_CODE_TYPES)}"
+        )
     if t.qscheme() == torch.per_tensor_affine:
         return QParams(t.q_scale(), t.q_zero_point(), _CODE_TYPES[name])
     scale, zero_point = (
@@ -70,8 +81,8 @@ def qparams_of(t: Any) -> QParams:
     )
     if t.qscheme() != torch.per_channel_affine:
         raise ValueError(
-            f"t has the scheme {type_name(t.qscheme())}, whose zero points are fractions, but a "
-            "QTensor's are codes: use t.dequantize()"
+            f"tensor has the scheme {type_name(t.qscheme())}, whose zero points are fractions, "
+            "but a QTensor's are codes: use tensor.dequantize()"
         )
     return QParams(scale, zero_point, _CODE_TYPES[name], axis=t.q_per_channel_axis())
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jqnn.core.formats import code_range
-from jqnn.interop.writing.moves import row_of, stack
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant, integer_codes
+from jqnn.interop.writing.indexing import row_of, stack
+from jqnn.interop.writing.tensors import FLOAT, Params, Tensor, Unsupported, constant, integer_codes
 from jqnn.interop.writing.writer import Rule, Writer
 
 
@@ -140,7 +140,7 @@ def _qparams(
     rank: int,
 ) -> Params:
     if bits.content is None:
-        raise NoForm("its number of bits is computed when the model runs")
+        raise Unsupported("its number of bits is computed when the model runs")
     codes = integer_codes(dtype).name
     low, high = code_range(np.dtype(dtype), bits.content, narrow)
     if zero_point.is_float:
@@ -154,7 +154,7 @@ def _qparams(
 
 def _codes(w: Writer, q: Tensor) -> Tensor:
     if q.params is None:
-        raise NoForm("it reads codes with several scales after they were moved")
+        raise Unsupported("it reads codes with several scales after they were moved")
     return q.replace(params=None)
 
 

@@ -1,4 +1,4 @@
-"""What a file calls a model's inputs and outputs."""
+"""The names of a file's inputs and outputs."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,6 @@
-"""What a writer says about the file that it wrote."""
+"""The results of `to_onnx` and `to_tflite`."""
 
 import dataclasses
-from collections import Counter
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -17,11 +16,11 @@ class FloatStep(NamedTuple):
 @dataclasses.dataclass(frozen=True, repr=False)
 class Export:
     path: Path
-    nbytes: int  # with any external data
+    nbytes: int
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     float_ops: tuple[FloatStep, ...]
-    float_layers: tuple[str, ...]  # the layers among them, by name
+    float_layers: tuple[str, ...]
 
     _runtime: ClassVar[str]
 
@@ -30,18 +29,44 @@ class Export:
         title = printable(f"{self.path}, {byte_size(self.nbytes)}: {ports}")
         if not self.float_ops:
             return f"{title}\n{self._runtime} will run all of it on integers."
-        rows = [(name, op, n, reason) for (name, op, reason), n in Counter(self.float_ops).items()]
+        places: dict[tuple[str, str], list[str]] = {}
+        for name, op, reason in self.float_ops:
+            places.setdefault((op, reason), []).append(name)
+        rows = [
+            (names[0] + ", ..." * (len(set(names)) > 1), op, len(names), reason)
+            for (op, reason), names in places.items()
+        ]
         floats = table(("where", "op", "count", "reason"), rows)
         return f"{title}\n{self._runtime} will run these in float:\n{floats}"
 
 
 class OnnxExport(Export):
-    """The file, its inputs and outputs, and what ONNX Runtime on x86 will run in float."""
+    """The result of `to_onnx`, which prints as a table of the ops that will run in float.
+
+    Attributes:
+        path: The file that was written.
+        nbytes: Its size in bytes, with any external data.
+        input_names: The names of its inputs, in order.
+        output_names: The names of its outputs, in order.
+        float_ops: The ops that ONNX Runtime on x86 will run in float. Each has an `op`, a `reason`,
+            and the `name` of its layer or of its place in the model.
+        float_layers: The names of the layers among those ops.
+    """
 
     _runtime = "ONNX Runtime"
 
 
 class TFLiteExport(Export):
-    """The file, its inputs and outputs, and what LiteRT will run in float."""
+    """The result of `to_tflite`, which prints as a table of the ops that will run in float.
+
+    Attributes:
+        path: The file that was written.
+        nbytes: Its size in bytes.
+        input_names: The names of its inputs, in order. With several signatures, each is "key:name".
+        output_names: The names of its outputs, in order.
+        float_ops: The ops that LiteRT will run in float. Each has an `op`, a `reason`, and
+            the `name` of its layer or of its place in the model.
+        float_layers: The names of the layers among those ops.
+    """
 
     _runtime = "LiteRT"

@@ -1,4 +1,4 @@
-"""A writer's view of a value: a tensor of the file, and how it holds that value."""
+"""The tensors and quantization parameters of a file that is being written."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from jqnn.core.qtensor import QTensor
 FLOAT = np.dtype(np.float32)
 
 
-class NoForm(Exception):
-    """An op cannot be written with these options or types. The message says why."""
+class Unsupported(Exception):
+    """The format cannot express an op with these options or types. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Params:
 def integer_codes(dtype: Any) -> np.dtype:
     """The type that holds a format's codes. Narrow integers take a byte, and are clipped."""
     if not format_of(dtype).is_integer:
-        raise NoForm(f"only a layer's weights and inputs can be written as {dtype}")
+        raise Unsupported(f"only a layer's weights and inputs can be written as {dtype}")
     return format_of(dtype).codes
 
 

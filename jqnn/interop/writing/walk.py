@@ -18,15 +18,23 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.constants import fold_constants, postpone_broadcasts
 from jqnn.graph.run import Runner, at_step, inputs_of, steps_of
 from jqnn.interop.symbolic import symbolic_inputs, symbolic_sizes
-from jqnn.interop.writing.moves import row_of, stack
+from jqnn.interop.writing.indexing import row_of, stack
 from jqnn.interop.writing.result import FloatStep
-from jqnn.interop.writing.tensors import NoForm, Tensor, constant
-from jqnn.interop.writing.writer import Missing, Writer
+from jqnn.interop.writing.tensors import Tensor, Unsupported, constant
+from jqnn.interop.writing.writer import MissingRule, Writer
 from jqnn.model.qmodel import Program
 from jqnn.ops.products.float_io import Parameters
 
 _PRODUCTS = ("conv", "linear", "dot", "experts")
 INTEGER_PRODUCTS = ("q.conv", "q.linear", "q.dot")
+
+
+class UnsupportedOps(ValueError):
+    """The error for a model that cannot be written. `lines` has one entry for each op."""
+
+    def __init__(self, message: str, lines: Sequence[str] = ()) -> None:
+        super().__init__("\n  ".join([message, *lines]))
+        self.lines = lines
 
 
 class Walk(abc.ABC):
@@ -45,11 +53,11 @@ class Walk(abc.ABC):
         self.float_layers: dict[str, Node] = {}
 
     @abc.abstractmethod
-    def _entering(self, x: Tensor) -> Tensor:
+    def _input(self, x: Tensor) -> Tensor:
         """An input as the rules take it."""
 
     @abc.abstractmethod
-    def _written(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
+    def _write_op(self, node: Node, known: Mapping[int, Any], options: dict[str, Any]) -> Any:
         """The node's result, or a list of them."""
 
     def _outputs(self, inputs: Sequence[Tensor], caller: str) -> list[Tensor]:
@@ -60,22 +68,24 @@ class Walk(abc.ABC):
             try:
                 self._writer.require_type(x.dtype)
                 self._writer.place = str(x.source)
-                known[value] = self._entering(x)
-            except NoForm as error:
+                known[value] = self._input(x)
+            except Unsupported as error:
                 refusals.setdefault(f"input ({error})", {})[str(x.source)] = None
         for node in self._graph.nodes:
             where = node.layer or node.scope or place
             try:
                 self._visit(node, known, where)
-            except NoForm as error:
+            except Unsupported as error:
                 for problem in error.args:
-                    label = problem if isinstance(problem, Missing) else f"{node.op} ({problem})"
+                    label = (
+                        problem if isinstance(problem, MissingRule) else f"{node.op} ({problem})"
+                    )
                     refusals.setdefault(label, {})[where] = None
                 known.update(zip(node.outputs, self._stand_ins[id(node)], strict=True))
             place = f"after {node.layer}" if node.layer else place
         if refusals:
-            lines = (printable(f"  {op}: {', '.join(places)}") for op, places in refusals.items())
-            raise ValueError("\n".join([f"{caller} cannot write these ops:", *lines]))
+            lines = [printable(f"{op}: {', '.join(places)}") for op, places in refusals.items()]
+            raise UnsupportedOps(f"{caller} cannot write these ops:", lines)
         self._writer.place = "output"
         return [self._value(value, known) for value in self._graph.outputs]
 
@@ -89,7 +99,7 @@ class Walk(abc.ABC):
 
     def _visit(self, node: Node, known: dict[int, Any], where: str) -> None:
         if missing := self._missing(node):
-            raise NoForm(*missing)
+            raise Unsupported(*missing)
         if node.op in ("scan", "switch"):
             results = (self._scan if node.op == "scan" else self._switch)(node, known, where)
             known.update(zip(node.outputs, results, strict=True))
@@ -111,7 +121,7 @@ class Walk(abc.ABC):
         """Unrolled, so that each step's weights are constants that a runtime can pack."""
         w, loop, length = self._writer, control.carried(node), node.options["length"]
         if not (isinstance(length, int) and length):
-            raise NoForm(f"it cannot be unrolled {length} times")
+            raise Unsupported(f"it cannot be unrolled {length} times")
         given = [known[v] if v in known else self._constants[v] for v in node.operands]
         carry, outputs = [self._value(node.operands[place], known) for place in loop], {}
         for step in range(length)[:: -1 if node.options["reverse"] else 1]:
@@ -150,14 +160,14 @@ class Walk(abc.ABC):
             node = node.replace(inputs=(*node.inputs[:2], self._unspread(node.operands[2])))
         options = {name: self._bound(option) for name, option in node.options.items()}
         options.pop("exact", None)  # each of a file's nodes rounds by itself
-        results = self._written(node, known, options)
+        results = self._write_op(node, known, options)
         results = results if isinstance(results, list) else [results]
         known.update(zip(node.outputs, results, strict=True))
 
-    def _missing(self, node: Node) -> list[Missing]:
+    def _missing(self, node: Node) -> list[MissingRule]:
         nested = (inner for graph in node.subgraphs for inner in graph.walk())
         return [
-            Missing(each.options.get("primitive", each.op))
+            MissingRule(each.options.get("primitive", each.op))
             for each in (node, *nested)
             if each.op not in self._writer.rules and each.op not in ("scan", "switch")
         ]
@@ -185,7 +195,7 @@ class Walk(abc.ABC):
         known = dict(zip(body.inputs, inputs, strict=True))
         for node in body.nodes:
             if node.op not in self._writer.rules:
-                raise NoForm(Missing(node.options.get("primitive", node.op)))
+                raise Unsupported(MissingRule(node.options.get("primitive", node.op)))
             self._write(node, known)
         return [self._value(value, known) for value in body.outputs]
 

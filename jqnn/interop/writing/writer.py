@@ -1,4 +1,4 @@
-"""What every rule writes with, in any format."""
+"""The base class of the ONNX and TFLite writers, which every rule receives."""
 
 import abc
 import functools
@@ -12,12 +12,12 @@ from jax import export
 from jqnn._util import first_line
 from jqnn.graph.ops.arrays import ARRAY_OPS
 from jqnn.graph.ops.op import Kind
-from jqnn.interop.writing.tensors import NoForm, Tensor, constant
+from jqnn.interop.writing.tensors import Tensor, Unsupported, constant
 
 Rule = Callable[..., Any]
 
 
-class Missing(str):
+class MissingRule(str):
     """The name of an op without a rule."""
 
 
@@ -37,7 +37,7 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def require_type(self, dtype: Any) -> None:
-        """Raise `NoForm` for a type that the format cannot compute on."""
+        """Raise `Unsupported` for a type that the format cannot compute on."""
 
     @abc.abstractmethod
     def empty(self, like: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Writer(abc.ABC):
         if all(y.is_empty for y in jax.tree.leaves(like)):
             return jax.tree.map(self.empty, like)
         if op not in self.rules:
-            raise NoForm(Missing(op))
+            raise Unsupported(MissingRule(op))
         return self.rules[op](self, like, *tensors, **options)
 
     def _tensors(self, inputs: Sequence[Any]) -> list[Any]:
@@ -82,7 +82,7 @@ def _result(op: str, types: Sequence[Any], options: Mapping[str, Any]) -> Any:
     try:
         return jax.eval_shape(functools.partial(ARRAY_OPS[op].run, **options), *types)
     except jax.errors.InconclusiveDimensionOperation as error:
-        raise NoForm(f"its sizes need constraints: {first_line(error)}") from None
+        raise Unsupported(f"its sizes need constraints: {first_line(error)}") from None
 
 
 def float_result(op: str, *inputs: Tensor | None, **options: Any) -> Tensor:

@@ -154,7 +154,9 @@ _CONVERSIONS = {
         f"{_CODES}. It always saturates",
         {"output_dtype": _CODE_TYPES, "precision": (0,)},
     ),
-    "DequantizeLinear": Operator(_dequantize, f"{_CODES} or of 32", {"output_dtype": _FLOAT_TYPES}),
+    "DequantizeLinear": Operator(
+        _dequantize, f"{_CODES} or 32 bits", {"output_dtype": _FLOAT_TYPES}
+    ),
 }
 OPERATORS = {
     **_CONVERSIONS,

@@ -228,7 +228,7 @@ _MICROSOFT = {
     "QLinearMul": Operator(functools.partial(_combine, "mul")),
     "QLinearSigmoid": Operator(functools.partial(_activation, "sigmoid")),
     "QLinearLeakyRelu": Operator(lambda *inputs, alpha=0.01: _activation(alpha, *inputs)),
-    "QLinearSoftmax": Operator(_softmax, "can be a step off beside a tie"),
+    "QLinearSoftmax": Operator(_softmax, "can be one step off near a rounding tie"),
     "QLinearGlobalAveragePool": Operator(_global_average_pool),
     "QLinearAveragePool": Operator(_average_pool, allowed=PADDING),
     "QLinearConcat": Operator(_concat),

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from jqnn.interop.onnx_out.rules.elementwise import is_negative
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.tensors import NoForm, Tensor
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.tensors import Tensor, Unsupported
 from jqnn.interop.writing.writer import Rule
 
 _ONE, _INFINITY, _NAN = 2**23, 0x7F800000, 0x7FC00000  # a step of the exponent, and two patterns
@@ -18,10 +18,10 @@ _ONE, _INFINITY, _NAN = 2**23, 0x7F800000, 0x7FC00000  # a step of the exponent,
 _POWERS = np.array([0, *(2.0**n for n in range(-126, 128)), math.inf], np.float32)
 
 
-def _shift(op: str, w: Writer, like: Tensor, x: Tensor, count: Tensor) -> Tensor:
+def _shift(op: str, w: OnnxWriter, like: Tensor, x: Tensor, count: Tensor) -> Tensor:
     width = 8 * x.dtype.itemsize
     if width > 32:
-        raise NoForm(f"ONNX cannot shift {x.dtype}")
+        raise Unsupported(f"ONNX cannot shift {x.dtype}")
     # A negative count is a large one, and the width is as good as any larger.
     count = w("min", w("convert", count, dtype=f"uint{width}"), width)
     x = w("convert", x, dtype=f"uint{width}" if op == "logical" else f"int{width}")
@@ -35,21 +35,21 @@ def _shift(op: str, w: Writer, like: Tensor, x: Tensor, count: Tensor) -> Tensor
     return w.packed(name, np.int64, like.replace(order=order))
 
 
-def _bitcast(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
+def _bitcast(w: OnnxWriter, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     is_single = all(each.dtype == np.float32 for each in (x, like) if each.is_float)
     if not is_single or x.dtype.itemsize != like.dtype.itemsize:
-        raise NoForm(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
+        raise Unsupported(f"ONNX cannot read the bits of {x.dtype} as {dtype}")
     whole = _bits_of(w, x) if x.is_float else x
     if like.is_float:
         return _from_bits(w, w("convert", whole, dtype="int32"))
     return w("convert", whole, dtype=dtype)
 
 
-def _power(w: Writer, exponent: Tensor) -> Tensor:
+def _power(w: OnnxWriter, exponent: Tensor) -> Tensor:
     return exponent.replace(source=w.emit("Gather", _POWERS, exponent), dtype=_POWERS.dtype)
 
 
-def _bits_of(w: Writer, x: Tensor) -> Tensor:
+def _bits_of(w: OnnxWriter, x: Tensor) -> Tensor:
     """Every NaN gives the same bits."""
     size = w("abs", x)
     # The nearest whole logarithm is the exponent, or one more.
@@ -63,7 +63,7 @@ def _bits_of(w: Writer, x: Tensor) -> Tensor:
     return w("select", is_negative(w, x), bits, w("bitwise_or", bits, -(2**31)))
 
 
-def _from_bits(w: Writer, bits: Tensor) -> Tensor:
+def _from_bits(w: OnnxWriter, bits: Tensor) -> Tensor:
     unsigned = w("bitwise_and", bits, 2**31 - 1)
     exponent = w("max", w("div", unsigned, _ONE), 1)
     steps = w("sub", unsigned, w("mul", w("sub", exponent, 1), _ONE))
@@ -73,7 +73,7 @@ def _from_bits(w: Writer, bits: Tensor) -> Tensor:
     return w("mul", size, w("sub", 1, w("mul", w("convert", w("lt", bits, 0), dtype="float32"), 2)))
 
 
-def _leading_zeros(w: Writer, x: Tensor) -> Tensor:
+def _leading_zeros(w: OnnxWriter, x: Tensor) -> Tensor:
     width = 8 * x.dtype.itemsize
     unsigned = w("convert", x, dtype=f"uint{width}")
     tests = (w("convert", w("lt", unsigned, 2**n), dtype=x.dtype.name) for n in range(width))

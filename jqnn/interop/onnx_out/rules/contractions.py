@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from jqnn.interop.onnx_out.tensors import channels_first
-from jqnn.interop.onnx_out.writer import Writer, working_type
+from jqnn.interop.onnx_out.writer import OnnxWriter, working_type
 from jqnn.interop.writing.arithmetic import matrices, product_of, with_bias
-from jqnn.interop.writing.moves import padded
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Tensor, is_static
+from jqnn.interop.writing.indexing import padded
+from jqnn.interop.writing.tensors import FLOAT, Tensor, Unsupported, is_static
 from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.kernels.windows import extent
 from jqnn.ops.products.convolution import Geometry
@@ -21,7 +21,7 @@ def conv_result(x: Tensor, kernel: Tensor, geometry: Geometry) -> Tensor:
 
 
 def conv_operands(
-    w: Writer, x: Tensor, kernel: Tensor, geometry: Geometry
+    w: OnnxWriter, x: Tensor, kernel: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The input, the kernel and the attributes of a Conv or a ConvInteger."""
     strides, padding, dilation, gaps, groups = geometry
@@ -41,7 +41,7 @@ def conv_operands(
 
 
 def transposed_operands(
-    w: Writer, x: Tensor, kernel: Tensor, geometry: Geometry
+    w: OnnxWriter, x: Tensor, kernel: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Tensor, dict[str, Any]] | None:
     """The same for a ConvTranspose, if one does this. It multiplies none of the zeros."""
     strides, padding, dilation, gaps, groups = geometry
@@ -64,16 +64,16 @@ def transposed_operands(
     return w.arranged(x, channels_first(x.ndim)), held, attributes
 
 
-def unfused(w: Writer, x: Tensor) -> Tensor:
+def unfused(w: OnnxWriter, x: Tensor) -> Tensor:
     """An operand of a float layer. ONNX Runtime would quantize the other if it saw codes here."""
     return w.fenced(x, "DequantizeLinear")
 
 
 def _conv(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: Tensor | None, **options: Any
+    w: OnnxWriter, like: Tensor, x: Tensor, kernel: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
     if working_type(x.dtype) != FLOAT:
-        raise NoForm(f"ONNX Runtime has no convolution of {x.dtype}")
+        raise Unsupported(f"ONNX Runtime has no convolution of {x.dtype}")
     geometry, kernel = Geometry(*options["geometry"]), w("convert", kernel, dtype=x.dtype.name)
     transposed = transposed_operands(w, x, kernel, geometry)
     x, kernel, attributes = transposed or conv_operands(w, x, kernel, geometry)
@@ -84,7 +84,7 @@ def _conv(
     return y if is_whole else with_bias(w, y, bias)
 
 
-def _dot(w: Writer, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:
+def _dot(w: OnnxWriter, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:
     a, b, shaped = matrices(w, a, b, axes)
     dtype = working_type(like.dtype)
     name = w.emit("MatMul", *(w.unpacked(unfused(w, x), dtype) for x in (a, b)))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.writer import Writer, integers, working_type
+from jqnn.interop.onnx_out.writer import OnnxWriter, integers, working_type
 from jqnn.interop.writing.arithmetic import chosen_by_index, erfc, with_ties_away
 from jqnn.interop.writing.tensors import Tensor, constant
 from jqnn.interop.writing.writer import Rule
 
 
-def computed(op: str, w: Writer, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
+def computed(op: str, w: OnnxWriter, like: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
     """One ONNX operator on operands of one type."""
     if kept := _unchanged(op, like, *inputs):
         return kept
@@ -34,14 +34,14 @@ def _unchanged(op: str, like: Tensor, *inputs: Tensor) -> Tensor | None:
     return None
 
 
-def _bitwise(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+def _bitwise(op: str, w: OnnxWriter, like: Tensor, *inputs: Tensor) -> Tensor:
     if like.dtype != bool:
         return computed(f"Bitwise{op}", w, like, *inputs)
     operands, order = w.aligned(*inputs)
     return like.held_in(w.emit(op, *operands), order)
 
 
-def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
+def _convert(w: OnnxWriter, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     if x.dtype == like.dtype:
         return x
     like, held = like.replace(order=x.order), working_type(x.dtype)
@@ -58,7 +58,7 @@ def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     return w.packed(name, whole, like)
 
 
-def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
+def _select(w: OnnxWriter, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
     if which.dtype != bool:
         return chosen_by_index(w, which, *cases)
     (which, otherwise, chosen), order = w.aligned(which, *cases)
@@ -67,18 +67,18 @@ def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
     return w.packed(name, dtype, like.replace(order=order))
 
 
-def _fma(w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+def _fma(w: OnnxWriter, like: Tensor, *inputs: Tensor) -> Tensor:
     """ONNX has none, but the product of two float32 is exact in float64."""
     operands, order = w.aligned(*inputs)
     a, b, c = (w.cast(w.name(x), np.dtype(np.float64)) for x in operands)
     return like.held_in(w.cast(w.emit("Add", w.emit("Mul", a, b), c), like.dtype), order)
 
 
-def is_nan(w: Writer, x: Tensor) -> Tensor:
+def is_nan(w: OnnxWriter, x: Tensor) -> Tensor:
     return x.replace(source=w.emit("IsNaN", x), dtype=np.dtype(bool))
 
 
-def _divide(op: str, w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _divide(op: str, w: OnnxWriter, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """XLA defines the two integer divisions on which the processor would stop the process."""
     attributes = {"fmod": 1} if op == "Mod" else {}
     traps = (0, -1) if y.dtype.kind == "i" else (0,)
@@ -94,7 +94,7 @@ def _divide(op: str, w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return w("select", is_zero, w("select", is_flip, result, w("neg", result)), all_ones)
 
 
-def _logistic(w: Writer, like: Tensor, x: Tensor) -> Tensor:
+def _logistic(w: OnnxWriter, like: Tensor, x: Tensor) -> Tensor:
     """Only the absolute error of ONNX Runtime's Sigmoid is small: it is 0 below -18."""
     if not w.exact:
         return computed("Sigmoid", w, like, x)
@@ -103,29 +103,29 @@ def _logistic(w: Writer, like: Tensor, x: Tensor) -> Tensor:
     )
 
 
-def _erfc(w: Writer, like: Tensor, x: Tensor) -> Tensor:
+def _erfc(w: OnnxWriter, like: Tensor, x: Tensor) -> Tensor:
     if not w.exact:
         return w("sub", 1, w("erf", x))
     return _in_one_rounding(w, x, functools.partial(erfc, w))
 
 
-def _in_one_rounding(w: Writer, x: Tensor, steps: Callable[[Tensor], Tensor]) -> Tensor:
+def _in_one_rounding(w: OnnxWriter, x: Tensor, steps: Callable[[Tensor], Tensor]) -> Tensor:
     """Half floats would be rounded after each step."""
     y = steps(w("convert", x, dtype=working_type(x.dtype).name))
     return w("convert", y, dtype=x.dtype.name)
 
 
-def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
+def _round(w: OnnxWriter, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
     nearest = computed("Round", w, like, x)
     return nearest if to_even else with_ties_away(w, x, nearest)
 
 
-def is_negative(w: Writer, x: Tensor) -> Tensor:
+def is_negative(w: OnnxWriter, x: Tensor) -> Tensor:
     """True of -0.0 too."""
     return w("lt", w("add", x, w("div", 1, x)), 0)
 
 
-def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
+def _atan2(w: OnnxWriter, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
     is_diagonal = w("eq", w("abs", x), w("abs", y))  # also where both are infinite
     slope = w("select", is_diagonal, w("div", y, x), w("mul", w("sign", y), w("sign", x)))
     is_flat = w("bitwise_and", w("eq", y, 0), w("eq", x, x))
@@ -134,14 +134,14 @@ def _atan2(w: Writer, like: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return w("select", is_negative(w, x), angle, turned)
 
 
-def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
+def _clamp(w: OnnxWriter, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
     if tuple(bounds) == (0, math.inf):
         return computed("Relu", w, like, x)
     low, high = (np.array(bound, x.dtype).astype(working_type(x.dtype)) for bound in bounds)
     return x.held_in(w.emit("Clip", x, low, high))
 
 
-def _iota(w: Writer, like: Tensor, *, shape: tuple[Any, ...], axis: int, dtype: str) -> Tensor:
+def _iota(w: OnnxWriter, like: Tensor, *, shape: tuple[Any, ...], axis: int, dtype: str) -> Tensor:
     length = w.emit("Squeeze", w.sizes([shape[axis]]), integers(0))
     steps = w.emit("Range", np.int64(0), length, np.int64(1))
     line = w.packed(steps, np.int64, like.replace(shape=(shape[axis],), order=(0,)))
@@ -149,7 +149,7 @@ def _iota(w: Writer, like: Tensor, *, shape: tuple[Any, ...], axis: int, dtype: 
     return w("broadcast", w("reshape", line, shape=along), shape=shape)
 
 
-def _size(w: Writer, like: Tensor, *, size: Any, dtype: str) -> Tensor:
+def _size(w: OnnxWriter, like: Tensor, *, size: Any, dtype: str) -> Tensor:
     return w.packed(w.emit("Squeeze", w.sizes([size]), integers(0)), np.int64, like)
 
 

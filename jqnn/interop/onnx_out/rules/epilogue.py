@@ -1,15 +1,15 @@
-"""How an integer op ends: its activation, its rounding, and whether ONNX Runtime fuses the lot."""
+"""The activation and rounding that follow an integer op, and whether ONNX Runtime fuses them."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jqnn.interop.onnx_out.codes import UNBOUNDED, Bounds, as_real, is_plain, quantized
+from jqnn.interop.onnx_out.codes import as_real, is_plain, quantized
 from jqnn.interop.onnx_out.rules.elementwise import computed
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.clamps import UNBOUNDED, Bounds, clamp_bounds
+from jqnn.interop.writing.tensors import Params, Tensor, Unsupported
 from jqnn.interop.writing.writer import Rule
-from jqnn.ops.functions import FUNCTIONS, Clamp
 
 # What ONNX Runtime runs on integers, between DequantizeLinear and QuantizeLinear of 8-bit codes.
 FUSED = (
@@ -32,7 +32,7 @@ _NAMED: Mapping[str, tuple[str, dict[str, Any]]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class OutputStage:
+class OnnxStage:
     out: Params | None
     activation: Any = None  # the option, in which a subgraph is a function of tensors
     dtype: str = "float32"  # of the real values in the model
@@ -41,14 +41,7 @@ class OutputStage:
     @property
     def bounds(self) -> Bounds | None:
         """Those of the activation, if it does no more than clamp."""
-        match self.activation:
-            case None:
-                return UNBOUNDED
-            case str(name) if isinstance(clamp := FUNCTIONS.get(name), Clamp):
-                return clamp.low, clamp.high
-            case (low, high) if not isinstance(low, str):
-                return low, high
-        return None
+        return clamp_bounds(self.activation)
 
     @property
     def is_direct(self) -> bool:
@@ -56,7 +49,7 @@ class OutputStage:
         out = self.out
         return out is not None and is_plain(out) and out.is_constant and self.bounds is not None
 
-    def of(self, w: Writer, y: Tensor) -> Tensor:
+    def of(self, w: OnnxWriter, y: Tensor) -> Tensor:
         """The op's result, from its exact one in float32."""
         if self.out is not None and self.bounds is not None:
             return quantized(w, y, self.out, self.bounds)
@@ -65,7 +58,7 @@ class OutputStage:
             return quantized(w, w.fenced(y, "DequantizeLinear"), self.out)
         return y if callable(self.activation) else as_real(w, y, self.dtype)
 
-    def noted(self, w: Writer, y: Tensor, *inputs: Tensor) -> Tensor:
+    def noted(self, w: OnnxWriter, y: Tensor, *inputs: Tensor) -> Tensor:
         """`of`, for an op on `inputs` that is not a layer, with a note if it will run in float."""
         result = self.of(w, y)
         if self.out is None:
@@ -76,7 +69,7 @@ class OutputStage:
             w.float_reasons[""] = "ONNX Runtime has no integer kernel for it"
         return result
 
-    def activated(self, w: Writer, y: Tensor) -> Tensor:
+    def activated(self, w: OnnxWriter, y: Tensor) -> Tensor:
         if self.bounds is not None:
             return y if self.bounds == UNBOUNDED else w("clamp", y, bounds=self.bounds)
         match self.activation:
@@ -92,24 +85,24 @@ class OutputStage:
                 return computed(_NAMED[name][0], w, y, y, **_NAMED[name][1])
             case body if callable(body):
                 return body(as_real(w, y, self.dtype))[0]
-        raise NoForm(f"ONNX has no form of the activation {self.activation!r}")
+        raise Unsupported(f"ONNX has no form of the activation {self.activation!r}")
 
 
-def stage_of(out: Params | None, options: Mapping[str, Any]) -> OutputStage:
-    return OutputStage(out, **{key: options[key] for key in _STAGE_OPTIONS if key in options})
+def stage_of(out: Params | None, options: Mapping[str, Any]) -> OnnxStage:
+    return OnnxStage(out, **{key: options[key] for key in _STAGE_OPTIONS if key in options})
 
 
 def staged(rule: Rule, *settings: Any) -> Rule:
-    """For a rule that takes an `OutputStage` first, in place of the op's last input."""
+    """Adapt a rule that takes an `OnnxStage` first, in place of the op's last input."""
 
-    def run(w: Writer, *inputs: Any, **options: Any) -> Tensor:
+    def run(w: OnnxWriter, *inputs: Any, **options: Any) -> Tensor:
         own = {key: options[key] for key in options.keys() - {*_STAGE_OPTIONS, *_UNREAD}}
         return rule(*settings, w, stage_of(inputs[-1], options), *inputs[:-1], **own)
 
     return run
 
 
-def _is_fused(w: Writer, codes: str) -> bool:
+def _is_fused(w: OnnxWriter, codes: str) -> bool:
     """Whether a single operator with an integer kernel leads from other codes to these."""
     producers = w.nodes.producers
     node = producers[codes]

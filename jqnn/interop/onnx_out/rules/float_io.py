@@ -15,13 +15,13 @@ from jqnn.core.formats import FLOAT8, Format, code_range, format_of, label
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.onnx_out.codes import as_real
 from jqnn.interop.onnx_out.rounding import ROUND_AS_ONNX
-from jqnn.interop.onnx_out.rows import Rows
+from jqnn.interop.onnx_out.rows import WeightRows
 from jqnn.interop.onnx_out.rules import contractions, reductions
 from jqnn.interop.onnx_out.rules.contractions import unfused
 from jqnn.interop.onnx_out.tensors import INT8_OFFSET
-from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.onnx_out.writer import OnnxWriter
 from jqnn.interop.writing.arithmetic import by_expert, per_feature, product_of, with_bias
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
+from jqnn.interop.writing.tensors import FLOAT, Params, Tensor, Unsupported, constant
 from jqnn.interop.writing.writer import Rule
 from jqnn.numerics import runtime
 from jqnn.ops.products.convolution import Geometry
@@ -41,10 +41,10 @@ class _Rounded(NamedTuple):
     scale: Tensor
     format: Format
 
-    def reals(self, w: Writer) -> Tensor:
+    def reals(self, w: OnnxWriter) -> Tensor:
         return w("mul", w("sub", self.codes, self.zero_point), self.scale)
 
-    def bytes(self, w: Writer) -> tuple[Tensor, Tensor]:
+    def bytes(self, w: OnnxWriter) -> tuple[Tensor, Tensor]:
         """The codes in uint8, and their zero point in int32."""
         offset = INT8_OFFSET * (self.format.codes == np.int8)
         codes = w("convert", w("add", self.codes, offset), dtype="uint8")
@@ -54,9 +54,9 @@ class _Rounded(NamedTuple):
 
 
 def _layer(
-    w: Writer,
+    w: OnnxWriter,
     x: Tensor,
-    rows: Rows,
+    rows: WeightRows,
     bias: Tensor | None,
     shift: Tensor | None,
     gain: Tensor | None,
@@ -90,16 +90,18 @@ def _layer(
     return as_real(w, with_bias(w, y, bias), dtype)
 
 
-def _experts(w: Writer, x: Tensor, rows: QTensor, bias: Any, *rest: Any, **options: Any) -> Tensor:
+def _experts(
+    w: OnnxWriter, x: Tensor, rows: QTensor, bias: Any, *rest: Any, **options: Any
+) -> Tensor:
     def layer(x: Tensor, expert: int) -> Tensor:
         own = bias and constant(bias.content[expert])
-        return _layer(w, x, Rows(rows[expert], False), own, *rest[:-1], **options)
+        return _layer(w, x, WeightRows(rows[expert], False), own, *rest[:-1], **options)
 
     return by_expert(w, layer, x, len(rows), rest[-1])
 
 
 def _dot(
-    w: Writer, *inputs: Any, codes: Any, axes: Any, dtype: str, precision: str | None = None
+    w: OnnxWriter, *inputs: Any, codes: Any, axes: Any, dtype: str, precision: str | None = None
 ) -> Tensor:
     def rounded(x: Tensor, span: Tensor | None, summed: tuple[int, ...]) -> _Rounded:
         floats = w("convert", x, dtype="float32")
@@ -133,9 +135,9 @@ def _dot(
 
 
 def _embed(
-    w: Writer,
+    w: OnnxWriter,
     indices: Tensor | None,
-    table: Rows,
+    table: WeightRows,
     gain: Tensor | None,
     *,
     row: Any,
@@ -155,18 +157,18 @@ def _embed(
     return w("reshape", as_real(w, y, dtype), shape=(*shape, *row))
 
 
-def _rescaled(w: Writer, x: Tensor, shift: Tensor | None, gain: Tensor | None) -> Tensor:
+def _rescaled(w: OnnxWriter, x: Tensor, shift: Tensor | None, gain: Tensor | None) -> Tensor:
     x = x if shift is None else per_feature(w, "sub", x, shift)
     return x if gain is None else per_feature(w, "div", x, gain)
 
 
 def _rounded(
-    w: Writer, x: Tensor, span: Tensor | None, given: InputFormat, axes: tuple[int, ...]
+    w: OnnxWriter, x: Tensor, span: Tensor | None, given: InputFormat, axes: tuple[int, ...]
 ) -> _Rounded:
     format = format_of(given.dtype)
     is_float8 = format.name in FLOAT8
     if not (is_float8 or (format.is_integer and format.bits <= 16)):
-        raise NoForm(f"ONNX cannot round its input to {label(format.dtype)}")
+        raise Unsupported(f"ONNX cannot round its input to {label(format.dtype)}")
     if span is None:
         scale, zero_point = _cover(w, x, given, axes)
     else:
@@ -195,7 +197,7 @@ def _bounds(given: InputFormat) -> tuple[int, int]:
 
 
 def _cover(
-    w: Writer, x: Tensor, given: InputFormat, axes: tuple[int, ...]
+    w: OnnxWriter, x: Tensor, given: InputFormat, axes: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     """The scale and zero point of `per_token`, step for step."""
     format, shape = format_of(given.dtype), [1 if a in axes else n for a, n in enumerate(x.shape)]
@@ -222,7 +224,7 @@ def _cover(
     return w("add", scale, reduced("ReduceSum", w("sub", x, x))), zero_point
 
 
-def _why_float(format: Format, rows: Rows, geometry: Geometry | None) -> str:
+def _why_float(format: Format, rows: WeightRows, geometry: Geometry | None) -> str:
     """Why ONNX's integer operators do not apply, or nothing if they do."""
     for each in (format, rows.format):
         if not (each.is_integer and each.bits <= 8) or (each is rows.format and each.bits < 8):
@@ -235,7 +237,7 @@ def _why_float(format: Format, rows: Rows, geometry: Geometry | None) -> str:
 
 
 def _on_reals(
-    w: Writer, x: Tensor, rows: Rows, window: tuple[int, ...], geometry: Geometry | None
+    w: OnnxWriter, x: Tensor, rows: WeightRows, window: tuple[int, ...], geometry: Geometry | None
 ) -> Tensor:
     columns = rows.columns(w)
     if geometry:
@@ -249,7 +251,7 @@ def _on_reals(
     return shaped(y)
 
 
-def _sums(w: Writer, x: _Rounded, rows: Rows) -> Tensor:
+def _sums(w: OnnxWriter, x: _Rounded, rows: WeightRows) -> Tensor:
     """MatMulInteger takes one zero point for its input, so each token's is taken off afterwards."""
     is_signed = w.stores_signed(rows.bytes(is_signed=True)[0], rows.format.codes == np.int8)
     weights, zeros = rows.bytes(is_signed and not rows.is_table)
@@ -268,7 +270,7 @@ def _sums(w: Writer, x: _Rounded, rows: Rows) -> Tensor:
 
 
 def _conv_sums(
-    w: Writer, x: _Rounded, rows: Rows, window: tuple[int, ...], geometry: Geometry
+    w: OnnxWriter, x: _Rounded, rows: WeightRows, window: tuple[int, ...], geometry: Geometry
 ) -> Tensor:
     weights, zeros = rows.bytes(is_signed=False)
     codes, zero_point = x.bytes(w)
@@ -292,7 +294,7 @@ def _conv_sums(
 
 
 def _kernel_shape(
-    x: Tensor, rows: Rows, window: tuple[int, ...], geometry: Geometry
+    x: Tensor, rows: WeightRows, window: tuple[int, ...], geometry: Geometry
 ) -> tuple[int, ...]:
     return (*window, x.shape[-1] // geometry.groups, rows.q.shape[0])
 

@@ -7,8 +7,8 @@ from typing import Any
 from jax import lax
 
 from jqnn.interop.onnx_out.rules.elementwise import is_nan
-from jqnn.interop.onnx_out.writer import Writer, working_type
-from jqnn.interop.writing.moves import sliced
+from jqnn.interop.onnx_out.writer import OnnxWriter, working_type
+from jqnn.interop.writing.indexing import sliced
 from jqnn.interop.writing.tensors import Tensor
 from jqnn.interop.writing.writer import Rule
 
@@ -21,13 +21,15 @@ _REDUCTIONS = {
 }
 
 
-def _positions(w: Writer, x: Tensor) -> Tensor:
+def _positions(w: OnnxWriter, x: Tensor) -> Tensor:
     """The number of each element. Reading these as an update would, tells where it goes."""
     flat = w("iota", shape=(math.prod(x.shape),), axis=0, dtype="int32")
     return w("reshape", flat, shape=x.shape)
 
 
-def _updated(w: Writer, x: Tensor, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def _updated(
+    w: OnnxWriter, x: Tensor, positions: Tensor, updates: Tensor, reduction: str
+) -> Tensor:
     """The position -1 drops its update: it names a spare element after the last."""
     flat, positions, updates = (
         w("reshape", each, shape=(math.prod(each.shape),)) for each in (x, positions, updates)
@@ -39,7 +41,7 @@ def _updated(w: Writer, x: Tensor, positions: Tensor, updates: Tensor, reduction
 
 
 def _dynamic_update_slice(
-    w: Writer, like: Tensor, x: Tensor, update: Tensor, *starts: Tensor
+    w: OnnxWriter, like: Tensor, x: Tensor, update: Tensor, *starts: Tensor
 ) -> Tensor:
     positions = w("dynamic_slice", _positions(w, x), *starts, sizes=update.shape)
     return _updated(w, x, positions, update, "none")
@@ -47,7 +49,7 @@ def _dynamic_update_slice(
 
 def _scatter(
     reduction: str,
-    w: Writer,
+    w: OnnxWriter,
     like: Tensor,
     x: Tensor,
     indices: Tensor,

@@ -9,9 +9,9 @@ import numpy as np
 
 from jqnn.interop.onnx_out.codes import as_real, clipped, dequantized, is_plain, movable, quantized
 from jqnn.interop.onnx_out.rules import pools
-from jqnn.interop.onnx_out.rules.epilogue import FUSED, OutputStage, staged
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.moves import filled, padded
+from jqnn.interop.onnx_out.rules.epilogue import FUSED, OnnxStage, staged
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.indexing import filled, padded
 from jqnn.interop.writing.tensors import Params, Tensor, is_static
 from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.kernels.pool import Pooling
@@ -20,11 +20,11 @@ from jqnn.kernels.pool import Pooling
 _ABSORBING = (*FUSED, "DequantizeLinear", "Gemm", "MatMul", "Where", "Relu", "Clip")
 
 
-def _quantize(w: Writer, x: Tensor, out: Params, **_: Any) -> Tensor:
+def _quantize(w: OnnxWriter, x: Tensor, out: Params, **_: Any) -> Tensor:
     return quantized(w, w.fenced(x, *_ABSORBING), out)
 
 
-def _map(w: Writer, stage: OutputStage, q: Tensor, only_clamps: bool = False) -> Tensor:
+def _map(w: OnnxWriter, stage: OnnxStage, q: Tensor, only_clamps: bool = False) -> Tensor:
     reals = dequantized(w, q)
     if stage.bounds is not None:
         # A slope of 1 changes nothing, has an integer kernel, and keeps two roundings apart.
@@ -32,13 +32,13 @@ def _map(w: Writer, stage: OutputStage, q: Tensor, only_clamps: bool = False) ->
     return stage.noted(w, reals, q)
 
 
-def _clip(w: Writer, q: Tensor, out: Params) -> Tensor:
+def _clip(w: OnnxWriter, q: Tensor, out: Params) -> Tensor:
     if q.params is None:
         return quantized(w, q, out)
     return clipped(w, q.replace(params=out), out.low, out.high)
 
 
-def _combine(op: str, w: Writer, stage: OutputStage, a: Tensor, b: Tensor) -> Tensor:
+def _combine(op: str, w: OnnxWriter, stage: OnnxStage, a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.ndim, b.ndim)
     ranked = [movable(w, x) for x in (a, b)]
     ranked = [w("reshape", x, shape=(1,) * (rank - x.ndim) + x.shape) for x in ranked]
@@ -46,14 +46,18 @@ def _combine(op: str, w: Writer, stage: OutputStage, a: Tensor, b: Tensor) -> Te
     return stage.noted(w, y, a, b)
 
 
-def _concatenate(w: Writer, stage: OutputStage, *parts: Tensor, axis: int) -> Tensor:
+def _concatenate(w: OnnxWriter, stage: OnnxStage, *parts: Tensor, axis: int) -> Tensor:
     aligned, _order = w.aligned(*(movable(w, x) for x in parts))
     y = w("concatenate", *(dequantized(w, x) for x in aligned), axis=axis)
     return stage.noted(w, y, *parts)
 
 
 def _fused(
-    w: Writer, stage: OutputStage, *tensors: Tensor, body: Callable[..., Any], dtypes: Sequence[str]
+    w: OnnxWriter,
+    stage: OnnxStage,
+    *tensors: Tensor,
+    body: Callable[..., Any],
+    dtypes: Sequence[str],
 ) -> Tensor:
     (y,) = body(
         *(
@@ -64,19 +68,19 @@ def _fused(
     return stage.noted(w, w.fenced(y, "DequantizeLinear"))
 
 
-def _between(op: str, w: Writer, stage: OutputStage, q: Tensor, **options: Any) -> Tensor:
+def _between(op: str, w: OnnxWriter, stage: OnnxStage, q: Tensor, **options: Any) -> Tensor:
     return stage.noted(w, w(op, dequantized(w, q), **options), q)
 
 
 def _gather_or_fill(
-    w: Writer, stage: OutputStage, q: Tensor, indices: Tensor, *, axes: Any, sizes: Any, fill: Any
+    w: OnnxWriter, stage: OnnxStage, q: Tensor, indices: Tensor, *, axes: Any, sizes: Any, fill: Any
 ) -> Tensor:
     picked = w("gather", movable(w, q), indices, axes=axes, sizes=sizes, mode="clip")
     y = filled(w, dequantized(w, picked), q, indices, axes, sizes, fill)
     return y if stage.out is None else stage.noted(w, y, q)
 
 
-def _mean(w: Writer, stage: OutputStage, q: Tensor, *, axes: Sequence[int], **_: Any) -> Tensor:
+def _mean(w: OnnxWriter, stage: OnnxStage, q: Tensor, *, axes: Sequence[int], **_: Any) -> Tensor:
     """As a GlobalAveragePool, which has an integer kernel where ReduceMean has none."""
     if not (is_plain(q.params) and is_plain(stage.out)):
         return _between("mean", w, stage, q, axes=axes)
@@ -90,7 +94,9 @@ def _mean(w: Writer, stage: OutputStage, q: Tensor, *, axes: Sequence[int], **_:
     return w("reshape", y, shape=shape)
 
 
-def _avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, pooling: Any, **options: Any) -> Tensor:
+def _avg_pool(
+    w: OnnxWriter, stage: OnnxStage, q: Tensor, *, pooling: Any, **options: Any
+) -> Tensor:
     pooling = Pooling(*pooling)
     like = float_result("sum_pool", q, pooling=pooling)
     if pools.is_global(q, pooling):
@@ -100,7 +106,9 @@ def _avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, pooling: Any, **optio
     return stage.noted(w, pools.average(w, like, movable(w, q), pooling=pooling, **options), q)
 
 
-def _adaptive_avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, size: Sequence[int]) -> Tensor:
+def _adaptive_avg_pool(
+    w: OnnxWriter, stage: OnnxStage, q: Tensor, *, size: Sequence[int]
+) -> Tensor:
     space = q.shape[1:-1]
     if all(m == 1 or (is_static(n) and n % m == 0) for n, m in zip(space, size, strict=True)):
         window = (1, *(n // m for n, m in zip(space, size, strict=True)), 1)
@@ -109,7 +117,7 @@ def _adaptive_avg_pool(w: Writer, stage: OutputStage, q: Tensor, *, size: Sequen
     return stage.noted(w, pools.adaptive_average(w, dequantized(w, q), size), q)
 
 
-def _selecting(op: str, w: Writer, q: Tensor, *others: Tensor, **options: Any) -> Any:
+def _selecting(op: str, w: OnnxWriter, q: Tensor, *others: Tensor, **options: Any) -> Any:
     """An array op whose first result, unless it holds indices, is picked from the codes."""
     q = movable(w, q)
     results = w(op, q, *others, **options)
@@ -119,14 +127,14 @@ def _selecting(op: str, w: Writer, q: Tensor, *others: Tensor, **options: Any) -
     return [first.replace(params=q.params), *rest]
 
 
-def _relu(w: Writer, q: Tensor) -> Tensor:
+def _relu(w: OnnxWriter, q: Tensor) -> Tensor:
     q = movable(w, q)
     if q.params is None or q.params.zero_point.content is None:
         return w("max", q, q.params.zero_point if q.params else 0).replace(params=q.params)
     return clipped(w, q, q.params.zero_point.content, np.iinfo(q.dtype).max)
 
 
-def _negative(w: Writer, q: Tensor) -> Tensor:
+def _negative(w: OnnxWriter, q: Tensor) -> Tensor:
     q = movable(w, q)
     if q.params is None:
         return w("neg", q)

@@ -11,13 +11,14 @@ import numpy as np
 
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
-from jqnn.interop.onnx_out.codes import UNBOUNDED, dequantized, is_plain, quantized, signed
+from jqnn.interop.onnx_out.codes import dequantized, is_plain, quantized, signed
 from jqnn.interop.onnx_out.rules import contractions
 from jqnn.interop.onnx_out.rules.contractions import unfused
-from jqnn.interop.onnx_out.rules.epilogue import OutputStage, staged
-from jqnn.interop.onnx_out.writer import Writer
+from jqnn.interop.onnx_out.rules.epilogue import OnnxStage, staged
+from jqnn.interop.onnx_out.writer import OnnxWriter
 from jqnn.interop.writing.arithmetic import per_feature, product_of, with_bias
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Params, Tensor, constant
+from jqnn.interop.writing.clamps import UNBOUNDED
+from jqnn.interop.writing.tensors import FLOAT, Params, Tensor, Unsupported, constant
 from jqnn.ops.products.convolution import Geometry
 
 _INT32 = np.dtype(np.int32)
@@ -31,7 +32,13 @@ class _Bias(NamedTuple):
 
 
 def _conv(
-    w: Writer, stage: OutputStage, x: Tensor, kernel: Tensor, bias: Tensor | None, *, geometry: Any
+    w: OnnxWriter,
+    stage: OnnxStage,
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor | None,
+    *,
+    geometry: Any,
 ) -> Tensor:
     geometry = Geometry(*geometry)
     if not is_plain(x.params) or kernel.params is None:
@@ -72,7 +79,7 @@ def _centred(kernel: Tensor) -> Tensor:
 
 
 def _conv_sums(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, attributes: dict[str, Any]
+    w: OnnxWriter, like: Tensor, x: Tensor, kernel: Tensor, attributes: dict[str, Any]
 ) -> Tensor:
     """ConvInteger is fast only with unsigned weights, and takes one zero point for them all."""
 
@@ -94,7 +101,7 @@ def _conv_sums(
 
 
 def _linear(
-    w: Writer, stage: OutputStage, x: Tensor, kernel: Tensor, bias: Tensor | None
+    w: OnnxWriter, stage: OnnxStage, x: Tensor, kernel: Tensor, bias: Tensor | None
 ) -> Tensor:
     if not is_plain(x.params) or kernel.params is None:
         return _in_float(w, "linear", _VARYING, stage, x, kernel, bias)
@@ -115,7 +122,7 @@ def _linear(
     return _apart(w, shaped(y), stage)
 
 
-def _dot(w: Writer, stage: OutputStage, a: Tensor, b: Tensor, *, axes: Any) -> Tensor:
+def _dot(w: OnnxWriter, stage: OnnxStage, a: Tensor, b: Tensor, *, axes: Any) -> Tensor:
     if not (is_plain(a.params) and is_plain(b.params)):
         return _in_float(w, "dot", _VARYING, stage, a, b, axes=axes)
     left, right, shaped = contractions.matrices(w, a, b, axes)
@@ -132,7 +139,7 @@ def _suits_qdq(x: Tensor, kernel: Tensor, bias: _Bias, dtype: str) -> bool:
     return is_fixed and bias.reals is None and dtype != "int32"
 
 
-def _is_signed(w: Writer, x: Tensor, kernel: Tensor) -> bool:
+def _is_signed(w: OnnxWriter, x: Tensor, kernel: Tensor) -> bool:
     if kernel.content is None or _zero_point(kernel).content is None:
         return False
     # A stem reads pictures, whose codes are large enough to saturate all the time. It is also a
@@ -141,19 +148,19 @@ def _is_signed(w: Writer, x: Tensor, kernel: Tensor) -> bool:
     return w.stores_signed(signed(kernel), kernel.dtype == np.int8 and not is_stem)
 
 
-def _reals(w: Writer, x: Tensor, kernel: Tensor, bias: _Bias) -> list[Tensor | None]:
+def _reals(w: OnnxWriter, x: Tensor, kernel: Tensor, bias: _Bias) -> list[Tensor | None]:
     """The operands of the QDQ form."""
     offset = bias.codes and dequantized(w, bias.codes)
     return [dequantized(w, x), dequantized(w, kernel, _is_signed(w, x, kernel)), offset]
 
 
 def _rescaled(
-    w: Writer, sums: Tensor, x: Tensor, kernel: Tensor, bias: _Bias, stage: OutputStage
+    w: OnnxWriter, sums: Tensor, x: Tensor, kernel: Tensor, bias: _Bias, stage: OnnxStage
 ) -> Tensor:
     sums = with_bias(w, sums, bias.codes and bias.codes.replace(params=None))
     if stage.dtype == "int32":
         if bias.reals is not None:
-            raise NoForm("its bias is not in units of its int32 sums")
+            raise Unsupported("its bias is not in units of its int32 sums")
         return sums
     scales = [w("convert", _params(q).scale, dtype="float32") for q in (x, kernel)]
     unit = constant(_unit(x, kernel)) if _has_constant_params(x, kernel) else w("mul", *scales)
@@ -167,7 +174,7 @@ def _rescaled(
     return _apart(w, with_bias(w, y, bias.reals), stage)
 
 
-def _apart(w: Writer, y: Tensor, stage: OutputStage) -> Tensor:
+def _apart(w: OnnxWriter, y: Tensor, stage: OnnxStage) -> Tensor:
     """The output stage of a layer whose kernel gives real values."""
     if stage.activation is not None and (stage.out is None or stage.bounds is None):
         w.float_reasons["activation"] = "it takes the layer's real result, as in jqnn"
@@ -175,17 +182,17 @@ def _apart(w: Writer, y: Tensor, stage: OutputStage) -> Tensor:
 
 
 def _in_float(
-    w: Writer, op: str, reason: str, stage: OutputStage, *inputs: Tensor | None, **options: Any
+    w: OnnxWriter, op: str, reason: str, stage: OnnxStage, *inputs: Tensor | None, **options: Any
 ) -> Tensor:
     if stage.dtype == "int32":
-        raise NoForm(f"ONNX cannot give its int32 sums, since {reason}")
+        raise Unsupported(f"ONNX cannot give its int32 sums, since {reason}")
     w.float_reasons[""] = reason
     reals = [x and unfused(w, dequantized(w, x)) for x in inputs]
     return stage.of(w, w(op, *reals, dtype="float32", precision=None, **options))
 
 
 def _split_bias(
-    w: Writer, x: Tensor, kernel: Tensor, bias: Tensor | None, stage: OutputStage
+    w: OnnxWriter, x: Tensor, kernel: Tensor, bias: Tensor | None, stage: OnnxStage
 ) -> _Bias:
     """The bias joins the sums where it does in `ops.epilogue`."""
     if bias is None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from jqnn.interop.onnx_out.codes import dequantized
 from jqnn.interop.onnx_out.rules.elementwise import is_nan
-from jqnn.interop.onnx_out.writer import Writer
-from jqnn.interop.writing.moves import padded
-from jqnn.interop.writing.tensors import NoForm, Tensor, constant, is_static
+from jqnn.interop.onnx_out.writer import OnnxWriter
+from jqnn.interop.writing.indexing import padded
+from jqnn.interop.writing.tensors import Tensor, Unsupported, constant, is_static
 from jqnn.interop.writing.writer import Rule
 from jqnn.kernels.pool import Pooling
 
@@ -20,11 +20,11 @@ _IDLE = (1, 1, (0, 0), 1)  # the settings of an axis that is not pooled
 
 
 def _pooled(
-    op: str, w: Writer, like: Tensor, x: Tensor, pooling: Pooling, **attributes: Any
+    op: str, w: OnnxWriter, like: Tensor, x: Tensor, pooling: Pooling, **attributes: Any
 ) -> Tensor:
     """The operator alone. An average reads codes as real values."""
     if not is_static(*pooling.window, *pooling.strides):
-        raise NoForm(f"ONNX needs a window of fixed size, got {pooling.window}")
+        raise Unsupported(f"ONNX needs a window of fixed size, got {pooling.window}")
     still = [axis for axis in range(x.ndim) if axis not in pooling.axes]
     if len(still) < 2 or x.ndim < 3:
         x, taller = w("reshape", x, shape=(1, *x.shape)), like.replace(shape=(1, *like.shape))
@@ -32,7 +32,7 @@ def _pooled(
         pooling = Pooling(*settings)
         return w("reshape", _pooled(op, w, taller, x, pooling, **attributes), shape=like.shape)
     if x.ndim > 5:
-        raise NoForm(f"ONNX Runtime pools tensors of up to 5 axes, got {x.ndim}")
+        raise Unsupported(f"ONNX Runtime pools tensors of up to 5 axes, got {x.ndim}")
     lead = x.order[:2] if set(still) >= set(x.order[:2]) else (still[0], still[-1])
     x = w.arranged(x, (*lead, *(axis for axis in x.order if axis not in lead)))
     window, strides, padding, dilation = (x.stored(setting)[2:] for setting in pooling)
@@ -76,13 +76,13 @@ def is_global(x: Tensor, pooling: Pooling) -> bool:
     return _covers_axes(x, pooling) and pooling.window[1:-1] == x.shape[1:-1]
 
 
-def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
+def _max_pool(w: OnnxWriter, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
     pooling = Pooling(*pooling)
     if not is_static(*pooling.window) and _covers_axes(x, pooling):
         return w("reshape", w("reduce_max", x, axes=pooling.axes), shape=like.shape)
     if not x.is_float and x.dtype not in (np.int8, np.uint8):
         if x.dtype.itemsize > 2:
-            raise NoForm(f"ONNX cannot pool {x.dtype}")
+            raise Unsupported(f"ONNX cannot pool {x.dtype}")
         maxima = w("max_pool", w("convert", x, dtype="float32"), pooling=pooling)
         return w("convert", maxima, dtype=x.dtype.name).replace(params=x.params)
     y = _maxima(w, like, x, pooling)
@@ -94,7 +94,7 @@ def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> 
     return w("select", w("eq", found, 2), w("select", w("eq", found, 0), y, -math.inf), math.nan)
 
 
-def _maxima(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
+def _maxima(w: OnnxWriter, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
     if not _fits(pooling):
         lowest = -math.inf if x.is_float else jnp.iinfo(x.dtype).min
         x, pooling = _padded_apart(pooling, lambda widths: w("pad", x, lowest, widths=widths))
@@ -102,13 +102,13 @@ def _maxima(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
     return _pooled("MaxPool", w, like, x, pooling)
 
 
-def _min_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
+def _min_pool(w: OnnxWriter, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
     flip = "neg" if x.is_float else "bitwise_not"
     return w(flip, w("max_pool", w(flip, x), pooling=pooling))
 
 
 def average(
-    w: Writer,
+    w: OnnxWriter,
     like: Tensor,
     x: Tensor,
     *,
@@ -132,7 +132,7 @@ def average(
     return w("div", sums, w("max", w("convert", counts, dtype=sums.dtype.name), 1))
 
 
-def adaptive_average(w: Writer, x: Tensor, size: Sequence[int]) -> Tensor:
+def adaptive_average(w: OnnxWriter, x: Tensor, size: Sequence[int]) -> Tensor:
     """Uneven windows, as a product with a matrix of their shares along each spatial axis."""
     for m in size:
         n, shape = x.shape[1], (x.shape[1], m)
@@ -146,16 +146,16 @@ def adaptive_average(w: Writer, x: Tensor, size: Sequence[int]) -> Tensor:
     return w("transpose", x, order=(0, *range(2, x.ndim), 1))
 
 
-def _sum_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
+def _sum_pool(w: OnnxWriter, like: Tensor, x: Tensor, *, pooling: Sequence[Any]) -> Tensor:
     if not x.is_float:
         return _sum_of_slices(w, like, x, Pooling(*pooling))
     means = average(w, like, x, pooling=pooling, counts_padding=True)
     return w("mul", means, math.prod(Pooling(*pooling).window))
 
 
-def _sum_of_slices(w: Writer, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
+def _sum_of_slices(w: OnnxWriter, like: Tensor, x: Tensor, pooling: Pooling) -> Tensor:
     if not is_static(*pooling.window):
-        raise NoForm(f"ONNX needs a window of fixed size, got {pooling.window}")
+        raise Unsupported(f"ONNX needs a window of fixed size, got {pooling.window}")
     x = w("pad", x, 0, widths=[(*pair, 0) for pair in pooling.padding])
     for axis in pooling.axes:
         stride, gap = pooling.strides[axis], pooling.dilation[axis]

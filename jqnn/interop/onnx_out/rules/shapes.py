@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.onnx_out.writer import Writer, integers
-from jqnn.interop.writing.moves import spread
+from jqnn.interop.onnx_out.writer import OnnxWriter, integers
+from jqnn.interop.writing.indexing import spread
 from jqnn.interop.writing.tensors import Tensor, is_static
 from jqnn.interop.writing.writer import Rule
 
 _BEFORE_FIRST = np.iinfo(np.int64).min
 
 
-def _transpose(w: Writer, like: Tensor, x: Tensor, *, order: Sequence[int]) -> Tensor:
+def _transpose(w: OnnxWriter, like: Tensor, x: Tensor, *, order: Sequence[int]) -> Tensor:
     return like.replace(source=x.source, order=tuple(map(list(order).index, x.order)))
 
 
-def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+def _reshape(w: OnnxWriter, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
     if x.shape == like.shape:
         return x
     if x.content is not None:
@@ -31,7 +31,7 @@ def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Ten
     return like.held_in(w.emit("Reshape", x, w.sizes(shape)))
 
 
-def _broadcast(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+def _broadcast(w: OnnxWriter, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
     x = w("reshape", x, shape=(1,) * (like.ndim - x.ndim) + x.shape)
     if x.shape == like.shape:
         return x
@@ -39,11 +39,11 @@ def _broadcast(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> T
     return like.held_in(w.emit("Expand", x, w.sizes(x.stored(growth))), x.order)
 
 
-def _tile(w: Writer, like: Tensor, x: Tensor, *, repeats: Sequence[Any]) -> Tensor:
+def _tile(w: OnnxWriter, like: Tensor, x: Tensor, *, repeats: Sequence[Any]) -> Tensor:
     return like.held_in(w.emit("Tile", x, w.sizes(x.stored(repeats))), x.order)
 
 
-def _reverse(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def _reverse(w: OnnxWriter, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     if not axes:
         return x
     last, end = (integers(*[index] * len(axes)) for index in (-1, _BEFORE_FIRST))
@@ -51,7 +51,7 @@ def _reverse(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tens
     return x.held_in(w.emit("Slice", x, last, end, places, last))
 
 
-def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tensor:
+def _slice(w: OnnxWriter, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tensor:
     axes = [axis for axis, each in enumerate(ranges) if tuple(each) != (0, x.shape[axis], 1)]
     if not axes:
         return x
@@ -61,18 +61,18 @@ def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tens
 
 
 def _split(
-    w: Writer, likes: list[Tensor], x: Tensor, *, sizes: Sequence[Any], axis: int
+    w: OnnxWriter, likes: list[Tensor], x: Tensor, *, sizes: Sequence[Any], axis: int
 ) -> list[Tensor]:
     names = w.emit_many("Split", len(likes), x, w.sizes(sizes), axis=x.places[axis])
     return [like.held_in(name, x.order) for like, name in zip(likes, names, strict=True)]
 
 
-def _concatenate(w: Writer, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
+def _concatenate(w: OnnxWriter, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
     operands, order = w.aligned(*(x for x in parts if not x.is_empty))
     return like.held_in(w.emit("Concat", *operands, axis=order.index(axis % like.ndim)), order)
 
 
-def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]) -> Tensor:
+def _pad(w: OnnxWriter, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]) -> Tensor:
     if x.is_empty:
         return w("broadcast", fill, shape=like.shape)
     for axis, (_, _, gap) in enumerate(widths):

@@ -133,7 +133,7 @@ def unidirectional(step: Step) -> Array:
     start = step[_STATE].reshape(batch, width), step[_CELL].reshape(batch, cells)
     ends, y = lax.scan(advance, start, of_input.sums(x))
     for tensor, end in zip((state, cell), ends, strict=True):
-        step.written[tensor] = end.reshape(tensor.shape)
+        step.updates[tensor] = end.reshape(tensor.shape)
     return y if is_time_major else y.swapaxes(0, 1)
 
 

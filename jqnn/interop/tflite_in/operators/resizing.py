@@ -15,7 +15,7 @@ from jqnn.numerics.tables import rounded
 _FRACTION_BITS = 10  # of a position, in the kernel for int8 and int16
 
 
-class _Tap(NamedTuple):
+class _Neighbour(NamedTuple):
     """One of the two neighbours of every position along an axis."""
 
     indices: np.ndarray
@@ -34,18 +34,20 @@ def nearest(step: Step) -> Any:
 def bilinear(step: Step) -> Array:
     if step.out.type == "int16":  # the sums need 36 bits, so each byte has its own
         x = step[0].astype(np.int32)
-        high, low = (_weighted(step, byte, _fixed_taps) for byte in (x >> 8, x & 255))
+        high, low = (_weighted(step, byte, _fixed_neighbours) for byte in (x >> 8, x & 255))
         is_negative = (high + (low >> 8) < 0).astype(np.int32)
         return (high + (low - is_negative >> 8) + 2**11 >> 12).astype(step.dtype)
     if step.out.type == "int8":
-        y = _weighted(step, step[0], _fixed_taps)
+        y = _weighted(step, step[0], _fixed_neighbours)
         return shift_right(y, 2 * _FRACTION_BITS).astype(step.dtype)
-    y = _weighted(step, step[0], _float_taps)
+    y = _weighted(step, step[0], _float_neighbours)
     return (y + 0.5).astype(step.dtype) if step.has_codes else y
 
 
-def _weighted(step: Step, x: Any, taps: Callable[..., tuple[_Tap, _Tap]]) -> Array:
-    rows, columns = (taps(step, size, wanted) for _, size, wanted in _axes(step))
+def _weighted(
+    step: Step, x: Any, neighbours: Callable[..., tuple[_Neighbour, _Neighbour]]
+) -> Array:
+    rows, columns = (neighbours(step, size, wanted) for _, size, wanted in _axes(step))
     # The order of the products and of the sums decides the ties of uint8.
     terms = [
         _take(_take(x, row.indices, 1), column.indices, 2).astype(row.weights.dtype)
@@ -80,18 +82,20 @@ def _ratio(step: Step, size: int, wanted: int) -> np.float32:
     return np.float32(old) / np.float32(new)
 
 
-def _float_taps(step: Step, size: int, wanted: int) -> tuple[_Tap, _Tap]:
+def _float_neighbours(step: Step, size: int, wanted: int) -> tuple[_Neighbour, _Neighbour]:
     offset = 0.5 * step.option("half_pixel_centers")
     positions = (np.arange(wanted, dtype=np.float32) + offset) * _ratio(step, size, wanted) - offset
     below = np.maximum(np.floor(positions), 0)
-    return _Tap(below, 1 - (positions - below)), _Tap(np.ceil(positions), positions - below)
+    return _Neighbour(below, 1 - (positions - below)), _Neighbour(
+        np.ceil(positions), positions - below
+    )
 
 
-def _fixed_taps(step: Step, size: int, wanted: int) -> tuple[_Tap, _Tap]:
+def _fixed_neighbours(step: Step, size: int, wanted: int) -> tuple[_Neighbour, _Neighbour]:
     (old, new), one = _spans(step, size, wanted), 1 << _FRACTION_BITS
     stride = (one * old + new // 2) // new
     offset = stride // 2 - one // 2 if step.option("half_pixel_centers") else 0
     positions = np.arange(wanted, dtype=np.int32) * stride + offset
     below = np.maximum(positions // one, 0)
     past = positions - one * below
-    return _Tap(below, one - past), _Tap(-(-positions // one), past)
+    return _Neighbour(below, one - past), _Neighbour(-(-positions // one), past)

@@ -14,8 +14,8 @@ from jqnn.interop.tflite_out.codes import (
     is_plain,
     quantized,
 )
-from jqnn.interop.tflite_out.rules.stage import KERNELS, Stage
-from jqnn.interop.tflite_out.writer import Writer, is_same_grid
+from jqnn.interop.tflite_out.rules.epilogue import KERNELS, TFLiteStage
+from jqnn.interop.tflite_out.writer import TFLiteWriter, is_same_grid
 from jqnn.interop.writing.tensors import FLOAT, Params, Tensor, constant
 from jqnn.lowering.litert import fixed_grid
 from jqnn.ops.functions import FUNCTIONS
@@ -25,7 +25,7 @@ _MOST_ERROR = 2.0**-21
 
 
 def map_codes(
-    w: Writer, stage: Stage, q: Tensor, table: Callable[[Params], np.ndarray] | None
+    w: TFLiteWriter, stage: TFLiteStage, q: Tensor, table: Callable[[Params], np.ndarray] | None
 ) -> Tensor:
     """`table` gives jqnn's result for each code, if the function is the same everywhere."""
     source, out, activation = q.params, stage.out, stage.activation

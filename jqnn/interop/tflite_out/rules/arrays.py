@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 
 from jqnn.interop.tflite_out.codes import FUSED
-from jqnn.interop.tflite_out.writer import Operand, Writer, integers
+from jqnn.interop.tflite_out.writer import Operand, TFLiteWriter, integers
 from jqnn.interop.writing.arithmetic import chosen_by_index, erfc, with_ties_away
-from jqnn.interop.writing.tensors import NoForm, Tensor
+from jqnn.interop.writing.tensors import Tensor, Unsupported
 from jqnn.interop.writing.writer import Rule
 
 _INT32 = np.dtype(np.int32)
 
 
-def _computed(op: str, w: Writer, like: Tensor, *inputs: Operand, **options: Any) -> Tensor:
+def _computed(op: str, w: TFLiteWriter, like: Tensor, *inputs: Operand, **options: Any) -> Tensor:
     """LiteRT takes narrow integers for codes, so plain ones are widened."""
     given = [_wide(w, x) if isinstance(x, Tensor) else x for x in inputs]
     y = w.emit(op, like.replace(dtype=_INT32) if _is_narrow(like) else like, *given, **options)
     return w("convert", y, dtype=like.dtype.name)
 
 
-def _wide(w: Writer, x: Tensor) -> Tensor:
+def _wide(w: TFLiteWriter, x: Tensor) -> Tensor:
     return w("convert", x, dtype="int32") if _is_narrow(x) else x
 
 
@@ -31,17 +31,17 @@ def _is_narrow(x: Tensor) -> bool:
     return x.dtype.kind in "iu" and x.dtype.itemsize < 4
 
 
-def _arithmetic(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+def _arithmetic(op: str, w: TFLiteWriter, like: Tensor, *inputs: Tensor) -> Tensor:
     return _computed(op, w, like, *inputs, fused_activation_function="NONE")
 
 
-def _logical(op: str, w: Writer, like: Tensor, *inputs: Tensor) -> Tensor:
+def _logical(op: str, w: TFLiteWriter, like: Tensor, *inputs: Tensor) -> Tensor:
     if like.dtype != bool:
-        raise NoForm(f"LiteRT has it for booleans, and not for {like.dtype}")
+        raise Unsupported(f"LiteRT has it for booleans, and not for {like.dtype}")
     return w.emit(op, like, *inputs)
 
 
-def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
+def _convert(w: TFLiteWriter, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     if x.dtype == like.dtype:
         return x
     if x.is_float and like.dtype.kind in "iu":  # JAX saturates, where a cast is undefined
@@ -51,13 +51,13 @@ def _convert(w: Writer, like: Tensor, x: Tensor, *, dtype: str) -> Tensor:
     return w.emit("CAST", like, x)
 
 
-def _select(w: Writer, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
+def _select(w: TFLiteWriter, like: Tensor, which: Tensor, *cases: Tensor) -> Tensor:
     if which.dtype != bool:
         return chosen_by_index(w, which, *cases)
     return _computed("SELECT_V2", w, like, which, cases[1], cases[0])
 
 
-def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
+def _clamp(w: TFLiteWriter, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -> Tensor:
     name = next((name for name, own in FUSED.items() if own == tuple(bounds)), None)
     if name is not None and x.is_float:
         return x if name == "NONE" else w.emit(name, like, x)
@@ -66,16 +66,16 @@ def _clamp(w: Writer, like: Tensor, x: Tensor, *, bounds: tuple[float, float]) -
     return x
 
 
-def _round(w: Writer, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
+def _round(w: TFLiteWriter, like: Tensor, x: Tensor, *, to_even: bool) -> Tensor:
     nearest = w.emit("ROUND", like, x)
     return nearest if to_even else with_ties_away(w, x, nearest)
 
 
-def _remainder(w: Writer, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _remainder(w: TFLiteWriter, like: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return w("mul", w("sign", x), _computed("FLOOR_MOD", w, like, w("abs", x), w("abs", y)))
 
 
-def _reduce(op: str, w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def _reduce(op: str, w: TFLiteWriter, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     if not axes:
         return x
     if like.params:  # the largest or the least of some codes
@@ -83,27 +83,29 @@ def _reduce(op: str, w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int])
     return _computed(op, w, like, x, integers(*axes), keep_dims=False)
 
 
-def _index_of(op: str, w: Writer, like: Tensor, x: Tensor, *, axis: int, dtype: str) -> Tensor:
+def _index_of(
+    op: str, w: TFLiteWriter, like: Tensor, x: Tensor, *, axis: int, dtype: str
+) -> Tensor:
     x = x if x.dtype.itemsize == 1 else _wide(w, x)
     y = w.emit(op, like.replace(dtype=_INT32), x, integers(axis), output_type="INT32")
     return w("convert", y, dtype=like.dtype.name)
 
 
-def _last(w: Writer, x: Tensor, axis: int) -> tuple[Tensor, list[int]]:
+def _last(w: TFLiteWriter, x: Tensor, axis: int) -> tuple[Tensor, list[int]]:
     """`x` with that axis and the last one swapped, and the order that swaps them back."""
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
     return w("transpose", x, order=order), order
 
 
-def softmax(w: Writer, like: Tensor, x: Tensor, *, axis: int) -> Tensor:
+def softmax(w: TFLiteWriter, like: Tensor, x: Tensor, *, axis: int) -> Tensor:
     x, order = _last(w, x, axis)
     y = w.emit("SOFTMAX", like.replace(shape=x.shape), x, beta=1.0)
     return w("transpose", y, order=order)
 
 
 def _rank(
-    w: Writer, likes: list[Tensor], x: Tensor, *, k: Any, axis: int, largest: bool = True
+    w: TFLiteWriter, likes: list[Tensor], x: Tensor, *, k: Any, axis: int, largest: bool = True
 ) -> list[Tensor]:
     keys, order = _last(w, _wide(w, x), axis)
     keys = keys if largest else w("neg", keys)
@@ -114,7 +116,7 @@ def _rank(
     return [w("transpose", y, order=order) for y in (values, indices)]
 
 
-def _cumsum(w: Writer, like: Tensor, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
+def _cumsum(w: TFLiteWriter, like: Tensor, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
     return _computed("CUMSUM", w, like, x, integers(axis)[0], exclusive=False, reverse=reverse)
 
 

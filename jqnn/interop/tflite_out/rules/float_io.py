@@ -11,23 +11,23 @@ from jqnn.core.choose import qparams_for_range
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.tflite_out.codes import dequantized, quantized
 from jqnn.interop.tflite_out.rules.layers import float_sums, product, real_dot
-from jqnn.interop.tflite_out.writer import Writer
+from jqnn.interop.tflite_out.writer import TFLiteWriter
 from jqnn.interop.writing.arithmetic import per_feature, with_bias
-from jqnn.interop.writing.moves import filled, sliced
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Tensor, constant
+from jqnn.interop.writing.indexing import filled, sliced
+from jqnn.interop.writing.tensors import FLOAT, Tensor, Unsupported, constant
 from jqnn.interop.writing.writer import Rule
 from jqnn.ops.products.float_io import InputFormat
 
 
-def _rounded(w: Writer, x: Tensor, span: Tensor | None, format: Any) -> Tensor:
+def _rounded(w: TFLiteWriter, x: Tensor, span: Tensor | None, format: Any) -> Tensor:
     """A layer's own rounding of its input."""
     if format is None:
         return x
     if span is None:
-        raise NoForm("it finds its input's range as it runs: use the recipe 'litert'")
+        raise Unsupported("it finds its input's range as it runs: use the recipe 'litert'")
     dtype, symmetric, bits, _ = InputFormat(*format)
     if dtype not in ("int2", "int4", "int8", "int16", "uint2", "uint4", "uint8"):
-        raise NoForm(f"LiteRT cannot round to {dtype}")
+        raise Unsupported(f"LiteRT cannot round to {dtype}")
     low, high = span.content
     params = constant(qparams_for_range(low, high, dtype, symmetric=symmetric, bits=bits))
     if params.dtype != np.int16 or symmetric:
@@ -40,7 +40,7 @@ def _rounded(w: Writer, x: Tensor, span: Tensor | None, format: Any) -> Tensor:
 
 def _rows(rows: QTensor) -> Tensor:
     if not rows.qparams.format.is_integer:
-        raise NoForm(f"LiteRT has no weights of the type {rows.qparams.format.name}")
+        raise Unsupported(f"LiteRT has no weights of the type {rows.qparams.format.name}")
     found = constant(rows)
     if found.params.is_uniform or found.params.block_size:
         return found
@@ -52,7 +52,7 @@ def _block(rows: Tensor) -> int:
     return int(min(rows.shape[1], (rows.params and rows.params.block_size) or math.inf))
 
 
-def _decoded(w: Writer, rows: Tensor) -> Tensor:
+def _decoded(w: TFLiteWriter, rows: Tensor) -> Tensor:
     """A weight in blocks as real values. Each block is a row of the constant."""
     assert rows.params is not None
     (count, depth), size = rows.shape, _block(rows)
@@ -70,7 +70,7 @@ def _decoded(w: Writer, rows: Tensor) -> Tensor:
 
 
 def _taking_floats(
-    w: Writer,
+    w: TFLiteWriter,
     x: Tensor,
     rows: QTensor,
     bias: Any,
@@ -83,7 +83,7 @@ def _taking_floats(
     window: tuple[int, ...] = (),
     **_: Any,
 ) -> Tensor:
-    w.float_reasons[""] = "it takes and gives floats"
+    w.float_reasons[""] = "it takes and returns floats"
     x = x if shift is None else per_feature(w, "sub", x, shift)
     x = _rounded(w, x if gain is None else per_feature(w, "div", x, gain), span, codes)
     kernel, shape = _rows(rows), (rows.shape[0], *window, rows.shape[1] // math.prod(window))
@@ -95,14 +95,14 @@ def _taking_floats(
     return with_bias(w, per_feature(w, "mul", float_sums(w, x, kernel, geometry), unit), bias)
 
 
-def _dot_taking_floats(w: Writer, *inputs: Any, codes: Any, axes: Any, **_: Any) -> Tensor:
-    w.float_reasons[""] = "it takes and gives floats"
+def _dot_taking_floats(w: TFLiteWriter, *inputs: Any, codes: Any, axes: Any, **_: Any) -> Tensor:
+    w.float_reasons[""] = "it takes and returns floats"
     a, b = map(functools.partial(_rounded, w, format=codes), inputs[:2], inputs[2:])
     return real_dot(w, a, b, axes)
 
 
 def _embed(
-    w: Writer, indices: Any, rows: QTensor, gain: Any, *, row: Any, fill: Any, dtype: str
+    w: TFLiteWriter, indices: Any, rows: QTensor, gain: Any, *, row: Any, fill: Any, dtype: str
 ) -> Tensor:
     """Only the rows that are looked up are decoded."""
     table = _rows(rows)

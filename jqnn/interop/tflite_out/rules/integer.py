@@ -21,29 +21,31 @@ from jqnn.interop.tflite_out.codes import (
 )
 from jqnn.interop.tflite_out.rules.activations import map_codes
 from jqnn.interop.tflite_out.rules.arrays import softmax
-from jqnn.interop.tflite_out.rules.stage import Stage, staged
+from jqnn.interop.tflite_out.rules.epilogue import TFLiteStage, staged
 from jqnn.interop.tflite_out.rules.windows import average_pool
-from jqnn.interop.tflite_out.writer import Writer, integers, is_same_grid
-from jqnn.interop.writing.moves import padded
-from jqnn.interop.writing.tensors import NoForm, Params, Tensor, constant, is_static
+from jqnn.interop.tflite_out.writer import TFLiteWriter, integers, is_same_grid
+from jqnn.interop.writing.indexing import padded
+from jqnn.interop.writing.tensors import Params, Tensor, Unsupported, constant, is_static
 from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.kernels.pool import Pooling
 from jqnn.kernels.windows import extent
 from jqnn.lowering.litert import MOST_INT16_TERMS, fixed_grid
 
-_NO_KERNEL = "LiteRT has no integer kernel for these grids"
+_NO_KERNEL = "LiteRT has no integer kernel for these scales and zero points"
 
 
-def _on_reals(op: str, w: Writer, stage: Stage, *inputs: Tensor, **options: Any) -> Tensor:
+def _on_reals(
+    op: str, w: TFLiteWriter, stage: TFLiteStage, *inputs: Tensor, **options: Any
+) -> Tensor:
     w.float_reasons[""] = _NO_KERNEL
     return stage.of_reals(w, w(op, *(dequantized(w, x) for x in inputs), **options))
 
 
-def _ending(w: Writer, y: Tensor, out: Params) -> Tensor:
+def _within_range(w: TFLiteWriter, y: Tensor, out: Params) -> Tensor:
     return clipped(w, y, code_bounds(out))
 
 
-def _combine(op: str, w: Writer, stage: Stage, a: Tensor, b: Tensor) -> Tensor:
+def _combine(op: str, w: TFLiteWriter, stage: TFLiteStage, a: Tensor, b: Tensor) -> Tensor:
     if (out := stage.out) is None or stage.bounds is None or not is_plain(a.params, b.params, out):
         return _on_reals(op, w, stage, a, b)
     coarsest = max(x.params.scale.content for x in (a, b) if x.params)
@@ -63,13 +65,15 @@ def _sum_fits(q: Tensor, sizes: Sequence[Any]) -> bool:
     return q.dtype.itemsize == 1 or count <= MOST_INT16_TERMS
 
 
-def _mean(w: Writer, stage: Stage, q: Tensor, *, axes: Sequence[int], how: str = "mean") -> Tensor:
+def _mean(
+    w: TFLiteWriter, stage: TFLiteStage, q: Tensor, *, axes: Sequence[int], how: str = "mean"
+) -> Tensor:
     out, fits = stage.out, _sum_fits(q, [q.shape[axis] for axis in axes])
     if out is None or q.params is None or not (fits and is_plain(q.params, out)):
         return _on_reals("mean", w, stage, q, axes=axes)
     like = coded(float_result("mean", q, axes=axes), out)
     if how == "mean" or not is_same_grid(q.params, out):
-        return _ending(w, w.emit("MEAN", like, q, integers(*axes), keep_dims=False), out)
+        return _within_range(w, w.emit("MEAN", like, q, integers(*axes), keep_dims=False), out)
     # On one grid a pool rounds otherwise. Its axes become one, between those before and after.
     kept = [axis for axis in range(q.ndim) if axis not in axes]
     if q.ndim != 4 or kept != [0, 3]:
@@ -87,8 +91,8 @@ def _mean(w: Writer, stage: Stage, q: Tensor, *, axes: Sequence[int], how: str =
 
 
 def _avg_pool(
-    w: Writer,
-    stage: Stage,
+    w: TFLiteWriter,
+    stage: TFLiteStage,
     q: Tensor,
     *,
     pooling: Any,
@@ -97,7 +101,7 @@ def _avg_pool(
     channels_first: bool = False,
 ) -> Tensor:
     if counts_padding and any(overhang or ()):
-        raise NoForm("it counts only a part of its padding")
+        raise Unsupported("it counts only a part of its padding")
     options = {"pooling": pooling, "counts_padding": counts_padding}
     out, fits = stage.out, _sum_fits(q, Pooling(*pooling).window)
     if out is None or q.params is None or not (fits and is_plain(q.params, out)):
@@ -106,11 +110,11 @@ def _avg_pool(
     if not is_same_grid(q.params, out):
         if counts_padding or not np.any(pooling.padding):
             return _mean_of_taps(w, like, q, pooling)
-        w.differences[w.place] = "LiteRT's pool rounds on the grid of its input first"
+        w.differences[w.place] = "LiteRT's pool rounds to the scale of its input first"
     return quantized(w, average_pool(w, like, q, **options), out)
 
 
-def _mean_of_taps(w: Writer, like: Tensor, q: Tensor, pooling: Pooling) -> Tensor:
+def _mean_of_taps(w: TFLiteWriter, like: Tensor, q: Tensor, pooling: Pooling) -> Tensor:
     """LiteRT's pool cannot change the grid, but its mean can."""
     q, taps = padded(w, q, [(*pair, 0) for pair in pooling.padding]), []
     for tap in itertools.product(*map(range, pooling.window)):
@@ -118,10 +122,10 @@ def _mean_of_taps(w: Writer, like: Tensor, q: Tensor, pooling: Pooling) -> Tenso
         ranges = [(at * gap, at * gap + extent(n, stride), stride) for at, gap, n, stride in each]
         taps.append(w("reshape", w("slice", q, ranges=ranges), shape=(1, *like.shape)))
     y = w.emit("MEAN", like, w("concatenate", *taps, axis=0), integers(0), keep_dims=False)
-    return _ending(w, y, like.params)  # type: ignore[arg-type]
+    return _within_range(w, y, like.params)  # type: ignore[arg-type]
 
 
-def _softmax(w: Writer, stage: Stage, q: Tensor, *, axis: int) -> Tensor:
+def _softmax(w: TFLiteWriter, stage: TFLiteStage, q: Tensor, *, axis: int) -> Tensor:
     out = stage.out
     if (
         out
@@ -130,18 +134,18 @@ def _softmax(w: Writer, stage: Stage, q: Tensor, *, axis: int) -> Tensor:
         and q.params.scale.content > 2.0**-25  # LiteRT stops at finer steps
         and is_same_grid(out, constant(fixed_grid("softmax", out.dtype)))
     ):
-        return _ending(w, softmax(w, coded(q, out), q, axis=axis), out)
+        return _within_range(w, softmax(w, coded(q, out), q, axis=axis), out)
     return _on_reals("softmax", w, stage, q, axis=axis)
 
 
-def _concatenate(w: Writer, stage: Stage, *parts: Tensor, axis: int) -> Tensor:
+def _concatenate(w: TFLiteWriter, stage: TFLiteStage, *parts: Tensor, axis: int) -> Tensor:
     if stage.out is None:
         return _on_reals("concatenate", w, stage, *parts, axis=axis)
     return w("concatenate", *(quantized(w, q, stage.out) for q in parts), axis=axis)
 
 
 def _fused(
-    w: Writer, stage: Stage, *inputs: Tensor, body: Callable[..., Any], dtypes: Any
+    w: TFLiteWriter, stage: TFLiteStage, *inputs: Tensor, body: Callable[..., Any], dtypes: Any
 ) -> Tensor:
     w.float_reasons[""] = "LiteRT has no integer kernel for it"
     return stage.of_reals(w, *body(*(dequantized(w, x) for x in inputs)))
@@ -149,27 +153,27 @@ def _fused(
 
 def _uniform(q: Tensor) -> Params:
     if q.params is None or not is_plain(q.params):
-        raise NoForm("LiteRT moves only codes that have one scale")
+        raise Unsupported("LiteRT moves only codes that have one scale")
     return q.params
 
 
-def _negative(w: Writer, q: Tensor) -> Tensor:
+def _negative(w: TFLiteWriter, q: Tensor) -> Tensor:
     """The complement of the codes, under that of their zero point."""
     params, all_ones = _uniform(q), np.array(-1).astype(q.dtype)
     mirrored = grid(params.scale.content, ~params.zero_point.content, q.dtype)
     return w.labelled(w("sub", constant(all_ones), q), mirrored)
 
 
-def _relu(w: Writer, q: Tensor) -> Tensor:
+def _relu(w: TFLiteWriter, q: Tensor) -> Tensor:
     return clipped(w, q, code_bounds(all_codes(_uniform(q)), (0, np.inf)))
 
 
-def _ordered(op: str, w: Writer, q: Tensor, **options: Any) -> Any:
+def _ordered(op: str, w: TFLiteWriter, q: Tensor, **options: Any) -> Any:
     params, found = _uniform(q), w(op, q, **options)
     return [w.labelled(found[0], params), found[1]] if isinstance(found, list) else found
 
 
-def _dequantize(w: Writer, q: Tensor, *, dtype: str) -> Tensor:
+def _dequantize(w: TFLiteWriter, q: Tensor, *, dtype: str) -> Tensor:
     w.require_type(dtype)
     return dequantized(w, q)
 
@@ -177,7 +181,7 @@ def _dequantize(w: Writer, q: Tensor, *, dtype: str) -> Tensor:
 RULES: dict[str, Rule] = {
     "quantize": lambda w, x, out, **_: quantized(w, x, out),
     "q.requantize": lambda w, q, out, **_: quantized(w, q, out),
-    "q.clip": lambda w, q, out: _ending(w, w.labelled(q, out), out),
+    "q.clip": lambda w, q, out: _within_range(w, w.labelled(q, out), out),
     "dequantize": _dequantize,
     "qtensor": lambda w, x, params: w.labelled(x, params),
     "codes": lambda w, q: q,

@@ -9,11 +9,11 @@ import numpy as np
 
 from jqnn.interop.tflite_out import codes
 from jqnn.interop.tflite_out.codes import coded, dequantized, grid, is_plain, quantized, steps_of
-from jqnn.interop.tflite_out.rules.stage import Stage, staged
+from jqnn.interop.tflite_out.rules.epilogue import TFLiteStage, staged
 from jqnn.interop.tflite_out.rules.windows import bias_type, convolve, weight_for
-from jqnn.interop.tflite_out.writer import Writer
+from jqnn.interop.tflite_out.writer import TFLiteWriter
 from jqnn.interop.writing.arithmetic import matrices, per_feature, product_of, with_bias
-from jqnn.interop.writing.tensors import FLOAT, NoForm, Tensor, constant
+from jqnn.interop.writing.tensors import FLOAT, Tensor, Unsupported, constant
 from jqnn.interop.writing.writer import Rule, float_result
 from jqnn.numerics.tables import rounded
 from jqnn.ops.products.convolution import Geometry
@@ -22,7 +22,7 @@ _INT8 = np.dtype(np.int8)
 
 
 def product(
-    w: Writer,
+    w: TFLiteWriter,
     x: Tensor,
     kernel: Tensor,
     bias: Any,
@@ -46,34 +46,40 @@ def product(
     return w("reshape", y, shape=(*x.shape[:-1], features))
 
 
-def _channels_first(w: Writer, kernel: Tensor) -> Tensor:
+def _channels_first(w: TFLiteWriter, kernel: Tensor) -> Tensor:
     if (params := kernel.params) is not None and not params.is_uniform:
         if kernel.content is None or params.block_size or params.axis not in (-1, kernel.ndim - 1):
-            raise NoForm("its weight has scales that are not those of its output channels")
+            raise Unsupported("its weight has scales that are not those of its output channels")
         kernel = kernel.replace(params=dataclasses.replace(params, axis=0))
     return w("transpose", kernel, order=(kernel.ndim - 1, *range(kernel.ndim - 1)))
 
 
 def _on_floats(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: Any, geometry: Any = None, **_: Any
+    w: TFLiteWriter,
+    like: Tensor,
+    x: Tensor,
+    kernel: Tensor,
+    bias: Any,
+    geometry: Any = None,
+    **_: Any,
 ) -> Tensor:
     if not (x.is_float and like.is_float):
-        raise NoForm(f"LiteRT has no such product of plain {x.dtype}")
+        raise Unsupported(f"LiteRT has no such product of plain {x.dtype}")
     kernel = _channels_first(w, w("convert", kernel, dtype="float32"))
     return product(w, x, kernel, bias and w("convert", bias, dtype="float32"), geometry)
 
 
-def _dot(w: Writer, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:
+def _dot(w: TFLiteWriter, like: Tensor, a: Tensor, b: Tensor, *, axes: Any, **_: Any) -> Tensor:
     if not like.is_float:
-        raise NoForm(f"LiteRT has no such product of plain {a.dtype}")
+        raise Unsupported(f"LiteRT has no such product of plain {a.dtype}")
     a, b = (w("convert", x, dtype="float32") for x in (a, b))
     a, b, shaped = matrices(w, a, b, axes)
     return shaped(w.emit("BATCH_MATMUL", product_of("", a, b), a, b, adj_x=False))
 
 
 def _on_codes(
-    w: Writer,
-    stage: Stage,
+    w: TFLiteWriter,
+    stage: TFLiteStage,
     x: Tensor,
     kernel: Tensor,
     bias: Any,
@@ -118,8 +124,11 @@ def _on_codes(
     return codes.clipped(w, y, codes.code_bounds(out, stage.bounds), passed)
 
 
-def _bias_steps(w: Writer, bias: Any, unit: np.ndarray, may_round: bool) -> np.ndarray | None:
-    """The bias in whole units of the sums, if jqnn adds it to them."""
+def _bias_steps(w: TFLiteWriter, bias: Any, unit: np.ndarray, may_round: bool) -> np.ndarray | None:
+    """The bias in whole units of the sums, if jqnn adds it to them.
+
+    The ops' own `prepare` holds it only in int32, and a layer of int16 codes needs int64.
+    """
     if bias is None:
         return np.zeros((), np.int64)
     if bias.content is None:
@@ -135,7 +144,7 @@ def _bias_steps(w: Writer, bias: Any, unit: np.ndarray, may_round: bool) -> np.n
     return rounded(steps).astype(np.int64) if fits else None
 
 
-def _why_float(stage: Stage, x: Tensor, kernel: Tensor, bias: np.ndarray | None) -> str:
+def _why_float(stage: TFLiteStage, x: Tensor, kernel: Tensor, bias: np.ndarray | None) -> str:
     assert kernel.params is not None
     is_centred = kernel.dtype == _INT8 and not kernel.params.zero_point.content.any()
     is_older = kernel.dtype == x.dtype == np.uint8 and kernel.params.is_uniform
@@ -167,7 +176,7 @@ def _with_idle_channels_small(kernel: Tensor, bias: np.ndarray) -> Tensor:
     return kernel.replace(params=dataclasses.replace(kernel.params, scale=constant(scale)))
 
 
-def _can_overflow(stage: Stage, x: Any, kernel: Any, bias: Any) -> bool:
+def _can_overflow(stage: TFLiteStage, x: Any, kernel: Any, bias: Any) -> bool:
     """LiteRT's rescaling wraps in int32, and XNNPACK takes no factor of 256."""
     assert stage.out is not None
     factor = np.float64(x.params.scale.content) * kernel.params.scale.content
@@ -178,7 +187,7 @@ def _can_overflow(stage: Stage, x: Any, kernel: Any, bias: Any) -> bool:
     return bool((wraps | (factor >= 256)).any())
 
 
-def float_sums(w: Writer, x: Tensor, kernel: Tensor, geometry: Any) -> Tensor:
+def float_sums(w: TFLiteWriter, x: Tensor, kernel: Tensor, geometry: Any) -> Tensor:
     """The integer sums, in float32. The weights stay codes in the file."""
     assert kernel.params is not None
     ones = constant(np.ones_like(kernel.params.scale.content, FLOAT))
@@ -186,12 +195,14 @@ def float_sums(w: Writer, x: Tensor, kernel: Tensor, geometry: Any) -> Tensor:
     return product(w, steps_of(w, x), steps, None, geometry)
 
 
-def _dot_of_codes(w: Writer, stage: Stage, a: Tensor, b: Tensor, *, axes: Any) -> Tensor:
+def _dot_of_codes(
+    w: TFLiteWriter, stage: TFLiteStage, a: Tensor, b: Tensor, *, axes: Any
+) -> Tensor:
     w.float_reasons[""] = "LiteRT's product of two activations rounds otherwise"
     return stage.of_reals(w, real_dot(w, a, b, axes))
 
 
-def real_dot(w: Writer, a: Tensor, b: Tensor, axes: Any) -> Tensor:
+def real_dot(w: TFLiteWriter, a: Tensor, b: Tensor, axes: Any) -> Tensor:
     options = {"axes": axes, "dtype": "float32", "precision": None}
     if not (a.params and b.params and is_plain(a.params) and is_plain(b.params)):
         return w("dot", dequantized(w, a), dequantized(w, b), **options)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jqnn.interop.tflite_out.codes import dequantized
-from jqnn.interop.tflite_out.writer import Writer, integers
-from jqnn.interop.writing.moves import padded, sliced
-from jqnn.interop.writing.tensors import NoForm, Tensor, is_static
+from jqnn.interop.tflite_out.writer import TFLiteWriter, integers
+from jqnn.interop.writing.indexing import padded, sliced
+from jqnn.interop.writing.tensors import Tensor, Unsupported, is_static
 from jqnn.interop.writing.writer import Rule
 from jqnn.kernels.pool import Pooling
 from jqnn.kernels.windows import extent
@@ -18,7 +18,7 @@ from jqnn.ops.arguments import padding_pairs
 from jqnn.ops.products.convolution import Geometry
 
 
-def weight_for(w: Writer, x: Tensor, weight: Tensor) -> Tensor:
+def weight_for(w: TFLiteWriter, x: Tensor, weight: Tensor) -> Tensor:
     """As the kernel for `x` takes it: real values for real values, and else codes."""
     if x.params is None:
         return dequantized(w, weight)
@@ -31,7 +31,13 @@ def bias_type(x: Tensor, bias: Tensor) -> dict[str, Any]:
 
 
 def convolve(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: Tensor, geometry: Geometry, clamp: str
+    w: TFLiteWriter,
+    like: Tensor,
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    geometry: Geometry,
+    clamp: str,
 ) -> Tensor:
     """`kernel` is `(out, *window, in // groups)`, and its scales vary along the first axis."""
     strides, padding, dilation, gaps, groups = geometry
@@ -62,7 +68,7 @@ def convolve(
 
 
 def _taller(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, geometry: Geometry
+    w: TFLiteWriter, like: Tensor, x: Tensor, kernel: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Tensor, Geometry]:
     """With one more axis, of length 1."""
     x, kernel = (w("reshape", t, shape=(t.shape[0], 1, *t.shape[1:])) for t in (x, kernel))
@@ -72,7 +78,7 @@ def _taller(
 
 
 def _flatter(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, geometry: Geometry
+    w: TFLiteWriter, like: Tensor, x: Tensor, kernel: Tensor, geometry: Geometry
 ) -> tuple[Tensor, Tensor, Geometry]:
     """With one axis less: its places join the batch, and its taps the channels."""
     strides, padding, dilation, gaps, groups = geometry
@@ -92,7 +98,13 @@ def _flatter(
 
 
 def _transposed(
-    w: Writer, like: Tensor, x: Tensor, kernel: Tensor, bias: Tensor, geometry: Geometry, clamp: str
+    w: TFLiteWriter,
+    like: Tensor,
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor,
+    geometry: Geometry,
+    clamp: str,
 ) -> Tensor | None:
     """With the kernel that multiplies none of the zeros, if that can do it."""
     strides, padding, dilation, gaps, groups = geometry
@@ -130,10 +142,10 @@ def _padding_name(
     return next((name for name in own if windows(own[name]) == windows(padding)), None)
 
 
-def pool(op: str, w: Writer, like: Tensor, x: Tensor, pooling: Pooling, fill: Any) -> Tensor:
+def pool(op: str, w: TFLiteWriter, like: Tensor, x: Tensor, pooling: Pooling, fill: Any) -> Tensor:
     """Padding counts as `fill`. Without one it does not count, which only "SAME" can say."""
     if max(pooling.dilation) > 1:
-        raise NoForm("LiteRT's pools have no dilation")
+        raise Unsupported("LiteRT's pools have no dilation")
     like, axes = like.replace(params=x.params), pooling.axes
     if not axes:
         return x
@@ -142,7 +154,7 @@ def pool(op: str, w: Writer, like: Tensor, x: Tensor, pooling: Pooling, fill: An
         name = _padding_name(x.shape[1:3], window, strides, pooling.padding[1:3])
         if name is None or (name == "SAME" and fill is not None and op != "MAX_POOL_2D"):
             if fill is None:
-                raise NoForm("LiteRT's pool can leave out only the padding that it calls SAME")
+                raise Unsupported("LiteRT's pool can leave out only the padding that it calls SAME")
             x, name = w("pad", x, fill, widths=[(*p, 0) for p in pooling.padding]), "VALID"
         sizes = {"filter_height": window[0], "filter_width": window[1]}
         return w.emit(op, like, x, **_window(name, strides, "NONE"), **sizes)
@@ -150,7 +162,7 @@ def pool(op: str, w: Writer, like: Tensor, x: Tensor, pooling: Pooling, fill: An
     first = axes[0]
     stop = first + 1 + (first + 1 in axes)
     if axes[-1] >= stop and x.params and op != "MAX_POOL_2D":
-        raise NoForm("LiteRT averages codes along at most two axes, which are neighbours")
+        raise Unsupported("LiteRT averages codes along at most two axes, which are neighbours")
 
     def plane(shape: Sequence[Any]) -> tuple[Any, ...]:
         middle = (*shape[first:stop], 1)[:2]
@@ -166,23 +178,23 @@ def pool(op: str, w: Writer, like: Tensor, x: Tensor, pooling: Pooling, fill: An
     return pool(op, w, like, y, Pooling(*later), fill)
 
 
-def _max_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Any) -> Tensor:
+def _max_pool(w: TFLiteWriter, like: Tensor, x: Tensor, *, pooling: Any) -> Tensor:
     if not (x.is_float or x.dtype.itemsize < 4):
-        raise NoForm(f"LiteRT has no pool of {x.dtype}")
+        raise Unsupported(f"LiteRT has no pool of {x.dtype}")
     lowest = -math.inf if x.is_float else np.iinfo(x.dtype).min
     return pool("MAX_POOL_2D", w, like, x, Pooling(*pooling), lowest)
 
 
 def average_pool(
-    w: Writer, like: Tensor, x: Tensor, *, pooling: Any, counts_padding: bool
+    w: TFLiteWriter, like: Tensor, x: Tensor, *, pooling: Any, counts_padding: bool
 ) -> Tensor:
     if not (x.is_float or x.params):
-        raise NoForm(f"LiteRT has no pool of {x.dtype}")
+        raise Unsupported(f"LiteRT has no pool of {x.dtype}")
     zero = x.params.zero_point if x.params else 0
     return pool("AVERAGE_POOL_2D", w, like, x, Pooling(*pooling), zero if counts_padding else None)
 
 
-def _sum_pool(w: Writer, like: Tensor, x: Tensor, *, pooling: Any) -> Tensor:
+def _sum_pool(w: TFLiteWriter, like: Tensor, x: Tensor, *, pooling: Any) -> Tensor:
     means = w("avg_pool", x, pooling=pooling, counts_padding=True)
     return w("mul", means, math.prod(Pooling(*pooling).window))
 

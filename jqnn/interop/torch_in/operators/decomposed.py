@@ -19,7 +19,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.interop.arrays import cast
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in.steps import Call
+from jqnn.interop.torch_in.steps import OpContext
 from jqnn.numerics.exact import as_float
 from jqnn.numerics.pytorch import Pt2e
 
@@ -129,7 +129,7 @@ def _has_fractions(zero_point: Any) -> bool:
     return isinstance(zero_point, np.ndarray) and bool(np.any(zero_point % 1))
 
 
-def _quantize(read: Callable[..., Conversion], call: Call, x: Any, *arguments: Any) -> Array:
+def _quantize(read: Callable[..., Conversion], call: OpContext, x: Any, *arguments: Any) -> Array:
     given, x = read(x, *arguments), as_float(x)
     bounds = _bounds(given, call.dtype)
     if checks.is_traced((given.scale, given.zero_point)) or _has_fractions(given.zero_point):
@@ -141,7 +141,7 @@ def _quantize(read: Callable[..., Conversion], call: Call, x: Any, *arguments: A
     return codes if width else jnp.clip(codes, *np.array(bounds, call.dtype))
 
 
-def _dequantize(read: Callable[..., Conversion], call: Call, x: Any, *arguments: Any) -> Array:
+def _dequantize(read: Callable[..., Conversion], call: OpContext, x: Any, *arguments: Any) -> Array:
     given = read(x, *arguments)
     if _has_fractions(given.zero_point):  # as those of an embedding table have
         scale, zero_point = _spread(x, given)
@@ -156,24 +156,26 @@ def _ends(x: Array, axis: int | None) -> tuple[Array, Array]:
     return jnp.minimum(least, 0), jnp.maximum(most, 0)
 
 
-def _choose(_: Call, x: Array, low: int, high: int, smallest: float, dtype: str) -> Any:
+def _choose(_: OpContext, x: Array, low: int, high: int, smallest: float, dtype: str) -> Any:
     least, most = _ends(x, None)
     scale = jnp.maximum(((most - least) / (high - low)).astype(np.float32), smallest)
     zero_point = jnp.clip(low - jnp.round(least / scale), low, high)
     return scale.reshape(1), zero_point.reshape(1)
 
 
-def _choose_symmetric(_: Call, x: Array, low: int, high: int, smallest: float, dtype: str) -> Any:
+def _choose_symmetric(
+    _: OpContext, x: Array, low: int, high: int, smallest: float, dtype: str
+) -> Any:
     scale = jnp.maximum((abs(x).max() / ((high - low) / 2)).astype(np.float32), smallest)
     return scale.reshape(1), jnp.full(1, 128 if dtype == "uint8" else 0)
 
 
-def _choose_per_token(call: Call, x: Array, _: str) -> Any:
+def _choose_per_token(call: OpContext, x: Array, _: str) -> Any:
     scale = jnp.maximum(abs(x).max(-1, keepdims=True).astype(call.dtype), 1e-5) / 127
     return scale, jnp.zeros_like(scale)
 
 
-def _choose_per_token_asymmetric(_: Call, x: Array, dtype: str) -> Any:
+def _choose_per_token_asymmetric(_: OpContext, x: Array, dtype: str) -> Any:
     """The zero point comes from the end that lies further from 0. It is always one of int8."""
     least, most = _ends(x, -1)
     scale = jnp.maximum((most - least) / 255, np.finfo(np.float32).eps)

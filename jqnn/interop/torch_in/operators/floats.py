@@ -21,7 +21,7 @@ from jqnn.interop.arrays import (
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators.layers import convolution
-from jqnn.interop.torch_in.steps import Call
+from jqnn.interop.torch_in.steps import OpContext
 
 
 def per_channel(x: Array, rank: int) -> Array:
@@ -56,7 +56,7 @@ def _subtract(a: Any, b: Any, alpha: Any) -> Array:
 
 
 def _dividing(function: Callable[..., Array]) -> Operator:
-    def run(call: Call, a: Any, b: Any, *rounding: Any) -> Array:
+    def run(call: OpContext, a: Any, b: Any, *rounding: Any) -> Array:
         if not jnp.issubdtype(call.dtype, jnp.floating) and not export.is_symbolic_dim(b):
             call.faults.note_divisor(b)
         return function(*(jnp.asarray(_number(x)).astype(call.dtype) for x in (a, b)), *rounding)
@@ -71,13 +71,13 @@ def _divide(a: Array, b: Array, rounding: str | None = None) -> Array:
     return jnp.trunc(quotient) if rounding else quotient
 
 
-def _embedding(call: Call, table: Array, ids: Array, *_: Any) -> Array:
+def _embedding(call: OpContext, table: Array, ids: Array, *_: Any) -> Array:
     call.faults.note_indices(ids, table.shape[0], wraps=False)
     return jnp.take(table, ids, 0, mode="clip")
 
 
 def _reduction(function: Callable[..., Array]) -> Operator:
-    def run(call: Call, x: Array, dims: Any = None, keeps: bool = False, *_: Any) -> Array:
+    def run(call: OpContext, x: Array, dims: Any = None, keeps: bool = False, *_: Any) -> Array:
         axes = dims if isinstance(dims, int) else tuple(dims) if isinstance(dims, list) else ()
         return function(x.astype(call.dtype), None if axes == () else axes, keepdims=keeps)
 
@@ -145,7 +145,7 @@ def _attention(
     return jnp.where(is_empty, 0, jax.nn.softmax(scores)) @ v
 
 
-def _arange(call: Call, *arguments: Any) -> Array:
+def _arange(call: OpContext, *arguments: Any) -> Array:
     bounds = arguments[:-4]  # the rest say where and how to store it
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     return jnp.arange(start, stop, step).astype(call.dtype)
@@ -154,7 +154,7 @@ def _arange(call: Call, *arguments: Any) -> Array:
 def _filled(shape_at: int, fill: int | None) -> Operator:
     """The value is `fill`, or else follows the shape. A tensor there stands for its shape."""
 
-    def run(call: Call, *arguments: Any) -> Array:
+    def run(call: OpContext, *arguments: Any) -> Array:
         shape = getattr(arguments[shape_at], "shape", arguments[shape_at])
         value = _number(arguments[shape_at + 1]) if fill is None else fill
         return jnp.full(shape, value, call.dtype)
@@ -227,7 +227,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "any", "all")
-_ALONE = "Without its statistics."
+_ALONE = "Its statistics are not returned."
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 OPERATORS = {

@@ -21,8 +21,8 @@ from jqnn.interop.arrays import (
 )
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in.packed import PackedWeights, Table
-from jqnn.interop.torch_in.steps import Call
+from jqnn.interop.torch_in.packed import PackedEmbedding, PackedWeights
+from jqnn.interop.torch_in.steps import OpContext
 from jqnn.numerics.exact import as_float, fma, pin, product, ratio
 from jqnn.ops.products.convolution import Geometry
 
@@ -65,7 +65,7 @@ def _flipped(w: Any, groups: int) -> Any:
     return QTensor(flipped_weight(np.asarray(w.values), groups), qparams)
 
 
-def _convolved(call: Call, x: QTensor, layer: PackedWeights, out: Any, **stage: Any) -> Any:
+def _convolved(call: OpContext, x: QTensor, layer: PackedWeights, out: Any, **stage: Any) -> Any:
     w, geometry = layer.weight, layer.geometry
     if x.ndim < w.ndim:
         w = QTensor(np.asarray(w.values)[:, :, 0], _on_leading_axes(w))
@@ -81,18 +81,20 @@ def _on_leading_axes(w: QTensor) -> QParams:
     return QParams(w.qparams.scale, w.qparams.zero_point, w.dtype, axis=axis)
 
 
-def _conv(activation: str | None, call: Call, x: QTensor, layer: PackedWeights, *_: Any) -> QTensor:
+def _conv(
+    activation: str | None, call: OpContext, x: QTensor, layer: PackedWeights, *_: Any
+) -> QTensor:
     return _convolved(call, x, layer, call.out, activation=activation)
 
 
 def _conv_add(
-    is_relu: bool, call: Call, x: QTensor, other: QTensor, layer: PackedWeights, *_: Any
+    is_relu: bool, call: OpContext, x: QTensor, other: QTensor, layer: PackedWeights, *_: Any
 ) -> Any:
     total = _convolved(call, x, layer, None) + dequantize(other)
     return quantize(jax.nn.relu(total) if is_relu else total, call.out, numerics=call.ops.numerics)
 
 
-def _linear(activation: Any, call: Call, x: QTensor, layer: PackedWeights, *_: Any) -> Any:
+def _linear(activation: Any, call: OpContext, x: QTensor, layer: PackedWeights, *_: Any) -> Any:
     w = transposed_weight(layer.weight, (1, 0))
     return call.ops.linear(x, w, layer.bias, call.out, activation=activation)
 
@@ -112,7 +114,7 @@ def _dynamic_qparams(x: Array, highest: int) -> QParams:
 
 
 def _dynamic_linear(
-    activation: str | None, call: Call, x: Array, layer: PackedWeights, reduces_range: bool
+    activation: str | None, call: OpContext, x: Array, layer: PackedWeights, reduces_range: bool
 ) -> Array:
     is_qnnpack = call.ops.numerics == "torch-qnnpack"  # which ignores `reduce_range`
     qparams = _dynamic_qparams(x, 127 if reduces_range and not is_qnnpack else 255)
@@ -125,12 +127,12 @@ def _dynamic_linear(
     return jax.nn.relu(y) if activation else y
 
 
-def _half_linear(is_relu: bool, _: Call, x: Array, layer: PackedWeights) -> Array:
+def _half_linear(is_relu: bool, _: OpContext, x: Array, layer: PackedWeights) -> Array:
     y = float_linear(x, layer.weight.T, layer.bias)
     return jax.nn.relu(y) if is_relu else y
 
 
-def _embedding(call: Call, table: Table, ids: Array, is_pruned: bool) -> Array:
+def _embedding(call: OpContext, table: PackedEmbedding, ids: Array, is_pruned: bool) -> Array:
     call.faults.note_indices(ids, len(table.codes), wraps=False)
     codes, scales, offsets = (
         jnp.take(part, ids, 0, mode="clip") for part in (table.codes, table.scales, table.offsets)
@@ -148,7 +150,7 @@ _DYNAMIC = (
     "The input's zero point can be one off if it lies halfway between two codes, as it does for "
     "a range like -c to c."
 )
-_NO_UNPACKING = {3: "PyTorch cannot give back weights that it packed for qnnpack."}
+_NO_UNPACKING = {3: "PyTorch cannot read back weights that it packed for qnnpack."}
 
 OPERATORS = {
     **{

@@ -15,7 +15,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators import floats
 from jqnn.interop.torch_in.operators.layers import RELU_FORMS, row
-from jqnn.interop.torch_in.steps import GENERAL, Call
+from jqnn.interop.torch_in.steps import GENERAL, OpContext
 from jqnn.numerics import runtime
 from jqnn.numerics.base import Named
 from jqnn.numerics.exact import as_float, divide, fma, pin, product, ratio
@@ -28,20 +28,20 @@ _TIES = "A mean that lies halfway between two codes can be one step off."
 _GELU = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def _quantize(call: Call, x: Array, *_: Any) -> QTensor:
+def _quantize(call: OpContext, x: Array, *_: Any) -> QTensor:
     return quantize(x, call.out, numerics=call.ops.numerics)
 
 
 def _in_float(name: str) -> Operator:
     """Dequantize, apply the float operator, and quantize to the last two arguments."""
 
-    def run(call: Call, q: QTensor, *arguments: Any) -> QTensor:
+    def run(call: OpContext, q: QTensor, *arguments: Any) -> QTensor:
         return _quantize(call, floats.OPERATORS[name].run(call, dequantize(q), *arguments[:-2]))
 
     return Operator(run, _ONE_STEP)
 
 
-def _instance_norm(call: Call, q: QTensor, *arguments: Any) -> QTensor:
+def _instance_norm(call: OpContext, q: QTensor, *arguments: Any) -> QTensor:
     return _in_float("aten::group_norm").run(call, q, q.shape[1], *arguments)
 
 
@@ -49,7 +49,7 @@ def _activation(name: str) -> Operator:
     return Operator(lambda call, q, *_: call.ops.elementwise(q, name, call.out))
 
 
-def _hardsigmoid(call: Call, q: QTensor) -> QTensor:
+def _hardsigmoid(call: OpContext, q: QTensor) -> QTensor:
     function = Named("hardsigmoid", lambda x: divide(jnp.clip(pin(x) + 3, 0, 6), jnp.float32(6)))
     grids = grid(q.qparams, ()), grid(call.out, ())
     lowest = np.iinfo(narrow_codes("its input", q, 8).dtype).min
@@ -58,7 +58,7 @@ def _hardsigmoid(call: Call, q: QTensor) -> QTensor:
     return QTensor(jnp.take(table, q.values.astype(jnp.int32) - lowest, mode="clip"), call.out)
 
 
-def _clamp(_: Call, q: QTensor, low: Any, high: Any) -> QTensor:
+def _clamp(_: OpContext, q: QTensor, low: Any, high: Any) -> QTensor:
     low, high = (
         None if x is None else scalar_codes(as_float(x), grid(q.qparams, ())) for x in (low, high)
     )
@@ -71,7 +71,7 @@ def _known(q: QTensor) -> QParams:
     return q.qparams
 
 
-def _add_scalar(call: Call, q: QTensor, number: float) -> QTensor:
+def _add_scalar(call: OpContext, q: QTensor, number: float) -> QTensor:
     """PyTorch moves the zero point, and widens the scale if that would leave the codes' range."""
     source, out = _known(q), grid(call.out, ())
     shift = round(number / float(np.asarray(source.scale)))
@@ -81,14 +81,14 @@ def _add_scalar(call: Call, q: QTensor, number: float) -> QTensor:
     return QTensor(out.codes(steps * product(source.scale, ratio(1, out.scale))), call.out)
 
 
-def _mul_scalar(call: Call, q: QTensor, number: float) -> QTensor:
+def _mul_scalar(call: OpContext, q: QTensor, number: float) -> QTensor:
     """PyTorch changes the scale, and mirrors the codes for a negative number."""
     _known(q)
     codes = q.values if number > 0 else ~q.values if number < 0 else jnp.zeros_like(q.values)
     return QTensor(codes, call.out)
 
 
-def _combine(op: str, activation: str | None, call: Call, a: Any, b: Any, *_: Any) -> QTensor:
+def _combine(op: str, activation: str | None, call: OpContext, a: Any, b: Any, *_: Any) -> QTensor:
     if isinstance(a, QTensor) and isinstance(b, QTensor):
         ops = call.ops if a.shape == b.shape else GENERAL  # qnnpack does not broadcast
         return ops.combine(op, a, b, call.out, activation=activation)
@@ -99,7 +99,9 @@ def _combine(op: str, activation: str | None, call: Call, a: Any, b: Any, *_: An
     return y if activation is None else call.ops.elementwise(y, activation, y.qparams)
 
 
-def _cat(call: Call, parts: Sequence[QTensor], axis: int, scale: Any = None, *_: Any) -> QTensor:
+def _cat(
+    call: OpContext, parts: Sequence[QTensor], axis: int, scale: Any = None, *_: Any
+) -> QTensor:
     out = parts[0].qparams if scale is None else call.out
     if not (call.layout.is_channels_last and parts[0].ndim == 4 and axis == 1):
         return call.ops.concatenate(parts, axis, out)
@@ -108,11 +110,11 @@ def _cat(call: Call, parts: Sequence[QTensor], axis: int, scale: Any = None, *_:
     return QTensor(jnp.concatenate(codes, axis), out)
 
 
-def _stack(call: Call, parts: Sequence[QTensor], axis: int) -> QTensor:
+def _stack(call: OpContext, parts: Sequence[QTensor], axis: int) -> QTensor:
     return call.ops.concatenate([expand_dims(q, axis) for q in parts], axis, parts[0].qparams)
 
 
-def _mean(call: Call, q: QTensor, dims: Any = None, keeps: bool = False, *_: Any) -> QTensor:
+def _mean(call: OpContext, q: QTensor, dims: Any = None, keeps: bool = False, *_: Any) -> QTensor:
     axes = sorted(axis % q.ndim for axis in dims or range(q.ndim))
     if call.uses_qnnpack(q) and q.ndim == 4 and dims == [2, 3]:
         return call.ops.mean(q, axes, keeps, q.qparams)
@@ -125,7 +127,7 @@ def _mean(call: Call, q: QTensor, dims: Any = None, keeps: bool = False, *_: Any
 
 def _batch_norm(
     is_relu: bool,
-    call: Call,
+    call: OpContext,
     q: QTensor,
     weight: Array,
     bias: Array,
@@ -143,7 +145,7 @@ def _batch_norm(
     return QTensor(out.codes(jnp.maximum(steps, 0) if is_relu else steps), call.out)
 
 
-def _parameter(_: Call, q: QTensor) -> tuple[()]:
+def _parameter(_: OpContext, q: QTensor) -> tuple[()]:
     _known(q)
     return ()
 

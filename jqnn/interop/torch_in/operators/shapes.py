@@ -15,7 +15,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.arrays import pixel_shuffle
 from jqnn.interop.faults import OUT_OF_RANGE
 from jqnn.interop.operators import Operator
-from jqnn.interop.torch_in.steps import Call, Span
+from jqnn.interop.torch_in.steps import OpContext, Span
 from jqnn.ops.ordering import ranked
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -25,7 +25,7 @@ _TIES = "Equal values come in the order of their indices; PyTorch has an order o
 def on_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     """An operator from a function that moves the values of an array."""
 
-    def run(_: Call, x: Any, *arguments: Any) -> Any:
+    def run(_: OpContext, x: Any, *arguments: Any) -> Any:
         if not isinstance(x, QTensor):
             return function(x, *arguments)
         if not is_uniform(x.qparams):
@@ -99,7 +99,7 @@ def _index(key: Any) -> Any:
 
 
 def _picking(move: Callable[..., Array], wraps: bool) -> Operator:
-    def run(call: Call, x: Any, axis: int, indices: Any, *rest: Any) -> Any:
+    def run(call: OpContext, x: Any, axis: int, indices: Any, *rest: Any) -> Any:
         if x.ndim and not export.is_symbolic_dim(indices):
             call.faults.note_indices(indices, x.shape[axis], wraps=wraps)
         return on_codes(move)(call, x, axis, indices, *rest)
@@ -107,7 +107,7 @@ def _picking(move: Callable[..., Array], wraps: bool) -> Operator:
     return Operator(run, OUT_OF_RANGE)
 
 
-def _checked_index(call: Call, x: Any, key: Any) -> Any:
+def _checked_index(call: OpContext, x: Any, key: Any) -> Any:
     """`_index`, once each tensor of indices in it has been compared with its axis."""
     entries, axis = _index(key), 0
     taken = [
@@ -121,18 +121,18 @@ def _checked_index(call: Call, x: Any, key: Any) -> Any:
     return entries
 
 
-def _get_item(call: Call, x: Any, key: Any) -> Any:
+def _get_item(call: OpContext, x: Any, key: Any) -> Any:
     entries = _checked_index(call, x, key)
     return on_codes(lambda x: x[entries])(call, x)
 
 
-def _index_by_tensors(call: Call, x: Any, indices: Sequence[Any]) -> Any:
+def _index_by_tensors(call: OpContext, x: Any, indices: Sequence[Any]) -> Any:
     if any(each is not None and each.dtype == jnp.bool_ for each in indices):
         raise ValueError("it indexes by a mask")
     return _get_item(call, x, tuple(slice(None) if each is None else each for each in indices))
 
 
-def _set_item(call: Call, x: Any, key: Any, value: Any) -> Array:
+def _set_item(call: OpContext, x: Any, key: Any, value: Any) -> Array:
     if isinstance(x, QTensor) or isinstance(value, QTensor):
         raise ValueError("it assigns to or from a quantized tensor")
     if getattr(key, "dtype", None) == jnp.bool_ and not jnp.ndim(value):
@@ -140,7 +140,7 @@ def _set_item(call: Call, x: Any, key: Any, value: Any) -> Array:
     return x.at[_checked_index(call, x, key)].set(jnp.asarray(value).astype(call.dtype))
 
 
-def pad(call: Call, x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any:
+def pad(call: OpContext, x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any:
     pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
     if mode != "constant":
         return on_codes(jnp.pad)(call, x, pairs, _PAD_MODES[mode])
@@ -150,18 +150,18 @@ def pad(call: Call, x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any
     return on_codes(lax.pad)(call, x, fill, [(*pair, 0) for pair in pairs])
 
 
-def _top_k(call: Call, x: Any, k: int | None, axis: int, largest: bool, *_: Any) -> Any:
+def _top_k(call: OpContext, x: Any, k: int | None, axis: int, largest: bool, *_: Any) -> Any:
     is_coded = isinstance(x, QTensor)
     values, indices = ranked(x.values if is_coded else x, k, axis % x.ndim, largest)
     return QTensor(values, x.qparams) if is_coded else values, indices
 
 
-def _sort(call: Call, x: Any, *settings: Any) -> Any:
+def _sort(call: OpContext, x: Any, *settings: Any) -> Any:
     return _top_k(call, x, None, *settings[-2:])
 
 
 def _extreme(reduce: Callable[..., Array], find: Callable[..., Array]) -> Operator:
-    def run(call: Call, x: Any, axis: int | None = None, keeps: bool = False) -> Any:
+    def run(call: OpContext, x: Any, axis: int | None = None, keeps: bool = False) -> Any:
         values = on_codes(lambda x: reduce(x, axis, keepdims=keeps))(call, x)
         codes = x.values if isinstance(x, QTensor) else x
         return values if axis is None else (values, find(codes, axis, keepdims=keeps))
@@ -169,7 +169,7 @@ def _extreme(reduce: Callable[..., Array], find: Callable[..., Array]) -> Operat
     return Operator(run)
 
 
-def _same(_: Call, x: Any, *arguments: Any) -> Any:
+def _same(_: OpContext, x: Any, *arguments: Any) -> Any:
     return x
 
 

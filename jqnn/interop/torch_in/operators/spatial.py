@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.interop.arrays import channels_first, channels_last, max_pool, window_mean
 from jqnn.interop.operators import Operator
 from jqnn.interop.torch_in.operators.shapes import on_codes
-from jqnn.interop.torch_in.steps import GENERAL, Call
+from jqnn.interop.torch_in.steps import GENERAL, OpContext
 from jqnn.kernels.pool import Pooling
 from jqnn.numerics.exact import as_float, product, ratio
 from jqnn.ops.pooling import spatial_pooling
@@ -24,7 +24,7 @@ Sizes = Sequence[int]
 def _spatial(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """An operator from a function of `(batch, *space, channels)`. PyTorch's batch is optional."""
 
-    def run(call: Call, x: Any, *arguments: Any) -> Any:
+    def run(call: OpContext, x: Any, *arguments: Any) -> Any:
         if x.ndim == rank + 1:
             return run(call, x.reshape(1, *x.shape), *arguments)[0]
         return channels_first(function(call, channels_last(x), *arguments))
@@ -44,12 +44,12 @@ def _pooling(
     return spatial_pooling(window, strides, pairs, dilation, ceil_mode)
 
 
-def _max_pool(_: Call, x: Any, *settings: Any) -> Any:
+def _max_pool(_: OpContext, x: Any, *settings: Any) -> Any:
     return max_pool(x, _pooling(x.ndim - 2, *settings)[0])
 
 
 def _avg_pool(
-    call: Call,
+    call: OpContext,
     x: Any,
     window: Sizes,
     strides: Sizes,
@@ -77,7 +77,7 @@ def _adaptive(reduce: Callable[..., Array], x: Array, sizes: Sizes) -> Array:
     return x
 
 
-def _adaptive_avg_pool(call: Call, x: Any, sizes: Sizes) -> Any:
+def _adaptive_avg_pool(call: OpContext, x: Any, sizes: Sizes) -> Any:
     if not isinstance(x, QTensor):
         if all(size == 1 for size in sizes):
             return x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
@@ -93,11 +93,11 @@ def _adaptive_avg_pool(call: Call, x: Any, sizes: Sizes) -> Any:
     return channels_last(y.reshape(x.shape[0], x.shape[-1], *sizes))
 
 
-def _max_pool_with_indices(rank: int, call: Call, *arguments: Any) -> tuple[Any, None]:
+def _max_pool_with_indices(rank: int, call: OpContext, *arguments: Any) -> tuple[Any, None]:
     return _spatial(_max_pool, rank)(call, *arguments), None
 
 
-def _adaptive_max_pool(call: Call, x: Any, sizes: Sizes) -> tuple[Any, None]:
+def _adaptive_max_pool(call: OpContext, x: Any, sizes: Sizes) -> tuple[Any, None]:
     pool = _spatial(on_codes(functools.partial(_adaptive, jnp.max)), len(sizes))
     return pool(call, x, sizes), None
 
@@ -113,7 +113,7 @@ def _are_equal(these: Sizes, those: Sizes) -> Array:
     return (jnp.stack([jnp.asarray(a - b) for a, b in zip(these, those, strict=True)]) == 0).all()
 
 
-def _nearest(offset: float, call: Call, x: Any, sizes: Sizes, *factors: float | None) -> Any:
+def _nearest(offset: float, call: OpContext, x: Any, sizes: Sizes, *factors: float | None) -> Any:
     """Some kernels ignore a factor that leaves a size as it is, or that only doubles it."""
     is_coded, y = isinstance(x, QTensor), x
     has_shortcuts = call.layout.is_channels_last and x.shape[1] > 3
@@ -132,7 +132,7 @@ def _nearest(offset: float, call: Call, x: Any, sizes: Sizes, *factors: float | 
     return y
 
 
-def _linear(call: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | None) -> Any:
+def _linear(call: OpContext, x: Any, sizes: Sizes, aligns: bool, *factors: float | None) -> Any:
     y = as_float(x.values) if isinstance(x, QTensor) else x
     for axis, (m, factor) in reversed(list(enumerate(zip(sizes, factors, strict=True), 2))):
         n, i = x.shape[axis], as_float(jnp.arange(m))
@@ -150,8 +150,8 @@ def _linear(call: Call, x: Any, sizes: Sizes, aligns: bool, *factors: float | No
     return QTensor(grid(x.qparams, ()).rounded(y), x.qparams) if isinstance(x, QTensor) else y
 
 
-_ALSO_1D = {2: "The 1-D form becomes this one.", 3: ""}
-_QNNPACK_PADDING = "As in qnnpack, padding always counts under that engine without `ceil_mode`."
+_ALSO_1D = {2: "It covers the 1-D form too.", 3: ""}
+_QNNPACK_PADDING = "Under qnnpack, padding always counts unless `ceil_mode` is set."
 _ONE_STEP = "Quantized results can be one step off."
 
 OPERATORS = {
@@ -168,12 +168,14 @@ OPERATORS = {
     },
     **{
         f"aten::max_pool{n}d_with_indices": Operator(
-            functools.partial(_max_pool_with_indices, n), "Without its indices."
+            functools.partial(_max_pool_with_indices, n), "Its indices are not returned."
         )
         for n in (2, 3)
     },
     **{
-        f"aten::adaptive_max_pool{n}d": Operator(_adaptive_max_pool, "Without its indices.")
+        f"aten::adaptive_max_pool{n}d": Operator(
+            _adaptive_max_pool, "Its indices are not returned."
+        )
         for n in (1, 2, 3)
     },
     **{

@@ -1,4 +1,4 @@
-"""Rules for the ops that move values. Codes keep their grid."""
+"""Rules for the ops that only rearrange values. Codes keep their scale and zero point."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jqnn.interop.tflite_out.writer import Writer, integers, is_same_grid, shape_of
-from jqnn.interop.writing.moves import sliced, spread
-from jqnn.interop.writing.tensors import NoForm, Tensor, constant, is_static
+from jqnn.interop.tflite_out.writer import TFLiteWriter, integers, is_same_grid, shape_of
+from jqnn.interop.writing.indexing import sliced, spread
+from jqnn.interop.writing.tensors import Tensor, Unsupported, constant, is_static
 from jqnn.interop.writing.writer import Rule
 
 _MOST_AXES = 5  # of PAD and STRIDED_SLICE
 
 
-def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+def _reshape(w: TFLiteWriter, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
     if x.shape == like.shape:
         return x
     if x.content is not None:
@@ -31,7 +31,7 @@ def _reshape(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Ten
     return x
 
 
-def _transpose(w: Writer, like: Tensor, x: Tensor, *, order: Sequence[int]) -> Tensor:
+def _transpose(w: TFLiteWriter, like: Tensor, x: Tensor, *, order: Sequence[int]) -> Tensor:
     if x.content is not None:
         return like.replace(source=x.content.transpose(order))
     spanning = [axis for axis in order if x.shape[axis] != 1]
@@ -40,7 +40,7 @@ def _transpose(w: Writer, like: Tensor, x: Tensor, *, order: Sequence[int]) -> T
     return w.emit("TRANSPOSE", like, x, integers(*order))
 
 
-def _broadcast(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
+def _broadcast(w: TFLiteWriter, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> Tensor:
     x = w("reshape", x, shape=(1,) * (like.ndim - x.ndim) + x.shape)
     if x.shape == like.shape:
         return x
@@ -49,13 +49,13 @@ def _broadcast(w: Writer, like: Tensor, x: Tensor, *, shape: Sequence[Any]) -> T
     return w.emit("TILE", like, x, w.sizes(*repeats))
 
 
-def _reverse(w: Writer, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def _reverse(w: TFLiteWriter, like: Tensor, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     for axis in axes:
         x = w.emit("REVERSE_V2", like, x, integers(axis))
     return x
 
 
-def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tensor:
+def _slice(w: TFLiteWriter, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tensor:
     whole = [tuple(each) == (0, size, 1) for each, size in zip(ranges, x.shape, strict=True)]
     if all(whole):
         return x
@@ -66,12 +66,12 @@ def _slice(w: Writer, like: Tensor, x: Tensor, *, ranges: Sequence[Any]) -> Tens
     return w.emit("STRIDED_SLICE", like, x, *bounds, begin_mask=mask, end_mask=mask)
 
 
-def _split(w: Writer, _: Any, x: Tensor, *, sizes: Sequence[Any], axis: int) -> list[Tensor]:
+def _split(w: TFLiteWriter, _: Any, x: Tensor, *, sizes: Sequence[Any], axis: int) -> list[Tensor]:
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [sliced(w, x, {axis: each}) for each in ends]
 
 
-def _concatenate(w: Writer, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
+def _concatenate(w: TFLiteWriter, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
     given = [x for x in parts if not x.is_empty]
     if (params := next((x.params for x in given if x.params), None)) is not None:
         given = [
@@ -83,7 +83,9 @@ def _concatenate(w: Writer, like: Tensor, *parts: Tensor, axis: int) -> Tensor:
     return w.emit("CONCATENATION", like.replace(params=params), *given, axis=axis)
 
 
-def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]) -> Tensor:
+def _pad(
+    w: TFLiteWriter, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[Any]
+) -> Tensor:
     if x.is_empty:
         return w("broadcast", fill, shape=like.shape)
     for axis, (_, _, gap) in enumerate(widths):
@@ -102,26 +104,26 @@ def _pad(w: Writer, like: Tensor, x: Tensor, fill: Tensor, *, widths: Sequence[A
 
 
 def _dynamic_update_slice(
-    w: Writer, like: Tensor, x: Tensor, update: Tensor, *starts: Tensor
+    w: TFLiteWriter, like: Tensor, x: Tensor, update: Tensor, *starts: Tensor
 ) -> Tensor:
     places = (w("reshape", w("convert", at, dtype="int32"), shape=(1,)) for at in starts)
     update = w.labelled(update, x.params) if x.params else update
     return w.emit("DYNAMIC_UPDATE_SLICE", x, x, update, w("concatenate", *places, axis=0))
 
 
-def _iota(w: Writer, like: Tensor, *, shape: Sequence[Any], axis: int, dtype: str) -> Tensor:
+def _iota(w: TFLiteWriter, like: Tensor, *, shape: Sequence[Any], axis: int, dtype: str) -> Tensor:
     along = [size if each == axis else 1 for each, size in enumerate(shape)]
     line = np.arange(*integers(shape[axis]), dtype=like.dtype).reshape(along)
     return w("broadcast", constant(line), shape=shape)
 
 
-def _size(w: Writer, like: Tensor, *, size: Any, dtype: str) -> Tensor:
+def _size(w: TFLiteWriter, like: Tensor, *, size: Any, dtype: str) -> Tensor:
     return w("convert", w("reshape", w.sizes(size), shape=()), dtype=like.dtype.name)
 
 
 def _require_rank(x: Tensor) -> None:
     if x.ndim > _MOST_AXES:
-        raise NoForm(f"LiteRT's kernel takes up to {_MOST_AXES} axes, and it has {x.ndim}")
+        raise Unsupported(f"LiteRT's kernel takes up to {_MOST_AXES} axes, and it has {x.ndim}")
 
 
 RULES: dict[str, Rule] = {

@@ -41,14 +41,14 @@ def far_sizes(
     return found[1:]
 
 
-class Pretence:
+class FakeSizes:
     """One such run. It has to repeat `first`, whose numbers follow the `formulas`."""
 
     def __init__(self, first: Run, formulas: Formulas, sizes: Mapping[str, int]) -> None:
         self._first, self._sizes = first, sizes
         self._reads, self._real_sizes = iter(formulas.reads), iter(first.sizes)
         self._steps = zip(_operators(first), formulas.arguments, strict=True)
-        self.has_strayed = False  # kept here, since the module may catch the error
+        self.has_diverged = False  # kept here, since the module may catch the error
 
     def read(self) -> int:
         """What the code is told of the next size that it reads."""
@@ -62,7 +62,7 @@ class Pretence:
         """The next step's arguments, with the numbers of the first run."""
         step, formulas = self._next(self._steps)
         if step.operator.partition(" with ")[0] != operator:
-            self._stray()
+            self._diverge()
         numbers = self._restored(tuple(named.values()), step.arguments, formulas)
         return dict(zip(named, numbers, strict=True))
 
@@ -78,22 +78,22 @@ class Pretence:
             return slice(*self._restored((given.start, given.stop, given.step), first, formula))
         if isinstance(given, tuple | list):
             if not isinstance(first, tuple | list) or len(given) != len(first):
-                self._stray()
+                self._diverge()
             parts = list(map(self._restored, given, first, formula))
             return parts if isinstance(given, list) else tuple(parts)
         if not isinstance(given, int | float) or given == first or given != given:
             return given
         if not export.is_symbolic_dim(formula) or given != resolve(plain(formula), self._sizes):
-            self._stray()
+            self._diverge()
         return first
 
     def _next(self, items: Iterator[Any]) -> Any:
         for item in items:
             return item
-        self._stray()
+        self._diverge()
 
-    def _stray(self) -> NoReturn:
-        self.has_strayed = True
+    def _diverge(self) -> NoReturn:
+        self.has_diverged = True
         raise ValueError("the module left the steps of its first run")
 
 

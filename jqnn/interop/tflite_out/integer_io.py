@@ -1,4 +1,4 @@
-"""Inputs and outputs as codes, where the model takes and gives floats."""
+"""Integer inputs and outputs, for `input_dtype` and `output_dtype`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from jqnn.graph.ir import Graph
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
 from jqnn.interop.tflite_out.codes import in_type, is_plain, quantized
-from jqnn.interop.tflite_out.writer import Writer, is_same_grid
+from jqnn.interop.tflite_out.writer import TFLiteWriter, is_same_grid
 from jqnn.interop.writing.tensors import Tensor, constant
 
 
@@ -36,13 +36,13 @@ def as_codes(
     return x.replace(dtype=dtype, params=grids[0])
 
 
-def giving_codes(graph: Graph) -> Graph:
+def returning_codes(graph: Graph) -> Graph:
     """Without the last step of each output that is dequantized."""
     sources = {v: node.input for v, node in graph.producers.items() if node.op == "dequantize"}
     return graph.giving(sources.get(value, value) for value in graph.outputs).pruned()
 
 
-def output_as(w: Writer, name: str, y: Tensor, dtype: np.dtype) -> Tensor:
+def output_as(w: TFLiteWriter, name: str, y: Tensor, dtype: np.dtype) -> Tensor:
     """Indices and other plain integers stay as they are."""
     if y.params is None and not y.is_float:
         return y

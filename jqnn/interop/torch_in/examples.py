@@ -1,4 +1,4 @@
-"""Other inputs than the example, to see what changes with their sizes and values."""
+"""Variations of the example inputs, which show what depends on their sizes and values."""
 
 from collections.abc import Sequence
 from typing import Any

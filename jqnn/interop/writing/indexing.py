@@ -1,4 +1,4 @@
-"""Moves that any format can write with its simpler ones."""
+"""Slices, pads and gathers that any format can write with its simpler operators."""
 
 import functools
 import math
