@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqnn.numerics.host import is_traced
+
 _SMALL_BYTES = 2**22
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_float(x: Any) -> bool:
@@ -88,7 +86,7 @@ def integers(name: str, x: Any) -> None:
 
 
 def _expect(assertion: Callable[..., None], x: Any, expected: Any, error: Exception) -> None:
-    """chex's own message would not name the argument."""
+    """Run a chex assertion, but raise `error`, whose message names the argument."""
     dtype = x.qparams.format.codes if hasattr(x, "qparams") else x.dtype
     try:
         assertion(jax.ShapeDtypeStruct(x.shape, dtype), expected)
@@ -108,7 +106,7 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    """`value` as a Python bool. Text would be true, whatever it says."""
+    """`value` as a Python bool. A string is refused, because even "false" would be true."""
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {brief(value)}")
     return bool(value)

@@ -29,17 +29,44 @@ def choose_qparams(
     bits: ArrayLike | None = None,
     scale_dtype: DTypeLike = "float32",
 ) -> QParams:
-    """Parameters that cover the minimum and maximum of `x`, and 0.
+    """Choose the scales and zero points that cover the values of an array.
 
-    `symmetric` centres an integer range on 0 and sets `narrow`. `scale_dtype` holds the scales in
-    half precision, or as float8 codes under one scale for the tensor. The other arguments are those
-    of `QParams`.
+    The range runs from the minimum to the maximum, and always includes 0. There are two exceptions.
+    The MX formats and "nvfp4" follow their standards, whose scales can clip the largest value of a
+    block. A format of two or three levels uses the mean magnitude, because covering the extremes
+    would lose most values.
 
-    The MX formats and NVFP4 default to their standards' blocks along the last axis, and take their
-    scales, which may clip a block's maximum. Formats of 2 or 3 levels take the mean magnitude.
+    Args:
+        x: The real values.
+        dtype: The format of the codes: a JAX type, a name such as "int4" or "nf4", or a `Codebook`.
+        symmetric: Whether to centre an integer range on 0. This also sets `narrow`, so int8 spans
+            ±127 with the zero point 0. Other formats ignore it.
+        axis: The axis along which the parameters vary. With None, the whole array shares one scale.
+        block_size: How many neighbours along `axis` share a scale, or a pair for 2-D blocks over
+            the last two axes. The MX formats, "nvfp4" and "iq4_nl" default to their standard blocks
+            along the last axis.
+        bits: A width, from 2 up, to which integer codes are clamped. It may be traced.
+        scale_dtype: The type of the scales: "float32", "float16", "bfloat16" or a float8 type.
+            Float8 scales are multiplied by one float32 for the whole tensor. They round to nearest
+            for formats of up to 4 bits, and up for wider ones.
 
-    >>> choose_qparams([-1.0, 254.0], "uint8")
-    QParams(scale=1.0, zero_point=1, dtype=uint8)
+    Returns:
+        The parameters to pass to `quantize`. If `x` is traced and not finite, the scale is NaN.
+
+    Raises:
+        ValueError: If `x` is concrete and not finite, or `axis` or `block_size` does not fit it.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jqnn
+        >>> jqnn.choose_qparams([-1.0, 254.0], "uint8")
+        QParams(scale=1.0, zero_point=1, dtype=uint8)
+
+        One scale for each block of 32 values in each column:
+
+        >>> w = jnp.ones((64, 8))
+        >>> jqnn.choose_qparams(w, "int4", axis=0, block_size=32).scale.shape
+        (2, 8)
     """
     x, format = checks.real_array("x", x), with_scales(dtype, scale_dtype)
     if format.block and x.ndim:
@@ -154,11 +181,11 @@ def _cover(
         return divide(jnp.maximum(-low, high) if is_centred else high / 2 - low / 2, steps / 2)
 
     if format.scales is None:
-        scale = _held(exact(low, high), format, half)
+        scale = _usable_scale(exact(low, high), format, half)
     else:
         peak = jnp.maximum(-low, high).max(initial=0) if peak is None else as_float(peak)
         peak = jnp.broadcast_to(peak, low.shape)
-        scale = _coded(exact(low, high), exact(-peak, peak), format.scales, format.bits)
+        scale = _quantized_scale(exact(low, high), exact(-peak, peak), format.scales, format.bits)
     if not format.has_zero_point:
         return scale, None
     if format.is_affine:
@@ -181,18 +208,19 @@ def _level_scale(low: Array, high: Array, format: Format) -> Array:
     return jnp.maximum(ratio(low, format.lowest), ratio(high, format.largest))
 
 
-def _held(scale: Array, format: Format, half: str | None) -> Array:
-    """Values that are all 0 get scale 1 or, where no code stands for 0, the smallest."""
+def _usable_scale(scale: Array, format: Format, half: str | None) -> Array:
+    """Replace a scale of 0 by 1, or by the smallest if no code stands for 0. Round to `half`."""
     scale = jnp.where(scale < _TINY, 1.0 if format.has_zero or format.is_affine else _TINY, scale)
     if half == "float16":  # its subnormal numbers are coarse, so a scale among them rounds up
         scale = jnp.maximum(scale + 0.49 * _HALF_STEP, _HALF_STEP)
     return scale if half is None else narrow(scale, half)
 
 
-def _coded(scale: Array, top: Array, codes: Format, bits: int) -> Array:
-    """A level of `codes` but 0, in the unit that makes the highest one `top`.
+def _quantized_scale(scale: Array, top: Array, codes: Format, bits: int) -> Array:
+    """Round a scale to a nonzero level of `codes`, in the unit that makes the highest level `top`.
 
-    It is the nearest, as in NVFP4. For more than 4 `bits` that would clip by whole steps.
+    It rounds to nearest, as NVFP4 does. With more than 4 `bits` it rounds up, because a scale that
+    is too small would clip by whole steps.
     """
     unit = ratio(jnp.where(top < _TINY, _TINY, top), codes.largest)
     least = np.float32(jnp.finfo(codes.codes).smallest_subnormal)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
@@ -15,21 +14,45 @@ from jqnn.core.qtensor import QTensor
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The difference between two results, in real values."""
+    """The difference between two results, as `compare` returns it.
+
+    Attributes:
+        max_abs_diff: The largest absolute difference between real values.
+        mean_abs_diff: The mean absolute difference.
+        match_ratio: The share of elements that are exactly equal, from 0 to 1.
+        sqnr_db: The signal-to-quantization-noise ratio in decibels: the power of the reference over
+            that of the difference. Higher is better, and equal results have infinity.
+    """
 
     max_abs_diff: float
     mean_abs_diff: float
-    match_ratio: float  # the share of elements that are exactly equal
-    sqnr_db: float  # the reference's power over the difference's; infinite if there is none
+    match_ratio: float
+    sqnr_db: float
 
 
-def compare(a: QTensor | ArrayLike, b: QTensor | ArrayLike) -> Comparison:
-    """Compare `b` with the reference `a`, on the host in float64.
+def compare(a: Any, b: Any) -> Comparison:
+    """Measure how far a result is from a reference.
 
-    Each is an array, a `QTensor` (taken as its real values) or a pytree of them.
+    A `QTensor` counts as its real values, and all leaves of a pytree are measured together. The
+    comparison runs on the host in float64, so call it outside `jit` and `vmap`.
 
-    >>> compare([1.0, 2.0], [1.0, 2.5]).match_ratio
-    0.5
+    Args:
+        a: The reference: an array, a `QTensor` or a pytree of them.
+        b: The result, with the same structure and shapes.
+
+    Returns:
+        The absolute differences, the share of equal values and the signal-to-quantization-noise
+        ratio (SQNR).
+
+    Raises:
+        ValueError: If the structures or shapes differ.
+        TypeError: If a value is traced.
+
+    Examples:
+        >>> import jqnn
+        >>> result = jqnn.compare([3.0, 4.0], [3.0, 4.5])
+        >>> result.max_abs_diff, result.match_ratio, result.sqnr_db
+        (0.5, 0.5, 20.0)
     """
     references, results = _arrays("a", a), _arrays("b", b)
     shapes = [{path: x.shape for path, x in side.items()} for side in (references, results)]

@@ -25,20 +25,41 @@ from jqnn.numerics.exact import as_float, divide, hold, narrow, pin, reinterpret
 def quantize(
     x: ArrayLike, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
 ) -> QTensor:
-    """Round `x` to codes. Values past the range saturate; NaN goes where the runtime puts it.
+    """Round real values to the codes of a low-precision format.
 
-    With a PRNG `key`, rounding is stochastic: each value goes to one of its two neighbouring codes,
-    with the odds that make it right on average. Codes have no gradient; see `fake_quantize`.
+    Values outside the range saturate. With integer codes, NaN becomes the code that the runtime
+    chooses, which is the lowest under "onnx". No gradient passes through codes, and asking for one
+    warns. To train, use `fake_quantize`.
 
-    >>> quantize([0.5, 1.5, 1e9], QParams(1.0, 1)).values.tolist()
-    [1, 3, 127]
+    Args:
+        x: The real values.
+        qparams: The scales, zero points and format. `choose_qparams` finds them from data.
+        numerics: The runtime whose rounding to reproduce: "onnx", "onnx-qdq", "torch-x86",
+            "torch-fbgemm", "torch-qnnpack", "torch-pt2e" or "litert". Under "onnx", the division is
+            in the type of the scale, even if that is float16.
+        key: A PRNG key, which makes the rounding stochastic. Each value then goes to one of its two
+            neighbouring codes, with the probabilities that make it right on average.
+
+    Returns:
+        A `QTensor` with the shape of `x`.
+
+    Raises:
+        ValueError: If `qparams` does not fit the shape of `x`.
+
+    Examples:
+        >>> import jqnn
+        >>> q = jqnn.quantize([0.2, 1.4, 1e9], jqnn.QParams(scale=0.5, zero_point=1))
+        >>> q.values.tolist()
+        [1, 4, 127]
+        >>> jqnn.dequantize(q).tolist()
+        [0.0, 1.5, 63.0]
     """
     x = checks.real_array("x", x)
     qparams, name = fitted(qparams, x.shape), runtime(numerics).name
 
     def run(x: Array, qparams: QParams, key: Array | None) -> QTensor:
         if key is not None:
-            # Unmarked, or `integerize` would round to nearest in its place.
+            # This skips the primitive, which `integerize` would replace by rounding to nearest.
             return to_codes(x, qparams, runtime(numerics), _noise(key, x.shape))
         (codes,) = as_primitive(
             *("quantize", _codes, x, qparams),
@@ -52,10 +73,21 @@ def quantize(
 
 
 def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
-    """The real values of `q`, computed in float32 and clamped to what `dtype` can hold.
+    """Convert a quantized tensor back to real values.
 
-    >>> dequantize(QTensor([1, 3], QParams(0.5, 1))).tolist()
-    [0.0, 1.0]
+    Args:
+        q: The tensor.
+        dtype: The float type of the result. The values are computed in float32, and then clamped to
+            what this type can hold.
+
+    Returns:
+        An array with the shape of `q`. For integer codes it is `(code - zero_point) * scale`.
+
+    Examples:
+        >>> import jqnn
+        >>> q = jqnn.QTensor([1, 3], jqnn.QParams(scale=0.5, zero_point=1))
+        >>> jqnn.dequantize(q).tolist()
+        [0.0, 1.0]
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a float type, got {jnp.dtype(dtype)}")
@@ -78,10 +110,21 @@ def dequantize(q: QTensor, dtype: DTypeLike = jnp.float32) -> Array:
 
 
 def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTensor:
-    """The values of `q`, rounded to other parameters.
+    """Round a quantized tensor to other parameters, which may be of another format.
 
-    >>> requantize(QTensor([10, 15], QParams(0.5)), QParams(1.0, 100, "uint8")).values.tolist()
-    [105, 108]
+    Args:
+        q: The tensor.
+        qparams: The parameters of the result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` whose real values are near those of `q`. Values outside its range saturate.
+
+    Examples:
+        >>> import jqnn
+        >>> q = jqnn.QTensor([10, 15], jqnn.QParams(0.5))
+        >>> jqnn.requantize(q, jqnn.QParams(1.0, 100, "uint8")).values.tolist()
+        [105, 108]
     """
     operands = q, fitted(qparams, require_qtensor("q", q).shape)
     return placed(
@@ -92,14 +135,31 @@ def requantize(q: QTensor, qparams: QParams, *, numerics: str = "onnx") -> QTens
 def fake_quantize(
     x: ArrayLike, qparams: QParams, *, numerics: str = "onnx", key: Array | None = None
 ) -> Array:
-    """`dequantize(quantize(x))` in the type of `x`, with gradients.
+    """Simulate quantization in floats, with gradients for training.
 
-    The gradient for `x` passes straight through wherever `x` is not clamped. The scale and a
-    float zero point get the gradients of learned step size quantization (LSQ). With a PRNG
-    `key`, rounding is stochastic, and gives the codes that `quantize` gives for that key.
+    The result equals `dequantize(quantize(x, qparams))`. The gradient for `x` passes straight
+    through wherever `x` is not clamped. The scale and a float zero point get the gradients of
+    learned step size quantization (LSQ). Forward and reverse mode both work.
 
-    >>> fake_quantize([0.3, 0.8], QParams(0.5)).tolist()
-    [0.5, 1.0]
+    Args:
+        x: The real values.
+        qparams: The scales, zero points and format, of any granularity.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+        key: A PRNG key, which makes the rounding stochastic. The codes are those that `quantize`
+            chooses with the same key.
+
+    Returns:
+        The rounded values, in the shape and float type of `x`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jqnn
+        >>> x, qparams = jnp.array([0.3, 0.8, 100.0]), jqnn.QParams(0.5)
+        >>> jqnn.fake_quantize(x, qparams).tolist()
+        [0.5, 1.0, 63.5]
+        >>> jax.grad(lambda x: jqnn.fake_quantize(x, qparams).sum())(x).tolist()
+        [1.0, 1.0, 0.0]
     """
     x = checks.real_array("x", x)
     noise = None if key is None else _noise(key, x.shape)

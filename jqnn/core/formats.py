@@ -31,15 +31,21 @@ _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 
 
 
 class Codebook(str):
-    """The format whose codes stand for these levels, times a scale. Use it as any `dtype`.
+    """A format of your own, in which each code selects one of the given levels.
 
-    It is a name that spells the levels out, so a saved model needs none of your code.
+    A real value is a level times the scale. Pass a codebook wherever a `dtype` is expected, also in
+    a recipe. It is a string that spells out its levels, so a saved model loads without your code.
 
     Args:
-        levels: 2 to 256 different numbers, in any order. They need be neither symmetric nor hold 0.
+        levels: From 2 to 256 different finite numbers, in any order. They need not be symmetric or
+            include 0.
 
-    >>> Codebook([1, -1, 0.25, -0.25]).levels
-    (-1.0, -0.25, 0.25, 1.0)
+    Examples:
+        >>> import jqnn
+        >>> codebook = jqnn.Codebook([1, -1, 0.25, -0.25])
+        >>> q = jqnn.quantize([0.3, -0.9], jqnn.QParams(1.0, dtype=codebook))
+        >>> jqnn.dequantize(q).tolist()
+        [0.25, -1.0]
     """
 
     __slots__ = ()
@@ -65,7 +71,7 @@ class Codebook(str):
 
     @property
     def levels(self) -> tuple[float, ...]:
-        """In rising order, as float32 holds them."""
+        """The levels in ascending order, rounded to float32."""
         return tuple(float(np.float32(text)) for text in _listed(self))
 
 
@@ -76,12 +82,25 @@ def _listed(levels: Any) -> Any:
 
 
 def float_type(exponent: int, mantissa: int) -> str:
-    """The format of floats with a sign and so many more bits, 8 in all at most.
+    """Define a float format of up to 8 bits, one of which is the sign.
 
-    It has subnormals and the usual bias. Apart from the two float8 standards, all codes are finite.
+    The format has subnormal numbers and the usual exponent bias. All its codes are finite, unless
+    it is one of the two float8 standards, E4M3 and E5M2.
 
-    >>> float_type(3, 2)
-    'float6_e3m2fn'
+    Args:
+        exponent: The number of exponent bits, at least 1.
+        mantissa: The number of mantissa bits, which may be 0.
+
+    Returns:
+        The name of the format, to pass as a `dtype`.
+
+    Raises:
+        ValueError: If the format would have more than 8 bits.
+
+    Examples:
+        >>> import jqnn
+        >>> jqnn.float_type(3, 2)
+        'float6_e3m2fn'
     """
     exponent = checks.integer("exponent", exponent, minimum=1)
     mantissa = checks.integer("mantissa", mantissa, minimum=0)
@@ -106,7 +125,7 @@ class Format:
     is_affine: bool = False  # its zero point is any number
     is_mx: bool = False  # its scales are powers of two
     is_mirrored: bool = False  # its scales may be negative, which mirrors uneven levels
-    scales: "Format | None" = None  # they are its levels, times one number for the tensor
+    scales: "Format | None" = None  # the format of its scales, if they are quantized too
     block: int | None = None  # the size of a block, if its standard has one
 
     @property

@@ -1,4 +1,4 @@
-"""Quantization parameters following a tensor whose values are moved."""
+"""How quantization parameters are rearranged when their tensor is reshaped or indexed."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Parameters laid over a tensor. Each leaf has its rank, and length 1 where values share it."""
+    """The parameters of a tensor, as leaves of its rank with length 1 where values share them."""
 
     leaves: tuple[Array, ...]
     shape: Shape  # of the tensor
@@ -90,11 +90,9 @@ class Layout:
             if self.block and self.block[0] in old:
                 if len(old) > 1 or len(new) > 1:
                     return self.unblocked().reshape(shape)
-                before, after, block_axis = (
-                    [*before, sizes[old[0]]],
-                    [*after, sizes[old[0]]],
-                    new[0],
-                )
+                before.append(sizes[old[0]])
+                after.append(sizes[old[0]])
+                block_axis = new[0]
             else:
                 varies = any(map(self.varies, old))
                 before += [self.shape[axis] if varies else 1 for axis in old]
@@ -110,8 +108,8 @@ class Layout:
             entry = next(entry for entry, axis in entries if axis == self.block[0])
             if not isinstance(entry, slice) or entry != slice(None):
                 return self.unblocked().index(key, shape)
-            probe = np.zeros([2 if axis == self.block[0] else 1 for axis in range(len(self.shape))])
-            block_axis = probe[tuple(map(_first, key))].shape.index(2)
+            dummy = np.zeros([2 if axis == self.block[0] else 1 for axis in range(len(self.shape))])
+            block_axis = dummy[tuple(map(_first, key))].shape.index(2)
         own = tuple(e if axis is None or self.varies(axis) else _first(e) for e, axis in entries)
         return self.moved(lambda leaf: leaf[own], shape, block_axis)
 

@@ -1,4 +1,4 @@
-"""The formats that are not evenly spaced. A real value is a level times the scale."""
+"""Rounding to codebooks and small floats, in which a real value is a level times the scale."""
 
 import jax.numpy as jnp
 import numpy as np

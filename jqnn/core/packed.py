@@ -54,12 +54,19 @@ class Packing(NamedTuple):
 class PackedQTensor(QTensor):
     """A `QTensor` whose leaves are the `parts` of a matrix, as small as its file had them.
 
-    A row's values are `(level - zero_point) * scale * subscale + minimum * subminimum`, where only
-    `scale` must be there and any factor may be 0 or negative. Each has a column for every block, or
+    A row's values are `(level - zero_point) * scale * subscale + minimum * subminimum`. Only
+    `scale` is required, and any factor may be 0 or negative. Each has a column for every block, or
     for every so many blocks. With an `order`, the codes' column `i` is the matrix's `order[i]`.
 
-    Products, look-ups, `T` and `dequantize` read the parts. For all else, `data` and `qparams` are
-    computed from them, and are those of an ordinary `QTensor` with the same real values.
+    Products, look-ups, `T` and `dequantize` read the parts. Any other use computes the `data` and
+    `qparams` of an ordinary `QTensor` with the same real values:
+
+    - A negative scale becomes positive, and its codes and zero point are mirrored. Only "iq4_nl"
+      keeps the sign.
+    - A scale of 0 becomes a valid one, with codes that stand for the block's value.
+    - A minimum becomes the zero point of an affine format.
+    - With an `order`, as GPTQ's act-order has, each value gets its own parameters. A product
+      reorders its input instead.
     """
 
     parts: dict[str, Array]
@@ -67,7 +74,7 @@ class PackedQTensor(QTensor):
 
     def __init__(self, parts: Mapping[str, Any], packing: Packing) -> None:
         given = {name: np.asarray(part) for name, part in parts.items()}
-        _require_sound(given, packing)
+        _require_valid(given, packing)
         self._hold(jax.device_put(given), packing)
 
     @classmethod
@@ -154,7 +161,7 @@ class PackedQTensor(QTensor):
         return self.replace(**taken)
 
     def stored(self) -> QTensor:
-        """The rows as they lie, for a product alone: scales may be negative or 0."""
+        """The rows in their stored order. Only products may use it: scales can be negative or 0."""
         scale, zero = self._scale_and_zero()
         qparams = self._laid_out((scale, zero), self.packing.block)
         shape, format = (self.parts["codes"].shape[0], self.packing.columns), self.packing.format
@@ -259,11 +266,11 @@ def _qparams(q: PackedQTensor) -> QParams:
     return q._laid_out(leaves, block, q.packing.is_transposed)
 
 
-def _require_sound(parts: Mapping[str, np.ndarray], packing: Packing) -> None:
+def _require_valid(parts: Mapping[str, np.ndarray], packing: Packing) -> None:
     format, (_, bits, columns, block, _) = packing.format, packing
     may_narrow = format.has_zero_point and format.bits == 8 and MIN_BITS <= bits < 8
     if not (bits == format.bits in (2, 4, 8) or may_narrow) or not 0 < block <= columns:
-        raise ValueError(f"{packing} is no way to pack a matrix")
+        raise ValueError(f"{packing} is not a valid way to pack a matrix")
     needed = {"codes", "scale", *["minimum"] * format.is_affine}
     others = {"subscale", "order", *["subminimum"] * format.is_affine}
     if not needed <= parts.keys() <= {*needed, *others, *["zero_point"] * format.is_integer}:

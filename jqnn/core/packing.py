@@ -1,4 +1,4 @@
-"""Codes and scales that a file packs more tightly than memory does."""
+"""Packing codes and scales for jqnn's own files, which hold them more tightly than memory does."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,6 +1,6 @@
-"""Calls that stay whole in a jaxpr, so that `integerize` can tell what they mean.
+"""A JAX primitive that keeps a call whole in a jaxpr, so that `integerize` can recognize it.
 
-Each is one primitive. Its shape, lowering and derivative come from its body.
+The shape, lowering and derivative of the primitive come from the function that it wraps.
 """
 
 import dataclasses

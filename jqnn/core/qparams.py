@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.core import checks
 from jqnn.core.formats import MIN_BITS, Format, code_range, format_of, label, storage_dtype
@@ -24,29 +25,51 @@ _STATIC = ("dtype", "axis", "block_size", "narrow", "_rank")
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class QParams:
-    """The parameters of `real = (code - zero_point) * scale`.
+    """Quantization parameters, which map codes to real values.
 
-    In codebooks and the float formats, `real = level * scale`, and the zero point is 0.
+    For integer formats, `real = (code - zero_point) * scale`. In codebooks and float formats, a
+    code selects a level, `real = level * scale`, and the zero point is 0. Use `choose_qparams` to
+    find parameters from data.
 
-    `scale`, `zero_point` and `bits` are pytree leaves of one shape; the rest is static. Leading
-    dimensions that `vmap` or stacking adds to the leaves are stack dimensions: they line up with
-    the leading dimensions of the tensor. A value that is not valid is an error or, if it is traced,
-    makes the scale NaN.
+    `QParams` is a pytree. `scale`, `zero_point` and `bits` are leaves of one shape, so `vmap` can
+    map over them and new values need no new compilation. The other attributes are static. Leading
+    axes that `vmap` or stacking adds to the leaves line up with the leading axes of the tensor.
+
+    An invalid value, such as a negative scale, raises an error. A traced value cannot be checked,
+    so an invalid one makes the scale NaN instead. `jqnn.testing.assert_valid` detects that.
 
     Args:
-        scale: A scalar; a vector, with `axis`; or an array of the tensor's rank, with `block_size`.
-        zero_point: The code for 0. A float is trainable, and is rounded and clamped on use. Only
-            the formats "affine2" to "affine8" keep its fraction.
+        scale: The real distance between neighbouring codes. It is a scalar for per-tensor
+            parameters, a vector with `axis`, or an array of the tensor's rank with `block_size`.
+        zero_point: The code that stands for 0. A float zero point is trainable, and is rounded and
+            clamped when it is used. Only the formats "affine2" to "affine8" keep its fraction.
         dtype: The format of the codes: a JAX type, a name such as "int4" or "nvfp4", or a
             `Codebook`.
-        axis: The axis along which the parameters vary. Ignored for scalar parameters.
+        axis: The axis along which the parameters vary, as in ONNX. Scalar parameters ignore it.
         block_size: How many neighbours along `axis` share parameters. The last block may be short.
-            A pair gives 2-D blocks over the last two axes, and needs no `axis`.
-        bits: Clamps integer codes to this width without changing their storage.
-        narrow: Drops the lowest integer code, so that int8 spans ±127.
+            A pair means 2-D blocks over the last two axes, and needs no `axis`.
+        bits: A width, from 2 up, to which integer codes are clamped without changing their storage.
+            It may be traced.
+        narrow: Whether to drop the lowest integer code, so that int8 spans ±127.
 
-    >>> QParams([0.5, 0.25], axis=0)
-    QParams(scale=float32[2], zero_point=int8[2], dtype=int8, axis=0)
+    Attributes:
+        scale: The scales, in float32 unless they were given in half precision.
+        zero_point: The zero points, in the shape of `scale`.
+        bits: The width of the codes, as int32 in the shape of `scale`.
+        dtype: The NumPy type of the format, or its name if it has no such type.
+        axis: The axis along which the parameters vary, or None.
+        block_size: The size of a block, or None.
+        narrow: Whether the lowest integer code is unused.
+
+    Examples:
+        >>> import jqnn
+        >>> jqnn.QParams(0.5, 128, "uint8")
+        QParams(scale=0.5, zero_point=128, dtype=uint8)
+
+        One scale for each row:
+
+        >>> jqnn.QParams([0.5, 0.25], axis=0)
+        QParams(scale=float32[2], zero_point=int8[2], dtype=int8, axis=0)
     """
 
     scale: Array
@@ -60,29 +83,19 @@ class QParams:
 
     def __init__(
         self,
-        scale: Any,
-        zero_point: Any = 0,
-        dtype: Any = jnp.int8,
+        scale: ArrayLike | Sequence[Any],
+        zero_point: ArrayLike | Sequence[Any] = 0,
+        dtype: DTypeLike = jnp.int8,
         *,
         axis: int | None = None,
         block_size: int | tuple[int, int] | None = None,
-        bits: Any = None,
+        bits: ArrayLike | Sequence[Any] | None = None,
         narrow: bool = False,
     ) -> None:
         format = format_of(dtype)
         dtype, narrow = format.dtype, narrow and format.is_integer
-        bits = checked_bits(bits, dtype)
-        leaves = [_checked_scale(scale, format), checks.numbers("zero_point", zero_point), bits]
-        shape = _common_shape(leaves)
-        leaves = [_broadcast(leaf, shape) for leaf in leaves]
-        scale, zero_point, bits = leaves
-        leaves[1] = _checked_zero_point(zero_point, bits, format)
-        if sound := _traced_checks(scale, zero_point, bits, format):
-            # A traced value cannot be refused, so all that is computed with it is NaN.
-            is_sound = functools.reduce(jnp.logical_and, sound)
-            leaves[0] = jnp.where(is_sound, scale, np.array(np.nan, scale.dtype))
-        if checks.is_traced(bits):
-            leaves[2] = jnp.where(bits == NO_BITS, format.bits, bits)
+        leaves = _checked_leaves(scale, zero_point, bits, format)
+        shape = leaves[0].shape
         if shape == () or (shape == (1,) and axis is None and block_size is None):
             shape, axis, block_size = (), None, None
         else:
@@ -94,17 +107,21 @@ class QParams:
 
     @property
     def format(self) -> Format:
-        """What `dtype` stands for: its `name`, its `bits`, and whether it `is_integer`."""
+        """A description of the format.
+
+        It has a `name`, a number of `bits`, the flag `is_integer`, and `codes`, which is the type
+        of `QTensor.values`.
+        """
         return format_of(self.dtype)
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
-        """The leading dimensions that stacking has added to the leaves."""
+        """The leading axes that `vmap` or stacking has added to the leaves."""
         return self.scale.shape[: self.scale.ndim - self._rank]
 
     @property
     def nbytes(self) -> int:
-        """The size of the scales and zero points. A scale that is a code counts as one byte."""
+        """The size of the scales and zero points in bytes. An MX or float8 scale counts as one."""
         format = self.format
         scale = 1 if format.is_mx or format.scales else self.scale.dtype.itemsize
         zero_point = self.zero_point.dtype.itemsize if format.has_zero_point else 0
@@ -132,7 +149,7 @@ class QParams:
         parts = [f"scale={_show(self.scale)}", f"zero_point={_show(self.zero_point)}"]
         parts.append(f"dtype={label(self.dtype)}")
         parts += [f"{n}={getattr(self, n)}" for n in _STATIC[1:3] if getattr(self, n) is not None]
-        if not _is_concrete(self.bits) or np.any(np.asarray(self.bits) != self.format.bits):
+        if not _has_values(self.bits) or np.any(np.asarray(self.bits) != self.format.bits):
             parts.append(f"bits={_show(self.bits)}")
         if self.narrow:
             parts.append("narrow=True")
@@ -239,19 +256,24 @@ def grid(qparams: QParams, shape: tuple[int, ...]) -> Grid:
     low, high = code_range(qparams.dtype, qparams.bits, qparams.narrow)
     zero_point = qparams.zero_point
     if checks.is_float(zero_point):
-        zero_point = jnp.clip(jnp.round(zero_point).astype(jnp.int32), low, high)
+        zero_point = rounded_zero_point(zero_point, low, high)
     leaves = (qparams.scale, zero_point.astype(jnp.int32), low, high)
     scale, zero_point, low, high = (spread(qparams, leaf, shape) for leaf in leaves)
     return Grid(scale, zero_point, low, high, qparams.format.codes, qparams.axis is not None)
 
 
+def rounded_zero_point(zero_point: Array, low: Any, high: Any) -> Array:
+    """The int32 code that a trainable float zero point stands for."""
+    return jnp.clip(jnp.round(zero_point).astype(jnp.int32), low, high)
+
+
 def offset(qparams: QParams, shape: tuple[int, ...]) -> Any:
-    """What is taken from the levels of a format that is not an integer, for `fitted` parameters."""
+    """The zero point of an affine format, and 0 for other non-integer ones. `qparams` is fitted."""
     return as_float(spread(qparams, qparams.zero_point, shape)) if qparams.format.is_affine else 0
 
 
 def reach(qparams: QParams, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The least and the greatest real value of the codes, and how far past them nothing clips."""
+    """The lowest and highest real value of the codes, and the margin past them before clipping."""
     qparams, format = fitted(qparams, shape), qparams.format
     steps: list[Any]
     if format.is_integer:
@@ -284,6 +306,22 @@ def checked_bits(bits: Any, dtype: Any) -> Any:
     span = f"a whole number from {least} to {most}" if least < most else most
     checks.require_all("bits", array, valid, f"{span} ({dtype})")
     return array.astype(np.int32)
+
+
+def _checked_leaves(scale: Any, zero_point: Any, bits: Any, format: Format) -> list[Any]:
+    """The scale, zero point and width, checked and broadcast to one shape."""
+    bits = checked_bits(bits, format.dtype)
+    leaves = [_checked_scale(scale, format), checks.numbers("zero_point", zero_point), bits]
+    shape = _common_shape(leaves)
+    scale, given, bits = (_broadcast(leaf, shape) for leaf in leaves)
+    zero_point = _checked_zero_point(given, bits, format)
+    if conditions := _traced_checks(scale, given, bits, format):
+        # A traced value cannot be refused, so all that is computed with it is NaN.
+        is_valid = functools.reduce(jnp.logical_and, conditions)
+        scale = jnp.where(is_valid, scale, np.array(np.nan, scale.dtype))
+    if checks.is_traced(bits):
+        bits = jnp.where(bits == NO_BITS, format.bits, bits)
+    return [scale, zero_point, bits]
 
 
 def _checked_scale(scale: Any, format: Format) -> Any:
@@ -327,7 +365,7 @@ def _checked_zero_point(zero_point: Any, bits: Any, format: Format) -> Any:
 
 
 def _traced_checks(scale: Any, zero_point: Any, bits: Any, format: Format) -> list[Array]:
-    """Where each requirement holds that the checks of concrete values could not see."""
+    """The conditions for valid parameters that could not be checked, because they are traced."""
     sound, is_open = [], checks.is_traced(bits)
     if checks.is_traced(scale):
         limits, wide = np.finfo(np.float32), as_float(scale)
@@ -388,13 +426,13 @@ def block_pair(block_size: Any, axis: Any, rank: int) -> tuple[int, int]:
     return rows, columns
 
 
-def _is_concrete(leaf: Any) -> bool:
+def _has_values(leaf: Any) -> bool:
     """Whether it has values to show. The gradient of an integer has none."""
     is_array = isinstance(leaf, Array | np.ndarray | np.generic)
     return is_array and not checks.is_traced(leaf) and leaf.dtype != jax.dtypes.float0
 
 
 def _show(leaf: Any) -> str:
-    if _is_concrete(leaf) and leaf.ndim == 0:
+    if _has_values(leaf) and leaf.ndim == 0:
         return str(np.asarray(leaf))
     return checks.brief(leaf).removeprefix("array ")

@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jqnn.core import checks, subbyte
 from jqnn.core.formats import Format, label
@@ -21,12 +22,12 @@ from jqnn.core.state_dicts import register_with_flax
 
 _ADVICE = (
     "pass it to jqnn.lift(function) to run code that takes arrays. "
-    "jqnn.dequantize(q) gives its real values, and q.values its codes"
+    "jqnn.dequantize(q) returns its real values, and q.values holds its codes"
 )
 
 
-class _Advising(type):
-    """`jnp.einsum` and its like refuse an argument with nothing but the text of its class."""
+class _HintInName(type):
+    """Puts a hint in the text of the class, which is all that errors of `jnp.einsum` quote."""
 
     def __str__(cls) -> str:
         return "<class 'jqnn.QTensor'> (to pass one for an array, use jqnn.lift)"
@@ -34,25 +35,46 @@ class _Advising(type):
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
-class QTensor(metaclass=_Advising):
-    """A quantized array, and a pytree.
+class QTensor(metaclass=_HintInName):
+    """A quantized array: low-precision codes together with their `QParams`.
 
-    `values` gives one code per element. `data` is what is stored: the same array or, for up to 4
-    bits, bytes that each hold several neighbours along the last axis. `qparams` fits the shape
-    and counts its axis from the end, so a stack of `QTensor`s is a valid `QTensor`. It indexes,
-    reshapes and transposes like an array, and each value keeps its parameters. `x @ q` and
-    `q @ x` multiply its codes. It never converts to an array by itself: ask for `.values`, call
-    `dequantize`, or pass it to a function under `lift`.
+    `quantize` makes one from real values, and the constructor wraps codes that you already have. A
+    `QTensor` is a pytree, and a stack of them is a `QTensor` too, so it passes through `jit`,
+    `vmap` and `scan`. It indexes, reshapes and transposes like an array, and each value keeps its
+    parameters.
 
-    >>> QTensor([[1, 2], [3, 4]], QParams([0.5, 2.0], axis=0))[1]
-    QTensor([3 4], QParams(scale=2.0, zero_point=0, dtype=int8))
+    `x @ q` and `q @ x` follow NumPy's `matmul`. They return float32, or the type of `x` if that is
+    a 16-bit float. A `QTensor` never converts to an array by itself. Call `dequantize` for its real
+    values, compute with `jqnn.ops`, or pass it to a function that `lift` has wrapped.
+
+    Args:
+        values: The codes, one for each element.
+        qparams: Parameters that fit the shape of `values`.
+
+    Attributes:
+        data: The array that is stored. Codes of up to 4 bits are packed into bytes along the last
+            axis. For wider codes it is the same as `values`.
+        qparams: The parameters, with their `axis` counted from the end.
+
+    Raises:
+        TypeError: If `values` holds floats and the format needs integer codes.
+        ValueError: If a code is outside the format, or `qparams` does not fit the shape.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jqnn
+        >>> q = jqnn.QTensor([[1, 2], [3, 4]], jqnn.QParams([0.5, 2.0], axis=0))
+        >>> q[1]
+        QTensor([3 4], QParams(scale=2.0, zero_point=0, dtype=int8))
+        >>> (jnp.ones(2) @ q).tolist()
+        [6.5, 9.0]
     """
 
     data: Array
     qparams: QParams
     _spare: int | None  # the places in a row's last byte that hold no code; None if not packed
 
-    def __init__(self, values: Any, qparams: QParams) -> None:
+    def __init__(self, values: ArrayLike | Sequence[Any], qparams: QParams) -> None:
         format = require_qparams("qparams", qparams).format
         codes = _checked_codes(values, format)
         qparams, spare = fitted(qparams, codes.shape), subbyte.spare_codes(codes.shape, format)
@@ -67,13 +89,14 @@ class QTensor(metaclass=_Advising):
 
     @property
     def values(self) -> Array:
-        """The codes: integers of at least 8 bits, a codebook's indices, or small floats."""
+        """The codes, one for each element: integers of 8 bits or more, indices or small floats."""
         if self._spare is None:
             return self.data
         return subbyte.unpacked(self._bytes(), self.qparams.format, self._spare)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `values`."""
         if self._spare is None:
             return self.data.shape
         *leading, length = self._bytes().shape
@@ -81,28 +104,38 @@ class QTensor(metaclass=_Advising):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def dtype(self) -> Any:
-        """The format of the codes."""
+        """The format of the codes, as a NumPy type or a name."""
         return self.qparams.dtype
 
     @property
     def nbytes(self) -> int:
-        """The size of the codes, scales and zero points."""
+        """The size of the codes, scales and zero points in bytes."""
         return self.data.size * self.data.dtype.itemsize + self.qparams.nbytes
 
     @property
     def T(self) -> "QTensor":
+        """The tensor with its axes reversed."""
         return self.transpose()
 
     def reshape(self, *shape: Any) -> "QTensor":
-        """The same values in another shape, given as one tuple or as its sizes."""
+        """Change the shape. Each value keeps its parameters.
+
+        Args:
+            *shape: The new shape, as one tuple or as separate sizes. One size may be -1.
+
+        Returns:
+            A `QTensor` with the same values in the same order.
+        """
         try:
             values = self.values.reshape(*shape)
         except (TypeError, ZeroDivisionError) as error:
@@ -113,7 +146,14 @@ class QTensor(metaclass=_Advising):
         return moved(self, values, lambda layout: layout.reshape(values.shape))
 
     def transpose(self, *axes: Any) -> "QTensor":
-        """Permute the axes; by default, reverse them."""
+        """Permute the axes. Each value keeps its parameters.
+
+        Args:
+            *axes: The new order, as one tuple or as separate axes. The default reverses them.
+
+        Returns:
+            The transposed `QTensor`.
+        """
         given = axes[0] if len(axes) == 1 and np.ndim(axes[0]) else axes
         if not axes or axes[0] is None:
             given = range(self.ndim)[::-1]
@@ -236,7 +276,7 @@ def moved(q: QTensor, values: Array, follow: Callable[[Layout], Layout]) -> QTen
 
 
 def loose(q: QTensor) -> QTensor:
-    """`q` with its `values` as its leaf, as the graph's ops find it in a jaxpr."""
+    """`q` with its unpacked `values` as its leaf, which is how the graph's ops see it."""
     return QTensor.tree_unflatten(None, (q.values, q.qparams))
 
 

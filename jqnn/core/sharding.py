@@ -94,10 +94,10 @@ def on_auto_axes(
     def typed(*operands: Any) -> Any:
         types = []
 
-        def probe(*operands: Any) -> None:
+        def record_types(*operands: Any) -> None:
             types.append(jax.eval_shape(run, *operands))
 
-        jax.eval_shape(auto_axes(probe, axes=axes, out_sharding=PartitionSpec()), *operands)
+        jax.eval_shape(auto_axes(record_types, axes=axes, out_sharding=PartitionSpec()), *operands)
         specs = jax.tree.map(lambda each: each.spec, shardings(types[0]))
         return auto_axes(run, axes=axes, out_sharding=specs)(*operands)
 

@@ -11,7 +11,7 @@ from jqnn.core import checks
 
 @functools.cache
 def register_with_flax(cls: type) -> None:
-    """It imports Flax, which is too slow to do when jqnn is imported."""
+    """Called once Flax is loaded, because importing it along with jqnn would be too slow."""
     from flax import serialization
 
     serialization.register_serialization_state(cls, _state, _restored, override=True)
@@ -30,7 +30,7 @@ def _is_packed(q: Any) -> bool:
 
 
 def _format(q: Any) -> str:
-    """What the leaves do not say."""
+    """The static settings of `q`, as text."""
     if _is_packed(q):
         return " ".join(map(str, (*q.packing, *sorted(q.parts))))
     return " ".join(map(str, (*q.qparams.tree_flatten()[1], q.tree_flatten()[1])))

@@ -1,4 +1,4 @@
-"""A `QTensor` that is sliced, transposed, reshaped and cast only once its values are needed."""
+"""A lazy view of a `QTensor`, which postpones slices, transposes, reshapes and casts."""
 
 import dataclasses
 import math
@@ -139,6 +139,7 @@ class View:
         return view._then((_moved, tuple(order), shape), None, shape, _whole(shape))
 
     def _then(self, step: tuple[Any, ...], indices: Any, sizes: Shape, axes: Any) -> Self:
+        """The view with one more postponed step."""
         steps = (*self.steps, step)
         return type(self)(self.q, (*self.indices, indices), steps, sizes, axes, self.dtype)
 

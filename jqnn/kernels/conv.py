@@ -16,7 +16,7 @@ from jqnn.kernels.cpu import winograd
 from jqnn.kernels.devices import if_prepacked, lacks_int8_dots
 from jqnn.kernels.lanes import fills_lanes, is_plain, materialized
 from jqnn.kernels.matmul import WORD
-from jqnn.kernels.runs import added
+from jqnn.kernels.reductions import added
 from jqnn.kernels.windows import is_at_most
 
 _CACHE_BYTES = 1_000_000

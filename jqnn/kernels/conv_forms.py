@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jqnn.kernels.lanes import materialized, taps_in_channels
 from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot, matmul
-from jqnn.kernels.runs import added
+from jqnn.kernels.reductions import added
 from jqnn.kernels.windows import all_taps, extent, window_count
 
 WIDTH = 32  # of the results that the kernel computes together
@@ -74,11 +74,8 @@ def windows_in_rows(x: Array, window: Sequence[int], sliding: Sliding) -> Array:
 
 def as_matmul(x: Array, w: Array, sliding: Sliding) -> Array:
     """Copy each window into a row, and multiply matrices: one product per group."""
-    patches, features, groups = (
-        windows_in_rows(x, w.shape[:-2], sliding),
-        w.shape[-1],
-        sliding.groups,
-    )
+    patches = windows_in_rows(x, w.shape[:-2], sliding)
+    features, groups = w.shape[-1], sliding.groups
     *positions, _, depth = patches.shape
     if groups == 1:
         return matmul(patches.reshape(*positions, depth), w.reshape(depth, features))

@@ -20,8 +20,8 @@ _WITHIN_HALF = (jnp.float8_e5m2, jnp.float8_e4m3fn)  # their fields fit those of
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoder:
-    """Reads one format. Codes of a float8 type come as int8."""
+class CodeReader:
+    """Turns the stored codes of one format into levels. Float8 codes arrive as int8."""
 
     codes: np.dtype  # the type of one code
     bits: int
@@ -54,7 +54,7 @@ class Decoder:
 
 
 def float8_levels(data: Array, dtype: Any) -> Array:
-    """From the bytes of float8 codes, as int8."""
+    """The float32 values of float8 codes, whose bytes are given as int8."""
 
     def plain(data: Array) -> Array:
         return as_float(lax.bitcast_convert_type(data, dtype))
@@ -70,7 +70,7 @@ def float8_levels(data: Array, dtype: Any) -> Array:
 
 
 def float8_codes(levels: Array, dtype: Any) -> Array:
-    """Of float32 values that are levels already. A CPU's own cast rounds them one by one."""
+    """Convert values that float8 holds exactly. A CPU's own cast would not be vectorized."""
 
     def through_half(levels: Array) -> Array:
         gain, shift = (1.0, 8) if dtype == jnp.float8_e5m2 else (2.0**-8, 7)

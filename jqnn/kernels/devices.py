@@ -9,13 +9,14 @@ from typing import Any
 import jax
 from jax import lax
 
-PREPACKED = "prepacked"  # no platform, but the name of a form that `graph/jaxpr/folding.py` takes
+PREPACKED = "prepacked"  # a made-up platform, whose branch `graph/jaxpr/folding.py` selects
 
 
 def if_prepacked(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
-    """`form` where a model keeps what it derives from its weights, which may then be costly.
+    """Run `form` in a model that caches what it derives from its weights, and else `otherwise`.
 
-    Such a form has the weight as the right operand of its products.
+    `form` may transform the weight at any cost, and must use it as the right operand of its
+    products.
     """
     return lax.platform_dependent(*operands, default=otherwise, **{PREPACKED: form})
 

@@ -1,4 +1,4 @@
-"""Loops that XLA turns into vector code: long in the last axis, with plain indices."""
+"""Barriers and reshapes that make XLA vectorize a loop: a long last axis, and simple indices."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jqnn.kernels.devices import device_count
-from jqnn.kernels.runs import added
+from jqnn.kernels.reductions import added
 from jqnn.kernels.windows import taps_along, window_count
 from jqnn.numerics.platforms import if_cpu
 
@@ -32,7 +32,7 @@ def materialized(x: Any) -> Any:
 
 
 def is_plain(*arrays: Any) -> bool:
-    """Whether sizes are known and not 0, and a reshape moves nothing between devices."""
+    """Whether the arrays lie on one device, and all their sizes are fixed and not 0."""
     sizes = (size for x in jax.tree.leaves(arrays) for size in x.shape)
     return all(isinstance(size, int) and size for size in sizes) and device_count(arrays) == 1
 

@@ -86,7 +86,7 @@ def _by_slices(x: Array, zero: Array, w: Array) -> Array:
 
 
 def on_kernel(x: Array, w: Array) -> Array:
-    """With XLA's fast kernel."""
+    """The product by XLA's fast int8 kernel."""
     rows, columns = math.prod(x.shape[:-1]), w.shape[1]
     matrix = materialized(x).reshape(rows, x.shape[-1])
     # Given a single row or column, XLA widens both operands to int32 and leaves the int8 kernel.

@@ -4,11 +4,9 @@ Ties go to the lowest index. NaN counts as the largest value.
 """
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jqnn.kernels.windows import is_at_most
-from jqnn.numerics.exact import reinterpreted
 
 
 def plain_order(x: Array, k: int | None, largest: bool) -> Array:
@@ -30,19 +28,6 @@ def order(x: Array, k: int | None, largest: bool) -> Array:
     codes, indices = x.astype(jnp.int32), lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
     keys = (~codes if largest else codes) << index_bits | indices
     return lax.sort(keys, is_stable=False) & (1 << index_bits) - 1
-
-
-def ends(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The lowest and the highest of 0 and the float32 values along `axes`, which stay as ones.
-
-    Floats of one sign are in the order of their bits, where NaN is the largest and cannot get lost.
-    Two reductions of integers become one vector loop, which those of floats do not.
-    """
-    keys = tuple(reinterpreted(x, dtype) for dtype in (jnp.uint32, jnp.int32))
-    zeros = np.uint32(2**31), np.int32(0)
-    found = lax.reduce(keys, zeros, lambda a, b: tuple(map(lax.max, a, b)), axes)
-    low, high = (lax.bitcast_convert_type(jnp.expand_dims(y, axes), jnp.float32) for y in found)
-    return low, high
 
 
 def _integer_keys(x: Array, largest: bool) -> Array:

@@ -24,9 +24,9 @@ class Pooling(NamedTuple):
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """Those along which it does anything."""
-        moves = enumerate(zip(self.window, self.strides, self.padding, strict=True))
-        return tuple(axis for axis, move in moves if move != (1, 1, (0, 0)))
+        """The axes that are pooled, strided or padded."""
+        settings = enumerate(zip(self.window, self.strides, self.padding, strict=True))
+        return tuple(axis for axis, own in settings if own != (1, 1, (0, 0)))
 
 
 def plain_window_max(x: Array, pooling: Pooling) -> Array:

@@ -1,22 +1,21 @@
-"""A weight `(out, depth)` as the kernels read it: in runs that share their parameters."""
+"""A weight `(out, depth)` as the CPU kernels read it.
+
+Each row is cut into runs: neighbouring values that share a scale and a zero point.
+"""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jqnn.kernels.decoding import Decoder
+from jqnn.kernels.decoding import CodeReader
 from jqnn.kernels.devices import stripe_count
 from jqnn.numerics.base import static
 from jqnn.numerics.exact import as_float
 
-SAFE_DEPTH = (2**31 - 1) // 255**2  # this many products of 8-bit codes never overflow int32
 _SHORTEST_RUN = 32  # shorter ones cost more than padding does
 
 
@@ -28,7 +27,7 @@ class Runs:
     data: Array  # (out, runs, items)
     scale: Array  # (out, runs). Where one serves a whole row, there is one column.
     zero: Array | None  # likewise; None for formats that have no zero point
-    read: Decoder = static()
+    read: CodeReader = static()
 
     @property
     def places(self) -> int:
@@ -108,7 +107,7 @@ class Runs:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Columns(Runs):
+class ColumnRuns(Runs):
     """A weight that is stored `(depth, out)`, so that its runs go down the columns.
 
     `data` is `(runs, length, items)`, and the parameters are `(runs, places, items)`. It is for
@@ -116,7 +115,7 @@ class Columns(Runs):
     """
 
     @classmethod
-    def of(cls, data: Array, parameters: Any, read: Decoder, block: int) -> Self:
+    def of(cls, data: Array, parameters: Any, read: CodeReader, block: int) -> Self:
         """From scales and zero points `(out, blocks)`. It may add rows, as `cut` adds values."""
         depth, items = data.shape
         run = math.gcd(block, depth)
@@ -151,27 +150,3 @@ def repeated(leaf: Array, times: int, count: int, axis: int) -> Array:
     if leaf.shape[axis] == 1 or times == 1:
         return leaf
     return lax.optimization_barrier(lax.slice_in_dim(leaf.repeat(times, axis), 0, count, 1, axis))
-
-
-def added(terms: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.add, terms)
-
-
-def total(terms: list[Array]) -> list[Array]:
-    """The sums of arrays along their last axis, in one loop with whatever computes them.
-
-    XLA would write a long sum's terms to memory first, unless it is one of several.
-    """
-    given = tuple(terms) if len(terms) > 1 else (terms[0], jnp.zeros_like(terms[0]))
-    zeros, last = (np.zeros((), terms[0].dtype),) * len(given), terms[0].ndim - 1
-    sums = lax.reduce(given, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (last,))
-    return list(sums) if len(terms) > 1 else [sums[0] + sums[1]]
-
-
-def centring_shift(steps: Array, half: int) -> Array:
-    """`(rows, 1)`: how far each row's steps move to lie from `-half` to `half - 1`, as codes do."""
-    zero = np.zeros((), steps.dtype)
-    low, high = lax.reduce(
-        (steps, steps), (zero, zero), lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), (1,)
-    )
-    return (jnp.maximum(high - half + 1, 0) + jnp.minimum(low + half, 0))[:, None]

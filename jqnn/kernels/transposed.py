@@ -16,7 +16,7 @@ from jqnn.kernels.conv import conv
 from jqnn.kernels.conv_forms import Sliding
 from jqnn.kernels.windows import Pairs, extent
 
-_MOST_PHASES = 4096  # each is traced, and a stride costs a file nothing to declare
+_MOST_PHASES = 4096  # each is traced, and an imported file can declare any stride
 
 
 class _Phase(NamedTuple):

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jqnn.kernels.lanes import materialized
 from jqnn.kernels.matmul import in_rows, int8_dot
-from jqnn.kernels.runs import added, centring_shift, total
+from jqnn.kernels.reductions import added, centring_shift, total
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
 

@@ -1,4 +1,7 @@
-"""The geometry of sliding windows, shared by convolution and pooling."""
+"""The geometry of sliding windows, shared by convolution and pooling.
+
+A tap is one position within a window, as in a digital filter.
+"""
 
 from collections.abc import Sequence
 from typing import Any

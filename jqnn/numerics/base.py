@@ -1,4 +1,4 @@
-"""What a runtime's arithmetic has to provide, and what it does unless it says otherwise."""
+"""The interface of a runtime's arithmetic, with the defaults that runtimes share."""
 
 import abc
 import dataclasses
@@ -73,8 +73,8 @@ class Named:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Contraction:
-    """A convolution or a matmul, as far as the rounding of its sums depends on it."""
+class RescaleInputs:
+    """What a runtime needs to know of a convolution or matmul in order to round its sums."""
 
     x_scale: Array
     w_scale: Array
@@ -100,7 +100,7 @@ class WideRescale(Protocol):
         """From the high and low uint32 of int64 sums."""
 
 
-class Add(Protocol):
+class AddPlan(Protocol):
     def codes(self, a: Array, b: Array, out: Grid) -> Array: ...
 
 
@@ -148,14 +148,14 @@ class Numerics(abc.ABC):
         """A bias in whole units of the sums, or None if the runtime adds it as a float."""
 
     @abc.abstractmethod
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale: ...
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale: ...
 
-    def prepare_wide_rescale(self, layer: Contraction, out: Grid) -> WideRescale:
+    def prepare_wide_rescale(self, layer: RescaleInputs, out: Grid) -> WideRescale:
         """For sums of 64 bits. Only a runtime whose `product_bits` are 16 has them."""
         raise NotImplementedError(f"numerics={self.name!r} has no sums of 64 bits")
 
     @abc.abstractmethod
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add: ...
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan: ...
 
     @abc.abstractmethod
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:
@@ -187,6 +187,6 @@ class Numerics(abc.ABC):
         return self.quantize(jax.nn.softmax(grid.reals(codes), axis), out)
 
 
-def excess_steps(layer: Contraction, out: Grid) -> Array | None:
+def excess_steps(layer: RescaleInputs, out: Grid) -> Array | None:
     """In a runtime with an int32 bias, what that could not hold, in steps of the output."""
     return None if layer.bias is None else ratio(layer.bias, out.scale)

@@ -1,8 +1,9 @@
-"""Float32 steps that round exactly as written, whatever XLA would rather do.
+"""Float32 steps that round exactly as written, despite XLA's optimizations.
 
-XLA turns a division into a product with the reciprocal, fuses a product into the sum that
-follows it, and regroups constants. On a GPU its division is approximate. Each changes the last
-bit, and so some codes. All defences against that live here, and each has a canary test.
+XLA turns a division into a product with the reciprocal, fuses a product into the sum that follows
+it, and regroups constants. On a GPU its division is approximate. Each changes the last bit, and so
+some codes. All defences against that live here, and each has a test that fails if a new compiler
+sees through it. Imported models use them through `graph/ops/exact_steps.py`.
 """
 
 import jax

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jqnn.numerics import wide
-from jqnn.numerics.host import is_concrete
+from jqnn.numerics.host import is_traced
 
 _LARGEST = 2**31 - 1
 SHORT = 2**29
@@ -28,7 +28,7 @@ class Multiplier(NamedTuple):
     @classmethod
     def of(cls, a: Any, b: Any = 1, over: Any = 1) -> Self:
         """The multiplier nearest to `a * b / over`, as float64 computes that."""
-        if is_concrete((a, b, over)):
+        if not is_traced((a, b, over)):
             a, b, over = (np.asarray(x).astype(np.float32).astype(np.float64) for x in (a, b, over))
             return cls.nearest(a * b / over)
         high, low, exponent = wide.quotient(jnp.abs(a), b, over)
@@ -156,7 +156,7 @@ def two_over_one_plus(x: Array, bits: int = 32) -> Array:
 
 
 def one_over_one_plus(x: Array, bits: int = 32) -> Array:
-    """Half of that, in Q0."""
+    """1 / (1 + x) in Q0, for x from 0 to 1 in Q0."""
     return shift_left(two_over_one_plus(x, bits), 1, bits)
 
 

@@ -1,4 +1,4 @@
-"""Computing with concrete parameters, where compiling takes far longer than running."""
+"""Computing with concrete parameters, without compiling a program for every layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,14 +9,14 @@ import numpy as np
 _LEAST_LENGTH = 2048
 
 
-def is_concrete(tree: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_per_channel(tree: Any, channels: int) -> bool:
     """Whether each leaf is concrete, and has one entry for each channel or one for all."""
     shapes = map(np.shape, jax.tree.leaves(tree))
-    return is_concrete(tree) and all(shape in ((), (1,), (channels,)) for shape in shapes)
+    return not is_traced(tree) and all(shape in ((), (1,), (channels,)) for shape in shapes)
 
 
 def at_common_length(function: Callable[..., Any], channels: int, *operands: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn.numerics import fixed_point, tables, wide
-from jqnn.numerics.base import Average, Contraction, Grid, Named, Numerics, Rescale, excess_steps
+from jqnn.numerics.base import Average, Grid, Named, Numerics, Rescale, RescaleInputs, excess_steps
 from jqnn.numerics.exact import as_float, divide, nan_to_lowest, pin, product, ratio, round_away
 from jqnn.numerics.fixed_point import SHORT, Multiplier, ShortMultiplier, WideMultiplier
 
@@ -137,7 +137,7 @@ class LiteRT(Numerics):
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array:
         return round_away(ratio(bias, sum_scale))
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale:
         scales, excess = (layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out)
         if not layer.window:
             return FixedRescale(wide.quotient(*scales), excess)
@@ -146,7 +146,7 @@ class LiteRT(Numerics):
             return FixedRescale(factor, excess)
         return ShortRescale.of(factor, layer.reach, out) or FixedRescale(factor, None)
 
-    def prepare_wide_rescale(self, layer: Contraction, out: Grid) -> Int64Rescale:
+    def prepare_wide_rescale(self, layer: RescaleInputs, out: Grid) -> Int64Rescale:
         scales, excess = (layer.x_scale, layer.w_scale, out.scale), excess_steps(layer, out)
         if not layer.window and not layer.has_wide_weights:
             return Int64Rescale(wide.quotient(*scales), excess)

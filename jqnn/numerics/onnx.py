@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn.numerics.base import (
-    Add,
+    AddPlan,
     Average,
-    Contraction,
     Grid,
     Multiply,
     Named,
     Numerics,
+    RescaleInputs,
     Total,
     excess_steps,
 )
@@ -27,7 +27,7 @@ from jqnn.numerics.exact import (
     product,
     ratio,
 )
-from jqnn.numerics.host import is_concrete
+from jqnn.numerics.host import is_traced
 from jqnn.numerics.platforms import if_cpu
 
 
@@ -100,12 +100,12 @@ class Onnx(Numerics):
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array:
         return jnp.round(ratio(bias, sum_scale))
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Multiply:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Multiply:
         return Multiply(ratio(layer.sum_scale, out.scale), excess_steps(layer, out))
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan:
         add = _fused_add(a, b, out)
-        return add._replace(splits=None) if is_concrete(add) and add.splits else add
+        return add._replace(splits=None) if not is_traced(add) and add.splits else add
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
         if function.name == "leaky_relu":  # it ends in a select, so it needs no `pin`
@@ -136,7 +136,7 @@ class Onnx(Numerics):
 
 
 class UnsignedAdd(NamedTuple):
-    add: Add
+    add: AddPlan
 
     def codes(self, a: Array, b: Array, out: Grid) -> Array:
         a, b = (x.astype(jnp.uint8) ^ jnp.uint8(128) if _shift(x) else x for x in (a, b))
@@ -151,7 +151,7 @@ class OnnxQdq(Onnx):
 
     name = "onnx-qdq"
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan:
         return UnsignedAdd(super().prepare_add(*map(_unsigned, (a, b, out))))
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:

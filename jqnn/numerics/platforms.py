@@ -1,7 +1,7 @@
-"""Choosing a form by platform. The choice is made when a program is lowered.
+"""Choosing an implementation by platform, at the time when a program is lowered.
 
-`otherwise` is right on any platform. It is the form that a traced graph holds, so a saved model
-does not depend on the machine that made it.
+`otherwise` is correct on any platform. A traced graph holds that one, so a saved model does not
+depend on the machine that made it.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 from jax import lax
 
-PORTABLE = "jqnn"  # no platform, but a mark by which the graph's reader knows these choices
+PORTABLE = "jqnn"  # a made-up platform, by which the graph's reader recognizes these choices
 
 
 def if_accelerator(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:

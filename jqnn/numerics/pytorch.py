@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jqnn.numerics.base import (
-    Add,
+    AddPlan,
     Average,
-    Contraction,
     Grid,
     Multiply,
     Named,
     Numerics,
     Rescale,
+    RescaleInputs,
     Total,
     excess_steps,
 )
@@ -82,7 +82,7 @@ class Fbgemm(Numerics):
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array | None:
         return None
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale:
         multiplier = ratio(layer.sum_scale, out.scale)
         if layer.bias is None:
             return Multiply(multiplier, None)
@@ -90,7 +90,7 @@ class Fbgemm(Numerics):
             return FloatBias(ratio(layer.bias, layer.sum_scale), None, multiplier)
         return FloatBias(layer.bias, ratio(1, layer.sum_scale), multiplier)
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan:
         return FloatAdd(a, b)
 
     def activate(self, function: Named, codes: Array, grid: Grid, out: Grid) -> Array:
@@ -143,7 +143,7 @@ class X86(Fbgemm):
 
     name = "torch-x86"
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale:
         fbgemm = super().prepare_rescale(layer, out)
         is_declined = layer.groups > _MOST_ONEDNN_GROUPS or (
             layer.is_transposed and layer.per_channel
@@ -190,11 +190,11 @@ class Qnnpack(Fbgemm):
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array:
         return jnp.round(product(bias, ratio(1, sum_scale)))
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale:
         form = ExactMultiply if layer.is_depthwise and layer.window == (3, 3, 3) else Multiply
         return form(product(layer.sum_scale, ratio(1, out.scale)), excess_steps(layer, out))
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan:
         if not a.dtype == b.dtype == jnp.uint8:  # the engine leaves other types to PyTorch
             return super().prepare_add(a, b, out)
         ratios = ratio(a.scale, out.scale), ratio(b.scale, out.scale)
@@ -216,7 +216,10 @@ class Qnnpack(Fbgemm):
 
 
 class RealBias(NamedTuple):
-    """R((sums * sum_scale + bias) * factor) + z."""
+    """R((sums * sum_scale + bias) * factor) + z.
+
+    A bias that is rounded to the unit of the sums would miss PyTorch's code far more often.
+    """
 
     sum_scale: Array
     bias: Array | None
@@ -250,10 +253,10 @@ class Pt2e(Numerics):
     def bias_steps(self, bias: Array, sum_scale: Array) -> Array | None:
         return None
 
-    def prepare_rescale(self, layer: Contraction, out: Grid) -> Rescale:
+    def prepare_rescale(self, layer: RescaleInputs, out: Grid) -> Rescale:
         return RealBias(layer.sum_scale, layer.bias, ratio(1, out.scale))
 
-    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> Add:
+    def prepare_add(self, a: Grid, b: Grid, out: Grid) -> AddPlan:
         return RealAdd(a, b)
 
     def multiply(self, products: Array, a: Grid, b: Grid, out: Grid) -> Array:

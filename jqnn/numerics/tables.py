@@ -50,7 +50,7 @@ def table(function: Callable[[Any], Any], source: tuple[Any, Any], out: tuple[An
 
 
 def interpolated(entries: Any, codes: Array) -> Array:
-    """In int32."""
+    """Look int16 codes up in a `table`, with linear interpolation. The result is int32."""
     codes = codes.astype(jnp.int32)
     base, following = _neighbours(entries, (codes >> 7) + _PIECES // 2)
     slope = (following - base).astype(jnp.int16).astype(jnp.int32)

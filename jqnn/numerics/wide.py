@@ -46,7 +46,7 @@ def add(a: Words, b: Words) -> Words:
 
 
 def magnitude(x: Words) -> Words:
-    """Of an int64."""
+    """The absolute value of an int64."""
     sign = unsigned(signed(x[0]) >> 31)
     return add((x[0] ^ sign, x[1] ^ sign), (jnp.uint32(0), sign >> 31))
 

@@ -1,7 +1,17 @@
-"""Pure functions on `QTensor`s.
+"""Operations on quantized tensors.
 
-An op that computes new values returns floats unless it is given `out_qparams`. An op that only
-selects or moves values returns a `QTensor` with its input's parameters.
+Every op is a pure function that works under `jit`, `scan`, `vmap` and `jax.export`. The ops share
+these conventions:
+
+- An op that computes new values returns float32, or a `QTensor` if you pass `out_qparams`.
+- An op that only selects or moves values returns a `QTensor`, in which each value keeps its
+  parameters. The exception is `concatenate`, whose inputs may have different parameters.
+- `numerics` names the runtime whose rounding is reproduced: "onnx" (the default), "onnx-qdq",
+  "torch-x86", "torch-fbgemm", "torch-qnnpack", "torch-pt2e" or "litert".
+- `activation` is any elementwise function, or one of the names that `elementwise` lists.
+- Layouts are those of Flax: `(batch, *space, channels)` for inputs, `(*window, in // groups, out)`
+  for kernels and `(in, out)` for matrices. `channels_first=True` selects those of PyTorch.
+- Products, sums and means take integer codes of at most 16 bits.
 """
 
 from jqnn.ops.activations import (

@@ -1,6 +1,7 @@
 """Activations. Each is dequantize, apply, quantize in one loop, rounded as the runtime does."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,19 +15,37 @@ from jqnn.numerics import runtime
 from jqnn.numerics.base import Named
 from jqnn.ops import functions
 from jqnn.ops.arguments import parameter
-from jqnn.ops.functions import Clamp, Function, map_codes, resolve
+from jqnn.ops.functions import Clamp, map_codes, resolve
 
 _compiled = jax.jit(map_codes, static_argnums=3)
 
 
 def elementwise(
     q: QTensor,
-    function: str | Function,
+    function: str | Callable[[Array], Array],
     *,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """Apply an elementwise function of float32 values, or an activation given by name."""
+    """Apply any elementwise function to the real values of a tensor.
+
+    Args:
+        q: The quantized input.
+        function: A function of float32 arrays, or one of the names "relu", "relu6", "leaky_relu",
+            "elu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" and "hardswish".
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jqnn import QParams, QTensor, ops
+        >>> q = QTensor([-4, 6], QParams(0.5))
+        >>> ops.elementwise(q, jnp.square, out_qparams=QParams(1.0)).values.tolist()
+        [4, 9]
+    """
     q, found = require_qtensor("q", q), resolve(function)
     if found is None:
         raise TypeError("function must be a function or a name, got None")
@@ -39,14 +58,32 @@ def elementwise(
 def relu(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """max(x, 0)."""
+    """Apply the rectified linear unit, `max(x, 0)`.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "relu", out_qparams=out_qparams, numerics=numerics)
 
 
 def relu6(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """min(max(x, 0), 6)."""
+    """Apply ReLU6, `min(max(x, 0), 6)`.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "relu6", out_qparams=out_qparams, numerics=numerics)
 
 
@@ -58,7 +95,18 @@ def clip(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """Limit the real values to `[min, max]`. Either bound may be None."""
+    """Limit the real values to an interval.
+
+    Args:
+        q: The quantized input.
+        min: The lower bound as a real value, or None for no bound.
+        max: The upper bound as a real value, or None for no bound.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     low = _parameter("min", -math.inf if min is None else min, q)
     high = _parameter("max", math.inf if max is None else max, q)
     return elementwise(q, Clamp(low, high), out_qparams=out_qparams, numerics=numerics)
@@ -71,7 +119,17 @@ def leaky_relu(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """x where it is positive, else `negative_slope * x`, for any slope."""
+    """Apply leaky ReLU: `x` where it is positive, and `negative_slope * x` elsewhere.
+
+    Args:
+        q: The quantized input.
+        negative_slope: The slope below 0, which may be any number.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     function = functions.leaky_relu(_parameter("negative_slope", negative_slope, q))
     return elementwise(q, function, out_qparams=out_qparams, numerics=numerics)
 
@@ -83,7 +141,17 @@ def prelu(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`leaky_relu` with learned slopes: floats or a `QTensor`, broadcast against the last axes."""
+    """Apply parametric ReLU, which is `leaky_relu` with learned slopes.
+
+    Args:
+        q: The quantized input.
+        slope: The slopes below 0, as floats or a `QTensor`. They broadcast against the last axes.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     slopes = _parameter("slope", dequantize(slope) if isinstance(slope, QTensor) else slope, q)
     return leaky_relu(q, slopes, out_qparams=out_qparams, numerics=numerics)
 
@@ -95,7 +163,17 @@ def elu(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """x where it is positive, else `alpha * (exp(x) - 1)`."""
+    """Apply ELU: `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        q: The quantized input.
+        alpha: The factor for negative inputs.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     function = functions.elu(_parameter("alpha", alpha, q))
     return elementwise(q, function, out_qparams=out_qparams, numerics=numerics)
 
@@ -107,7 +185,17 @@ def gelu(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """x times the normal distribution function of x; its tanh form if `approximate`."""
+    """Apply GELU, which is `x` times the standard normal distribution function of `x`.
+
+    Args:
+        q: The quantized input.
+        approximate: Whether to use the tanh approximation, which is the default of `jax.nn.gelu`.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     name = "gelu_tanh" if approximate else "gelu"
     return elementwise(q, name, out_qparams=out_qparams, numerics=numerics)
 
@@ -115,28 +203,64 @@ def gelu(
 def silu(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """x * sigmoid(x)."""
+    """Apply SiLU, `x * sigmoid(x)`.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "silu", out_qparams=out_qparams, numerics=numerics)
 
 
 def sigmoid(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """1 / (1 + exp(-x))."""
+    """Apply the logistic sigmoid, `1 / (1 + exp(-x))`.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "sigmoid", out_qparams=out_qparams, numerics=numerics)
 
 
 def tanh(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """The hyperbolic tangent."""
+    """Apply the hyperbolic tangent.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "tanh", out_qparams=out_qparams, numerics=numerics)
 
 
 def hardswish(
     q: QTensor, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """x * relu6(x + 3) / 6."""
+    """Apply hard swish, `x * relu6(x + 3) / 6`.
+
+    Args:
+        q: The quantized input.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return elementwise(q, "hardswish", out_qparams=out_qparams, numerics=numerics)
 
 

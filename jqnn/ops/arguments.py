@@ -1,4 +1,4 @@
-"""Arguments that several ops share, normalized once at the door."""
+"""Checks and normalization of the arguments that several ops share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +17,6 @@ from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.kernels.windows import Pairs
 from jqnn.numerics.base import Grid
 from jqnn.numerics.exact import as_float
-
-PerAxis = int | Sequence[int]
-Padding = str | int | Sequence[int | Sequence[int]]
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -65,7 +62,7 @@ def codes_or_floats(name: str, x: Any) -> QTensor | Array:
 
 
 def has_levels(*qparams: QParams | None) -> bool:
-    """Whether any is of a format that is not an integer, so that an op works on real values."""
+    """Whether any has a non-integer format, in which case an op works on real values."""
     return any(isinstance(each, QParams) and not each.format.is_integer for each in qparams)
 
 

@@ -1,5 +1,6 @@
 """Elementwise arithmetic between tensors with different parameters. Shapes broadcast."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,16 @@ from jqnn.core.qparams import QParams, grid
 from jqnn.core.qtensor import QTensor
 from jqnn.kernels.lanes import is_plain, materialized
 from jqnn.numerics import host
-from jqnn.numerics.base import Add, Grid, Numerics
+from jqnn.numerics.base import AddPlan, Grid, Numerics
 from jqnn.numerics.exact import as_float
 from jqnn.ops.arguments import has_levels, narrow_codes, output_grid, require_rescalable
-from jqnn.ops.functions import Activation, OutputStage, integer_target
+from jqnn.ops.functions import OutputStage, integer_target
 
 _ON_REALS = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
 
 
 class PreparedAdd(NamedTuple):
-    plan: Add
+    plan: AddPlan
     target: Grid
 
 
@@ -29,10 +30,30 @@ def add(
     b: QTensor,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(a + b)`."""
+    """Add two quantized tensors: `activation(a + b)`.
+
+    Args:
+        a: The first operand, with codes of at most 16 bits.
+        b: The second operand, which may have other parameters. The shapes broadcast.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+
+    Examples:
+        >>> from jqnn import QParams, QTensor, ops
+        >>> a, b = QTensor([2, -6], QParams(0.5)), QTensor([8, 4], QParams(0.25))
+        >>> ops.add(a, b).tolist()
+        [3.0, -2.0]
+        >>> ops.add(a, b, activation="relu", out_qparams=QParams(0.1)).values.tolist()
+        [30, 0]
+    """
     return combine("add", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
@@ -41,10 +62,22 @@ def subtract(
     b: QTensor,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(a - b)`."""
+    """Subtract one quantized tensor from another: `activation(a - b)`.
+
+    Args:
+        a: The first operand, with codes of at most 16 bits.
+        b: The second operand, which may have other parameters. The shapes broadcast.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return combine("sub", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
@@ -53,10 +86,22 @@ def multiply(
     b: QTensor,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(a * b)`."""
+    """Multiply two quantized tensors elementwise: `activation(a * b)`.
+
+    Args:
+        a: The first operand, with codes of at most 16 bits.
+        b: The second operand, which may have other parameters. The shapes broadcast.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     return combine("mul", a, b, OutputStage.of(activation, out_qparams, numerics))
 
 
@@ -87,7 +132,7 @@ def combine(
 
 def prepare_add(a: Grid, b: Grid, target: Grid, numerics: Numerics) -> PreparedAdd:
     prepared = PreparedAdd(numerics.prepare_add(a, b, target), target)
-    return host.beside(target.scale, prepared) if host.is_concrete(prepared) else prepared
+    return prepared if host.is_traced(prepared) else host.beside(target.scale, prepared)
 
 
 @jax.jit

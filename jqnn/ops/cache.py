@@ -17,20 +17,27 @@ _LARGEST_CODE = 127
 
 
 class KVCache(NamedTuple):
-    """One attention layer's keys and values so far. Start with `KVCache.create`.
+    """The keys and values of one attention layer, kept between the steps of decoding.
 
-    Appending past the capacity is an error. Where it cannot be, as under `jit`, the new tokens
-    are not stored and `attend` gives NaN for them.
+    Make one with `KVCache.create`. At each step, `append` the new tokens and then call `attend`.
+    The cache is an immutable pytree of fixed size, so it can be carried through `jit` and `scan`.
+    An int8 cache has one symmetric scale for each token and head.
 
     Attributes:
-        keys, values: `(batch, heads, capacity, head_size)`, as floats or int8 codes.
-        key_scales, value_scales: `(batch, heads, capacity)` for int8, and otherwise None.
-        length: `(batch,)`, the number of tokens appended to each sequence.
+        keys: The keys, of shape `(batch, heads, capacity, head_size)`, as floats or int8 codes.
+        values: The values, of the same shape and type.
+        key_scales: The scales of int8 keys, of shape `(batch, heads, capacity)`, or else None.
+        value_scales: The scales of int8 values, of the same shape, or else None.
+        length: The number of tokens appended to each sequence, of shape `(batch,)`.
 
-    >>> x = jnp.ones((1, 3, 2, 8))
-    >>> cache = KVCache.create(1, 16, heads=2, head_size=8, dtype="int8").append(x, x)
-    >>> cache.attend(x).shape, cache.length.tolist()
-    ((1, 3, 2, 8), [3])
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jqnn
+        >>> cache = jqnn.KVCache.create(batch=1, capacity=16, heads=2, head_size=8, dtype="int8")
+        >>> queries = keys = values = jnp.ones((1, 3, 2, 8))
+        >>> cache = cache.append(keys, values)
+        >>> cache.attend(queries).shape, cache.length.tolist()
+        ((1, 3, 2, 8), [3])
     """
 
     keys: Array
@@ -43,7 +50,18 @@ class KVCache(NamedTuple):
     def create(
         cls, batch: int, capacity: int, heads: int, head_size: int, dtype: DTypeLike = jnp.float32
     ) -> "KVCache":
-        """An empty cache. `heads` counts those of the keys; `dtype` is a float type or int8."""
+        """Make an empty cache.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The largest number of tokens in a sequence.
+            heads: The number of key and value heads, which may be less than that of query heads.
+            head_size: The number of features in a head.
+            dtype: The type that is stored: "float32", "bfloat16", "float16" or "int8".
+
+        Returns:
+            A cache in which every sequence has the length 0.
+        """
         sizes = {"batch": batch, "heads": heads, "capacity": capacity, "head_size": head_size}
         shape = tuple(checks.size(name, size, minimum=1) for name, size in sizes.items())
         if not any(dtype == name or dtype == np.dtype(name) for name in _DTYPES):
@@ -57,14 +75,34 @@ class KVCache(NamedTuple):
 
     @property
     def capacity(self) -> int:
+        """The largest number of tokens that a sequence can have."""
         return self.keys.shape[-2]
 
     def positions(self, tokens: int) -> Array:
-        """`(batch, tokens)`: where the next tokens stand, for position embeddings."""
+        """Compute the positions of the next tokens, for position embeddings.
+
+        Args:
+            tokens: How many tokens are about to be appended.
+
+        Returns:
+            An int32 array of shape `(batch, tokens)`, which counts up from `length`.
+        """
         return self.length[:, None] + jnp.arange(tokens, dtype=jnp.int32)[None]
 
     def append(self, keys: Array, values: Array) -> "KVCache":
-        """The cache with more tokens, each given as `(batch, tokens, heads, head_size)`."""
+        """Add tokens to the end of every sequence.
+
+        Args:
+            keys: Floats of shape `(batch, tokens, heads, head_size)`.
+            values: Floats of the same shape.
+
+        Returns:
+            A new cache that also holds these tokens.
+
+        Raises:
+            ValueError: If the tokens exceed the capacity. A traced `length` cannot be checked, so
+                under `jit` the extra tokens are dropped and `attend` returns NaN for them.
+        """
         batch, heads, _, size = self._shape()
         _require_floats("keys", keys, (batch, None, heads, size))
         _require_floats("values", values, keys.shape)
@@ -82,19 +120,22 @@ class KVCache(NamedTuple):
         return KVCache(new_keys, new_values, key_scales, value_scales, self.length + tokens)
 
     def attend(self, queries: Array, *, scale: float | None = None) -> Array:
-        """Causal attention for the tokens appended last, in the shape and type of `queries`.
+        """Compute causal attention for the tokens that were appended last.
 
         Args:
-            queries: `(batch, tokens, query heads, head_size)`. Neighbouring query heads share
-                one of the cache's heads, if they are more.
-            scale: Multiplies the scores; `head_size ** -0.5` by default.
+            queries: Floats of shape `(batch, tokens, query_heads, head_size)`. If there are more
+                query heads than the cache has, neighbouring ones share a head of the cache.
+            scale: The factor for the attention scores. The default is `head_size ** -0.5`.
+
+        Returns:
+            The attention output, in the shape and type of `queries`.
         """
         batch, heads, capacity, size = self._shape()
         _require_floats("queries", queries, (batch, None, None, size))
         tokens, (group, rest) = queries.shape[1], divmod(queries.shape[2], heads)
         if rest:
             raise ValueError(
-                f"queries has {queries.shape[2]} heads, which is no multiple of the cache's {heads}"
+                f"queries has {queries.shape[2]} heads, not a multiple of the cache's {heads}"
             )
         rows = queries.reshape(batch, tokens, heads, group, size).transpose(0, 2, 3, 1, 4)
         scores = _product(rows, self.keys, axis=3)
@@ -142,16 +183,16 @@ def _stored(
 ) -> tuple[Array, Array | None]:
     new = new.transpose(0, 2, 1, 3)
     if scales is None:
-        return _written(held, new.astype(held.dtype), places), None
+        return _scattered(held, new.astype(held.dtype), places), None
     new = new.astype(jnp.float32)
     step = jnp.where(jnp.isnan(new), jnp.inf, jnp.abs(new)).max(-1) / _LARGEST_CODE
     step = jnp.where(step < jnp.inf, step, jnp.nan)  # a maximum may pass over NaN itself
     codes = jnp.round(new / jnp.where(step > 0, step, 1)[..., None])
     codes = jnp.clip(codes, -_LARGEST_CODE, _LARGEST_CODE).astype(jnp.int8)
-    return _written(held, codes, places), _written(scales, step, places)
+    return _scattered(held, codes, places), _scattered(scales, step, places)
 
 
-def _written(held: Array, new: Array, places: Array) -> Array:
+def _scattered(held: Array, new: Array, places: Array) -> Array:
     """Unlike an updated slice, a scatter needs no bound on open sizes, and can drop a token."""
     axes = lax.ScatterDimensionNumbers(tuple(range(3, new.ndim)), (2,), (2,), (0, 1), (0, 1))
     return lax.scatter(held, places[..., None], new, axes, mode="drop")

@@ -1,4 +1,4 @@
-"""Activation functions on floats, and how an op ends with one."""
+"""Activation functions, and the last stage of an op, which applies one and rounds."""
 
 import dataclasses
 import functools

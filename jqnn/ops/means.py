@@ -33,7 +33,21 @@ def mean(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean over `axis`, or over all axes."""
+    """Compute the mean along some axes. Integer codes are summed exactly.
+
+    Args:
+        q: The quantized input. Its parameters must not vary along `axis`.
+        axis: The axis or axes to average over, or None for all of them.
+        keepdims: Whether to keep those axes, with length 1.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+
+    Raises:
+        ValueError: If the parameters vary along `axis`, or the sum could overflow int32.
+    """
     axes = checks.axis_indices("axis", axis, narrow_codes("q", q, 16).ndim)
     return mean_over(
         q, axes, bool(keepdims), Average("mean", len(axes)), out_qparams, runtime(numerics)
@@ -71,7 +85,10 @@ def sum_fits_int32(count: int, bits: int) -> bool:
 def require_summable(
     count: int, q: QTensor, out_qparams: QParams | None, numerics: Numerics | None = None
 ) -> None:
-    """`from_sums` deals with a symbolic count when it runs, and with one of the runtime's int16."""
+    """Raise if a sum of `count` codes could overflow int32.
+
+    `from_sums` handles two cases at run time instead: a symbolic count, and LiteRT's int16 codes.
+    """
     if isinstance(out_qparams, QParams):
         require_rescalable([q.qparams], out_qparams)
     format = q.qparams.format

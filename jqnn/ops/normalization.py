@@ -22,7 +22,17 @@ from jqnn.ops.functions import finish_reals
 def softmax(
     q: QTensor, axis: int = -1, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor | Array:
-    """exp(x) over its sum along `axis`."""
+    """Compute the softmax, `exp(x) / sum(exp(x))`, along an axis.
+
+    Args:
+        q: The quantized input.
+        axis: The axis along which the results sum to 1.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     if not has_levels(out_qparams):
         output_grid(out_qparams, q.shape)
@@ -39,9 +49,19 @@ def layer_norm(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over `axis`.
+    """Apply layer normalization: `(x - mean) / sqrt(variance + epsilon) * scale + bias`.
 
-    `scale` and `bias` are floats or `QTensor`s that broadcast against the last axes.
+    Args:
+        q: The quantized input.
+        scale: The learned gain, as floats or a `QTensor`. It broadcasts against the last axes.
+        bias: The learned offset, in the same form.
+        axis: The axis or axes over which the mean and variance are taken.
+        epsilon: A small number that is added to the variance.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
     """
     y = _normalize(q, scale, bias, axis, epsilon, centres=True)
     return finish_reals(y, None, out_qparams, runtime(numerics))
@@ -56,7 +76,19 @@ def rms_norm(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`x / sqrt(mean(x * x) + epsilon) * scale`, with the mean over `axis`."""
+    """Apply root mean square normalization: `x / sqrt(mean(x * x) + epsilon) * scale`.
+
+    Args:
+        q: The quantized input.
+        scale: The learned gain, as floats or a `QTensor`. It broadcasts against the last axes.
+        axis: The axis or axes over which the mean is taken.
+        epsilon: A small number that is added to the mean.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     y = _normalize(q, scale, None, axis, epsilon, centres=False)
     return finish_reals(y, None, out_qparams, runtime(numerics))
 

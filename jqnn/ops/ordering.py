@@ -34,18 +34,35 @@ def top_k(
     index_dtype: DTypeLike = jnp.int32,
     max_k: int | None = None,
 ) -> Any:
-    """The `k` largest or smallest values along `axis`, best first, and their indices.
+    """Find the `k` largest or smallest values along an axis, and their indices.
+
+    The order is that of the real values, with the most extreme first. Ties go to the lowest index,
+    and NaN counts as the largest value.
+
+    A traced `k` cannot set a shape, so the result then has `max_k` entries. Past `k`, the indices
+    are -1 and the values are 0. Inside `jit`, an array made with `jnp` is traced, and one made with
+    NumPy is not.
 
     Args:
-        q: A `QTensor`, whose codes are compared without dequantizing, or an array.
-        k: An int, or an array of one whole number. Below 1 it means the whole axis.
-        returns: "values", "indices", or "both" as a pair.
-        index_dtype: Any integer or float type that holds every index exactly.
-        max_k: The length of the result if `k` is traced, by default that of the axis. Past `k`,
-            indices are -1 and values are 0. A traced `k` above `max_k` gives `max_k` entries.
+        q: A `QTensor` or a plain array.
+        k: How many values to keep, as an int or an array of one whole number. A number below 1
+            means the whole axis. To export with a symbolic axis `n`, add the constraint `n >= k`.
+        axis: The axis to search.
+        largest: Whether to find the largest values, or else the smallest.
+        returns: "values", "indices" or "both".
+        index_dtype: The type of the indices: any integer or float type that holds them exactly.
+        max_k: The length of the result for a traced `k`, even if `k` is larger. The default is the
+            length of the axis.
 
-    >>> top_k(jnp.array([3, 0, 255, 0], jnp.uint8), 2, largest=False, returns="indices").tolist()
-    [1, 3]
+    Returns:
+        The pair `(values, indices)`, or the one that `returns` names. The values are a `QTensor` if
+        `q` is one.
+
+    Examples:
+        >>> from jqnn import QParams, QTensor, ops
+        >>> values, indices = ops.top_k(QTensor([3, 0, 100, 3], QParams(0.5)), 2)
+        >>> values.values.tolist(), indices.tolist()
+        ([100, 3], [2, 0])
     """
     q, axis = _operand(q, axis)
     part, k, size = lookup("returns", returns, RETURNS), _count(k), q.shape[axis]
@@ -70,7 +87,16 @@ def top_k(
 
 
 def sort(q: QTensor | ArrayLike, *, axis: int = -1, descending: bool = False) -> QTensor | Array:
-    """The values in order along `axis`."""
+    """Sort by real value along an axis. NaN counts as the largest value.
+
+    Args:
+        q: A `QTensor` or a plain array.
+        axis: The axis to sort.
+        descending: Whether the largest value comes first.
+
+    Returns:
+        The sorted values, as a `QTensor` if `q` is one.
+    """
     return top_k(q, 0, axis=axis, largest=descending, returns="values")
 
 
@@ -81,7 +107,17 @@ def argsort(
     descending: bool = False,
     index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
-    """The indices that sort `axis`. The sort is stable in both directions."""
+    """Find the indices that sort an axis by real value.
+
+    Args:
+        q: A `QTensor` or a plain array.
+        axis: The axis to sort.
+        descending: Whether the largest value comes first.
+        index_dtype: The type of the indices: any integer or float type that holds them exactly.
+
+    Returns:
+        The indices, in the shape of `q`. Equal values keep their order in both directions.
+    """
     return top_k(q, 0, axis=axis, largest=descending, returns="indices", index_dtype=index_dtype)
 
 
@@ -92,7 +128,17 @@ def argmax(
     keepdims: bool = False,
     index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
-    """The index of the largest value along `axis`, or in the flattened tensor for None."""
+    """Find the index of the largest real value along an axis.
+
+    Args:
+        q: A `QTensor` or a plain array.
+        axis: The axis to search, or None for the flattened tensor.
+        keepdims: Whether to keep that axis, with length 1.
+        index_dtype: The type of the indices: any integer or float type that holds them exactly.
+
+    Returns:
+        The indices. Ties go to the lowest index, and a NaN wins, as in NumPy.
+    """
     return _extreme(jnp.argmax, q, axis, keepdims, index_dtype)
 
 
@@ -103,7 +149,17 @@ def argmin(
     keepdims: bool = False,
     index_dtype: DTypeLike = jnp.int32,
 ) -> Array:
-    """The index of the smallest value along `axis`, or in the flattened tensor for None."""
+    """Find the index of the smallest real value along an axis.
+
+    Args:
+        q: A `QTensor` or a plain array.
+        axis: The axis to search, or None for the flattened tensor.
+        keepdims: Whether to keep that axis, with length 1.
+        index_dtype: The type of the indices: any integer or float type that holds them exactly.
+
+    Returns:
+        The indices. Ties go to the lowest index, and a NaN wins, as in NumPy.
+    """
     return _extreme(jnp.argmin, q, axis, keepdims, index_dtype)
 
 

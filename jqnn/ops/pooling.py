@@ -19,8 +19,6 @@ from jqnn.numerics import runtime
 from jqnn.numerics.base import Average, Numerics
 from jqnn.numerics.exact import ratio
 from jqnn.ops.arguments import (
-    Padding,
-    PerAxis,
     has_levels,
     in_channels_last,
     narrow_codes,
@@ -35,18 +33,29 @@ from jqnn.ops.means import from_sums, mean_over, require_summable
 
 def max_pool(
     q: QTensor,
-    window: PerAxis,
+    window: int | Sequence[int],
     *,
-    strides: PerAxis | None = None,
-    padding: Padding = "VALID",
-    dilation: PerAxis = 1,
+    strides: int | Sequence[int] | None = None,
+    padding: str | int | Sequence[int | Sequence[int]] = "VALID",
+    dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
     channels_first: bool = False,
 ) -> QTensor:
-    """The largest value in each window. Padding never wins.
+    """Take the largest value in each sliding window. Padding is ignored.
 
-    `strides` defaults to `window`, and `padding` is as for `conv`. `ceil_mode` keeps a last
-    window that hangs over the end, if it starts before the padding there.
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        window: The size of a window: one number, or one for each spatial axis.
+        strides: The step between windows. The default is `window`.
+        padding: "VALID", "SAME", "SAME_LOWER", a number, or a number or `(before, after)` pair for
+            each spatial axis. It must be less than the window.
+        dilation: The step between the values in a window.
+        ceil_mode: Whether to keep a last window that extends past the end, as PyTorch does.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+
+    Returns:
+        A `QTensor` with the parameters of `q`.
     """
 
     def run(q: QTensor, _: None) -> QTensor:
@@ -58,20 +67,33 @@ def max_pool(
 
 def avg_pool(
     q: QTensor,
-    window: PerAxis,
+    window: int | Sequence[int],
     *,
-    strides: PerAxis | None = None,
-    padding: Padding = "VALID",
+    strides: int | Sequence[int] | None = None,
+    padding: str | int | Sequence[int | Sequence[int]] = "VALID",
     count_include_pad: bool = True,
     ceil_mode: bool = False,
     channels_first: bool = False,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean of each window. See `max_pool`.
+    """Take the mean of each sliding window. Padding holds the real value 0.
 
-    Padding holds the real value 0, and counts in the divisor if `count_include_pad`. What
-    `ceil_mode` adds never counts.
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        window: The size of a window: one number, or one for each spatial axis.
+        strides: The step between windows. The default is `window`.
+        padding: "VALID", "SAME", "SAME_LOWER", a number, or a number or `(before, after)` pair for
+            each spatial axis. It must be less than the window.
+        count_include_pad: Whether padding counts in the divisor. What `ceil_mode` adds never does.
+        ceil_mode: Whether to keep a last window that extends past the end, as PyTorch does.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
     """
 
     def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
@@ -84,8 +106,23 @@ def avg_pool(
     return in_channels_last(run, q, out_qparams, channels_first)
 
 
-def adaptive_max_pool(q: QTensor, size: PerAxis, *, channels_first: bool = False) -> QTensor:
-    """Pool to the spatial `size`. Window i of m spans floor(i·n/m) to ceil((i + 1)·n/m)."""
+def adaptive_max_pool(
+    q: QTensor, size: int | Sequence[int], *, channels_first: bool = False
+) -> QTensor:
+    """Take the largest value in each of a given number of windows.
+
+    For `n` inputs and `m` outputs, window `i` runs from `floor(i * n / m)` to
+    `ceil((i + 1) * n / m)`, as in PyTorch.
+
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        size: The spatial size of the result: one number, or one for each axis.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+
+    Returns:
+        A `QTensor` with the parameters of `q`.
+    """
 
     def run(q: QTensor, _: None) -> QTensor:
         sizes, codes = _adaptive_sizes(q, size), comparable(q)
@@ -97,13 +134,25 @@ def adaptive_max_pool(q: QTensor, size: PerAxis, *, channels_first: bool = False
 
 def adaptive_avg_pool(
     q: QTensor,
-    size: PerAxis,
+    size: int | Sequence[int],
     *,
     channels_first: bool = False,
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean of each window of `adaptive_max_pool`."""
+    """Take the mean of each of a given number of windows, as `adaptive_max_pool` places them.
+
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        size: The spatial size of the result: one number, or one for each axis.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
 
     def run(q: QTensor, out_qparams: QParams | None) -> QTensor | Array:
         sizes = _adaptive_sizes(narrow_codes("q", q, 16), size)
@@ -119,7 +168,18 @@ def adaptive_avg_pool(
 
 
 def global_max_pool(q: QTensor, *, keepdims: bool = False, channels_first: bool = False) -> QTensor:
-    """The largest value of each channel: `(batch, channels)`, unless `keepdims`."""
+    """Take the largest value of each channel over all spatial axes.
+
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        keepdims: Whether to keep the spatial axes, with length 1.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+
+    Returns:
+        A `QTensor` with the parameters of `q`. Its shape is `(batch, channels)` unless `keepdims`
+        is set.
+    """
     y = adaptive_max_pool(q, 1, channels_first=channels_first)
     return y if keepdims else y.reshape(q.shape[0], q.shape[1 if channels_first else -1])
 
@@ -132,7 +192,20 @@ def global_avg_pool(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """The mean of each channel: `(batch, channels)`, unless `keepdims`."""
+    """Take the mean of each channel over all spatial axes.
+
+    Args:
+        q: The quantized input, of shape `(batch, *space, channels)`. Its parameters must not vary
+            along the spatial axes.
+        keepdims: Whether to keep the spatial axes, with length 1.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them. Its shape is
+        `(batch, channels)` unless `keepdims` is set.
+    """
     first = 2 if channels_first else 1
     axes = tuple(range(first, first + spatial_rank("q", narrow_codes("q", q, 16))))
     return mean_over(

@@ -1,6 +1,6 @@
 """Resizing the spatial axes of a tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +12,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float, divide, pin
-from jqnn.ops.arguments import PerAxis, in_channels_last, per_axis, spatial_rank
+from jqnn.ops.arguments import in_channels_last, per_axis, spatial_rank
 from jqnn.ops.functions import finish_reals
 from jqnn.ops.shape import take
 
@@ -26,7 +26,7 @@ _COORDINATES: dict[str, Callable[[int, int], tuple[int, int, int, int]]] = {
 
 def resize(
     q: QTensor,
-    size: PerAxis,
+    size: int | Sequence[int],
     *,
     method: str = "nearest",
     coordinates: str = "half_pixel",
@@ -34,12 +34,22 @@ def resize(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """Give `(batch, *space, channels)` the spatial `size`, without antialiasing.
+    """Resize the spatial axes, without antialiasing.
 
     Args:
-        method: "nearest", which only moves values, or "linear".
-        coordinates: How the two grids line up. "half_pixel" is `jax.image.resize`, and PyTorch's
-            linear and nearest-exact. "asymmetric" is PyTorch's nearest. Or "align_corners".
+        q: The quantized input, of shape `(batch, *space, channels)`.
+        size: The spatial size of the result: one number, or one for each axis.
+        method: "nearest" or "linear".
+        coordinates: How the input and output positions line up: "half_pixel", "asymmetric" or
+            "align_corners". "half_pixel" matches `jax.image.resize` and PyTorch's linear and
+            nearest-exact modes. "asymmetric" matches PyTorch's nearest mode.
+        channels_first: Whether the input and the result are `(batch, channels, *space)`.
+        out_qparams: The parameters of the result, or None.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`. Without them, "nearest" returns a `QTensor` with the
+        parameters of `q`, and "linear" returns float32 values.
     """
     sizes = per_axis("size", size, spatial_rank("q", q))
     is_linear = lookup("method", method, {"nearest": False, "linear": True})

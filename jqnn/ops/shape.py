@@ -20,38 +20,76 @@ from jqnn.core.sharding import joined_spec, placed, spec_of
 from jqnn.numerics import runtime
 from jqnn.ops.arguments import parameter
 
-Axes = int | Sequence[int]
-
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "edge", "circular": "wrap"}
 
 
-def reshape(q: QTensor, shape: Axes) -> QTensor:
-    """The same values in another shape."""
+def reshape(q: QTensor, shape: int | Sequence[int]) -> QTensor:
+    """Change the shape of a tensor, as `numpy.reshape` does.
+
+    Args:
+        q: The quantized input.
+        shape: The new shape. One size may be -1.
+
+    Returns:
+        A `QTensor` with the same values in the same order.
+    """
     return require_qtensor("q", q).reshape(shape)
 
 
 def transpose(q: QTensor, axes: Sequence[int] | None = None) -> QTensor:
-    """Permute the axes; by default, reverse them."""
+    """Permute the axes of a tensor.
+
+    Args:
+        q: The quantized input.
+        axes: The new order of the axes. The default reverses them.
+
+    Returns:
+        The transposed `QTensor`.
+    """
     return require_qtensor("q", q).transpose(axes)
 
 
-def squeeze(q: QTensor, axis: Axes | None = None) -> QTensor:
-    """Drop axes of length 1: those given, or all of them."""
+def squeeze(q: QTensor, axis: int | Sequence[int] | None = None) -> QTensor:
+    """Remove axes of length 1.
+
+    Args:
+        q: The quantized input.
+        axis: The axis or axes to remove, or None for all that have length 1.
+
+    Returns:
+        A `QTensor` with the same values and fewer axes.
+    """
     axes = checks.axis_indices("axis", axis, require_qtensor("q", q).ndim)
     if axis is not None and any(q.shape[one] != 1 for one in axes):
         raise ValueError(f"axis={axis} of shape {q.shape} does not have length 1")
     return q.reshape([size for one, size in enumerate(q.shape) if one not in axes or size != 1])
 
 
-def expand_dims(q: QTensor, axis: Axes) -> QTensor:
-    """Insert axes of length 1."""
+def expand_dims(q: QTensor, axis: int | Sequence[int]) -> QTensor:
+    """Insert axes of length 1.
+
+    Args:
+        q: The quantized input.
+        axis: The position or positions of the new axes in the result.
+
+    Returns:
+        A `QTensor` with the same values and more axes.
+    """
     rank = require_qtensor("q", q).ndim + np.size(axis)
     axes, sizes = checks.axis_indices("axis", axis, rank), iter(q.shape)
     return q.reshape([1 if one in axes else next(sizes) for one in range(rank)])
 
 
 def broadcast_to(q: QTensor, shape: Sequence[int]) -> QTensor:
-    """Repeat the values along new leading axes and axes of length 1."""
+    """Repeat a tensor along new leading axes and axes of length 1.
+
+    Args:
+        q: The quantized input.
+        shape: The shape of the result.
+
+    Returns:
+        A `QTensor` of that shape.
+    """
     shape, own = tuple(shape), require_qtensor("q", q).shape
     own = (1,) * (len(shape) - len(own)) + own
     if len(own) != len(shape) or any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
@@ -60,15 +98,32 @@ def broadcast_to(q: QTensor, shape: Sequence[int]) -> QTensor:
     return moved(q, values, lambda layout: layout.reshape(own).resized(shape))
 
 
-def flip(q: QTensor, axis: Axes | None = None) -> QTensor:
-    """Reverse the order along `axis`, or along all axes."""
+def flip(q: QTensor, axis: int | Sequence[int] | None = None) -> QTensor:
+    """Reverse the order of the values along some axes.
+
+    Args:
+        q: The quantized input.
+        axis: The axis or axes to reverse, or None for all of them.
+
+    Returns:
+        A `QTensor` with the shape of `q`.
+    """
     for one in checks.axis_indices("axis", axis, require_qtensor("q", q).ndim):
         q = q[(slice(None),) * one + (slice(None, None, -1),)]
     return q
 
 
-def split(q: QTensor, indices_or_sections: Axes, axis: int = 0) -> list[QTensor]:
-    """Cut into that many equal parts, or at the given positions."""
+def split(q: QTensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[QTensor]:
+    """Split a tensor along an axis, as `numpy.split` does.
+
+    Args:
+        q: The quantized input.
+        indices_or_sections: The number of equal parts, or the positions at which to cut.
+        axis: The axis to split.
+
+    Returns:
+        A list of the parts.
+    """
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     cuts: Any = indices_or_sections
     if not np.ndim(cuts):
@@ -81,13 +136,33 @@ def split(q: QTensor, indices_or_sections: Axes, axis: int = 0) -> list[QTensor]
 
 
 def take(q: QTensor, indices: ArrayLike, axis: int = 0) -> QTensor:
-    """The entries at `indices` along `axis`. A traced index past the end is clamped."""
+    """Select entries along an axis, as `numpy.take` does.
+
+    Args:
+        q: The quantized input.
+        indices: Integers of any shape. Negative ones count from the end. An index out of range is
+            an error if it is concrete, and is clamped if it is traced.
+        axis: The axis to select from.
+
+    Returns:
+        A `QTensor` in which the axes of `indices` replace `axis`.
+    """
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     return q[(slice(None),) * axis + (_indices("indices", indices, q.shape[axis], wraps=True),)]
 
 
 def take_along_axis(q: QTensor, indices: ArrayLike, axis: int = -1) -> QTensor:
-    """As NumPy's: `indices` has the rank of `q`, and picks along `axis` in each row."""
+    """Select other entries from each row, as `numpy.take_along_axis` does.
+
+    Args:
+        q: The quantized input.
+        indices: Integers with the rank of `q`, such as those of `argsort`. An index out of range is
+            an error if it is concrete, and is clamped if it is traced.
+        axis: The axis to select from.
+
+    Returns:
+        A `QTensor` of the selected values.
+    """
     axis = checks.axis_index("axis", axis, require_qtensor("q", q).ndim)
     positions = _indices("indices", indices, q.shape[axis], wraps=True)
     checks.rank("indices", positions, q.ndim, f"of the rank of q, {q.ndim}")
@@ -99,7 +174,18 @@ def take_along_axis(q: QTensor, indices: ArrayLike, axis: int = -1) -> QTensor:
 def embedding(
     table: QTensor, ids: ArrayLike, *, out_qparams: QParams | None = None, numerics: str = "onnx"
 ) -> QTensor:
-    """The rows of `table` at `ids`, each with its own parameters. A traced id is clamped."""
+    """Look up rows of a quantized embedding table.
+
+    Args:
+        table: The table, of shape `(entries, features)`.
+        ids: Row numbers of any shape. A number out of range, or a negative one, is an error if it
+            is concrete, and is clamped if it is traced.
+        out_qparams: The parameters of the result. With None, each row keeps its own.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` of shape `(*ids.shape, features)`.
+    """
     checks.rank("table", require_qtensor("table", table), 2, "(entries, features)")
     at = jnp.maximum(_indices("ids", ids, table.shape[0], wraps=False), 0)
     claims = [*((None, entry) for entry in spec_of(at)), (spec_of(table)[1], None)]
@@ -115,9 +201,18 @@ def pad(
     value: ArrayLike = 0,
     numerics: str = "onnx",
 ) -> QTensor:
-    """Pad as NumPy does, in mode "constant", "reflect", "edge" or "circular".
+    """Pad a tensor, as `numpy.pad` does.
 
-    The constant is the real `value`, rounded to the parameters of its nearest neighbour.
+    Args:
+        q: The quantized input.
+        pad_width: A number, a `(before, after)` pair, or a pair for each axis.
+        mode: "constant", "reflect", "edge" or "circular".
+        value: The real value for the mode "constant". It is rounded with the parameters of the
+            nearest value of `q`.
+        numerics: The runtime whose rounding of `value` to reproduce.
+
+    Returns:
+        The padded `QTensor`.
     """
     name, shape = lookup("mode", mode, PAD_MODES), require_qtensor("q", q).shape
     widths = _pad_widths(pad_width, q.ndim)
@@ -151,7 +246,17 @@ def concatenate(
     out_qparams: QParams | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """Join tensors with any parameters: the real values, rounded to `out_qparams` if given."""
+    """Join tensors along an existing axis.
+
+    Args:
+        parts: The tensors, which may have different parameters and formats.
+        axis: The axis along which to join them.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+    """
     if isinstance(parts, QTensor) or not parts:
         raise ValueError(f"parts must be a list of QTensors, got {checks.brief(parts)}")
     shapes = [require_qtensor(f"parts[{i}]", part).shape for i, part in enumerate(parts)]

@@ -1,4 +1,9 @@
-"""For your own tests: assertions built on chex, and a look at what a GPU would run."""
+"""Helpers for testing your own quantized code.
+
+`assert_equal`, `assert_within_steps` and `assert_valid` check quantized tensors, or pytrees of
+them. `assert_runs_on_integers` checks that a function really computes on integers.
+`compile_for_gpu` shows what an NVIDIA GPU would run, on a machine that has none.
+"""
 
 from jqnn.testing.gpus import GpuProgram, compile_for_gpu
 from jqnn.testing.programs import assert_runs_on_integers

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
-
-from jqnn._util import PathLike
 
 _SOURCE = "https://github.com/openxla/xla/tree/main/xla/backends/gpu/target_config/specs"
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%([\w.-]+) .*\{\n((?: .*\n)*)\}", re.MULTILINE)
@@ -26,13 +25,16 @@ class Buffer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GpuProgram:
-    """What XLA has compiled. Types have XLA's names, such as "s8", "bf16" and "f8e4m3fn".
+    """A program that XLA has compiled for a GPU, as `compile_for_gpu` returns it.
+
+    Types have XLA's names, such as "s8", "bf16" and "f8e4m3fn".
 
     Attributes:
-        kernels: For each kernel, the arrays that it writes. One in a loop counts once.
+        kernels: For each kernel, the `dtype` and `shape` of the arrays that it writes. A kernel in
+            a loop counts once.
         operands: The two operand types of each matrix product and convolution.
-        branches: How many conditionals it has, at each of which the GPU waits for its host.
-        temporary_bytes: The memory that it needs beside its arguments and results.
+        branches: The number of conditionals. At each of them, the GPU waits for its host.
+        temporary_bytes: The memory that the program needs besides its arguments and results.
         text: The whole program, as HLO.
     """
 
@@ -43,19 +45,30 @@ class GpuProgram:
     text: str = dataclasses.field(repr=False)
 
 
-def compile_for_gpu(description: PathLike, function: Callable[..., Any], *args: Any) -> GpuProgram:
-    """Compile `function(*args)` for an NVIDIA GPU, on a machine that need not have one.
+def compile_for_gpu(
+    description: str | os.PathLike[str], function: Callable[..., Any], *args: Any
+) -> GpuProgram:
+    """Compile a function for an NVIDIA GPU, on a machine that need not have one.
 
-    It needs `jax[cuda13]`. Nothing is autotuned, so a real GPU may choose other kernels for a
-    product, and its libraries add their own working memory.
+    This needs `jax[cuda13]`. Nothing is autotuned, so a real GPU may choose other kernels, and its
+    libraries add working memory of their own.
 
     Args:
-        description: A `.txtpb` file that describes the GPU. XLA's repository has them in
-            `xla/backends/gpu/target_config/specs`.
-        args: Pytrees of arrays or of `jax.ShapeDtypeStruct`s. Pass a model as one of them.
+        description: The path of a `.txtpb` file that describes the GPU. XLA's repository has such
+            files in `xla/backends/gpu/target_config/specs`.
+        function: The function to compile.
+        *args: Its arguments, as pytrees of arrays or of `jax.ShapeDtypeStruct`. Pass a model as one
+            of them, so that its weights do not become constants.
+
+    Returns:
+        The program's kernels, operand types and temporary memory.
+
+    Raises:
+        FileNotFoundError: If `description` is not a file.
+        ValueError: If it does not describe an NVIDIA GPU, or `jax[cuda13]` is missing.
     """
     if not (path := Path(description)).is_file():
-        raise FileNotFoundError(f"description={str(path)!r} is no file. Get one from {_SOURCE}")
+        raise FileNotFoundError(f"description={str(path)!r} is not a file. Get one from {_SOURCE}")
     text = path.read_text("utf-8-sig", "replace")
     if "cuda_compute_capability" not in text:  # without it, XLA would end the process
         raise ValueError(f"description={str(path)!r} describes no NVIDIA GPU. See {_SOURCE}")

@@ -13,10 +13,24 @@ from jqnn.graph.passes.regions import float_steps
 
 
 def assert_runs_on_integers(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """`function(*args, **kwargs)` works on codes, and does not merely simulate that in floats.
+    """Assert that a function computes on integer codes, and does not simulate them in floats.
 
-    Every convolution and matmul must take integers, and no op may stand between a `dequantize` and
-    a `quantize`. Floats may enter and leave, and ops may rescale in float32 as runtimes do.
+    Every convolution and matrix product must take integers, and no op may stand between a
+    `dequantize` and a `quantize`. The inputs and outputs may be floats, and ops may rescale in
+    float32 as runtimes do. The function is traced, not run.
+
+    Args:
+        function: The function or `QModel` to check.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        AssertionError: If the function computes in floats, or never uses integer codes.
+
+    Examples:
+        >>> import jqnn
+        >>> q = jqnn.QTensor([[1, 2], [3, 4]], jqnn.QParams(0.5))
+        >>> jqnn.testing.assert_runs_on_integers(jqnn.ops.linear, q, q)
     """
     closed, values = jax.make_jaxpr(lambda: function(*args, **kwargs))(), Values()
     steps = list(jaxpr.operations(closed))

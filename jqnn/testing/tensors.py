@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
-from jax.typing import ArrayLike
 
 from jqnn.core import checks
 from jqnn.core.formats import MIN_BITS, Format, code_range
@@ -18,12 +17,22 @@ from jqnn.core.qtensor import QTensor
 from jqnn.numerics.exact import as_float, power_of_two_below
 
 
-def assert_valid(q: QTensor | QParams) -> None:
-    """Every `QTensor` in a pytree has usable parameters that fit it, and codes within range.
+def assert_valid(q: Any) -> None:
+    """Assert that quantized tensors have valid parameters, and codes within their range.
 
-    Traced values are checked too, if the function runs under `checkify` or `chex.chexify`.
+    Use it to catch the NaN scale that stands for an invalid traced parameter. To check traced
+    values, run the calling function under `checkify` or `chex.chexify`.
 
-    >>> assert_valid(QTensor([7, -8], QParams(0.5, bits=4)))
+    Args:
+        q: A `QTensor`, or a pytree that holds at least one.
+
+    Raises:
+        AssertionError: If a scale, zero point, width or code is invalid, or the parameters do not
+            fit the shape.
+
+    Examples:
+        >>> import jqnn
+        >>> jqnn.testing.assert_valid(jqnn.QTensor([7, -8], jqnn.QParams(0.5, bits=4)))
     """
     for name, tensor in _tensors("q", q):
         qparams, leaves = tensor.qparams, jax.tree.leaves(tensor.qparams)
@@ -47,8 +56,17 @@ def assert_valid(q: QTensor | QParams) -> None:
                 raise AssertionError(str(error)) from None
 
 
-def assert_equal(a: QTensor | ArrayLike, b: QTensor | ArrayLike) -> None:
-    """Two `QTensor`s, or pytrees of them, have the same codes, scales and zero points."""
+def assert_equal(a: Any, b: Any) -> None:
+    """Assert that two quantized tensors have the same format, codes, scales and zero points.
+
+    Args:
+        a: The expected `QTensor`, or a pytree that holds at least one.
+        b: The actual one, with the same structure. Any other leaves must be equal too.
+
+    Raises:
+        AssertionError: If they differ.
+        TypeError: If they are traced.
+    """
     for name, x, y in _pairs(a, b):
         if x.dtype != y.dtype:
             raise AssertionError(f"{name} must have codes of the type {x.dtype}, got {y.dtype}")
@@ -57,13 +75,24 @@ def assert_equal(a: QTensor | ArrayLike, b: QTensor | ArrayLike) -> None:
             chex.assert_trees_all_equal(*both, custom_message=f"the {part} of {name}")
 
 
-def assert_within_steps(a: QTensor | ArrayLike, b: QTensor | ArrayLike, steps: float = 1) -> None:
-    """The real values of `b` are within `steps` steps of `a`'s scale from those of `a`.
+def assert_within_steps(a: Any, b: Any, steps: float = 1) -> None:
+    """Assert that the real values of two tensors are at most a few quantization steps apart.
 
-    `a` is a `QTensor` or a pytree of them. `b` may have other parameters, or hold real values.
-    In codebooks and the float formats, a step leads from one level to the next.
+    For integer codes, a step is the scale of `a`. In codebooks and float formats, it is the
+    distance from one level to the next.
 
-    >>> assert_within_steps(QTensor([4], QParams(0.5)), [2.4])
+    Args:
+        a: The expected `QTensor`, or a pytree that holds at least one.
+        b: The actual values, with the same structure. They may have other parameters, or be floats.
+        steps: The largest distance that is allowed.
+
+    Raises:
+        AssertionError: If any values are further apart. The message names the worst pair.
+        TypeError: If they are traced.
+
+    Examples:
+        >>> import jqnn
+        >>> jqnn.testing.assert_within_steps(jqnn.QTensor([4], jqnn.QParams(0.5)), [2.4])
     """
     if not steps >= 0:
         raise ValueError(f"steps must be at least 0, got {steps}")
@@ -75,7 +104,8 @@ def assert_within_steps(a: QTensor | ArrayLike, b: QTensor | ArrayLike, steps: f
         slack = 1e-9 if isinstance(y, QTensor) else 2.0**-23 * np.abs(own) / scale
         if not format.is_integer:
             distance = np.abs(
-                _rung(given / scale + zero, format) - _rung(own / scale + zero, format)
+                _level_position(given / scale + zero, format)
+                - _level_position(own / scale + zero, format)
             )
             slack = 1e-5
         is_far = ~(distance <= steps + slack)
@@ -108,7 +138,7 @@ def _spread(q: QTensor) -> list[np.ndarray]:
     return [np.broadcast_to(np.asarray(part, np.float64), q.shape) for part in parts]
 
 
-def _rung(steps: np.ndarray, format: Format) -> np.ndarray:
+def _level_position(steps: np.ndarray, format: Format) -> np.ndarray:
     """Where values lie among the levels, counted from the lowest. Beyond them, steps go on."""
     levels = every_level(format)
     below = np.clip(np.searchsorted(levels, steps) - 1, 0, len(levels) - 2)

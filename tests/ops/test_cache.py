@@ -97,7 +97,7 @@ def test_a_saved_model_takes_and_returns_a_cache(tmp_path):
         (lambda c: c.append(Q, Q), r"keys must be .* \(2, any, 2, 8\), got \(2, 7, 6, 8\)"),
         (lambda c: c.append(K, V[:, :2]), "values must be"),
         (lambda c: c.append(K.astype(np.int8), V), "keys must be an array of floats"),
-        (lambda c: c.attend(Q[:, :, :3]), "3 heads, which is no multiple"),
+        (lambda c: c.attend(Q[:, :, :3]), "3 heads, not a multiple"),
     ],
 )
 def test_bad_input(call, message):

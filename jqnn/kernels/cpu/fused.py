@@ -1,9 +1,9 @@
-"""Products of a few rows with coded weights, each code being decoded where it is multiplied.
+"""Products of a few rows with quantized weights, which decode each code as they multiply it.
 
 `x` is `(rows, depth)`: float32, or int16 steps of 8-bit codes. The result is float32.
 
-XLA vectorizes an innermost loop only if it is too long to unroll, and never a sum of floats. So
-the loop runs across lanes, and its body adds up slices.
+XLA vectorizes an innermost loop only if it is too long to unroll, and never a sum of floats. So the
+loop runs across lanes, and its body adds up slices.
 """
 
 import itertools
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn.kernels.decoding import Decoder, after
+from jqnn.kernels.decoding import CodeReader, after
 from jqnn.kernels.devices import stripe_count
 from jqnn.kernels.matmul import in_rows
-from jqnn.kernels.runs import Runs, added, repeated, total
+from jqnn.kernels.reductions import added, total
+from jqnn.kernels.runs import Runs, repeated
 from jqnn.numerics.exact import as_float
 
 SPAN = 128  # the values that one pass across the lanes takes
@@ -26,7 +27,7 @@ _SLICES = 16
 
 
 def whole_rows(x: Array, w: Runs) -> Array:
-    """For integers with one run a row."""
+    """The product of integers, for a weight with one scale in each row."""
     assert w.zero is not None
     inputs, data = in_rows(w.arranged(x))[:, 0].astype(jnp.int32), w.data[None, :, 0]
     zero = lax.optimization_barrier(w.zero.astype(jnp.int16))[None]
@@ -106,7 +107,7 @@ def by_lanes(x: Array, w: Runs, devices: int) -> Array:
     return _materialized(partial).sum((2, 3))
 
 
-def _most_slices(read: Decoder) -> int:
+def _most_slices(read: CodeReader) -> int:
     """Float8 codes have a cast before their slices, which XLA fuses into 15 of them at most."""
     is_cast = read.bits == 8 and jnp.issubdtype(read.codes, jnp.floating)
     return 15 if is_cast else 24 // read.places
@@ -123,7 +124,7 @@ def _materialized(partial: Array) -> Array:
 
 
 def by_columns(
-    x: Array, data: Array, scale: Array, zero: Array | None, read: Decoder, block: int, run: int
+    x: Array, data: Array, scale: Array, zero: Array | None, read: CodeReader, block: int, run: int
 ) -> Array:
     """For a weight `(depth, out)`, packed along `out`, with parameters `(blocks, out)`.
 

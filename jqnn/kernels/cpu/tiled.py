@@ -1,7 +1,7 @@
-"""Products of many rows with coded weights: matrix products, a tile of the weight at a time.
+"""Products of many rows with quantized weights, which decode one tile of the weight at a time.
 
-`x` is `(rows, depth)`: float32, int16 steps of 8-bit codes, or for a weight with one scale a row,
-bfloat16 levels of small floats. The result is float32.
+`x` is `(rows, depth)`: float32, int16 steps of 8-bit codes, or, for a weight with one scale in each
+row, the bfloat16 levels of small floats. The result is float32.
 """
 
 import dataclasses
@@ -17,7 +17,8 @@ from jqnn.kernels.decoding import after
 from jqnn.kernels.devices import device_count, stripe_count
 from jqnn.kernels.lanes import materialized
 from jqnn.kernels.matmul import in_rows, int8_dot
-from jqnn.kernels.runs import SAFE_DEPTH, Runs, added, centring_shift, total
+from jqnn.kernels.reductions import SAFE_DEPTH, added, centring_shift, total
+from jqnn.kernels.runs import Runs
 from jqnn.numerics.exact import as_float
 
 _TILE = 2**19  # values, so that a tile stays in cache
@@ -195,8 +196,6 @@ def _of_integers(x: _Bytes, w: Runs) -> Array:
     if count > _MOST_TERMS or device_count(sums) > 1:
         return (as_float(exact(slice(None))) * scale).sum(0)
     # Each term starts from the raw sums, or XLA writes all the corrected ones to memory first.
-    runs, scale = (
-        (slice(run, run + 1) for run in range(count)),
-        jnp.broadcast_to(scale, w_sums.shape),
-    )
+    runs = (slice(run, run + 1) for run in range(count))
+    scale = jnp.broadcast_to(scale, w_sums.shape)
     return added(as_float(exact(run)) * scale[run] for run in runs)[0]

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jqnn.kernels.conv_forms import Sliding, output_shape
 from jqnn.kernels.lanes import is_plain, materialized
-from jqnn.kernels.runs import added
+from jqnn.kernels.reductions import added
 from jqnn.numerics.exact import as_float
 
 _DEPTH = 128  # of one product. Trained weights would pass the bound in a longer one.

@@ -1,8 +1,7 @@
 """Convolution in any number of dimensions."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +24,6 @@ from jqnn.numerics.base import Grid, Numerics
 from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops import shape
 from jqnn.ops.arguments import (
-    Padding,
-    PerAxis,
     array_rank,
     codes_or_floats,
     in_channels_last,
@@ -36,7 +33,7 @@ from jqnn.ops.arguments import (
     per_axis,
     require_uniform,
 )
-from jqnn.ops.functions import Activation, OutputStage
+from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import epilogue, general_conv, wide
 from jqnn.ops.products.matmul import Prepared, has_kernel
 from jqnn.ops.products.precision import half_of
@@ -58,43 +55,62 @@ def conv(
     w: QTensor,
     bias: QTensor | ArrayLike | None = None,
     *,
-    strides: PerAxis = 1,
-    padding: Padding = "VALID",
-    dilation: PerAxis = 1,
+    strides: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | Sequence[int]] = "VALID",
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
     padding_mode: str = "zeros",
-    input_dilation: PerAxis = 1,
+    input_dilation: int | Sequence[int] = 1,
     channels_first: bool = False,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """`activation(convolution(x, w) + bias)`. Integer codes meet in exact sums.
+    """Apply a convolution with a quantized kernel: `activation(conv(x, w) + bias)`.
+
+    It works with any number of spatial axes. If both operands are integer codes, their products are
+    summed exactly. If `x` is floats, it computes in floats and has a gradient for `x`.
 
     Args:
-        x: Floats or codes, of shape `(batch, *space, in)`. Integer codes have at most 16 bits, and
-            are quantized per tensor.
-        w: Codes of shape `(*window, in // groups, out)`: per tensor, per output channel, or in
-            blocks along the input channels.
+        x: Floats or a `QTensor`, of shape `(batch, *space, in)`. Integer codes have at most 16
+            bits, and are quantized per tensor.
+        w: The kernel, of shape `(*window, in // groups, out)` and of any format. It is best
+            quantized per tensor, per output channel, or in blocks along the input channels.
         bias: Floats or an int32 `QTensor`, of shape `(out,)`.
-        strides: The step between windows: one number, or one per spatial axis.
-        padding: "VALID", "SAME", a number, or a number or `(before, after)` pair per axis.
-        dilation: The step between the taps of a window.
-        groups: How many independent sets the channels form.
-        padding_mode: What the padding holds: "zeros", "reflect", "edge" or "circular".
-        input_dilation: The step between the values of `x`, with zeros in the gaps.
-        channels_first: `x` is `(batch, in, *space)` and `w` is `(out, in // groups, *window)`.
-        out_qparams: The parameters of the result. Without them the result is float32.
-        activation: A name, or an elementwise function. It comes before the only rounding.
-        numerics: The runtime whose rounding to reproduce.
+        strides: The step between windows: one number, or one for each spatial axis.
+        padding: "VALID", "SAME", "SAME_LOWER", a number, or a number or `(before, after)` pair for
+            each spatial axis.
+        dilation: The step between the values in a window.
+        groups: The number of independent groups into which the channels are split.
+        padding_mode: What the padding holds: "zeros" (the real value 0), "reflect", "edge" or
+            "circular".
+        input_dilation: The step between the values of `x`. The gaps hold zeros.
+        channels_first: Whether `x` and the result are `(batch, channels, *space)` and `w` is
+            `(out, in // groups, *window)`, as in PyTorch.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+
+    Raises:
+        ValueError: If the shapes do not fit, or a sum of integers could overflow int32.
+
+    Examples:
+        >>> from jqnn import QParams, QTensor, ops
+        >>> x = QTensor([[[1], [2], [3], [4]]], QParams(0.5))  # (batch, width, in)
+        >>> w = QTensor([[[4]], [[4]]], QParams(0.25))  # (window, in, out)
+        >>> y = ops.conv(x, w, padding="SAME", activation="relu", out_qparams=QParams(0.5))
+        >>> y.shape, y.values.ravel().tolist()
+        ((1, 4, 1), [3, 5, 7, 4])
     """
     inputs = codes_or_floats("x", x)
     w, rank = _kernel(inputs, w, channels_first)
     strides, dilation = per_axis("strides", strides, rank), per_axis("dilation", dilation, rank)
-    gaps, mode = (
-        per_axis("input_dilation", input_dilation, rank),
-        lookup("padding_mode", padding_mode, _MODES),
-    )
+    gaps = per_axis("input_dilation", input_dilation, rank)
+    mode = lookup("padding_mode", padding_mode, _MODES)
     if mode != "constant" and max(gaps) > 1:
         raise ValueError(f"padding_mode={padding_mode!r} needs input_dilation=1, got {gaps}")
 
@@ -114,21 +130,43 @@ def conv_transpose(
     w: QTensor,
     bias: QTensor | ArrayLike | None = None,
     *,
-    strides: PerAxis = 1,
-    padding: Padding = "VALID",
-    dilation: PerAxis = 1,
+    strides: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int | Sequence[int]] = "VALID",
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
     transpose_kernel: bool = False,
     channels_first: bool = False,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
 ) -> QTensor | Array:
-    """A transposed convolution, as `jax.lax.conv_transpose` defines it. See `conv`.
+    """Apply a transposed convolution, as `jax.lax.conv_transpose` defines it.
 
-    `strides` spreads the input out. "SAME" makes each axis `strides` times as long, and explicit
-    `padding` goes around the spread input. With `transpose_kernel`, `w` is the kernel of the
-    convolution whose gradient this is, `(*window, out // groups, in)`, as in PyTorch.
+    The arithmetic is that of `conv`.
+
+    Args:
+        x: Floats or a `QTensor`, of shape `(batch, *space, in)`. Integer codes have at most 16
+            bits, and are quantized per tensor.
+        w: The kernel, of shape `(*window, in // groups, out)` and of any format.
+        bias: Floats or an int32 `QTensor`, of shape `(out,)`.
+        strides: How far apart the input values are spread: one number, or one for each spatial
+            axis.
+        padding: "VALID", "SAME", or explicit padding as in `conv`, which goes around the spread
+            input. "SAME" makes each axis `strides` times as long.
+        dilation: The step between the values in a window.
+        groups: The number of independent groups into which the channels are split.
+        transpose_kernel: Whether `w` is the kernel of the convolution whose gradient this is, as in
+            PyTorch. Its shape is then `(*window, out // groups, in)`.
+        channels_first: Whether `x` and the result are `(batch, channels, *space)`. `w` is then
+            `(out, in // groups, *window)`, or `(in, out // groups, *window)` with
+            `transpose_kernel`.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
     """
     inputs = codes_or_floats("x", x)
     w, rank = _kernel(inputs, w, channels_first)
@@ -181,7 +219,7 @@ def _of_any(
 def _padded(x: Any, pairs: Pairs, mode: str) -> Any:
     if isinstance(x, QTensor):
         return shape.pad(x, pairs, mode=mode)
-    return jnp.pad(x, pairs, "wrap" if mode == "circular" else mode)
+    return jnp.pad(x, pairs, shape.PAD_MODES[mode])
 
 
 def convolve(
@@ -241,7 +279,7 @@ def _chunk_size(
     return -(-shape[0] // chunks) if chunks > 1 else None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def _window_sums(x: QTensor, shape: tuple[int, ...], geometry: Geometry) -> Array:
     """Σ x over each window of `shape` and each group. Only a CPU's convolution is quick at that."""
     strides, padding, dilation, gaps, groups = geometry
@@ -275,7 +313,7 @@ def prepare(
     )
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _accumulate(x: QTensor, w: Array, geometry: Geometry) -> Array:
     # Padding stands for the real value 0, so it holds the zero point.
     zero = epilogue.signed_zero(grid(x.qparams, x.shape)).astype(jnp.int8).reshape(())

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.ops.arguments import codes_or_floats
-from jqnn.ops.functions import Activation, OutputStage
+from jqnn.ops.functions import OutputStage
 from jqnn.ops.products.matmul import multiply
 from jqnn.ops.shape import broadcast_to
 
@@ -27,11 +28,35 @@ def einsum(
     b: QTensor,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
     out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
-    """`numpy.einsum` of two operands, which are as the `x` and `w` of `linear`."""
+    """Compute `numpy.einsum` of two operands, of which the second is quantized.
+
+    The arithmetic is that of `linear`.
+
+    Args:
+        subscripts: The labels of the axes, such as "ij,jk->ik". They may include "...".
+        a: Floats or a `QTensor`. The parameters of integer codes must not vary along a contracted
+            axis.
+        b: A `QTensor` of any format.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+        out_sharding: How the result is split across devices.
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jqnn import QParams, QTensor, ops
+        >>> w = QTensor([[1, 2], [3, 4]], QParams(0.5, dtype="int4"))  # (out, in)
+        >>> ops.einsum("ti,oi->to", jnp.ones((1, 2)), w).tolist()
+        [[1.5, 3.5]]
+    """
     first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)
     left, right, output = labels = _parse(subscripts, first.ndim, require_qtensor("b", b).ndim)
 
@@ -124,6 +149,5 @@ def _spanning(q: Any, own: Labels, inner: Labels, sizes: dict[str, int]) -> tupl
     shape = tuple(sizes[label] for label in labels)
     if shape == q.shape:
         return q, labels
-    return (
-        broadcast_to(q, shape) if isinstance(q, QTensor) else jnp.broadcast_to(q, shape)
-    ), labels
+    spanned = broadcast_to(q, shape) if isinstance(q, QTensor) else jnp.broadcast_to(q, shape)
+    return spanned, labels

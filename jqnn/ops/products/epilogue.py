@@ -22,9 +22,9 @@ from jqnn.core.convert import to_reals
 from jqnn.core.qparams import grid
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels.lanes import any_in_batch, materialized, per_channel
-from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.kernels.reductions import SAFE_DEPTH
 from jqnn.numerics import host
-from jqnn.numerics.base import Contraction, Grid, Numerics, Rescale
+from jqnn.numerics.base import Grid, Numerics, Rescale, RescaleInputs
 from jqnn.numerics.exact import as_float, pin, product
 from jqnn.numerics.platforms import if_cpu
 from jqnn.ops.arguments import narrow_codes, require_rescalable, require_uniform
@@ -129,11 +129,11 @@ def prepare(
     offset, x_scale, w_scale, sum_scale, real_bias, weight_zero = (
         host.at_common_length(terms, features, *given) if on_host else terms(*given)
     )
-    if _is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
+    if is_known_to_be(w.qparams.zero_point, 128 * (w.qparams.format.codes == jnp.uint8)):
         weight_zero = None
-    if _is_known_to_be(real_bias, 0):
+    if is_known_to_be(real_bias, 0):
         real_bias = None
-    layer = Contraction(
+    layer = RescaleInputs(
         *(x_scale, w_scale, sum_scale, real_bias, weight_zero),
         window=w.shape[:-2],
         groups=groups,
@@ -159,11 +159,11 @@ def coarsest_unit(out: Grid | None, target: Grid | None, stage: OutputStage) -> 
     return None if out is None else np.float32(np.inf)
 
 
-def _is_known_to_be(array: Any, value: int) -> bool:
+def is_known_to_be(array: Any, value: int) -> bool:
     return not checks.is_traced(array) and bool(np.all(np.asarray(array) == value))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jax.jit(static_argnums=(4, 5))
 def _terms(
     source: Grid,
     w: Totals,
@@ -197,8 +197,8 @@ def _terms(
     return offset, x_scale, w_scale, sum_scale, real_bias, per_feature(signed_zero(weights))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _rescale(layer: Contraction, target: Grid, numerics: Numerics) -> Rescale:
+@jax.jit(static_argnums=2)
+def _rescale(layer: RescaleInputs, target: Grid, numerics: Numerics) -> Rescale:
     return numerics.prepare_rescale(layer, target)
 
 

@@ -18,15 +18,14 @@ from jqnn.core.layout import Layout
 from jqnn.core.qparams import checked_bits, fitted, with_scale
 from jqnn.core.qtensor import QTensor, require_qtensor, stacked
 from jqnn.core.sharding import placed, spec_of
-from jqnn.kernels.order import ends
-from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.kernels.reductions import SAFE_DEPTH, min_and_max
 from jqnn.numerics import runtime
 from jqnn.numerics.exact import as_float
 from jqnn.numerics.platforms import if_accelerator
 from jqnn.ops.arguments import codes_or_floats, varies
 from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import convolution, general, general_conv, matmul
-from jqnn.ops.products.matmul import is_static, product_spec
+from jqnn.ops.products.matmul import has_int32_sums, product_spec
 from jqnn.ops.products.precision import half_of
 
 
@@ -71,18 +70,22 @@ class InputFormat(NamedTuple):
 
 
 def rescaled(
-    x: Array, shift: Array | None, gain: Array | None, rotation: Array | None = None
+    x: Array,
+    shift: Array | None,
+    gain: Array | None,
+    rotation: Array | None = None,
+    half: str | None = None,
 ) -> Array:
-    """The input for which a layer's weight was rounded."""
+    """Transform a layer's input to match its transformed weight. `half` is as in `rotated`."""
     x = as_float(x)
     x = x if shift is None else x - lax.broadcast_to_rank(shift, x.ndim)
-    return rotated(x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim), rotation)
+    return rotated(x if gain is None else x / lax.broadcast_to_rank(gain, x.ndim), rotation, half)
 
 
 def rotated(x: Any, rotation: Any, half: str | None = None) -> Any:
-    """Each block of the last axis, times the matrix. An input and a weight's rows turn alike.
+    """Multiply each block of the last axis by `rotation`, for an input or a weight's rows.
 
-    An accelerator multiplies them in the type `half`, if there is one.
+    An accelerator multiplies in the type `half`, if that is given.
     """
     if rotation is None:
         return x
@@ -130,7 +133,7 @@ def _per_token(
     x: Array, bits: Array, dtype: Any, symmetric: bool, axes: tuple[int, ...]
 ) -> QTensor:
     x = as_float(x)
-    low, high = ends(x, axes)
+    low, high = min_and_max(x, axes)
     if format_of(dtype).is_coarse:  # as in `choose_qparams`
         low = -(high := abs(x).mean(axes, keepdims=True))
     if block := format_of(dtype).block:
@@ -188,9 +191,9 @@ def convolve(
     channels = x.shape[-1] // geometry.groups
     if depth != np.prod(window) * channels:
         raise ValueError(
-            f"rows of shape {rows.shape} are no window {tuple(window)} over {channels} channels"
+            f"rows of shape {rows.shape} do not fit a window {tuple(window)} of {channels} channels"
         )
-    if not is_static(x, rows, [1]) or depth > SAFE_DEPTH:
+    if not has_int32_sums(x, rows, [1]) or depth > SAFE_DEPTH:
         return general_conv.convolve(x, rows, tuple(window), geometry, 0, half or half_of(x))
     assert isinstance(x, QTensor)
     kernel, stage = rows.T.reshape(*window, channels, out), OutputStage.of(None, None, "onnx")

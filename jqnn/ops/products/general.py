@@ -31,7 +31,7 @@ from jqnn.ops.products.precision import at_precision, float_precision
 def operand(
     x: Array | QTensor, w: QTensor, inner: Axes, names: str = "xw"
 ) -> tuple[Array, Array | None]:
-    """What `products` takes of `x`, and the scale that its result then lacks."""
+    """`x` as `products` takes it, and the scale by which the result must still be multiplied."""
     if not isinstance(x, QTensor):
         return as_float(x), None
     if not (x.qparams.format.is_integer and w.qparams.format.is_integer):
@@ -40,9 +40,8 @@ def operand(
     narrow_codes(names[1], w, 16)
     source = grid(x.qparams, x.shape)
     scale = lax.broadcast_to_rank(as_float(source.scale), x.ndim)
-    return source.steps(x.values).astype(
-        jnp.int16 if x.qparams.format.bits <= 8 else jnp.int32
-    ), scale
+    dtype = jnp.int16 if x.qparams.format.bits <= 8 else jnp.int32
+    return source.steps(x.values).astype(dtype), scale
 
 
 def products(x: Array, w: Matrix, reverse: bool = False, half: str | None = None) -> Array:
@@ -132,7 +131,7 @@ def contract(
             raise ValueError(f"{names[1]} needs a fixed shape for integer sums, got {w.shape}")
         numbers = (x_axes[2], w_axes[2]), (x_axes[0], w_axes[0])
         return lax.dot_general(inputs, to_reals(w), numbers, float_precision())
-    # Codes of both operands can meet if each sum has one scale.
+    # The codes of both operands can be multiplied directly if each sum has one scale.
     sides = (x, x_axes[2]), (w, w_axes[2])
     is_whole = all(isinstance(q, QTensor) and not any(varies(q, a) for a in on) for q, on in sides)
     q = x if isinstance(x, QTensor) and is_whole else None
@@ -165,7 +164,11 @@ def contract(
         return _by_matrix(on_accelerator.of_codes, matrix, False, in_rows(q.values), *leaves)
 
     is_one_row = is_at_most(math.prod(leading[len(batch) :]), 1)  # to which `vmap` may still add
-    if q is None or is_one_row or not on_accelerator.can_meet(q.qparams, w.qparams, depth):
+    if (
+        q is None
+        or is_one_row
+        or not on_accelerator.can_multiply_codes(q.qparams, w.qparams, depth)
+    ):
         y = of_steps()
     else:
         y = if_accelerator(functools.partial(of_codes, q), of_steps)
@@ -182,7 +185,7 @@ def _as_stored(
     if "order" in w.parts:
         x = jnp.take(x, w.parts["order"], inner[0], mode="clip")
     if w.packing.has_planes and all(size != 0 for size in x.shape):
-        # Or XLA joins every layer's planes before it runs the first.
+        # Without the barrier, XLA joins every layer's planes before it runs the first.
         tied, codes = lax.optimization_barrier((lax.stop_gradient(x), w.parts["codes"]))
         x, w = with_gradient(tied, x), w.replace(codes=after(tied, codes))
     return x, w.stored(), ((), (0,), (1,))

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jqnn.core.qparams import QParams, grid, is_uniform, require_qparams
 from jqnn.core.qtensor import QTensor, require_qtensor
 from jqnn.core.sharding import Spec, joined_spec, placed, spec_of
 from jqnn.kernels.matmul import is_vector, matmul, of_vector
-from jqnn.kernels.runs import SAFE_DEPTH
+from jqnn.kernels.reductions import SAFE_DEPTH
 from jqnn.numerics.base import Grid
 from jqnn.ops.arguments import (
     codes_or_floats,
@@ -27,7 +27,7 @@ from jqnn.ops.arguments import (
     require_uniform,
     varies,
 )
-from jqnn.ops.functions import Activation, OutputStage
+from jqnn.ops.functions import OutputStage
 from jqnn.ops.products import epilogue, general, wide
 from jqnn.ops.products.precision import half_of
 
@@ -41,21 +41,45 @@ def linear(
     bias: QTensor | ArrayLike | None = None,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
     out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
-    """`activation(x @ w + bias)`. Integer codes meet in exact sums.
+    """Apply a dense layer with a quantized weight: `activation(x @ w + bias)`.
+
+    If both operands are integer codes, their products are summed exactly. If `x` is floats, the
+    layer is weight-only: it computes in floats, and has a gradient for `x`.
 
     Args:
-        x: Floats or codes, of shape `(..., in)`. Integer codes have at most 16 bits, and are
-            quantized per tensor or per row.
-        w: Codes of shape `(in, out)`: per tensor, per column, or in blocks along `in`.
+        x: Floats or a `QTensor`, of shape `(..., in)`. Integer codes have at most 16 bits, and
+            their parameters must not vary along the last axis.
+        w: The weight, of shape `(in, out)` and of any format. It is best quantized per tensor, per
+            column, or in blocks along `in`.
         bias: Floats or an int32 `QTensor`, of shape `(out,)`.
-        out_qparams: The parameters of the result. Without them the result is float32.
-        activation: A name, or an elementwise function. It comes before the only rounding.
-        numerics: The runtime whose rounding to reproduce.
-        out_sharding: A `NamedSharding` or a `PartitionSpec` for the result.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+        out_sharding: How the result is split across devices.
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them. Its shape is `(..., out)`.
+
+    Raises:
+        ValueError: If the shapes do not fit, or a sum of integers could overflow int32.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jqnn import QParams, QTensor, ops
+        >>> w = QTensor([[2, -4], [6, 8]], QParams([0.5, 0.25], axis=1))
+        >>> ops.linear(jnp.array([[1.0, 2.0]]), w).tolist()
+        [[7.0, 3.0]]
+
+        The same layer on integers, with an int8 result:
+
+        >>> x = QTensor([[10, 20]], QParams(0.1))
+        >>> ops.linear(x, w, out_qparams=QParams(0.5)).values.tolist()
+        [[14, 6]]
     """
     inputs, stage = codes_or_floats("x", x), OutputStage.of(activation, out_qparams, numerics)
     _check_shapes(inputs, require_qtensor("w", w))
@@ -74,14 +98,38 @@ def linear(
 def dot_general(
     a: QTensor | ArrayLike,
     b: QTensor,
-    dimension_numbers: tuple[tuple[Axes, Axes], tuple[Axes, Axes]],
+    dimension_numbers: lax.DotDimensionNumbers,
     *,
     out_qparams: QParams | None = None,
-    activation: Activation = None,
+    activation: str | Callable[[Array], Array] | None = None,
     numerics: str = "onnx",
     out_sharding: NamedSharding | PartitionSpec | None = None,
 ) -> QTensor | Array:
-    """`jax.lax.dot_general`, where `a` and `b` are as the `x` and `w` of `linear`."""
+    """Compute `jax.lax.dot_general` with a quantized second operand.
+
+    The arithmetic is that of `linear`.
+
+    Args:
+        a: Floats or a `QTensor`. The parameters of integer codes must not vary along a contracted
+            axis.
+        b: A `QTensor` of any format.
+        dimension_numbers: `((a_contracted, b_contracted), (a_batch, b_batch))`, as in JAX.
+        out_qparams: The parameters of the result, or None for a float32 result.
+        activation: A name such as "relu", or any elementwise function. It is applied before the
+            result is rounded.
+        numerics: The runtime whose rounding to reproduce, such as "onnx", "torch-x86" or "litert".
+        out_sharding: How the result is split across devices.
+
+    Returns:
+        A `QTensor` with `out_qparams`, or float32 values without them. It has the batch axes, then
+        the other axes of `a`, and then those of `b`.
+
+    Examples:
+        >>> from jqnn import QParams, QTensor, ops
+        >>> a = QTensor([[1, 2], [3, 4]], QParams(0.5))
+        >>> ops.dot_general(a, a, (((1,), (1,)), ((), ()))).tolist()  # a @ a.T
+        [[1.25, 2.75], [2.75, 6.25]]
+    """
     first, stage = codes_or_floats("a", a), OutputStage.of(activation, out_qparams, numerics)
     axes = split_axes(first, require_qtensor("b", b), dimension_numbers)
 
@@ -91,7 +139,7 @@ def dot_general(
     return placed(run, (first, b, out_qparams), lambda: product_spec(first, b, *axes), out_sharding)
 
 
-def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = None) -> bool:
+def has_int32_sums(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = None) -> bool:
     """Whether one int32 sum makes each result, so that a runtime's own rounding applies."""
     if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, out_qparams):
         return False
@@ -100,8 +148,8 @@ def is_static(x: Any, w: QTensor, inner: Axes, out_qparams: QParams | None = Non
 
 
 def has_kernel(x: Any, w: QTensor, inner: Axes, stage: OutputStage) -> bool:
-    """`is_static`, or else codes of 16 bits that the runtime rounds straight to other codes."""
-    if is_static(x, w, inner, stage.out_qparams):
+    """`has_int32_sums`, or else 16-bit codes that the runtime rounds straight to other codes."""
+    if has_int32_sums(x, w, inner, stage.out_qparams):
         return True
     if not isinstance(x, QTensor) or has_levels(x.qparams, w.qparams, stage.out_qparams):
         return False
@@ -130,7 +178,7 @@ def multiply(
 
 
 def product_spec(a: Any, b: Any, a_axes: Sequence[Axes], b_axes: Sequence[Axes]) -> Spec:
-    """How a product is split, unless it is told."""
+    """The default sharding of a product's result."""
     left, right = spec_of(a), spec_of(b)
     batch = [(right[j], left[i]) for i, j in zip(a_axes[0], b_axes[0], strict=True)]
     rows, columns = [(None, left[i]) for i in a_axes[1]], [(right[j], None) for j in b_axes[1]]

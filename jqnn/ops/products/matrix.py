@@ -10,9 +10,9 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.formats import code_range
 from jqnn.core.layout import Layout
-from jqnn.core.qparams import QParams, is_uniform
+from jqnn.core.qparams import QParams, is_uniform, rounded_zero_point
 from jqnn.core.qtensor import QTensor
-from jqnn.kernels.decoding import Decoder
+from jqnn.kernels.decoding import CodeReader
 
 Axes = Sequence[int]
 
@@ -38,16 +38,13 @@ class Matrix(NamedTuple):
 
     def parameters(self) -> tuple[Array, Array | None, int | None]:
         """Scales and zero points `(out, blocks)`, and the size of a block if a row has several."""
-        layout, format, out = (
-            Layout.of(self.qparams, self.shape),
-            self.qparams.format,
-            self.shape[0],
-        )
+        layout = Layout.of(self.qparams, self.shape)
+        format, out = self.qparams.format, self.shape[0]
         block = (layout.block[1] if layout.block else 1) if layout.varies(1) else None
         scale, zero, bits = (jnp.broadcast_to(x, (out, x.shape[1])) for x in layout.leaves)
         if format.is_integer and checks.is_float(zero):
             span = code_range(format.dtype, bits, self.qparams.narrow)
-            zero = jnp.clip(jnp.round(zero).astype(jnp.int32), *span)
+            zero = rounded_zero_point(zero, *span)
         return scale, zero if format.has_zero_point else None, block
 
 
@@ -90,10 +87,10 @@ def _merged(layout: Layout, count: int, shape: tuple[int, ...]) -> Layout:
     return Layout(leaves, shape, layout.like, block if merged[-1] != 1 else None)
 
 
-def decoder(q: QTensor) -> Decoder:
+def code_reader(q: QTensor) -> CodeReader:
     format = q.qparams.format
     places = 1 if q.tree_flatten()[1] is None else 8 // format.bits
-    return Decoder(format.codes, format.bits, places, format.codebook)
+    return CodeReader(format.codes, format.bits, places, format.codebook)
 
 
 def readable(q: QTensor) -> Array:

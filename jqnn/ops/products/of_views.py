@@ -63,5 +63,5 @@ def ragged_dot(x: Array, w: View, group_sizes: Array) -> Array:
 
 
 def convolve(x: Array, w: View, geometry: Geometry) -> Array:
-    """In Flax's layouts."""
+    """A convolution, with the input and the kernel in Flax's layouts."""
     return general_conv.convolve(x, w.arranged(), w.shape[:-2], geometry, -1, half_of(x))

@@ -17,11 +17,11 @@ from jqnn.core.qparams import QParams
 from jqnn.kernels.devices import device_count
 from jqnn.kernels.lanes import in_two_stages, materialized
 from jqnn.kernels.matmul import in_rows, int8_dot
-from jqnn.kernels.runs import SAFE_DEPTH, centring_shift
+from jqnn.kernels.reductions import SAFE_DEPTH, centring_shift
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.epilogue import signed
-from jqnn.ops.products.matrix import Matrix, decoder, readable
+from jqnn.ops.products.matrix import Matrix, code_reader, readable
 from jqnn.ops.products.precision import float_precision
 
 _FEW_ROWS = 16  # that go through one reduction, which needs no decoded copy of the weight
@@ -62,12 +62,12 @@ def _shifts(x: Array, zero: Array) -> Array:
 
 
 def _tied(w: Matrix) -> Matrix:
-    """Without a barrier, codes that are constants would be decoded while they are compiled."""
+    """Put the codes behind a barrier, or XLA would decode constant ones at compile time."""
     return w._replace(data=lax.optimization_barrier(w.data))
 
 
 def _summed_axis(w: Matrix, reverse: bool = False) -> int:
-    """Of the codes as they are stored."""
+    """The axis of the stored codes along which the product sums."""
     return int(w.is_transposed == reverse)
 
 
@@ -77,7 +77,7 @@ def _dot(x: Array, w: Array, axis: int, dtype: Any = jnp.float32) -> Array:
 
 def _reals(w: Matrix, axis: int = 0, start: int = 0, stop: int | None = None) -> Array:
     """The real values as they are stored, or a part of them that starts at a whole byte."""
-    (scale, zero, block), read, shape = w.parameters(), decoder(w.stored), w.stored.shape
+    (scale, zero, block), read, shape = w.parameters(), code_reader(w.stored), w.stored.shape
     stop, count = stop or shape[axis], read.places if axis else 1
 
     def spread(leaf: Array) -> Array:
@@ -170,7 +170,7 @@ def _of_steps(x: Array, w: Matrix) -> Array:
     return as_float((steps * x.astype(jnp.int32)).sum(1, jnp.int32))[None] * as_float(scale).T
 
 
-def can_meet(x: QParams, w: QParams, depth: int) -> bool:
+def can_multiply_codes(x: QParams, w: QParams, depth: int) -> bool:
     """Whether a matrix product takes the codes of both, for sums of this length."""
     a, b = x.format, w.format
     if a.is_integer and b.is_integer:
@@ -179,7 +179,7 @@ def can_meet(x: QParams, w: QParams, depth: int) -> bool:
 
 
 def of_codes(w: Matrix, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    """`((x - zero) * scale) @ w.T`, for codes that `can_meet` and one scale in each row."""
+    """`((x - zero) * scale) @ w.T`, if `can_multiply_codes` and each row has one scale."""
     (w_scale, w_zero, _), axis = w.parameters(), _summed_axis(w)
     codes = _tied(w).stored.values
     if zero is None or w_zero is None:

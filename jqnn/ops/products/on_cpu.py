@@ -8,14 +8,15 @@ from jax import Array, lax
 from jqnn.core.qtensor import loose
 from jqnn.kernels.cpu import fused, tiled
 from jqnn.kernels.devices import device_count, stripe_count
-from jqnn.kernels.runs import SAFE_DEPTH, Columns, Runs
+from jqnn.kernels.reductions import SAFE_DEPTH
+from jqnn.kernels.runs import ColumnRuns, Runs
 from jqnn.numerics.exact import as_float
-from jqnn.ops.products.matrix import Matrix, decoder, readable
+from jqnn.ops.products.matrix import Matrix, code_reader, readable
 
 _LONG_BLOCK = 4096  # the parts of a row that is too long for one int32 sum
 _WHOLE_COLUMNS = 64  # the runs of a column that has one scale
 _SHORT_BLOCK = 8  # below this, a fused loop has too little to add up
-_FEW_ROWS = 2  # for more, a matrix product wins. Twice as many, where that product costs more.
+_FEW_ROWS = 2  # a matrix product wins above this, or above twice this where it costs more
 
 
 def product(x: Array, w: Matrix, reverse: bool) -> Array:
@@ -32,15 +33,17 @@ def product(x: Array, w: Matrix, reverse: bool) -> Array:
     in_columns = w.is_transposed and not is_integer and devices == 1
 
     def runs() -> Runs:
-        q = loose(stored) if w.is_transposed or block % decoder(stored).places else stored
+        q = loose(stored) if w.is_transposed or block % code_reader(stored).places else stored
         data = readable(q).T if w.is_transposed else readable(q)
-        return Runs(data[:, None], scale, zero, decoder(q))
+        return Runs(data[:, None], scale, zero, code_reader(q))
 
     def few(x: Array) -> Array:
         x = x if is_integer else as_float(x)
         if w.is_transposed:
             parameters = scale.T, None if zero is None else zero.T
-            return fused.by_columns(x, readable(stored), *parameters, decoder(stored), block, run)
+            return fused.by_columns(
+                x, readable(stored), *parameters, code_reader(stored), block, run
+            )
         if is_whole and is_integer:
             return fused.whole_rows(x, runs())
         if is_integer:
@@ -51,7 +54,7 @@ def product(x: Array, w: Matrix, reverse: bool) -> Array:
         x = x if is_integer or (is_whole and not in_columns) else as_float(x)
         if in_columns:
             parameters, size = (scale, zero), given or _WHOLE_COLUMNS
-            columns = Columns.of(readable(stored), parameters, decoder(stored), size)
+            columns = ColumnRuns.of(readable(stored), parameters, code_reader(stored), size)
             y = (tiled.by_tiles if reverse else tiled.by_sums)(x, columns)
             return y[:, : depth if reverse else out]
         whole = runs()

@@ -1,4 +1,4 @@
-"""How finely the operands of a float product are held."""
+"""The precision of the operands of a float product."""
 
 import contextlib
 from typing import Any
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 
 def float_precision(otherwise: str = "highest") -> str:
-    """The caller's `jax.default_matmul_precision`, or else all of float32.
+    """The caller's `jax.default_matmul_precision`, or else full float32.
 
-    Unasked, a GPU rounds the operands of a product to 11 bits, and a TPU to 8.
+    By default, a GPU rounds the operands of a product to 11 bits, and a TPU to 8.
     """
     return jax.config.jax_default_matmul_precision or otherwise  # type: ignore[attr-defined]
 

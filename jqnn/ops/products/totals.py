@@ -21,7 +21,7 @@ _SMALL = 2**14  # so few weights are quickest to compile as a plain sum
 
 
 class Totals(NamedTuple):
-    """Of the steps w - zw. Concrete weights are summed by NumPy, which compiles nothing."""
+    """Each output's sums of w - zw. NumPy sums concrete weights, so that nothing compiles."""
 
     grid: Grid  # with one entry for each output, or one for all
     sums: Any

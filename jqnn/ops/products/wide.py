@@ -18,11 +18,11 @@ from jax import Array, lax
 from jqnn.core import checks
 from jqnn.core.convert import to_reals
 from jqnn.core.formats import code_range
-from jqnn.core.qparams import QParams, grid
+from jqnn.core.qparams import QParams, grid, rounded_zero_point
 from jqnn.core.qtensor import QTensor, loose
 from jqnn.kernels.lanes import materialized, per_channel
 from jqnn.numerics import host, wide
-from jqnn.numerics.base import Contraction, Grid, Numerics
+from jqnn.numerics.base import Grid, Numerics, RescaleInputs
 from jqnn.numerics.exact import as_float, pin, product, ratio
 from jqnn.ops.arguments import require_rescalable, require_uniform
 from jqnn.ops.functions import OutputStage, integer_target
@@ -38,11 +38,6 @@ class WideEpilogue(NamedTuple):
     real_bias: Array | None  # the part of the bias that is not in `bias`
     target: Grid | None
     rescale: Any
-
-    def bias_codes(self) -> np.ndarray:
-        """The int64 bias that a runtime needs, if `real_bias` is None."""
-        high, low = (np.asarray(word).astype(np.uint64).ravel() for word in self.bias)
-        return (high << np.uint64(32) | low).view(np.int64)
 
 
 def is_wide(*operands: QTensor | Grid) -> bool:
@@ -82,9 +77,9 @@ def prepare(
 
     terms = functools.partial(_terms, rank=rank, numerics=numerics)
     x_scale, w_scale, sum_scale, words, real_bias = call(terms, *given)
-    if not checks.is_traced(real_bias) and not np.any(np.asarray(real_bias)):
+    if epilogue.is_known_to_be(real_bias, 0):
         real_bias = None
-    layer = Contraction(
+    layer = RescaleInputs(
         *(x_scale, w_scale, sum_scale, real_bias, None),
         window=w.shape[:-2],
         groups=1,
@@ -98,7 +93,7 @@ def prepare(
     return WideEpilogue(parts, *(host.beside(w.data, rest) if on_host else rest))
 
 
-@functools.partial(jax.jit, static_argnames=("rank", "numerics"))
+@jax.jit(static_argnames=("rank", "numerics"))
 def _terms(
     scales: tuple[Array, Array, Array | None],
     bias: QTensor | Array | None,
@@ -170,7 +165,7 @@ class _Result:
     is_codes: bool
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _finish(sums: list[Array], prepared: WideEpilogue, result: _Result) -> Array:
     def finish(sums: list[Array], own: WideEpilogue) -> Array:
         total = functools.reduce(wide.add, map(wide.widened, sums, result.shifts), own.bias)
@@ -205,7 +200,7 @@ def _bytes(q: QTensor) -> list[QTensor]:
     with jax.ensure_compile_time_eval():
         if checks.is_float(zero):
             ends = code_range(q.qparams.dtype, bits, q.qparams.narrow)
-            zero = jnp.clip(jnp.round(zero).astype(jnp.int32), *ends).astype(q.values.dtype)
+            zero = rounded_zero_point(zero, *ends).astype(q.values.dtype)
         zeros, bits = _split(zero), jnp.full_like(bits, 8)
     return [
         QTensor(

@@ -28,46 +28,46 @@ _SIGN = np.int32(-(2**31))
 _SHORT_AXIS = 32
 
 
-class Codes(NamedTuple):
+class RoundedOperand(NamedTuple):
     data: Array  # int8. XLA would move float8 codes by converting them to a wider type and back.
     scale: Array
     zero: Array | None = None
 
 
-Rounder = Callable[[Array, int, str], Codes]
+Rounder = Callable[[Array, int, str], RoundedOperand]
 
 
-def as_input(x: Array, axis: int, format: str) -> Codes:
-    """As a dynamic layer rounds its input. Only that uses a zero point."""
+def as_input(x: Array, axis: int, format: str) -> RoundedOperand:
+    """Round as a dynamic layer rounds its input. Only this rounder uses a zero point."""
     if format != "int8":
         return as_weight(x, axis, format)
     return _as_in_layers(x, [-_largest(x, axis, _below), _largest(x, axis, bits_of)], axis, format)
 
 
-def as_weight(x: Array, axis: int, format: str) -> Codes:
+def as_weight(x: Array, axis: int, format: str) -> RoundedOperand:
     """As a layer rounds its weight."""
     return _as_in_layers(x, [_largest(x, axis, _magnitude)], axis, format)
 
 
-def _as_in_layers(x: Array, ends: list[Array], axis: int, format: str) -> Codes:
-    """A peak, or both ends of a range, have the parameters of the values that they bound."""
+def _as_in_layers(x: Array, ends: list[Array], axis: int, format: str) -> RoundedOperand:
+    """Choose parameters from the `ends` of each range alone, and round `x` with them."""
     is_symmetric = len(ends) == 1
     own = per_token(jnp.concatenate(ends, axis), format, symmetric=is_symmetric, axes=(axis,))
     layout = Layout.of(own.qparams, own.shape).moved(materialized, x.shape)
     codes, (scale, zero, _) = to_codes(x, layout.qparams(), runtime("onnx")).values, layout.leaves
-    return Codes(_bytes(codes), scale, None if is_symmetric else zero.astype(jnp.int32))
+    return RoundedOperand(_bytes(codes), scale, None if is_symmetric else zero.astype(jnp.int32))
 
 
-def nearest(x: Array, axis: int, format: str) -> Codes:
+def nearest(x: Array, axis: int, format: str) -> RoundedOperand:
     return _symmetric(x, axis, format, is_random=False)
 
 
-def stochastic(x: Array, axis: int, format: str) -> Codes:
+def stochastic(x: Array, axis: int, format: str) -> RoundedOperand:
     """Each value goes to one of its two neighbours, with the odds that make it right on average."""
     return _symmetric(x, axis, format, is_random=True)
 
 
-def _symmetric(x: Array, axis: int, format: str, is_random: bool) -> Codes:
+def _symmetric(x: Array, axis: int, format: str, is_random: bool) -> RoundedOperand:
     """No runtime has to agree with these codes, so a product replaces the slower division."""
     dtype = CODE_TYPES[format]
     largest = jnp.float32(127 if format == "int8" else jnp.finfo(dtype).max)
@@ -80,7 +80,7 @@ def _symmetric(x: Array, axis: int, format: str, is_random: bool) -> Codes:
         info = jnp.finfo(dtype)
         step = power_of_two_below(jnp.maximum(abs(x), float(info.tiny))) * float(info.eps)
         levels = jnp.clip(jnp.round(x / step + noise) * step, -largest, largest)
-    return Codes(_bytes(levels.astype(dtype)), materialized(peak / largest))
+    return RoundedOperand(_bytes(levels.astype(dtype)), materialized(peak / largest))
 
 
 def _noise(x: Array) -> Array:

@@ -1,6 +1,7 @@
 """A stand-in for `lax.dot_general` that trains on 8-bit products."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,22 +19,31 @@ from jqnn.ops.products.matmul import product_spec, split_axes
 
 def quantized_dot_general(
     *, forward: str | None = "int8", backward: str | None = "int8"
-) -> "QuantizedDotGeneral":
-    """A function like `jax.lax.dot_general`, whose products and gradients use 8-bit codes.
+) -> Callable[..., Array]:
+    """Make a replacement for `jax.lax.dot_general` that trains with 8-bit products.
+
+    The function takes floats and returns floats. It quantizes its operands dynamically, both for
+    the forward product and for the two products of the backward pass.
 
     Args:
-        forward: "int8", "fp8", or None for float. The first operand is rounded for each token and
-            the second for each channel, as the presets `w8a8-dynamic` and `fp8` round them.
-        backward: "int8", "fp8", or None for float. The cotangent is rounded stochastically.
+        forward: The format of the forward pass: "int8", "fp8", or None for float. The first operand
+            is quantized per token and the second per channel, as in the presets `w8a8-dynamic` and
+            `fp8`.
+        backward: The format of the backward pass: "int8", "fp8", or None for float. The incoming
+            gradient is rounded stochastically.
 
     Returns:
-        A function for Flax's `dot_general=`, which takes floats and gives floats. Functions with
-        the same settings are equal, so they compile nothing again.
+        A function with the signature of `jax.lax.dot_general`, for the `dot_general` argument of a
+        Flax layer. Its `precision` applies only to float passes. Functions with the same settings
+        compare equal, so they cause no new compilation.
 
-    >>> dot = quantized_dot_general(forward="int8", backward="int8")
-    >>> x, w = jnp.array([[255.0, 1.2]]), jnp.array([[0.0], [127.0]])
-    >>> dot(x, w, (((1,), (0,)), ((), ()))).tolist()
-    [[127.0]]
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jqnn import ops
+        >>> dot = ops.quantized_dot_general(forward="int8", backward="int8")
+        >>> x, w = jnp.array([[255.0, 1.2]]), jnp.array([[0.0], [127.0]])
+        >>> dot(x, w, (((1,), (0,)), ((), ()))).tolist()  # 1.2 is rounded to 1
+        [[127.0]]
     """
     return QuantizedDotGeneral(checked_backward(forward, "forward"), checked_backward(backward))
 

@@ -10,11 +10,11 @@ from jax.core import max_dim
 
 from jqnn.kernels.lanes import column_sums, is_plain, materialized
 from jqnn.kernels.matmul import BATCHED, WORD, in_rows, int8_dot
-from jqnn.kernels.runs import added
+from jqnn.kernels.reductions import added
 from jqnn.kernels.windows import is_at_most
 from jqnn.numerics.exact import as_float
 from jqnn.numerics.platforms import if_accelerator, if_cpu
-from jqnn.ops.products.backward.codes import CODE_TYPES, Codes, Rounder
+from jqnn.ops.products.backward.codes import CODE_TYPES, RoundedOperand, Rounder
 
 _LONGEST = 2**16  # so many products of 255 and 127 stay within int32
 _BAND = 32  # rows that are transposed together
@@ -52,9 +52,7 @@ def rounded_product(
     left, axis = matrices(a, first, rows, rounders[0])
     left = left if axis == 2 else _transposed(left)
     right, axis = matrices(b, second, columns, rounders[1])
-    if axis == 2 and not is_at_most(
-        right.data.shape[0], 1
-    ):  # a batch has no kernel for that layout
+    if axis == 2 and not is_at_most(right.data.shape[0], 1):  # no batched kernel has this layout
         right, axis = _transposed(right), 1
     sums = _sums(left, right.data, axis) if format == "int8" else _of_floats(left, right, axis)
     y = sums * (right.scale if axis == 1 else right.scale.mT) * left.scale
@@ -62,7 +60,7 @@ def rounded_product(
     return y.reshape([sizes[label] for label in order]).transpose(list(map(order.index, out)))
 
 
-def _transposed(codes: Codes) -> Codes:
+def _transposed(codes: RoundedOperand) -> RoundedOperand:
     """A CPU takes two steps, since a column of long rows evicts itself from the cache."""
     count, rows, columns = codes.data.shape
 
@@ -76,7 +74,7 @@ def _transposed(codes: Codes) -> Codes:
     return turned._replace(data=if_cpu(by_bands, jnp.matrix_transpose, codes.data))
 
 
-def _of_floats(a: Codes, b: Codes, axis: int) -> Array:
+def _of_floats(a: RoundedOperand, b: RoundedOperand, axis: int) -> Array:
     """At a lower precision, FP8 units drop the low bits of a gradient's long sums."""
 
     def plain(data: Array) -> Array:
@@ -90,7 +88,7 @@ def _of_floats(a: Codes, b: Codes, axis: int) -> Array:
     return lax.dot_general(left, right, (((2,), (axis,)), BATCHED[1]), "highest", jnp.float32)
 
 
-def _sums(a: Codes, b: Array, axis: int) -> Array:
+def _sums(a: RoundedOperand, b: Array, axis: int) -> Array:
     """`(batch, m, k)` times `b`, whose `axis` is k. Exact parts are added as floats."""
 
     def part(start: int) -> Array:
