@@ -1,4 +1,4 @@
-"""Limits on what a file may ask for. They are far above real use, and docs/reference/limits.md has them."""
+"""Limits on what a file may ask for, far above real use. See docs/reference/limits.md."""
 
 import contextlib
 import math
@@ -22,6 +22,7 @@ RECIPE_BYTES = Limit(1_000_000, "bytes")
 RECIPE_VALUES = Limit(200_000, "values, with aliases written out")
 ONNX_BYTES = Limit(2**31, "bytes without external data")
 GGUF_HEADER_BYTES = Limit(2**27, "bytes of metadata")
+TOKENIZER_BYTES = Limit(2**29, "bytes once it is decompressed")
 NODES = Limit(200_000, "nodes")
 NESTING = Limit(32, "levels of nesting")
 ELEMENTS = Limit(2**40, "elements in a tensor")

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import helper
 
 import jqnn
 from jqnn import _limits as limits
+from jqnn.model import language
 from tests.graph.editing import edit_description, replace_description
 from tests.interop.onnx_files import Net
 from tests.interop.tflite_draws import Draw
@@ -151,6 +153,13 @@ def test_a_transposed_convolution_with_a_huge_stride(tmp_path):
     line = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, path], text=True, cwd=ROOT)
     assert "m.jqnn" in line
     assert "elements in a tensor" in line
+
+
+def test_a_saved_tokenizer_is_not_decompressed_past_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "TOKENIZER_BYTES", limits.Limit(1000, "bytes"))
+    description = language.Description(None, {}, zlib.compress(b" " * 1001))
+    with pytest.raises(ValueError, match=r"tokenizer.*limit of 1,000 bytes"):
+        description.tokenizer()
 
 
 def test_the_docs_state_each_limit():

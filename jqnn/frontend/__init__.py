@@ -1,1 +1,1 @@
-"""From any JAX model and its batches to a graph."""
+"""Tracing any JAX model into a graph."""

@@ -1,4 +1,4 @@
-"""Keeping a model from the sizes at which its Python code would take another branch."""
+"""Finding the sizes at which a model's Python code takes another branch, to rule them out."""
 
 import contextlib
 import dataclasses
@@ -65,7 +65,7 @@ def trace_open(
 def require_same_branches(
     model: Traceable, traced: Traced, args: tuple[Any, ...], batch: str
 ) -> None:
-    """Compare with a trace at this batch's own sizes, which also shows a test of a size's type."""
+    """Compare with a trace at this batch's fixed sizes, which reveals `isinstance(n, int)`."""
     leaves = traced.signature.leaves(args)
     sizes = traced.signature.sizes([leaf.shape for leaf in leaves])
     if sizes:
@@ -155,7 +155,7 @@ class _Checker:
 
 
 def _respelled(equalities: list[Equality], constraints: list[str]) -> list[Equality]:
-    """As a trace under these constraints writes them."""
+    """The equalities, spelled as a trace under these constraints spells them."""
     scope = export.SymbolicScope(tuple(map(for_jax, constraints)))
     return jax.tree.map(lambda side: str(*export.symbolic_shape(side, scope=scope)), equalities)
 
@@ -163,8 +163,8 @@ def _respelled(equalities: list[Equality], constraints: list[str]) -> list[Equal
 def _solutions(conditions: Sequence[Dim], near: Sizes) -> Iterator[Sizes]:
     """Sizes that meet all the conditions, and differ from `near` in one name of the first."""
     for name in sorted(conditions[0].names):
-        trials = np.arange(1, max(_LARGEST_SIZE, 2 * near[name]) + 1)
-        nearest = trials[np.argsort(abs(trials - near[name]), stable=True)].tolist()
+        candidates = np.arange(1, max(_LARGEST_SIZE, 2 * near[name]) + 1)
+        nearest = candidates[np.argsort(abs(candidates - near[name]), stable=True)].tolist()
         # Empty results would agree whatever the branch, so 0 stands only for itself.
         for size in [0] if conditions[0].text == f"{name} == 0" else nearest:
             sizes = {**near, name: size}

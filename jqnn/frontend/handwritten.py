@@ -1,7 +1,7 @@
-"""Simplifying the trace of a model that is written with jqnn's own Flax layers.
+"""Simplifying the trace of a model that is built from jqnn's own Flax layers.
 
-Its integer layers are ops of the graph already, and nothing may be folded into them. Its trainable
-form is read without its rounding, which gives the float model with the very same layers.
+Its integer layers already are ops of the graph, and nothing may be folded into them. Its trainable
+form is read without its rounding, which leaves the float model with the same layers.
 """
 
 import functools
@@ -25,7 +25,7 @@ from jqnn.graph.passes.products import find_layers
 from jqnn.graph.passes.regions import attach_biases
 from jqnn.graph.passes.unroll import unrolled
 
-_MARKS = re.compile(r"(^|/)jqnn\.(integer|trainable|rounded)\b")
+_OWN_SCOPES = re.compile(r"(^|/)jqnn\.(integer|trainable|rounded)\b")
 _NAME = "\n"  # in a scope, before the name of a layer. Every pass keeps a node's scope.
 _WEIGHTED = ("conv", "linear", "experts", "embed")
 
@@ -61,12 +61,12 @@ def simplify(graph: Graph, values: Values) -> Graph:
 
 
 def unmarked(scope: str) -> str:
-    """A scope as the model's own code has set it."""
-    return _MARKS.sub("", scope).lstrip("/")
+    """A scope without the parts that jqnn's own layers add to it."""
+    return _OWN_SCOPES.sub("", scope).lstrip("/")
 
 
 def _with_sources(graph: Graph, values: Values, known: set[int]) -> Graph:
-    """Call each product by the weight that it comes from. `known` values need no inputs."""
+    """Name each product after its weight. `known` has the values that need no inputs."""
 
     def rank(value: int) -> tuple[bool, int]:
         parts = values.paths[value].split("/")[-2:]
@@ -101,7 +101,7 @@ def _name_in_scope(node: Node) -> Node:
 
 
 def _folded(first: dict[Any, int], graph: Graph, values: Values) -> Graph:
-    """Without the rounding of trainable layers, and with each weight as its `first` constant."""
+    """Drop the rounding of trainable layers, and merge equal weights into their `first` one."""
     builder = Builder(values)
     for node in graph.nodes:
         if node.op == "select" and ROUNDED in node.scope:
@@ -122,7 +122,7 @@ def _folded(first: dict[Any, int], graph: Graph, values: Values) -> Graph:
 
 
 def _named(graph: Graph, values: Values, form: str) -> Graph:
-    """With the names that `quantize_model` would give the layers of a float model."""
+    """Name the layers as `quantize_model` would name those of a float model."""
     uses, near = Counter[str](), ""
     # A table that is also a head goes by the head's name.
     tables = {node.inputs[1] for node in graph.walk() if node.op == "mixed.linear"}

@@ -1,4 +1,4 @@
-"""Models that hold their weights but are no pytrees, such as Hugging Face's and Keras's."""
+"""Models that hold their weights but are not pytrees, such as Hugging Face's and Keras's."""
 
 import functools
 import inspect

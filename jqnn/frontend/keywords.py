@@ -1,4 +1,4 @@
-"""A model's parameters: those that a batch fills, and those for its mode and its random numbers."""
+"""Matching a batch, the mode flags and the random keys to a model's parameters."""
 
 import inspect
 import re
@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jqnn._util import suggest
-from jqnn.graph.containers import Named
+from jqnn.graph.containers import KeywordArgs
 from jqnn.graph.signature import Parameters
 
 Flags = Mapping[str, Sequence[Any]]  # the value in evaluation, and in training
@@ -22,9 +22,10 @@ _KEY_NAME = re.compile(r"(\w+_)?(key|rng)")
 
 
 class Keywords:
-    """What `function` takes of the usual flags and `flags`. Those may also name `attributes`.
+    """The parameters of `function`, and which of them are flags for training or evaluation.
 
-    Its first `skipped` parameters are for the weights, and no batch fills them.
+    `flags` adds to the usual ones, and may also name the model's `attributes`. The first `skipped`
+    parameters take the weights, so no batch fills them.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Keywords:
         self, function: Callable[..., Any], args: tuple[Any, ...], settings: Mapping[str, Any]
     ) -> Any:
         """Call it with a batch's arguments, and with those of the `settings` that they leave."""
-        named = dict(args[0]) if args and isinstance(args[0], Named) else {}
+        named = dict(args[0]) if args and isinstance(args[0], KeywordArgs) else {}
         # By position as far as they go, since wrappers such as `vmap` treat keywords otherwise.
         given = [] if named else list(args)
         while len(given) < len(self._ordered) and self._ordered[len(given)] in named:
@@ -71,12 +72,14 @@ class Keywords:
         left = {n: value for n, value in settings.items() if n not in self._ordered[: len(given)]}
         return function(*given, **left | named)
 
-    def named(self, batch: Mapping[Any, Any]) -> Named | None:
+    def named(self, batch: Mapping[Any, Any]) -> KeywordArgs | None:
         """A dict as the arguments of a call, if its keys name parameters that the model has."""
         others = [key for key in batch if key not in self._parameters]
         if others and not (self._takes_any and all(isinstance(key, str) for key in others)):
             return None
-        return Named({key: batch[key] for key in (*self._parameters, *others) if key in batch})
+        return KeywordArgs(
+            {key: batch[key] for key in (*self._parameters, *others) if key in batch}
+        )
 
     def described(self, settings: Mapping[str, Any]) -> Parameters:
         values = {name: p.default for name, p in self._parameters.items()} | dict(settings)

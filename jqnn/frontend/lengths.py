@@ -1,7 +1,7 @@
-"""Opening the length of a sequence unasked, and finding the bounds that a model's code needs.
+"""Making the length of a sequence symbolic, and finding the bounds that a model's code needs.
 
-JAX tells what a trace lacks only in the text of its error. That text is no more than a hint here:
-each tie or bound becomes part of the signature, and the model is traced again under it.
+JAX says what a trace lacks only in the text of its error. That text serves as a hint: each
+equality or bound that it suggests joins the signature, and the model is traced again under it.
 """
 
 import re
@@ -52,7 +52,7 @@ def with_open_lengths(
 def _tied_as_needed(
     attempt: Attempt, shapes: list[list[str]], lengths: Mapping[Axis, int], seen: Seen
 ) -> Traced | None:
-    """Each axis starts with a name of its own, as a source and a target may be alike by chance."""
+    """Give each axis its own name, and merge names only where tracing fails without that."""
     groups = [[axis] for axis in lengths]
     while True:
         named = {f"{LENGTH}{at or ''}": group for at, group in enumerate(groups)}
@@ -80,7 +80,7 @@ def _tied_as_needed(
 
 
 def with_bounds(attempt: Attempt, shapes: list[str], seen: Seen) -> Traced:
-    """A trace under the bounds that it asks for, if every batch meets them. Or its last error."""
+    """Trace under the bounds that errors suggest and every batch meets, or raise the last."""
     symbolic = [tuple(map(Dim, filter(None, shape.split(", ")))) for shape in shapes]
     known, bounds = [solve(symbolic, each) for each in seen], list[str]()
     while True:
@@ -94,7 +94,7 @@ def with_bounds(attempt: Attempt, shapes: list[str], seen: Seen) -> Traced:
 
 
 def _bounds(message: str, known: Sequence[Sizes]) -> Iterator[str]:
-    """What settles a comparison, or a slice such as `table[:t]` of `min(1024, t)` rows."""
+    """The bounds that would settle an error's comparison, or the `min` in `table[:t]`."""
     found = _COMPARISON.findall(message) + [(a, "", b) for a, b in _EXTREME.findall(message)]
     for a, op, b in found:
         if a.isdecimal():

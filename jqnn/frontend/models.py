@@ -1,4 +1,4 @@
-"""Any JAX callable as a pure function of named weights."""
+"""Turning any supported model into a pure function of named weights."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable, symbolic_shapes
 from jqnn.graph import control, jaxpr, trees
 from jqnn.graph.builder import Values
-from jqnn.graph.containers import Named
+from jqnn.graph.containers import KeywordArgs
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
 from jqnn.graph.signature import Parameters
@@ -74,7 +74,7 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
 
 
 def is_module(model: Any, library: str, base: str = "Module") -> bool:
-    """A library that nobody has imported has no instances, so it need not be imported here."""
+    """Whether `model` is a module of `library`, without importing that library."""
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], base))
 
 
@@ -91,7 +91,7 @@ def _evaluated(tree: Any, function: Callable[..., Any], keywords: Keywords) -> T
 def with_keywords(
     tree: Any, call: Callable[..., Any], keywords: Keywords, flags: Mapping[str, Any]
 ) -> Traceable:
-    """For `call(tree, *args)`, which takes a `Named` and gives the model these `flags`."""
+    """For `call(tree, *args)`, which takes a `KeywordArgs` and gives the model these `flags`."""
     model, decided = _from_tree(tree, call, keywords.described(flags)), dict[Any, bool]()
 
     def runs(argument: Any) -> bool:
@@ -103,7 +103,9 @@ def with_keywords(
 
     def bound(args: tuple[Any, ...]) -> tuple[Any, ...]:
         """A dict whose keys name parameters gives keywords, unless the model takes it whole."""
-        is_dict = len(args) == 1 and isinstance(args[0], Mapping) and type(args[0]) is not Named
+        is_dict = (
+            len(args) == 1 and isinstance(args[0], Mapping) and type(args[0]) is not KeywordArgs
+        )
         named = keywords.named(args[0]) if is_dict else None
         if named and tuple(named) not in decided:
             # `**kwargs` fits any keys, so it is no sign that they are meant.
@@ -156,7 +158,7 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords
     graphdef, state = nnx.split(module)
 
     def run(traced_state: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        """The results, and what the call has written of the state that training changes."""
+        """The results, and the training state that the call has changed."""
         copy = nnx.merge(graphdef, traced_state, copy=True)
         # Other layers than dropout may draw a key without using it, as `nnx.RNN` does.
         dropouts = [
@@ -182,11 +184,11 @@ def _from_nnx(module: Any, method: Callable[..., Any] | None, keywords: Keywords
         return results, {name: new for name, old, new in pairs if old is not new}
 
     def call(traced_state: Any, /, *args: Any, **kwargs: Any) -> Any:
-        results, written = run(traced_state, args, kwargs)
-        if written:  # `remat` also writes back what it has not changed
+        results, changed = run(traced_state, args, kwargs)
+        if changed:  # `remat` also writes back what it has not changed
             closed = jax.make_jaxpr(lambda: run(traced_state, args, kwargs)[1])()
             graph, _, _ = jaxpr.read_in_place(closed, Values())
-            for name, value in zip(sorted(written), graph.outputs, strict=True):
+            for name, value in zip(sorted(changed), graph.outputs, strict=True):
                 if any(
                     kind(n) is Kind.ELEMENTWISE
                     for n in control.pruned(graph.giving([value])).walk()

@@ -1,4 +1,4 @@
-"""A float `QModel`, such as an imported one, as a model to quantize."""
+"""Tracing a float `QModel`, such as an imported one, in order to quantize it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,9 +27,9 @@ class _Plain(Runner):
 def as_function(qmodel: QModel) -> tuple[Callable[..., Any], dict[str, dict[str, Any]]]:
     """`apply(weights, *args)`, and the weights under their layers' names."""
     (program, constants), layers = parts(qmodel), qmodel.layers.values()
-    if coded := [layer.name for layer in layers if isinstance(layer.weight, QTensor)]:
+    if quantized := [layer.name for layer in layers if isinstance(layer.weight, QTensor)]:
         raise ValueError(
-            f"the model is already quantized: its layer {coded[0]!r} has integer weights. "
+            f"the model is already quantized: its layer {quantized[0]!r} has integer weights. "
             "Give the float model"
         )
     signature, weights = program.signature, dict[str, dict[str, Any]]()

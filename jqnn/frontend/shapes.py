@@ -12,7 +12,7 @@ from jqnn.frontend.handwritten import HandwrittenError, form_of
 from jqnn.frontend.lengths import with_bounds, with_open_lengths
 from jqnn.frontend.models import TrainingModeError
 from jqnn.frontend.trace import Traceable, Traced, example_of, open_shapes, trace
-from jqnn.graph.containers import Named
+from jqnn.graph.containers import KeywordArgs
 from jqnn.graph.signature import Signature, argument_names
 
 Shapes = list[tuple[int, ...]]
@@ -88,7 +88,7 @@ class Tracer:
 
     def _first(self, args: tuple[Any, ...]) -> Traced:
         args, shapes = self._model.bound(args), self._shapes
-        if isinstance(args[0], Named):
+        if isinstance(args[0], KeywordArgs):
             shapes = _by_keyword(args[0], shapes)
         self._remember([leaf.shape for leaf in jax.tree.leaves(args)])
         if self._shapes is None:
@@ -158,7 +158,7 @@ def _fits(signature: Signature, shapes: Shapes) -> bool:
 
 
 def _confirmed(traced: Traced, shapes: Shapes) -> Traced:
-    """A length that has varied is no longer a guess, and has its example as any such size does."""
+    """Stop treating a length as guessed once the batches have varied it."""
     own, sizes = traced.signature, traced.signature.sizes(shapes)
     left = tuple(name for name, size in own.example if name in own.guessed and sizes[name] == size)
     if len(left) == len(own.guessed):
@@ -168,14 +168,14 @@ def _confirmed(traced: Traced, shapes: Shapes) -> Traced:
 
 
 def _is_other_branch(signature: Signature, shapes: Shapes) -> bool:
-    """Whether only a test of a size refuses them. What was guessed gives way to the data."""
+    """Whether only a `!=` constraint refuses these shapes. One on a guessed size is ignored."""
     tests = (c for c in signature.constraints if "!=" in c.text)
     firm = tuple(c for c in tests if c.names.isdisjoint(signature.guessed))
     loose, strict = (dataclasses.replace(signature, constraints=own) for own in ((), firm))
     return _fits(loose, shapes) and not _fits(strict, shapes)
 
 
-def _by_keyword(named: Named, shapes: Any) -> Any:
+def _by_keyword(named: KeywordArgs, shapes: Any) -> Any:
     """`shapes=` as it may be written for a dict, or for the arguments in their order."""
     if not isinstance(shapes, dict | tuple | list):
         return shapes
@@ -183,7 +183,7 @@ def _by_keyword(named: Named, shapes: Any) -> Any:
     if isinstance(own, tuple | list) and len(own) == len(named):
         own = dict(zip(named, own, strict=True))
     if isinstance(own, dict) and own.keys() == named.keys():
-        return (Named({name: own[name] for name in named}),)
+        return (KeywordArgs({name: own[name] for name in named}),)
     if own is None or isinstance(own, str):
         return shapes
     raise ValueError(f"shapes={shapes!r} must give a shape for each of {list(named)}")

@@ -24,10 +24,10 @@ class Traceable:
     apply: Callable[..., Any]
     weights: Sequence[Any] = ()
     paths: Sequence[str] = ()
-    training: Training = ""  # with any, its traces keep their `Original`
+    training: Training = ""  # if set, its traces keep their `Original`
     sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
     parameters: Parameters = dataclasses.field(default_factory=Parameters)
-    # A batch's arguments, with `Named` for a dict of keywords. `apply` takes either.
+    # A batch's arguments, with `KeywordArgs` for a dict of keywords. `apply` takes either.
     bound: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple
 
 

@@ -27,14 +27,14 @@ class Values:
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
         self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
-        self.moves: dict[int, Node] = {}  # for a rearranged constant, the step that was saved
+        self.moves: dict[int, Node] = {}  # for a rearranged constant, the node that it replaces
         self.products: dict[str, int] = {}  # for each layer, the result of its traced product
 
     def copy(self) -> "Values":
         """For rewriting a graph in more than one way."""
-        twin = Values()
-        vars(twin).update({name: copy.copy(held) for name, held in vars(self).items()})
-        return twin
+        copied = Values()
+        vars(copied).update({name: copy.copy(held) for name, held in vars(self).items()})
+        return copied
 
     def new(self, shape: Iterable[Any], dtype: Any) -> int:
         self.types.append(Type(tuple(shape), dtype))
@@ -42,9 +42,9 @@ class Values:
 
     def like(self, value: int, shape: Iterable[Any]) -> int:
         """A new value for the same numbers in another arrangement."""
-        twin = self.new(shape, self.dtype(value))
-        self.stands_for(twin, value)
-        return twin
+        new = self.new(shape, self.dtype(value))
+        self.stands_for(new, value)
+        return new
 
     def stands_for(self, new: int, old: int) -> None:
         self.sources[new] = self.sources.get(old, old)
@@ -92,7 +92,7 @@ class Builder:
         self.scope = ""
         self._nodes: list[Node] = []
         self._aliases: dict[int, int] = {}
-        self._moved: dict[tuple[Any, ...], int] = {}
+        self._cache: dict[tuple[Any, ...], int] = {}
         self._reshaped_from: dict[int, int] = {}
 
     def __getitem__(self, value: int) -> int:
@@ -125,7 +125,7 @@ class Builder:
         value, shape = self._reshaped_from.get(self[value], self[value]), tuple(shape)
         if shape == self.values.shape(value):
             return value
-        result = self._move("reshape", value, shape, shape=shape)
+        result = self._rearranged("reshape", value, shape, shape=shape)
         self._reshaped_from[result] = value
         return result
 
@@ -134,22 +134,22 @@ class Builder:
         if list(order) == sorted(order):
             return value
         shape = tuple(self.values.shape(value)[axis] for axis in order)
-        return self._move("transpose", value, shape, order=order)
+        return self._rearranged("transpose", value, shape, order=order)
 
-    def _move(self, op: str, value: int, result: Shape, /, **options: Any) -> int:
+    def _rearranged(self, op: str, value: int, result: Shape, /, **options: Any) -> int:
         """Each rearrangement of a value is made once; that of a constant, right away."""
         key, values = (op, value, *options.values()), self.values
-        if key not in self._moved:
+        if key not in self._cache:
             content = values.constants.get(value)
             if isinstance(content, np.ndarray):
                 moved = getattr(content, op)(*resolve(tuple(options.values()), {}))
-                self._moved[key] = new = values.constant(moved, values.paths.get(value, ""))
+                self._cache[key] = new = values.constant(moved, values.paths.get(value, ""))
                 values.moves[new] = Node(op, (value,), (new,), options)
             else:
-                self._moved[key] = self.emit(
+                self._cache[key] = self.emit(
                     op, [value], Type(result, values.dtype(value)), **options
                 )
-        return self._moved[key]
+        return self._cache[key]
 
     def finish(self, inputs: Iterable[int], outputs: Iterable[int]) -> Graph:
         """The graph, without the nodes that nothing needs."""

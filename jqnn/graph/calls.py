@@ -1,8 +1,7 @@
 """Calling one of the graph's ops from a function that is being traced.
 
-An importer knows which kernel its runtime runs, and a Flax layer of jqnn's which op it is. So they
-name the op and leave nothing to be recognized. The call stays one primitive in the jaxpr, and is
-read as that node.
+Importers and jqnn's Flax layers know exactly which op they need, so they call it by name. The call
+stays one primitive in the jaxpr, and is read as one node.
 """
 
 import dataclasses
@@ -142,12 +141,12 @@ def _batched(arrays: Sequence[Array], axes: Sequence[int | None], *, call: OpCal
 
 
 def _derivative(arrays: Sequence[Array], tangents: Sequence[Any], *, call: OpCall) -> Any:
-    moving = {at: slope for at, slope in enumerate(tangents) if not isinstance(slope, ad.Zero)}
+    changing = {at: slope for at, slope in enumerate(tangents) if not isinstance(slope, ad.Zero)}
 
     def run(moved: dict[int, Array]) -> Array:
         return _run(*(moved.get(at, x) for at, x in enumerate(arrays)), call=call)
 
-    return jax.jvp(run, [{at: arrays[at] for at in moving}], [moving])
+    return jax.jvp(run, [{at: arrays[at] for at in changing}], [changing])
 
 
 call_p.def_impl(_run)

@@ -1,4 +1,4 @@
-"""The containers that stand for a call's keywords, and for a class that a file cannot hold."""
+"""Pytree containers for a call's keyword arguments, and for the fields of a saved class."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -8,7 +8,7 @@ from jax.tree_util import DictKey
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Named(dict[str, Any]):
+class KeywordArgs(dict[str, Any]):
     """All the arguments of a call, under the names and in the order of the model's parameters."""
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:

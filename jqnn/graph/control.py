@@ -1,7 +1,7 @@
 """Loops and branches: how values enter and leave their subgraphs."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -58,6 +58,24 @@ def edges(
             yield from flows(node)
         elif passes(node):
             yield from itertools.product(node.operands, node.outputs)
+
+
+def steps_between(edges: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
+    """For each value, the values to which an edge leads from it."""
+    steps: dict[int, list[int]] = {}
+    for a, b in edges:
+        steps.setdefault(a, []).append(b)
+    return steps
+
+
+def reached(starts: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
+    """`starts`, and every value to which `steps` lead from them."""
+    seen, pending = set[int](), list(starts)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            pending += steps.get(value, ())
+    return seen
 
 
 def with_subgraphs(node: Node, graphs: Sequence[Graph]) -> Node:

@@ -1,4 +1,4 @@
-"""A node's result as zeros, where that takes much less time to trace than its kernels do."""
+"""Finding a convolution's result type without tracing its kernels, which is much quicker."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from jqnn.ops.products import convolution, epilogue, wide
 
 
 def outline(op: str, operands: Sequence[Any], options: Options) -> QTensor | None:
-    """Zeros like the result, after the op's own checks. It is None if only the op can tell."""
+    """Run the op's checks and return zeros like its result, or None if it must be traced."""
     if op != "q.conv" or len(operands) != 4 or callable(options["activation"]):
         return None
     (x, w, bias, out), geometry = operands, convolution.Geometry(*options["geometry"])

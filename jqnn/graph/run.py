@@ -13,7 +13,7 @@ from jqnn.core.qtensor import QTensor, member
 from jqnn.graph.dims import Sizes, resolve
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.arrays import ARRAY_OPS
-from jqnn.graph.ops.data_movement import MOVE_OPS, move
+from jqnn.graph.ops.data_movement import DATA_MOVEMENT_OPS, move
 from jqnn.graph.ops.float_io import FLOAT_IO_OPS, rounded_operands
 from jqnn.graph.ops.integer import INTEGER_OPS
 from jqnn.graph.ops.keys import RANDOM_OPS
@@ -30,7 +30,7 @@ OPS = MappingProxyType(
         **INTEGER_OPS,
         **MATH_OPS,
         **FLOAT_IO_OPS,
-        **MOVE_OPS,
+        **DATA_MOVEMENT_OPS,
         **RANDOM_OPS,
         FOREIGN: Op(lambda *inputs, call, params, **_: call(inputs, params)),
     }
@@ -160,20 +160,20 @@ def prepare_all(graph: Graph, constants: Mapping[Any, Any], sizes: Sizes) -> dic
     """Each node's multipliers and folded biases, so that calls need not compute them."""
     runner, prepared = Runner(constants, sizes), {}
     # Tensors whose uniform parameters are constants, even though their codes are not.
-    coded: dict[Any, QTensor] = {}
+    quantized: dict[Any, QTensor] = {}
     for node in graph.nodes:
         op, out = OPS[node.op], constants.get(node.inputs[-1] if node.inputs else None)
         is_known = isinstance(out, QParams) and is_uniform(out)
         if op.prepare is not None and (is_known or node.inputs[-1] is None):
             tensors = node.operands[: 2 if node.op == "q.add" else 1]
             others = node.operands[len(tensors) :]
-            if coded.keys() >= set(tensors) and constants.keys() >= set(others):
-                arguments = (coded.get(v, constants.get(v)) for v in node.inputs)
+            if quantized.keys() >= set(tensors) and constants.keys() >= set(others):
+                arguments = (quantized.get(v, constants.get(v)) for v in node.inputs)
                 prepared[node.output] = op.prepare(*arguments, **runner.options(node))
         if op.kind is Kind.INTEGER and is_known:
-            coded[node.output] = QTensor.tree_unflatten(None, (None, out))
+            quantized[node.output] = QTensor.tree_unflatten(None, (None, out))
         elif (
             op.kind is Kind.MOVE or node.op in ("q.pad", "q.relu", "q.join")
-        ) and node.input in coded:
-            coded.update(dict.fromkeys(node.outputs, coded[node.input]))
+        ) and node.input in quantized:
+            quantized.update(dict.fromkeys(node.outputs, quantized[node.input]))
     return prepared

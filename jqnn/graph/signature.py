@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from jqnn.core import checks
 from jqnn.graph import trees
-from jqnn.graph.containers import Named
+from jqnn.graph.containers import KeywordArgs
 from jqnn.graph.dims import Dim, Shape, for_jax, names_in, resolve
 from jqnn.graph.ir import Type
 
@@ -23,13 +23,13 @@ class Parameters(NamedTuple):
     """How the original model took its arguments."""
 
     ordered: tuple[str, ...] = ()  # the name for each position, or "" if it has none
-    settings: tuple[tuple[str, bool | None], ...] = ()  # what each had that no batch filled
+    settings: tuple[tuple[str, bool | None], ...] = ()  # the values of those that no batch filled
     aliases: tuple[tuple[str, int], ...] = ()  # other names, and their positions
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    arguments: PyTreeDef  # of the tuple of positional arguments, or of a tuple of one `Named`
+    arguments: PyTreeDef  # of the tuple of positional arguments, or of a tuple of one `KeywordArgs`
     types: tuple[Type, ...]  # of its leaves
     constraints: tuple[Dim, ...]
     example: tuple[tuple[str, int], ...]  # sizes at which the model is known to run
@@ -84,7 +84,7 @@ class Signature:
         missing = [name for name in wanted if name not in given]
         if not (extra or missing):
             ordered = {name: given[name] for name in wanted}
-            return (Named(ordered),) if is_named else tuple(ordered.values())
+            return (KeywordArgs(ordered),) if is_named else tuple(ordered.values())
         if not (is_named or kwargs):
             return args
         fault = f"got {extra[0]!r} too" if extra else f"{missing[0]!r} is missing"
@@ -95,7 +95,7 @@ class Signature:
     @functools.cached_property
     def _wanted(self) -> tuple[bool, dict[str, Any]]:
         own = trees.skeleton(self.arguments)
-        is_named = len(own) == 1 and isinstance(own[0], Named)
+        is_named = len(own) == 1 and isinstance(own[0], KeywordArgs)
         return is_named, own[0] if is_named else self._by_name(own)
 
     def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
@@ -191,6 +191,6 @@ def solve(expected: Sequence[Shape], shapes: Sequence[tuple[Any, ...]]) -> dict[
     while solvable := [e for e in equations if len(e[0].names - sizes.keys()) == 1]:
         dim, size = solvable[0]
         (name,) = dim.names - sizes.keys()
-        at_zero, at_one = (dim.evaluate({**sizes, name: trial}) for trial in (0, 1))
+        at_zero, at_one = (dim.evaluate({**sizes, name: guess}) for guess in (0, 1))
         sizes[name] = (size - at_zero) // (at_one - at_zero) if at_one != at_zero else size
     return sizes

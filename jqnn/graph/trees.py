@@ -9,7 +9,7 @@ from jax.tree_util import DictKey, PyTreeDef
 
 from jqnn.core.qparams import QParams, static_of
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.containers import Named, Record
+from jqnn.graph.containers import KeywordArgs, Record
 from jqnn.ops.cache import KVCache
 
 
@@ -57,7 +57,7 @@ def encode(tree: Any, has_records: bool = False) -> Any:
         unset = (key for key, item in zip(keys, items, strict=True) if item is None)
         absent = [key for key in unset if isinstance(tree, Mapping) and key not in tree]
         return {"record": items, "keys": keys, "absent": absent}
-    kinds = {Named: "named", collections.OrderedDict: "ordered"}
+    kinds = {KeywordArgs: "named", collections.OrderedDict: "ordered"}
     kind = next((name for cls, name in kinds.items() if isinstance(tree, cls)), "dict")
     return {kind: items, "keys": keys}
 
@@ -87,7 +87,7 @@ def decode(description: Any) -> Any:
         case {"ordered": items, "keys": keys}:
             return collections.OrderedDict(zip(keys, map(decode, items), strict=True))
         case {"named": items, "keys": keys} if all(isinstance(key, str) for key in keys):
-            return Named(zip(keys, map(decode, items), strict=True))
+            return KeywordArgs(zip(keys, map(decode, items), strict=True))
         case {"record": items, "keys": keys, "absent": [*absent]}:
             fields = zip(keys, map(decode, items), strict=True)
             return Record((f for f in fields if f[0] not in absent), map(str, absent))
@@ -100,4 +100,4 @@ _namedtuple = collections.namedtuple  # checks that the names are plain identifi
 def _is_builtin(cls: type) -> bool:
     is_namedtuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
     containers = (dict, collections.OrderedDict, list, tuple, type(None), QTensor, QParams)
-    return is_namedtuple or cls in (*containers, Named, Record)
+    return is_namedtuple or cls in (*containers, KeywordArgs, Record)

@@ -1,1 +1,1 @@
-"""`QModel`, and all that can be asked of one."""
+"""`QModel` and `EntryPoints`: running, inspecting and changing a quantized model."""

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from jqnn.graph.jaxpr.folding import MARK, Folding, Keeping, Kind
+from jqnn.graph.jaxpr.prepacking import CONSTANT_ATTRIBUTE, Caching, Dependence, SplitJaxpr
 
 OPTIONS = (("xla_cpu_prefer_vector_width", 512),)
 _MOST_OWNERS = 16  # each executable takes hundreds of memory maps, and Linux gives 65,000
@@ -43,18 +43,20 @@ class _Source(NamedTuple):
 
 
 class Compiled:
-    """For a jaxpr whose first `weights` inputs are fixed. It holds no array, and not the jaxpr.
+    """The compiled form of a jaxpr whose first `weights` inputs are the same at every call.
+
+    It holds neither the arrays nor the jaxpr.
 
     Attributes:
-        nbytes: What each instance keeps beside the weights.
+        nbytes: The memory that each instance keeps beside the weights.
     """
 
-    def __init__(self, jaxpr: Any, weights: int, donated: Sequence[int], keeps: Keeping) -> None:
+    def __init__(self, jaxpr: Any, weights: int, donated: Sequence[int], caching: Caching) -> None:
         types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-        kinds = [Kind.HELD] * weights + [Kind.VARYING] * (len(types) - weights)
+        kinds = [Dependence.HELD] * weights + [Dependence.VARYING] * (len(types) - weights)
         # A copy, since a cache keeps this object for as long as the original lives.
-        self._folding = folding = Folding(jaxpr.replace(jaxpr=jaxpr.jaxpr.replace()), kinds, keeps)
-        self._reads = [place for place in range(weights) if folding.reads[place]]
+        self._split = split = SplitJaxpr(jaxpr.replace(jaxpr=jaxpr.jaxpr.replace()), kinds, caching)
+        self._reads = [place for place in range(weights) if split.reads[place]]
         self._sources: list[_Source] = []
         self._deriving = jax.jit(lambda *held: self._derived(held)).trace(*types[:weights])
         self._sources += [_Source(place, False) for place in self._reads]
@@ -66,7 +68,7 @@ class Compiled:
         # `jax.clear_caches` frees the jaxpr, and should free its executables too.
         weakref.finalize(jaxpr, _release, self._owners)
         derived = sum(y.size * y.dtype.itemsize for y in self._deriving.out_info)
-        self.nbytes = folding.packed_bytes + derived
+        self.nbytes = split.packed_bytes + derived
 
     def instance(self, weights: Sequence[Array]) -> Instance | None:
         """The function of the other inputs, or None if XLA's program is not safe to run."""
@@ -87,7 +89,7 @@ class Compiled:
     def _derived(self, weights: Sequence[Array]) -> list[Array]:
         """Each new value once. A weight that is packed as it lies needs no copy here."""
         places, new = {id(x): place for place, x in enumerate(weights)}, list[Array]()
-        for value, is_packed in self._folding.derive(lambda place, _: weights[place]):
+        for value, is_packed in self._split.derive(lambda place, _: weights[place]):
             if id(value) not in places:
                 places[id(value)] = len(weights) + len(new)
                 new.append(value)
@@ -105,7 +107,7 @@ class Compiled:
         return deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
 
     def _compiled(self) -> Any:
-        folding, pairs = self._folding, ((self._held[at], flat) for at, flat in self._sources)
+        split, pairs = self._split, ((self._held[at], flat) for at, flat in self._sources)
         types = [jax.ShapeDtypeStruct((t.size,) if flat else t.shape, t.dtype) for t, flat in pairs]
         joined = _with_small_joined(
             types, lambda own: jax.ShapeDtypeStruct((sum(map(_room, own)),), own[0].dtype)
@@ -113,15 +115,15 @@ class Compiled:
 
         def model(*arguments: Array) -> list[Array]:  # a new function gives a new executable
             fixed = _with_small_apart(arguments[: len(joined)], types)
-            read = dict(zip(self._reads, fixed[folding.count :], strict=True))
+            read = dict(zip(self._reads, fixed[split.count :], strict=True))
             weights = map(read.get, range(self._weights))
-            return folding.run(fixed[: folding.count], *weights, *arguments[len(joined) :])
+            return split.run(fixed[: split.count], *weights, *arguments[len(joined) :])
 
         function = jax.jit(model, donate_argnums=[len(joined) + at for at in self._donated])
         executable = function.lower(*joined, *self._inputs).compile(dict(OPTIONS))
-        if not folding.packed_bytes:
+        if not split.packed_bytes:
             self._shared = executable
-        elif marks_only_weights(executable.as_text() or ""):
+        elif only_weights_are_constant(executable.as_text() or ""):
             image = serialize(executable)
             # One from JAX's persistent cache loses its machine code here. It can come again.
             is_cached = jax.config.jax_compilation_cache_dir and b"\x7fELF" not in image[0]  # type: ignore[attr-defined]
@@ -136,9 +138,9 @@ def _release(owners: Iterable[Instance]) -> None:
         owner.release()
 
 
-def marks_only_weights(text: str) -> bool:
-    """Whether XLA left the mark on moves of one array. On a result it would freeze that."""
-    lines = (line for line in text.splitlines() if f"{MARK}=" in line)
+def only_weights_are_constant(text: str) -> bool:
+    """Whether XLA left the attribute only on rearranged weights, and on no computed result."""
+    lines = (line for line in text.splitlines() if f"{CONSTANT_ATTRIBUTE}=" in line)
     return all(re.search(r" (bitcast|reshape|copy|transpose)\(%[\w.-]+\)", line) for line in lines)
 
 
@@ -165,7 +167,7 @@ def _concatenated(arrays: Sequence[Array]) -> Array:
 
 
 def _with_small_joined(arguments: Sequence[Any], join: Callable[[list[Any]], Any]) -> list[Any]:
-    """Each argument costs about a microsecond, so small ones of a kind travel as one vector."""
+    """Join small arguments of one type into a vector, since each argument slows a call."""
     small: dict[Any, list[Any]] = {}
     for x in filter(_is_small, arguments):
         small.setdefault((x.dtype, x.ndim), []).append(x)

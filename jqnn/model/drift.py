@@ -1,7 +1,7 @@
-"""Whether other weights still suit what a model has learned from its calibration data.
+"""Checking that new weights still suit the ranges that a model was calibrated with.
 
-The data is gone, so new weights are judged by the old: they may be rounded, pruned or disturbed
-a little, but must give outputs of about the same range.
+The calibration data is gone, so new weights are compared with the old ones. They may be rounded,
+pruned or slightly perturbed, but must lead to outputs of about the same range.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,6 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
-from jqnn.graph.passes.regions import reached
 from jqnn.graph.run import inputs_of, kind
 from jqnn.model.layers import Layers
 from jqnn.model.parameters import held_by_layers
@@ -32,9 +31,9 @@ _LEAST_SIZE = 0.5  # halving a tensor wastes one bit of its range
 def suits_ranges(
     graph: Graph, constants: Mapping[int, Any], weights: Mapping[str, tuple[Any, Any]]
 ) -> Array | None:
-    """Refuses weights that do not. For traced ones it gives the answer, as a traced scalar.
+    """Raise for weights that do not suit the ranges. For traced ones, return whether they do.
 
-    `weights` has each changed layer's calibrated weight and its new one.
+    `weights` maps each changed layer to its calibrated weight and its new one.
     """
     layers, ranged = Layers(graph, constants, {}), _before_ranges(graph, constants)
     held = {node.layer: own.get("weight") for node, own in held_by_layers(graph)}
@@ -71,15 +70,14 @@ def with_nan_outputs(graph: Graph, are_float: Sequence[bool], flag: int) -> Grap
 
 def _before_ranges(graph: Graph, constants: Mapping[int, Any]) -> set[int]:
     """The values that lead to a tensor which is rounded to a fixed range."""
-    rounded, sources = [], dict[int, list[int]]()
+    rounded = []
     for node in graph.walk():
         own = inputs_of(node)
         if kind(node) is Kind.INTEGER and isinstance(constants.get(node.inputs[-1]), QParams):  # type: ignore[arg-type]
             rounded.append(node.output)
         rounded += (own[name] for name in ("input", "other") if f"{name}_range" in own)
-    for earlier, later in control.edges(graph):
-        sources.setdefault(later, []).append(earlier)
-    return reached(rounded, sources)
+    backwards = ((later, earlier) for earlier, later in control.edges(graph))
+    return control.reached(rounded, control.steps_between(backwards))
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""The executables that a model owns on a CPU: which calls take one, and how much they keep."""
+"""A model's own CPU executables: which calls use one, and how much memory they keep."""
 
 import threading
 import weakref
@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jqnn._util import warn
-from jqnn.graph.jaxpr.folding import Keeping
+from jqnn.graph.jaxpr.prepacking import Caching
 from jqnn.model.compiled import Compiled, Instance
 
 LIMIT = 96 * 2**20  # bytes, for all that a model keeps beside its parameters
@@ -38,7 +38,7 @@ def _apply(function: Function, weights: Any, *args: Any) -> Any:
 
 
 class Executables:
-    """Calls functions of one set of weights. New shapes get copies of them while `limit` lasts."""
+    """Runs functions of one set of weights, with a prepacked copy for each shape up to `limit`."""
 
     def __init__(self, weights: Any, limit: int) -> None:
         self._leaves, self._limit = jax.tree.leaves(weights), limit
@@ -72,13 +72,13 @@ class Executables:
                 return found[1].unflatten(run(*inputs))
             with _lock:
                 if self._calls.get(key, _NEW) is found:
-                    # Among so many models, one that lost its executable would lose the next too.
-                    choices = list(Keeping)[found is not _NEW and found[0].is_displaced :]
+                    # A displaced model would soon be displaced again, so it does not prepack.
+                    choices = list(Caching)[found is not _NEW and found[0].is_displaced :]
                     self._calls[key] = self._start(function, args, donated, choices)
         return None
 
     def _start(
-        self, function: Function, args: Sequence[Any], donated: int | None, choices: list[Keeping]
+        self, function: Function, args: Sequence[Any], donated: int | None, choices: list[Caching]
     ) -> tuple[Instance, Any] | None:
         args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
         traced = _apply.trace(function, self._weights, *args)
@@ -94,13 +94,13 @@ class Executables:
         return None if instance is None else (instance, jax.tree.structure(traced.out_info))
 
     def _instance(
-        self, jaxpr: Any, donated: tuple[int, ...], choices: list[Keeping]
+        self, jaxpr: Any, donated: tuple[int, ...], choices: list[Caching]
     ) -> Instance | None:
         known = _compiled.setdefault(jaxpr, {})
-        for keeps in choices:
-            if (donated, keeps) not in known:
-                known[donated, keeps] = Compiled(jaxpr, len(self._leaves), donated, keeps)
-            compiled = known[donated, keeps]
+        for caching in choices:
+            if (donated, caching) not in known:
+                known[donated, caching] = Compiled(jaxpr, len(self._leaves), donated, caching)
+            compiled = known[donated, caching]
             fits = self.nbytes + compiled.nbytes <= self._limit
             if fits and (instance := compiled.instance(self._leaves)):
                 return instance
@@ -118,7 +118,7 @@ def _is_tracing() -> bool:
 
 
 def is_at_hand(x: Any) -> bool:
-    """Whether it is an array that cannot change, on the default device, which is a CPU."""
+    """Whether `x` is a concrete JAX array on the default device, and that is a CPU."""
     if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
         return False
     device, *others = jax.devices()

@@ -1,4 +1,4 @@
-"""What a language model's metadata tells beside its graph, so that other runtimes can build it."""
+"""The metadata from which exporters rebuild a zoo language model for other runtimes."""
 
 import dataclasses
 import zlib
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from jqnn import _limits as limits
 from jqnn._util import digest, first_line
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
@@ -18,7 +19,6 @@ from jqnn.model.qmodel import QModel, parts, with_check, with_constants
 SCORE, STEP = "score", "step"
 KEY = "language_model"  # in the metadata
 _Size = Annotated[int, msgspec.Meta(ge=1)]
-_MOST_DEFINITION = 2**29  # bytes. The largest tokenizers have a twentieth of that.
 
 
 class Architecture(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,7 +53,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Description(msgspec.Struct):
-    """It holds no parameter, so it stays true when the model's leaves change."""
+    """A language model's metadata. It holds no parameter, so it outlasts changes to them."""
 
     architecture: Architecture
     # For each parameter that no layer holds: its name among the other constants, the one value
@@ -67,14 +67,15 @@ class Description(msgspec.Struct):
             return None
         settings: dict[str, Any] = self.settings
         try:
-            text = zlib.decompressobj().decompress(self.definition, _MOST_DEFINITION).decode()
-            return Tokenizer(text, **settings)
+            text = zlib.decompressobj().decompress(self.definition, limits.TOKENIZER_BYTES.most + 1)
+            limits.TOKENIZER_BYTES.require("it", len(text))
+            return Tokenizer(text.decode(), **settings)
         except (zlib.error, TypeError, ValueError) as error:
             raise ValueError(f"the model's tokenizer is damaged: {first_line(error)}") from error
 
 
 def description_of(entries: EntryPoints | QModel) -> Description | None:
-    """What `described` has put into the metadata."""
+    """Read the description that `described` has put into a model's metadata, if any."""
     if KEY not in entries.metadata:
         return None
     try:
@@ -115,7 +116,7 @@ def other_constants(qmodel: QModel) -> dict[str, Any]:
 
 
 def _places(qmodel: QModel, model: Any) -> dict[str, str | float | None]:
-    """Tracing keeps no names for them, so they are found by their values."""
+    """Find the parameters outside layers by their values, since tracing keeps no names."""
 
     def flat(x: Any) -> np.ndarray:
         return np.asarray(x, np.float32).ravel()

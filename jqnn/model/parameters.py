@@ -33,7 +33,7 @@ def held_by_layers(
 
 
 def paths_of(graph: Graph, gains: Iterable[tuple[str, int]]) -> Paths:
-    """A constant that several layers read belongs to the first. The others are named by an op."""
+    """Name each constant by the first layer that reads it, or else by the op that does."""
     paths, counts = {value: (name, "gain") for name, value in gains}, Counter[str]()
     for node, held in held_by_layers(graph):
         for name, value in held.items():
@@ -52,9 +52,9 @@ def paths_of(graph: Graph, gains: Iterable[tuple[str, int]]) -> Paths:
 
 
 def with_literals_shared(graph: Graph, paths: Paths, constants: Mapping[int, Any]) -> Graph:
-    """With one constant for all the equal numbers in a model's code.
+    """Merge the equal scalars of a model's code into one constant.
 
-    XLA then sees that layers repeat a step, such as making a mask, and takes it once.
+    XLA then sees that layers repeat a step, such as making a mask, and computes it once.
     """
     first, same = dict[Any, int](), dict[int, int]()
     for value, (layer, _) in paths.items():

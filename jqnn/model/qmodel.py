@@ -124,8 +124,8 @@ class QModel:
             return None
         program = self._program
         graph = with_literals_shared(program.graph, program.paths, self._constants)
-        twin = with_constants(dataclasses.replace(program, graph=graph), self._constants)
-        return Executables((twin, self._prepared), self._limit)
+        shared = with_constants(dataclasses.replace(program, graph=graph), self._constants)
+        return Executables((shared, self._prepared), self._limit)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model.

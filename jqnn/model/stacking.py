@@ -1,4 +1,4 @@
-"""Several models as one, with a leading axis on every leaf."""
+"""`stack`: several models as one, with a leading axis on every leaf."""
 
 import dataclasses
 import functools
@@ -55,7 +55,7 @@ def stack(qmodels: Iterable[QModel]) -> QModel:
 
 
 def _renumbered(qmodel: QModel) -> QModel:
-    """With values numbered as they first appear, whichever way the model was made."""
+    """The model with its values numbered in order of appearance, so that graphs compare."""
     (program, constants), numbers = parts(qmodel), itertools.count()
     number = functools.cache(lambda _: next(numbers))
     graph, gains = program.graph.renumbered(number), tuple((n, number(v)) for n, v in program.gains)

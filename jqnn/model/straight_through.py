@@ -1,4 +1,4 @@
-"""A model's derivative, which passes straight through each rounding that does not clamp."""
+"""A model's derivative by the straight-through estimator, which is zero where codes clamp."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +37,7 @@ class _Codes(NamedTuple):
 
 
 def applies(graph: Graph) -> bool:
-    """Whether it rounds floats, and takes no codes apart to compute with the bare integers."""
+    """Whether the graph rounds floats, and never computes on the bare integers of its codes."""
     nodes = list(graph.walk())
     return any(node.op == "quantize" or node.options.get("codes") for node in nodes) and not any(
         node.op in ("codes", "qtensor", "q.fused", "q.adaptive_avg_pool")
@@ -71,7 +71,7 @@ class StraightThrough(Runner):
             return results if isinstance(results, list) else [results]
         if node.base in _SAME_VALUES:
             y = reals[0]
-        elif not node.op.startswith("q."):  # a move
+        elif not node.op.startswith("q."):  # data movement
             return super().call(node, reals)
         else:
             run = ARRAY_OPS[node.base].run
@@ -86,6 +86,7 @@ class StraightThrough(Runner):
 
 
 def passing(q: QTensor, x: Array) -> Array:
+    """The real values of `q`, with the derivative of `x` wherever it was not clamped."""
     return _with_derivative(q, x).reals
 
 

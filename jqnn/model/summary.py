@@ -125,7 +125,7 @@ class Summary:
         repaired = ["", "Repaired:", table(("layer", "remedy", "reason"), repairs)] * bool(repairs)
         if not self.float_ops:
             is_whole = self.integer_share == 1 or not self.multiply_adds
-            rest = "The others are in layers whose inputs or weights are no integers."
+            rest = "The others are in layers whose inputs or weights are not integers."
             return "\n".join([*lines, "Nothing stayed float." if is_whole else rest, *repaired])
         floats = table(("where", "op", "count", "reason"), _float_rows(self.float_ops))
         return "\n".join([*lines, *repaired, "", "Stayed float:", floats])
@@ -152,7 +152,7 @@ def summarize(
     held: Mapping[str, Mapping[str, Any]],
     check: Check | None,
 ) -> Summary:
-    """`held` has each layer's inputs by name: constants, and None for the others."""
+    """Build a summary. `held` has each layer's inputs by name, with None for activations."""
     layers, float_ops, place = [], [], "at the start"
     found = list(work_by_node(graph, calls, constants, dict(signature.example)))
     for (node, inputs, results), work, _ in found:
@@ -161,7 +161,7 @@ def summarize(
             place = f"after {node.layer}"
         if node.why_float or (work.integer < work.total and not node.layer):
             op = _OPS.get(node.op, node.options.get("primitive", node.op))
-            why = node.why_float or "its operands are no integers"
+            why = node.why_float or "its operands are not integers"
             float_ops.append(FloatOp(node.layer or node.scope or place, op, why, work.total))
     total, integer = (sum(step.work[side] for step in found) for side in range(2))
     return Summary(

@@ -20,7 +20,7 @@ from jqnn.graph.ops.special import LINEAR_ALGEBRA
 from jqnn.graph.run import FOREIGN, Runner, kind, steps_of
 from jqnn.model.layers import kernel_shape
 
-# Ops whose products only their jaxpr shows.
+# Ops whose multiply-adds are counted from their jaxpr.
 OPAQUE = (FOREIGN, "ragged_dot", "fft", *LINEAR_ALGEBRA)
 _SUMS = ("reduce_sum", "mean")
 _KEEP_SHAPE = ("convert", "quantize", "dequantize")

@@ -1,4 +1,4 @@
-"""What a file's description must satisfy before anything is built from it."""
+"""Checks of a file's description, made before anything is built from it."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""A model as a JSON description and named tensors. docs/reference/file-format.md specifies both."""
+"""Encoding a model as JSON and named tensors. See docs/reference/file-format.md."""
 
 import math
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ class _Input(_Strict):
     dtype: str
 
 
-class Description(_Strict):
+class ModelDescription(_Strict):
     graph: _Graph
     constants: dict[int, Constant]
     arguments: Any
@@ -72,11 +72,11 @@ class Description(_Strict):
 
 def describe(
     program: Program, constants: Mapping[int, Any], stored: Mapping[int, int], tensors: Tensors
-) -> Description:
-    """Its tensors join `tensors`, under the numbers in `stored` or else under their own."""
+) -> ModelDescription:
+    """Describe a model, and add its tensors to `tensors` under their numbers in `stored`."""
     signature = program.signature
     shapes = [[d.text if isinstance(d, Dim) else d for d in t.shape] for t in signature.types]
-    return Description(
+    return ModelDescription(
         graph=_encode_graph(program.graph),
         constants={
             v: encode_constant(stored.get(v, v), constants[v], tensors) for v in sorted(constants)
@@ -99,7 +99,7 @@ def describe(
     )
 
 
-def rebuild(description: Description, tensors: Tensors) -> tuple[Program, dict[int, Any]]:
+def rebuild(description: ModelDescription, tensors: Tensors) -> tuple[Program, dict[int, Any]]:
     graph = _decode_graph(description.graph)
     consistency.require_within_limits(graph)
     consistency.require_defined(graph, description.constants)

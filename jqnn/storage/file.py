@@ -23,7 +23,7 @@ from jqnn.model.entries import EntryPoints, places
 from jqnn.model.qmodel import Program, QModel, parts, require_qmodel, with_check
 from jqnn.spec.methods import as_text
 from jqnn.storage import consistency, params
-from jqnn.storage.description import Description, describe, rebuild
+from jqnn.storage.description import ModelDescription, describe, rebuild
 from jqnn.storage.tensors import Tensors, type_name
 
 FORMAT_VERSION = 1
@@ -73,7 +73,7 @@ def save(
         raise TypeError(f"metadata must map strings to strings, got {checks.brief(metadata)}")
     tensors = Tensors()
 
-    def described(model: QModel, stored: Mapping[int, int]) -> Description:
+    def described(model: QModel, stored: Mapping[int, int]) -> ModelDescription:
         program, constants = parts(model)
         require_savable(program.graph, program.signature, constants)
         _warn_of_classes(program.signature)
@@ -134,7 +134,7 @@ def load(path: PathLike, *, like: PyTree = None) -> QModel | EntryPoints | PyTre
     if key != _TREE and like is not None:
         raise ValueError(f"like= is for trees, but {str(path)!r} holds a model")
 
-    def rebuilt(description: Description) -> QModel:
+    def rebuilt(description: ModelDescription) -> QModel:
         program, constants = rebuild(description, tensors)
         _require_types(program, tensors)
         qmodel = with_check(QModel(program, constants), description.check)
@@ -148,17 +148,17 @@ def load(path: PathLike, *, like: PyTree = None) -> QModel | EntryPoints | PyTre
             tree = params.rebuild(content, tensors)
             return tree if like is None else params.arranged(tree, like)
         if key == _MODEL:
-            description = msgspec.json.decode(text, type=Description)
+            description = msgspec.json.decode(text, type=ModelDescription)
             _require_described(tensors, [description])
             return rebuilt(description)
-        entries = msgspec.json.decode(text, type=dict[str, Description])
+        entries = msgspec.json.decode(text, type=dict[str, ModelDescription])
         _require_described(tensors, entries.values())
         return EntryPoints({name: rebuilt(each) for name, each in entries.items()})
 
 
 @contextlib.contextmanager
 def loading(path: PathLike) -> Iterator[None]:
-    """Names the file in any error, since a description can hold anything."""
+    """Turn any error into a `ValueError` that names the file, which can hold anything."""
     try:
         yield
     except MemoryError:
@@ -199,7 +199,9 @@ def _read(path: PathLike) -> tuple[str, str, Tensors]:
     return key, text, tensors
 
 
-def _require_described(tensors: Tensors, descriptions: Iterable[Description | params.Tree]) -> None:
+def _require_described(
+    tensors: Tensors, descriptions: Iterable[ModelDescription | params.Tree]
+) -> None:
     named = {
         name
         for each in descriptions
@@ -222,6 +224,12 @@ def _checksum(text: str, tensors: Tensors) -> str:
 
 def require_savable(graph: Graph, signature: Signature, constants: Mapping[int, Any]) -> None:
     foreign = {node.options["primitive"] for node in graph.walk() if node.op == FOREIGN}
+    if "cond" in foreign:  # every other conditional has become a `switch`
+        raise ValueError(
+            "cannot save a model that chooses its code by platform, as lax.platform_dependent and "
+            "the convolutions of jqnn.ops do. Write a float convolution for quantize_model to "
+            "quantize, or use a layer of jqnn.nnx or jqnn.linen"
+        )
     if foreign:
         raise ValueError(
             f"cannot save a model that uses {', '.join(map(repr, sorted(foreign)))}: the file "

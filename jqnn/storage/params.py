@@ -29,14 +29,14 @@ class Tree(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def is_tree(tree: PyTree) -> bool:
-    """Whether it holds `QTensor`s, and no model."""
+    """Whether `tree` holds `QTensor`s but no model."""
     leaves = jax.tree.leaves(tree, lambda x: _is_leaf(x) or isinstance(x, QModel | EntryPoints))
     has_model = any(isinstance(leaf, QModel | EntryPoints) for leaf in leaves)
     return not has_model and any(isinstance(leaf, QTensor) for leaf in leaves)
 
 
 def describe(tree: PyTree, tensors: Tensors) -> Tree:
-    """Its tensors join `tensors`."""
+    """Describe a pytree, and add its tensors to `tensors`."""
     if checks.is_traced(tree):
         raise TypeError("the tree holds traced values: call this outside jit, vmap and grad")
     found = Tree(trees.encode(trees.skeleton(jax.tree.structure(tree, _is_leaf))), {}, {})

@@ -1,4 +1,4 @@
-"""An array, `QParams` or `QTensor` as a file holds it. docs/reference/file-format.md specifies that."""
+"""Encoding an array, `QParams` or `QTensor` for a file. See docs/reference/file-format.md."""
 
 from typing import Any
 

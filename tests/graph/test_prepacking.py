@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 import jqnn
-from jqnn.graph.jaxpr.folding import MARK
+from jqnn.graph.jaxpr.prepacking import CONSTANT_ATTRIBUTE
 from jqnn.kernels import conv
 from jqnn.model import compiled, executables
 from jqnn.model.qmodel import flat_call
@@ -83,14 +83,14 @@ def compilations():
 
 def test_canary_xla_keeps_a_marked_operand_and_knows_it_by_its_address():
     def product(x, flat):
-        w = set_xla_metadata(flat.reshape(256, 256), **{MARK: "true"})
+        w = set_xla_metadata(flat.reshape(256, 256), **{CONSTANT_ATTRIBUTE: "true"})
         return lax.dot(x, w, preferred_element_type=jnp.int32)
 
     codes = aligned(np.ones(2**16, np.int8))
     x, w = np.ones((16, 256), np.int8), jax.device_put(codes, may_alias=True)
     assert w.unsafe_buffer_pointer() == codes.ctypes.data
     program = jax.jit(product).lower(x, w).compile(dict(compiled.OPTIONS))
-    assert MARK in program.as_text()
+    assert CONSTANT_ATTRIBUTE in program.as_text()
     assert (np.asarray(program(x, w)) == 256).all()
     codes[:] = 2
     assert (np.asarray(program(x, w)) == 256).all()
@@ -194,7 +194,7 @@ def test_transformations_do_not_take_the_packed_weights(qmodel):
     np.testing.assert_array_equal([call(model) for model in models], expected)
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
     np.testing.assert_array_equal(jax.vmap(call)(stack), expected)
-    assert MARK not in jax.jit(models[0]).lower(X).as_text()
+    assert CONSTANT_ATTRIBUTE not in jax.jit(models[0]).lower(X).as_text()
     assert jax.make_jaxpr(lambda: models[0](X))().eqns
 
 
@@ -252,10 +252,10 @@ def test_clearing_jaxs_caches_frees_the_programs(qmodel):
 
 
 def test_a_mark_that_xla_has_moved_to_a_result_is_refused(qmodel, monkeypatch):
-    mark = f'frontend_attributes={{{MARK}="true"}}'
-    assert compiled.marks_only_weights(f"%a = s8[4,4]{{1,0}} bitcast(%w.1), {mark}")
-    assert not compiled.marks_only_weights(f"%a = s32[4,4]{{1,0}} fusion(%x, %w), {mark}")
-    monkeypatch.setattr(compiled, "marks_only_weights", lambda text: False)
+    mark = f'frontend_attributes={{{CONSTANT_ATTRIBUTE}="true"}}'
+    assert compiled.only_weights_are_constant(f"%a = s8[4,4]{{1,0}} bitcast(%w.1), {mark}")
+    assert not compiled.only_weights_are_constant(f"%a = s32[4,4]{{1,0}} fusion(%x, %w), {mark}")
+    monkeypatch.setattr(compiled, "only_weights_are_constant", lambda text: False)
     assert_right(model := other(qmodel, 0), noise(5, *X.shape[1:]))
     assert model.prepacked_nbytes < 5000
 

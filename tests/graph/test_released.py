@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jqnn.graph.run import FOREIGN, OPS
 from jqnn.storage.file import FORMAT_VERSION
 from tests.graph import exchange, released
 
@@ -18,6 +19,13 @@ FOLDERS = [Path(__file__).with_name(f"version_{n + 1}") for n in range(FORMAT_VE
 )
 def test_models_give_what_they_gave(file):
     exchange.check_file(file, is_exact="float" not in file.name)
+
+
+def test_every_op_that_a_file_may_hold_keeps_its_name():
+    """The samples use only some ops. Add a new op to the list, and never remove one."""
+    saved = set(Path(__file__).with_name("saved_ops.txt").read_text("utf-8").split())
+    assert not saved - OPS.keys(), "saved files hold these ops"
+    assert not OPS.keys() - saved - {FOREIGN}, "add these ops to saved_ops.txt"
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -160,3 +160,13 @@ def test_a_step_that_cannot_be_saved_is_named_at_once(make):
 
     with pytest.warns(UserWarning, match="jqnn.save will refuse.*'pure_callback'"):
         make(model, [X], variables=W, shapes="8, 16")
+
+
+def test_a_choice_by_platform_is_not_blamed_on_cond(tmp_path):
+    def model(x):
+        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos) @ W
+
+    with pytest.warns(UserWarning, match="jqnn.save will refuse.*by platform"):
+        qmodel = jqnn.quantize_model(model, [X], "w8a8", shapes="8, 16")
+    with pytest.raises(ValueError, match="chooses its code by platform"):
+        jqnn.save(qmodel, tmp_path / "model.jqnn")

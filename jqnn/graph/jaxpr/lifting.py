@@ -19,7 +19,16 @@ from jax.extend import core
 from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.views import View
-from jqnn.graph.jaxpr.primitives import remat_keywords, run_alone, scan_counts
+from jqnn.graph.jaxpr.equations import (
+    by_platform,
+    constants,
+    remat_keywords,
+    run_alone,
+    scan_counts,
+    unclosed,
+    variables,
+    while_operands,
+)
 from jqnn.graph.jaxpr.view_rules import RULES, Results, reals
 
 
@@ -63,10 +72,10 @@ def _filled(items: Sequence[Any], is_open: Callable[[Any], bool], values: Any) -
 
 
 def _run(closed: Any, *operands: Any) -> list[Any]:
-    consts, jaxpr = getattr(closed, "consts", ()), getattr(closed, "jaxpr", closed)
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *operands], strict=True))
-    last_use = {var: eqn for eqn in jaxpr.eqns for var in _variables(eqn.invars)}
-    last_use |= dict.fromkeys(_variables(jaxpr.outvars))
+    jaxpr = unclosed(closed)
+    known = constants(closed) | dict(zip(jaxpr.invars, operands, strict=True))
+    last_use = {var: eqn for eqn in jaxpr.eqns for var in variables(eqn.invars)}
+    last_use |= dict.fromkeys(variables(jaxpr.outvars))
 
     def value(var: Any) -> Any:
         return var.val if isinstance(var, core.Literal) else known[var]
@@ -84,18 +93,14 @@ def _run(closed: Any, *operands: Any) -> list[Any]:
         if results is None:
             results = plain(*map(reals, given, eqn.invars))
         known.update(zip(eqn.outvars, results, strict=True))
-        for var in _variables(eqn.invars):
+        for var in variables(eqn.invars):
             if last_use[var] is eqn:
                 del known[var]  # outside `jit`, that frees it
     return list(map(value, jaxpr.outvars))
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, core.Literal)))
-
-
 def _in_floats(closed: Any, *operands: Any) -> list[Any]:
-    return list(map(reals, _run(closed, *operands), getattr(closed, "jaxpr", closed).outvars))
+    return list(map(reals, _run(closed, *operands), unclosed(closed).outvars))
 
 
 @jax.tree_util.register_static
@@ -107,7 +112,7 @@ class _Operand:
 
 
 def _by_reference(closed: Any, *operands: Any) -> list[Any]:
-    """Codes that leave a call stay the caller's own, so they are neither copied nor mistaken."""
+    """Run a jaxpr, and return a reference in place of any codes that are an operand's."""
     places: dict[int, Any] = {id(x.q): _Operand(i) for i, x in enumerate(operands) if is_view(x)}
     return [
         dataclasses.replace(y, q=places.get(id(y.q), y.q)) if is_view(y) else y
@@ -143,14 +148,13 @@ def _remat(eqn: Any, *operands: Any) -> Results:
 
 def _cond(eqn: Any, index: Array, *operands: Any) -> Results:
     branches = [functools.partial(_in_floats, each, *operands) for each in eqn.params["branches"]]
-    if not (platforms := eqn.params.get("branches_platforms")):
-        return lax.switch(index, branches)
-    pairs = zip(platforms, branches, strict=True)
-    return lax.platform_dependent(**{name: f for own, f in pairs for name in own or ["default"]})
+    if eqn.params.get("branches_platforms"):
+        return lax.platform_dependent(**by_platform(eqn, branches))
+    return lax.switch(index, branches)
 
 
 def _is_same(a: Any, b: View) -> bool:
-    """Steps are only ever added, so equal ones have equal indices."""
+    """Whether `a` is the view `b`. A view only gains steps, so their indices need no check."""
     return is_view(a) and a.q is b.q and (a.steps, a.axes, a.dtype) == (b.steps, b.axes, b.dtype)
 
 
@@ -158,7 +162,7 @@ class _ChangedError(Exception):
     """A loop changes the weight at this place of its carry."""
 
 
-def _carrying(loop: Callable[..., Any], carry: Sequence[Any], variables: Sequence[Any]) -> Any:
+def _carrying(loop: Callable[..., Any], carry: Sequence[Any], outvars: Sequence[Any]) -> Any:
     """`loop(arrays, whole, kept)`, where views stay out of the carry unless the loop changes them.
 
     `whole(arrays)` puts the views back, and `kept(results, body)` takes them out again.
@@ -178,15 +182,14 @@ def _carrying(loop: Callable[..., Any], carry: Sequence[Any], variables: Sequenc
         return loop([x for x in carry if not is_view(x)], whole, kept)
     except _ChangedError as error:
         floats = list(carry)
-        floats[error.args[0]] = reals(carry[error.args[0]], variables[error.args[0]])
-        return _carrying(loop, floats, variables)
+        floats[error.args[0]] = reals(carry[error.args[0]], outvars[error.args[0]])
+        return _carrying(loop, floats, outvars)
 
 
 def _while(eqn: Any, *operands: Any) -> Results:
-    p = eqn.params
-    first, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-    test = functools.partial(_run, p["cond_jaxpr"], *operands[:first])
-    body = functools.partial(_run, p["body_jaxpr"], *operands[first:end])
+    p, (for_test, for_body, state) = eqn.params, while_operands(eqn, operands)
+    test = functools.partial(_run, p["cond_jaxpr"], *for_test)
+    body = functools.partial(_run, p["body_jaxpr"], *for_body)
 
     def loop(start: list[Any], whole: Callable, kept: Callable) -> list[Any]:
         def step(arrays: list[Any]) -> list[Any]:
@@ -194,7 +197,7 @@ def _while(eqn: Any, *operands: Any) -> Results:
 
         return whole(lax.while_loop(lambda arrays: test(*whole(arrays))[0], step, start))
 
-    return _carrying(loop, operands[end:], eqn.outvars)
+    return _carrying(loop, state, eqn.outvars)
 
 
 def _scan(eqn: Any, *operands: Any) -> Results:
@@ -233,7 +236,7 @@ def _custom_jvp(eqn: Any, plain: Callable[..., Any], operands: Sequence[Any]) ->
     call = jax.custom_jvp(lambda *given: _in_floats(eqn.params["call_jaxpr"], *given))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {
+        changing = {
             index: _real_tangent(primals[index], tangent)
             for index, tangent in enumerate(tangents)
             if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent))
@@ -243,7 +246,7 @@ def _custom_jvp(eqn: Any, plain: Callable[..., Any], operands: Sequence[Any]) ->
             def moved(own: dict[int, Any]) -> list[Any]:
                 return plain(*(dict(enumerate(given)) | own).values())
 
-            return jax.jvp(moved, ({index: given[index] for index in moving},), (moving,))
+            return jax.jvp(moved, ({index: given[index] for index in changing},), (changing,))
 
         return _as_reals(on_views(derivative, *primals))
 

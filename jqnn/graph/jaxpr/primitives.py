@@ -1,9 +1,8 @@
-"""The graph op, or the few ops, that each of JAX's primitives becomes."""
+"""Translating each of JAX's primitives to one or a few of the graph's ops."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import export, lax
 from jax.extend import core
@@ -52,32 +51,6 @@ def plain(value: Any) -> Any:
 
 def type_of(var: Any) -> Type:
     return Type(plain(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", None))
-
-
-def run_alone(jaxpr: Any, eqn: Any, *operands: Any) -> list[Any]:
-    """One equation, run by JAX."""
-    pairs = zip(eqn.invars, operands, strict=True)
-    given = {var: x for var, x in pairs if not isinstance(var, core.Literal)}
-    alone = jaxpr.replace(constvars=[], invars=[*given], outvars=eqn.outvars, eqns=[eqn])
-    return jax.core.eval_jaxpr(alone, [], *given.values())
-
-
-def scan_counts(eqn: Any) -> tuple[int, int]:
-    """How many operands stay fixed, and how many are carried.
-
-    JAX releases count them differently. Ranks tell which ones are stacked.
-    """
-    body = eqn.params["jaxpr"].jaxpr
-    unstacked, carried = (
-        sum(var.aval.ndim == own.aval.ndim for var, own in zip(*both, strict=True))
-        for both in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
-    )
-    return unstacked - carried, carried
-
-
-def remat_keywords(params: Mapping[str, Any]) -> dict[str, Any]:
-    """`prevent_cse` may be given for each operand, and the steps will have other operands."""
-    return {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
 
 
 def has_half_floats(eqn: Any) -> bool:

@@ -17,6 +17,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.graph.builder import Builder, Values, on_host
 from jqnn.graph.calls import OpCall, call_p
 from jqnn.graph.ir import Graph, Node, Type
+from jqnn.graph.jaxpr.equations import constants, remat_keywords, run_alone, scan_counts, unclosed
 from jqnn.graph.jaxpr.expansions import expansion
 from jqnn.graph.jaxpr.primitives import (
     COMPOUND,
@@ -24,17 +25,15 @@ from jqnn.graph.jaxpr.primitives import (
     foreign_op,
     has_half_floats,
     plain,
-    remat_keywords,
-    run_alone,
     single_op,
     type_of,
 )
 from jqnn.graph.run import FOREIGN
 from jqnn.numerics.platforms import PORTABLE
 
-# Marks before and after the steps of a `jax.checkpoint`. The first has that function's `keywords`.
+# Empty nodes that enclose the steps of a `jax.checkpoint`. The first has that function's keywords.
 REMAT_START, REMAT_END = "remat_start", "remat_end"
-# Kept steps that return their input.
+# Primitives that return their input, but stay nodes where gradients are kept.
 KEPT_COPIES = ("stop_gradient", "name", "sharding_constraint")
 
 _REMATS = ("remat", "remat2", "checkpoint")
@@ -60,7 +59,7 @@ def read(
     """The graph of a closed jaxpr whose first arguments are the constants `weights`.
 
     With `keeps_gradients`, a step that may have a gradient of its own stays one foreign node,
-    whose option `computes` is the graph of its values, and each `remat` is marked.
+    whose option `computes` is the graph of its values, and boundary nodes enclose each `remat`.
     """
     reader = _Reader(values, {})
     reader.keeps_gradients = keeps_gradients
@@ -107,7 +106,7 @@ def read_in_place(closed: Any, values: Values) -> tuple[Graph, list[Any], Callab
 
 def operations(jaxpr: Any) -> Iterator[tuple[str, list[Type]]]:
     """The name and operand types of every step, however deeply it is nested."""
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    for eqn in unclosed(jaxpr).eqns:
         name = eqn.primitive.name
         yield _CONTRACTIONS.get(name, name), list(map(type_of, eqn.invars))
         for nested in core.jaxprs_in_params(eqn.params):
@@ -153,9 +152,7 @@ class _Reader:
     ) -> None:
         self.values, self.builder = values, Builder(values)
         self._captured = captured  # by identity, so that a weight used twice is one constant
-        self._keeps_sizes = (
-            keeps_sizes  # whether the graph runs at the sizes that it was traced with
-        )
+        self._keeps_sizes = keeps_sizes  # whether the graph runs only at its traced sizes
         self._qparams: dict[Any, int] = {}
         self._packed: dict[int, int] = {}  # for packed bytes, their codes
         self.keeps_gradients = False
@@ -166,9 +163,9 @@ class _Reader:
     def inline(
         self, jaxpr: Any, inputs: Sequence[int], scope: str, given: Mapping[Any, int] | None = None
     ) -> list[int]:
-        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        consts, jaxpr = constants(jaxpr), unclosed(jaxpr)
         known = {**dict(zip(jaxpr.invars, inputs, strict=True)), **(given or {})}
-        for var, content in zip(jaxpr.constvars, consts, strict=True):
+        for var, content in consts.items():
             if var not in known:
                 known[var] = self._constant(content, var)
 
@@ -183,9 +180,9 @@ class _Reader:
             if self.keeps_gradients and _is_kept(eqn):
                 results = self._kept(eqn, jaxpr, operands)
             elif self.keeps_gradients and eqn.primitive.name in _REMATS:
-                self._mark(REMAT_START, keywords=remat_keywords(eqn.params))
+                self._add_boundary(REMAT_START, keywords=remat_keywords(eqn.params))
                 results = self._equation(eqn, operands)
-                self._mark(REMAT_END)
+                self._add_boundary(REMAT_END)
             else:
                 results = self._equation(eqn, operands)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -194,7 +191,7 @@ class _Reader:
     def subgraph(self, jaxpr: Any) -> Graph:
         reader = _Reader(self.values, self._captured, self._keeps_sizes)
         reader.keeps_gradients = self.keeps_gradients
-        inputs = [reader.new(var) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        inputs = [reader.new(var) for var in unclosed(jaxpr).invars]
         return reader.builder.finish(inputs, reader.inline(jaxpr, inputs, self.builder.scope))
 
     def _constant(self, content: Any, var: Any) -> int:
@@ -258,7 +255,7 @@ class _Reader:
         options = {"primitive": eqn.primitive.name, "call": call, "params": (), "computes": body}
         return self._node(FOREIGN, inputs, eqn, options)
 
-    def _mark(self, name: str, **options: Any) -> None:
+    def _add_boundary(self, name: str, **options: Any) -> None:
         options |= {"primitive": name, "has_effects": True, "computes": Graph((), (), ())}
         self.builder.add(Node(FOREIGN, (), (), options))
 
@@ -315,13 +312,7 @@ class _Reader:
                 "body_fixed": p["body_nconsts"],
             }
         if name == "scan":
-            # JAX releases count the operands differently. Ranks tell which ones are stacked.
-            body = self.subgraph(p["jaxpr"])
-            stacked_in, stacked_out = (
-                sum(var.aval.ndim > len(self.values.shape(v)) for var, v in zip(*both, strict=True))
-                for both in ((eqn.invars, body.inputs), (eqn.outvars, body.outputs))
-            )
-            carried = len(body.outputs) - stacked_out
-            counts = {"carried": carried, "fixed": len(body.inputs) - stacked_in - carried}
+            body, (fixed, carried) = self.subgraph(p["jaxpr"]), scan_counts(eqn)
+            counts = {"carried": carried, "fixed": fixed}
             return name, {"body": body, **counts, "length": p["length"], "reverse": p["reverse"]}
         return None

@@ -1,6 +1,6 @@
-"""What JAX's moves and products do with a `View` of a quantized weight.
+"""How JAX's rearrangements and products act on a `View` of a quantized weight.
 
-A rule takes the equation and its operands. It gives the results, or None if it needs real values.
+A rule takes the equation and its operands. It returns the results, or None if it needs real values.
 """
 
 import dataclasses

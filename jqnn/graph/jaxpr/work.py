@@ -1,4 +1,4 @@
-"""Counting the multiply-adds of a jaxpr, whatever holds them."""
+"""Counting the multiply-adds of a jaxpr, at any depth."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend import core
 
 from jqnn.core import checks
+from jqnn.graph.jaxpr.equations import unclosed
 
 # Textbook counts for a matrix, in units of its size times its shorter side.
 _FACTORIZATIONS = {
@@ -22,7 +23,7 @@ _FACTORIZATIONS = {
 
 def products(jaxpr: Any) -> Iterator[tuple[int, bool]]:
     """The multiply-adds of each product at any depth, and whether it is one of integers."""
-    eqns = getattr(jaxpr, "jaxpr", jaxpr).eqns
+    eqns = unclosed(jaxpr).eqns
     multiplied = {eqn.outvars[0] for eqn in eqns if _multiplies_two(eqn)}
     for eqn in eqns:
         name, operands = eqn.primitive.name, [var.aval for var in eqn.invars]

@@ -223,25 +223,27 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "nan_where": jax.jit(lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan))),
 }
 
-_move = functools.partial(Op, kind=Kind.MOVE)
-_MOVES: dict[str, Op] = {
-    "reshape": _move(lambda x, *, shape: lax.reshape(x, shape)),
-    "transpose": _move(lambda x, *, order: lax.transpose(x, order)),
-    "broadcast": _move(lambda x, *, shape: jnp.broadcast_to(x, shape), along=no_axis),
-    "tile": _move(
+_movement = functools.partial(Op, kind=Kind.MOVE)
+_DATA_MOVEMENT: dict[str, Op] = {
+    "reshape": _movement(lambda x, *, shape: lax.reshape(x, shape)),
+    "transpose": _movement(lambda x, *, order: lax.transpose(x, order)),
+    "broadcast": _movement(lambda x, *, shape: jnp.broadcast_to(x, shape), along=no_axis),
+    "tile": _movement(
         lambda x, *, repeats: jnp.tile(x, repeats),
         along=lambda options, _: (axis for axis, n in enumerate(options["repeats"]) if n != 1),
     ),
-    "reverse": _move(lambda x, *, axes: lax.rev(x, axes), along=its_axes),
-    "slice": _move(lambda x, *, ranges: lax.slice(x, *zip(*ranges, strict=True)) if ranges else x),
-    "split": _move(lambda x, *, sizes, axis: list(lax.split(x, sizes, axis)), along=its_axis),
-    "dynamic_slice": _move(
+    "reverse": _movement(lambda x, *, axes: lax.rev(x, axes), along=its_axes),
+    "slice": _movement(
+        lambda x, *, ranges: lax.slice(x, *zip(*ranges, strict=True)) if ranges else x
+    ),
+    "split": _movement(lambda x, *, sizes, axis: list(lax.split(x, sizes, axis)), along=its_axis),
+    "dynamic_slice": _movement(
         lambda x, *starts, sizes: lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
     ),
-    "gather": _move(_gather),
-    "max_pool": _move(lambda x, *, pooling: window_max(x, Pooling(*pooling)), along=_pooled),
-    "reduce_max": _move(lambda x, *, axes: lax.reduce_max(x, axes), along=its_axes),
-    "reduce_min": _move(lambda x, *, axes: lax.reduce_min(x, axes), along=its_axes),
+    "gather": _movement(_gather),
+    "max_pool": _movement(lambda x, *, pooling: window_max(x, Pooling(*pooling)), along=_pooled),
+    "reduce_max": _movement(lambda x, *, axes: lax.reduce_max(x, axes), along=its_axes),
+    "reduce_min": _movement(lambda x, *, axes: lax.reduce_min(x, axes), along=its_axes),
 }
 
 ARRAY_OPS: dict[str, Op] = {
@@ -250,7 +252,7 @@ ARRAY_OPS: dict[str, Op] = {
     **{name: _index_of(name) for name in ("argmax", "argmin")},
     **{name: Op(functools.partial(_scatter, name)) for name in SCATTERS},
     **{name: Op(run, Kind.ELEMENTWISE, along=no_axis) for name, run in _ELEMENTWISE.items()},
-    **_MOVES,
+    **_DATA_MOVEMENT,
     "conv": Op(_conv, inputs=LAYER, along=within_example),
     "linear": Op(_linear, inputs=LAYER, along=last_axis),
     "experts": Op(_experts, inputs=(*LAYER, "route"), along=last_axis),

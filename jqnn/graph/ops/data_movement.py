@@ -100,7 +100,7 @@ def _index_of(find: Callable[..., Array], q: QTensor, *, axis: int, dtype: str) 
     return find(q, axis=axis, index_dtype=usable(dtype))
 
 
-MOVE_OPS: dict[str, Op] = {
+DATA_MOVEMENT_OPS: dict[str, Op] = {
     "q.pad": Op(_pad_with_zero),
     "q.join": Op(
         lambda *qs, axis: QTensor(jnp.concatenate([q.values for q in qs], axis), qs[0].qparams),

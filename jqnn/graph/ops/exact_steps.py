@@ -1,7 +1,7 @@
 """The float steps of an imported model, which round one by one as they do in its runtime.
 
-A node asks for that with the option `exact`. Each step is a mark, so a model that is traced again,
-to be quantized, shows the plain op and none of the defences against XLA.
+A node asks for that with the option `exact`. Each step is one primitive, so tracing the model again
+shows the plain op, without the barriers that keep XLA from fusing it.
 """
 
 import functools

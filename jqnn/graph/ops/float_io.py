@@ -1,6 +1,7 @@
-"""The graph's ops for layers that take and give floats, but multiply codes.
+"""The graph's ops for layers with float inputs and outputs, such as weight-only and dynamic ones.
 
 A weight is a matrix `(out, depth)`, so an output head and an embedding table can be one tensor.
+Saved files hold these ops' names, which start with `mixed.`.
 """
 
 import functools
@@ -73,14 +74,16 @@ def simulated(
         (reals(q, x) if reals else to_reals(q)) if isinstance(q, QTensor) else x
         for (x, _), (_, q) in zip(floats, codes, strict=True)
     ]
-    is_coded = isinstance(weight := inputs.get("weight"), QTensor)
-    if base == "linear" and reals and is_coded:  # the backward pass decodes as it multiplies
+    is_quantized = isinstance(weight := inputs.get("weight"), QTensor)
+    if base == "linear" and reals and is_quantized:  # the backward pass decodes as it multiplies
         with at_precision(options.get("precision")):
             y = float_io.project(operands[0], inputs["weight"], half=half_of(inputs["input"]))
         return _result(y, inputs["bias"], options["dtype"])
     if base != "dot":
         operands.append(
-            float_io.as_kernel(to_reals(weight) if is_coded else weight, options.get("window", ()))
+            float_io.as_kernel(
+                to_reals(weight) if is_quantized else weight, options.get("window", ())
+            )
         )
         operands += [inputs[name] for name in ARRAY_OPS[base].inputs[2:]]
     own = {key: options[key] for key in ("geometry", "axes") if key in options}

@@ -1,4 +1,4 @@
-"""Computing now whatever does not depend on the inputs."""
+"""Constant folding, and the passes that prepare for it."""
 
 import math
 from typing import Any

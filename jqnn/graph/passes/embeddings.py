@@ -8,14 +8,13 @@ from jqnn.graph import control
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
-from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS
 from jqnn.graph.run import kind
 
 SMALL_TABLE = 4096  # values: too few to matter for the size of a model
 _LEAST_WIDTH = 8  # a narrower table holds coordinates or the like, and would not get smaller
 _SCALING = ("convert", "mul", "div", "reduce_sum")
-_MASK = 1e4  # values this large rule something out, and would round all the others to 0
+_MASK = 1e4  # values this large are a mask, and would make all the others round to 0
 
 
 def table_of(node: Node, values: Values) -> int | None:
@@ -105,4 +104,4 @@ def _only_scales(node: Node) -> bool:
 
 def _reached(graph: Graph, starts: set[int], passes: Callable[[Node], bool]) -> set[int]:
     """The values that `starts` lead to, through the nodes that `passes` accepts."""
-    return reached(starts, steps_between(control.edges(graph, passes)))
+    return control.reached(starts, control.steps_between(control.edges(graph, passes)))

@@ -5,7 +5,7 @@ import numpy as np
 from jqnn.graph.builder import Values
 from jqnn.graph.ir import Node
 
-_PROBES = 64  # the columns that are compared
+_COLUMNS = 64  # the columns that are compared
 _ORTHOGONAL = 0.05  # of the correlation that chance gives two columns
 
 
@@ -22,7 +22,7 @@ def is_fixed_matrix(layer: Node, values: Values) -> bool:
     weight = values.constants[value]
     columns = weight.reshape(-1, weight.shape[-1]) if weight.size else np.zeros((0, 0))
     columns = columns if len(columns) >= columns.shape[1] else columns.T
-    some = columns[:, :: max(columns.shape[1] // _PROBES, 1)].astype(np.float64)
+    some = columns[:, :: max(columns.shape[1] // _COLUMNS, 1)].astype(np.float64)
     some = some[:, some.any(0)]
     if some.shape[1] < 4:
         return False

@@ -1,4 +1,4 @@
-"""Which function an activation's subgraph computes, however it is written."""
+"""Identifying the function that an activation's subgraph computes, however it is written."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ _KNOWN = ("sigmoid", "tanh", "silu", "hardswish", "gelu", "gelu_tanh", "elu")
 # The two forms of GELU differ by 5e-4, and float32's rounding by far less than this.
 _TOLERANCE = 2e-5
 _FAR = np.geomspace(8, 2.0**20, 35)
-_PROBES = np.concatenate([-_FAR, np.linspace(-8, 8, 1025), _FAR]).astype(np.float32)
+_POINTS = np.concatenate([-_FAR, np.linspace(-8, 8, 1025), _FAR]).astype(np.float32)
 
 
 class Affine(NamedTuple):
@@ -51,7 +51,7 @@ def known_function(body: Graph, constants: Mapping[int, Any]) -> str | None:
     if not is_scalar(body, constants):
         return None
     rank = max((constants[value].ndim for value in body.constants), default=1)
-    x = _PROBES.reshape((1,) * (rank - 1) + (-1,))
+    x = _POINTS.reshape((1,) * (rank - 1) + (-1,))
     with jax.ensure_compile_time_eval(), jax.debug_nans(False):
         try:
             (y,) = Runner(constants, {}).run(body, x)
@@ -63,7 +63,7 @@ def known_function(body: Graph, constants: Mapping[int, Any]) -> str | None:
 
 @functools.cache
 def _values_of(name: str) -> np.ndarray:
-    return np.asarray(FUNCTIONS[name](jax.device_put(_PROBES)))
+    return np.asarray(FUNCTIONS[name](jax.device_put(_POINTS)))
 
 
 def affine_form(body: Graph, constants: Mapping[int, Any]) -> Affine | None:
@@ -110,8 +110,8 @@ def split_maps(graph: Graph, values: Values) -> Graph:
     """Part each function that differs between channels into its affine steps and the others."""
     nodes = []
     for node in graph.nodes:
-        is_mixed = node.op == "map" and not is_scalar(node.options["body"], values.constants)
-        parts = _parts(node.options["body"], values.constants) if is_mixed else []
+        varies = node.op == "map" and not is_scalar(node.options["body"], values.constants)
+        parts = _parts(node.options["body"], values.constants) if varies else []
         if len(parts) < 2 or not all(values.is_float(part.outputs[0]) for part in parts):
             nodes.append(node)
             continue

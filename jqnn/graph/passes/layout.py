@@ -24,13 +24,13 @@ _ON_EACH_CODE = ("quantize", "qtensor", "q.requantize", "q.map", "q.add", "q.sub
 _IDLE_WINDOW = (1, 1, (0, 0), 1)
 
 
-class View(NamedTuple):
+class _View(NamedTuple):
     base: int
     axes: Axes  # for each axis of the value, the axis of `base` that it is
 
 
 def cancel_transposes(graph: Graph, values: Values, through_codes: bool = False) -> Graph:
-    layout = _Layout(values, graph if through_codes else None)
+    layout = _Rewriter(values, graph if through_codes else None)
     for node in graph.nodes:
         layout.builder.scope = node.scope
         if not layout.follow(node):
@@ -39,10 +39,11 @@ def cancel_transposes(graph: Graph, values: Values, through_codes: bool = False)
     return layout.builder.finish(graph.inputs, [layout.real(value) for value in graph.outputs])
 
 
-class _Layout:
-    def __init__(self, values: Values, coded: Graph | None) -> None:
-        self.values, self.builder, self._coded = values, Builder(values), coded
-        self._views: dict[int, View] = {}
+class _Rewriter:
+    def __init__(self, values: Values, graph: Graph | None) -> None:
+        self.values, self.builder = values, Builder(values)
+        self._graph = graph  # None unless ops on codes follow the layout too
+        self._views: dict[int, _View] = {}
 
     def real(self, value: int) -> int:
         """`value` in its own layout."""
@@ -52,7 +53,7 @@ class _Layout:
         """Run `node` in the layout that its input already has, if it can be."""
         if node.op == "transpose":
             base, axes = self._view(node.input)
-            self._views[node.output] = View(base, tuple(axes[i] for i in node.options["order"]))
+            self._views[node.output] = _View(base, tuple(axes[i] for i in node.options["order"]))
             return True
         if node.op == "reshape":
             return self._reshape(node)
@@ -67,16 +68,16 @@ class _Layout:
         return self._along_axes(node)
 
     def _treats_codes_alike(self, node: Node) -> bool:
-        if self._coded is None or node.op not in ("codes", "dequantize", *_ON_EACH_CODE):
+        if self._graph is None or node.op not in ("codes", "dequantize", *_ON_EACH_CODE):
             return False
         if node.op not in _ON_EACH_CODE or (out := node.inputs[-1]) is None:
             return True
         if out in self.values.constants:
             return is_uniform(self.values.constants[out])
-        return not self.values.shape(self._coded.producers[out].input)
+        return not self.values.shape(self._graph.producers[out].input)
 
-    def _view(self, value: int) -> View:
-        return self._views.get(value) or View(value, tuple(range(len(self.values.shape(value)))))
+    def _view(self, value: int) -> _View:
+        return self._views.get(value) or _View(value, tuple(range(len(self.values.shape(value)))))
 
     def _order(self, value: int) -> Axes:
         """For each axis of the tensor behind `value`, the axis of `value` that it is."""
@@ -100,7 +101,7 @@ class _Layout:
         for value in node.outputs:
             shape = self.values.shape(value)
             outputs.append(self.values.like(value, _picked(shape, order, 1)))
-            self._views[value] = View(outputs[-1], _inverse(order, len(shape)))
+            self._views[value] = _View(outputs[-1], _inverse(order, len(shape)))
         changed = {**node.options, **options}
         self.builder.add(
             node.replace(inputs=tuple(inputs), outputs=tuple(outputs), options=changed)
@@ -113,7 +114,7 @@ class _Layout:
             return False
         base, axes = self._view(node.input)
         long_axes = (axis for axis, size in zip(axes, old, strict=True) if size != 1)
-        self._views[node.output] = View(
+        self._views[node.output] = _View(
             base, tuple(None if s == 1 else next(long_axes) for s in new)
         )
         return True
@@ -121,11 +122,11 @@ class _Layout:
     def _elementwise(self, node: Node) -> bool:
         shape = self.values.shape(node.output)
         full = [value for value in node.operands if self.values.shape(value) == shape]
-        leaders = [value for value in full if value in self._views]
-        if not leaders or not shape:  # a single number has no layout to keep
+        permuted = [value for value in full if value in self._views]
+        if not permuted or not shape:  # a single number has no layout to keep
             return False
         natural = tuple(range(len(shape)))
-        order = next((o for o in map(self._order, leaders) if o != natural), natural)
+        order = next((o for o in map(self._order, permuted) if o != natural), natural)
         if any(len(self.values.shape(value)) not in (0, len(shape)) for value in node.operands):
             return False
         inputs = [
@@ -136,13 +137,13 @@ class _Layout:
 
     def _along_axes(self, node: Node) -> bool:
         """Ops that treat each axis by itself, as their options say."""
-        leader = next(value for value in node.operands if value in self._views)
-        order, options = self._order(leader), node.options
+        first = next(value for value in node.operands if value in self._views)
+        order, options = self._order(first), node.options
         op, count = node.op.removeprefix("q."), len(node.inputs) - (kind(node) is Kind.INTEGER)
         tensors = node.operands[: count if op == "concatenate" else 1]
-        if leader not in tensors:
+        if first not in tensors:
             return False
-        shape = self.values.shape(leader)
+        shape = self.values.shape(first)
         result_order = order
         changed: dict[str, Any]
         if op in (*REDUCTIONS, "mean"):

@@ -1,4 +1,4 @@
-"""Computing a causal mask at an open length, where the model cuts it from one for all positions."""
+"""Computing a causal mask at the input's length, where the model slices a stored one."""
 
 import functools
 
@@ -12,7 +12,7 @@ _INDEX = np.dtype("int32")
 
 
 def compute_causal_masks(graph: Graph, values: Values) -> Graph:
-    """The whole mask of 8,192 positions would add 67 MB to the model."""
+    """Replace such slices, since a stored mask of 8,192 positions would take 67 MB."""
     builder = Builder(values)
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""Tracing an operand back to the weight from which the data has picked it."""
+"""Tracing an operand back to the stack of weights that it was gathered from, as experts are."""
 
 import itertools
 import math

@@ -45,7 +45,7 @@ def find_layers(graph: Graph, values: Values) -> Graph:
     return rewritten(control.pruned(graph), ())
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """Which values are weights, and what a layer reads for one: see `Stacks`."""
 
     def is_weight(self, value: int) -> bool: ...
@@ -56,7 +56,7 @@ class Weights(Protocol):
 class Finder:
     """Copies the nodes that it visits to `builder`. A product keeps its name as a layer."""
 
-    def __init__(self, graph: Graph, values: Values, stacks: Weights) -> None:
+    def __init__(self, graph: Graph, values: Values, stacks: WeightSource) -> None:
         self._graph, self._values, self._stacks = graph, values, stacks
         self.builder = Builder(values)
 

@@ -1,11 +1,12 @@
-"""Patterns in a function that already says where it quantizes, and what is left of its regions."""
+"""Passes for a function that quantizes by itself: biases, softmaxes, and what stays float."""
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 
 from jqnn.graph import control
 from jqnn.graph.builder import Builder, Values, rewrite_each
+from jqnn.graph.control import reached, steps_between
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import CONTRACTIONS
@@ -81,19 +82,17 @@ def _as_softmax(division: Node, graph: Graph, values: Values) -> Node | None:
 
 def float_steps(graph: Graph, values: Values) -> list[Node]:
     """The nodes that read floats on a path from codes to codes."""
-    nodes = list(_nodes(graph))
-    after, before = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+    nodes, edges = list(_nodes(graph)), list[tuple[int, int]]()
     sources, sinks = list[int](), list[int]()
     for node in nodes:
         if kind(node) is Kind.INTEGER or node.op == "dequantize":
             sources += filter(values.is_float, node.outputs)
             sinks += node.operands[:-1] if node.op in ("quantize", "q.fused") else ()
         elif node.op != "qparams":
-            pairs = ((a, b) for a in node.operands for b in node.outputs)
-            for a, b in control.flows(node) if node.op in control.OPS else pairs:
-                after[a].append(b)
-                before[b].append(a)
-    from_codes, to_codes = reached(sources, after), reached(sinks, before)
+            pairs = itertools.product(node.operands, node.outputs)
+            edges += control.flows(node) if node.op in control.OPS else pairs
+    from_codes = reached(sources, steps_between(edges))
+    to_codes = reached(sinks, steps_between((b, a) for a, b in edges))
     return [
         node
         for node in nodes
@@ -109,19 +108,3 @@ def _nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for subgraph in node.subgraphs if node.op in control.OPS else ():
             yield from _nodes(subgraph)
-
-
-def steps_between(edges: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
-    steps: dict[int, list[int]] = {}
-    for a, b in edges:
-        steps.setdefault(a, []).append(b)
-    return steps
-
-
-def reached(starts: Iterable[int], steps: Mapping[int, list[int]]) -> set[int]:
-    seen, pending = set[int](), list(starts)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += steps.get(value, ())
-    return seen

@@ -1,4 +1,4 @@
-"""Which float nodes move values, and which of them `quantize_model` runs on integers."""
+"""Which float nodes only rearrange values, and which ones can run on integers."""
 
 import math
 

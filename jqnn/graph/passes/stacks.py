@@ -52,26 +52,28 @@ class Stacks:
     def follow(self, node: Node) -> None:
         """Note the results of a node that reads only what is known."""
         values, known = self._values, self._known
-        moving = [value for value in node.operands if value in known]
+        varying = [value for value in node.operands if value in known]
         fixed = [value for value in node.operands if value not in known]
         shapes = tuple(map(values.shape, node.outputs))
         is_plain = is_fixed((*node.options.values(), *shapes)) and not node.subgraphs
-        if not (moving and is_plain and values.constants.keys() >= set(fixed)) or has_effects(node):
+        if not (varying and is_plain and values.constants.keys() >= set(fixed)) or has_effects(
+            node
+        ):
             return
-        lengths = dict(sorted(item for value in moving for item in known[value].lengths.items()))
-        most = max(known[value].most_size for value in moving)
+        lengths = dict(sorted(item for value in varying for item in known[value].lengths.items()))
+        most = max(known[value].most_size for value in varying)
         most += sum(values.constants[value].size for value in fixed if values.is_weight(value))
 
         def at_step(*given: Any) -> list[Any]:
-            own = {**values.constants, **dict(zip(moving, given, strict=True))}
+            own = {**values.constants, **dict(zip(varying, given, strict=True))}
             return Runner({}, {}).call(node, [own.get(v) for v in node.inputs])  # type: ignore[arg-type]
 
         def content(place: int) -> np.ndarray:
             run = at_step
             for step in reversed(lengths):
-                run = jax.vmap(run, [0 if step in known[v].lengths else None for v in moving])
+                run = jax.vmap(run, [0 if step in known[v].lengths else None for v in varying])
             with jax.debug_nans(False):  # a step may hold a NaN that is never selected
-                return np.asarray(run(*(known[value].content() for value in moving))[place])
+                return np.asarray(run(*(known[value].content() for value in varying))[place])
 
         for place, value in enumerate(node.outputs):
             stack = _Stack(lengths, functools.cache(functools.partial(content, place)), most)

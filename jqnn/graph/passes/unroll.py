@@ -1,4 +1,4 @@
-"""Unrolling scans, for steps whose layers are too unlike to share one op."""
+"""Unrolling the scans whose steps a recipe quantizes too differently to share one op."""
 
 import functools
 from collections.abc import Set
