@@ -1,4 +1,4 @@
-"""Plain text for people to read."""
+"""Formatting sizes, tables and progress lines."""
 
 import sys
 import time
@@ -8,7 +8,10 @@ _PATIENCE = 10  # seconds
 
 
 class Progress:
-    """Writes lines to standard error: always, never, or by default if someone seems to wait."""
+    """Writes progress lines to standard error.
+
+    With `is_shown=None`, it writes only if `is_expected`, and then on a terminal or after a delay.
+    """
 
     def __init__(self, is_shown: bool | None, is_expected: bool) -> None:
         if is_shown not in (None, True, False):
@@ -46,7 +49,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def percent(share: float) -> str:
-    """A share that reads as 0% or 100% only if it is."""
+    """A percentage that is never rounded to 0% or 100%."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.01%" if share < 1e-4 else ">99.99%" if share > 1 - 1e-4 else f"{share:.2%}"

@@ -24,6 +24,16 @@ PyTree: TypeAlias = Any
 # Symbolic shapes such as "b, h, w, 3", nested as the arguments are.
 Shapes: TypeAlias = str | Sequence[PyTree] | Mapping[str, PyTree] | None
 
+# The distributions of each extra, for users who have no clone to install it from.
+EXTRAS = {
+    "demo": "scikit-learn optax",
+    "gguf": "gguf",
+    "litert": "ai-edge-litert flatbuffers tflite",
+    "onnx": "onnx onnxruntime",
+    "tflite": "flatbuffers tflite",
+    "torch": "torch",
+    "zoo": "huggingface-hub tokenizers pillow",
+}
 # The formats of models, arrays and settings, which `mimetypes` may not know.
 _FORMAT_SUFFIXES = frozenset(
     f".{name}"
@@ -71,13 +81,13 @@ def without_steps(name: str) -> str:
 
 
 def digest(array: Any) -> tuple[Any, ...]:
-    """Tells equal arrays from others."""
+    """A key that is equal only for arrays of the same shape, type and content."""
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return array.shape, array.dtype, hashlib.sha256(content.data).digest()
 
 
 def first_line(error: BaseException) -> str:
-    """The part of another library's error that is worth repeating."""
+    """The type and the first line of another library's error."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
@@ -92,20 +102,20 @@ def warn(message: str) -> None:
 
 
 def extra(module: str, name: str) -> Any:
-    """An optional dependency, or an error that names the extra that installs it."""
+    """Import an optional dependency, or raise an error that says how to install its extra."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise ImportError(
-            f'this needs the package {error.name!r}, from the extra {name!r}: run pip install ".'
-            f'[{name}]" in a clone of jqnn'
+            f"this needs the module {module.partition('.')[0]!r}, from the extra {name!r} of jqnn. "
+            f"Install its packages with: pip install {EXTRAS[name]}"
         ) from error
 
 
 def existing_file(path: PathLike, what: str) -> Path:
-    """`path`, once it is known to be a file."""
+    """Return `path`, or raise if it is no file. The error calls it `what`."""
     file = Path(path)
     if file.is_dir():
         raise IsADirectoryError(f"{what} {str(file)!r} is a folder, not a file")
@@ -115,7 +125,7 @@ def existing_file(path: PathLike, what: str) -> Path:
 
 
 def writable_file(path: PathLike) -> Path:
-    """`path` with links followed, once it is known that a file can be made there."""
+    """Return `path` with links followed, or raise if no file can be written there."""
     file = Path(path).resolve()
     if file.is_dir():
         raise IsADirectoryError(f"cannot write {str(path)!r}: it is a folder")

@@ -10,13 +10,14 @@ from typer import Argument, Option
 
 import jqnn
 from jqnn._text import printable
-from jqnn._util import replacing
+from jqnn._util import extra, replacing
 from jqnn.analysis.evaluate import predict
-from jqnn.cli import model_files, output, sources, targets, text
+from jqnn.cli import inputs, model_files, output, sources, targets, text
 from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, fixed_batch_size, tracked_batches
 from jqnn.cli.options import (
     BatchSize,
     Data,
+    Dequantize,
     Entry,
     EvalWindows,
     File,
@@ -58,38 +59,39 @@ def quantize(
     std: Std = None,
     calibrate_every: Annotated[
         int | None,
-        Option(min=2, help="Calibrate on every nth example (8), and compare on the others."),
+        Option(min=2, help="Calibrate on every nth example, and compare on the rest. Default: 8."),
     ] = None,
     batch_size: BatchSize = None,
     eval_data: Annotated[
-        Path | None, Option(help="A text to compare on, in place of the rest of --data.")
+        Path | None, Option(help="For a text: compare on this file, not the rest of --data.")
     ] = None,
     window: Window = None,
     calibration_windows: Annotated[
-        int | None, Option(min=1, help="The windows of a text that calibrate (16).")
+        int | None, Option(min=1, help="For a text: the windows to calibrate on. Default: 16.")
     ] = None,
     eval_windows: EvalWindows = None,
     int8_cache: Annotated[
         bool, Option("--int8-cache", help="Give a language model an int8 key-value cache.")
     ] = False,
+    dequantize: Dequantize = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model, and report its size, speed and agreement with float, or perplexity."""
+    """Quantize a model, and report its size, speed and accuracy."""
     targets.require_safe("--out", out, targets.MODELS, data, eval_data, recipe, model=model)
     targets.require_safe("--save-recipe", save_recipe, targets.RECIPES, data, recipe, model=model)
     if out is not None and save_recipe is not None and out.resolve() == save_recipe.resolve():
         refuse("is --out too: name another file", save_recipe=save_recipe)
     job = Job(model, recipe, out, calibrate_every, batch_size, save_recipe)
     options = text.Options(eval_data, window, calibration_windows, eval_windows, int8_cache or None)
-    module, variables = sources.load_model(model)
+    module, variables = sources.load_float_model(model, dequantize)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
         refuse(_NOT_FOR_TEXT, calibrate_every=calibrate_every, batch_size=batch_size)
         output.show(text.quantize(model, module, job, data, out, options), as_json)
         return
     options.refuse(data)
-    examples, metadata = sources.examples_for_model(
-        module, variables, data, key or (), sources.picture_changes(image_size, mean, std)
+    examples, metadata = inputs.examples_for_model(
+        module, variables, data, key or (), inputs.picture_changes(image_size, mean, std)
     )
     output.show(job.run(module, variables, examples, metadata), as_json)
 
@@ -99,23 +101,29 @@ def report(
     model: Model,
     data: Data,
     file: Annotated[
-        Path | None, Argument(metavar="[FILE]", help="MODEL as jqnn saved it after quantizing.")
+        Path | None,
+        Argument(
+            metavar="[FILE]", help="The quantized model. Without it, MODEL is quantized first."
+        ),
     ] = None,
     recipe: Annotated[
-        str | None, Option(help="Without FILE: the preset or YAML file to quantize with.")
+        str | None, Option(help="Without FILE: a preset's name or a YAML file. Default: auto.")
     ] = None,
-    html: Annotated[Path | None, Option(help="Write a page with plots to this file.")] = None,
+    html: Annotated[
+        Path | None, Option(help="Write the table and plots to this HTML file.")
+    ] = None,
     key: Keys = None,
     image_size: ImageSize = None,
     mean: Mean = None,
     std: Std = None,
     calibrate_every: Annotated[
         int | None,
-        Option(min=2, help="Without FILE: calibrate on every nth example (8), and leave it out."),
+        Option(min=2, help="Without FILE: calibrate on every nth example. Default: 8."),
     ] = None,
     batch_size: BatchSize = None,
     window: Window = None,
     entry: Entry = None,
+    dequantize: Dequantize = False,
     as_json: Json = False,
 ) -> None:
     """Show which layers lose the most accuracy to quantization."""
@@ -130,15 +138,15 @@ def report(
         saved = text.pick(model_files.read(file), file, entry)
         fixed_batch_size(saved, "--batch-size", batch_size)
     job = Job(model, recipe, None, calibrate_every, batch_size)
-    module, variables = sources.load_model(model)
+    module, variables = sources.load_float_model(model, dequantize)
     if text.is_text_for(module, data):
         refuse(_NOT_FOR_TEXT, key=key, image_size=image_size, mean=mean, std=std)
         examples = text.examples(module, data, window)
         batch_size = batch_size or 1
     else:
         text.Options(window=window).refuse(data)
-        changes = sources.picture_changes(image_size, mean, std)
-        examples, _ = sources.examples_for_model(module, variables, data, key or (), changes, saved)
+        changes = inputs.picture_changes(image_size, mean, std)
+        examples, _ = inputs.examples_for_model(module, variables, data, key or (), changes, saved)
     if saved is None:
         qmodel, _, examples = job.quantize(module, variables, examples)
     else:
@@ -159,7 +167,12 @@ def report(
 
 @app.command()
 def demo(recipe: RecipeName = None, out: Out = None, as_json: Json = False) -> None:
-    """Train a small CNN on handwritten digits and quantize it. Needs no network and no files."""
+    """Train a small CNN on handwritten digits, and quantize it.
+
+    It needs the extra "demo", but no network and no files.
+    """
+    for module in ("sklearn", "optax"):
+        extra(module, "demo")
     from jqnn.zoo import digits
 
     targets.require_safe("--out", out, targets.MODELS, recipe)
@@ -183,7 +196,7 @@ def run(
     eval_windows: EvalWindows = None,
     as_json: Json = False,
 ) -> None:
-    """Run a model file on pictures or arrays, or find its perplexity on a text."""
+    """Run a model on pictures or arrays, or measure perplexity on a text."""
     targets.require_safe("--out", out, targets.ARRAYS, data, file)
     found, options = model_files.read(file), text.Options(window=window, eval_windows=eval_windows)
     if text.is_text_for(found, data):
@@ -199,8 +212,8 @@ def run(
         names = own
     if out is not None and out.suffix.lower() != ".npz" and len(names) > 1:
         raise ValueError(f"--out {str(out)!r} must be a .npz file, to hold the outputs {names}")
-    examples = sources.examples_for_saved(
-        qmodel, data, key or (), sources.picture_changes(image_size, mean, std)
+    examples = inputs.examples_for_saved(
+        qmodel, data, key or (), inputs.picture_changes(image_size, mean, std)
     )
     fixed = fixed_batch_size(qmodel, "--batch-size", batch_size)
     size = fixed or min(batch_size or BATCH_SIZE, len(examples))

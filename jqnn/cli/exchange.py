@@ -9,7 +9,7 @@ from typer import Argument, Option
 import jqnn
 from jqnn._text import byte_size, printable
 from jqnn._util import lookup
-from jqnn.cli import model_files, output, sources, targets
+from jqnn.cli import inputs, model_files, output, sources, targets
 from jqnn.cli.job import fixed_batch_size
 from jqnn.cli.options import Entry, File, ImageSize, Json, Keys, Mean, Std, app, refuse
 from jqnn.interop.verification import require_foreign, verify_imported
@@ -24,30 +24,35 @@ def export(
     file: File,
     target: Annotated[
         Path | None,
-        Argument(metavar="[OUT]", help="Ends in .onnx, .tflite, .gguf, .stablehlo or .jqnn."),
+        Argument(
+            metavar="[OUT]", help="The file to write: .onnx, .tflite, .gguf, .stablehlo or .jqnn."
+        ),
     ] = None,
     out: Annotated[Path | None, Option(help="The same as OUT.")] = None,
     entry: Entry = None,
     inexact: Annotated[
         bool,
-        Option("--inexact", help="For ONNX: its quickest kernels, which may give other results."),
+        Option("--inexact", help="For ONNX: use its fastest kernels, whose results may differ."),
     ] = False,
     weight_dtype: Annotated[
         str | None,
-        Option(help="For ONNX: int8 is quicker, but is inexact on x86 CPUs without VNNI."),
+        Option(help="For ONNX: int8 or uint8. int8 is faster, but inexact on x86 without VNNI."),
     ] = None,
     input_dtype: Annotated[str | None, Option(help=f"For TFLite: take {_CODES}.")] = None,
-    output_dtype: Annotated[str | None, Option(help=f"For TFLite: give {_CODES}.")] = None,
+    output_dtype: Annotated[str | None, Option(help=f"For TFLite: return {_CODES}.")] = None,
     size: Annotated[
-        list[str] | None, Option(help="For TFLite: fix an open size, as in batch=1.")
+        list[str] | None,
+        Option(help="For TFLite: fix a symbolic dimension, as in batch=1. Repeat for each."),
     ] = None,
-    context: Annotated[int | None, Option(min=1, help="For GGUF: a shorter context.")] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="For GGUF: limit the context to this many tokens.")
+    ] = None,
     checkpoint: Annotated[
-        bool, Option(f"--{_CHECKPOINT}", help="OUT is a folder for vLLM and transformers.")
+        bool, Option(f"--{_CHECKPOINT}", help="Write OUT as a folder for vLLM and transformers.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model for ONNX Runtime, LiteRT, llama.cpp, vLLM or StableHLO, or as jqnn's own."""
+    """Write a model for another runtime, or in jqnn's own format."""
     if (path := target or out) is None or (target and out):
         raise ValueError("name the file to write once, as in: jqnn export model.jqnn model.onnx")
     kind = _CHECKPOINT if checkpoint else model_files.format_for(path)
@@ -98,7 +103,7 @@ def verify(
     data: Annotated[
         Path | None, Option(help="Pictures, or a .npy or .npz file. By default, random examples.")
     ] = None,
-    examples: Annotated[int, Option(min=1, help="How many of the examples in --data.")] = 8,
+    examples: Annotated[int, Option(min=1, help="How many examples of --data to use.")] = 8,
     entry: Entry = None,
     key: Keys = None,
     image_size: ImageSize = None,
@@ -107,8 +112,8 @@ def verify(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if anything differs.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Run a file in jqnn and in its own runtime, and name the first layer that differs."""
-    changes = sources.picture_changes(image_size, mean, std)
+    """Compare jqnn's results for a file with its own runtime's, layer by layer."""
+    changes = inputs.picture_changes(image_size, mean, std)
     if data is None and (key or changes):
         raise ValueError("--key, --image-size, --mean and --std need --data")
     source = context.get_parameter_source("examples")
@@ -116,15 +121,15 @@ def verify(
     if data is None:
         refuse("needs --data", examples=asked)
     model = model_files.read(require_foreign(file))
-    inputs, is_whole = tuple[Any, ...](), entry is None and data is None
+    arrays, is_whole = tuple[Any, ...](), entry is None and data is None
     qmodel: Any = model if is_whole else sources.pick(model, file, entry)
     if data is not None:
-        found = sources.examples_for_saved(qmodel, data, key or (), changes)
+        found = inputs.examples_for_saved(qmodel, data, key or (), changes)
         if asked is not None and asked > len(found):
             refuse(f"is more than the {len(found)} that {str(data)!r} holds", examples=asked)
         count = fixed_batch_size(qmodel, "--examples", asked) or examples
-        inputs = found.read(found.indices[:count])
-    result = verify_imported(file, qmodel, inputs, entry)
+        arrays = found.read(found.indices[:count])
+    result = verify_imported(file, qmodel, arrays, entry)
     output.show(result, as_json)
     if strict and result.first_difference is not None:
         raise typer.Exit(1)

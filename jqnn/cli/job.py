@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+
 import jqnn
 from jqnn.analysis.evaluate import evaluate
 from jqnn.cli import model_files, output
@@ -17,7 +19,7 @@ from jqnn.model.summary import Summary
 
 CALIBRATE_EVERY, BATCH_SIZE = 8, 16
 
-_RECIPES = {"tflite": "litert", "gguf": "gguf-q8"}  # for the formats that cannot hold all of auto
+_RECIPES = {"tflite": "litert", "gguf": "gguf-q8"}  # these formats cannot hold all that auto does
 
 
 class Job:
@@ -36,10 +38,11 @@ class Job:
         self._name, self.recipe, self._out = name, recipe or suited, out
         self._every, self._batch_size = every or CALIBRATE_EVERY, batch_size
         self._recipe_out = recipe_out
-        if recipe is not None:
-            jqnn.Recipe.load(recipe)
+        settings = jqnn.Recipe.load(self.recipe)
         if out is not None:
             model_files.require_writer(out)
+            if model_files.format_for(out) == "gguf" and (why := _unfit_for_gguf(settings)):
+                refuse(f"{why}, which GGUF cannot hold. Use gguf-q4 or gguf-q8", recipe=recipe)
 
     def quantize(
         self, model: Any, variables: Any, examples: Examples
@@ -91,6 +94,26 @@ class Job:
             out_of_range=ranges.findings(examples.keys),
             **dataclasses.asdict(measured),
         )
+
+
+def _unfit_for_gguf(recipe: jqnn.Recipe) -> str | None:
+    """Why `to_gguf` is sure to refuse the result. It finds any other reason after calibration."""
+    rules = [rule for rule in recipe.rules if rule.match not in (":embeddings", ":head")]
+
+    def given(*path: str) -> list[Any]:
+        found: list[Any] = [recipe.default, *rules]
+        for name in path:
+            found = [value for each in found if (value := getattr(each, name)) is not UNSET]
+        return found
+
+    if any(given("skip")):
+        return None
+    if "float" not in given("activations", "mode"):
+        return "quantizes activations"
+    if recipe.default.transform == "hadamard" and "none" not in given("transform"):
+        return "rotates the layers' inputs"
+    is_mx = any(dtype.startswith("mx") for dtype in given("weights", "dtype"))
+    return None if is_mx or given("weights", "scale_dtype") else "has float32 scales"
 
 
 def tracked_batches(

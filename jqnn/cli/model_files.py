@@ -1,9 +1,11 @@
-"""Reading and writing model files, with what they remember of their data."""
+"""Reading and writing model files, with metadata on how their inputs are prepared."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import jqnn
 from jqnn._util import PathLike, extra, replacing
@@ -44,7 +46,7 @@ def read(path: PathLike) -> QModel | EntryPoints:
 
 
 def write(model: Any, path: Path, metadata: Mapping[str, str], **options: Any) -> Any:
-    """Write the format that the suffix names, and give what its writer says of the file."""
+    """Write the format that the suffix names, and return the writer's result, if any."""
     kept = {name: metadata[key] for name, key in _IN_OTHERS.items() if key in metadata}
     match format_for(path):
         case "jqnn":
@@ -90,8 +92,8 @@ def is_own_onnx(path: Path) -> bool:
 
 
 def _tflite_metadata(path: PathLike) -> dict[str, str]:
-    """The texts that jqnn has put into a file which the importer has found whole."""
-    root = extra("tflite", "tflite").Model.GetRootAs(Path(path).read_bytes(), 0)
+    """Read jqnn's metadata from a file that the importer has checked, but not its weights."""
+    root = extra("tflite", "tflite").Model.GetRootAs(np.memmap(path, mode="r").data, 0)
     entries = map(root.Metadata, range(root.MetadataLength()))
     places = {(each.Name() or b"").decode(errors="replace"): each.Buffer() for each in entries}
     return {

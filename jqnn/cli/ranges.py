@@ -21,7 +21,7 @@ from jqnn.model.qmodel import QModel, parts
 from jqnn.numerics.exact import as_float
 from jqnn.ops.products.float_io import CHANGES
 
-_MOST = 0.5
+_MOST_CLIPPED = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class OutOfRange:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Meeting:
+class _QuantizerInput:
     """The values that reach one of a model's first quantizers, and its range."""
 
     values: Array
@@ -56,10 +56,10 @@ class _Meeting:
     after_float_steps: bool = dataclasses.field(metadata={"static": True})
 
 
-class _Known(NamedTuple):
+class _Value(NamedTuple):
     content: Any
     inputs: frozenset[int] = frozenset()  # the model's inputs that it comes from
-    is_computed: bool = False  # or else only moved
+    is_computed: bool = False  # False if it was only reshaped, sliced or the like
 
 
 class RangeCheck:
@@ -71,7 +71,7 @@ class RangeCheck:
         self._ends: dict[Any, np.ndarray] = {}
 
     def watching(self, batches: Iterable[Arrays], size: int | None = None) -> Iterator[Arrays]:
-        """`batches`, each counted once the model has taken it. Short ones are filled to `size`."""
+        """Yield the batches, and count each one afterwards. Short ones are padded to `size`."""
         measure, signature = jax.jit(self._measure), self._program.signature
         has_ranges = any(map(has_static_range, self._program.graph.walk()))
         for arrays in batches:
@@ -85,11 +85,11 @@ class RangeCheck:
                     self._counts[key] = self._counts.get(key, 0) + counts * count / len(filled[0])
 
     def findings(self, names: Sequence[str]) -> list[OutOfRange]:
-        """The worst for each input, with a warning. `names` are those of the arrays, if known."""
+        """Warn of each input's worst clipping. `names` are those of the arrays, if known."""
         worst: dict[int, OutOfRange] = {}
         for key, counts in self._counts.items():
             (index, _, is_later), (outside, nonzero) = key, counts.tolist()
-            if outside > nonzero * (worst[index].share if index in worst else _MOST):
+            if outside > nonzero * (worst[index].share if index in worst else _MOST_CLIPPED):
                 name = f"input {names[index]!r}" if names else self._program.signature.names[index]
                 low, high = self._ends[key].tolist()
                 worst[index] = OutOfRange(name, outside / nonzero, low, high, is_later)
@@ -101,19 +101,19 @@ class RangeCheck:
         runner = Runner(constants, self._program.signature.sizes([x.shape for x in inputs]))
 
         @functools.cache
-        def meetings(marked: int | None) -> list[_Meeting]:
-            arrays = (x * np.nan if index == marked else x for index, x in enumerate(inputs))
-            given = [_Known(x, frozenset([index])) for index, x in enumerate(arrays)]
-            return _meetings(self._program.graph, given, constants, runner)
+        def reached(nan_input: int | None) -> list[_QuantizerInput]:
+            arrays = (x * np.nan if index == nan_input else x for index, x in enumerate(inputs))
+            given = [_Value(x, frozenset([index])) for index, x in enumerate(arrays)]
+            return _quantizer_inputs(self._program.graph, given, constants, runner)
 
         found = {}
-        for place, each in enumerate(meetings(None)):
+        for place, each in enumerate(reached(None)):
             x, margin = each.values, each.margin
             for index in each.inputs:
                 counted = x != 0
                 if len(each.inputs) > 1 and checks.is_float(inputs[index]):
                     # Where inputs are joined, NaN shows which values come from this one.
-                    counted &= jnp.isnan(meetings(index)[place].values)
+                    counted &= jnp.isnan(reached(index)[place].values)
                 outside = counted & ((x < each.low - margin) | (x > each.high + margin))
                 counts = [mask.sum(dtype=jnp.float32) for mask in (outside, counted)]
                 ends = [each.low.min(), each.high.max()]
@@ -121,11 +121,11 @@ class RangeCheck:
         return found
 
 
-def _meetings(
-    graph: Graph, given: Sequence[_Known | None], constants: Mapping[int, Any], runner: Runner
-) -> list[_Meeting]:
-    """Runs each node that no quantizer stands before. An input of None comes from one."""
-    known = {value: _Known(constants[value]) for value in graph.constants}
+def _quantizer_inputs(
+    graph: Graph, given: Sequence[_Value | None], constants: Mapping[int, Any], runner: Runner
+) -> list[_QuantizerInput]:
+    """Run the nodes up to the first quantizers. None in `given` is a value from a quantizer."""
+    known = {value: _Value(constants[value]) for value in graph.constants}
     known |= {v: each for v, each in zip(graph.inputs, given, strict=True) if each is not None}
     found = []
     for node in graph.nodes:
@@ -144,29 +144,29 @@ def _meetings(
                 is_computed |= not inputs_of(node).keys().isdisjoint(CHANGES)
                 for x, qparams in static_operands(node, arguments, runner.options(node)):
                     found.append(
-                        _Meeting(as_float(x), *reach(qparams, x.shape), inputs, is_computed)
+                        _QuantizerInput(as_float(x), *reach(qparams, x.shape), inputs, is_computed)
                     )
         elif kind(node) is not Kind.INTEGER or not inputs:
             is_computed |= kind(node) is not Kind.MOVE
-            results = (_Known(y, inputs, is_computed) for y in runner.call(node, arguments))
+            results = (_Value(y, inputs, is_computed) for y in runner.call(node, arguments))
             known.update(zip(node.outputs, results, strict=True))
     return found
 
 
 def _in_scan(
-    node: Node, operands: Sequence[_Known | None], constants: Mapping[int, Any], runner: Runner
-) -> list[_Meeting]:
-    """The first step's state and weights, with every step's data."""
+    node: Node, operands: Sequence[_Value | None], constants: Mapping[int, Any], runner: Runner
+) -> list[_QuantizerInput]:
+    """Run a scan's body on every step's data, with the first step's state and weights."""
     start = node.options["fixed"] + node.options["carried"]
     stacks = {i: each for i, each in enumerate(operands) if i >= start and each is not None}
     data = {place: each.content for place, each in stacks.items() if each.inputs}
 
-    def step(rows: dict[int, Any]) -> list[_Meeting]:
+    def step(rows: dict[int, Any]) -> list[_QuantizerInput]:
         given, first = list(operands), -1 if node.options["reverse"] else 0
         for place, each in stacks.items():
             given[place] = each._replace(
                 content=rows[place] if place in rows else each.content[first]
             )
-        return _meetings(node.options["body"], given, constants, runner)
+        return _quantizer_inputs(node.options["body"], given, constants, runner)
 
     return jax.vmap(step)(data) if data else step({})

@@ -31,7 +31,7 @@ _KEY = "language"  # in a saved file's metadata
 
 
 class _Language(msgspec.Struct):
-    """How a saved model was scored. A file without the zoo's description has its tokenizer here."""
+    """The window that a saved model was scored with. Early files keep the tokenizer here."""
 
     window: int
     tokenizer: str | None = None  # its definition, compressed
@@ -59,7 +59,7 @@ def is_text_for(model: Any, data: Path) -> bool:
 
 
 def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
-    """`sources.pick`, where "score" stands for a saved language model."""
+    """`sources.pick`, with "score" as the default entry point of a language model."""
     return sources.pick(found, file, "score" if entry is None and _reads_text(found) else entry)
 
 
@@ -149,13 +149,19 @@ def score(entries: Any, data: Path, options: Options, as_json: bool) -> None:
 @app.command()
 def generate(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A language model that jqnn saved, or one for the zoo.")
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A language model: a file that jqnn saved, a GGUF file, a folder or a hub name.",
+        ),
     ],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
     tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 50,
-    top_k: Annotated[int, Option(min=1, help="Sample among so many of the likeliest.")] = 40,
-    temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Decides the samples.")] = 0,
+    top_k: Annotated[
+        int, Option(min=1, help="Sample from this many of the likeliest tokens. 1 is greedy.")
+    ] = 40,
+    temperature: Annotated[float, Option(help="Divide the logits by this before sampling.")] = 1.0,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The random seed.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Continue a text with a language model."""

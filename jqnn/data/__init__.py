@@ -1,1 +1,1 @@
-"""Batches from iterables, arrays and folders of pictures."""
+"""Reading arrays, pictures and text from files."""

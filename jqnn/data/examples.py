@@ -21,7 +21,7 @@ Arrays = tuple[np.ndarray, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Examples that are read only when their batch is due."""
+    """Examples that are read only when their batch is needed."""
 
     indices: Sequence[int]
     name: Callable[[int], str]

@@ -11,11 +11,11 @@ _LABEL = re.compile(r"(\w+_)?(y|labels?|targets?|class(es)?)(_\w+)?", re.IGNOREC
 
 
 class InputNames(NamedTuple):
-    """One way to call a model's inputs, in their order."""
+    """One set of names for a model's inputs, in their order."""
 
     names: Sequence[str]
-    optional: int = 0  # so many of the last may be left out
-    is_binding: bool = True  # a function's parameters are not: its data may be named otherwise
+    optional: int = 0  # how many of the last ones may be left out
+    is_binding: bool = True  # whether the arrays must have these names
 
 
 def are_named(keys: Sequence[str]) -> bool:

@@ -1,4 +1,13 @@
-"""Reference models in Flax NNX, with pretrained weights and their preprocessing."""
+"""Pretrained models in Flax NNX, with their tokenizers and picture preprocessing.
+
+Import it with `from jqnn import zoo`. `load` reads a model from the Hugging Face hub, a folder or a
+GGUF file. Pass a classifier or an encoder to `jqnn.quantize_model`. For a language model, use this
+module's `quantize`, `perplexity` and `generate`. Each class can also be built at any size, with
+random weights.
+
+Downloading, tokenizing and reading pictures need the extra `zoo`. Reading GGUF files needs the
+extra `gguf`.
+"""
 
 from jqnn.data.pictures import Preprocessing
 from jqnn.data.text import Tokenizer

@@ -8,16 +8,32 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jqnn.data.text import Tokenizer
-from jqnn.zoo.decoder import checked_tokens, normalized, on_codes, table_rows
-from jqnn.zoo.encoder import Block
+from jqnn.zoo.encoder import EncoderBlock
+from jqnn.zoo.tokens import checked_tokens, table_rows
+from jqnn.zoo.transformer import normalized, on_codes
 
 
 class BERT(nnx.Module):
-    """Tokens to their last hidden states. The defaults are BERT-Base's.
+    """The BERT encoder, which returns a hidden state for each token. The defaults are BERT-Base's.
+
+    `load` reads checkpoints whose `model_type` is `bert`. It leaves out their pooler and task head,
+    and the pooling of a sentence-transformers model. It refuses relative positions and
+    `is_decoder`.
 
     Args:
-        context: The longest sequence that it takes.
+        vocabulary: The number of different tokens.
+        context: The longest sequence that it takes. It is kept as an attribute.
         segments: The number of token types.
+        width: The size of the hidden states.
+        hidden: The inner size of each MLP.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads.
+        activation: The MLP's activation: "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh",
+            "quick_gelu", "relu", "silu" or "swish".
+        epsilon: The epsilon of the normalization layers.
+        dtype: The type of the weights and activations. Normalization is always float32.
+        tokenizer: Its tokenizer, which is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -45,7 +61,7 @@ class BERT(nnx.Module):
         )
         self.norm = norm()
         self.blocks = nnx.List(
-            Block(width, hidden, heads, activation, linear, norm) for _ in range(depth)
+            EncoderBlock(width, hidden, heads, activation, linear, norm) for _ in range(depth)
         )
 
     def __call__(
@@ -54,27 +70,34 @@ class BERT(nnx.Module):
         attention_mask: ArrayLike | None = None,
         token_type_ids: ArrayLike | None = None,
     ) -> Array:
-        """Arrays of shape `(batch, length)` to float32 states of shape `(batch, length, width)`.
+        """Encode a batch, such as `bert(**bert.tokenizer.encode_batch(texts))`.
 
-        The mask is 0 for padding. Without one, every token counts, and without types all are 0.
+        Args:
+            input_ids: Token ids of shape `(batch, length)`.
+            attention_mask: 0 for padding and 1 elsewhere, of the same shape. Without it, every
+                token is attended to.
+            token_type_ids: Each token's type, of the same shape. By default all are 0.
+
+        Returns:
+            The last hidden states, as float32 of shape `(batch, length, width)`.
         """
         rows = self._rows("input_ids", input_ids, self.word_embeddings)
         shape = rows.shape
         types = jnp.zeros(shape, jnp.int32) if token_type_ids is None else token_type_ids
-        seen = None if attention_mask is None else jnp.asarray(attention_mask).astype(bool)
-        for name, given in (("attention_mask", seen), ("token_type_ids", jnp.asarray(types))):
+        mask = None if attention_mask is None else jnp.asarray(attention_mask).astype(bool)
+        for name, given in (("attention_mask", mask), ("token_type_ids", jnp.asarray(types))):
             if given is not None and given.shape != shape:
                 raise ValueError(f"{name} has shape {given.shape}, but input_ids has {shape}")
         types = self._rows("token_type_ids", types, self.token_type_embeddings)
-        return self._states(rows, types, seen)
+        return self._states(rows, types, mask)
 
     @on_codes
-    def _states(self, rows: Array, types: Array, seen: Array | None) -> Array:
+    def _states(self, rows: Array, types: Array, mask: Array | None) -> Array:
         x = self.word_embeddings(rows) + self.token_type_embeddings(types)
         x += self.position_embeddings(jnp.arange(rows.shape[1], dtype=jnp.int32)[None])
         x = normalized(self.norm, x)
         for block in self.blocks:
-            x = normalized(block.norm1, x + block.attention(x, seen))
+            x = normalized(block.norm1, x + block.attention(x, mask))
             x = normalized(block.norm2, x + block.mlp(x))
         return x.astype(jnp.float32)
 

@@ -9,11 +9,11 @@ from flax import nnx
 from jax import Array
 
 from jqnn._util import lookup
-from jqnn.zoo.decoder import ACTIVATIONS, Linear, size_of_heads, split_heads
+from jqnn.zoo.transformer import ACTIVATIONS, Linear, size_of_heads, split_heads
 
 
-class Block(nnx.Module):
-    """Its owner joins the two halves, since BERT normalizes after each and ViT before."""
+class EncoderBlock(nnx.Module):
+    """Attention and an MLP. The model calls each, since BERT normalizes after and ViT before."""
 
     def __init__(
         self,
@@ -32,13 +32,13 @@ class Block(nnx.Module):
         )
         self.fc1, self.fc2 = linear(width, hidden), linear(hidden, width)
 
-    def attention(self, x: Array, seen: Array | None = None) -> Array:
-        """`seen` is `(batch, tokens)`, and False for padding."""
+    def attention(self, x: Array, mask: Array | None = None) -> Array:
+        """`mask` is `(batch, tokens)`, and False for padding."""
         q, k, v = (split_heads(f(x), self.size) for f in (self.q_proj, self.k_proj, self.v_proj))
         scores = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=jnp.float32)
         scores /= math.sqrt(self.size)
-        if seen is not None:  # not -inf, or a row of nothing but padding would be NaN
-            scores = jnp.where(seen[:, None, None], scores, jnp.finfo(jnp.float32).min)
+        if mask is not None:  # not -inf, or a row of nothing but padding would be NaN
+            scores = jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min)
         weights = jax.nn.softmax(scores).astype(x.dtype)
         return self.o_proj(jnp.einsum("bhts,bshd->bthd", weights, v).reshape(x.shape))
 

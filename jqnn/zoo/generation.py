@@ -19,13 +19,17 @@ from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.dims import resolve
 from jqnn.model.entries import EntryPoints
+from jqnn.model.language import STEP
 from jqnn.model.qmodel import QModel, own_call, parts
 from jqnn.ptq.params.lift import lift
-from jqnn.zoo.decoder import LanguageModel, float_type, int32_tokens, require_known
-from jqnn.zoo.language import STEP
+from jqnn.zoo.decoder import LanguageModel
+from jqnn.zoo.gpt2 import GPT2
+from jqnn.zoo.llama import Llama
+from jqnn.zoo.tokens import int32_tokens, require_known
+from jqnn.zoo.transformer import float_type
 
 _FLOAT32 = np.finfo(np.float32)
-_ROOM = 64  # capacities are multiples of this, so that texts of like length share compiled code
+_CAPACITY_STEP = 64  # so that texts of similar length share compiled code
 _TOKENS_AT_ONCE = 64  # between them, Python can be interrupted
 
 
@@ -51,13 +55,13 @@ class Decoder:
 
     def cache(self, batch: int, tokens: int) -> Any:
         """An empty cache with room for at least `tokens`."""
-        roomy = math.ceil(tokens / _ROOM) * _ROOM
+        rounded = math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
         if not isinstance(self._model, QModel):
             if tokens > (context := self._model.context):
                 raise ValueError(f"the model takes at most {context} tokens in all, not {tokens}")
-            return self._model.cache(batch, min(roomy, context), self._cache_dtype)
+            return self._model.cache(batch, min(rounded, context), self._cache_dtype)
         try:
-            return _cache_of(self._model, batch, roomy)
+            return _cache_of(self._model, batch, rounded)
         except ValueError:
             return _cache_of(self._model, batch, tokens)
 
@@ -77,7 +81,7 @@ class Decoder:
 
 
 def generate(
-    model: LanguageModel | EntryPoints,
+    model: GPT2 | Llama | EntryPoints,
     prompt: ArrayLike | Sequence[int],
     count: int,
     *,
@@ -87,15 +91,32 @@ def generate(
     stop: int | None = None,
     cache_dtype: DTypeLike | None = None,
 ) -> np.ndarray:
-    """The `count` tokens that follow a prompt.
+    """Continue a prompt by sampling tokens from a language model.
 
     Args:
-        model: A `GPT2` or `Llama`, or what `zoo.quantize` or `quantize_params` made of one.
-        prompt: Tokens of shape `(length,)` or `(batch, length)`. The result has the same rank.
-        top_k: Sample among so many of the likeliest tokens; 1 takes the likeliest.
-        stop: A token that ends a sequence, and then pads it. The result is shorter than `count`
-            if all sequences end.
+        model: A `GPT2` or `Llama`, or what `quantize` or `jqnn.quantize_params` made of one.
+        prompt: Token ids of shape `(length,)` or `(batch, length)`, without padding.
+        count: The most tokens to add.
+        top_k: Each token is sampled from this many of the likeliest ones. 1 is greedy decoding.
+        temperature: What the logits are divided by before sampling.
+        seed: The seed of the random samples.
+        stop: A token that ends a sequence, such as `model.tokenizer.end`. A sequence that has ended
+            is padded with it, and generation stops once all have ended.
         cache_dtype: "int8" gives a float model an int8 key-value cache.
+
+    Returns:
+        The new tokens, without the prompt, as an int32 array of the prompt's rank.
+
+    Raises:
+        ValueError: If the prompt and the new tokens do not fit the model's context, or if the
+            logits hold NaN.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from jqnn import zoo
+        >>> model = zoo.GPT2(vocabulary=32, context=16, width=12, depth=1, rngs=nnx.Rngs(0))
+        >>> zoo.generate(model, [3, 1, 4], 5, top_k=1).shape
+        (5,)
     """
     count, top_k = (
         checks.integer(n, v, minimum=1) for n, v in (("count", count), ("top_k", top_k))
@@ -116,13 +137,13 @@ def generate(
     if stop is not None:
         require_known("stop", np.asarray(checks.integer("stop", stop)), logits.shape[-1])
 
-    top_k, heat = min(top_k, logits.shape[-1]), np.float32(temperature)
-    tokens, key = _sample(logits, jax.random.key(seed), heat, top_k)
+    top_k, divisor = min(top_k, logits.shape[-1]), np.float32(temperature)
+    tokens, key = _sample(logits, jax.random.key(seed), divisor, top_k)
     drawn, end = np.asarray(tokens)[None], np.int32(-2 if stop is None else stop)
     while len(drawn) < count and drawn[-1].min() >= 0 and (drawn[-1] != end).any():
         most = np.int32(min(count - len(drawn), _TOKENS_AT_ONCE))
         more, steps, cache, key = decoder.sample(
-            drawn[-1], cache, key, heat, end, most, top_k=top_k
+            drawn[-1], cache, key, divisor, end, most, top_k=top_k
         )
         drawn = np.concatenate([drawn, np.asarray(more)[: int(steps)]])
     if drawn[-1].min() < 0:
@@ -157,7 +178,7 @@ def _step(weights: tuple[Any, Any], tokens: Array, cache: Any) -> tuple[Array, A
 
 
 def _with_halves_as_codes(model: LanguageModel) -> LanguageModel:
-    """XLA would widen each half-precision matrix of a float32 model, whole and for every token."""
+    """Wrap half-precision matrices as `QTensor`s, or XLA widens each whole for every token."""
 
     def held(x: Any) -> Any:
         is_half = isinstance(x, Array) and x.ndim == 2 and x.dtype.name in HALVES
@@ -169,10 +190,10 @@ def _with_halves_as_codes(model: LanguageModel) -> LanguageModel:
 
 @dataclasses.dataclass(frozen=True)
 class _Sampling:
-    """Up to `most` more tokens in one loop, since a call spends a microsecond on each array.
+    """Samples up to `most` tokens in one loop, since each call has a cost for every weight.
 
-    It ends once a token is -1, or all are `stop`. It gives the tokens `(_TOKENS_AT_ONCE, batch)`,
-    how many rows of them count, the cache and the key.
+    It ends once a token is -1, or all are `stop`. It returns the tokens `(_TOKENS_AT_ONCE, batch)`,
+    the number of valid rows, the cache and the key.
     """
 
     top_k: int
@@ -182,23 +203,23 @@ class _Sampling:
     ) -> Any:
         temperature, stop, most = settings
 
-        def goes_on(state: Any) -> Array:
+        def continues(state: Any) -> Array:
             last, _, steps, *_ = state
             return (steps < most) & (last.min() >= 0) & (last != stop).any()
 
         def step(state: Any) -> Any:
             last, drawn, steps, cache, key = state
-            logits, cache = _step(_tied(weights, last), last[:, None], cache)
+            logits, cache = _step(_behind_barriers(weights, last), last[:, None], cache)
             new, key = _sample(logits, key, temperature, self.top_k)
             new = jnp.where((last == stop) & (new >= 0), stop, new)
             return new, drawn.at[steps].set(new), steps + 1, cache, key
 
         drawn = jnp.zeros((_TOKENS_AT_ONCE, len(tokens)), jnp.int32)
-        return lax.while_loop(goes_on, step, (tokens, drawn, jnp.int32(0), cache, key))[1:]
+        return lax.while_loop(continues, step, (tokens, drawn, jnp.int32(0), cache, key))[1:]
 
 
-def _tied(weights: Any, tokens: Array) -> Any:
-    """Otherwise XLA may convert every weight ahead of the loop, and keep all those copies."""
+def _behind_barriers(weights: Any, tokens: Array) -> Any:
+    """Stop XLA from converting every weight ahead of the loop and keeping all those copies."""
     return jax.tree.map(
         lambda w: lax.optimization_barrier((w, tokens))[0] if jnp.ndim(w) > 1 else w, weights
     )

@@ -12,11 +12,10 @@ from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
 from jqnn.model.language import Architecture
 from jqnn.ops.cache import KVCache
-from jqnn.zoo.decoder import (
+from jqnn.zoo.decoder import LanguageModel, causal_attention
+from jqnn.zoo.transformer import (
     ACTIVATIONS,
-    LanguageModel,
     Linear,
-    causal_attention,
     for_each_layer,
     normalized,
     size_of_heads,
@@ -24,7 +23,7 @@ from jqnn.zoo.decoder import (
 )
 
 
-class Attention(nnx.Module):
+class GPT2Attention(nnx.Module):
     def __init__(self, width: int, size: int, scale: float | None, linear: Linear) -> None:
         self.size, self.scale = size, scale
         self.c_attn, self.c_proj = linear(width, 3 * width), linear(width, width)
@@ -35,7 +34,7 @@ class Attention(nnx.Module):
         return self.c_proj(y), cache
 
 
-class MLP(nnx.Module):
+class GPT2MLP(nnx.Module):
     def __init__(self, width: int, hidden: int, activation: str, linear: Linear) -> None:
         self.activation = lookup("activation", activation, ACTIVATIONS)
         self.c_fc, self.c_proj = linear(width, hidden), linear(hidden, width)
@@ -44,11 +43,11 @@ class MLP(nnx.Module):
         return self.c_proj(self.activation(self.c_fc(x)))
 
 
-class Block(nnx.Module):
+class GPT2Block(nnx.Module):
     def __init__(
         self,
-        attention: Callable[[], Attention],
-        mlp: Callable[[], MLP],
+        attention: Callable[[], GPT2Attention],
+        mlp: Callable[[], GPT2MLP],
         norm: Callable[[], nnx.LayerNorm],
     ) -> None:
         self.ln_1, self.attn = norm(), attention()
@@ -61,12 +60,27 @@ class Block(nnx.Module):
 
 
 class GPT2(LanguageModel):
-    """A decoder with learned positions. The default sizes are those of the smallest GPT-2.
+    """The GPT-2 language model. The default sizes are those of the smallest one.
+
+    `load` reads checkpoints whose `model_type` is `gpt2`, with a tied or untied head, `n_inner` and
+    both settings that scale attention. It refuses those with a task head.
 
     Args:
-        hidden: The width within the MLPs; four times `width` by default.
-        scales: What multiplies each layer's attention scores; `head_size ** -0.5` by default.
+        vocabulary: The number of different tokens.
+        context: The longest sequence that it takes. It is kept as an attribute.
+        width: The size of the hidden states.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads.
+        hidden: The inner size of each MLP. By default it is four times `width`.
+        activation: The MLP's activation: "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh",
+            "quick_gelu", "relu", "silu" or "swish".
+        scales: For each block, the factor of its attention scores. By default it is
+            `head_size ** -0.5`.
         tied: Whether the output head is the embedding table.
+        epsilon: The epsilon of the normalization layers.
+        dtype: The type of the weights and activations. Normalization is always float32.
+        tokenizer: Its tokenizer, which is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -106,10 +120,10 @@ class GPT2(LanguageModel):
         linear = functools.partial(nnx.Linear, param_dtype=dtype, rngs=rngs)
         norm = functools.partial(nnx.LayerNorm, width, epsilon=epsilon, rngs=rngs)
         table = functools.partial(nnx.Embed, features=width, param_dtype=dtype, rngs=rngs)
-        mlp = functools.partial(MLP, width, hidden, activation, linear)
+        mlp = functools.partial(GPT2MLP, width, hidden, activation, linear)
         self.wte, self.wpe = table(vocabulary), table(context)
         self.h = nnx.List(
-            Block(functools.partial(Attention, width, size, scale, linear), mlp, norm)
+            GPT2Block(functools.partial(GPT2Attention, width, size, scale, linear), mlp, norm)
             for scale in self.architecture.scales
         )
         self.ln_f, self.lm_head = norm(), None if tied else table(vocabulary)

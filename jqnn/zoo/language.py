@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jqnn._util import PathLike, lookup
 from jqnn.core import checks
@@ -19,35 +19,44 @@ from jqnn.ops.cache import KVCache
 from jqnn.ptq.params.lift import lift
 from jqnn.ptq.quantize import quantize_model
 from jqnn.spec.recipe import Recipe
-from jqnn.zoo.decoder import LanguageModel, int32_tokens, require_known
+from jqnn.zoo.decoder import LanguageModel
+from jqnn.zoo.gpt2 import GPT2
+from jqnn.zoo.llama import Llama
+from jqnn.zoo.tokens import int32_tokens, require_known
 
 _PROMPTS, _PROMPT = 16, 64  # what `step` calibrates on, in tokens; `score` sees all the data
 
 
 def quantize(
-    model: LanguageModel,
-    windows: Iterable[Any],
+    model: GPT2 | Llama,
+    windows: Iterable[ArrayLike],
     recipe: Recipe | PathLike = "auto",
     *,
     cache_dtype: DTypeLike | None = None,
 ) -> EntryPoints:
-    """`quantize_model` for a `GPT2` or `Llama`, at any batch size, length and capacity.
+    """Quantize a language model, both for scoring whole texts and for generating with a cache.
+
+    This calls `jqnn.quantize_model` with two entry points that share their weights. Both take any
+    batch size, and any length and cache capacity up to `model.context`.
 
     Args:
-        windows: Sequences of tokens to calibrate on, one at a time.
-        cache_dtype: "int8" for an int8 key-value cache; by default the model's own type.
+        model: The float model.
+        windows: The calibration data: sequences of token ids, each of shape `(length,)`, such as
+            the rows that `Tokenizer.windows` returns.
+        recipe: A preset's name, the path of a YAML file, or a `Recipe`.
+        cache_dtype: "int8" for an int8 key-value cache. By default it has the model's float type.
 
     Returns:
-        The entry points "score", which is `model`, and "step", which is `model.step`. Their
-        metadata has the architecture and the tokenizer, for `interop.to_gguf` and
-        `interop.to_compressed_tensors`.
+        The entry points "score", which is called as `model` is, and "step", which is called as
+        `model.step` is. Their metadata holds the architecture and the tokenizer, also after
+        `jqnn.save`, for `interop.to_gguf` and `interop.to_compressed_tensors`.
     """
     if not isinstance(model, LanguageModel):
         raise TypeError(
             f"model must be a zoo.GPT2 or zoo.Llama, got {type(model).__name__}. Any other takes "
             "its inputs as arrays: in quantize_model, or in a .npz file for the command"
         )
-    batches = [model.checked(_batch(index, window)) for index, window in enumerate(windows)]
+    batches = [model._checked(_batch(index, window)) for index, window in enumerate(windows)]
     if not batches:
         raise ValueError("windows holds no sequence of tokens")
     length = min(_PROMPT, batches[0].shape[1])
@@ -67,12 +76,24 @@ def quantize(
     return described(entries, model) if hasattr(model, "architecture") else entries
 
 
-def perplexity(model: Callable[[Any], Array] | Mapping[str, Any], windows: Iterable[Any]) -> float:
-    """The perplexity of every token but the first of each window, given those before it.
+def perplexity(
+    model: Callable[[Any], Array] | Mapping[str, Any], windows: Iterable[ArrayLike]
+) -> float:
+    """Measure a language model's perplexity on a text. Lower is better.
+
+    Every token but the first of each window is predicted from the tokens before it in that window.
+    So compare only results for the same windows.
 
     Args:
-        model: Takes `(1, length)` tokens to logits, or is entry points whose "score" does.
-        windows: Sequences of tokens.
+        model: A `GPT2` or `Llama`, the result of `quantize`, or any function from token ids of
+            shape `(1, length)` to logits.
+        windows: Sequences of token ids, such as the rows that `Tokenizer.windows` returns.
+
+    Returns:
+        The exponential of the mean cross-entropy of those tokens.
+
+    Raises:
+        ValueError: If the logits hold NaN or infinity.
     """
     score: Any = lookup("the entry point", SCORE, model) if isinstance(model, Mapping) else model
     loss, count = 0.0, 0

@@ -13,29 +13,22 @@ from jqnn._util import lookup
 from jqnn.data.text import Tokenizer
 from jqnn.model.language import Architecture
 from jqnn.ops.cache import KVCache
-from jqnn.zoo.decoder import (
-    ACTIVATIONS,
-    LanguageModel,
-    causal_attention,
-    for_each_layer,
-    normalized,
-    size_of_heads,
-    split_heads,
-)
+from jqnn.zoo.decoder import LanguageModel, causal_attention
 from jqnn.zoo.rope_scaling import settings_for
+from jqnn.zoo.transformer import ACTIVATIONS, for_each_layer, normalized, size_of_heads, split_heads
 
 _LINEARS = dict.fromkeys(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
 Linear = Callable[[str, int, int], nnx.Linear]  # its name says whether it has a bias
 Norm = Callable[[int], nnx.RMSNorm]
-Turn = tuple[Array, Array]  # the cosine and sine of each position's angles
+Rotary = tuple[Array, Array]  # the cosine and sine of each position's angles
 
 
-def _rotated(x: Array, turn: Turn) -> Array:
-    (cos, sin), (a, b) = turn, jnp.split(x.astype(jnp.float32), 2, axis=-1)
+def _rotated(x: Array, rotary: Rotary) -> Array:
+    (cos, sin), (a, b) = rotary, jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-class Attention(nnx.Module):
+class LlamaAttention(nnx.Module):
     def __init__(
         self,
         width: int,
@@ -54,16 +47,16 @@ class Attention(nnx.Module):
         self.q_norm = norm(size) if norm else None
         self.k_norm = norm(size) if norm else None
 
-    def __call__(self, x: Array, turn: Turn, cache: KVCache | None) -> tuple[Array, KVCache]:
+    def __call__(self, x: Array, rotary: Rotary, cache: KVCache | None) -> tuple[Array, KVCache]:
         q, k, v = (split_heads(f(x), self.size) for f in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = normalized(self.q_norm, q), normalized(self.k_norm, k)
-        q, k = _rotated(q, turn), _rotated(k, turn)
+        q, k = _rotated(q, rotary), _rotated(k, rotary)
         y, cache = causal_attention(q, k, v, cache, window=self.window)
         return self.o_proj(y), cache
 
 
-class MLP(nnx.Module):
+class LlamaMLP(nnx.Module):
     def __init__(self, width: int, hidden: int, activation: str, linear: Linear) -> None:
         self.activation = lookup("activation", activation, ACTIVATIONS)
         self.gate_proj = linear("gate_proj", width, hidden)
@@ -74,28 +67,51 @@ class MLP(nnx.Module):
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nnx.Module):
-    def __init__(self, attention: Attention, mlp: MLP, norm: Callable[[], nnx.RMSNorm]) -> None:
+class LlamaBlock(nnx.Module):
+    def __init__(
+        self, attention: LlamaAttention, mlp: LlamaMLP, norm: Callable[[], nnx.RMSNorm]
+    ) -> None:
         self.input_layernorm, self.self_attn = norm(), attention
         self.post_attention_layernorm, self.mlp = norm(), mlp
 
-    def __call__(self, x: Array, turn: Turn, cache: KVCache | None) -> tuple[Array, KVCache]:
-        y, cache = self.self_attn(normalized(self.input_layernorm, x), turn, cache)
+    def __call__(self, x: Array, rotary: Rotary, cache: KVCache | None) -> tuple[Array, KVCache]:
+        y, cache = self.self_attn(normalized(self.input_layernorm, x), rotary, cache)
         x = x + y
         return x + self.mlp(normalized(self.post_attention_layernorm, x)), cache
 
 
 class Llama(LanguageModel):
-    """A decoder with rotary positions and grouped queries. The defaults are SmolLM2-135M's.
+    """A language model of the Llama family. The default sizes are those of SmolLM2-135M.
+
+    It has rotary position embeddings (RoPE) and grouped-query attention. `load` reads checkpoints
+    whose `model_type` is `llama`, `mistral`, `qwen2` or `qwen3`, with RoPE scaling of the kinds
+    `linear`, `dynamic`, `llama3` and `yarn`. It refuses other scaling, `partial_rotary_factor` and
+    task heads. For a GGUF file it also follows `rope_freqs.weight`, and YaRN's betas, which
+    llama.cpp may ignore.
 
     Args:
-        head_size: `width // heads` by default.
-        biased: The layers that have a bias. Qwen2's are "q_proj", "k_proj" and "v_proj".
-        normalizes_heads: Whether each head's queries and keys pass a norm, as in Qwen3.
-        windows: For each layer, the most tokens that one token sees, or None for all.
+        vocabulary: The number of different tokens.
+        context: The longest sequence that it takes. It is kept as an attribute.
+        width: The size of the hidden states.
+        hidden: The inner size of each MLP.
+        depth: The number of transformer blocks.
+        heads: The number of query heads.
+        key_heads: The number of key and value heads.
+        head_size: The size of each head. By default it is `width // heads`.
+        activation: The MLP's activation: "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh",
+            "quick_gelu", "relu", "silu" or "swish".
+        biased: The names of the layers that have a bias. In Qwen2, these are "q_proj", "k_proj" and
+            "v_proj".
+        normalizes_heads: Whether each head's queries and keys are normalized, as in Qwen3.
+        windows: For each block, the length of its sliding window, or None for full attention.
         tied: Whether the output head is the embedding table.
-        rope_stretch: Divides the rates of rotation: one number, or one for each pair of a head.
-        rope_gain: Multiplies queries and keys as they are rotated.
+        rope_base: The base of the rotary frequencies, which configs call `rope_theta`.
+        rope_stretch: What those frequencies are divided by: one number, or `head_size // 2`.
+        rope_gain: What queries and keys are multiplied by as they are rotated.
+        epsilon: The epsilon of the normalization layers.
+        dtype: The type of the weights and activations. Normalization is always float32.
+        tokenizer: Its tokenizer, which is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -164,10 +180,12 @@ class Llama(LanguageModel):
             has_bias = name in biased
             return nnx.Linear(inputs, outputs, use_bias=has_bias, param_dtype=dtype, rngs=rngs)
 
-        def block(window: int | None) -> Block:
+        def block(window: int | None) -> LlamaBlock:
             own = norm if normalizes_heads else None
-            attention = Attention(width, heads, key_heads, size, window, linear, own)
-            return Block(attention, MLP(width, hidden, activation, linear), lambda: norm(width))
+            attention = LlamaAttention(width, heads, key_heads, size, window, linear, own)
+            return LlamaBlock(
+                attention, LlamaMLP(width, hidden, activation, linear), lambda: norm(width)
+            )
 
         norm = functools.partial(nnx.RMSNorm, epsilon=epsilon, rngs=rngs)
         table = functools.partial(nnx.Embed, vocabulary, width, param_dtype=dtype, rngs=rngs)
@@ -182,11 +200,11 @@ class Llama(LanguageModel):
         self, tokens: Array, positions: Array, caches: Sequence[KVCache | None]
     ) -> tuple[Array, list[KVCache]]:
         angles = positions.astype(jnp.float32)[:, :, None, None] * np.float32([[[self.rates]]])
-        turn = jnp.cos(angles), jnp.sin(angles)
+        rotary = jnp.cos(angles), jnp.sin(angles)
         if self.rope_gain != 1:
-            turn = turn[0] * self.rope_gain, turn[1] * self.rope_gain
+            rotary = rotary[0] * self.rope_gain, rotary[1] * self.rope_gain
         x, filled = self.embed_tokens(tokens), []
         for block, cache in zip(self.layers, caches, strict=True):
-            x, cache = block(x, turn, cache)
+            x, cache = block(x, rotary, cache)
             filled.append(cache)
         return normalized(self.norm, x), filled

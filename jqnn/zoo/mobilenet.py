@@ -82,7 +82,7 @@ def _rounded(channels: float) -> int:
     return nearest + 8 if nearest < 0.9 * channels else nearest
 
 
-class Excitation(nnx.Module):
+class SqueezeExcitation(nnx.Module):
     def __init__(self, channels: int, conv: Conv) -> None:
         self.conv_reduce = conv(channels, _rounded(channels / 4), use_bias=True)
         self.conv_expand = conv(_rounded(channels / 4), channels, use_bias=True)
@@ -92,18 +92,18 @@ class Excitation(nnx.Module):
         return x * jax.nn.hard_sigmoid(self.conv_expand(squeezed))
 
 
-class Block(nnx.Module):
-    """Widens, filters each channel, and narrows. The first block does not widen."""
+class InvertedResidual(nnx.Module):
+    """A 1×1 expansion, unless its ratio is 1, a depthwise convolution and a 1×1 projection."""
 
     def __init__(
         self, inputs: int, row: _Row, activation: Activation, conv: Conv, norm: Norm
     ) -> None:
-        self.activation, self.widens = activation, row.expansion != 1
+        self.activation, self.expands = activation, row.expansion != 1
         self.has_shortcut = row.stride == 1 and inputs == row.channels
         wide = _rounded(inputs * row.expansion)
         self.conv_dw = conv(wide, wide, row.window, row.stride, feature_group_count=wide)
-        self.se = Excitation(wide, conv) if row.excites else None
-        if self.widens:
+        self.se = SqueezeExcitation(wide, conv) if row.excites else None
+        if self.expands:
             self.conv_pw, self.bn1, self.bn2 = conv(inputs, wide), norm(wide), norm(wide)
             self.conv_pwl, self.bn3 = conv(wide, row.channels), norm(row.channels)
         else:
@@ -111,14 +111,14 @@ class Block(nnx.Module):
             self.bn2 = norm(row.channels)
 
     def __call__(self, x: Array) -> Array:
-        y = self.activation(self.bn1(self.conv_pw(x))) if self.widens else x
-        y = self.activation((self.bn2 if self.widens else self.bn1)(self.conv_dw(y)))
+        y = self.activation(self.bn1(self.conv_pw(x))) if self.expands else x
+        y = self.activation((self.bn2 if self.expands else self.bn1)(self.conv_dw(y)))
         y = y if self.se is None else self.se(y)
-        y = self.bn3(self.conv_pwl(y)) if self.widens else self.bn2(self.conv_pw(y))
+        y = self.bn3(self.conv_pwl(y)) if self.expands else self.bn2(self.conv_pw(y))
         return y + x if self.has_shortcut else y
 
 
-class Widening(nnx.Module):
+class ConvNorm(nnx.Module):
     def __init__(self, conv: nnx.Conv, norm: nnx.BatchNorm, activation: Activation) -> None:
         self.conv, self.bn1, self.activation = conv, norm, activation
 
@@ -127,17 +127,24 @@ class Widening(nnx.Module):
 
 
 class MobileNet(nnx.Module):
-    """Pictures of shape `(batch, height, width, channels)` to logits.
+    """The MobileNetV2 or MobileNetV3 image classifier.
+
+    `load` reads timm's V2 and V3 at any width, V2's `110d` and `120d`, and V3's `tf_` and `minimal`
+    forms. Of their `model_args`, it follows `num_classes`, `in_chans`, `bn_eps` and `pad_type`. It
+    refuses `mobilenetv3_rw` and `mobilenetv3_large_150d`.
 
     Args:
         version: "v2", "v3-small" or "v3-large".
-        width: Multiplies the channels of every block.
-        depth: Multiplies the number of blocks in V2's inner stages. The stem and the head then
-            keep their channels, whatever the `width`.
-        minimal: Whether V3 does without excitation, the hard swish and 5×5 windows.
-        same_padding: Whether to pad as TensorFlow does, rather than alike on all sides.
-        num_classes: With 0, the result is the pooled features.
-        preprocessing: How pictures become this model's input, kept as an attribute.
+        width: The multiplier of every block's channels.
+        depth: The multiplier of the number of blocks in V2's inner stages. Unless it is 1, the stem
+            and the head keep their channels, whatever the `width`.
+        minimal: Whether V3 leaves out squeeze-and-excitation, the hard swish and 5×5 kernels.
+        same_padding: Whether to pad as TensorFlow does, instead of equally on all sides.
+        epsilon: The epsilon of the normalization layers.
+        channels: The number of channels of a picture.
+        num_classes: The number of classes. With 0, the model returns the pooled features.
+        preprocessing: How a picture becomes its input. It is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -178,19 +185,27 @@ class MobileNet(nnx.Module):
             own = own._replace(window=3, excites=False) if minimal else own
             activation = self.activation if row.is_hard else plain
             for _ in range(math.ceil(row.repeats * depth) if row.repeats > 1 else 1):
-                stages[row.stage].append(Block(channels, own, activation, conv, norm))
+                stages[row.stage].append(InvertedResidual(channels, own, activation, conv, norm))
                 channels, own = own.channels, own._replace(stride=1)
         if self.is_v2:
             features = last if keeps_ends else max(last, _rounded(last * width))
             self.conv_head, self.bn2 = conv(channels, features), norm(features)
         else:
             last = _rounded(last * width)
-            stages.append([Widening(conv(channels, last), norm(last), self.activation)])
+            stages.append([ConvNorm(conv(channels, last), norm(last), self.activation)])
             self.conv_head = conv(last, features, use_bias=True)
         self.blocks = nnx.List(nnx.List(stage) for stage in stages)
         self.classifier = nnx.Linear(features, num_classes, rngs=rngs) if num_classes else None
 
     def __call__(self, x: Array) -> Array:
+        """Classify a batch of pictures.
+
+        Args:
+            x: Preprocessed pictures of shape `(batch, height, width, channels)`, at any size.
+
+        Returns:
+            Logits of shape `(batch, num_classes)`, or the pooled features if there are no classes.
+        """
         x = self.activation(self.bn1(self.conv_stem(x)))
         for stage in self.blocks:
             for block in stage:

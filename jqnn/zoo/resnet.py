@@ -29,8 +29,8 @@ def _same(x: Array) -> Array:
     return x
 
 
-class Block(nnx.Module):
-    """Convolutions beside a shortcut. Each shape is inputs, outputs, size, stride and groups."""
+class ResidualBlock(nnx.Module):
+    """Convolutions and a shortcut. Each shape is (inputs, outputs, size, stride, groups)."""
 
     def __init__(self, shapes: Sequence[Shape], stride: int, pools: bool, rngs: nnx.Rngs) -> None:
         inputs, outputs, self.depth = shapes[0][0], shapes[-1][1], len(shapes)
@@ -54,18 +54,25 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """Pictures of shape `(batch, height, width, channels)` to logits.
+    """The ResNet image classifier. The defaults are those of ResNet-18.
+
+    `load` reads timm's ResNets of depth 10 to 200, their `c`, `d`, `s` and `t` forms, `wide_resnet`
+    and `resnext`. Of their `model_args`, it follows `num_classes`, `in_chans`, `layers`,
+    `channels`, `cardinality`, `base_width`, `stem_width`, `stem_type` and `avg_down`. It refuses
+    variants with attention, blurring or GroupNorm, such as `seresnet50`.
 
     Args:
-        depths: The number of blocks in each stage; the default is ResNet-18.
-        bottleneck: Whether blocks are those of ResNet-50 and deeper.
-        width: The channels of the first stage, which double at each other; or those of each.
-        stem: The channels of one 7×7 convolution, or of three 3×3 ones.
-        groups: Those of a bottleneck's 3×3 convolution, as in ResNeXt.
-        group_share: The channels of each group, as a multiple of the stage's.
-        pools_shortcuts: Whether a shortcut averages, rather than skips, to halve a picture.
-        num_classes: With 0, the result is the pooled features.
-        preprocessing: How pictures become this model's input, kept as an attribute.
+        depths: The number of blocks in each stage.
+        bottleneck: Whether the blocks are bottlenecks, as in ResNet-50 and deeper ones.
+        width: The channels of each stage, or of the first one if they double at each stage.
+        stem: The channels of the stem's one 7×7 convolution, or of its three 3×3 ones.
+        groups: The number of groups in a bottleneck's 3×3 convolution, as in ResNeXt.
+        group_share: The channels of each group, as a multiple of the stage's channels.
+        pools_shortcuts: Whether shortcuts downsample by average pooling instead of a stride.
+        channels: The number of channels of a picture.
+        num_classes: The number of classes. With 0, the model returns the pooled features.
+        preprocessing: How a picture becomes its input. It is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -103,12 +110,20 @@ class ResNet(nnx.Module):
                 if bottleneck:
                     middle = (inner, inner, 3, stride, groups)
                     shapes = [(channels, inner, 1, 1, 1), middle, (inner, 4 * own, 1, 1, 1)]
-                blocks.append(Block(shapes, stride, pools_shortcuts, rngs))
+                blocks.append(ResidualBlock(shapes, stride, pools_shortcuts, rngs))
                 channels = shapes[-1][1]
             setattr(self, f"layer{stage + 1}", nnx.List(blocks))
         self.fc = nnx.Linear(channels, num_classes, rngs=rngs) if num_classes else None
 
     def __call__(self, x: Array) -> Array:
+        """Classify a batch of pictures.
+
+        Args:
+            x: Preprocessed pictures of shape `(batch, height, width, channels)`, at any size.
+
+        Returns:
+            Logits of shape `(batch, num_classes)`, or the pooled features if there are no classes.
+        """
         for layer in self.conv1 if isinstance(self.conv1, nnx.List) else [self.conv1]:
             x = layer(x)
         x = nnx.relu(self.bn1(x))

@@ -1,4 +1,4 @@
-"""From a `Llama`'s rates of rotation back to the settings that configs have for them."""
+"""Recovering a config's `rope_scaling` from a `Llama`'s rotary frequencies, for export."""
 
 from collections.abc import Iterator
 from typing import Any

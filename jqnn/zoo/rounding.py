@@ -16,11 +16,11 @@ _NVFP4_SCALES = format_of("float8_e4m3fn")
 
 
 class Scheme(NamedTuple):
-    """How compressed-tensors and FP8 checkpoints round. Their ranges are not `choose_qparams`'."""
+    """How a checkpoint quantizes inputs. Its formulas differ from those of `choose_qparams`."""
 
     dtype: str  # "int8" for all integers, or a float format
     bits: int
-    over: str | int  # what shares a range: "static", "tensor", "token", or so many neighbours
+    over: str | int  # what shares a range: "static", "tensor", "token", or a group size
     symmetric: bool = True
 
 

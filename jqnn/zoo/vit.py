@@ -9,16 +9,33 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jqnn.data.pictures import Preprocessing
-from jqnn.zoo.decoder import normalized, on_codes
-from jqnn.zoo.encoder import Block
+from jqnn.zoo.encoder import EncoderBlock
+from jqnn.zoo.transformer import normalized, on_codes
 
 
 class ViT(nnx.Module):
-    """Pictures of shape `(batch, size, size, channels)` to logits. The defaults are ViT-B/16's.
+    """The Vision Transformer image classifier. The defaults are those of ViT-B/16.
+
+    `load` reads checkpoints whose `model_type` is `vit`. Their preprocessing resizes the whole
+    picture to the model's size, and one that crops or pads is refused. Without a
+    `preprocessor_config.json`, pixels are scaled to the range from -1 to 1.
 
     Args:
-        size, patch: A side, or a height and a width.
-        num_classes: With 0, the result is the last hidden states, `(batch, 1 + patches, width)`.
+        size: The side of a picture, or its height and width.
+        patch: The side of a patch, or its height and width.
+        channels: The number of channels of a picture.
+        width: The size of the hidden states.
+        hidden: The inner size of each MLP.
+        depth: The number of transformer blocks.
+        heads: The number of attention heads.
+        num_classes: The number of classes. With 0, the model returns the last hidden states.
+        activation: The MLP's activation: "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh",
+            "quick_gelu", "relu", "silu" or "swish".
+        qkv_bias: Whether the query, key and value layers have a bias.
+        epsilon: The epsilon of the normalization layers.
+        dtype: The type of the weights and activations. Normalization is always float32.
+        preprocessing: How a picture becomes its input. It is kept as an attribute.
+        rngs: The random streams that initialize the weights.
     """
 
     def __init__(
@@ -51,11 +68,21 @@ class ViT(nnx.Module):
             for tokens in (1, (sides[0] // window[0]) * (sides[1] // window[1]) + 1)
         )
         self.blocks = nnx.List(
-            Block(width, hidden, heads, activation, linear, norm, qkv_bias) for _ in range(depth)
+            EncoderBlock(width, hidden, heads, activation, linear, norm, qkv_bias)
+            for _ in range(depth)
         )
         self.norm, self.classifier = norm(), linear(width, num_classes) if num_classes else None
 
     def __call__(self, x: Array) -> Array:
+        """Classify a batch of pictures.
+
+        Args:
+            x: Preprocessed pictures of shape `(batch, size, size, channels)`.
+
+        Returns:
+            Float32 logits of shape `(batch, num_classes)`. With no classes, the hidden states of
+            shape `(batch, 1 + patches, width)`.
+        """
         if x.shape[1:] != self.shape:
             raise ValueError(f"x must be (batch, {str(self.shape)[1:]}, got {x.shape}")
         return self._outputs(x)

@@ -7,15 +7,17 @@ import pytest
 
 import jqnn
 from jqnn import zoo
+from jqnn.cli import sources
 from tests import language
 from tests.interop import language_models
+from tests.zoo import gguf_files
 
 MODEL = "tests.language:shallow"
 
 
 @pytest.fixture(autouse=True)
 def text(tmp_path):
-    (tmp_path / "a.txt").write_text(language.TEXT * 2, "utf-16")
+    (tmp_path / "a.txt").write_text(language.TEXT * 2, "utf-8-sig")
     (tmp_path / "b.txt").write_text(language.TEXT, "utf-8")
 
 
@@ -89,6 +91,38 @@ def test_generate_puts_the_start_token_first(command, monkeypatch):
     monkeypatch.setattr(zoo, "generate", lambda _, x, *a, **k: prompts.append(x.tolist()) or x[:0])
     assert command("generate m.gguf the")[1] == "the\n"
     assert prompts == [[model.tokenizer.start, *model.tokenizer.encode("the").tolist()]]
+
+
+def test_a_quantized_model_is_quantized_again_only_on_request(command):
+    keys, tensors, reals = gguf_files.quantized("Q8_0", width=32)
+    gguf_files.write("m.gguf", keys, tensors)
+    assert "give --dequantize" in command("quantize m.gguf --data x.npy")[2]
+    assert "--dequantize is for" in command(f"report {MODEL} --data a.txt --dequantize")[2]
+    table = sources.load_float_model("m.gguf", True)[0].embed_tokens.embedding[...]
+    np.testing.assert_array_equal(table, reals["token_embd.weight"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [("auto", "quantizes activations"), ("w4", "has float32"), ("w4-accurate", "rotates")],
+)
+def test_a_recipe_that_gguf_cannot_hold_is_refused_before_loading(command, recipe, reason):
+    status, _, err = command(f"quantize gone:model --data a.txt --recipe {recipe} --out m.gguf")
+    assert (status, f"--recipe {recipe} {reason}" in err) == (1, True), err
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "default: {skip: true}",
+        "default: {weights: {dtype: mxfp4}, activations: {mode: float}}",
+        "rules: [{match: '*', weights: {scale_dtype: float16}, activations: {mode: float}}]",
+    ],
+)
+def test_other_recipes_are_left_to_the_gguf_writer(command, tmp_path, settings):
+    (tmp_path / "r.yaml").write_text(settings)
+    err = command("quantize gone:model --data a.txt --recipe r.yaml --out m.gguf")[2]
+    assert "importing 'gone' failed" in err
 
 
 def with_bytes():

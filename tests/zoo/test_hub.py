@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from jqnn import zoo
-from jqnn.cli import sources
+from jqnn.cli import inputs, sources
 from tests import language
 from tests.zoo import references
 
@@ -103,10 +103,11 @@ def test_a_folder_may_be_at_home_and_have_a_tokenizer(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(path.parent))
     model, _ = sources.load_model(f"~/{path.name}")
     with pytest.raises(ValueError, match=r"no tokenizer\.json to read"):
-        sources.examples_for_model(model, None, path / "a.txt", (), {})
+        inputs.examples_for_model(model, None, path / "a.txt", (), {})
     (path / "tokenizer.json").write_text(language.tokenizer().definition)
     tokenizer = zoo.load(path).tokenizer
     assert (tokenizer.encode("cab").tolist(), tokenizer.end) == ([2, 0, 1], 7)
+    assert zoo.load(folder("gpt2", {"eos_token_id": -1})).tokenizer.end is None
 
 
 @pytest.mark.sampled(quick=1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
 
-from jqnn._util import PathLike, first_line, suggest
+from jqnn._util import PathLike, extra, first_line, suggest
 from jqnn.core import checks
 from jqnn.zoo.reading.config import Config
 
@@ -59,9 +59,10 @@ class Files:
         return Config(where, values)
 
     def _download(self, file: str) -> Path | None:
-        import huggingface_hub as hub
-        from huggingface_hub import errors
-
+        try:
+            hub, errors = extra("huggingface_hub", "zoo"), extra("huggingface_hub.errors", "zoo")
+        except ImportError as error:
+            raise ImportError(f"{self.name!r} is no folder, so it is a hub name: {error}") from None
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except Exception as error:  # the client has many kinds of network error
@@ -75,7 +76,7 @@ class Files:
         if is_absent and file == "config.json":
             raise UnknownModelError(
                 f"{self.name!r} is neither a folder nor a model with a config.json that the hub "
-                f"gives to you. {self._hint}".strip()
+                f"lets you read. {self._hint}".strip()
             ) from failure
         # Offline, the cache remembers which files the model lacks.
         if is_absent or not isinstance(hub.try_to_load_from_cache(self.name, file), str | None):

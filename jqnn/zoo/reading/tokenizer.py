@@ -16,7 +16,7 @@ _ROLES = {"start": "bos", "end": "eos", "padding": "pad", "unknown": "unk"}
 def read_tokenizer(config: Config, files: Files) -> Tokenizer | None:
     if (path := files.find("tokenizer.json")) is None:
         return None
-    tokenizer = Tokenizer(path.read_text("utf-8"))
+    tokenizer = Tokenizer(path.read_text("utf-8-sig"))
     settings = files.config(_SETTINGS) if _optional(files, _SETTINGS) else Config(_SETTINGS, {})
     whole = json.loads(tokenizer.definition)
     ids = _ids(whole)
@@ -25,11 +25,13 @@ def read_tokenizer(config: Config, files: Files) -> Tokenizer | None:
         named = ids.get(str(text.get("content")) if isinstance(text, dict) else text)
         given = config.get(f"{short}_token_id", int | list[int], None)
         numbered = next(iter(given), None) if isinstance(given, list) else given
+        if numbered is not None and numbered < 0:  # some configs write -1 for no token
+            numbered = None
         if role == "end" and numbered is not None:
             tokenizer.end = numbered
             tokenizer.end_of_turn = None if named == numbered else named
-        else:  # some configs write -1 for no token
-            setattr(tokenizer, role, numbered if named is None and (numbered or 0) >= 0 else named)
+        else:
+            setattr(tokenizer, role, numbered if named is None else named)
     leads = _leading_token(whole.get("post_processor"))
     adds_start = leads is not None and ids.get(leads) == tokenizer.start
     tokenizer.adds_start = settings.get("add_bos_token", bool, adds_start)
@@ -63,7 +65,7 @@ def _leading_token(processor: dict[str, Any] | None) -> str | None:
 
 def _chat_template(files: Files, settings: Config) -> str | None:
     if path := _optional(files, "chat_template.jinja"):
-        return path.read_text("utf-8")
+        return path.read_text("utf-8-sig")
     given = settings.get("chat_template", str | list[dict[str, str]], None)
     if isinstance(given, list):
         return next((each.get("template") for each in given if each.get("name") == "default"), None)

@@ -6,18 +6,17 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
-from jqnn.data.pictures import Preprocessing
+from jqnn.data.pictures import FILTERS, Preprocessing
 from jqnn.zoo.bert import BERT
-from jqnn.zoo.decoder import ACTIVATIONS
 from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.llama import Llama
 from jqnn.zoo.reading.config import Config, Count, Positive, Size
 from jqnn.zoo.reading.files import Files
 from jqnn.zoo.reading.rope import rope_options
 from jqnn.zoo.reading.tokenizer import read_tokenizer
-from jqnn.zoo.reading.weights import Blueprint, Weights
+from jqnn.zoo.reading.weights import Blueprint, WeightReader
+from jqnn.zoo.transformer import ACTIVATIONS
 from jqnn.zoo.vit import ViT
 
 _SIZES = {
@@ -68,7 +67,7 @@ _VIT_5_NAMES = {"^blocks": "layers", r"(\w_proj)": r"attention.\1", r"(fc\d)": r
 _HEAD = "lm_head.weight"
 
 
-def blueprint(config: Config, files: Files, weights: Weights) -> Blueprint:
+def blueprint(config: Config, files: Files, weights: WeightReader) -> Blueprint:
     kind = config.choice("model_type", _FAMILIES)
     config.require(per_layer_config={}, pruned_heads={})
     config.require(add_cross_attention=False, is_causal=kind not in ("bert", "vit"))
@@ -79,7 +78,7 @@ def blueprint(config: Config, files: Files, weights: Weights) -> Blueprint:
     return _FAMILIES[kind](config, files, weights)
 
 
-def _gpt2(config: Config, files: Files, weights: Weights) -> Blueprint:
+def _gpt2(config: Config, files: Files, weights: WeightReader) -> Blueprint:
     sizes = {ours: config.get(key, Size) for ours, key in _GPT2_SIZES.items()}
     config.require(**{_TEXT_SIZES[ours]: size for ours, size in sizes.items()})  # their aliases
     is_scaled = config.get("scale_attn_weights", bool, True)
@@ -97,7 +96,7 @@ def _gpt2(config: Config, files: Files, weights: Weights) -> Blueprint:
     return Blueprint(make, rf"\.attn\.(masked_)?bias$|^{_HEAD}", renames, outputs_first=False)
 
 
-def _llama(config: Config, files: Files, weights: Weights) -> Blueprint:
+def _llama(config: Config, files: Files, weights: WeightReader) -> Blueprint:
     kind = config.get("model_type", str)
     config = config.under(**_LLAMA_DEFAULTS[kind])
     sizes = {ours: config.get(key, Size) for ours, key in _TEXT_SIZES.items()}
@@ -139,12 +138,12 @@ def _windows(config: Config, kind: str, depth: int) -> list[int | None]:
     return [window if each == "sliding_attention" else None for each in types]
 
 
-def _tying(config: Config, weights: Weights, table: str) -> tuple[bool, dict[str, str]]:
+def _tying(config: Config, weights: WeightReader, table: str) -> tuple[bool, dict[str, str]]:
     """Whether the head is the table, which a checkpoint may then hold under either name."""
     tied = config.get("tie_word_embeddings", bool, False)
     if not tied or _HEAD not in weights:
         return tied, {}
-    if table in weights and weights.is_quantized(_HEAD):  # which has parted it from the table
+    if table in weights and weights.is_quantized(_HEAD):  # so it differs from the table
         return False, {}
     if table in weights and not np.array_equal(weights.reals(table), weights.reals(_HEAD)):
         config.refuse("tie_word_embeddings", f"but {_HEAD} differs from {table}")
@@ -156,16 +155,16 @@ def _encoder_options(config: Config) -> dict[str, Any]:
     return config.options(Positive, epsilon="layer_norm_eps") | {"activation": activation}
 
 
-def _bert(config: Config, files: Files, _: Weights) -> Blueprint:
+def _bert(config: Config, files: Files, _: WeightReader) -> Blueprint:
     config.require(position_embedding_type="absolute", is_decoder=False)
     options = config.options(Size, **_TEXT_SIZES, segments="type_vocab_size")
     options |= _encoder_options(config) | {"tokenizer": read_tokenizer(config, files)}
     # What lies outside the body reads the hidden states, and does not change them.
-    spare = r"^(pooler|cls|classifier|qa_outputs)\.|^embeddings\.(position|token_type)_ids$"
-    return Blueprint(functools.partial(BERT, **options), spare, _BERT_NAMES)
+    unused_keys = r"^(pooler|cls|classifier|qa_outputs)\.|^embeddings\.(position|token_type)_ids$"
+    return Blueprint(functools.partial(BERT, **options), unused_keys, _BERT_NAMES)
 
 
-def _vit(config: Config, files: Files, weights: Weights) -> Blueprint:
+def _vit(config: Config, files: Files, weights: WeightReader) -> Blueprint:
     options = config.options(Size, **_SIZES, channels="num_channels") | _encoder_options(config)
     for ours, key in (("size", "image_size"), ("patch", "patch_size")):
         is_pair = isinstance(config.values.get(key), list)  # msgspec crashes on their union
@@ -180,8 +179,8 @@ def _vit(config: Config, files: Files, weights: Weights) -> Blueprint:
     )
     options["num_classes"] = len(weights.read("classifier.bias")) if has_head else 0
     blocks = _VIT_5_NAMES if "layers.0.mlp.fc1.weight" in weights else _VIT_4_NAMES
-    spare = r"^pooler\.|^embeddings\.mask_token$"
-    return Blueprint(functools.partial(ViT, **options), spare, _VIT_NAMES | blocks)
+    unused_keys = r"^pooler\.|^embeddings\.mask_token$"
+    return Blueprint(functools.partial(ViT, **options), unused_keys, _VIT_NAMES | blocks)
 
 
 def _pictures(files: Files, size: int | tuple[int, int], channels: int) -> Preprocessing | None:
@@ -200,11 +199,11 @@ def _pictures(files: Files, size: int | tuple[int, int], channels: int) -> Prepr
     if not config.get("do_normalize", bool, True):
         mean, std = 0.0, 1.0
     mean, std = ((x,) * channels if isinstance(x, float) else x for x in (mean, std))
-    resample = config.get("resample", Image.Resampling, Image.Resampling.BILINEAR)
-    return Preprocessing(size, 1.0, mean, std, resample.name.lower(), crop=False)
+    resample = config.get("resample", Literal[0, 1, 2, 3, 4, 5], FILTERS.index("bilinear"))
+    return Preprocessing(size, 1.0, mean, std, FILTERS[resample], crop=False)
 
 
-_FAMILIES: dict[str, Callable[[Config, Files, Weights], Blueprint]] = {
+_FAMILIES: dict[str, Callable[[Config, Files, WeightReader], Blueprint]] = {
     "gpt2": _gpt2,
     **dict.fromkeys(_LLAMA_DEFAULTS, _llama),
     "bert": _bert,

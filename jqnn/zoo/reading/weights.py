@@ -39,19 +39,19 @@ class Blueprint:
     """How to make a model, and where its checkpoint has each variable."""
 
     make: Callable[..., nnx.Module]  # takes `dtype` and `rngs`
-    spare: str  # a pattern for the tensors that have no part in the result
+    unused_keys: str  # a pattern for the tensors that do not affect the result
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # ours to the file's
     outputs_first: bool = True  # whether the file's float kernels are `(out, in, *window)`
 
 
-class Entry(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor that is yet to be read. A quantized one is `(out, in)`."""
 
     read: Callable[[], Any]
     inputs: InputRounding | None = None  # of the layer whose weight it is
 
 
-class Weights:
+class WeightReader:
     """The tensors of a model's files. `index` is not called before one is asked for.
 
     Args:
@@ -59,17 +59,17 @@ class Weights:
     """
 
     def __init__(
-        self, name: str, index: Callable[[], Mapping[str, Entry]], is_compact: bool = False
+        self, name: str, index: Callable[[], Mapping[str, LazyTensor]], is_compact: bool = False
     ) -> None:
         self._name, self._index, self._is_compact = repr(name), index, is_compact
 
     def __contains__(self, key: str) -> bool:
-        return key in self._places
+        return key in self._by_key
 
     def read(self, key: str) -> Any:
         if key not in self:
             raise ValueError(f"the weights of {self._name} lack {key}, which its config calls for")
-        own, entry = self._places[key]
+        own, entry = self._by_key[key]
         try:
             with jax.core.eval_context():  # as under `nnx.eval_shape`
                 tensor = entry.read()
@@ -88,13 +88,13 @@ class Weights:
         return _reals(self.read(key))
 
     def fill(self, model: nnx.Module, blueprint: Blueprint, dequantize: bool = False) -> None:
-        """Set every variable, from every tensor that is not spare."""
+        """Set every variable, and raise if a tensor is left over that could change the result."""
         state, keeps = nnx.state(model), self._is_compact and not dequantize
         variables, roundings = {}, {}
         for path, variable in nnx.to_flat_state(state):
             key = ".".join(map(str, (*path[:-1], _TORCH_NAMES.get(str(path[-1]), path[-1]))))
             variables[_renamed(key, blueprint.renames)] = variable, path
-        self._require_used(self._places.keys() - variables.keys(), blueprint, model)
+        self._require_used(self._by_key.keys() - variables.keys(), blueprint, model)
         for key, (variable, path) in variables.items():
             tensor = given = self.read(key)
             is_coded = isinstance(tensor, QTensor)
@@ -111,19 +111,21 @@ class Weights:
                 is_smaller = is_kept and tensor.itemsize < variable.dtype.itemsize
                 tensor = jnp.asarray(tensor if is_smaller else tensor.astype(variable.dtype))
             variable.set_value(tensor)
-            if keeps and (rounding := self._places[key][1].inputs):
+            if keeps and (rounding := self._by_key[key][1].inputs):
                 roundings[path[:-1]] = rounding
         nnx.update(model, state)
         if keeps:
             self._adapt_layers(model, roundings)
 
     def _require_used(self, rest: set[str], blueprint: Blueprint, model: nnx.Module) -> None:
-        def is_spare(key: str) -> bool:
+        def is_harmless(key: str) -> bool:
             # AutoGPTQ gives a bias of zeros to each layer that had none.
             is_bias = self._is_compact and key.endswith(".bias")
-            return bool(re.search(blueprint.spare, key)) or (is_bias and not self.reals(key).any())
+            return bool(re.search(blueprint.unused_keys, key)) or (
+                is_bias and not self.reals(key).any()
+            )
 
-        if unused := sorted(self._places[key][0] for key in rest if not is_spare(key)):
+        if unused := sorted(self._by_key[key][0] for key in rest if not is_harmless(key)):
             raise ValueError(
                 f"the weights of {self._name} hold {', '.join(unused[:3])}"
                 f"{f' and {len(unused) - 3} more' if len(unused) > 3 else ''}, "
@@ -142,9 +144,9 @@ class Weights:
                 warn(f"{self._name} quantizes the input of {path[-1]}, which jqnn leaves float")
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[str, Entry]]:
+    def _by_key(self) -> dict[str, tuple[str, LazyTensor]]:
         """Each tensor's name in its file, and its entry."""
-        places: dict[str, tuple[str, Entry]] = {}
+        places: dict[str, tuple[str, LazyTensor]] = {}
         for own, entry in self._index().items():
             if (key := _renamed(own, _SPELLINGS)) in places:
                 raise ValueError(f"the weights of {self._name} hold {key} twice")
@@ -177,8 +179,8 @@ def stored_tensors(files: Files) -> dict[str, Stored]:
     return found
 
 
-def plain_entries(tensors: Mapping[str, Stored]) -> dict[str, Entry]:
-    return {name: Entry(tensor.whole) for name, tensor in tensors.items()}
+def plain_entries(tensors: Mapping[str, Stored]) -> dict[str, LazyTensor]:
+    return {name: LazyTensor(tensor.whole) for name, tensor in tensors.items()}
 
 
 def _reals(tensor: Any) -> np.ndarray:

@@ -16,10 +16,10 @@ from jqnn.zoo.llama import Llama
 from jqnn.zoo.reading.config import Config, Positive
 from jqnn.zoo.reading.files import HUB_NAME, Files
 from jqnn.zoo.reading.gguf import blocks
-from jqnn.zoo.reading.gguf.file import PART, Tensor, is_gguf, read_model
+from jqnn.zoo.reading.gguf.file import PART, GGUFTensor, names_gguf, read_model
 from jqnn.zoo.reading.gguf.tokenizer import read_tokenizer
 from jqnn.zoo.reading.rope import rope_options
-from jqnn.zoo.reading.weights import Blueprint, Entry, Weights
+from jqnn.zoo.reading.weights import Blueprint, LazyTensor, WeightReader
 
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _TABLE, _HEAD, _STRETCH = "token_embd.weight", "output.weight", "rope_freqs.weight"
@@ -72,7 +72,7 @@ def locate(name: PathLike) -> tuple[Files, str] | None:
         if len(models) > 1:
             raise ValueError(f"{text!r} has several GGUF files. Give one of {', '.join(models)}")
         return (Files(path, ()), models[0]) if models else None
-    if path.suffix.lower() != ".gguf" and not (path.is_file() and is_gguf(path)):
+    if not names_gguf(path):
         return None
     *owner, file = text.split("/", 2)
     is_hub = isinstance(name, str) and len(owner) == 2 and HUB_NAME.fullmatch("/".join(owner))
@@ -81,7 +81,7 @@ def locate(name: PathLike) -> tuple[Files, str] | None:
     return Files(existing_file(path, "the model").parent, ()), path.name
 
 
-def read(files: Files, file: str, name: str) -> tuple[Blueprint, Weights]:
+def read(files: Files, file: str, name: str) -> tuple[Blueprint, WeightReader]:
     config, tensors = read_model(files, file, name)
     kind = config.choice("general.architecture", ("llama", "qwen2", "qwen3", "gpt2"))
     config.require(**{"general.type": "model", f"{kind}.attention.causal": True})
@@ -102,10 +102,10 @@ def read(files: Files, file: str, name: str) -> tuple[Blueprint, Weights]:
     options |= {"vocabulary": tensors[_TABLE].shape[0], "tied": _HEAD not in tensors}
     heads: dict[str, int] = {}  # of the tensors whose rows are interleaved
 
-    def index() -> dict[str, Entry]:
-        return {key: Entry(functools.partial(_tensor, key, tensors, heads)) for key in tensors}
+    def index() -> dict[str, LazyTensor]:
+        return {key: LazyTensor(functools.partial(_tensor, key, tensors, heads)) for key in tensors}
 
-    weights = Weights(name, index, is_compact=True)
+    weights = WeightReader(name, index, is_compact=True)
     if kind == "gpt2":
         options["epsilon"] = config.get("gpt2.attention.layer_norm_epsilon", Positive)
         config.require(**{"gpt2.attention.head_count_kv": options["heads"]})
@@ -125,8 +125,8 @@ def read(files: Files, file: str, name: str) -> tuple[Blueprint, Weights]:
     return Blueprint(make, f"^{_STRETCH}$", _LLAMA_NAMES), weights
 
 
-def _tensor(key: str, tensors: Mapping[str, Tensor], heads: Mapping[str, int]) -> Any:
-    """The architecture "llama" holds the two halves of each head's queries and keys in turns."""
+def _tensor(key: str, tensors: Mapping[str, GGUFTensor], heads: Mapping[str, int]) -> Any:
+    """Decode a tensor. "llama" interleaves the halves of each query and key head, so undo that."""
     kind, shape, stored = tensors[key]
     data = stored.whole()
     if (found := re.fullmatch(r"blk\.\d+\.attn_([qk])\.\w+", key)) and heads:
@@ -141,8 +141,8 @@ def _llama_options(
     config: Config,
     kind: str,
     sizes: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
-    weights: Weights,
+    tensors: Mapping[str, GGUFTensor],
+    weights: WeightReader,
 ) -> dict[str, Any]:
     size = config.get(f"{kind}.attention.key_length", _Size, sizes["width"] // sizes["heads"])
     if not 0 < size * sizes["heads"] <= max(tensor.shape[0] for tensor in tensors.values()):
@@ -166,7 +166,7 @@ def _llama_options(
 
 
 def _rope_options(config: Config, prefix: str, size: int, context: int) -> dict[str, Any]:
-    """By way of the spelling that transformers has for the same settings."""
+    """Translate GGUF's rotary keys into those of transformers, and read these."""
     kind = config.choice(f"{prefix}scaling.type", ("none", "linear", "yarn"), "linear")
     factor = config.get(f"{prefix}scale_linear", float, 0.0)  # the early name
     factor = config.get(f"{prefix}scaling.factor", float, factor) or 1.0

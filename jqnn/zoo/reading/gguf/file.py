@@ -1,7 +1,7 @@
 """The metadata and the tensors of a GGUF file, or of the parts of a split one.
 
-`gguf.GGUFReader` believes every length that a damaged file states, and makes several arrays for
-each token. So the header is read here, and the package gives the types.
+`gguf.GGUFReader` trusts every length that a damaged file states, and makes several arrays for
+each token. So the header is read here, and the package is used only for its table of types.
 """
 
 import math
@@ -25,20 +25,20 @@ _STRING, _ARRAY = 8, 9
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
-class Tensor(NamedTuple):
+class GGUFTensor(NamedTuple):
     kind: str  # the name of its type, such as "Q4_K"
     shape: tuple[int, ...]  # with the rows first
     data: Stored  # bytes, as `(rows, blocks, bytes)`
 
 
-def read_model(files: Files, file: str, name: str) -> tuple[Config, dict[str, Tensor]]:
+def read_model(files: Files, file: str, name: str) -> tuple[Config, dict[str, GGUFTensor]]:
     """`name` is what errors call the model."""
     stem, _, count = named.groups() if (named := PART.fullmatch(file)) else ("", "", "1")
     names = [f"{stem}-{n + 1:05}-of-{count}.gguf" for n in range(int(count))] if named else []
     paths = [files.path(each) for each in names or [file]]
     limits.require_memory(f"the model {name!r}", sum(path.stat().st_size for path in paths))
     headers = [_header(path, str(path) if named else name) for path in paths]
-    config, tensors = Config(repr(name), headers[0][0]), dict[str, Tensor]()
+    config, tensors = Config(repr(name), headers[0][0]), dict[str, GGUFTensor]()
     if (config.get("split.count", int, 0) or 1) != len(paths):
         config.refuse("split.count", "but its name does not lead to so many parts")
     for _, own in headers:
@@ -48,7 +48,12 @@ def read_model(files: Files, file: str, name: str) -> tuple[Config, dict[str, Te
     return config, tensors
 
 
-def is_gguf(path: Path) -> bool:
+def names_gguf(path: Path) -> bool:
+    """Whether its suffix or its first bytes are those of a GGUF file."""
+    return path.suffix.lower() == ".gguf" or (path.is_file() and _has_magic(path))
+
+
+def _has_magic(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(len(_MAGIC)) == _MAGIC
 
@@ -62,8 +67,8 @@ def holds_codes(path: Path) -> bool:
     return any(tensor.kind not in ("F32", "F16", "BF16") for tensor in tensors)
 
 
-def _header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if not is_gguf(path):
+def _header(path: Path, name: str) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
+    if not _has_magic(path):
         raise ValueError(f"{name!r} is not a GGUF file: it does not start with {_MAGIC!r}")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         try:
@@ -106,7 +111,7 @@ class _Cursor:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
 
 
-def _parsed(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _parsed(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, GGUFTensor]]:
     gguf = extra("gguf", "gguf")
     if (version := cursor.number("I")) not in _VERSIONS:
         found = f"has the version {version}" if version & 0xFFFF else "is big-endian"
@@ -126,7 +131,7 @@ def _parsed(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, Tens
     alignment = values.get("general.alignment", _ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise ValueError(f"general.alignment={alignment!r} is no power of two")
-    start, end, tensors = cursor.at + -cursor.at % alignment, 0, dict[str, Tensor]()
+    start, end, tensors = cursor.at + -cursor.at % alignment, 0, dict[str, GGUFTensor]()
     for name, shape, number, offset in sorted(listed, key=lambda each: each[3]):
         if number not in gguf.GGML_QUANT_SIZES:
             raise ValueError(f"its tensor {name!r} has the unknown type {number}")
@@ -140,5 +145,7 @@ def _parsed(cursor: _Cursor, path: Path) -> tuple[dict[str, Any], dict[str, Tens
         layout = (math.prod(shape[:-1]), shape[-1] // block, size)
         if start + (end := offset + math.prod(layout)) > cursor.size:
             raise ValueError(f"it is cut short: its tensor {name!r} ends at byte {start + end}")
-        tensors[name] = Tensor(kind, shape, Stored(path, start + offset, np.dtype("uint8"), layout))
+        tensors[name] = GGUFTensor(
+            kind, shape, Stored(path, start + offset, np.dtype("uint8"), layout)
+        )
     return values, tensors

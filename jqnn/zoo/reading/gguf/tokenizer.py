@@ -26,7 +26,7 @@ _PATTERNS: dict[str, str | None] = {
 
 
 def read_tokenizer(config: Config, architecture: str) -> Tokenizer | None:
-    """The weights serve without a tokenizer, so one that jqnn cannot follow is only a warning."""
+    """An unsupported tokenizer is only a warning, since the model runs on token ids without it."""
     if config.values.get(f"{_KEY}model") in (None, "none", "no_vocab"):
         return None
     try:

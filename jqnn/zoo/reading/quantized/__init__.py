@@ -6,10 +6,10 @@ from jqnn.zoo.reading.files import Files
 from jqnn.zoo.reading.quantized.compressed import CompressedTensors
 from jqnn.zoo.reading.quantized.fp8 import FP8
 from jqnn.zoo.reading.quantized.gptq import AWQ, GPTQ
-from jqnn.zoo.reading.quantized.layers import Layer, Method
-from jqnn.zoo.reading.weights import Entry, Weights, plain_entries, stored_tensors
+from jqnn.zoo.reading.quantized.layers import LayerTensors, QuantMethod
+from jqnn.zoo.reading.weights import LazyTensor, WeightReader, plain_entries, stored_tensors
 
-_METHODS: dict[str, type[Method]] = {
+_METHODS: dict[str, type[QuantMethod]] = {
     "gptq": GPTQ,
     "awq": AWQ,
     "compressed-tensors": CompressedTensors,
@@ -34,26 +34,28 @@ def _in_own_file(files: Files) -> Config | None:
     return None
 
 
-def weights(config: Config, files: Files) -> Weights:
+def weights(config: Config, files: Files) -> WeightReader:
     """A model's safetensors, with the tensors of each quantized layer joined into its weight."""
     key = "compression_config" if config.values.get("compression_config") else "quantization_config"
     section = _in_own_file(files) if config.values.get(key) is None else config.section(key)
     if section is None:
-        return Weights(files.name, lambda: plain_entries(stored_tensors(files)))
+        return WeightReader(files.name, lambda: plain_entries(stored_tensors(files)))
     if section.values.get("quant_method") is None:
         config.refuse(key, "which names no quant_method")
     method = _METHODS[section.choice("quant_method", _METHODS)](section)
 
-    def index() -> dict[str, Entry]:
+    def index() -> dict[str, LazyTensor]:
         tensors, joined = stored_tensors(files), {}
         unapplied = list(method.unapplied)
         if scales := [name for name in tensors if name.rpartition(".")[2] in _UNROUNDED]:
             unapplied.append(f"the scales such as {scales[0]}")
         tensors = {name: tensor for name, tensor in tensors.items() if name not in scales}
         owners = (name.rpartition(".") for name in tensors)
-        for name in dict.fromkeys(owner for owner, _, part in owners if part in method.marks):
+        for name in dict.fromkeys(
+            owner for owner, _, part in owners if part in method.identifying_parts
+        ):
             try:
-                joined[f"{name}.weight"] = method.entry(Layer(name, tensors))
+                joined[f"{name}.weight"] = method.entry(LayerTensors(name, tensors))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"cannot read {name} of {files.name!r}: {error}") from error
         if not joined and not unapplied:
@@ -67,4 +69,4 @@ def weights(config: Config, files: Files) -> Weights:
             )
         return plain_entries(tensors) | joined
 
-    return Weights(files.name, index, is_compact=True)
+    return WeightReader(files.name, index, is_compact=True)

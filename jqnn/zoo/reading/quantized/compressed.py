@@ -12,15 +12,15 @@ from jqnn.core.packed import PackedQTensor
 from jqnn.zoo.reading.config import Config, Size
 from jqnn.zoo.reading.quantized.layers import (
     SCALES,
-    Layer,
-    Method,
+    LayerTensors,
+    QuantMethod,
     by_row,
     fields,
     in_groups,
     integer_type,
     real_scales,
 )
-from jqnn.zoo.reading.weights import Entry
+from jqnn.zoo.reading.weights import LazyTensor
 from jqnn.zoo.rounding import InputRounding, Scheme
 
 _FORMATS = (
@@ -70,8 +70,8 @@ class _Group(NamedTuple):
     inputs: _Arguments | None
 
 
-class CompressedTensors(Method):
-    marks = ("weight_scale", "weight_packed")
+class CompressedTensors(QuantMethod):
+    identifying_parts = ("weight_scale", "weight_packed")
 
     def __init__(self, config: Config) -> None:
         config.section("sparsity_config").choice("format", ("dense",), "dense")
@@ -101,10 +101,10 @@ class CompressedTensors(Method):
                 self._groups[target] = found
         self.unapplied = tuple(dict.fromkeys(unapplied))
 
-    def entry(self, layer: Layer) -> Entry:
+    def entry(self, layer: LayerTensors) -> LazyTensor:
         weights, inputs = self._group(layer.name)
         rounding = None if inputs is None else _rounding(layer, inputs)
-        return Entry((_floats if weights.is_float else _integers)(layer, weights), rounding)
+        return LazyTensor((_floats if weights.is_float else _integers)(layer, weights), rounding)
 
     def _group(self, name: str) -> _Group:
         """A layer's own name comes first, then a pattern, and then its class."""
@@ -125,7 +125,7 @@ def _require_folded(transforms: Config) -> None:
             group.refuse("apply", "but the zoo's models transform no activations")
 
 
-def _integers(layer: Layer, own: _Arguments) -> Any:
+def _integers(layer: LayerTensors, own: _Arguments) -> Any:
     is_packed, half = "weight_packed" in layer, np.uint8(2 ** (own.bits - 1))
     if is_packed:
         stored = layer.take("weight_packed", "int32", rank=2)
@@ -160,7 +160,7 @@ def _integers(layer: Layer, own: _Arguments) -> Any:
     return read
 
 
-def _floats(layer: Layer, own: _Arguments) -> Any:
+def _floats(layer: LayerTensors, own: _Arguments) -> Any:
     if own.bits == 4:
         stored = layer.take("weight_packed", "uint8", rank=2)
     else:
@@ -185,7 +185,7 @@ def _floats(layer: Layer, own: _Arguments) -> Any:
     return read
 
 
-def _rounding(layer: Layer, own: _Arguments) -> InputRounding:
+def _rounding(layer: LayerTensors, own: _Arguments) -> InputRounding:
     dtype = {4: "float4_e2m1fn", 8: "float8_e4m3fn"}[own.bits] if own.is_float else "int8"
     if not own.is_dynamic:
         has_zero = not own.symmetric or "input_zero_point" in layer

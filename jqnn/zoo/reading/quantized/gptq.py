@@ -10,22 +10,22 @@ from jqnn.storage.checkpoint_files import Stored
 from jqnn.zoo.reading.config import Config
 from jqnn.zoo.reading.quantized.layers import (
     SCALES,
-    Layer,
-    Method,
+    LayerTensors,
+    QuantMethod,
     by_row,
     fields,
     in_groups,
     integer_type,
 )
-from jqnn.zoo.reading.weights import Entry
+from jqnn.zoo.reading.weights import LazyTensor
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1)]  # -1 is a whole row
 _BITS = (2, 3, 4, 8)
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word holds each of its eight columns
 
 
-class GPTQ(Method):
-    marks = ("qweight",)
+class GPTQ(QuantMethod):
+    identifying_parts = ("qweight",)
 
     def __init__(self, config: Config) -> None:
         self._bits = config.get("bits", Literal[2, 3, 4, 8])
@@ -36,7 +36,7 @@ class GPTQ(Method):
         self._varies = bool(config.values.get("dynamic") or config.values.get("extra_config"))
         config.require(is_marlin_format=False, adapter=None, rotation=None)
 
-    def entry(self, layer: Layer) -> Entry:
+    def entry(self, layer: LayerTensors) -> LazyTensor:
         words, zeros, scales = _tensors(layer)
         groups = layer.optional("g_idx", "int32", "int64", rank=1)
         (count, out), bits = scales.shape, self._bits
@@ -53,11 +53,11 @@ class GPTQ(Method):
             zero = fields(zeros.whole(), bits, out) + np.uint8(self._is_first) & 2**bits - 1
             return _matrix(codes, scales, zero, bits, size, order)
 
-        return Entry(read)
+        return LazyTensor(read)
 
 
-class AWQ(Method):
-    marks = ("qweight",)
+class AWQ(QuantMethod):
+    identifying_parts = ("qweight",)
 
     def __init__(self, config: Config) -> None:
         config.require(bits=4, zero_point=True)
@@ -67,7 +67,7 @@ class AWQ(Method):
         if config.values.get("backend") == "llm-awq":
             config.refuse("backend", "whose layout the zoo does not read")
 
-    def entry(self, layer: Layer) -> Entry:
+    def entry(self, layer: LayerTensors) -> LazyTensor:
         words, zeros, scales = _tensors(layer)
 
         def columns(tensor: Stored) -> np.ndarray:
@@ -75,10 +75,10 @@ class AWQ(Method):
             return found.reshape(len(found), -1, 8)[..., _AWQ_PLACES].reshape(found.shape)
 
         size = self._size if self._size > 0 else words.shape[0]
-        return Entry(lambda: _matrix(columns(words).T, scales, columns(zeros), 4, size))
+        return LazyTensor(lambda: _matrix(columns(words).T, scales, columns(zeros), 4, size))
 
 
-def _tensors(layer: Layer) -> tuple[Stored, Stored, Stored]:
+def _tensors(layer: LayerTensors) -> tuple[Stored, Stored, Stored]:
     words, zeros = (layer.take(part, "int32", rank=2) for part in ("qweight", "qzeros"))
     return words, zeros, layer.take("scales", *SCALES[:3], rank=2)
 

@@ -9,12 +9,12 @@ from jqnn.core import checks
 from jqnn.core.formats import FLOAT8
 from jqnn.storage.checkpoint_files import Stored
 from jqnn.zoo.reading.config import Config
-from jqnn.zoo.reading.weights import Entry
+from jqnn.zoo.reading.weights import LazyTensor
 
 SCALES = ("float32", "float16", "bfloat16", *FLOAT8, "float8_e8m0fnu")
 
 
-class Layer:
+class LayerTensors:
     """One layer's tensors. Each that is taken leaves `tensors`, so that none goes unnoticed."""
 
     def __init__(self, name: str, tensors: dict[str, Stored]) -> None:
@@ -50,16 +50,16 @@ class Layer:
         return scale
 
 
-class Method:
+class QuantMethod:
     """Reads the layers of one `quant_method`."""
 
-    marks: tuple[str, ...]  # a layer with one of these tensors is quantized
+    identifying_parts: tuple[str, ...]  # a layer with one of these tensors is quantized
     unapplied: tuple[str, ...] = ()  # the settings that jqnn does not follow
 
     def __init__(self, config: Config) -> None:
         raise NotImplementedError
 
-    def entry(self, layer: Layer) -> Entry:
+    def entry(self, layer: LayerTensors) -> LazyTensor:
         raise NotImplementedError
 
 
