@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jqnn.core import checks
 from jqnn.core.convert import dequantize
 from jqnn.core.qparams import QParams, require_qparams
 from jqnn.core.qtensor import QTensor, require_qtensor
@@ -46,7 +47,7 @@ def elementwise(
         >>> ops.elementwise(q, jnp.square, out_qparams=QParams(1.0)).values.tolist()
         [4, 9]
     """
-    q, found = require_qtensor("q", q), resolve(function)
+    q, found = require_qtensor("q", q), resolve(function, "function")
     if found is None:
         raise TypeError("function must be a function or a name, got None")
     if out_qparams is not None:
@@ -196,7 +197,7 @@ def gelu(
     Returns:
         A `QTensor` with `out_qparams`, or float32 values without them.
     """
-    name = "gelu_tanh" if approximate else "gelu"
+    name = "gelu_tanh" if checks.flag("approximate", approximate) else "gelu"
     return elementwise(q, name, out_qparams=out_qparams, numerics=numerics)
 
 

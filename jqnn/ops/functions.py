@@ -83,13 +83,13 @@ FUNCTIONS: MappingProxyType[str, Function] = MappingProxyType(
 )
 
 
-def resolve(activation: Activation) -> Function | None:
+def resolve(activation: Activation, name: str = "activation") -> Function | None:
     """The function that an `activation=` argument stands for."""
     if activation is jax.nn.relu or activation is jax.nn.relu6:
         return FUNCTIONS[activation.__name__]
     if activation is None or callable(activation):
         return activation
-    return lookup("activation", activation, FUNCTIONS)
+    return lookup(name, activation, FUNCTIONS)
 
 
 def integer_target(out: Grid | None, function: Function | None, numerics: Numerics) -> Grid | None:

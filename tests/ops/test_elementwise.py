@@ -90,3 +90,13 @@ def test_a_table_gives_the_same_codes_as_computing_each(dtype):
 
     for small, large in zip(run(few), run(ops.broadcast_to(few, (5, 256))), strict=True):
         np.testing.assert_array_equal(large.values, np.tile(small.values, (5, 1)))
+
+
+def test_gelu_refuses_pytorchs_name_for_the_exact_form():
+    with pytest.raises(TypeError, match="approximate must be True or False, got 'none'"):
+        ops.gelu(QTensor([1], QParams(1.0)), "none")
+
+
+def test_an_unknown_function_is_reported_under_its_own_argument():
+    with pytest.raises(ValueError, match="function='swish' is not one of"):
+        ops.elementwise(QTensor([1], QParams(1.0)), "swish")
