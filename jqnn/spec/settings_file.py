@@ -1,27 +1,25 @@
 """Reading YAML into typed settings, with errors that say where the mistake is."""
 
-import contextlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 import msgspec.inspect as types
 import yaml
 
 from jqnn import _limits as limits
-from jqnn._util import first_line, lookup, suggest
+from jqnn._util import lookup, suggest
 from jqnn.core.checks import brief
-from jqnn.data.text import read_text
 
 T = TypeVar("T")
-_TAB_WIDTHS = (2, 4, 8)
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
+    """A safe loader that also refuses repeated keys, and content beyond jqnn's limits."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream)
         self._depth, self._count, self._sizes = 0, 0, dict[int, tuple[int, int]]()
         self._deepest = 0
 
@@ -57,41 +55,18 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(file: Path) -> Any:
-    """The content of a file in UTF-8 or UTF-16."""
+    """Parse a YAML file. PyYAML detects UTF-8 and UTF-16 by itself."""
     name = repr(str(file))
     limits.RECIPE_BYTES.require(name, file.stat().st_size)
-    text = read_text(file, what="the recipe")
     try:
-        return _parsed(text)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = re.sub(
-            r"found character '\\t'.*",
-            "its tabs have no single meaning, so indent with spaces",
-            str(error.problem),
-        )
-        raise ValueError(f"{name}{line} is not valid YAML: {problem}") from None
+        with file.open("rb") as stream:
+            return yaml.load(stream, _Loader)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!bool x`
-        cause = first_line(error).removeprefix("ValueError: ")
-        raise ValueError(f"cannot read {name}: {cause}") from None
-
-
-def _parsed(text: str) -> Any:
-    """YAML forbids tabs. They pass here if every usual width that parses means the same."""
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError:
-        readings = []
-        for width in _TAB_WIDTHS if "\t" in text else ():
-            with contextlib.suppress(yaml.YAMLError):
-                readings.append(yaml.load(text.expandtabs(width), _Loader))
-        if readings and all(reading == readings[0] for reading in readings):
-            return readings[0]
-        raise
+        raise ValueError(f"cannot read {name} as YAML: {error}") from None
 
 
 def convert(content: Any, cls: type[T], source: str) -> T:
-    """`content` as the struct `cls`."""
+    """Convert `content` to the struct `cls`. Errors start with `source`."""
     try:
         return msgspec.convert(_checked(content, types.type_info(cls), ""), cls)
     except (ValueError, msgspec.ValidationError) as error:
@@ -99,7 +74,7 @@ def convert(content: Any, cls: type[T], source: str) -> T:
 
 
 def _checked(content: Any, expected: types.Type, path: str) -> Any:
-    """Take any letter case, and check what msgspec would refuse without a value or a hint."""
+    """Accept any letter case, and raise clearer errors than msgspec would."""
     match expected:
         case types.Metadata(extra={"read": read}):
             return read(content, path)

@@ -52,16 +52,22 @@ def test_files_from_windows(tmp_path, encoding):
     assert jqnn.Recipe.load(tmp_path / "a.yaml") == jqnn.Recipe.load(tmp_path / "b.yaml")
 
 
+def test_a_file_in_another_encoding_is_refused_by_name(tmp_path):
+    (tmp_path / "r.yaml").write_text("rules: [{match: entrée, skip: true}]", "cp1252")
+    with pytest.raises(ValueError, match=r"cannot read .*r\.yaml.* as YAML"):
+        jqnn.Recipe.load(tmp_path / "r.yaml")
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "numerics: LiteRT\nSamples: 1e2\nRULES: [{Match: Fc, weights: {DType: UINT8, clip: 5e-1}}]",
-        "numerics:\tlitert\nsamples: 100.0\nrules:\n\t- match: Fc\n\t  weights:\n"
-        "\t\t\tdtype: uint8\t# unsigned\n\t\t\tclip: .5",
+        "numerics: litert\nsamples: 100.0\nrules:\n- match: Fc\n  weights:\n"
+        "     dtype: uint8  # unsigned\n     clip: .5",
         "{numerics: litert, samples: 100, rules: [{<<: {match: Fc}, "
         "weights: {dtype: uint8, clip: '0.5'}}]}",
     ],
-    ids=["letter case", "tabs", "merge key"],
+    ids=["letter case", "block style", "merge key"],
 )
 def test_recipes_as_people_type_them(tmp_path, text):
     (tmp_path / "r.yaml").write_text(text)
@@ -92,13 +98,13 @@ def test_w8a8_spells_out_the_built_in_defaults():
         ("rules: [{skip: true}]", "missing required field `match`"),
         ("rules: {match: a}", "rules must be a list"),
         ("numerics: onxx", "Did you mean 'onnx'"),
-        ("rules: []\nrules: []", "line 2 .* 'rules' is given twice"),
-        ("default:\n  weights:\n\tskip: true", "line 3 .* indent with spaces"),
+        ("rules: []\nrules: []", "'rules' is given twice\n.*line 2"),
+        ("default:\n  weights:\n\tskip: true", r"character '\\t' .*\n.*line 3, column 1"),
         ("Rules: []\nrules: []", "'rules' is given twice"),
         ("samples: 2.5", "samples must be a whole number, got 2.5"),
         ("samples: !!bool x", "cannot read"),
         ("3", "must have the keys"),
-        ("", "is empty"),
+        ("", "must have the keys .*, got None"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
