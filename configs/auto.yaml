@@ -1,3 +1,4 @@
-# Starts from static int8, measures the result, and repairs the layers that cost the most accuracy.
+# The default. It starts from static int8, measures the result against the float model, and repairs
+# the layers that lose the most accuracy.
 repair: all
 samples: auto

@@ -1,4 +1,5 @@
-# Weights and activations in the float8 type e4m3, scaled for each channel and each token.
+# Weights and activations in the float8 type e4m3. Weights have a scale for each channel, and
+# activations get one for each token as the model runs.
 samples: 64
 
 default:

@@ -1,5 +1,6 @@
-# For `interop.to_gguf`: GGUF's type IQ4_NL at 4.5 bits a weight, rounded to suit the calibration
-# data. Tables and the head are Q8_0. It adds no bias, gain or rotation, for which GGUF has no place.
+# For jqnn.interop.to_gguf: weights in GGUF's type IQ4_NL, at 4.5 bits each, rounded with GPTQ.
+# Embedding tables and the output head use Q8_0. Bias correction, rescaling and rotation are off,
+# because a GGUF file cannot hold their results.
 samples: 64
 
 default:

@@ -1,4 +1,4 @@
-# For `interop.to_gguf`: GGUF's type Q8_0 at 8.5 bits a weight, rounded to suit the calibration data.
+# For jqnn.interop.to_gguf: weights in GGUF's type Q8_0, at 8.5 bits each, rounded with GPTQ.
 samples: 64
 
 default:

@@ -1,5 +1,5 @@
-# 4-bit NormalFloat weights in groups of 64, as QLoRA has them, and float activations. It needs no
-# data but one batch, for its shapes. The output head of a language model keeps 8 bits.
+# Weight-only quantization to 4-bit NormalFloat in blocks of 64, as in QLoRA. It reads only the
+# shapes of a batch. The output head of a language model keeps 8 bits.
 default:
   weights: {dtype: nf4, granularity: block, block_size: 64}
   activations: {mode: float}

@@ -1,4 +1,6 @@
-# 4-bit weights at 4.4 bits each: rescaled, rotated, and rounded to suit the calibration data.
+# Weight-only quantization to 4 bits, or 4.4 with the scales. The weights are rescaled (AWQ),
+# rotated, and rounded with GPTQ, so it needs calibration data. Embedding tables and the output head
+# keep 8 bits.
 samples: 64
 
 default:

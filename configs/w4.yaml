@@ -1,5 +1,5 @@
-# 4-bit weights in groups of 128, and float activations. It needs no data but one batch, for its
-# shapes. The output head of a language model is fragile, so it keeps 8 bits.
+# Weight-only quantization to 4 bits, in blocks of 128. It reads only the shapes of a batch. The
+# output head of a language model is sensitive to rounding, so it keeps 8 bits.
 default:
   weights: {dtype: int4, symmetric: false, granularity: block, block_size: 128}
   activations: {mode: float}

@@ -1,4 +1,4 @@
-# The weights of w4-accurate with the activations of w8a8-dynamic.
+# The 4-bit weights of w4-accurate, with the dynamic 8-bit activations of w8a8-dynamic.
 samples: 64
 
 default:
@@ -16,7 +16,7 @@ default:
 
 rules:
   - {match: ":embeddings", weights: {dtype: int8, bits: 8}}
-  - match: ":head"  # at 8 bits, its input loses more than its weights
+  - match: ":head"  # With 8-bit weights, most of its error comes from its input.
     weights: {dtype: int8, bits: 8, symmetric: true, granularity: channel, rounding: nearest}
     rescale: smooth
     transform: none

@@ -1,5 +1,5 @@
-# 4-bit weights and 8-bit activations, with error-compensating rounding. The first and the last
-# layer are small and fragile, so they keep 8 bits.
+# Static quantization with 4-bit weights, rounded with GPTQ, and 8-bit activations. The first and
+# the last layer are small and sensitive to rounding, so they keep 8 bits.
 default:
   weights: {bits: 4, symmetric: false, observer: mse, rounding: gptq}
   activations: {observer: mse, clip: 1.15}

@@ -1,4 +1,4 @@
-# 8-bit weights and float activations. It needs no data but one batch, for its shapes.
+# Weight-only quantization to 8 bits. It reads only the shapes of a batch.
 default:
   activations: {mode: float}
   correct_bias: false

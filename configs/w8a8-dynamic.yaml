@@ -1,5 +1,5 @@
-# 8-bit weights, and 8-bit activations whose range is found for each token as the model runs.
-# Calibration only moves the difficulty of outlier channels into the weights.
+# Dynamic 8-bit quantization: the activations get a range for each token as the model runs. The
+# calibration data serves only to scale down outlier channels (SmoothQuant).
 samples: 64
 
 default:

@@ -1,4 +1,4 @@
-# 8-bit weights and activations, with ranges from the minimum and maximum seen in calibration.
+# Static 8-bit quantization, with ranges from the minimum and maximum seen in calibration.
 numerics: onnx
 fuse_activations: runtime
 

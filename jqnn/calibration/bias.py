@@ -31,7 +31,7 @@ _LEAST_STEP = 2.0**-100
 
 
 class InputSums(NamedTuple):
-    """What each weight of a layer has met, and how many times."""
+    """The sum of the inputs that each weight of a layer has multiplied, and their number."""
 
     total: np.ndarray  # float64, (*window, in)
     uses: int
@@ -65,7 +65,7 @@ def sums_per_example(
 
 
 def correction(q: QTensor, rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """What rounding `rows` to `q` takes from each output, for mean inputs `(groups, depth)`."""
+    """Return the mean error of each output from rounding `rows` to `q`, given the mean inputs."""
     parts, held = [], jax.device_get(q)
     for span in slab_spans(rows.shape, is_whole=len(mean) > 1):
         error = rows[span.start : span.stop].astype(np.float32) - np.asarray(
@@ -93,7 +93,7 @@ def kernel_qparams(kernel: Array, bias: Array | None, input_scale: Any, spec: Sp
 
 @jax.jit
 def with_room(qparams: QParams, kernel: Array, bias: Array | None, input_scale: Any) -> QParams:
-    """With another scale wherever the weights are so tiny that int32 would not hold their bias."""
+    """Raise the scale wherever the weights are so tiny that int32 could not hold their bias."""
     peak = abs(as_float(kernel)).reshape(-1, kernel.shape[-1]).max(0, initial=0)
     reach = jnp.zeros_like(peak) if bias is None else abs(as_float(bias))
     if qparams.axis is None:

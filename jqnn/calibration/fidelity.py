@@ -1,8 +1,8 @@
-"""How near results are to the float model's: the one measure of checks, reports and sweeps.
+"""The signal-to-quantization-noise ratio (SQNR) that checks, reports and sweeps share.
 
-It is the plain SQNR, unless that would credit the signal with a mask or a large offset, or let
-large values hide the errors in small ones. `sums` runs on the device, and the host adds its
-results up in float64.
+It is the plain SQNR, unless that would count a mask or a large offset as signal, or let large
+values hide the errors in small ones. `sums` runs on the device, and the host adds its results up
+in float64.
 """
 
 import math
@@ -28,30 +28,30 @@ _LEAST_VALUES = 8  # that are not 0, for columns to be measured by themselves
 _ROUNDING = 1e-13  # of float32, as a share of the power
 
 
-class Moments(NamedTuple):
-    """Of each column, about a point near its mean, so that an offset costs no precision."""
+class ColumnMoments(NamedTuple):
+    """Each column's sums about a point near its mean, so that an offset costs no precision."""
 
     origin: Any
     first: Any
     second: Any
 
 
-class Columns(NamedTuple):
-    """For each index along one axis, sums over the float values that are no masks."""
+class ColumnSums(NamedTuple):
+    """For each index along one axis, sums over the float values that are not masks."""
 
     size: Any
     nonzero: Any
     low: Any
     high: Any
-    values: Moments
-    centred: Moments  # the same, less the mean of each row
+    values: ColumnMoments
+    centred: ColumnMoments  # the same, less the mean of each row
     noise: Any  # (results, 2, columns): of both views
 
 
 class Sums(NamedTuple):
-    """One batch of a tensor and of some results that stand for it."""
+    """The sums for one batch of a float tensor, and of some approximations of it."""
 
-    axes: tuple[Columns, ...]
+    axes: tuple[ColumnSums, ...]
     masks: Any
     mask_noise: Any  # for each result, in units of the masks
     choices: Any
@@ -59,9 +59,9 @@ class Sums(NamedTuple):
 
 
 def sums(exact: Any, results: Sequence[Any], rows: Any = None, is_layer: bool = False) -> Sums:
-    """What `Meter.add` takes. Only the first `rows` count, if that is given.
+    """Compute what `Meter.add` takes. If `rows` is given, only so many leading rows count.
 
-    A layer's output has its channels last, and makes no choices.
+    If it `is_layer`, the tensor has its channels last, and top-1 agreement is not counted.
     """
     with np.errstate(all="ignore"):
         return (_sums if _xp(exact) is np else _compiled)(exact, results, rows, is_layer)
@@ -101,7 +101,7 @@ _compiled = jax.jit(_sums, static_argnums=3)
 
 
 def _xp(x: Any) -> Any:
-    """NumPy's arrays stay on the host, where one use costs less than compiling would."""
+    """Pick NumPy for NumPy's arrays, since one use on the host costs less than compiling."""
     return np if isinstance(x, np.ndarray | np.generic) else jnp
 
 
@@ -121,7 +121,7 @@ def _choices(a: Array, b: Array, kept: Array) -> tuple[Array, Array]:
 
 
 def matrix(x: Any) -> Any:
-    """In float32, with two axes at least."""
+    """Convert to float32 with at least two axes."""
     xp = _xp(x)
     if xp.iscomplexobj(x):
         x = xp.concatenate([xp.atleast_1d(x.real), xp.atleast_1d(x.imag)], -1)
@@ -129,7 +129,7 @@ def matrix(x: Any) -> Any:
 
 
 def masks(a: Any) -> Any:
-    """Infinities, and values at a few levels that lie far beyond all the others."""
+    """Find the masks: infinities, and values at a few levels far beyond all the others."""
     xp, is_endless = _xp(a), abs(a) > 1e38
     size = xp.where(is_endless | xp.isnan(a), -1, abs(a))
     is_far = (a <= _MASK_BELOW) | (a >= _MASK_ABOVE)
@@ -164,14 +164,14 @@ def _below_gap(size: Array) -> Array:
     return (size <= top) & (size > top).any()
 
 
-def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Columns:
+def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> ColumnSums:
     over, width = tuple(other for other in range(x.ndim) if other != axis), x.shape[axis]
     xp, count = _xp(x), kept.sum(over, np.float32, keepdims=True)
 
-    def moments(x: Array) -> Moments:
+    def moments(x: Array) -> ColumnMoments:
         origin = x.sum(over, keepdims=True) / xp.maximum(count, 1)
         x = xp.where(kept, x - origin, 0)
-        return Moments(origin.ravel(), x.sum(over), xp.square(x).sum(over))
+        return ColumnMoments(origin.ravel(), x.sum(over), xp.square(x).sum(over))
 
     def centred(x: Array) -> Array:
         each = kept.sum(-1, np.float32, keepdims=True)
@@ -184,7 +184,7 @@ def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Colum
     # What the few channels of a picture share is its brightness, which is no offset.
     if axis == x.ndim - 1 and width > (4 if x.ndim > 3 else 1):
         views[1] = moments(centred(x)), xp.stack([xp.square(centred(e)).sum(over) for e in errors])
-    return Columns(
+    return ColumnSums(
         count.ravel(),
         (x != 0).sum(over, np.float32),
         xp.where(kept, x, np.inf).min(over, initial=np.inf),
@@ -195,7 +195,7 @@ def _columns(x: Array, kept: Array, errors: Sequence[Array], axis: int) -> Colum
     )
 
 
-class _Part(NamedTuple):
+class _ColumnGroup(NamedTuple):
     columns: Any
     power: float
     signals: np.ndarray  # as the values are, and less the mean of each row
@@ -206,8 +206,8 @@ class _Part(NamedTuple):
         return float(self.signals[view]), float(self.noise[result, view])
 
 
-class _Totals(NamedTuple):
-    """`Columns` over any number of batches. `first` and `second` are about 0, for both views."""
+class _ColumnTotals(NamedTuple):
+    """`ColumnSums` over any number of batches. `first` and `second` are about 0, for both views."""
 
     low: np.ndarray
     high: np.ndarray
@@ -218,20 +218,20 @@ class _Totals(NamedTuple):
     noise: np.ndarray
 
     @classmethod
-    def of(cls, found: Columns) -> "_Totals":
+    def of(cls, found: ColumnSums) -> "_ColumnTotals":
         origin, first, second = np.stack([found.values, found.centred], 1)
         moments = first + found.size * origin, second + origin * (2 * first + found.size * origin)
         return cls(found.low, found.high, found.size, found.nonzero, *moments, found.noise)
 
-    def plus(self, other: "_Totals") -> "_Totals":
+    def plus(self, other: "_ColumnTotals") -> "_ColumnTotals":
         if len(self.low) != len(other.low):  # an open size has no columns
             return self.pooled().plus(other.pooled())
         ends = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return _Totals(*ends, *map(np.add, self[2:], other[2:]))
+        return _ColumnTotals(*ends, *map(np.add, self[2:], other[2:]))
 
-    def pooled(self) -> "_Totals":
+    def pooled(self) -> "_ColumnTotals":
         ends = self.low.min(keepdims=True), self.high.max(keepdims=True)
-        return _Totals(*ends, *(x.sum(-1, keepdims=True) for x in self[2:]))
+        return _ColumnTotals(*ends, *(x.sum(-1, keepdims=True) for x in self[2:]))
 
     def variation(self) -> np.ndarray:
         """The power of each column about its own mean, for both views."""
@@ -239,7 +239,7 @@ class _Totals(NamedTuple):
         unbiased = about_mean * self.size / np.maximum(self.size - 1, 1)
         return np.where(self.low < self.high, np.minimum(unbiased, self.second), 0)
 
-    def parts(self, splits: bool) -> Iterator["_Part"]:
+    def parts(self, splits: bool) -> Iterator["_ColumnGroup"]:
         """Each group of columns of like size."""
         variation, power = self.variation(), self.second[0]
         if len(power) > 1 and not variation[0].any():  # one example, or copies of one
@@ -255,9 +255,9 @@ class _Totals(NamedTuple):
             signals, noise = _credited(_credited(own, left), total), self.noise[..., group].sum(-1)
             noise = np.minimum(noise, noise[:, :1])  # centring adds none
             if (varies := own > _ROUNDING * total).any() and self.size.sum() >= _LEAST_VALUES:
-                yield _Part(group, total, signals[varies], noise[:, varies])
+                yield _ColumnGroup(group, total, signals[varies], noise[:, varies])
             else:
-                yield _Part(group, total, total[None], noise[:, :1])
+                yield _ColumnGroup(group, total, total[None], noise[:, :1])
 
     def _groups(self, signal: np.ndarray) -> list[np.ndarray]:
         size = signal / np.maximum(self.nonzero, 1)
@@ -283,17 +283,17 @@ def _credited(variation: Any, power: Any) -> Any:
 
 
 class Meter:
-    """One tensor over any number of batches. With `splits`, its worst columns decide."""
+    """The SQNR of one tensor over many batches. With `splits`, that of its worst columns."""
 
     def __init__(self, splits: bool = True) -> None:
-        self._splits, self._axes = splits, list[_Totals]()
+        self._splits, self._axes = splits, list[_ColumnTotals]()
         self._counts: Any = 0, 0, 0, 0
 
     @np.errstate(all="ignore")
     def add(self, found: Sums) -> None:
         axes, *counts = jax.tree.map(lambda x: np.asarray(x, np.float64), found)
-        new = list(map(_Totals.of, axes))
-        self._axes = list(map(_Totals.plus, self._axes, new)) or new
+        new = list(map(_ColumnTotals.of, axes))
+        self._axes = list(map(_ColumnTotals.plus, self._axes, new)) or new
         self._counts = tuple(map(np.add, self._counts, counts))
 
     @property

@@ -15,9 +15,9 @@ from jax import Array
 
 from jqnn.calibration import moments, patches
 from jqnn.calibration.bias import correction
-from jqnn.calibration.hadamard import hadamard
-from jqnn.calibration.moments import Moments, Sums, inputs_in_parts, matmul
-from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling, by_channel, extremes
+from jqnn.calibration.moments import Moments, MomentSums, inputs_in_parts, matmul
+from jqnn.calibration.rescaling import LayerContext, Rescaling, best_rescaling, by_channel, extremes
+from jqnn.calibration.rotations import hadamard
 from jqnn.calibration.slabs import joined, quantized_slabs
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
@@ -30,7 +30,7 @@ _SAMPLE_ROWS = 512
 _MOST_AT_ONCE = 2**24  # elements of gathered rows
 # No row counts as more than so many times the typical size. Language models have a few tokens
 # thousands of times larger than the rest, which would otherwise decide the mean and the damping.
-_LOUDEST = 4
+_MOST_ROW_RATIO = 4
 _MOST_DRIFT = 0.75  # beyond this share of its size, a row is another one, as after a sort
 
 
@@ -69,12 +69,14 @@ def fit(
         rows = np.concatenate(matrices) if has_experts else matrices[0]
         rows = np.concatenate(shared, 1, dtype=np.float32).T if folds else rows
         can_shift = not geometry and not folds
-        use = Use(groups, spec, spec.activations.input_format(numerics), is_table, can_shift)
+        context = LayerContext(
+            groups, spec, spec.activations.input_format(numerics), is_table, can_shift
+        )
         if spec.rescale == "channel":
-            own = by_channel(rows, *extremes(each.x for each in inputs), use)
+            own = by_channel(rows, *extremes(each.x for each in inputs), context)
         else:
             sample = _sample(inputs, window, rows.shape[1] * groups)
-            own = best_rescaling(rows, sample, use, rescaling.rotation)
+            own = best_rescaling(rows, sample, context, rescaling.rotation)
         rescaling = own._replace(rotation=rescaling.rotation)
     found = [
         _rounded(rows, own, window, groups, rescaling, spec, numerics)
@@ -87,7 +89,7 @@ def fit(
 def _transformed(
     kernel: np.ndarray, inputs: Sequence[Sample], window: Any, groups: int, spec: LayerSpec
 ) -> Rescaling:
-    """What the recipe's transform asks for, once it is known to keep the layer's result."""
+    """Call the recipe's transform, and check that its result preserves the layer's function."""
     channels = kernel.shape[-2] * groups
     sample = _sample(inputs, window, channels)[:, 0] if inputs else np.ones((1, channels), "f")
     found = method_of(spec.transform, {"hadamard": hadamard})(kernel, sample)
@@ -116,7 +118,7 @@ def _transformed(
 
 
 def stacked(trees: Sequence[Any], shape: tuple[int, ...]) -> Any:
-    """Like pytrees as one, whose tensors lead with the axes `shape`."""
+    """Stack pytrees of one structure along the new leading axes `shape`."""
     if not shape:
         return trees[0]
     whole = jax.tree.map(lambda *x: jnp.stack(x).reshape(*shape, *x[0].shape), *trees)
@@ -172,7 +174,7 @@ def _rounded(
 def _picks(
     inputs: Sequence[Sample], window: tuple[int, ...], most: int
 ) -> Iterator[tuple[Sample, np.ndarray, np.ndarray]]:
-    """About `most` of the layer's positions, of which each input has its share."""
+    """Sample about `most` of the layer's positions, from each input in proportion to its size."""
     random, total = np.random.default_rng(0), sum(each.x.size for each in inputs)
 
     def choose(share: int, count: int) -> np.ndarray:
@@ -204,13 +206,13 @@ def _moments(
     spec: LayerSpec,
 ) -> Moments:
     (out, depth), is_full, block = rows.shape, spec.weights.reads_data, _ordered(spec.weights)
-    row = moments.Row(taps := math.prod(window), depth // taps, bool(window))
+    row = moments.RowLayout(taps := math.prod(window), depth // taps, bool(window))
     sample = _sample(inputs, window, depth * groups)[:, :taps]
     sizes = np.asarray(patches.magnitudes(sample := np.asarray(rescaling.inputs(sample))))
     unit = np.median(sizes[sizes > 0]) if sizes.any() else np.float32(1)
     layout = groups, *moments.parting(depth, block)
     # Sums about a point near the mean keep a small variance from cancelling in float32.
-    centre = sample[sizes <= _LOUDEST * unit].mean(0, keepdims=True) * spec.correct_bias
+    centre = sample[sizes <= _MOST_ROW_RATIO * unit].mean(0, keepdims=True) * spec.correct_bias
     origin = inputs_in_parts(jnp.asarray(centre / unit), *layout)
     weight = None if inputs[0].exact is None else moments.in_parts(jnp.asarray(rows), *layout)
     at_once, total = max(_MOST_AT_ONCE // max(sample[0].size, out * (weight is not None)), 1), None
@@ -225,14 +227,14 @@ def _moments(
 
 
 def _ordered(spec: Spec) -> int | None:
-    """The size of a block, if each one's range is searched when its turn comes."""
+    """Return the block size if GPTQ searches each block's range on reaching it, or else None."""
     searches = spec.reads_data and spec.observer == "mse" and spec.block_rows == 1
     return spec.block if searches and (spec.block or 0) <= moments.MOST_PANEL else None
 
 
 @jax.jit(static_argnames=("geometry", "is_full"), donate_argnums=0)
 def _added(
-    total: Sums | None,
+    total: MomentSums | None,
     tensors: tuple[Any, ...],
     places: tuple[Array, Array],
     weight: Array | None,
@@ -241,7 +243,7 @@ def _added(
     unit: Array,
     geometry: Geometry | None,
     is_full: bool,
-) -> Sums:
+) -> MomentSums:
     (x, exact, addends), (positions, picked), (groups, parts, _, size) = (
         tensors,
         places,
@@ -249,7 +251,7 @@ def _added(
     )
     rows = rescaling.inputs(patches.gathered(x, picked, geometry)) / unit
     sizes, drift, cross = patches.magnitudes(rows), None, None
-    share = (_LOUDEST / jnp.maximum(sizes, _LOUDEST))[None, None, :, None]
+    share = (_MOST_ROW_RATIO / jnp.maximum(sizes, _MOST_ROW_RATIO))[None, None, :, None]
     seen = (inputs_in_parts(rows, groups, parts, size) - origin) * share
     products = matmul("gbnd,gbnf->gbdf", seen, seen) if is_full else jnp.square(seen).sum(2)
     if exact is not None and weight is not None:
@@ -263,5 +265,5 @@ def _added(
             each += patches.by_group(lost, groups)[:, None]
         each *= share
         drift, cross = (each * share).sum(2), matmul("gbnd,gbnf->gbdf", seen, each)
-    found = Sums(jnp.square(share).sum(), (seen * share).sum(2), products, drift, cross)
+    found = MomentSums(jnp.square(share).sum(), (seen * share).sum(2), products, drift, cross)
     return found if total is None else jax.tree.map(jnp.add, total, found)

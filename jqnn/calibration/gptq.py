@@ -31,28 +31,50 @@ _MIRRORED_CLIPS = np.linspace(1.05, 0.87, _BLOCK_TRIES // 2, dtype=np.float32)
 
 @dataclasses.dataclass(frozen=True)
 class GPTQ:
-    """The rule `gptq`: it keeps the layer's outputs near those of the float model.
+    """The rounding rule `gptq`, which keeps a layer's outputs close to the float model's.
+
+    It works layer by layer, on the inputs that the quantized layers before it really produce:
+
+    1. Ridge regression moves the weights to cancel what it can of the error in those inputs, and
+       in a residual stream to which the result is added (as in GPTAQ, by Li et al., 2025, and
+       Qronos, by Zhang et al., 2025). A head that is also an embedding table skips this step.
+    2. The weights are rounded one input at a time, and the remaining ones compensate for each
+       error (GPTQ, by Frantar et al., 2023). With `observer: mse`, each channel or block is rounded
+       with several ranges and keeps the best.
+    3. With `correct_bias`, the bias absorbs the mean of the remaining error.
+
+    It covers linear layers, experts and all convolutions. A weight that several layers share is
+    rounded for the inputs of all of them. Memory holds the recipe's `samples` at one layer, in the
+    quantized and the float model, and a covariance matrix for every 8,192 inputs of that layer.
 
     Args:
-        reads: With "inputs", it leaves the error of the layers before uncorrected.
+        reads: `"outputs"` for all the steps, or `"inputs"` to skip the first, which is plain GPTQ.
     """
 
     reads: str = "outputs"
 
     def __call__(self, weight: Weight) -> Rounded:
-        spec, moments = weight.spec, weight.moments
+        """Round one weight.
+
+        Args:
+            weight: The weight, with the covariance of its inputs.
+
+        Returns:
+            The rounded values in the shape of `weight.rows`, and their parameters.
+        """
+        spec, moments = weight._spec, weight._moments
         if moments is None or moments.factors is None:
             raise ValueError(f"GPTQ needs reads='inputs' or 'outputs', got {self.reads!r}")
         if moments.block is not None:
-            values, low, high = _by_block(moments.factors, weight.rows, spec, weight.peak)
+            values, low, high = _by_block(moments.factors, weight.rows, spec, weight._peak)
             return values, weight.covering(low, high)
-        searches = spec.observer == "mse" and spec.block is None and weight.fixed is None
+        searches = spec.observer == "mse" and spec.block is None and weight._fixed is None
         qparams = _best_for_rows(moments.factors, weight) if searches else weight.qparams
         return _compensated(moments.factors, weight.rows, qparams)[0], qparams
 
 
 def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
-    spec = weight.spec
+    spec = weight._spec
     (low, high), clips = observed(weight.rows, spec), _row_clips(spec, weight.rows.shape[1])
     tried = (weight.covering(low * below, high * above) for below, above in clips)
     errors = np.array([_compensated(factors, weight.rows, each)[1] for each in tried])
@@ -62,7 +84,7 @@ def _best_for_rows(factors: Factors, weight: Weight) -> QParams:
 
 
 def _row_clips(spec: Spec, depth: int) -> np.ndarray:
-    """`(tries, 2)`, each a whole sweep. Short rows of few bits get more, as luck counts in them."""
+    """Return `(tries, 2)` shares of the ends. Short rows of few bits gain from more tries."""
     if spec.format.is_coarse:  # from weights that are levels already, to those with long tails
         return np.geomspace((1, 1), 0.1, _BLOCK_TRIES, dtype="f")
     clips, more = np.linspace((1, 1), 0.5, _ROW_TRIES, dtype="f"), _ROW_WORK // depth
@@ -79,7 +101,7 @@ def _spread(count: int) -> np.ndarray:
 
 @jax.jit
 def _compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array, Array]:
-    """Values that `qparams` can code, and the deviation of each output's error, in some unit."""
+    """Return the rounded values, and the relative size of each output's error."""
     (groups, parts, size), levels = factors.order.shape, Levels.of(qparams)
     scales, panel = levels.scale.shape[1], math.gcd(size, PANEL) if size > PANEL else size
 
@@ -106,7 +128,7 @@ def _compensated(factors: Factors, rows: Array, qparams: QParams) -> tuple[Array
 
 @jax.jit
 def _by_block(factors: Factors, rows: Array, spec: Spec, peak: Any) -> tuple[Array, Array, Array]:
-    """The same, with a block's range chosen when its turn comes. It gives values and ranges."""
+    """Round like `_compensated`, but choose each block's range on reaching it, and return those."""
     assert spec.block is not None
     (groups, parts, size), depth = factors.order.shape, rows.shape[1]
     panel, clips = min(spec.block, depth), _block_clips(spec)
@@ -145,10 +167,10 @@ def _sweep(
     panel: int,
     tried: Callable[[Array, Array], tuple[Levels, Any]],
 ) -> tuple[Array, Array, Any]:
-    """Round `(depth, features)` row by row. It also gives what each value's miss costs.
+    """Round `(depth, features)` row by row, and also return the cost of each rounding error.
 
-    `tried(aims, start)` gives a panel's levels as `(rows or 1, tries, features)`, and arrays
-    `(tries, features)` to go with them. Each feature keeps its best try, and those come back too.
+    `tried(aims, start)` returns a panel's levels as `(rows or 1, tries, features)`, and arrays
+    `(tries, features)` that go with them. Each feature keeps its best try, with those arrays.
     """
     wanted = wanted[factors.order]
 

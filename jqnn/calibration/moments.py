@@ -23,24 +23,24 @@ MOST_DEPTH = 8192
 PANEL, MOST_PANEL = 64, 256  # inputs whose weights are rounded one by one, between matrix products
 _ROWS_PER_DEPTH, _LEAST_ROWS = 16, 2**16
 _DAMPING = 0.01  # of the mean variance
-# Of each input's own variance, for each unit of depth / rows. Most of the error in x̃ is noise that
-# no regression predicts, so that step needs far more.
+# Damping as a share of each input's own variance, for each unit of depth / rows. Most of the error
+# in x̃ is noise that no regression predicts, so the ridge regression needs far more.
 _SHRINKAGE, _RIDGE = 0.25, 8
 # A convolution's neighbouring rows are much alike, so they tell less. Its separable covariance is
 # added too, and then does the ridge's work.
 _SPATIAL_SHRINKAGE, _SEPARABLE = 1.5, 4
 
 
-class Row(NamedTuple):
-    """The inputs of one output."""
+class RowLayout(NamedTuple):
+    """The layout of the inputs that one output reads."""
 
     taps: int
     channels: int
     is_spatial: bool
 
 
-class Sums(NamedTuple):
-    """Over rows that are rescaled, then taken from an origin in units of their typical size."""
+class MomentSums(NamedTuple):
+    """Sums over rescaled rows, measured from an origin in units of their typical size."""
 
     rows: Array  # Σ of the rows' weights
     inputs: Array  # (groups, parts, depth)
@@ -69,7 +69,13 @@ class Moments:
 
     @classmethod
     def of(
-        cls, sums: Sums, origin: Array, unit: Any, row: Row, centres: bool, block: int | None
+        cls,
+        sums: MomentSums,
+        origin: Array,
+        unit: Any,
+        row: RowLayout,
+        centres: bool,
+        block: int | None,
     ) -> "Moments":
         *found, change, drift = _solved(sums, origin, unit, row, centres, block)
         mean, importance, products, factors = found
@@ -123,7 +129,7 @@ def inputs_in_parts(rows: Array, groups: int, parts: int, size: int) -> Array:
 
 @jax.jit(static_argnums=(3, 4, 5))
 def _solved(
-    sums: Sums, origin: Array, unit: Array, row: Row, centres: bool, block: int | None
+    sums: MomentSums, origin: Array, unit: Array, row: RowLayout, centres: bool, block: int | None
 ) -> tuple[Any, ...]:
     mean, depth = sums.inputs / sums.rows * float(centres), row.taps * row.channels
     covariance = factors = change = None
@@ -151,8 +157,8 @@ def _solved(
     return mean * unit, importance / sums.rows, covariance, factors, change, drift
 
 
-def _separable(covariance: Array, row: Row) -> Array:
-    """A window's covariance as one of its taps times one of its channels, which few rows tell."""
+def _separable(covariance: Array, row: RowLayout) -> Array:
+    """Approximate a window's covariance by a Kronecker product, which needs fewer rows."""
     depth = row.taps * row.channels
     split = covariance[0, :depth, :depth].reshape(row[:2] * 2)
     taps, channels = jnp.trace(split, axis1=1, axis2=3), jnp.trace(split, axis1=0, axis2=2)

@@ -1,9 +1,4 @@
-"""Observers: pure functions of an explicit state, whose size does not grow with the data.
-
-`init()` gives the state, `update(state, x)` adds a batch, `merge(a, b)` joins two streams, and
-`finish(state)` gives the `Range` to cover. NaN or infinity in the data is never hidden: the range
-is then not finite, and neither is that of no data, or of a traced setting that is not valid.
-"""
+"""Observers, which find the range of a stream of batches with a state of fixed size."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -29,7 +24,12 @@ _OCTAVES = 18  # smaller values round to 0 with every share
 
 
 class Range(NamedTuple):
-    """The values that quantization should cover."""
+    """The interval of real values that a tensor's codes should cover.
+
+    Attributes:
+        low: The lower end: a scalar, or a vector with an entry for each channel.
+        high: The upper end, in the same shape.
+    """
 
     low: Any
     high: Any
@@ -37,7 +37,19 @@ class Range(NamedTuple):
     def qparams(
         self, dtype: Any = jnp.int8, *, symmetric: bool = False, bits: Any = None
     ) -> QParams:
-        """Parameters that cover the range and 0. Ranges of one axis are those of the channels."""
+        """Choose the scale and zero point that cover the range and 0.
+
+        Args:
+            dtype: The format of the codes.
+            symmetric: Whether to centre the codes on 0.
+            bits: The bit width, if it is less than that of `dtype`.
+
+        Returns:
+            Per-tensor parameters, or per-channel ones along the last axis if the ends are vectors.
+
+        Raises:
+            ValueError: If an end is not finite. Under `jit`, the scale is NaN instead.
+        """
         ends = [checks.real_array(name, end) for name, end in self._asdict().items()]
         for end in () if checks.is_traced(ends) else map(np.asarray, ends):
             requirement = "finite (the observer saw NaN, infinity or no data)"
@@ -50,27 +62,63 @@ class Range(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MinMax:
-    """The smallest and the largest value seen.
+    """The observer that keeps the smallest and the largest value: `observer: minmax`.
 
-    >>> observer = MinMax()
-    >>> observer.finish(observer.update(observer.init(), [-1.0, 254.0])).qparams("uint8")
-    QParams(scale=1.0, zero_point=1, dtype=uint8)
+    Examples:
+        >>> import jqnn
+        >>> observer = jqnn.calibration.MinMax()
+        >>> state = observer.init()
+        >>> for batch in [-1.0, 3.0], [0.5, 254.0]:
+        ...     state = observer.update(state, batch)
+        >>> observer.finish(state).qparams("uint8")
+        QParams(scale=1.0, zero_point=1, dtype=uint8)
     """
 
     def init(self) -> Range:
+        """Start observing.
+
+        Returns:
+            The state before any data.
+        """
         return Range(jnp.float32(jnp.inf), jnp.float32(-jnp.inf))
 
     def update(self, state: Range, x: Any) -> Range:
+        """Observe one batch.
+
+        Args:
+            state: The state so far.
+            x: Real values of any shape.
+
+        Returns:
+            The new state.
+        """
         x = _values(x)
         # The minimum and maximum of some XLA back ends pass over NaN.
-        spoiled = jnp.where(jnp.isnan(x).any(), np.float32(np.nan), 0)
+        nan_or_zero = jnp.where(jnp.isnan(x).any(), np.float32(np.nan), 0)
         ends = x.min(initial=jnp.inf), x.max(initial=-jnp.inf)
-        return self.merge(state, Range(*(end + spoiled for end in ends)))
+        return self.merge(state, Range(*(end + nan_or_zero for end in ends)))
 
     def merge(self, a: Range, b: Range) -> Range:
+        """Join two streams of batches.
+
+        Args:
+            a: The state of the earlier batches.
+            b: The state of the later batches.
+
+        Returns:
+            The state of all the batches.
+        """
         return Range(jnp.minimum(a.low, b.low), jnp.maximum(a.high, b.high))
 
     def finish(self, state: Range) -> Range:
+        """Compute the range.
+
+        Args:
+            state: The state after the last batch.
+
+        Returns:
+            The smallest and the largest value.
+        """
         return state
 
 
@@ -82,9 +130,12 @@ class Averages(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MovingAverage:
-    """The exponential moving average of each batch's minimum and maximum, from the first on.
+    """The observer that averages each batch's minimum and maximum: `observer: moving_average`.
 
-    `merge(a, b)` is the state after the batches of `a` and then those of `b`.
+    The average is exponential, and starts from the first batch.
+
+    Args:
+        momentum: The share of the average that each new batch leaves in place, from 0 to 1.
     """
 
     momentum: Any = 0.9
@@ -96,14 +147,37 @@ class MovingAverage:
         return _is_between("momentum", self.momentum, 0, 1)
 
     def init(self) -> Averages:
+        """Start observing.
+
+        Returns:
+            The state before any data.
+        """
         return Averages(jnp.float32(0), MinMax().init(), MinMax().init())
 
     def update(self, state: Averages, x: Any) -> Averages:
+        """Observe one batch.
+
+        Args:
+            state: The state so far.
+            x: Real values of any shape.
+
+        Returns:
+            The new state.
+        """
         x = _values(x)
         seen = MinMax().update(MinMax().init(), x)
         return self.merge(state, Averages(jnp.float32(x.size > 0), seen, seen))
 
     def merge(self, a: Averages, b: Averages) -> Averages:
+        """Join two streams of batches.
+
+        Args:
+            a: The state of the earlier batches.
+            b: The state of the later batches.
+
+        Returns:
+            The state of all the batches.
+        """
         kept = as_float(self.momentum) ** b.batches
 
         def joined(earlier: Array, first: Array, later: Array) -> Array:
@@ -115,6 +189,14 @@ class MovingAverage:
         return Averages(a.batches + b.batches, first, current)
 
     def finish(self, state: Averages) -> Range:
+        """Compute the range.
+
+        Args:
+            state: The state after the last batch.
+
+        Returns:
+            The averages of the minimum and of the maximum.
+        """
         return _if_valid(self._is_valid(), state.current)
 
 
@@ -125,19 +207,50 @@ class Distribution(NamedTuple):
 
 class _FromDistribution:
     def init(self) -> Distribution:
+        """Start observing.
+
+        Returns:
+            The state before any data.
+        """
         return Distribution(MinMax().init(), jnp.zeros(histogram.BINS, jnp.float32))
 
     def update(self, state: Distribution, x: Any) -> Distribution:
+        """Observe one batch.
+
+        Args:
+            state: The state so far.
+            x: Real values of any shape.
+
+        Returns:
+            The new state.
+        """
         x = _values(x)
         return Distribution(MinMax().update(state.extremes, x), state.counts + histogram.counts(x))
 
     def merge(self, a: Distribution, b: Distribution) -> Distribution:
+        """Join two streams of batches.
+
+        Args:
+            a: The state of the earlier batches.
+            b: The state of the later batches.
+
+        Returns:
+            The state of all the batches.
+        """
         return Distribution(MinMax().merge(a.extremes, b.extremes), a.counts + b.counts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Percentile(_FromDistribution):
-    """From the `100 - percentile`th to the `percentile`th percentile, each to within 1%."""
+    """The observer that leaves out the most extreme values at both ends: `observer: percentile`.
+
+    Its state is a histogram with one bin for each bfloat16 value. So each end is accurate to 1%,
+    whatever the order of the data and however large its outliers.
+
+    Args:
+        percentile: The percentile of the upper end, from 50 to 100. That of the lower end is
+            `100 - percentile`.
+    """
 
     percentile: Any = 99.99
 
@@ -148,14 +261,29 @@ class Percentile(_FromDistribution):
         return _is_between("percentile", self.percentile, 50, 100)
 
     def finish(self, state: Distribution) -> Range:
+        """Compute the range.
+
+        Args:
+            state: The state after the last batch.
+
+        Returns:
+            The range between the two percentiles.
+        """
         return _if_valid(self._is_valid(), _trimmed(state, as_float((100 - self.percentile) / 100)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MSE(_FromDistribution):
-    """The range whose codes of `bits` bits have the least mean squared error.
+    """The observer that minimizes the mean squared error (MSE) of the codes: `observer: mse`.
 
-    A `dtype` that is no integer brings its own levels instead.
+    It clips rare large values where finer steps for the others are worth more. Its state is the
+    same histogram as that of `Percentile`. In a model, both count an operand of `relu(a + b)` only
+    as far below 0 as changes the result.
+
+    Args:
+        bits: The bit width of the integer codes.
+        symmetric: Whether the codes are centred on 0.
+        dtype: The format of the codes. If it is not an integer type, its levels replace `bits`.
     """
 
     bits: Any = 8
@@ -170,6 +298,14 @@ class MSE(_FromDistribution):
         return checked_bits(self.bits if format.is_integer else None, format.dtype)
 
     def finish(self, state: Distribution) -> Range:
+        """Compute the range.
+
+        Args:
+            state: The state after the last batch.
+
+        Returns:
+            The range with the least error.
+        """
         found = _least_error(
             state, bits := self._bits(), bool(self.symmetric), format_of(self.dtype)
         )
@@ -194,7 +330,7 @@ def _trimmed(state: Distribution, tail: Array) -> Range:
         -histogram.quantile(state.counts[::-1], tail),
     )
     ends = Range(*(jnp.clip(end, *state.extremes) for end in (low, high)))
-    return _unless_spoiled(jax.tree.map(lambda *e: jnp.where(tail > 0, *e), ends, state[0]), state)
+    return _if_finite(jax.tree.map(lambda *e: jnp.where(tail > 0, *e), ends, state[0]), state)
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -224,12 +360,12 @@ def _least_error(state: Distribution, bits: Array, symmetric: bool, format: Form
     shares = best(_SHARES, _SHARES)
     for _ in range(0 if symmetric else 2):
         shares = best(best(_SHARES, shares[1])[0], _SHARES)
-    return _unless_spoiled(Range(low * shares[0], high * shares[1]), state)
+    return _if_finite(Range(low * shares[0], high * shares[1]), state)
 
 
-def _unless_spoiled(found: Range, state: Distribution) -> Range:
-    is_sound = jnp.isfinite(state.extremes.low) & jnp.isfinite(state.extremes.high)
-    return jax.tree.map(lambda *ends: jnp.where(is_sound, *ends), found, state.extremes)
+def _if_finite(found: Range, state: Distribution) -> Range:
+    is_finite = jnp.isfinite(state.extremes.low) & jnp.isfinite(state.extremes.high)
+    return jax.tree.map(lambda *ends: jnp.where(is_finite, *ends), found, state.extremes)
 
 
 def _values(x: Any) -> Array:

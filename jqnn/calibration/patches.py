@@ -21,9 +21,9 @@ def pick(
     geometry: Any,
     choose: Callable[[int], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Some of a layer's positions, and the rows of its padded input that each tap reads there.
+    """Sample a layer's positions, and find the row of its padded input that each tap reads there.
 
-    `choose(count)` gives those, among so many.
+    `choose(count)` returns the indices of the sampled positions, out of `count`.
     """
     if geometry is None:
         outputs, steps, taps = [math.prod(shape[:-1])], [1], np.zeros(1, int)
@@ -45,9 +45,9 @@ def gathered(x: Array, picked: Array, geometry: Geometry | None) -> Array:
 
 
 def with_extremes(x: Any, picked: np.ndarray, geometry: Geometry | None) -> np.ndarray:
-    """`gathered` on the host, with a window's example in two more taps: its channels' extremes.
+    """Do `gathered` on the host, with each example's channel extremes as two more taps.
 
-    A convolution's input has one range for each example. Such a row spans that range.
+    A convolution's input has one range for each example, and these taps make a row span it.
     """
     x = np.asarray(x, np.float32)
     if geometry is None:

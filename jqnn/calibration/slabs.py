@@ -91,7 +91,7 @@ def from_rows(rows: QTensor, shape: tuple[int, ...], own: range) -> QTensor:
 
 
 def _slab(rows: Any, span: range, size: int) -> Array:
-    """Filled up with rows of zeros, which change neither a range nor an error."""
+    """Read a slab, padded with rows of zeros, which change neither a range nor an error."""
     slab = np.zeros((size, rows.shape[1]), np.float32)
     with np.errstate(over="ignore"):
         slab[: len(span)] = rows[span.start : span.stop]

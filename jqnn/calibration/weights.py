@@ -23,9 +23,11 @@ _STATES = 2**24  # elements of an observer's states, for the sets that it sees a
 
 
 def chosen(rows: Array, spec: Spec, importance: Array | None = None, peak: Any = None) -> QParams:
-    """The parameters for floats that fit in memory.
+    """Choose the parameters of a weight that fits in memory.
 
     Args:
+        rows: The weight `(out, depth)`.
+        spec: Its settings.
         importance: `(groups, depth)`, what a squared error costs `observer: mse` in each column of
             each of several equal groups of rows.
         peak: The largest magnitude of the whole weight, if `rows` are only a part of it.
@@ -58,7 +60,7 @@ def by_block(find: Callable[..., Any], rows: Array, qparams: QParams) -> Any:
 def for_all(
     slabs: Callable[[], Iterator[Array]], spec: Spec, importance: Array | None, peak: Any
 ) -> QParams:
-    """`chosen`, for slabs that share one scale."""
+    """Do the same as `chosen`, for slabs that share one scale."""
     ends = np.array([jax.device_get(observed(slab, spec)) for slab in slabs()])
     low, high, clip = ends[:, 0].min(), ends[:, 1].max(), np.float32(1)
     if spec.observer == "mse":
@@ -82,7 +84,7 @@ def observed(rows: Array, spec: Spec) -> tuple[Array, Array]:
 
 
 def _by_observer(rows: Array, spec: Spec) -> Array:
-    """`(2, *sets)`. A short block is observed as it is, since zeros would change its statistics."""
+    """Return a user's observer's ends as `(2, *sets)`. A short block is observed unpadded."""
     observer, (out, depth) = observer_of(spec), rows.shape
     height, width = out if spec.axis is None else spec.block_rows, spec.block or depth
     at_once = max(_STATES // max(sum(map(np.size, jax.tree.leaves(observer.init()))), 1), 1)

@@ -1,4 +1,4 @@
-"""Steps between two roundings to the same grid, which then need no arithmetic.
+"""Simplifying the steps between two roundings to the same grid, which need no arithmetic.
 
 A file in QDQ form rounds after each Pad, Min or Relu, mostly to the parameters that it had before.
 """
@@ -12,7 +12,7 @@ from jqnn.lowering.dry_run import DryRun
 
 def clamp_codes(graph: Graph, values: Values, dry_run: DryRun) -> Graph:
     """Drop each `q.clip` that clips nothing, and mark each run of `q.map`s that only clamps."""
-    builder, marked = Builder(values), dict[int, Node]()
+    builder, clamps = Builder(values), dict[int, Node]()
     for node in graph.nodes:
         if node.op not in ("q.clip", "q.map") or not _keeps_codes(node, values, dry_run):
             builder.add(node)
@@ -21,13 +21,13 @@ def clamp_codes(graph: Graph, values: Values, dry_run: DryRun) -> Graph:
         elif (body := _clamping(node, values)) is None:
             builder.add(node)
         else:
-            if node.input in marked and graph.sole_reader(node.input):
-                before = marked[node.input]
+            if node.input in clamps and graph.sole_reader(node.input):
+                before = clamps[node.input]
                 body = _chained(before.options["activation"], body, values)
                 node = node.replace(inputs=(before.input, *node.inputs[1:]))
             options = {**node.options, "activation": body, "only_clamps": True}
-            marked[node.output] = node.replace(options=options)
-            builder.add(marked[node.output])
+            clamps[node.output] = node.replace(options=options)
+            builder.add(clamps[node.output])
     return builder.finish(graph.inputs, graph.outputs)
 
 

@@ -18,7 +18,10 @@ from jqnn.graph.run import Runner, kind
 
 
 class DryRun:
-    """Unless it `compares_values`, its answers hold for any values of the same constants."""
+    """Infers the shapes and formats of nodes' results, without running them on data.
+
+    Unless it `compares_values`, its answers hold for any values of the same constants.
+    """
 
     def __init__(self, values: Values, sizes: Sizes, compares_values: bool = True) -> None:
         self._values, self._sizes, self._compares_values = values, sizes, compares_values

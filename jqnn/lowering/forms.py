@@ -9,6 +9,7 @@ from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import ACTIVATIONS, CONTRACTIONS
 from jqnn.graph.run import OPS, kind
 
+ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
 _TAKING_ACTIVATIONS = (*CONTRACTIONS, "add", "sub", "mul")
 _SPREADING = (*ACTIVATIONS, "broadcast")
 

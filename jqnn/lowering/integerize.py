@@ -17,12 +17,11 @@ from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.rules import ACTIVATIONS, moves_values
 from jqnn.graph.run import kind
 from jqnn.lowering.dry_run import DryRun
-from jqnn.lowering.forms import elementwise_region, integer_form
+from jqnn.lowering.forms import ORDERING, elementwise_region, integer_form
 from jqnn.lowering.loops import integerize_inside
 
 _INTEGER_CONTRACTIONS = ("q.conv", "q.linear", "q.dot")
 _GIVING_FLOAT32 = ("q.mean", "q.reduce_sum", "q.avg_pool", "q.gather_or_fill")
-_ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
 # Ops whose result is picked from these operands, so that rounding them first changes nothing.
 _PICKING = {
     "concatenate": slice(None),
@@ -35,10 +34,10 @@ _PICKING = {
 def integerize(
     graph: Graph, values: Values, dry_run: DryRun, numerics: str, faithful: bool = False
 ) -> Graph:
-    """Every op between codes as an integer op.
+    """Replace every op between codes with an integer op.
 
-    `faithful` is for a graph whose own results are the reference, not a runtime's: moves give
-    identical codes, the rest stay within a step, and loops and branches are rewritten too.
+    With `faithful`, the reference is the graph's own result rather than a runtime's. Moves then
+    return identical codes, other ops stay within a step, and loops and branches are rewritten too.
     """
     rewrite = Rewrite(graph, values, dry_run, numerics, faithful)
     rewrite.visit_all()
@@ -111,7 +110,7 @@ class Rewrite:
                 return False
         elif moves_values(node, self.values):
             op, rest = ("q.pad", ()) if node.op == "pad" else (node.op, rest)
-        elif node.op in _ORDERING:
+        elif node.op in ORDERING:
             op = f"q.{node.op}"
         else:
             return False
@@ -137,7 +136,7 @@ class Rewrite:
         return q.dtype.itemsize <= 2 and all(dtype.itemsize >= 4 for dtype in floats)
 
     def _with_real_result(self, node: Node) -> bool:
-        """An integer op that gives real values. A quantize may yet replace it."""
+        """Try an integer op with a float result. A later quantize may still replace it."""
         reader = self.graph.sole_reader(node.output) if node.outputs else None
         form = node.outputs and integer_form(node.output, self.graph, self.values, self.codes)
         if not form:
@@ -171,7 +170,7 @@ class Rewrite:
             self.builder.alias(node.output, codes)
 
     def _rounded(self, value: int, quantizer: Node) -> int | None:
-        """The codes that `quantizer` would give for `value`, from integer ops alone."""
+        """Compute the codes that `quantizer` would return for `value`, with integer ops alone."""
         out = quantizer.operands[1]
         result = self.values.new(self.values.shape(value), self.values.dtype(quantizer.output))
         if (picked := self._picked(value, quantizer)) is not None:
@@ -223,7 +222,7 @@ class Rewrite:
         return result
 
     def _fuse(self, value: int, quantizer: Node, result: int) -> bool:
-        """Any elementwise function of codes, integer ops' results and smaller parameters."""
+        """Try to fuse an elementwise function of codes, integer results and smaller parameters."""
         values, sources = self.values, self.codes.keys() | self._reals
         body = elementwise_region(value, self.graph, values, sources)
         others = [v for v in body.inputs if v not in sources and values.is_float(v)]

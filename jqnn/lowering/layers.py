@@ -32,7 +32,7 @@ def insert_weights(
     fitted: Mapping[str, Parameters],
     input_qparams: Mapping[str, QParams],
 ) -> Graph:
-    """The layers that pass codes read their weights and biases from codes too."""
+    """Give the layers that pass codes their quantized weights and biases."""
     builder, held = Builder(values), dict[Any, int]()
     layers = {node.layer: node for node in graph.nodes if node.layer in placement.layers}
 
@@ -63,7 +63,7 @@ def insert_weights(
 
 
 def _as_kernel(rows: QTensor, shape: Any, bias: Any, input_qparams: QParams) -> QTensor:
-    """In Flax's layout, with scales on which an int32 holds the bias."""
+    """Convert a weight to Flax's layout, with scales for which int32 holds the bias."""
     qparams = rows.qparams if rows.qparams.axis is None else with_axis(rows.qparams, -1)
     kernel = QTensor(np.asarray(rows.values).T.reshape(shape), qparams)
     peaks = np.abs(np.asarray(rows.values, np.int16).T - np.asarray(qparams.zero_point)).max(0)
@@ -73,7 +73,7 @@ def _as_kernel(rows: QTensor, shape: Any, bias: Any, input_qparams: QParams) -> 
 
 
 def layer_options(site: Site, spec: LayerSpec, numerics: str) -> dict[str, Any]:
-    """Those of a layer that takes and gives floats."""
+    """Return the node options of a layer that takes and returns floats."""
     own, input_format = site.node.options, spec.activations.input_format(numerics)
     options = {key: own[key] for key in ("dtype", "geometry", "axes") if key in own}
     if precision := own["precision"]:
@@ -137,7 +137,7 @@ class FloatIO:
         return control.map_nodes(graph, replaced)
 
     def _hold(self, content: Any) -> int | None:
-        """By identity, so that a shared weight is held once."""
+        """Add a constant once for each identity, so that a shared weight is held once."""
         if content is not None and id(content) not in self._held:
             self._held[id(content)] = self._values.constant(content)
         return self._held.get(id(content))

@@ -32,7 +32,7 @@ _TAKING_ANY_GRID = ("q.add", "q.sub", "q.mul", "dequantize")
 
 
 def fixed_grid(function: str, dtype: Any) -> QParams:
-    """The only one on which LiteRT gives a "sigmoid", "tanh" or "softmax"."""
+    """Return the only parameters that LiteRT allows for a "sigmoid", "tanh" or "softmax"."""
     if dtype == np.int16:
         return QParams(2.0**-15, 0, dtype)
     lowest = np.iinfo(dtype).min
@@ -44,14 +44,14 @@ def fixed_grid(function: str, dtype: Any) -> QParams:
 
 
 def with_litert_kernels(graph: Graph, values: Values) -> Graph:
-    rewrite = _Rewrite(graph, values)
+    rewrite = _KernelRewrite(graph, values)
     for node in graph.nodes:
         rewrite.visit(node)
     return _rounding_as_litert(rewrite.builder.finish(graph.inputs, graph.outputs), values)
 
 
 def _rounding_as_litert(graph: Graph, values: Values) -> Graph:
-    """Float arithmetic rounds step by step, as in a file, and integer ops as LiteRT's kernels."""
+    """Make float arithmetic round after each step, and integer ops round as LiteRT's kernels do."""
 
     def option(key: str, value: Any) -> Any:
         if isinstance(value, Graph):
@@ -70,7 +70,7 @@ def _rounding_as_litert(graph: Graph, values: Values) -> Graph:
     return control.map_nodes(graph, changed)
 
 
-class _Rewrite:
+class _KernelRewrite:
     def __init__(self, graph: Graph, values: Values) -> None:
         self.builder, self._graph, self._values = Builder(values), graph, values
         self._grids: dict[int, Any] = {}  # the parameters of each tensor of codes
@@ -86,7 +86,7 @@ class _Rewrite:
                 return builder.alias(node.output, codes)
             if node.op == "q.conv" and out.dtype == np.int16 and self._fits_int32(node):
                 node = node.replace(options={**node.options, "wraps": True})
-        elif node.operands and node.input in self._grids and _moves(node):
+        elif node.operands and node.input in self._grids and _keeps_grid(node):
             self._grids.update(dict.fromkeys(node.outputs, self._grids[node.input]))
         return builder.add(node)
 
@@ -111,7 +111,7 @@ class _Rewrite:
         return None
 
     def _in_stages(self, mean: Node) -> int | None:
-        """Along one axis at a time, if the whole sum could pass int32."""
+        """Take a mean along one axis at a time, if the whole sum could overflow int32."""
         x, axes = mean.input, sorted(mean.options["axes"])
         sizes: Any = tuple(self._values.shape(x)[axis] for axis in axes)
         if x not in self._grids or (is_fixed(sizes) and math.prod(sizes) <= MOST_INT16_TERMS):
@@ -142,7 +142,7 @@ class _Rewrite:
         return self._on_codes("q.map", [x, out], node, name) if name else None
 
     def _affine(self, node: Node, affine: Affine, out: Any) -> int | None:
-        """As a depthwise convolution of one tap, which has a gain and a bias for each channel."""
+        """Write an affine step as a 1x1 depthwise convolution, with a gain and bias per channel."""
         values, shape = self._values, self._values.shape(node.input)
         varies_elsewhere = any(math.prod(x.shape[:-1]) > 1 for x in (affine.gain, affine.offset))
         if len(shape) < 2 or not isinstance(channels := shape[-1], int) or varies_elsewhere:
@@ -162,7 +162,7 @@ class _Rewrite:
         return result
 
     def _through(self, node: Node, grid: int, **options: Any) -> int:
-        """The op on a grid of the kernel's choice, and then on its own if a reader needs that."""
+        """Emit the op with the kernel's own output grid, and requantize if a reader needs that."""
         like = self._values.types[node.output]
         y = self._emit(node.op, [node.input, grid], like, **options)
         if self._takes_any_grid(node.output):
@@ -194,5 +194,5 @@ class _Rewrite:
         return result
 
 
-def _moves(node: Node) -> bool:
+def _keeps_grid(node: Node) -> bool:
     return kind(node) is Kind.MOVE or node.op in ("q.pad", "q.relu", "q.join")

@@ -21,7 +21,7 @@ def integerize_inside(outer: "Rewrite", node: Node) -> None:
 
 
 def _attempt(outer: "Rewrite", node: Node, coded: set[int]) -> set[int] | None:
-    """Add the node with codes at the places in `coded`, or give fewer places to try."""
+    """Add the node with codes at the places in `coded`, or return fewer places to try."""
     values, dry_run, loop = outer.values, outer.dry_run, control.carried(node)
     operands = [outer.codes[v] if i in coded else v for i, v in enumerate(node.operands)]
     parts = [_entered(outer, node, operands, coded, *each) for each in control.bindings(node)]

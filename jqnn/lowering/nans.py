@@ -20,13 +20,13 @@ from jqnn.graph.dims import Dim, Shape, Size
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind, mixed_axes
+from jqnn.lowering.forms import ORDERING
 
 _BOOL, _INDEX = np.dtype(bool), np.dtype("int32")
-_ORDERING = ("rank", "top_k", "sort", "argmax", "argmin")
 
 
 def carry_nans(graph: Graph, values: Values, rounding: Container[str] = ()) -> Graph:
-    """The layers named in `rounding` take floats, but will round them to fixed ranges."""
+    """Add the masks. The layers in `rounding` take floats, but round them to fixed ranges."""
     masks = _Masks(graph, values)
     for node in graph.nodes:
         if node.op in control.OPS:
@@ -69,7 +69,7 @@ class _Masks:
 
     def _holds_values(self, node: Node, value: int) -> bool:
         """Whether a result is floats or codes, and not indices or other integers."""
-        if node.base in _ORDERING:
+        if node.base in ORDERING:
             return node.input in self._codes and value == node.output and "arg" not in node.op
         if self._values.is_float(value) or node.op == "quantize":
             return True
@@ -124,7 +124,7 @@ class _Masks:
         return self._emit("concatenate", parts, whole, axis=axis)
 
     def _of_factor(self, node: Node, side: int, mask: int | None) -> int | None:
-        """A product's axes are the batch, then the free ones of each side."""
+        """Lay an operand's mask out as the product is: the batch, then each side's free axes."""
         if mask is None:
             return None
         inner, batch = (axes[side] for axes in node.options["axes"])
@@ -208,7 +208,7 @@ class _Masks:
         return mask if is_whole else self._emit("broadcast", [mask], shape, shape=shape)
 
     def _number(self, number: Size, dtype: Any) -> int:
-        """Not a constant, so that programs which differ only in their constants stay one."""
+        """Emit a number as a node, so that programs which differ only in constants stay equal."""
         return self.builder.emit("size", [], Type((), dtype), size=number, dtype=str(dtype))
 
     def _emit(self, op: str, inputs: list[int], result: Shape, /, **options: Any) -> int:

@@ -51,7 +51,7 @@ class Placement:
 
 
 def float_setting(spec: LayerSpec, for_litert: bool) -> str:
-    """A setting with which no layer can take and give codes, if it has one."""
+    """Name a setting that keeps any layer from taking and returning codes, or return ""."""
     weights, activations = spec.weights, spec.activations
     types = ("int8", "int16" if for_litert else "uint8")
     asked = {
@@ -68,27 +68,27 @@ def float_setting(spec: LayerSpec, for_litert: bool) -> str:
     return next(filter(asked.get, asked), "")
 
 
-def why_floats_pass(
-    site: Site, spec: LayerSpec, table: Table | None, is_shared: bool, for_litert: bool
-) -> str:
-    """Why a layer cannot take and give codes, or nothing if it can.
+def can_pass_codes(
+    site: Site,
+    spec: LayerSpec,
+    for_litert: bool,
+    table: Table | None = None,
+    is_shared: bool = False,
+) -> bool:
+    """Whether a layer can take and return codes, rather than floats.
 
-    Its `table` is the embedding that has the same weight, and may be `is_shared` by entry points.
+    `table` is the embedding table that has the same weight, if any. `is_shared` says that other
+    entry points may read that table.
     """
-    if site.is_nested:
-        return "it is in a loop or branch"
-    if site.node.op not in ("conv", "linear"):
-        return "it has no single weight"
-    if setting := float_setting(spec, for_litert):
-        return f"the recipe gives it {setting}"
+    if site.is_nested or site.node.op not in ("conv", "linear") or float_setting(spec, for_litert):
+        return False
     lookups = table.lookups if table else ()
     if any(is_shared or each.is_nested or each.node.op not in GATHERS for each in lookups):
-        return "its weight is a table that is read as rows"
-    if site.weight.size > SAFE_DEPTH * site.weight.shape[-1]:
-        kernel = site.weight.astype(np.float32)
-        if can_overflow(quantize(kernel, kernel_qparams(kernel, None, 1.0, spec.weights))):
-            return "its sums could overflow int32"
-    return ""
+        return False
+    if site.weight.size <= SAFE_DEPTH * site.weight.shape[-1]:
+        return True
+    kernel = site.weight.astype(np.float32)
+    return not can_overflow(quantize(kernel, kernel_qparams(kernel, None, 1.0, spec.weights)))
 
 
 def place(
@@ -98,6 +98,8 @@ def place(
     fuse_all: bool,
     for_litert: bool = False,
 ) -> Placement:
+    """Decide which tensors become codes, given the `layers` that ask for codes as their input."""
+
     def operands(node: Node) -> tuple[int, ...]:
         is_extra = for_litert and node.op in _ALSO_IN_LITERT and values.is_float(node.output)
         return node.operands if is_extra else coded_inputs(node, values)
@@ -159,13 +161,13 @@ def place(
 
 
 def widened(spec: Spec) -> Spec:
-    """With LiteRT's 16-bit codes, which have no zero point."""
+    """Switch a spec to LiteRT's 16-bit codes, which have no zero point."""
     bits = spec.bits if spec.dtype == "int16" else 16
     return spec.replace(dtype="int16", bits=bits, symmetric=True)
 
 
 def _ends(graph: Graph, nodes: Sequence[Node], layers: Mapping[str, Spec]) -> dict[int, Spec]:
-    """The layers' results and the model's outputs, as they are rounded if only floats follow."""
+    """Choose specs for the layers' results and the model's outputs, in case only floats follow."""
     specs, ends = dict[int, Spec](), set(graph.outputs)
     for node in nodes:
         if node.layer:
@@ -186,7 +188,7 @@ def _wide_tensors(
     layers: Mapping[str, Spec],
     values: Values,
 ) -> set[int]:
-    """What the nodes that need 16 bits read and give, and all that other ops join with that."""
+    """Find the tensors of the nodes that need 16 bits, and all that other ops connect to those."""
 
     def needs_wide(node: Node) -> bool:
         if node.op != "softmax":

@@ -19,8 +19,8 @@ from jqnn.ptq.distributed import Peers, Shards
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.look_ups import LookUps
 from jqnn.ptq.plan import Plan, Planner, Purpose
-from jqnn.ptq.ranges import Usual, unsaturated
-from jqnn.ptq.repair.sensitivity import study
+from jqnn.ptq.ranges import Inliers, unsaturated
+from jqnn.ptq.repair.sensitivity import measure_sensitivity
 from jqnn.ptq.samples import Reservoir, Samples
 from jqnn.ptq.statistics import Collector, Needs, Statistics
 from jqnn.spec.methods import Custom
@@ -30,21 +30,21 @@ from jqnn.storage.file import require_savable
 
 
 class Calibration(NamedTuple):
-    """All that building a model needs."""
+    """A plan, with everything from the data that building its model needs."""
 
     plan: Plan
     statistics: Statistics
-    tensors: tuple[int, ...]  # of which those are
+    tensors: tuple[int, ...]  # the values that `statistics` describes, in its order
     samples: Samples
-    usual: Mapping[Any, Usual]  # for the observer `robust`
+    inliers: Mapping[Any, Inliers]  # for the observer `robust`
 
     def range(self, value: int, spec: Spec) -> Range:
-        """What an observed tensor has to cover."""
+        """Return the range that an observed tensor's codes have to cover."""
         graph, values = self.plan.graph, self.plan.traced.values
 
         def narrowed(tensor: int, ends: Range) -> Range:
-            if spec.observer == "robust" and tensor in self.usual:
-                ends = self.usual[tensor].narrowed(ends)
+            if spec.observer == "robust" and tensor in self.inliers:
+                ends = self.inliers[tensor].narrowed(ends)
             return unsaturated(ends, tensor, graph, values)
 
         ranges = (
@@ -55,19 +55,19 @@ class Calibration(NamedTuple):
         return Range(low * np.float32(spec.clip), high * np.float32(spec.clip))
 
     def extremes(self, value: int) -> Range:
-        """What it held."""
+        """Return the minimum and maximum that an observed tensor has held."""
         ranges = (self.statistics.range(at, Spec()) for at, _ in self._measured(value))
         return functools.reduce(MinMax().merge, ranges)
 
     def mean_input(self, name: str, groups: int) -> np.ndarray:
-        """Of a layer, without the padding or the outliers that its range leaves out."""
-        use, usual = self.plan.uses[name], self.usual.get(name)
-        if use.spec.is_robust and usual is not None and usual.mean is not None:
-            ends = usual.seen
+        """Return a layer's mean input, without the rows that its range leaves out."""
+        use, inliers = self.plan.uses[name], self.inliers.get(name)
+        if use.spec.is_robust and inliers is not None and inliers.mean is not None:
+            ends = inliers.seen
             if name in self.plan.layers:
                 ends = self.extremes(self.plan.placement.input_of(use.site.node)[0])
-            if self.samples.has_outlier or usual.narrowed(ends) != ends:
-                return usual.mean
+            if self.samples.has_outlier or inliers.narrowed(ends) != ends:
+                return inliers.mean
         return self.statistics.input_sums[name].mean(groups)
 
     def qparams(self, value: int, spec: Spec) -> QParams:
@@ -78,8 +78,8 @@ class Calibration(NamedTuple):
         return [(at, own) for at, own in enumerate(self.tensors) if origins.get(own) == value]
 
 
-class _OtherSteps(ValueError):
-    """What was gathered so far does not fit the trace for a later batch."""
+class _OtherOpsError(ValueError):
+    """A later batch runs other ops, so the statistics gathered so far do not apply to it."""
 
 
 class Calibrator:
@@ -99,7 +99,7 @@ class Calibrator:
     ) -> None:
         self._review, self._say = review, say
         self._tracer, self._recipes, self._purpose = tracer, recipes, purpose
-        self._main: _Stage | None = None
+        self._main: _Setup | None = None
 
     def __call__(
         self,
@@ -107,17 +107,19 @@ class Calibrator:
         inputs: Callable[[Any], Any] | None,
         peers: Peers | None = None,
     ) -> list[Calibration]:
-        """With `peers`, it is as if the batches of all of them had come one after another."""
+        """Calibrate for each recipe. With `peers`, the result covers all their batches."""
         peers = peers or Peers()
-        variety, current, shards = diagnose.Variety(), self._main, Shards(inputs, peers)
+        constant = diagnose.ConstantInputs()
+        current = self._main
+        shards = Shards(inputs, peers)
         found: dict[int, Statistics] = {}
         reservoirs: dict[Any, Reservoir] = {}
-        for index, args in enumerate(map(variety.see, arguments(batches, shards))):
+        for index, args in enumerate(map(constant.see, arguments(batches, shards))):
             if not example_count(args):
                 continue
             try:
-                current = self._stage(index, args, current)
-            except _OtherSteps:
+                current = self._setup(index, args, current)
+            except _OtherOpsError:
                 if type(batches) not in (list, tuple) or self._tracer.why_fixed:
                     raise
                 self._main = None  # the wider trace takes the earlier batches too
@@ -138,50 +140,56 @@ class Calibrator:
                 "batches is empty: calibration needs at least one batch of typical inputs"
             )
         if peers.count > 1:
-            found = self._merged(peers, self._main, found, variety)
+            found = self._merged(peers, self._main, found, constant)
             for reservoir in reservoirs.values():
                 reservoir.share(peers)
-        self._diagnose(self._main, found[0], variety)
-        main, usual = self._main, dict[Any, Any]()
+        self._diagnose(self._main, found[0], constant)
+        main, inliers = self._main, dict[Any, Any]()
         samples = {key: reservoir.samples(main.traced) for key, reservoir in reservoirs.items()}
         calibrations = []
         for plan, at, key in zip(main.plans, main.places, self._keys(main), strict=True):
             own = samples.get(key, Samples())
-            if key not in usual and plan.is_robust:
-                usual[key] = study(plan, own).usual
+            if key not in inliers and plan.is_robust:
+                inliers[key] = measure_sensitivity(plan, own).inliers
             tensors = tuple(plan.placement.measured)
-            calibrations.append(Calibration(plan, found[at], tensors, own, usual.get(key, {})))
+            calibrations.append(Calibration(plan, found[at], tensors, own, inliers.get(key, {})))
         return calibrations
 
-    def _keys(self, stage: "_Stage") -> Iterator[tuple[Any, ...]]:
+    def _keys(self, setup: "_Setup") -> Iterator[tuple[Any, ...]]:
         """For each plan, the collector whose samples it needs and how many, if it needs any."""
-        for plan, place in zip(stage.plans, stage.places, strict=True):
+        for plan, place in zip(setup.plans, setup.places, strict=True):
             if plan.reads_samples or plan.is_robust or plan.recipe.repair == "all":
                 yield place, plan.recipe.samples
             else:
                 yield (place, None) if self._say and plan.recipe.check else ()
 
     def _merged(
-        self, peers: Peers, stage: "_Stage", found: dict[int, Statistics], variety: diagnose.Variety
+        self,
+        peers: Peers,
+        setup: "_Setup",
+        found: dict[int, Statistics],
+        constant: diagnose.ConstantInputs,
     ) -> dict[int, Statistics]:
-        """The statistics of all processes, for a trace that takes the shapes of all of them."""
-        signature = stage.traced.signature
-        subjects = peers.share(_subject(stage))
-        for index, subject in enumerate(subjects):
-            if differing := [name for name, own in subject.items() if own != subjects[0][name]]:
+        """Merge the statistics of all processes, and check that the trace takes their shapes."""
+        signature = setup.traced.signature
+        fingerprints = peers.share(_fingerprint(setup))
+        for index, fingerprint in enumerate(fingerprints):
+            if differing := [
+                name for name, own in fingerprint.items() if own != fingerprints[0][name]
+            ]:
                 raise ValueError(
                     f"distributed=True needs the same {differing[0]} in every process, "
                     f"but process {index} differs from process 0"
                 )
         leaves, structure = jax.tree.flatten(found)
-        shared = peers.share((leaves, self._tracer.seen, variety.constants is None))
+        shared = peers.share((leaves, self._tracer.seen, constant.constants is None))
         for index, (_, seen, varies) in enumerate(shared):
-            variety.constants = None if varies else variety.constants
+            constant.constants = None if varies else constant.constants
             for shapes in ([tuple(shape) for shape in each] for each in seen):
                 if shapes not in self._tracer.seen:
                     zeros = map(jnp.zeros, shapes, (t.dtype for t in signature.types))
                     try:
-                        self._stage(0, jax.tree.unflatten(signature.arguments, zeros), None)
+                        self._setup(0, jax.tree.unflatten(signature.arguments, zeros), None)
                     except ValueError as error:
                         raise ValueError(f"process {index} has other shapes: {error}") from error
             if self._tracer.why_fixed and seen[0] != shared[0][1][0]:
@@ -192,35 +200,37 @@ class Calibrator:
         each = [jax.tree.unflatten(structure, leaves) for leaves, _, _ in shared]
         return {at: functools.reduce(Statistics.merge, (own[at] for own in each)) for at in found}
 
-    def _stage(self, index: int, args: tuple[Any, ...], last: "_Stage | None") -> "_Stage":
+    def _setup(self, index: int, args: tuple[Any, ...], last: "_Setup | None") -> "_Setup":
         traced = self._tracer.for_batch(index, args)
-        known = (stage for stage in (self._main, last) if stage and stage.traced is traced)
-        stage = next(known, None) or _Stage(traced, self._recipes, self._purpose)
-        if self._main is not None and stage.labels != self._main.labels:
-            raise _OtherSteps(
+        known = (setup for setup in (self._main, last) if setup and setup.traced is traced)
+        setup = next(known, None) or _Setup(traced, self._recipes, self._purpose)
+        if self._main is not None and setup.labels != self._main.labels:
+            raise _OtherOpsError(
                 f"batch {index} has new sizes, with which the model runs other ops than before. "
                 "Name the sizes that vary in shapes=, or give batches of one shape"
             )
         if self._main is None and self._review is not None:
-            self._review(stage.plans)
+            self._review(setup.plans)
         if traced is self._tracer.traced:
-            self._main = stage
-        return stage
+            self._main = setup
+        return setup
 
-    def _diagnose(self, stage: "_Stage", found: Statistics, variety: diagnose.Variety) -> None:
+    def _diagnose(
+        self, setup: "_Setup", found: Statistics, constant: diagnose.ConstantInputs
+    ) -> None:
         self._tracer.warn_if_fixed()
-        traced = stage.traced
+        traced = setup.traced
         try:
             require_savable(traced.graph, traced.signature, traced.values.constants)
         except ValueError as error:
             warn(f"the model will run, but jqnn.save will refuse it ({error})")
         diagnose.warn_of_training(traced.graph, traced.values)
-        stage.plans[0].warn_of_floats()
-        if any(plan.has_ranges for plan in stage.plans):
-            diagnose.warn_of_constant_tensors(found.ranges, stage.labels[0], variety)
+        setup.plans[0].warn_of_floats()
+        if any(plan.has_ranges for plan in setup.plans):
+            diagnose.warn_of_constant_tensors(found.ranges, setup.labels[0], constant)
 
 
-class _Stage:
+class _Setup:
     """The plans for one trace, and a collector for each set of tensors that they measure."""
 
     def __init__(self, traced: Traced, recipes: Sequence[Recipe], purpose: Purpose) -> None:
@@ -242,12 +252,12 @@ class _Stage:
         self.labels = [collector.labels for collector in self.collectors]
 
 
-def _subject(stage: _Stage) -> dict[str, Any]:
-    """What processes must agree on, for their statistics to mean the same."""
-    weights = [site.weight for site in stage.plans[0].sites.values() if site.weight is not None]
+def _fingerprint(setup: _Setup) -> dict[str, Any]:
+    """Describe what all processes must agree on for their statistics to be comparable."""
+    weights = [site.weight for site in setup.plans[0].sites.values() if site.weight is not None]
     return {
-        "recipe": [plan.recipe.to_yaml() for plan in stage.plans],
-        "model": [stage.labels, [list(plan.specs) for plan in stage.plans]],
+        "recipe": [plan.recipe.to_yaml() for plan in setup.plans],
+        "model": [setup.labels, [list(plan.specs) for plan in setup.plans]],
         "weights": [digest(weight)[-1] for weight in weights],
     }
 

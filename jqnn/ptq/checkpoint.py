@@ -35,7 +35,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _PIECE_BYTES = 1000  # the most that a slab adds to the header, besides its name and shape
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _TensorRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A tensor of the source. It was copied, unless it has slabs of `Rows(first, end)`."""
 
     shape: tuple[int, ...] = ()
@@ -47,23 +47,36 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 def quantize_checkpoint(
     source: PathLike,
     destination: PathLike,
-    recipe: Recipe | PathLike = "w4",
+    recipe: Recipe | PathLike | Mapping[str, Any] = "w4",
     *,
     out_axis: int = 0,
     embeddings: Sequence[str] | None = None,
 ) -> None:
-    """Quantize the weights of a safetensors checkpoint, in memory that does not grow with it.
+    """Quantize the weights in a safetensors checkpoint, without loading the model.
 
-    Vectors, integers and what the recipe skips are copied. `destination` appears only once it is
-    complete, and `load_checkpoint` reads it.
+    Tensors are read and written piece by piece, so the checkpoint may be larger than memory.
+    Vectors, integers and whatever the recipe skips are copied. Read the result with
+    `load_checkpoint`.
 
     Args:
         source: A safetensors file, an index of shards, or a folder that holds either.
-        recipe: Its rules match the tensors' names. It may set only `weights` and `skip`.
-        out_axis: Where a weight has its output channels: 0 for PyTorch's `(out, in, *window)`,
-            or -1 for Flax's `(*window, in, out)`.
+        destination: The `.safetensors` file to write. It appears only once it is complete.
+        recipe: A preset's name, a path, a dict or a `Recipe` that needs no data. Only `weights` and
+            `skip` apply. Its rules match the tensors' names.
+        out_axis: The axis of a weight's output channels: 0 for PyTorch's `(out, in, *window)`, or
+            -1 for Flax's `(*window, in, out)`.
         embeddings: Patterns for the embedding tables, which are `(entries, width)` with either
-            `out_axis`. By default, the matrices named `wte`, `wpe` or like `*embed*`.
+            `out_axis`. The default is the matrices named `wte`, `wpe` or `*embed*`.
+
+    Examples:
+        >>> import jqnn, numpy as np, tempfile
+        >>> from safetensors.numpy import save_file
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     source, destination = f"{folder}/float.safetensors", f"{folder}/w8.safetensors"
+        ...     save_file({"fc.weight": np.ones((4, 8), "float32")}, source)
+        ...     jqnn.quantize_checkpoint(source, destination, "w8")
+        ...     print(jqnn.load_checkpoint(destination)["fc.weight"].dtype)
+        int8
     """
     if checks.integer("out_axis", out_axis) not in (0, -1):
         raise ValueError(f"out_axis must be 0 (PyTorch's layout) or -1 (Flax's), got {out_axis}")
@@ -95,16 +108,24 @@ def quantize_checkpoint(
             if name in jobs:
                 contents[name] = _write_slabs(writer, name, *jobs[name])
             else:
-                contents[name] = _Entry()
+                contents[name] = _TensorRecord()
                 writer.add(f"{name}/copy", tensor, tensor.chunks())
         text = msgspec.json.encode(contents).decode()
         writer.finish({_VERSION: str(FORMAT_VERSION), _CONTENTS: text})
 
 
 def load_checkpoint(path: PathLike) -> dict[str, QTensor | np.ndarray]:
-    """What `quantize_checkpoint` wrote, with the names and shapes of its source.
+    """Read a file that `quantize_checkpoint` wrote.
 
-    A tensor that was copied is a NumPy array of its own type.
+    Args:
+        path: The file.
+
+    Returns:
+        The tensors, with the names and shapes that they had in the source. Each quantized one is a
+        `QTensor`, and each copied one is a NumPy array of its original type.
+
+    Raises:
+        ValueError: If the file is damaged, or was not written by `quantize_checkpoint`.
     """
     file = existing_file(path, "the checkpoint")
     limits.require_memory(repr(str(path)), file.stat().st_size)
@@ -113,7 +134,7 @@ def load_checkpoint(path: PathLike) -> dict[str, QTensor | np.ndarray]:
     if not files.is_intact(tensors, metadata):
         raise ValueError(f"{str(path)!r} is damaged: its content does not match its checksum")
     with loading(path):
-        contents = msgspec.json.decode(metadata[_CONTENTS], type=dict[str, _Entry])
+        contents = msgspec.json.decode(metadata[_CONTENTS], type=dict[str, _TensorRecord])
         return {key: _read(key, entry, tensors) for key, entry in contents.items()}
 
 
@@ -139,8 +160,8 @@ def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, A
     return room
 
 
-def _write_slabs(writer: files.Writer, name: str, rows: Rows, spec: Spec) -> _Entry:
-    entry = _Entry(rows.tensor.shape, rows.first, rows.end)
+def _write_slabs(writer: files.Writer, name: str, rows: Rows, spec: Spec) -> _TensorRecord:
+    entry = _TensorRecord(rows.tensor.shape, rows.first, rows.end)
     try:
         for index, slab in enumerate(quantized_slabs(rows, spec)):
             leaves: Tensors = {}
@@ -154,7 +175,7 @@ def _write_slabs(writer: files.Writer, name: str, rows: Rows, spec: Spec) -> _En
     return entry
 
 
-def _read(name: str, entry: _Entry, tensors: Mapping[str, Stored]) -> QTensor | np.ndarray:
+def _read(name: str, entry: _TensorRecord, tensors: Mapping[str, Stored]) -> QTensor | np.ndarray:
     if not entry.slabs:
         return tensors[f"{name}/copy"].whole()
 

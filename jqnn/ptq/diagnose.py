@@ -19,7 +19,7 @@ from jqnn.lowering.explain import with_float_weights
 
 
 def warn_of_training(graph: Graph, values: Values) -> None:
-    """A function can hide its mode, but not what training does. A model may also mean to do it."""
+    """Warn of random numbers and batch statistics, which suggest a function in training mode."""
     for node in graph.nodes:
         if node.op == "random_bits" and node.output not in graph.from_inputs:
             return warn(f"the model draws random numbers, as in training mode. {TRAINING_REMEDY}")
@@ -37,8 +37,8 @@ def _loses_batch(before: int, after: int, values: Values) -> bool:
     return Dim(BATCH) in values.shape(before) and Dim(BATCH) not in values.shape(after)
 
 
-class Variety:
-    """Whether any input has held two different values."""
+class ConstantInputs:
+    """The value of each input that has been constant so far, until any input varies."""
 
     def __init__(self) -> None:
         self.constants: dict[int, Any] | None = {}  # by input, until one varies
@@ -52,7 +52,7 @@ class Variety:
         return args
 
 
-def warn_of_constant_tensors(ranges: Range, labels: Sequence[str], inputs: Variety) -> None:
+def warn_of_constant_tensors(ranges: Range, labels: Sequence[str], inputs: ConstantInputs) -> None:
     low, high = map(np.asarray, ranges)
     constant = [(label, a) for label, a, b in zip(labels, low, high, strict=True) if a == b]
     constant += [("every input", value) for value in (inputs.constants or {}).values()]
@@ -67,7 +67,10 @@ def warn_of_constant_tensors(ranges: Range, labels: Sequence[str], inputs: Varie
 def warn_of_float_weights(
     graph: Graph, values: Values, unasked: Sequence[str], lookups: Collection[int]
 ) -> None:
-    """Weights stay float without a word only where the recipe says so. It decides `lookups`."""
+    """Warn of weights that stay float although the recipe did not ask for that.
+
+    `unasked` names such layers. `lookups` are the table look-ups that the recipe has decided on.
+    """
     nodes = [node for node in graph.walk() if node.layer in unasked]
     nodes += with_float_weights(graph, values, lookups)
     if nodes:

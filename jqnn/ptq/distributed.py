@@ -17,8 +17,8 @@ _ARRAY = 0  # its type in MessagePack
 class Peers:
     """The processes that calibrate together. Within its context, they all fail if one does.
 
-    They take part in the same rounds of `share`. One that fails spends its next round on saying
-    so, and the others raise there. The last round is on leaving the context.
+    All take part in the same rounds of `share`. A process that fails sends its error in the next
+    round, and the others raise it. Leaving the context is the last round.
     """
 
     def __init__(self, is_distributed: bool = False) -> None:
@@ -62,7 +62,7 @@ class Peers:
 
 
 class Shards:
-    """An `inputs=` that keeps this process's part of each batch, and notes where that lay."""
+    """An `inputs=` function that keeps this process's part of each batch, and notes its devices."""
 
     def __init__(self, inputs: Callable[[Any], Any] | None, peers: Peers) -> None:
         self._inputs, self._peers = inputs, peers

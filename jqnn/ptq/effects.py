@@ -5,11 +5,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jqnn._text import counted
-from jqnn.calibration.hadamard import rotation_for
+from jqnn.calibration.rotations import rotation_for
 from jqnn.core.formats import label
 from jqnn.lowering.placement import place
 from jqnn.ptq.plan import Plan
-from jqnn.spec.effects import DEFAULTS, Place, Reader, Unread, ignored, refuse, unread_by_weights
+from jqnn.spec.effects import (
+    DEFAULTS,
+    STATIC_KEYS,
+    Consumer,
+    Place,
+    Unread,
+    ignored,
+    refuse,
+    unread_by_weights,
+)
 from jqnn.spec.recipe import Recipe
 from jqnn.spec.rules import dotted
 from jqnn.spec.specs import LayerSpec
@@ -17,27 +26,23 @@ from jqnn.spec.specs import LayerSpec
 _WEIGHTS, _ACTIVATIONS = (
     [k for k in DEFAULTS if k.startswith(p)] for p in ("weights", "activations")
 )
-_RANGING = [f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip")]
 _FITTING = ["correct_bias", "equalize", "rescale", "transform"]
 
 
 def require_effects(plans: Sequence[Plan], recipe: Recipe | None = None) -> None:
     """Raise if a setting of the plans' one recipe has no effect in any of them."""
     recipe = recipe or plans[0].recipe
-    refuse(recipe, ignored(map(_reader, plans), recipe))
+    refuse(recipe, ignored(map(_consumer, plans), recipe))
 
 
 def ignored_by(plan: Plan) -> dict[Place, str]:
-    return ignored([_reader(plan)], plan.recipe)
+    return ignored([_consumer(plan)], plan.recipe)
 
 
 def pruned(*plans: Plan) -> Recipe:
-    """Their one recipe without the settings that have no effect. It gives the same model.
-
-    So it asks for no repair either.
-    """
+    """Return the plans' recipe without ignored settings or repairs. It builds the same model."""
     content: dict[str, Any] = plans[0].recipe.to_dict() | {"repair": "none"}
-    for section, key in ignored(map(_reader, plans), plans[0].recipe):
+    for section, key in ignored(map(_consumer, plans), plans[0].recipe):
         own = content if section is None else [content["default"], *content["rules"]][section]
         part, _, name = key.rpartition(".")
         del (own[part] if part else own)[name]
@@ -45,12 +50,12 @@ def pruned(*plans: Plan) -> Recipe:
 
 
 def why_unused(plan: Plan, names: Iterable[str], key: str, value: Any) -> str:
-    """Why none of these layers goes by this value in the end, or nothing if one does."""
-    reader = _reader(plan, is_strict=key not in DEFAULTS)
+    """Explain why none of these layers ends up using this value, or return "" if one does."""
+    consumer = _consumer(plan, is_strict=key not in DEFAULTS)
     if key not in DEFAULTS:
-        return reader.unread_by_all.get(key, "")
+        return consumer.unread_by_all.get(key, "")
     reasons = [
-        reader.why(name, plan.specs[name], key, value)
+        consumer.why(name, plan.specs[name], key, value)
         if dotted(plan.specs[name]).get(key) == value
         or (key == "transform" and name in plan.folded)
         else "rules set it otherwise for every layer"
@@ -59,11 +64,11 @@ def why_unused(plan: Plan, names: Iterable[str], key: str, value: Any) -> str:
     return "" if "" in reasons else next(iter(reasons), "it fits no layer")
 
 
-def _reader(plan: Plan, is_strict: bool = False) -> Reader:
-    """Unless it `is_strict`, a key counts that would be read with other data or activations."""
+def _consumer(plan: Plan, is_strict: bool = False) -> Consumer:
+    """Unless `is_strict`, a key counts as read if other data or activations would read it."""
     unread = {}
     if not plan.layers:
-        unread["fuse_activations"] = "only layers that pass codes on fuse, and the model has none"
+        unread["fuse_activations"] = "only layers that pass codes on can fuse, and there are none"
     elif is_strict and not _can_fuse_more(plan):
         unread["fuse_activations"] = "no activation between two layers is more than a clamp"
     if not any(plan.spec(name).has_static_input for name in plan.sites):
@@ -71,7 +76,7 @@ def _reader(plan: Plan, is_strict: bool = False) -> Reader:
     reads_samples = plan.reads_samples or plan.recipe.samples == "auto"
     if not reads_samples and (is_strict or len(plan.layers) == len(plan.sites)):
         unread["samples"] = "no layer is fitted on samples, as one with rounding: gptq would be"
-    return Reader(plan.roles, functools.partial(_unread, plan), unread)
+    return Consumer(plan.roles, functools.partial(_unread, plan), unread)
 
 
 def _can_fuse_more(plan: Plan) -> bool:
@@ -84,7 +89,7 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
     if spec.skip:
         yield DEFAULTS, f"layer {name!r} has skip: true"
     if name not in plan.roles.products:
-        yield ["products"], f"{name!r} is no product of two activations"
+        yield ["products"], f"{name!r} is not a product of two activations"
     elif not spec.products:
         yield DEFAULTS, f"the product {name!r} stays float without products: true"
     else:
@@ -111,7 +116,7 @@ def _unread(plan: Plan, name: str, spec: LayerSpec) -> Unread:
         yield [*_ACTIVATIONS, "products"], "activations.mode is float, so no activation is rounded"
     if activations.mode == "dynamic":
         why = "activations.mode is dynamic, so ranges are found as the model runs"
-        yield [*_RANGING, "activations.learn"], why
+        yield [*STATIC_KEYS, "activations.learn"], why
     for key, observer in (("percentile", "percentile"), ("momentum", "moving_average")):
         if activations.observer != observer and not (training and key == "momentum"):
             why = f"activations.observer is {activations.observer}, and it needs {observer}"

@@ -1,4 +1,4 @@
-"""The `QModel` of a model whose layers are integer already, since they are jqnn's Flax layers."""
+"""Making a `QModel` of a model that is built from jqnn's integer Flax layers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,7 +22,7 @@ def as_written(
     inputs: Callable[[Any], Any] | None = None,
     for_litert: bool = False,
 ) -> QModel:
-    """The model that `tracer` has met, for the shapes that it has seen and those of `batches`."""
+    """Convert the traced model as it is, for the shapes seen so far and those of `batches`."""
     tracer.takes_layers = True
     for index, args in enumerate(arguments(batches, inputs)):
         if example_count(args):

@@ -1,4 +1,4 @@
-"""`integerize`: a function that simulates quantization, rewritten to run on integers."""
+"""`integerize`: rewriting a function that simulates quantization so that it runs on integers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,20 +31,30 @@ _NO_FORM = (
 def integerize(
     function: Callable[..., Any], *, strict: bool = False, numerics: str = "onnx"
 ) -> Callable[..., Any]:
-    """`function`, with the regions between `dequantize` and `quantize` running on integers.
+    """Rewrite a function that simulates quantization so that it runs on integers.
 
-    Ops that move or order values give identical results, and the others are within one step.
-    Gradients are those of `function`. Each call traces it again, so wrap the result in `jax.jit`.
+    The float ops between a `dequantize` and the next `quantize`, or between two `fake_quantize`
+    calls, become integer ops. Ops that move or order values return identical results, and each
+    other op is within one quantization step. Gradients are those of `function`.
 
     Args:
-        function: A function that calls `quantize`, `dequantize` or `fake_quantize`.
-        strict: Raise if an op in a region has to stay float.
-        numerics: The runtime whose rounding the integer ops reproduce.
+        function: A function that calls `quantize`, `dequantize` or `fake_quantize`. It must not
+            change its arguments. Arrays are traced, except concrete masks and single numbers.
+        strict: Whether to raise a `ValueError` if an op between those calls has to stay float.
+        numerics: The runtime whose rounding the new integer ops reproduce. A `quantize` of floats
+            keeps its own `numerics`.
 
-    >>> from jqnn import QTensor, dequantize, quantize
-    >>> best = lambda q: quantize(jax.lax.top_k(dequantize(q), 2)[0], q.qparams)
-    >>> integerize(best, strict=True)(QTensor([3, 9, -4], QParams(2.0))).values.tolist()
-    [9, 3]
+    Returns:
+        A function with the same arguments and results. It traces `function` on every call, so wrap
+        it in `jax.jit`.
+
+    Examples:
+        >>> import jax, jqnn
+        >>> def two_largest(q):
+        ...     return jqnn.quantize(jax.lax.top_k(jqnn.dequantize(q), 2)[0], q.qparams)
+        >>> q = jqnn.QTensor([3, 9, -4], jqnn.QParams(2.0))
+        >>> jqnn.integerize(two_largest, strict=True)(q).values.tolist()
+        [9, 3]
     """
     if not callable(function):
         raise TypeError(f"function must be a function, got {checks.brief(function)}")

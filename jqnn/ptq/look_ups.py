@@ -15,7 +15,7 @@ from jqnn.lowering.nans import carry_nans
 
 
 class LookUps:
-    """Runs only what computes the indices, and the whole model once one is past its table."""
+    """A check of the indices into tables. It runs the whole model only if one is out of bounds."""
 
     def __init__(self, traced: Traced) -> None:
         self._traced, values = traced, traced.values.copy()

@@ -24,7 +24,7 @@ from jqnn.lowering.integerize import integerize
 from jqnn.lowering.layers import FloatIO, insert_weights
 from jqnn.lowering.litert import with_litert_kernels
 from jqnn.lowering.nans import carry_nans
-from jqnn.lowering.placement import float_setting, insert_quantizers, place, why_floats_pass
+from jqnn.lowering.placement import can_pass_codes, float_setting, insert_quantizers, place
 from jqnn.model.qmodel import Program, QModel
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq import diagnose, rotation
@@ -58,8 +58,17 @@ class Use(NamedTuple):
         )
 
 
+class _Variant(NamedTuple):
+    """A trace after the rewrites that a recipe asks for: equalization, unrolling and rotations."""
+
+    traced: Traced
+    gains: dict[str, np.ndarray]  # of equalization
+    sites: Sites
+    folded: frozenset[str]  # the layers whose rotations are folded into weights
+
+
 class Planner:
-    """Plans for one trace. What several recipes have in common is worked out once."""
+    """What the plans of several recipes for one trace have in common, computed once."""
 
     def __init__(self, traced: Traced, purpose: Purpose = "model") -> None:
         self.traced, self.purpose = traced, purpose
@@ -67,12 +76,16 @@ class Planner:
         self.programs: dict[Any, tuple[Program, dict[int, Any]]] = {}
         self.last_fits: dict[Any, Any] = {}  # for each weight, the latest fit that needed no data
         self.variant = functools.cache(self._variant)
-        self.sites = self.variant(frozenset(), frozenset(), frozenset(), False)[2]
+        self.sites = self.variant(frozenset(), frozenset(), frozenset(), False).sites
         tables = {name: table.lookups[0] for name, table in self.sites.tables.items()}
         for name, (node, weight, *_) in (tables | self.sites.layers).items():
             held = weight, traced.values.constants.get(inputs_of(node).get("bias", -1))
             if not all(np.isfinite(x).all() for x in held if x is not None):
                 raise ValueError(f"layer {name!r} has NaN or infinity in its weights")
+
+    def unrolls_all(self, for_litert: bool) -> bool:
+        """Whether every scan around a layer is unrolled, so that codes can pass between steps."""
+        return for_litert and not self.traced.values.training
 
     def _variant(
         self,
@@ -80,18 +93,18 @@ class Planner:
         steps: frozenset[int],
         rotated: frozenset[str],
         for_litert: bool,
-    ) -> tuple[Traced, dict[str, np.ndarray], Sites, frozenset[str]]:
+    ) -> _Variant:
         gains = equalizing_gains(self.traced, equalized) if equalized else {}
-        is_flat = for_litert and not self.traced.values.training
+        is_flat = self.unrolls_all(for_litert)
         traced = without_scans(rescaled(self.traced, gains), steps, is_flat)
-        if for_litert:  # whose kernels take these steps
+        if for_litert:  # LiteRT has kernels for softmax and for single functions
             traced = _rewritten(_rewritten(traced, find_softmaxes), split_maps)
         traced = rotation.folded(traced, rotated := rotated and rotation.foldable(traced, rotated))
-        return traced, gains, Sites(traced.graph, traced.values, is_flat), rotated
+        return _Variant(traced, gains, Sites(traced.graph, traced.values, is_flat), rotated)
 
 
 def _to_fold(planner: Planner, specs: Mapping[str, LayerSpec]) -> frozenset[str]:
-    """The layers whose rotations may be folded. Training and static ranges need the plain graph."""
+    """Find the layers whose rotations may be folded. Training and static ranges rule that out."""
     sites = planner.sites
     is_ranged = any(specs[n].has_static_input and not specs[n].skip for n in sites.roles.layers)
     if planner.traced.values.training or is_ranged:
@@ -106,13 +119,13 @@ def _to_fold(planner: Planner, specs: Mapping[str, LayerSpec]) -> frozenset[str]
 
 
 def _with_all_codes(qparams_for: Callable[[int, Spec], QParams], value: int, spec: Spec) -> QParams:
-    """To leave out the lowest code of a symmetric range, LiteRT would need one more operator."""
+    """Use the lowest code of a symmetric range too. Omitting it costs LiteRT another operator."""
     own = qparams_for(value, spec)
     return QParams(own.scale, own.zero_point, own.dtype, bits=own.bits) if own.narrow else own
 
 
 def without_scans(traced: Traced, steps: frozenset[int], is_flat: bool) -> Traced:
-    """If it `is_flat`, their layers are simplified like the others, so that codes can pass."""
+    """Unroll the scans of `steps`. If `is_flat`, also simplify them, so that codes can pass."""
     if not steps:
         return traced
     traced = _rewritten(traced, functools.partial(unrolled, steps=steps))
@@ -126,13 +139,16 @@ def _rewritten(traced: Traced, rewrite: Callable[[Graph, Values], Graph]) -> Tra
 
 
 class Plan:
-    """`specs` has an entry for each step of a site. Those of one site differ only in values."""
+    """What one recipe does to one trace: which sites are quantized, and where codes pass.
+
+    `specs` has an entry for each step of a site. The entries of one site have the same `structure`.
+    """
 
     def __init__(self, planner: Planner, recipe: Recipe) -> None:
         self.planner, self.recipe, self.purpose = planner, recipe, planner.purpose
         self.for_litert = recipe.target == "litert"
         specs = layer_specs(recipe, planner.sites.roles, self.purpose != "entry point")
-        is_flat = self.for_litert and not planner.traced.values.training
+        is_flat = planner.unrolls_all(self.for_litert)
         uneven = frozenset(
             step
             for site in planner.sites.layers.values()
@@ -149,11 +165,11 @@ class Plan:
 
         self.sites: dict[str, Site] = {}  # those that are quantized
         self._skipped: dict[str, str] = {}
-        asked: dict[str, Spec] = {}
+        asked: dict[str, Spec] = {}  # the inputs of the layers that pass codes
+        has_adapters = self.traced.values.training == "adapters"  # which add floats to a result
+        is_shared = self.purpose == "entry point"
         for name, site in self.all_sites.layers.items():
             spec, table = self.spec(name), self.all_sites.tables.get(name)
-            why = why_floats_pass(site, spec, table, self.purpose == "entry point", self.for_litert)
-            why = why or "it may get an adapter" * (self.traced.values.training == "adapters")
             rounds_both = spec.products and not spec.skip and spec.activations.mode != "float"
             if site.weight is None and not rounds_both:
                 continue
@@ -161,7 +177,10 @@ class Plan:
                 self._skipped[name] = reason
             else:
                 self.sites[name] = site
-                asked |= {} if why else {name: spec.activations}
+                if not has_adapters and can_pass_codes(
+                    site, spec, self.for_litert, table, is_shared
+                ):
+                    asked[name] = spec.activations
                 if self.for_litert and (setting := float_setting(spec, True)):
                     raise ValueError(
                         f"recipe: target: litert has no kernel for layer {name!r} with {setting}"
@@ -178,7 +197,7 @@ class Plan:
         self.spare_nbytes = 0  # of parameters that the recipe by itself would not need
 
     def spec(self, name: str) -> LayerSpec:
-        """That of a site's first step."""
+        """Return the settings of a site's first step."""
         return self.specs[next(iter(self.all_sites.layers[name].uses))]
 
     @functools.cached_property
@@ -188,7 +207,7 @@ class Plan:
 
     @functools.cached_property
     def uses(self) -> dict[str, Use]:
-        """By the names that rules match."""
+        """Each step of each quantized site, by the name that rules match."""
         return {
             name: Use(site, at, self.specs[name], self._on_samples(site, self.specs[name]))
             for site in self.sites.values()
@@ -206,7 +225,7 @@ class Plan:
 
     @property
     def has_ranges(self) -> bool:
-        """Whether the model is only as good as its calibration data."""
+        """Whether the model's accuracy depends on its calibration data."""
         specs = (use.spec for use in self.uses.values())
         return any(spec.has_static_input or spec.weights.reads_data for spec in specs)
 
@@ -214,7 +233,7 @@ class Plan:
     def equalized(self) -> frozenset[str]:
         """The layers whose weights equalization has changed."""
         choices = self._equalizing, self.unrolled, frozenset[str](), self.for_litert
-        unrotated = self.planner.variant(*choices)[2]
+        unrotated = self.planner.variant(*choices).sites
         before, after = self.planner.sites.layers, unrotated.layers
         changed = (n for n, s in before.items() if not s.is_nested and s.node != after[n].node)
         return frozenset(changed)
@@ -246,7 +265,7 @@ class Plan:
     def lowered(
         self, qparams_for: Callable[[int, Spec], QParams], fitted: Mapping[str, Parameters]
     ) -> QModel:
-        """The model. Plans that differ only in values share one program."""
+        """Build the model. Plans that differ only in values share one program."""
         values, numerics = self.traced.values.copy(), self.recipe.numerics
         if self.for_litert:
             qparams_for = functools.cache(functools.partial(_with_all_codes, qparams_for))

@@ -22,18 +22,15 @@ from jqnn.ptq.repair.search import checked
 from jqnn.spec.recipe import Recipe, as_recipe, presets
 from jqnn.spec.rules import Roles, layer_specs
 
-Model = Callable[..., Any]
-Picker = Callable[[Any], Any]
-
 
 @overload
 def quantize_model(
-    model: Model,
+    model: Callable[..., Any],
     batches: Iterable[Any],
-    recipe: Recipe | PathLike = ...,
+    recipe: Recipe | PathLike | Mapping[str, Any] = ...,
     *,
     variables: PyTree = ...,
-    inputs: Picker | None = ...,
+    inputs: Callable[[Any], Any] | None = ...,
     shapes: Shapes = ...,
     constraints: Sequence[str] = ...,
     distributed: bool = ...,
@@ -41,54 +38,78 @@ def quantize_model(
 ) -> QModel: ...
 @overload
 def quantize_model(
-    model: Mapping[str, Model],
+    model: Mapping[str, Callable[..., Any]],
     batches: Mapping[str, Iterable[Any]],
-    recipe: Recipe | PathLike = ...,
+    recipe: Recipe | PathLike | Mapping[str, Any] = ...,
     *,
     variables: PyTree = ...,
-    inputs: Picker | Mapping[str, Picker] | None = ...,
+    inputs: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = ...,
     shapes: Shapes = ...,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = ...,
     distributed: bool = ...,
     progress: bool | None = ...,
 ) -> EntryPoints: ...
 def quantize_model(
-    model: Model | Mapping[str, Model],
+    model: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     batches: Iterable[Any],
-    recipe: Recipe | PathLike = "auto",
+    recipe: Recipe | PathLike | Mapping[str, Any] = "auto",
     *,
     variables: PyTree = None,
-    inputs: Picker | Mapping[str, Picker] | None = None,
+    inputs: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = None,
     shapes: Shapes = None,
     constraints: Sequence[str] | Mapping[str, Sequence[str]] = (),
     distributed: bool = False,
     progress: bool | None = None,
 ) -> QModel | EntryPoints:
-    """A `QModel` that is called as `model` is, calibrated in one pass over `batches`.
+    """Quantize a trained model, using a few batches of typical inputs.
 
-    For a dict of models, it gives `EntryPoints` that hold the weights they share once. `batches`
-    is then a dict with the same keys, as `inputs`, `shapes` and `constraints` may be. The first
-    entry point that has a weight decides how it is rounded.
+    jqnn traces the model, calibrates it on `batches`, rounds its weights and measures the result
+    against the float model. The model needs no edit and is not changed.
 
-    A model of `jqnn.nnx` or `jqnn.linen` layers in their integer form keeps its codes and ranges.
-    Its batches give only the shapes.
+    A model that is built from the integer layers of `jqnn.nnx` or `jqnn.linen` keeps its codes and
+    ranges, and its batches supply only the shapes.
 
     Args:
-        model: A function, or a Flax, Equinox, Keras or Hugging Face model, in evaluation mode.
-        batches: Typical inputs. Each item is an array, a tuple or list (positional arguments),
-            or a dict (keywords if its keys name the model's parameters, or else one argument).
-        recipe: A preset's name, the path of a YAML file, or a `Recipe`. The default starts from
-            static int8, measures the result, and repairs the layers that need it.
-        variables: The weights of a Linen module, or the first argument of a function.
-        inputs: Picks the model's arguments from each item, for example to drop labels.
-        shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, h, w, 3"`.
-            By default the leading size is open, as are the length of tokens and any size that
-            varies between batches.
-        constraints: Bounds on the sizes named in `shapes`, such as `"t <= 1024"`.
-        distributed: Every process that `jax.distributed` has joined makes this call, with its own
-            batches. All get the model that is calibrated on all the batches.
-        progress: Whether to write each stage to standard error. By default `auto` does that on a
-            terminal, or once it has run for some seconds.
+        model: A function, or a Flax, Equinox, Keras or Hugging Face model in evaluation mode. A
+            dict of functions that share weights, such as prefill and decode, is quantized
+            together. The first one that uses a weight decides how it is rounded.
+        batches: Typical inputs, as any iterable. Each item is an array, a tuple or list of
+            positional arguments, or a dict. A dict is passed as keyword arguments if its keys name
+            the model's parameters, and otherwise as one argument. If `model` is a dict, this is a
+            dict with the same keys, and `inputs`, `shapes` and `constraints` may be too.
+        recipe: A preset's name, the path of a YAML file, a dict or a `Recipe`. The default starts
+            from static int8 and repairs the layers that lose too much accuracy.
+        variables: The variables of a Linen module, or the first argument of a function
+            `apply(params, x)`.
+        inputs: A function that picks the model's arguments from each item of `batches`, such as
+            `lambda batch: batch[0]` to drop labels.
+        shapes: The symbolic shape of each argument as in `jax.export`, such as `"b, h, w, 3"`. By
+            default the result accepts any leading size, any length of tokens, and any size along
+            an axis that varies between the batches.
+        constraints: Bounds on the sizes named in `shapes`, such as `["t <= 1024"]`.
+        distributed: Whether to calibrate on the batches of all the processes that
+            `jax.distributed` has joined. Each must make this call, and all get the same model.
+        progress: Whether to write each stage to standard error. By default only a recipe with
+            `repair: all` does, such as `auto`: on a terminal, or after some seconds.
+
+    Returns:
+        A `QModel`, which is called as `model` is. For a dict of models, `EntryPoints` with the same
+        keys, which hold each shared weight once.
+
+    Raises:
+        ValueError: If there are no batches, the model is in training mode or computes NaN, a rule
+            of the recipe matches no layer, or a setting has no effect.
+
+    Examples:
+        >>> import jqnn, numpy as np
+        >>> random = np.random.default_rng(0)
+        >>> weight = random.normal(size=(16, 4)).astype("float32")
+        >>> batches = list(random.normal(size=(4, 32, 16)).astype("float32"))
+        >>> qmodel = jqnn.quantize_model(lambda x: x @ weight, batches)
+        >>> qmodel(batches[0]).shape
+        (32, 4)
+        >>> qmodel.summary().sqnr_db > 30  # the signal-to-quantization-noise ratio, in decibels
+        True
     """
     with Peers(distributed) as peers:
         given = {"batches": batches, "inputs": inputs, "shapes": shapes, "constraints": constraints}
@@ -125,12 +146,12 @@ def _quantized(
         except (TypeError, ValueError) as error:
             error.args = (f"entry point {name!r}: {error}",)
             raise
-    written = [name for name, each in calibrations.items() if isinstance(each, QModel)]
-    if len(written) == len(calibrations):
+    finished = [name for name, each in calibrations.items() if isinstance(each, QModel)]
+    if len(finished) == len(calibrations):
         return EntryPoints(calibrations)
-    if written:
+    if finished:
         raise ValueError(
-            f"of the entry points {list(model)}, only {written} have jqnn's own layers"
+            f"of the entry points {list(model)}, only {finished} have jqnn's own layers"
         )
     # A rule has to fit a layer of one of them, and a setting has to have an effect in one.
     plans = [each.plan for each in calibrations.values()]
@@ -141,7 +162,7 @@ def _quantized(
 
 
 def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str, Any]]:
-    """Each entry point's arguments. One that is no dict serves them all."""
+    """Split the arguments by entry point. An argument that is not a dict applies to all."""
     if not models or not all(isinstance(name, str) for name in models):
         raise TypeError(f"model must map names to models, got the keys {list(models)}")
     batches = arguments["batches"]
@@ -157,15 +178,17 @@ def _by_entry(models: Mapping[str, Any], **arguments: Any) -> dict[str, dict[str
     }
 
 
-def settled(recipe: Any, model: Model, batches: Sequence[Any], **options: Any) -> Recipe:
-    """A plain recipe. For one like `auto`, that is the one that `quantize_model` arrives at."""
+def settled(
+    recipe: Any, model: Callable[..., Any], batches: Sequence[Any], **options: Any
+) -> Recipe:
+    """Resolve a recipe with `repair: all` to the plain recipe that `quantize_model` arrives at."""
     if (recipe := as_recipe(recipe)).repair != "all":
         return recipe
     return quantize_model(model, batches, recipe, **options).summary().recipe or recipe
 
 
 def build(calibration: Calibration) -> QModel:
-    """The model as the recipe has it, with no check."""
+    """Build the model exactly as the recipe says, without measuring or repairing it."""
     fitter, qparams_for = Fitter(calibration, Fits()), functools.cache(calibration.qparams)
     fitter.fit_layers(qparams_for)
     return calibration.plan.lowered(qparams_for, fitter.parameters())

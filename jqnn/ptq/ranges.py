@@ -1,4 +1,4 @@
-"""Ranges that leave out what would only make the codes coarse: masks, padding and outliers."""
+"""Narrowing ranges that masks, padding or outliers would make too wide."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from jqnn.graph.passes.rules import ACTIVATIONS
 from jqnn.graph.run import Runner
 
 _WORTH = 2  # a range has to shrink by this factor to be worth changing
-_ROOM = 1.25  # beyond the extremes of a sample
+_ROOM = 1.25  # a margin beyond the extremes of a sample
 LEAST_GAP, _TAIL = 4, 1.5  # the gap before an outlier, and how it grows with the others' spread
 _FLAT = 2.0**-11  # of an activation's range: an eighth of a step
 _SIZES = np.float32(2.0 ** np.arange(-8, 127, 1 / 8))
@@ -21,18 +21,18 @@ _GRID = np.concatenate([-_SIZES[::-1], np.zeros(1, np.float32), _SIZES])
 
 
 def width(ends: Range) -> float:
-    """Of the codes' range, which holds 0."""
+    """Return the width of the codes' range, which includes 0."""
     return max(float(ends.high), 0) - min(float(ends.low), 0)
 
 
 def outlier_gap(largest: Any, sizes: np.ndarray) -> Any:
-    """How many times the `largest` of some sizes an outlier is. A heavy tail is real data."""
+    """Return the factor by which an outlier exceeds `largest`. Heavy-tailed `sizes` raise it."""
     typical = np.quantile(sizes, 0.5, 0, method="higher").astype(np.float64)
     return np.maximum((largest / np.where(typical > 0, typical, np.inf)) ** _TAIL, LEAST_GAP)
 
 
-class Usual(NamedTuple):
-    """A tensor in a sample without outliers."""
+class Inliers(NamedTuple):
+    """The ranges of a tensor on samples that hold no outlier."""
 
     seen: Range
     needed: Range  # in the rows on which some output depends
@@ -40,7 +40,7 @@ class Usual(NamedTuple):
     mean: Any = None  # of those rows, for a layer's input: `(groups, depth)`
 
     @classmethod
-    def of(cls, x: np.ndarray, is_needed: np.ndarray, has_outlier: bool) -> "Usual":
+    def of(cls, x: np.ndarray, is_needed: np.ndarray, has_outlier: bool) -> "Inliers":
         rows = x[is_needed]
         seen, needed = (Range(y.min(initial=np.inf), y.max(initial=-np.inf)) for y in (x, rows))
         if not has_outlier:
@@ -48,13 +48,13 @@ class Usual(NamedTuple):
         sizes = np.pad(np.ravel(abs(rows).max(-1, initial=0)), (0, 1))  # never empty
         return cls(seen, needed, float(outlier_gap(sizes.max(), sizes)))
 
-    def merge(self, other: "Usual") -> "Usual":
+    def merge(self, other: "Inliers") -> "Inliers":
         pairs = zip(self[:2], other[:2], strict=True)
         seen, needed = (Range(min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
-        return Usual(seen, needed, max(self.gap, other.gap))
+        return Inliers(seen, needed, max(self.gap, other.gap))
 
     def narrowed(self, ends: Range) -> Range:
-        """`ends`, unless padding or outliers have made them far too wide."""
+        """Narrow `ends` if padding or outliers have made them far too wide."""
         low, high = min(self.needed.low, 0) * _ROOM, max(self.needed.high, 0) * _ROOM
         own = Range(max(ends.low, np.float32(low)), min(ends.high, np.float32(high)))
         has_padding = width(self.seen) > _WORTH * width(own)
@@ -62,7 +62,7 @@ class Usual(NamedTuple):
         return own if width(own) > 0 and (has_padding or has_outlier) else ends
 
     def replaced(self, inputs: Sequence[Any]) -> list[Any]:
-        """The `inputs`, with usual rows in place of those that lie outside the narrowed range."""
+        """Replace the rows of `inputs` that lie outside the narrowed range with rows inside it."""
         rows = [np.asarray(x, np.float32).reshape(-1, x.shape[-1]) for x in inputs]
         every = np.concatenate(rows)
         low, high = self.narrowed(Range(every.min(initial=0), every.max(initial=0)))
@@ -75,7 +75,7 @@ class Usual(NamedTuple):
 
 
 def unsaturated(ends: Range, value: int, graph: Graph, values: Values) -> Range:
-    """`ends`, without what the activations that read `value` cannot tell apart, as a mask."""
+    """Trim the parts of `ends` where all the activations that read `value` are saturated."""
     readers = graph.readers[value]
     if not all(_is_one_function(node, values) for node in readers):
         return ends

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqnn.calibration.hadamard import rotation_for
+from jqnn.calibration.rotations import rotation_for
 from jqnn.frontend.trace import Traced
 from jqnn.graph.builder import Builder, Values
 from jqnn.graph.ir import Graph, Node, Type
@@ -30,14 +30,14 @@ class _Stream(NamedTuple):
 
 
 def foldable(traced: Traced, names: Collection[str]) -> frozenset[str]:
-    """Those of the layers for which folding leaves fewer rotations to compute."""
+    """Select the layers for which folding leaves fewer rotations to compute at run time."""
     graph = _without_gains(traced.graph, values := traced.values.copy(), names)
     streams = (own for own in _streams(graph, values, names) if own.computed < len(own.readers))
     return frozenset(name for own in streams for name in own.readers)
 
 
 def folded(traced: Traced, names: Collection[str]) -> Traced:
-    """The same function, in which these `foldable` layers get their inputs rotated."""
+    """Return an equivalent trace in which these `foldable` layers get rotated inputs."""
     if not names:
         return traced
     graph = _without_gains(traced.graph, values := traced.values.copy(), names)
@@ -46,7 +46,7 @@ def folded(traced: Traced, names: Collection[str]) -> Traced:
         raise ValueError(f"the model has no layer {min(missing)!r} like the one that was rotated")
     tensors = {value for own in streams for value in own.tensors}
     inner = {value for own in streams for value in own.inner}
-    builder, writers, turned = Builder(values), _writers(graph, values), set[int]()
+    builder, writers, rotated_values = Builder(values), _writers(graph, values), set[int]()
 
     def with_rotated(value: Any, axis: int) -> Any:
         if value is None:
@@ -57,12 +57,12 @@ def folded(traced: Traced, names: Collection[str]) -> Traced:
 
     @functools.cache
     def other_form(value: int) -> int:
-        return _computed(builder, value, is_back=value in turned)
+        return _computed(builder, value, is_back=value in rotated_values)
 
     for node in graph.nodes:
         builder.scope, wants = node.scope, not inner.isdisjoint(node.outputs)
         inputs = [
-            other_form(value) if value in tensors and (value in turned) != wants else value
+            other_form(value) if value in tensors and (value in rotated_values) != wants else value
             for value in node.inputs
         ]
         if node.layer in names:
@@ -70,10 +70,10 @@ def folded(traced: Traced, names: Collection[str]) -> Traced:
         if node.outputs and node.output in tensors & writers:
             inputs[1:] = (with_rotated(value, -1) for value in inputs[1:])
         if node.outputs and node.output in tensors & (writers if node.layer else inner):
-            turned.add(node.output)
+            rotated_values.add(node.output)
         builder.add(node.replace(inputs=tuple(inputs)))
     graph = builder.finish(
-        graph.inputs, [other_form(v) if v in turned else v for v in graph.outputs]
+        graph.inputs, [other_form(v) if v in rotated_values else v for v in graph.outputs]
     )
     values.constants = {value: values.constants[value] for value in graph.constants}
     return dataclasses.replace(traced, graph=graph, values=values)
@@ -93,7 +93,7 @@ def _computed(builder: Builder, value: int, is_back: bool) -> int:
 
 
 def _without_gains(graph: Graph, values: Values, names: Collection[str]) -> Graph:
-    """A norm's gain for each channel does not commute, so the named layers take it over."""
+    """Fold each norm's gains into the named layers, since they do not commute with a rotation."""
     builder = Builder(values)
 
     @functools.cache
@@ -172,7 +172,7 @@ def _writers(graph: Graph, values: Values) -> set[int]:
 
 
 def _passed(node: Node, graph: Graph, values: Values) -> list[int]:
-    """The operands whose rotation the result has too, if they all have it."""
+    """Find the operands through which a rotation passes to the result, if all of them have it."""
     if _is_cast(node, values):
         return [node.input]
     if node.op not in ("add", "sub", "mul", "div") or not values.is_float(node.output):

@@ -22,16 +22,16 @@ from jqnn.ptq.ranges import LEAST_GAP, outlier_gap
 from jqnn.ptq.statistics import Piece
 
 MOST_STEPS = 24  # of a loop, such as one that generates text, that are measured
-_VALUE = 100  # multiply-adds take as long as computing one value of any tensor
-_AT_ONCE = 3e10  # of work, so that a derivative fits in memory
-_ENOUGH = 100  # examples, for the ranges of most of them to say how those of all will do
-_RARE, _FEWEST = 0.02, 8  # a share of the examples, and how many it takes to tell
+_VALUE = 100  # computing one value of any tensor takes as long as so many multiply-adds
+_AT_ONCE = 3e10  # the most multiply-adds in one batch, so that a derivative fits in memory
+_ENOUGH = 100  # examples, from which the held-out ones show how static ranges generalize
+_RARE, _FEWEST = 0.02, 8  # the share of examples that counts as rare, and the fewest to judge by
 
 Inputs = list[Any]
 
 
 class Budget(NamedTuple):
-    """The most of each that some samples may take."""
+    """Upper limits on a set of samples."""
 
     examples: float
     work: float = math.inf  # in multiply-adds
@@ -39,7 +39,7 @@ class Budget(NamedTuple):
     shapes: float = math.inf  # each is compiled for
 
 
-CHECKING, _STUDYING, _FITTING = (
+CHECKING, _FOR_GRADIENTS, _FITTING = (
     Budget(256, 1e11, 32e6, 3),
     Budget(512, 5e10, 32e6, 2),
     Budget(1024, 1.6e12, 64e6, 8),
@@ -48,14 +48,14 @@ CHECKING, _STUDYING, _FITTING = (
 
 class Samples(NamedTuple):
     fitting: Sequence[Inputs] = ()
-    studying: Sequence[Inputs] = ()  # a part of those, without the outlier, to take derivatives on
+    for_gradients: Sequence[Inputs] = ()  # a part of those, without the outlier
     checking: Sequence[Inputs] = ()  # without the outlier
     others: Range | None = None  # the tensors' extremes without `checking`, given enough data
-    has_outlier: bool = False  # one example, far beyond all others. What recurs is real data.
+    has_outlier: bool = False  # one example far beyond all others. Recurring values are real data.
 
 
 class _Example(NamedTuple):
-    """A whole piece counts as one if it cannot be cut."""
+    """One example of a piece, or the whole piece if it cannot be split."""
 
     piece: Piece
     rows: slice
@@ -64,7 +64,7 @@ class _Example(NamedTuple):
 
 
 class Reservoir:
-    """A seeded choice among all the pieces of batches: the fewest that fill a budget."""
+    """A seeded random sample of the pieces of batches, with the fewest that fill a budget."""
 
     def __init__(self, size: int | str | None, seed: int) -> None:
         """`size` is the recipe's `samples`, or None if samples only serve to check the model."""
@@ -78,7 +78,7 @@ class Reservoir:
         self._count, self._works = 0, dict[Any, float]()
 
     def add(self, pieces: Iterable[Piece], traced: Traced | None) -> None:
-        """Without a trace that takes them, the pieces only count for the ranges."""
+        """Offer some pieces. If `traced` is None, they count only for the ranges."""
         for piece in pieces:
             self._count += example_count(piece.inputs)
             self._peaks = _two_largest([*self._peaks, *_peaks(piece.ranges)])
@@ -94,7 +94,7 @@ class Reservoir:
             del self._held[needed:]
 
     def share(self, peers: Peers) -> None:
-        """Make the choice among the pieces of all processes. Only those chosen are sent."""
+        """Sample among the pieces of all processes. Only the chosen pieces are sent."""
         offers = peers.share([(rank, cost) for rank, _, cost in self._held])
         ranked = sorted((offer for own in offers for offer in own), key=lambda offer: offer[0])
         chosen = {rank for rank, _ in ranked[: self._needed([cost for _, cost in ranked])]}
@@ -131,14 +131,14 @@ class Reservoir:
         fitting = [piece.inputs for _, piece, _ in self._held]
         if self._size == "auto":
             fitting = batched(kept, 1 / 4) or fitting
-        studying = batched(_within(kept, _STUDYING))
+        for_gradients = batched(_within(kept, _FOR_GRADIENTS))
         others = None
         if held_out and self._count >= _ENOUGH:
             rest = (e for e in everything if id(e) not in left_out)
             own = (Range(*(ends[e.rows] for ends in e.piece.ranges)) for e in rest)
             others = Range(*(ends[0] for ends in _merged([*self._dropped, *own])))
         whole = fitting[:1]
-        return Samples(fitting, studying or whole, checking or whole, others, has_outlier)
+        return Samples(fitting, for_gradients or whole, checking or whole, others, has_outlier)
 
     def _examples(self, axes: Any) -> Iterator[_Example]:
         for index, (_, piece, cost) in enumerate(self._held):
@@ -171,7 +171,7 @@ def _merged(ranges: Sequence[Range]) -> Range:
 
 
 def _within(examples: Sequence[_Example], budget: Budget) -> list[_Example]:
-    """The first that fit, and one at least."""
+    """Take the first examples that fit the budget, and at least one."""
     found, kinds, total = list[_Example](), set[Any](), np.zeros(3)
     for each in examples:
         if not found or (
@@ -186,7 +186,7 @@ def _within(examples: Sequence[_Example], budget: Budget) -> list[_Example]:
 def _batches(
     examples: Sequence[_Example], axes: Any, most: int, spare: float, traced: Traced
 ) -> Iterator[Inputs]:
-    """A short last batch would need compiling, so it is dropped if it is within a `spare` share."""
+    """Batch the examples. A short last batch needs compiling, so a `spare` share may be dropped."""
     if axes is None:
         yield from (each.piece.inputs for each in examples)
         return
@@ -225,7 +225,7 @@ def _two_largest(rows: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _rare(examples: Sequence[_Example], axes: Any) -> set[int]:
-    """The identities of the rare examples in which some tensor is far larger than in the rest."""
+    """Find the `id`s of the rare examples in which some tensor is far larger than in the rest."""
 
     def peaks(each: _Example) -> np.ndarray:
         leaves = [at for at, x in enumerate(each.piece.inputs) if checks.is_float(x)]
@@ -245,7 +245,7 @@ def _rare(examples: Sequence[_Example], axes: Any) -> set[int]:
 
 
 def _batch_axes(traced: Traced) -> list[int | None] | None:
-    """For each input the axis of its examples, or None if they may depend on each other."""
+    """Find each input's axis of examples, or None if the examples may depend on each other."""
     graph, values, types = traced.graph, traced.values, traced.signature.types
     batch = next((each.shape[0] for each in types if each.shape), None)
     if not isinstance(batch, Dim) or not batch.text.isidentifier():
@@ -255,7 +255,7 @@ def _batch_axes(traced: Traced) -> list[int | None] | None:
         return [axis for axis, size in enumerate(shape) if batch.text in names_in((size,))]
 
     def mixes(node: Node) -> bool:
-        """As attention, a convolution, a loop or a look-up along that axis would."""
+        """Whether the node combines examples, as attention or a loop along that axis would."""
         own = along(values.shape(node.input)) if node.operands else []
         if node.op.startswith("gather") and not set(own).isdisjoint(node.options["axes"][2]):
             return True
@@ -274,7 +274,7 @@ def _batch_axes(traced: Traced) -> list[int | None] | None:
 
 
 def _work(graph: Graph, traced: Traced, sizes: Sizes) -> float:
-    """What one call costs, in multiply-adds."""
+    """Estimate the cost of one call, in multiply-adds."""
     total = 0.0
     for node in graph.nodes:
         shapes = [resolve(traced.values.shape(value), sizes) for value in node.outputs]

@@ -1,4 +1,4 @@
-"""Running the float graph on a batch, to learn what quantization needs to know."""
+"""Running the float graph on a batch to gather the statistics that calibration needs."""
 
 import dataclasses
 import functools
@@ -65,7 +65,7 @@ class Observation:
 
 
 class Statistics(NamedTuple):
-    """What some batches have shown. Its size does not depend on how many there were."""
+    """The statistics of some batches, in a size that does not depend on their number."""
 
     ranges: Range  # with one entry for each tensor
     counts: dict[int, Array]  # by the tensor's position
@@ -85,7 +85,7 @@ class Statistics(NamedTuple):
     def range(
         self, position: int, spec: Spec, narrowed: Callable[[Range], Range] = lambda ends: ends
     ) -> Range:
-        """What the observer of `spec` makes of one tensor, whose extremes may be `narrowed`."""
+        """Apply the observer of `spec` to one tensor, after `narrowed` has trimmed its extremes."""
         for own in self.observations:
             if (own.observer, own.position) == (spec.observer, position):
                 return Range(*map(as_float, own.observer.method.finish(own.state)))
@@ -195,7 +195,7 @@ class Collector:
 
 
 def as_far_as_it_matters(x: Array, addend: Array) -> Array:
-    """The values nearest to 0 that give the same relu(x + addend)."""
+    """Move `x` as near to 0 as possible without changing relu(x + addend)."""
     return jnp.maximum(x, jnp.minimum(-as_float(addend), 0)) if x.shape == addend.shape else x
 
 
@@ -205,7 +205,7 @@ def geometry_of(layer: Node, sizes: Sizes) -> Geometry | None:
 
 
 def label(graph: Graph, input_names: list[str], value: int) -> str:
-    """A tensor as a message names it: by the nearest layer or input before it."""
+    """Name a tensor for a message, by the nearest layer or input before it."""
     relation = "the output of"
     while (node := graph.producers.get(value)) is not None:
         if node.layer:

@@ -1,1 +1,1 @@
-"""How each operand of a product is rounded, and the recipes that say so."""
+"""Recipes, and the complete settings that they give each layer."""

@@ -9,7 +9,8 @@ from jqnn.spec.rules import Roles, dotted, sections
 from jqnn.spec.specs import LayerSpec, Spec
 
 DEFAULTS = dotted(LayerSpec())
-# Values that ask for nothing, which is what a layer does that does not read them.
+STATIC_KEYS = tuple(f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip"))
+# These values switch a feature off, so a layer that ignores them behaves as they ask.
 _IDLE = {
     **dict.fromkeys(("rescale", "transform"), "none"),
     "activations.mode": "float",
@@ -29,33 +30,33 @@ class Place(NamedTuple):
     key: str
 
 
-class Reader(NamedTuple):
-    """A model or a checkpoint, as far as it reads settings."""
+class Consumer(NamedTuple):
+    """A model or a checkpoint, described by which settings it reads."""
 
     roles: Roles
     unread: Callable[[str, LayerSpec], Unread]  # by a layer with these complete settings
     unread_by_all: Mapping[str, str]  # for each of the recipe's own keys, the reason or ""
 
     def why(self, name: str, spec: LayerSpec, key: str, value: Any) -> str:
-        """Why a layer does not go by `value`, if it does not."""
+        """Explain why a layer ignores `value`, or return "" if it does not."""
         if key == "skip" or (key in _IDLE and _IDLE[key] == value):
             return ""
         return next((why for keys, why in self.unread(name, spec) if key in keys), "")
 
 
 def refuse(recipe: Recipe, found: Mapping[Place, str]) -> None:
-    """A preset serves any model and any purpose, as far as it applies."""
+    """Raise for the first ignored setting. A preset is exempt, since it has to serve any model."""
     if found and recipe not in map(Recipe.load, presets()):
         (section, key), why = next(iter(found.items()))
         where = "" if section is None else f" rules[{section - 1}]" if section else " default"
         raise ValueError(f"recipe{where}: {key}={why}")
 
 
-def ignored(readers: Iterable[Reader], recipe: Recipe) -> dict[Place, str]:
-    """The settings that none of the readers reads, each with its value and the reason."""
+def ignored(consumers: Iterable[Consumer], recipe: Recipe) -> dict[Place, str]:
+    """Find the settings that no consumer reads, each with its value and the reason."""
     found, used = dict[Place, str](), set[Place]()
-    for reader in readers:
-        for at, value, why in _verdicts(reader, recipe):
+    for consumer in consumers:
+        for at, value, why in _verdicts(consumer, recipe):
             if why:
                 found.setdefault(at, f"{value!r} has no effect: {why}")
             else:
@@ -74,19 +75,22 @@ def unread_by_weights(weights: Spec) -> Unread:
         yield ["weights.block_size"], f"weights.granularity is {weights.granularity}"
 
 
-def _verdicts(reader: Reader, recipe: Recipe) -> Iterator[tuple[Place, Any, str]]:
-    """A setting counts if a layer reads it where it is written, or once all the rules hold."""
-    for key, why in reader.unread_by_all.items():
-        if reader.roles.names and (value := getattr(recipe, key)) != getattr(Recipe(), key):
+def _verdicts(consumer: Consumer, recipe: Recipe) -> Iterator[tuple[Place, Any, str]]:
+    """Yield each setting with the reason why a layer ignores it, or with "" if one reads it.
+
+    A layer may read a setting right after its rule, or once all the rules are applied.
+    """
+    for key, why in consumer.unread_by_all.items():
+        if consumer.roles.names and (value := getattr(recipe, key)) != getattr(Recipe(), key):
             yield Place(None, key), value, why
-    steps = list(sections(recipe, reader.roles, is_whole=False))
+    steps = list(sections(recipe, consumer.roles, is_whole=False))
     for index, (section, names, specs) in enumerate(steps):
         for key, value in dotted(section).items():
             if index == 0 and value == DEFAULTS[key]:
                 continue  # it only spells the default out
             for name in names:
-                why = reader.why(name, steps[-1][2][name], key, value)
-                why = why and reader.why(name, specs[name], key, value) and why
+                why = consumer.why(name, steps[-1][2][name], key, value)
+                why = why and consumer.why(name, specs[name], key, value) and why
                 if why and index and _restores(steps, index, name, key):
                     why = ""
                 yield Place(index, key), value, why
@@ -95,6 +99,6 @@ def _verdicts(reader: Reader, recipe: Recipe) -> Iterator[tuple[Place, Any, str]
 
 
 def _restores(steps: Sequence[Any], index: int, name: str, key: str) -> bool:
-    """Whether a rule takes back what the one for a part around the layer has changed."""
+    """Whether a rule undoes an earlier rule's change to the layer."""
     *earlier, before, after = (dotted(step[2][name]).get(key) for step in steps[: index + 1])
     return after != before and after in earlier

@@ -1,4 +1,4 @@
-"""The settings that name a method, or hold an object of the user's own in its place."""
+"""Settings that name a built-in method, or hold a user's own object instead."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -16,10 +16,12 @@ _OBSERVER = ("init", "update", "merge", "finish")
 
 
 class Custom:
-    """An object in a recipe. It can key a cache, and a file holds only its name, as `<name>`.
+    """A hashable wrapper of a user's object in a recipe. Files hold only its name, as `<name>`.
 
     Args:
-        program: What it computes now, if that is compiled, so that a change compiles again.
+        method: The object.
+        program: What the object computes, if jqnn compiles it. An object that has changed then
+            misses the cache of compiled functions.
     """
 
     def __init__(self, method: Any, program: str | None = None) -> None:
@@ -44,7 +46,7 @@ def _is_hashable(method: Any) -> bool:
 
 
 def attribute(method: Any, name: str, default: Any = None) -> Any:
-    """Its own, or that of what a `functools.partial` calls."""
+    """Look up an attribute of `method`, or of the function that a `functools.partial` wraps."""
     if isinstance(method, functools.partial):
         default = attribute(method.func, name, default)
     return getattr(method, name, default)
@@ -57,11 +59,12 @@ def method_of(setting: Any, named: Mapping[str, Any]) -> Any:
     return setting.method if isinstance(setting, Custom) else setting
 
 
-def reader(names: tuple[str, ...], require: Callable[[str, Any], Any]) -> Callable[..., Any]:
-    """What checks a setting: one of `names`, or an object that `require` lets pass.
-
-    `require` may give the object's program.
-    """
+def reader(
+    names: tuple[str, ...],
+    require: Callable[[str, Any], None],
+    program_of: Callable[[Any], str] | None = None,
+) -> Callable[[Any, str], Any]:
+    """Make the reader of a setting that is one of `names`, or an object that `require` accepts."""
 
     def read(content: Any, path: str) -> Any:
         if isinstance(content, Custom):
@@ -76,7 +79,8 @@ def reader(names: tuple[str, ...], require: Callable[[str, Any], Any]) -> Callab
             return lookup(path, name, {name: name for name in names})
         if isinstance(content, type):
             raise ValueError(f"{path} must be an object, got the class {content.__name__}: call it")
-        return Custom(content, require(path, content))
+        require(path, content)
+        return Custom(content, program_of(content) if program_of else None)
 
     return read
 
@@ -88,8 +92,8 @@ def require_observer(path: str, observer: Any) -> None:
         )
 
 
-def require_weight_observer(path: str, observer: Any) -> str:
-    require_observer(path, observer)
+def observer_program(observer: Any) -> str:
+    """Return the StableHLO of an observer, which changes whenever its behaviour does."""
     ends = jax.jit(lambda x: observer.finish(observer.update(observer.init(), x)))
     return ends.lower(jax.ShapeDtypeStruct((2**16,), "float32")).as_text()
 
@@ -107,12 +111,12 @@ def require_rounding(path: str, rule: Any) -> None:
 
 
 def plain(settings: Any) -> Any:
-    """Settings as dicts, with their objects as they are."""
+    """Convert settings to dicts, leaving the user's objects in place."""
     return msgspec.to_builtins(settings, builtin_types=[Custom])
 
 
 def as_text(content: Any) -> str:
-    """For msgspec's `enc_hook`."""
+    """Encode a user's object by its name. This is an `enc_hook` for msgspec."""
     if not isinstance(content, Custom):
         raise NotImplementedError(f"cannot write {brief(content)}")
     return repr(content)

@@ -20,7 +20,7 @@ from jqnn.spec.settings_file import convert, read_yaml, whole_number
 
 
 def _read_by(kind: Any, read: Callable[[Any, str], Any]) -> Any:
-    """A type for which `convert` calls `read(content, path)`."""
+    """Annotate a type so that `convert` reads it by calling `read(content, path)`."""
     return Annotated[kind, msgspec.Meta(extra={"read": read})]
 
 
@@ -53,18 +53,18 @@ def _block_size(content: Any, path: str) -> Any:
     return whole_number(content, path)
 
 
-def _method(names: tuple[str, ...], require: Callable[[str, Any], Any]) -> Any:
-    return _read_by(Any, methods.reader(names, require))
-
-
 _OBSERVERS = ("minmax", "moving_average", "percentile", "mse", "robust")
 FormatName: Any = _read_by(str, _format)
 ScaleName: Any = _read_by(str, _scale_format)
 BlockSize: Any = _read_by(int | tuple[int, int], _block_size)
-ActivationObserver: Any = _method(_OBSERVERS, methods.require_observer)
-WeightObserver: Any = _method(("minmax", "mse"), methods.require_weight_observer)
-Rounding: Any = _method(("nearest", "gptq", "learned"), methods.require_rounding)
-Transform: Any = _method(("none", "hadamard"), methods.require_function)
+ActivationObserver: Any = _read_by(Any, methods.reader(_OBSERVERS, methods.require_observer))
+WeightObserver: Any = _read_by(
+    Any, methods.reader(("minmax", "mse"), methods.require_observer, methods.observer_program)
+)
+Rounding: Any = _read_by(
+    Any, methods.reader(("nearest", "gptq", "learned"), methods.require_rounding)
+)
+Transform: Any = _read_by(Any, methods.reader(("none", "hadamard"), methods.require_function))
 Granularity = Literal["channel", "tensor", "block"]
 
 _LIMITS = {
@@ -80,7 +80,7 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     pass
 
 
-class _Codes(_Section, frozen=True):
+class _OperandSettings(_Section, frozen=True):
     """How a tensor is quantized. A setting that is left out is inherited."""
 
     bits: int | UnsetType = UNSET
@@ -96,7 +96,7 @@ class _Codes(_Section, frozen=True):
                 raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
-class ActivationSettings(_Codes, frozen=True):
+class ActivationSettings(_OperandSettings, frozen=True):
     mode: Literal["static", "dynamic", "float"] | UnsetType = UNSET
     dtype: FormatName | UnsetType = UNSET
     observer: ActivationObserver = UNSET
@@ -104,7 +104,7 @@ class ActivationSettings(_Codes, frozen=True):
     momentum: float | UnsetType = UNSET
 
 
-class WeightSettings(_Codes, frozen=True):
+class WeightSettings(_OperandSettings, frozen=True):
     dtype: FormatName | UnsetType = UNSET
     scale_dtype: ScaleName | UnsetType = UNSET
     granularity: Granularity | UnsetType = UNSET
@@ -137,11 +137,32 @@ class Rule(Settings, frozen=True, kw_only=True):
 
 
 class Recipe(_Section, frozen=True):
-    """A default for all layers, then rules that each change the layers they match, in order.
+    """The settings that say which layers of a model to quantize, and how.
 
-    >>> recipe = Recipe.from_dict({"rules": [{"match": "fc", "skip": True}]})
-    >>> Recipe.load("w8a8").numerics
-    'onnx'
+    Make one with `Recipe.load` or `Recipe.from_dict`. Every function that takes a recipe also
+    accepts a preset's name, a path or a dict directly. A `Recipe` is immutable: to change one, edit
+    the result of `to_dict`. The guide "Choose or write a recipe" lists the presets and settings.
+
+    Attributes:
+        numerics: The runtime whose integer arithmetic the model reproduces, such as `"onnx"`.
+        target: `"jax"`, or `"litert"` to use only what LiteRT runs on integers.
+        fuse_activations: `"runtime"` fuses only clamps such as ReLU into the layer before them, as
+            runtimes do. `"all"` fuses any activation, which rounds once instead of twice.
+        samples: How many calibration examples to keep for the methods that read data, or `"auto"`
+            for as many as time and memory allow.
+        check: Whether to measure the quantized model, and warn if it is far from the float one.
+        repair: What may change if the model is inaccurate: `"none"`, `"ranges"` or `"all"`.
+        default: The settings of every layer.
+        rules: Settings for the layers that each rule matches. Later rules override earlier ones.
+
+    Examples:
+        Start from a preset, and change one setting:
+
+        >>> import jqnn
+        >>> settings = jqnn.Recipe.load("w4").to_dict()
+        >>> settings["default"]["weights"]["block_size"] = 32
+        >>> jqnn.Recipe.from_dict(settings).default.weights.block_size
+        32
     """
 
     numerics: str = "onnx"
@@ -170,12 +191,36 @@ class Recipe(_Section, frozen=True):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        """The recipe with the keys of a YAML file."""
+        """Make a recipe from a dict.
+
+        Args:
+            settings: The same keys and values as in a recipe's YAML file. An observer, a rounding
+                rule, a transform or a format may also be an object of your own.
+
+        Returns:
+            The recipe.
+
+        Raises:
+            ValueError: If a key is unknown or a value is invalid.
+        """
         return convert(settings, cls, "recipe")
 
     @classmethod
     def load(cls, source: PathLike) -> Self:
-        """A preset by name, or a YAML file by path."""
+        """Load a preset or a YAML file.
+
+        Keys, choices and the names of presets may be in any letter case. Layers' names may not.
+
+        Args:
+            source: A preset's name, such as `"w8a8"`, or the path of a file in UTF-8 or UTF-16.
+
+        Returns:
+            The recipe.
+
+        Raises:
+            FileNotFoundError: If the file does not exist.
+            ValueError: If there is no such preset, or the file is not a valid recipe.
+        """
         available = presets()
         is_bare_name = isinstance(source, str) and re.fullmatch(r"[\w-]*", source)
         if is_bare_name and (source in available or not Path(source).is_file()):
@@ -184,17 +229,32 @@ class Recipe(_Section, frozen=True):
         return convert(read_yaml(file), cls, f"recipe {str(source)!r}")
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys of its YAML file, with any objects that it holds."""
+        """Convert the recipe to a new dict, which you can edit and use as a recipe.
+
+        Returns:
+            The keys of its YAML file. `default` and `rules` hold only the settings that were given.
+        """
         content = methods.plain(self)
         return content | {"rules": [{"match": rule["match"], **rule} for rule in content["rules"]]}
 
     def to_yaml(self) -> str:
-        """An object appears by its name alone, as in `<my_rule>`."""
+        """Convert the recipe to YAML.
+
+        Returns:
+            The text. An object of your own appears by its name alone, as in `<my_rule>`.
+        """
         content = msgspec.to_builtins(self.to_dict(), enc_hook=methods.as_text)
         return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
 
     def save(self, path: PathLike) -> None:
-        """Write a YAML file that `load` reads. It cannot hold objects, but for formats."""
+        """Write the recipe to a YAML file that `load` reads.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            ValueError: If the recipe holds an observer, a rounding rule or a transform of your own.
+        """
         for method in methods.objects_in(self.to_dict()):
             raise ValueError(f"cannot save a recipe that holds {method}: a file holds no code")
         with replacing(path) as stream:
@@ -208,11 +268,11 @@ def as_recipe(recipe: Any) -> Recipe:
         return Recipe.from_dict(recipe)
     if isinstance(recipe, str) or hasattr(recipe, "__fspath__"):
         return Recipe.load(recipe)
-    raise TypeError(f"recipe must be a preset's name, a path or a Recipe, got {recipe!r}")
+    raise TypeError(f"recipe must be a preset's name, a path, a dict or a Recipe, got {recipe!r}")
 
 
 def presets() -> dict[str, Path]:
-    """The files of `configs/`: inside the package in a wheel, beside it in a checkout."""
+    """Find the presets' files: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}

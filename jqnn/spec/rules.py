@@ -49,9 +49,9 @@ class Roles(NamedTuple):
 
 
 def layer_specs(recipe: Recipe, roles: Roles, is_whole: bool = True) -> Specs:
-    """Each layer's settings. In a whole model, each rule has to fit some layer."""
+    """Resolve each layer's settings. If the model `is_whole`, every rule must match a layer."""
     *_, (_, _, specs) = sections(recipe, roles, is_whole)
-    if recipe.target == "litert":  # whose 16-bit codes have no zero point
+    if recipe.target == "litert":  # LiteRT's 16-bit codes have no zero point
         wide = {n: s for n, s in specs.items() if s.activations.dtype == "int16"}
         specs = specs | {n: changed(s, {"activations.symmetric": True}) for n, s in wide.items()}
     return specs
@@ -60,7 +60,7 @@ def layer_specs(recipe: Recipe, roles: Roles, is_whole: bool = True) -> Specs:
 def sections(
     recipe: Recipe, roles: Roles, is_whole: bool = True
 ) -> Iterator[tuple[Settings, Sequence[str], Specs]]:
-    """The default and each rule, with the layers that it fits and all settings once it holds."""
+    """Yield the default and each rule, with its layers and all the settings after it."""
     specs = dict.fromkeys(roles.names, _merged(LayerSpec(), recipe.default))
     if (weights := _merged(LayerSpec(), recipe.default).weights).bits < 8:
         wide = weights.replace(dtype="int8", bits=8)
@@ -76,7 +76,7 @@ def sections(
         yield rule, matched, specs
 
 
-def written(recipe: Recipe, roles: Roles) -> dict[str, set[str]]:
+def explicit_keys(recipe: Recipe, roles: Roles) -> dict[str, set[str]]:
     """For each layer, the keys that the recipe spells out."""
     found: dict[str, set[str]] = {name: set() for name in roles.names}
     for section, names, _ in sections(recipe, roles, is_whole=False):
@@ -86,7 +86,7 @@ def written(recipe: Recipe, roles: Roles) -> dict[str, set[str]]:
 
 
 def dotted(settings: Settings | LayerSpec) -> dict[str, Any]:
-    """The settings that are given, as in `{"weights.bits": 4}`."""
+    """Flatten the settings that are given, as in `{"weights.bits": 4}`."""
     found: dict[str, Any] = {}
     for name, value in plain(settings).items():
         if isinstance(value, dict):
@@ -111,7 +111,7 @@ def changed(spec: LayerSpec, settings: Mapping[str, Any]) -> LayerSpec:
 
 
 def with_layers(recipe: Recipe, roles: Roles, changes: Mapping[str, Any]) -> Recipe:
-    """`recipe`, with rules that make `changes` to the layers that they name, and to no others."""
+    """Add rules to `recipe` that apply `changes` to the layers that they name, and to no others."""
     content, current = recipe.to_dict(), layer_specs(recipe, roles, is_whole=False)
     given = {name: changes.get(name, changes.get(without_steps(name), {})) for name in current}
     wanted = {n: _merged(spec, msgspec.convert(given[n], Settings)) for n, spec in current.items()}
@@ -135,13 +135,13 @@ def with_default(recipe: Recipe, change: Settings) -> Recipe:
 
 
 def overlaid(base: Mapping[str, Any], change: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as dicts, one over the other."""
+    """Merge nested dicts of settings, with `change` taking precedence."""
     inner = {k: overlaid(base.get(k, {}), v) for k, v in change.items() if isinstance(v, Mapping)}
     return {**base, **change, **inner}
 
 
 def _difference(old: S, new: S) -> dict[str, Any]:
-    """What turns `old` into `new`. It spells out whatever a change would imply otherwise."""
+    """Find the settings that turn `old` into `new`, spelling out any that they imply."""
     changed = {key: value for key, value in vars(new).items() if value != getattr(old, key)}
     for key, implied in (("dtype", "bits"), ("block_size", "granularity")):
         changed |= {implied: getattr(new, implied)} if key in changed else {}
@@ -168,7 +168,7 @@ def _merged(base: S, change: msgspec.Struct) -> S:
 
 
 def _implied(base: Spec, changed: Mapping[str, Any], is_input: bool) -> dict[str, Any]:
-    """What has to change too, for a setting to have any effect."""
+    """Find the other settings that have to change for the `changed` ones to have an effect."""
     implied: dict[str, Any] = {"granularity": "block"} if "block_size" in changed else {}
     old, new = base.format, format_of(changed.get("dtype", base.dtype))
     if new.bits != old.bits or not new.is_integer:

@@ -16,7 +16,7 @@ from jqnn.ops.products.float_io import InputFormat
 from jqnn.spec.methods import READS, attribute
 
 _BLOCK = 128
-# From the one that is likeliest to clip what matters.
+# Ordered from the likeliest to clip important values to the least likely.
 _OBSERVERS = ("custom", "mse", "percentile", "moving_average", "minmax", "robust")
 
 
@@ -61,7 +61,7 @@ class Spec:
 
     @property
     def mirrors(self) -> bool:
-        """Whether a search may turn a block's levels round, where they then fit it better."""
+        """Whether a search may negate a block's scale, where the mirrored levels fit better."""
         return self.format.is_mirrored and self.format.scales is None and self.block_rows == 1
 
     @property
@@ -82,15 +82,15 @@ class Spec:
 
     @property
     def fineness(self) -> tuple[Any, ...]:
-        """Of two specs for an activation, the one that likely loses less has the greater."""
+        """A key that sorts activations' specs by how little they are likely to lose."""
         observer = self.observer if isinstance(self.observer, str) else "custom"
         ranging = self.clip, _OBSERVERS.index(observer), self.percentile, self.momentum
         return self.bits, not self.symmetric, self.dtype, *ranging, self.learn
 
     def covering(self, low: Any, high: Any, peak: Any = None) -> QParams:
-        """Parameters for a range of the whole operand, or for those along `axis` of a weight.
+        """Make parameters for the whole operand's range, or for ranges along a weight's `axis`.
 
-        If it `mirrors`, a range whose ends are the wrong way round gets a negative scale.
+        If the spec `mirrors`, a range with `low > high` gets a negative scale.
         """
         layout: dict[str, Any] = {"axis": self.axis, "block_size": self.block}
         own = {"symmetric": self.symmetric, "bits": self.bits, "scale_dtype": self.scale_dtype}
@@ -103,17 +103,17 @@ class Spec:
         return with_scale(found, jnp.where(is_reversed, -found.scale, found.scale))
 
     def shared(self, x: Array, reduce: Callable[..., Array]) -> Array:
-        """A value for each row's blocks, reduced over the rows that a 2-D block spans."""
+        """Reduce a value for each row's blocks over the rows that a 2-D block spans."""
         if (height := self.block_rows) == 1:
             return x
         return reduce(in_blocks(x, 0, height), 1).repeat(height, 0)[: len(x)]
 
     def for_ranges(self) -> "Spec":
-        """Without its rule, so that another one compiles nothing."""
+        """Drop the rounding rule, so that specs which differ only in it compile once."""
         return self.replace(rounding="nearest")
 
     def input_format(self, numerics: str) -> InputFormat | None:
-        """How a layer that takes floats rounds them, if it does."""
+        """How a layer that takes floats rounds them, or None if it does not."""
         bits = None if self.bits == self.format.bits else self.bits
         rounds = self.mode != "float"
         return InputFormat(self.dtype, self.symmetric, bits, numerics) if rounds else None
@@ -153,7 +153,7 @@ class LayerSpec:
 
     @property
     def structure(self) -> tuple[Any, ...]:
-        """What decides the layer's op and the types of its parameters."""
+        """The settings that decide the layer's op and the types of its parameters."""
         w, x = self.weights, self.activations
         operands = w.dtype, w.symmetric, w.axis, w.block, x.mode, x.dtype, x.symmetric, x.bits
         changes = self.rescale != "none", self.transform, w.scale_dtype, w.block_rows

@@ -1,4 +1,4 @@
-"""Hugging Face's own Flax models, small and random. docs/guides/hugging-face.md says how to run these."""
+"""Hugging Face's own Flax models, small and random. They need a transformers that has them."""
 
 import functools
 

@@ -35,14 +35,17 @@ def block_results(graph: Graph, first: Node, values: Values) -> list[int]:
     # What is read only much later, as a cache or a long skip connection is, holds no block open.
     last_read = {v: at for at in range(start, horizon) for v in graph.nodes[at].operands}
     computed = _after(graph, [node.output for node in graph.nodes if node.layer], values)
-    # Before the first layer, the stream is told by its shape.
-    made = (value for value in last_read if value not in values.constants)
-    computed |= {value for value in made if values.shape(value) == values.shape(first.input)}
+    # Before the first layer, the residual stream is recognized by its shape.
+    activations = (value for value in last_read if value not in values.constants)
+    computed |= {value for value in activations if values.shape(value) == values.shape(first.input)}
     own = _after(graph, [first.output], values, set(layers))
 
     def live(at: int) -> list[int]:
-        made = (v for v in last_read if v in computed and graph.positions.get(v, -1) <= at)
-        return [value for value in made if last_read[value] > at]
+        return [
+            value
+            for value, last in last_read.items()
+            if value in computed and graph.positions.get(value, -1) <= at < last
+        ]
 
     for at in range(layers[:_LEAST_LAYERS][-1], horizon):
         # An activation belongs to the layer before it.
@@ -68,7 +71,7 @@ def _after(graph: Graph, roots: Sequence[int], values: Values, also: Any = ()) -
 
 
 def ahead(pause: Pause, results: Sequence[int]) -> tuple[Graph, list[Any]]:
-    """The steps from a pause to some values, and the arguments of that graph."""
+    """Return the subgraph from a pause to `results`, and its arguments."""
     nodes = pause.graph.nodes[pause.graph.positions[pause.node.output] :]
     graph = Graph((), nodes, tuple(results)).pruned()
     known: dict[Any, Any] = {
@@ -155,7 +158,7 @@ def _error(
 
 
 def _distance(found: Array, wanted: Array) -> Array:
-    """A few huge tokens would decide a plain mean, so no row counts as more than a typical one."""
+    """Return the mean squared error, with large rows scaled down so that a few cannot dominate."""
     is_known = jnp.isfinite(wanted)  # and not masked
     error, wanted = (jnp.atleast_2d(jnp.where(is_known, x, 0)) for x in (found - wanted, wanted))
     wanted /= (peak := jnp.maximum(abs(wanted).max(), np.finfo(np.float32).tiny))

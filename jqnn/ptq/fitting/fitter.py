@@ -36,17 +36,19 @@ from jqnn.ops.products.float_io import Parameters, rescaled
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.fitting.blocks import BlockError, ahead, block_results
 from jqnn.ptq.fitting.gains import sharing_gain
-from jqnn.ptq.fitting.runs import Cursor, sample_at
+from jqnn.ptq.fitting.runs import PausedRun, sample_at
 from jqnn.ptq.fitting.tuning import tuned
 from jqnn.ptq.plan import Use
 from jqnn.spec.methods import attribute
 from jqnn.spec.specs import LayerSpec, Spec
 
 Fits = dict[Any, Parameters]  # by the weight and its settings, so that entry points can share them
-Pair = tuple[Cursor, Cursor]  # of the quantized model, and of the float one
+Pair = tuple[PausedRun, PausedRun]  # of the quantized model, and of the float one
 
 
 class Fitter:
+    """Fits the parameters of each layer of one plan. `fits` is shared between entry points."""
+
     def __init__(self, calibration: Calibration, fits: Fits) -> None:
         self._calibration, self._plan, self._fits = calibration, calibration.plan, fits
         self._uses, self._fitted = self._plan.uses, dict[str, Parameters]()
@@ -90,7 +92,7 @@ class Fitter:
             self._fit(name, [pause for own, _ in runs for pause in own.seen[name]], inputs)
 
     def parameters(self) -> dict[str, Parameters]:
-        """Each site's, for all its steps, and each table's."""
+        """Return the parameters of each site, stacked over its steps, and of each table."""
         found, stacks = {}, dict[Any, Any]()
 
         def of_all_steps(parts: Sequence[Any], steps: tuple[int, ...]) -> Any:
@@ -113,7 +115,7 @@ class Fitter:
             Interpreter(self._values.constants, sizes, self._stops).run(*call) for call in calls
         )
         followed = set(filter(self._follows_floats, kept))
-        return Cursor(own, self._pooled, kept), Cursor(exact, self._pooled, followed)
+        return PausedRun(own, self._pooled, kept), PausedRun(exact, self._pooled, followed)
 
     def _in_order(self, runs: Sequence[Pair], pending: set[str], tunes: bool = True) -> None:
         """Fit the `pending` layers that the runs meet, and take them from that set."""
@@ -139,7 +141,7 @@ class Fitter:
                 own.resume(jax.block_until_ready(self._simulated(name, own.at(name))))
 
     def _follows_floats(self, name: str) -> bool:
-        """Whether a weight makes up for the error of the layers before. A table must stay as is."""
+        """Whether a weight compensates for the error of earlier layers. A table never does."""
         site, _, _, spec = self._uses[name]
         is_table = name in self._plan.all_sites.tables
         return site.weight is not None and not is_table and spec.weights.reads == "outputs"
@@ -152,10 +154,8 @@ class Fitter:
         """Fit the layers of the block that starts here, then let their rules tune them together."""
         first, numerics = pauses[0][1], self._plan.recipe.numerics
         results = block_results(first.graph, first.node, self._values)
-        tuners, fitted = (
-            {name: self._tuner(name) for name in pending - self._pooled},
-            {*self._fitted},
-        )
+        tuners = {name: self._tuner(name) for name in pending - self._pooled}
+        fitted = {*self._fitted}
         runs = [
             self._pair([ahead(each, results) for each in pair], pair[0].runner.sizes, set())
             for pair in pauses
@@ -197,12 +197,12 @@ class Fitter:
                 f"of layer {name!r}"
             )
         given = dict(operands)
-        usual = self._calibration.usual.get(name) if self._uses[name].spec.is_robust else None
-        if usual is not None and own:
-            seen, operands["input"] = operands["input"], usual.replaced(operands["input"])
+        inliers = self._calibration.inliers.get(name) if self._uses[name].spec.is_robust else None
+        if inliers is not None and own:
+            seen, operands["input"] = operands["input"], inliers.replaced(operands["input"])
             self.narrowed += [name] * (operands["input"][0] is not seen[0])
-        if usual is not None and all_inputs:
-            pairs = zip(all_inputs, usual.replaced([each.x for each in all_inputs]), strict=True)
+        if inliers is not None and all_inputs:
+            pairs = zip(all_inputs, inliers.replaced([each.x for each in all_inputs]), strict=True)
             all_inputs = [each._replace(x=x) for each, x in pairs]
         found = Parameters() if site.weight is None else self._with_bias(name, all_inputs)
         for operand, seen in operands.items() if spec.has_static_input else ():
@@ -214,11 +214,11 @@ class Fitter:
             elif checks.is_float(seen[0]):
                 found = found._replace(**{f"{operand}_range": _range(spec, seen, found)})
                 if self._plan.traced.values.training:
-                    self.extremes[name, operand] = _usual_extremes(given[operand], found)
+                    self.extremes[name, operand] = _mean_extremes(given[operand], found)
         self._fitted[name] = found
 
     def _with_bias(self, name: str, inputs: Sequence[Sample]) -> Parameters:
-        """The weight with the layer's own bias, and all corrections of it."""
+        """Fit the weight, and add all the bias corrections to the layer's own bias."""
         use, found = self._uses[name], self._weight(name, inputs)
         terms = [self._plan.bias(use.site.node.layer), found.bias]
         if use.has_streamed_mean:
@@ -253,7 +253,7 @@ class Fitter:
         return self._fits[key]
 
     def _table(self, name: str) -> Parameters:
-        """A table that is no head here may be one in another entry point."""
+        """Fit a table, or reuse its fit from another entry point in which it is the head."""
         table, weights = self._plan.tables[name].lookups[0].weight, self._plan.specs[name].weights
         rows = table.reshape(-1, table.shape[-1])
         key = digest(rows), "linear", weights
@@ -269,7 +269,7 @@ def _simulated(inputs: dict[str, Any], op: str, options: Any) -> Array:
 
 
 def _pooled(pair: Pair, name: str) -> Iterator[Sample]:
-    """The float model's inputs come too, if it has run the layer as often."""
+    """Yield a layer's samples, with the float model's inputs if it ran the layer as often."""
     own, exact = (run.seen[name] for run in pair)
     return map(sample_at, own, exact if len(exact) == len(own) else [None] * len(own))
 
@@ -281,13 +281,13 @@ def _range(spec: LayerSpec, seen: Sequence[Array], fitted: Parameters) -> Array:
     return jnp.stack(observer.finish(state)) * np.float32(spec.activations.clip)
 
 
-def _usual_extremes(seen: Sequence[Array], fitted: Parameters) -> np.ndarray:
+def _mean_extremes(seen: Sequence[Array], fitted: Parameters) -> np.ndarray:
     each = (np.asarray(rescaled(x, *fitted.changes)) for x in seen if x.size)
     return np.mean([(x.min(), x.max()) for x in each], 0)
 
 
 def _completed(fitted: Parameters, site: Site, spec: LayerSpec) -> Parameters:
-    """With idle values where the data called for none, so that it never decides the program."""
+    """Fill in neutral gains and shifts, so that the data never decides the program's structure."""
     if spec.rescale == "none":
         return fitted
     channels = site.weight.shape[-2] * group_count(site.node)

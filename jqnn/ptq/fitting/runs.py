@@ -1,4 +1,4 @@
-"""One sample on its way through the quantized model, with the float model beside it."""
+"""Stepping one sample through the quantized model and the float model side by side."""
 
 import collections
 import contextlib
@@ -17,8 +17,11 @@ from jqnn.ops.products.convolution import Geometry
 from jqnn.ptq.statistics import as_far_as_it_matters
 
 
-class Cursor:
-    """A run that stands at a layer. It passes the `pooled` ones in floats, and notes the `kept`."""
+class PausedRun:
+    """A run of a model that pauses at each layer.
+
+    It runs the `pooled` layers in floats without pausing, and records the `kept` ones' inputs.
+    """
 
     def __init__(self, run: Run, pooled: Container[str] = (), kept: Container[str] = ()) -> None:
         self._run, self._pooled, self._kept = run, pooled, kept
@@ -35,7 +38,7 @@ class Cursor:
             self.pause = pause
 
     def at(self, name: str | None) -> Any:
-        """Its pause at a layer that is still to come, or None at its end. It runs in floats."""
+        """Run in floats up to the named layer and return its pause, or None at the model's end."""
         if self.pause is None:
             self.resume()
         while self.pause is not None and self.pause.name != name:
@@ -44,7 +47,7 @@ class Cursor:
 
 
 def sample_at(pause: Pause, exact: Pause | None = None) -> Sample:
-    """What a layer gets, and maybe what it gets in the float model."""
+    """Collect a layer's input, and its input in the float model if `exact` is given."""
     inputs, geometry = pause.inputs, pause.runner.options(pause.node).get("geometry")
     x, route = as_float(inputs["input"]), inputs.get("route")
     if "route" in inputs:

@@ -26,7 +26,7 @@ def tuned(
     error: BlockError,
     numerics: str,
 ) -> dict[str, QTensor]:
-    """The layers' new weights. To the rule, each expert is a layer by itself."""
+    """Return the layers' tuned weights. The rule sees each expert as a separate layer."""
     parts = {name: list(_matrices(name, *own)) for name, own in layers.items()}
     weights = {key: weight for own in parts.values() for key, weight, _ in own}
     rounded = {key: reals for own in parts.values() for key, _, reals in own}

@@ -1,1 +1,1 @@
-"""Weights that are quantized without their model, and running unedited code on them."""
+"""Quantizing weights without their model, and running unedited code on them."""

@@ -42,7 +42,7 @@ class Leaf(NamedTuple):
 
 
 class Axes(NamedTuple):
-    """A weight is a stack of members, along its first `stack` axes. The rest is about a member."""
+    """The layout of a weight: `stack` leading axes, then the input and summed axes of a member."""
 
     stack: int
     in_axis: int
@@ -50,7 +50,7 @@ class Axes(NamedTuple):
 
 
 def leaves_of(tree: Any, path: tuple[str, ...] = (), holders: Any = ()) -> Iterator[Leaf]:
-    """In the order of flattening, a `QTensor` being a leaf."""
+    """Yield the leaves in the order of flattening. A `QTensor` counts as one leaf."""
     if isinstance(tree, QTensor) or jax.tree_util.all_leaves([tree]):
         yield Leaf("/".join(path).removeprefix("params/"), tree, holders)
         return
@@ -111,7 +111,7 @@ def _is_table(leaf: Leaf) -> bool:
 
 
 def _is_no_weight(leaf: Leaf) -> bool:
-    """State, adapters, stacked biases and gains, and positions that are added to the input."""
+    """Whether it is state, an adapter, stacked biases or gains, or an added position table."""
     box = leaf.holders[-1] if leaf.holders else None
     if is_module(box, "flax.nnx", "Variable") and not is_module(box, "flax.nnx", "Param"):
         return True

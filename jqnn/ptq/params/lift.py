@@ -1,4 +1,4 @@
-"""`lift`: code that was written for arrays, run on `QTensor`s."""
+"""`lift`: running code that was written for arrays on `QTensor`s."""
 
 import functools
 import inspect
@@ -25,26 +25,35 @@ from jqnn.ops.cache import KVCache
 
 
 def lift(function: Callable[..., Any], *, dtype: DTypeLike | None = None) -> Callable[..., Any]:
-    """`function`, taking a `QTensor` wherever it took an array of floats.
+    """Make a function accept a `QTensor` wherever it takes an array of floats.
 
-    Products and look-ups read the codes, also through moves, casts and JAX's transformations. Any
-    other use of a `QTensor` dequantizes it. Each call traces `function` again, so wrap the result
-    in `jax.jit`.
+    Products and table look-ups read the codes directly, even after transposes, reshapes, slices,
+    casts and JAX's transformations. Any other use of a `QTensor` dequantizes it. Of two `QTensor`s
+    that are multiplied together, the smaller is dequantized. A cast sets the type of the results
+    and does not round the weight again. A strided or traced slice across blocks, or a reshape that
+    cannot be undone on the input's side, keeps the codes but needs a scale for each value.
+
+    Custom derivatives, `remat` and `stop_gradient` keep their meaning. If `function` changes an
+    NNX module, such as its batch statistics or its cache, the module that you passed changes too.
 
     Args:
-        function: Any function, or a module or one of its methods. The `QTensor`s may be in its
-            arguments or in the module, but not in a closure.
-        dtype: The type of the arrays that `function` sees. By default it is that of the floats
-            beside the `QTensor`s, or float32 if those differ.
+        function: A function, a module or a module's method. The `QTensor`s may be in its arguments
+            or in the module, but not in a closure.
+        dtype: The float type that `function` sees in place of the `QTensor`s. The default is the
+            type of the floats beside them, or float32 if those have several types. Set it for
+            bfloat16 weights beside float32 norm gains.
 
     Returns:
-        A function with the same arguments and results. A `QTensor` that it returns as it is stays
-        one.
+        A function with the same arguments and results. It traces `function` on every call, so wrap
+        it in `jax.jit`. A `QTensor` that `function` returns unchanged stays a `QTensor`.
 
-    >>> from jqnn import QParams
-    >>> w = QTensor([[1, 2], [3, 4]], QParams(0.5))
-    >>> lift(lambda w, x: jnp.einsum("i,oi->o", x, w))(w, jnp.ones(2)).tolist()
-    [1.5, 3.5]
+    Examples:
+        >>> import jax.numpy as jnp, jqnn
+        >>> def apply(weight, x):
+        ...     return jnp.einsum("i,oi->o", x, weight)
+        >>> weight = jqnn.QTensor([[1, 2], [3, 4]], jqnn.QParams(0.5))
+        >>> jqnn.lift(apply)(weight, jnp.ones(2)).tolist()
+        [1.5, 3.5]
     """
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"function must be a function or a module, got {checks.brief(function)}")
@@ -58,7 +67,7 @@ def lift(function: Callable[..., Any], *, dtype: DTypeLike | None = None) -> Cal
 
     @functools.wraps(function, updated=())
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        call = _opened(function, args, kwargs)
+        call = _unbound(function, args, kwargs)
         if not _has_codes(call):
             return function(*args, **kwargs)
         seen = _float_type([call[0], *call[1], *call[2].values()]) if dtype is None else dtype
@@ -88,7 +97,7 @@ def _on_codes(function: Callable[..., Any], dtype: DTypeLike, *args: Any) -> Any
 
 
 def _changing(function: Callable[..., Any], dtype: DTypeLike, fixed: Any, modules: Any) -> Any:
-    """`_on_codes` with copies of NNX objects, whose changes then reach the objects themselves."""
+    """Run `_on_codes` on copies of NNX objects, then write their changes back to the originals."""
     nnx, tag = sys.modules["flax.nnx"], object()
 
     def split(objects: Any) -> Any:
@@ -122,20 +131,20 @@ def _changing(function: Callable[..., Any], dtype: DTypeLike, fixed: Any, module
     return results
 
 
-def _opened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The same call, with whatever the function is bound to among its arguments."""
+def _unbound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Rewrite a call so that whatever the function is bound to is among its arguments."""
     apply, params = with_params(function, None)
     if params is not None and "params" not in kwargs and _has_codes(params):
         return apply, (params, *args), kwargs
     if isinstance(function, functools.partial) and jax.tree_util.all_leaves([function]):
-        return _opened(function.func, (*function.args, *args), function.keywords | kwargs)
+        return _unbound(function.func, (*function.args, *args), function.keywords | kwargs)
     if isinstance(function, types.MethodType):
         return function.__func__, (function.__self__, *args), kwargs
     return function, args, kwargs
 
 
 def _is_whole(x: Any) -> bool:
-    """jqnn's own containers take their `QTensor`s as they are."""
+    """Whether it is one of jqnn's own containers, which handle their `QTensor`s themselves."""
     return isinstance(x, QTensor | QModel | EntryPoints | KVCache)
 
 
@@ -152,7 +161,7 @@ def _unviewed(x: Any) -> Any:
 
 
 def _float_type(arguments: list[Any]) -> np.dtype:
-    """That of the floats in the arguments that hold codes or, without any there, in the others."""
+    """Find the float type in the arguments that hold codes, or failing that in the others."""
     for group in (list(filter(_has_codes, arguments)), arguments):
         arrays = (
             x for x in jax.tree.leaves(group, _is_whole) if isinstance(x, jax.Array | np.ndarray)

@@ -32,27 +32,47 @@ def quantize_params(
     out_axis: int | None = None,
     embeddings: Sequence[str] | None = None,
 ) -> PyTree:
-    """The same tree, with a `QTensor` for each matrix, kernel and embedding table.
+    """Replace each weight in a parameter tree with a `QTensor`.
 
-    Biases, gains and state stay as they are, also where they are stacked for a scan. Run the result
-    with `lift`.
+    This is weight-only quantization, and it needs no data. Run your own code on the result with
+    `lift`.
+
+    Matrices, convolution kernels and embedding tables are quantized. They are recognized by their
+    names and shapes, and each member of a stack of layers or experts gets its own scales. A bias
+    beside a weight tells a stack from a convolution's window. Without a bias, a weight counts as
+    a convolution's if it has `conv` in its path or a square window of odd size, and Flax's layout
+    with `expert` in the path counts as a stack. An attention kernel may be `(in, heads, size)` or
+    `(heads, size, out)`. A block never spans two heads or two positions of a window.
+
+    These leaves stay as they are: vectors, integers, existing `QTensor`s, stacked biases and norm
+    gains, Linen's `batch_stats` and `cache`, NNX variables other than `Param`, and leaves named
+    like `lora`, `mask`, `sin` or `cos`.
 
     Args:
         params: Any pytree, such as Linen's variables, an NNX module or state, or an Equinox module.
             If it holds only shapes, as from `jax.eval_shape`, so does the result.
-        recipe: Its rules match the leaves' paths. It may set only `weights` and `skip`.
-        out_axis: Where every weight has its outputs: 0 for `(out, in, *window)`, or -1 for
-            `(*window, in, out)`. By default it is 0 for a leaf named `weight`, and else -1.
-        embeddings: Patterns for the embedding tables, which are `(entries, width)`. By default,
-            the matrices named `wte`, `wpe`, `emb` or like `*_emb` or `*embed*`, and Equinox's
-            `Embedding`s.
+        recipe: A preset's name, a path, a dict or a `Recipe` that sets only `weights` and `skip`.
+            Its rules match the leaves' paths. `":head"` matches `lm_head`, or else a matrix of the
+            largest table's size with a name like `head` or `out`, or else that table.
+        out_axis: The axis of every weight's outputs: 0 for `(out, in, *window)`, or -1 for
+            `(*window, in, out)`. The default is 0 for a leaf named `weight`, and otherwise -1.
+        embeddings: Patterns for the embedding tables, which are `(entries, width)`. The default is
+            Equinox's `Embedding`s and the matrices named `wte`, `wpe`, `emb`, `*_emb` or `*embed*`.
 
     Returns:
-        A new tree. `params` is left as it is.
+        A new tree of the same structure, with its `QTensor`s on the default device.
 
-    >>> qparams = quantize_params({"kernel": np.ones((128, 8)), "bias": np.ones(8)}, "nf4")
-    >>> qparams["kernel"].qparams.scale.shape, qparams["bias"].shape
-    ((2, 8), (8,))
+    Raises:
+        ValueError: If the recipe quantizes activations or needs data, or a rule matches no leaf.
+
+    Examples:
+        >>> import jqnn, numpy as np
+        >>> params = {"kernel": np.ones((128, 8)), "bias": np.ones(8)}
+        >>> qparams = jqnn.quantize_params(params, "nf4")
+        >>> qparams["kernel"].qparams.scale.shape  # a scale for each block of 64 weights
+        (2, 8)
+        >>> qparams["bias"] is params["bias"]
+        True
     """
     if out_axis is not None and checks.integer("out_axis", out_axis) not in (0, -1):
         raise ValueError(f"out_axis must be 0 (Equinox's layout) or -1 (Flax's), got {out_axis}")
@@ -89,7 +109,7 @@ def quantize_params(
 
 
 def _relative(recipe: Recipe) -> Recipe:
-    """Names leave out Linen's collection, as those of `quantize_model` do. A rule may give it."""
+    """Remove `params/` from the rules' patterns, since names leave out Linen's collection."""
     replace = msgspec.structs.replace
     rules = (replace(rule, match=rule.match.removeprefix("params/")) for rule in recipe.rules)
     return replace(recipe, rules=tuple(rules))
@@ -117,7 +137,7 @@ def _quantized(name: str, weight: Any, axes: Axes, spec: Spec) -> QTensor:
 
 
 def _shapes(stack: Shape, shape: Shape, own: range, spec: Spec) -> QTensor:
-    """What `_quantized` gives for such a weight. One row of it is enough to tell."""
+    """Return the shapes of `_quantized`'s result, by quantizing a single row."""
     depth = math.prod(shape[own.start : own.stop])
     (row,) = quantized_slabs(np.zeros((1, depth), np.float32), spec)
 

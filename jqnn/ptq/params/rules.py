@@ -7,9 +7,9 @@ import msgspec
 
 from jqnn._util import suggest
 from jqnn.core.layout import Shape
-from jqnn.spec.effects import DEFAULTS, Reader, Unread, ignored, refuse, unread_by_weights
+from jqnn.spec.effects import DEFAULTS, Consumer, Unread, ignored, refuse, unread_by_weights
 from jqnn.spec.recipe import Recipe, Rule
-from jqnn.spec.rules import Roles, layer_specs, written
+from jqnn.spec.rules import Roles, explicit_keys, layer_specs
 from jqnn.spec.specs import LayerSpec, Spec
 
 TABLE = re.compile(r"(^|[./])(wte|wpe|\w*embed\w*)([./](weight|embedding))?$", re.IGNORECASE)
@@ -43,7 +43,7 @@ def matched_tables(matrices: Collection[str], patterns: Sequence[str]) -> list[s
 def roles_of(
     names: Sequence[str], weights: Mapping[str, Shape], tables: list[str], heads: Sequence[str] = ()
 ) -> Roles:
-    """Without a head of its own, the model scores its tokens with their table."""
+    """Assign the tensors their roles. Without a separate head, the largest table is the head."""
     entries = max((weights[name][0] for name in tables), default=0)
     tied = [name for name in tables if weights[name][0] == entries]
     heads = list(filter(_HEAD.search, weights)) or heads or tied
@@ -71,7 +71,10 @@ def weight_specs(
             )
     rules = tuple(_DottedRule(**msgspec.structs.asdict(rule)) for rule in recipe.rules)
     with_dots = msgspec.structs.replace(recipe, rules=rules)
-    settings, given = layer_specs(with_dots, roles), written(with_dots, roles) if is_run else {}
+    settings, given = (
+        layer_specs(with_dots, roles),
+        explicit_keys(with_dots, roles) if is_run else {},
+    )
 
     found = {}
     for name in (name for name in weights if not settings[name].skip):
@@ -103,7 +106,7 @@ def weight_specs(
         own_keys = dict.fromkeys(
             ("numerics", "target", "fuse_activations", "samples"), only_weights
         )
-        refuse(recipe, ignored([Reader(roles, unread, own_keys)], with_dots))
+        refuse(recipe, ignored([Consumer(roles, unread, own_keys)], with_dots))
     return found
 
 

@@ -1,7 +1,7 @@
 """Estimates of the noise that a layer adds to the outputs, under any settings.
 
-They run in NumPy on the rows of a `Study`, so that trying a remedy compiles nothing. Any format
-counts as even steps of its width. The model that they lead to is then measured.
+They run in NumPy on the rows of a `Sensitivity`, so that trying a remedy compiles nothing. Every
+format is approximated by evenly spaced levels. The model that they lead to is then measured.
 """
 
 import collections
@@ -14,13 +14,13 @@ import numpy as np
 
 from jqnn.calibration import patches
 from jqnn.calibration.observers import Range
-from jqnn.calibration.rescaling import Rescaling, Use, best_rescaling, by_channel
+from jqnn.calibration.rescaling import LayerContext, Rescaling, best_rescaling, by_channel
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
-from jqnn.lowering.placement import why_floats_pass
+from jqnn.lowering.placement import can_pass_codes
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.ranges import width
-from jqnn.ptq.repair.sensitivity import Study
+from jqnn.ptq.repair.sensitivity import Sensitivity
 from jqnn.spec.specs import LayerSpec, Spec
 
 _LEFT_BY_GPTQ = 0.6  # of the noise that rounding to nearest adds
@@ -29,31 +29,34 @@ _FLOAT_BITS = 7  # a float of one byte, which spends some on its exponent
 
 
 class Costs:
-    """Each is a share of the signal's power."""
+    """The estimated noise of each layer, as a share of the signal's power."""
 
-    def __init__(self, calibration: Calibration, study: Study) -> None:
-        self._calibration, self._plan, self._study = calibration, calibration.plan, study
+    def __init__(self, calibration: Calibration, sensitivity: Sensitivity) -> None:
+        self._calibration = calibration
+        self._plan = calibration.plan
+        self._sensitivity = sensitivity
         self._between = self._between_layers()
-        self._layer: dict[str, _Layer] = {}
+        self._layer: dict[str, _LayerCosts] = {}
 
     def total(self) -> float:
-        """Of all the layers as they are."""
+        """Sum the noise of all the layers with their current settings."""
         with np.errstate(all="ignore"):
             return sum(sum(self.of(name, use.spec)) for name, use in self._plan.uses.items())
 
     def of(self, name: str, spec: LayerSpec) -> tuple[float, float]:
-        """What rounding the activations costs, and the weights, at one step of a layer."""
+        """Estimate the noise from the activations and from the weights, at one step of a layer."""
         if spec.skip:
             return 0, 0
         if name not in self._plan.uses:  # a table
-            return 0, self._study.energy.get(name, 0) * _steps(spec.weights) ** -2 / 3
-        if name not in self._study.rows:
+            return 0, self._sensitivity.energy.get(name, 0) * _steps(spec.weights) ** -2 / 3
+        if name not in self._sensitivity.rows:
             return 0, 0
         if name not in self._layer:  # one at a time, since each holds some copies of its rows
-            self._layer = {name: _Layer(self._calibration, self._study, name)}
+            self._layer = {name: _LayerCosts(self._calibration, self._sensitivity, name)}
         site, layer = self._plan.uses[name].site, self._layer[name]
-        why = why_floats_pass(site, spec, None, False, self._plan.for_litert)
-        passes_codes = name in self._plan.layers and not why
+        passes_codes = name in self._plan.layers and can_pass_codes(
+            site, spec, self._plan.for_litert
+        )
         if spec.has_static_input and not passes_codes and self._has_unseen(name, spec):
             return math.inf, 0
         finer = _steps(spec.activations) / _steps(self._plan.specs[name].activations)
@@ -66,10 +69,10 @@ class Costs:
             return False
         value, _ = self._plan.placement.input_of(self._plan.layers[name])
         ends = self._calibration.range(value, spec.activations.replace(clip=1.0))
-        return width(ends) > _UNSEEN * width(self._study.usual[name].seen)
+        return width(ends) > _UNSEEN * width(self._sensitivity.inliers[name].seen)
 
     def _between_layers(self) -> dict[str, float]:
-        """What the codes cost that other ops read, by the layer that would end that with floats."""
+        """Charge the noise of the codes between layers to the layer that could avoid it."""
         graph, placement = self._plan.graph, self._plan.placement
         found = collections.defaultdict[str, float](float)
 
@@ -89,23 +92,25 @@ class Costs:
                 readers.append(graph.producers[value])
             if owner := _nearest_layer(readers, before) or _nearest_layer(readers, after):
                 step = width(self._calibration.range(value, spec)) / _steps(spec)
-                found[owner] += self._study.energy.get(value, 0) * step**2 / 12
+                found[owner] += self._sensitivity.energy.get(value, 0) * step**2 / 12
         return found
 
 
-class _Layer:
-    """One step of a layer, at the rows and columns of a study."""
+class _LayerCosts:
+    """The estimates for one step of a layer, on its sampled rows and columns."""
 
-    def __init__(self, calibration: Calibration, study: Study, name: str) -> None:
+    def __init__(self, calibration: Calibration, sensitivity: Sensitivity, name: str) -> None:
         site, at, *_ = calibration.plan.uses[name]
-        self._calibration, self._node, self._groups = calibration, site.node, group_count(site.node)
-        self._rows, self._seen = study.rows[name], study.usual[name].seen
+        self._calibration = calibration
+        self._node = site.node
+        self._groups = group_count(site.node)
+        self._rows, self._seen = sensitivity.rows[name], sensitivity.inliers[name].seen
         kernel = site.weight[at][0] if site.node.op == "experts" else site.weight[at]
         self._weight = kernel.reshape(-1, kernel.shape[-1]).T[self._rows.columns].astype(np.float32)
         self._is_table, self._known = name in calibration.plan.all_sites.tables, dict[Any, Any]()
 
     @functools.cached_property
-    def _slopes(self) -> np.ndarray:
+    def _gradients(self) -> np.ndarray:
         """The `g` of each row, as `(groups, rows, depth)`."""
         g = self._rows.g.reshape(len(self._rows.g), self._groups, -1).swapaxes(0, 1)
         return g @ self._weight.reshape(self._groups, -1, self._weight.shape[1])
@@ -142,18 +147,21 @@ class _Layer:
     def _noise(self, error: np.ndarray) -> float:
         taps = self._weight.shape[1] * self._groups // error.shape[-1]
         met = patches.by_group(error[:, :taps], self._groups)
-        return float(np.square((met * self._slopes).sum((0, 2), np.float64)).sum())
+        return float(np.square((met * self._gradients).sum((0, 2), np.float64)).sum())
 
     def _rescaled(self, spec: LayerSpec) -> tuple[Rescaling, np.ndarray, np.ndarray]:
         if spec.rescale not in self._known:
             rows, weight, form = self._rows, self._weight, spec.activations.input_format("onnx")
-            use = Use(self._groups, spec, form, self._is_table, self._node.op != "conv")
+            context = LayerContext(
+                self._groups, spec, form, self._is_table, self._node.op != "conv"
+            )
             found = Rescaling()
             if spec.rescale == "channel":
-                found = by_channel(weight, rows.low, rows.high, use)
+                found = by_channel(weight, rows.low, rows.high, context)
             elif spec.rescale != "none":
-                found = best_rescaling(weight, rows.x, use)
-            self._known[spec.rescale] = found, found.inputs(rows.x), found.rows(weight, use.groups)
+                found = best_rescaling(weight, rows.x, context)
+            operands = found.inputs(rows.x), found.rows(weight, self._groups)
+            self._known[spec.rescale] = found, *operands
         return self._known[spec.rescale]
 
 

@@ -1,7 +1,7 @@
-"""What a model is judged by: its float outputs, and the scores behind its tokens and indices.
+"""The tensors that are measured: a model's float outputs, and the scores behind its indices.
 
-A quantized model is made to take the float model's decisions. Otherwise one other token would
-send it down another path, where nothing can be compared.
+The quantized model is forced to take the float model's decisions. Otherwise one different token
+would send it down another path, where nothing can be compared.
 """
 
 import functools
@@ -24,9 +24,10 @@ from jqnn.graph.passes.regions import reached
 from jqnn.model.qmodel import QModel, flat_call, parts
 from jqnn.ptq.samples import MOST_STEPS, Inputs
 
-_MOST_VALUES = 2**23  # of one tensor. More would take longer to measure than to compute.
+_MOST_VALUES = 2**23  # of one tensor, or measuring would take longer than computing
 _ROUNDING = ("convert", "quantize")  # what these decide is noise like any other
-_QUIET, _LOUDEST = 0.2, 10  # no row counts as more than so many times that quantile of the rows
+# No row counts as more than `_MOST_ROW_RATIO` times this quantile of the rows' sizes.
+_SMALL_ROW_QUANTILE, _MOST_ROW_RATIO = 0.2, 10
 
 Tensors = dict[tuple[str, int], list[Any]]  # each with its value whenever it was computed
 
@@ -36,13 +37,13 @@ class Results(NamedTuple):
     decisions: dict[int, list[list[Any]]]
 
 
-class Score(NamedTuple):
-    sqnr_db: float  # of the tensor that is furthest from float
+class OutputScore(NamedTuple):
+    sqnr_db: float  # of the tensor that is furthest from the float model's
     plain_db: float  # the same, if offsets counted as signal
 
 
-class Outputs:
-    """Runs one trace, or a model that was made of it, for the tensors that are judged."""
+class ScoredOutputs:
+    """Runs a trace, or a model built from it, and collects the tensors that are measured."""
 
     def __init__(self, traced: Traced) -> None:
         self._traced, graph = traced, traced.graph
@@ -118,9 +119,9 @@ class Outputs:
         return bool(jnp.issubdtype(self._traced.values.dtype(value), jnp.inexact))
 
     def _decisions(self, graph: Graph) -> tuple[set[int], dict[int, int]]:
-        """The integers that come from layers and steer the outputs or a loop.
+        """Find the integers that come from layers and steer the outputs or a loop.
 
-        For those that reach an output, it also gives which operand holds the scores.
+        For those that reach an output, it also returns which operand holds the scores.
         """
         is_real, nodes = self._is_real, list(graph.walk())
 
@@ -144,7 +145,7 @@ class Outputs:
             and any(is_real(v) and v in computed for v in node.operands)
             for value in [v for v in node.outputs if v in steering][:1]
         }
-        # What a decision hands on, as the scores of a beam search are, was judged before it.
+        # What a decision passes on, such as a beam search's scores, was measured before it.
         undecided = control.edges(graph, lambda node: found.keys().isdisjoint(node.outputs))
         fresh = following(layers, (pair for pair in undecided if all(map(is_real, pair))))
         scores = {
@@ -157,7 +158,7 @@ class Outputs:
 
 
 def _has_scores(node: Node, fresh: Container[int], traced: Traced) -> bool:
-    """One number, such as the error at which a solver stops, is no score."""
+    """Whether the node reads a tensor of scores. A scalar, such as a solver's error, is none."""
     return any(v in fresh and traced.values.shape(v) for v in node.operands)
 
 
@@ -170,7 +171,7 @@ def _is_choice(x: Any) -> bool:
 
 
 def _thinned(tensors: Tensors) -> Tensors:
-    """On the host, with every so many rows of a very large tensor."""
+    """Copy the tensors to the host, keeping only every nth row of a very large one."""
 
     def thinned(x: Any, count: int) -> np.ndarray:
         x = fidelity.matrix(np.asarray(x))
@@ -180,26 +181,26 @@ def _thinned(tensors: Tensors) -> Tensors:
 
 
 def weights(expected: np.ndarray) -> np.ndarray:
-    """What each value is multiplied by, so that a few loud rows do not drown the others."""
+    """Return a factor for each value, so that a few large rows do not dominate the SQNR."""
     is_plain = np.isfinite(expected) & ~fidelity.masks(expected)
     plain = np.where(is_plain, expected, 0)
     sizes = abs(plain).max(-1, keepdims=True, initial=0)
     # Probabilities have one unit, however small they are.
     if not sizes.any() or (plain.min() >= 0 and plain.max() <= 1):
         return np.ones((), np.float32)
-    most = np.float32(_LOUDEST * np.quantile(sizes[sizes > 0], _QUIET))
+    most = np.float32(_MOST_ROW_RATIO * np.quantile(sizes[sizes > 0], _SMALL_ROW_QUANTILE))
     return np.where(is_plain, most / np.maximum(sizes, most), np.float32(1))
 
 
 def metered(meter: fidelity.Meter, expected: np.ndarray, found: np.ndarray) -> None:
-    """Where the float model has NaN, there is nothing to compare."""
+    """Add a pair of tensors to `meter`, leaving out the places where the float model has NaN."""
     own, is_nan = weights(expected), np.isnan(expected)
     a, b = (np.where(is_nan, 0, x * own) for x in (expected, found))
     meter.add(fidelity.sums(a, [b]))
 
 
-def score(pairs: Iterable[tuple[Tensors, Tensors]]) -> Score | None:
-    """From the float model's tensors and a quantized one's, for each of some batches."""
+def score(pairs: Iterable[tuple[Tensors, Tensors]]) -> OutputScore | None:
+    """Score pairs of the float and the quantized model's tensors, one pair for each batch."""
     meters: dict[Any, fidelity.Meter] = {}
     for expected, found in pairs:
         for key in expected.keys() & found.keys():
@@ -209,4 +210,4 @@ def score(pairs: Iterable[tuple[Tensors, Tensors]]) -> Score | None:
                 metered(meters.setdefault(key, fidelity.Meter()), a, b)
     usable = [meter for meter in meters.values() if meter.is_finite]
     figures = [(meter.sqnr_db(), meter.sqnr_db() + meter.offset_db()) for meter in usable]
-    return Score(*map(min, zip(*figures, strict=True))) if figures else None
+    return OutputScore(*map(min, zip(*figures, strict=True))) if figures else None

@@ -13,12 +13,13 @@ from jqnn.model.check import Repair
 from jqnn.model.qmodel import QModel
 from jqnn.ptq.plan import Plan
 from jqnn.ptq.repair.costs import Costs
+from jqnn.spec.effects import STATIC_KEYS
 from jqnn.spec.recipe import Recipe
-from jqnn.spec.rules import changed, undotted, with_layers, written
+from jqnn.spec.rules import changed, explicit_keys, undotted, with_layers
 
 GOOD_DB, AIM_DB = 30, 33  # the aim leaves room for the error of the estimates
 _AHEAD_DB, _URGENCY = 2, 4
-_NEGLIGIBLE_DB = 9  # past the aim, for all the layers that are not looked into, together
+_NEGLIGIBLE_DB = 9  # the layers that are not examined stay this far above the aim, together
 # Wide or float weights may bring a model to this share of float's bytes, and take this share of the
 # multiply-adds out of integers. Below so many bytes neither matters.
 _MOST_BYTES, _MOST_FLOAT_WORK, _SMALL = 0.29, 0.08, 250_000
@@ -61,12 +62,12 @@ _IN_LITERT = (
 )
 
 
-class _Unit(NamedTuple):
-    """Layers that change together, since they have one name or one weight."""
+class _Group(NamedTuple):
+    """Layers that get the same remedy, since they share a name or a weight."""
 
     names: list[str]
     remedies: list[Remedy]
-    costs: np.ndarray  # for each remedy, of the activations and of the weights
+    costs: np.ndarray  # for each remedy, the noise of the activations and that of the weights
     share: float  # of the multiply-adds
     size: int  # of the weight
 
@@ -75,7 +76,7 @@ class _Unit(NamedTuple):
 
 
 class Choice(NamedTuple):
-    remedies: tuple[int, ...]  # for each unit
+    remedies: tuple[int, ...]  # an index for each group of layers
     noise: float
 
     @property
@@ -93,47 +94,51 @@ class Remedies:
         qmodels: Sequence[QModel],
         aim_db: float | None,
     ) -> None:
-        """Without an aim, it only knows what the layers cost as they are."""
+        """Estimate the costs. If `aim_db` is None, only those of the layers as they are."""
         self._plans, self._costs, self._aim_db = plans, costs, aim_db or -math.inf
-        self._written = [written(plan.recipe, plan.roles) for plan in plans]
+        self._explicit = [explicit_keys(plan.recipe, plan.roles) for plan in plans]
         layers = (layer for qmodel in qmodels for layer in qmodel.summary().layers)
         self._work = {layer.name: layer.multiply_adds for layer in layers}
-        groups, negligible = _groups(plans), 10 ** (-(self._aim_db + _NEGLIGIBLE_DB) / 10)
-        self._units = [self._unit(own, negligible / len(groups)) for own in groups]
+        groups, negligible = _tied_layers(plans), 10 ** (-(self._aim_db + _NEGLIGIBLE_DB) / 10)
+        self._groups = [self._group(own, negligible / len(groups)) for own in groups]
         held = (x.nbytes for x in plans[0].traced.values.constants.values())
         self._spare_bytes = _MOST_BYTES * sum(held) - qmodels[0].nbytes
-        self.unchanged = self._choice([0] * len(self._units))
+        self.unchanged = self._choice([0] * len(self._groups))
 
-    def choose(self, doubt: float, offset_db: float, thrift: float, has_limits: bool) -> Choice:
-        """The best mix, if the estimates are `doubt` decibels too high.
+    def choose(
+        self, overestimate_db: float, offset_db: float, db_per_price: float, has_limits: bool
+    ) -> Choice:
+        """Pick the best mix of remedies, taking the estimates to be `overestimate_db` too high.
 
-        A price of 1 for all the layers has to gain `thrift` decibels. None count past the aim, and
-        they count twice while even the plain SQNR, which is `offset_db` higher, falls short of it.
-        They count far more until it is clearly better than a range for each token would be.
+        Slowing all the layers by a price of 1 has to gain `db_per_price` decibels. Gains past the
+        aim count for nothing. They count twice while even the plain SQNR, which is `offset_db`
+        higher, is not good, and far more until the mix clearly beats dynamic quantization.
         """
-        allowed: Container[int] = self._affordable() if has_limits else range(len(self._units))
+        allowed: Container[int] = self._affordable() if has_limits else range(len(self._groups))
         is_large = _is_large
         if self._plans[0].for_litert:
-            quick = [unit.costs.sum(1)[~unit.are(_is_wide)].min() for unit in self._units]
-            is_enough = has_limits and Choice((), sum(quick)).db - doubt >= _ENOUGH_IN_LITERT_DB
-            allowed, is_large = () if is_enough else range(len(self._units)), _is_wide
-        costs = [unit.costs.sum(1) for unit in self._units]
+            quick = [group.costs.sum(1)[~group.are(_is_wide)].min() for group in self._groups]
+            is_enough = (
+                has_limits and Choice((), sum(quick)).db - overestimate_db >= _ENOUGH_IN_LITERT_DB
+            )
+            allowed, is_large = () if is_enough else range(len(self._groups)), _is_wide
+        costs = [group.costs.sum(1) for group in self._groups]
         prices = []
-        for index, unit in enumerate(self._units):
-            weight = (unit.share + 1 / len(costs)) / 2
+        for index, group in enumerate(self._groups):
+            weight = (group.share + 1 / len(costs)) / 2
             own = (
-                r.price if index in allowed or not is_large(r) else np.inf for r in unit.remedies
+                r.price if index in allowed or not is_large(r) else np.inf for r in group.remedies
             )
             prices.append(weight * np.array(list(own)))
 
-        plain = self._choice(list(map(_for_each_token, self._units)))
+        plain = self._choice(list(map(_for_each_token, self._groups)))
         floor = min(plain.db + _AHEAD_DB, self._aim_db - (AIM_DB - GOOD_DB))
 
         def merit(choice: Choice) -> float:
             price = sum(own[at] for own, at in zip(prices, choice.remedies, strict=True))
-            figures = choice.db - doubt + np.array([0, offset_db])
+            figures = choice.db - overestimate_db + np.array([0, offset_db])
             gain = np.minimum(figures, [self._aim_db, GOOD_DB]).sum()
-            return gain + _URGENCY * min(choice.db, floor) - thrift * price
+            return gain + _URGENCY * min(choice.db, floor) - db_per_price * price
 
         rates = max(self.unchanged.noise, 1e-30) * 2.0 ** np.arange(10, -80, -0.25)[:, None]
         picks = [(a + rates * b).argmin(1) for a, b in zip(costs, prices, strict=True)]
@@ -143,9 +148,9 @@ class Remedies:
     def recipe(self, choice: Choice) -> Recipe:
         recipe = self._plans[0].recipe
         settings = {
-            name: undotted(unit.remedies[at].settings)
-            for unit, at in zip(self._units, choice.remedies, strict=True)
-            for name in unit.names
+            name: undotted(group.remedies[at].settings)
+            for group, at in zip(self._groups, choice.remedies, strict=True)
+            for name in group.names
         }
         for plan in self._plans:
             own = {name: settings[name] for name in _weights(plan) if name in settings}
@@ -153,38 +158,40 @@ class Remedies:
         return recipe
 
     def repairs(self, choice: Choice) -> Iterator[Repair]:
-        for unit, at in zip(self._units, choice.remedies, strict=True):
-            for name in unit.names if at else ():
-                yield Repair(name, unit.remedies[at].text, self._reason(unit, 0))
+        for group, at in zip(self._groups, choice.remedies, strict=True):
+            for name in group.names if at else ():
+                yield Repair(name, group.remedies[at].text, self._reason(group))
 
     def worst(self, choice: Choice, count: int) -> list[str]:
         """The layers that cost the most, each with its share of the noise."""
-        pairs = list(zip(self._units, choice.remedies, strict=True))
+        pairs = list(zip(self._groups, choice.remedies, strict=True))
         pairs.sort(key=lambda pair: -pair[0].costs[pair[1]].sum())
-        shares = ((unit, unit.costs[at].sum() / (choice.noise or 1)) for unit, at in pairs[:count])
-        return [f"{unit.names[0]!r} ({share:.0%})" for unit, share in shares if share >= 0.01]
+        shares = (
+            (group, group.costs[at].sum() / (choice.noise or 1)) for group, at in pairs[:count]
+        )
+        return [f"{group.names[0]!r} ({share:.0%})" for group, share in shares if share >= 0.01]
 
-    def _reason(self, unit: _Unit, at: int) -> str:
-        inputs, weights = unit.costs[at]
+    def _reason(self, group: _Group) -> str:
+        inputs, weights = group.costs[0]  # without a remedy
         part = "activations" if inputs >= weights else "weights"
         alone = Choice((), inputs + weights).db
         share = percent((inputs + weights) / (self.unchanged.noise or 1))
         return f"{share} of the noise ({alone:.0f} dB by itself), mostly from its {part}"
 
     def _choice(self, picks: Sequence[int]) -> Choice:
-        pairs = zip(self._units, picks, strict=True)
-        return Choice(tuple(picks), float(sum(unit.costs[at].sum() for unit, at in pairs)))
+        pairs = zip(self._groups, picks, strict=True)
+        return Choice(tuple(picks), float(sum(group.costs[at].sum() for group, at in pairs)))
 
     def _affordable(self) -> set[int]:
-        """The units that may have wide or float weights: those that gain most for each byte."""
+        """Find the groups that may have 16-bit or float weights: those that gain most per byte."""
 
         def gain(index: int) -> float:
-            unit = self._units[index]
-            return unit.costs.sum(1)[~unit.are(_is_large)].min() / unit.size
+            group = self._groups[index]
+            return group.costs.sum(1)[~group.are(_is_large)].min() / group.size
 
         found, nbytes, work = set[int](), 0, 0.0
-        for index in sorted(range(len(self._units)), key=gain, reverse=True):
-            more = nbytes + 3 * self._units[index].size, work + self._units[index].share
+        for index in sorted(range(len(self._groups)), key=gain, reverse=True):
+            more = nbytes + 3 * self._groups[index].size, work + self._groups[index].share
             is_small = self._spare_bytes < 0 and more[0] <= _SMALL > 3 * self._size
             if is_small or (more[0] <= self._spare_bytes and more[1] <= _MOST_FLOAT_WORK):
                 found.add(index)
@@ -193,13 +200,13 @@ class Remedies:
 
     @property
     def _size(self) -> int:
-        return sum(unit.size for unit in self._units)
+        return sum(group.size for group in self._groups)
 
-    def _unit(self, members: Sequence[tuple[int, str]], negligible: float) -> _Unit:
+    def _group(self, members: Sequence[tuple[int, str]], negligible: float) -> _Group:
         layers = [(at, name) for at, name in members if name in self._plans[at].sites]
         uses = [(at, use) for at, name in layers for use in self._plans[at].sites[name].uses]
         uses = uses or list(members)
-        kept = set[str]().union(*(self._written[at][use] for at, use in uses))
+        kept = set[str]().union(*(self._explicit[at][use] for at, use in uses))
         is_table = any(name in self._plans[at].all_sites.tables for at, name in members)
 
         def costs(remedies: Sequence[Remedy]) -> np.ndarray:
@@ -215,7 +222,7 @@ class Remedies:
         if costs(remedies).sum() > negligible:
             remedies = list(_remedies(kept, is_table, ops, self._plans[0].for_litert))
         work = sum(self._work.get(name, 0) for name in {name for _, name in layers})
-        return _Unit(
+        return _Group(
             list(dict.fromkeys(name for _, name in layers or members)),
             remedies,
             costs(remedies),
@@ -225,7 +232,7 @@ class Remedies:
 
 
 def _remedies(kept: set[str], is_table: bool, ops: set[str], for_litert: bool) -> Iterator[Remedy]:
-    """Those that leave the `kept` settings alone, from the cheapest."""
+    """Yield the remedies that leave the `kept` settings alone, from the cheapest."""
     for side in ("weights", "activations"):
         if kept & {f"{side}.bits", f"{side}.dtype"}:
             kept = kept | {f"{side}.bits", f"{side}.dtype"}
@@ -235,7 +242,7 @@ def _remedies(kept: set[str], is_table: bool, ops: set[str], for_litert: bool) -
         # These would suit a table's product, but spoil the rows that are looked up.
         spoils = is_table and ("weights.rounding" in settings or "channel" in settings.values())
         # A dynamic range would leave a static one's settings unread.
-        unread = "activations.mode" in settings and kept & _STATIC
+        unread = "activations.mode" in settings and kept.intersection(STATIC_KEYS)
         is_for_tokens = "conv" in ops and "smooth" in settings.values()
         if not (spoils or unread or is_for_tokens or kept & settings.keys()):
             yield remedy
@@ -243,12 +250,9 @@ def _remedies(kept: set[str], is_table: bool, ops: set[str], for_litert: bool) -
         yield _FLOAT
 
 
-_STATIC = {f"activations.{key}" for key in ("observer", "percentile", "momentum", "clip")}
-
-
-def _for_each_token(unit: _Unit) -> int:
+def _for_each_token(group: _Group) -> int:
     """The remedy that is nearest to the preset `w8a8-dynamic`."""
-    found = (unit.remedies.index(r) for r in (_TOKEN.plus(_SMOOTH), _TOKEN) if r in unit.remedies)
+    found = (group.remedies.index(r) for r in (_TOKEN.plus(_SMOOTH), _TOKEN) if r in group.remedies)
     return next(found, 0)
 
 
@@ -265,8 +269,8 @@ def _weights(plan: Plan) -> dict[str, np.ndarray]:
     return tables | {n: site.weight for n, site in plan.sites.items() if site.weight is not None}
 
 
-def _groups(plans: Sequence[Plan]) -> list[list[tuple[int, str]]]:
-    """Each plan's layers and tables, joined where a rule or a weight would not keep them apart."""
+def _tied_layers(plans: Sequence[Plan]) -> list[list[tuple[int, str]]]:
+    """Group the layers and tables of all plans that share a name or a weight."""
     groups: list[tuple[set[Any], list[tuple[int, str]]]] = []
     for at, plan in enumerate(plans):
         for name, weight in _weights(plan).items():

@@ -1,4 +1,4 @@
-"""Build, measure, repair, and measure again, until the model is accurate or nothing more helps."""
+"""The search for repairs: build and measure until the model is accurate or nothing more helps."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,32 +14,31 @@ from jqnn.ptq import effects
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.plan import Plan
+from jqnn.ptq.repair.candidates import BuiltModel, Candidate, CandidateBuilder
 from jqnn.ptq.repair.costs import Costs
-from jqnn.ptq.repair.outputs import Score
+from jqnn.ptq.repair.outputs import OutputScore
 from jqnn.ptq.repair.remedies import AIM_DB, GOOD_DB, Choice, Remedies
-from jqnn.ptq.repair.sensitivity import Study, study
-from jqnn.ptq.repair.trials import Built, Trial, Trials
+from jqnn.ptq.repair.sensitivity import Sensitivity, measure_sensitivity
 from jqnn.spec.methods import Custom, objects_in
 from jqnn.spec.recipe import ActivationSettings, Recipe, Settings
 from jqnn.spec.rules import changed, dotted, with_default
 from jqnn.spec.specs import LayerSpec
 
-_POOR_DB = 17
-_POOR_NARROW_DB = 10  # fewer bits, or floats of one byte, are asked for with less in mind
-# A model that is good if offsets count as signal is repaired only for this much.
-_WORTH_DB = 8
-_THRIFT, _ROUNDS = 1.5, 4
-_LOOP_AIM_DB, _LOOP_THRIFT = 45, 0.5  # where one wrong token spoils all that follow
-_FAIR_DB, _FEW_LAYERS = 25, 24  # past both, a model is not built again
-_MISSED_DB = 4  # by which an estimate is off, if it has overlooked something
+_POOR_DB = 17  # below this, the user is warned
+_POOR_NARROW_DB = 10  # the same for float8 and for fewer than 8 bits, of which less is expected
+_WORTH_DB = 8  # the least gain that repairs a model which is good if offsets count as signal
+_DB_PER_PRICE, _ROUNDS = 1.5, 4
+_LOOP_AIM_DB, _LOOP_DB_PER_PRICE = 45, 0.5  # in a loop, one wrong token spoils all that follow
+_FAIR_DB, _FEW_LAYERS = 25, 24  # a model that exceeds both is not worth building again
+_MISSED_DB = 4  # an estimate that is this far off has overlooked something
 _FINITE_DB = 200  # JSON has no infinity
-_BETTER_DB = 1  # a dearer model has to be this much better
+_BETTER_DB = 1  # a slower model has to be this much better
 
 
 def checked(
     calibrations: Sequence[Calibration], peers: Peers, say: Callable[[str], None]
 ) -> list[QModel]:
-    """The model of each entry point, with the repairs that their one recipe allows."""
+    """Build and measure the model of each entry point, with the repairs that the recipe allows."""
     search = _Search(calibrations, say)
     recipe = calibrations[0].plan.recipe
     if search.wants(recipe.repair):
@@ -47,13 +46,13 @@ def checked(
     # Machines may round their floats differently, and so decide otherwise.
     chosen = _first_of(peers, search.recipe, objects_in(recipe.to_dict()))
     if chosen != search.recipe:
-        search.best, search.repairs = search.tried(chosen), ()
+        search.best, search.repairs = search.built(chosen), ()
     search.warn_if_poor()
     return search.finished()
 
 
 def _first_of(peers: Peers, recipe: Recipe, objects: list[Custom]) -> Recipe:
-    """The recipe of the first process. Each has the same objects, so their places are sent."""
+    """Return the first process's recipe. A user's objects are sent by their index in `objects`."""
     places = {own: f"<{at}>" for at, own in enumerate(objects)}
     sent = peers.share(jax.tree.map(lambda x: places.get(x, x), recipe.to_dict()))[0]
     own = dict(zip(places.values(), objects, strict=True))
@@ -61,7 +60,7 @@ def _first_of(peers: Peers, recipe: Recipe, objects: list[Custom]) -> Recipe:
 
 
 def repaired(calibration: Calibration, say: Callable[[str], None]) -> Calibration:
-    """The same for the recipe that `checked` would build the model with."""
+    """Return the calibration for the recipe that `checked` would build the model with."""
     search = _Search([calibration], say)
     if search.wants(extent := calibration.plan.recipe.repair):
         search.repair(extent)
@@ -70,13 +69,14 @@ def repaired(calibration: Calibration, say: Callable[[str], None]) -> Calibratio
 
 class _Search:
     def __init__(self, calibrations: Sequence[Calibration], say: Callable[[str], None]) -> None:
-        self._calibrations, self._say, self._trials = calibrations, say, Trials(calibrations)
+        self._calibrations, self._say = calibrations, say
+        self._build = CandidateBuilder(calibrations)
         self._given = calibrations[0].plan.recipe
-        self._studies: list[Study] = []
+        self._sensitivities: list[Sensitivity] = []
         self._worst: list[str] = []
         self.repairs: tuple[Repair, ...] = ()
         say("building and measuring the model")
-        self.best = self._trials(calibrations)
+        self.best = self._build(calibrations)
         self._uses = [use for each in calibrations for use in each.plan.uses.values()]
         specs = [use.spec for use in self._uses]
         rounded = [s.weights for s in specs]
@@ -89,12 +89,14 @@ class _Search:
         return self.best.entries[0].calibration.plan.recipe
 
     def wants(self, extent: str) -> bool:
-        """Whether it is worth looking into, with the recipe's leave to repair so much."""
+        """Whether the model is inaccurate enough to examine, given the recipe's `repair` key."""
         score = self.best.score
         if extent == "all":
             return score.sqnr_db < GOOD_DB
         is_ranged = any(use.spec.has_static_input for use in self._uses) and extent == "ranges"
-        is_doubtful = self.poor_db == _POOR_DB and score.sqnr_db < _FAIR_DB and not _serves(score)
+        is_doubtful = (
+            self.poor_db == _POOR_DB and score.sqnr_db < _FAIR_DB and not _is_good_enough(score)
+        )
         return score.sqnr_db < self.poor_db or (is_ranged and is_doubtful)
 
     def repair(self, extent: str) -> None:
@@ -105,32 +107,38 @@ class _Search:
             if extent == "all" and before + _BETTER_DB <= after < _FAIR_DB:
                 calibrations = robust  # it will need more, so it is not built by itself
             elif before + _BETTER_DB <= after or calibrations[0].samples.has_outlier:
-                is_better = self._keep_if_better(self._trials(robust))
+                is_better = self._keep_if_better(self._build(robust))
                 calibrations = robust if is_better else calibrations
         if self.best.score.sqnr_db >= (GOOD_DB if extent == "all" else self.poor_db):
             return
-        is_looped = any(judge.outputs.is_looped for judge in self._trials.judges)
-        aim_db, thrift = (_LOOP_AIM_DB, _LOOP_THRIFT) if is_looped else (AIM_DB, _THRIFT)
+        is_looped = any(evaluator.outputs.is_looped for evaluator in self._build.evaluators)
+        aim_db, db_per_price = (
+            (_LOOP_AIM_DB, _LOOP_DB_PER_PRICE) if is_looped else (AIM_DB, _DB_PER_PRICE)
+        )
         remedies = Remedies(
             [each.plan for each in calibrations],
-            list(map(Costs, calibrations, self._studied())),
+            list(map(Costs, calibrations, self._analysis())),
             [each.qmodel for each in self.best.entries],
             aim_db if extent == "all" else None,
         )
-        choice = self._cheapest(remedies, thrift) if extent == "all" else remedies.unchanged
+        choice = self._cheapest(remedies, db_per_price) if extent == "all" else remedies.unchanged
         self.repairs, self._worst = tuple(remedies.repairs(choice)), remedies.worst(choice, 3)
 
-    def _cheapest(self, remedies: Remedies, thrift: float) -> Choice:
-        """Each round trusts the estimates less, and minds the prices less."""
+    def _cheapest(self, remedies: Remedies, db_per_price: float) -> Choice:
+        """Search for remedies. Each round trusts the estimates less and accepts more cost."""
         best = last = remedies.unchanged
-        doubt, measured = 0.0, self.best.score
+        overestimate_db, measured = 0.0, self.best.score
         offset_db = np.nan_to_num(measured.plain_db - measured.sqnr_db)
         for attempt in range(_ROUNDS):
-            is_desperate = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
-            doubt = max(doubt, min(last.db - measured.sqnr_db, 60) if attempt else 0)
-            choice = remedies.choose(doubt, offset_db, thrift, has_limits=not is_desperate)
-            thrift /= 4
-            if _serves(self.best.score) and (attempt or choice.db - last.db < _WORTH_DB):
+            is_last_resort = attempt == _ROUNDS - 1 and self.best.score.sqnr_db < self.poor_db
+            overestimate_db = max(
+                overestimate_db, min(last.db - measured.sqnr_db, 60) if attempt else 0
+            )
+            choice = remedies.choose(
+                overestimate_db, offset_db, db_per_price, has_limits=not is_last_resort
+            )
+            db_per_price /= 4
+            if _is_good_enough(self.best.score) and (attempt or choice.db - last.db < _WORTH_DB):
                 break
             is_explained = self.poor_db <= measured.sqnr_db >= min(last.db - _MISSED_DB, _FAIR_DB)
             if last is not remedies.unchanged and is_explained and len(last.remedies) > _FEW_LAYERS:
@@ -139,28 +147,31 @@ class _Search:
                 continue
             count = counted(sum(map(bool, choice.remedies)), "layer")
             self._say(f"repairing {count}, for an estimated {choice.db:.1f} dB")
-            last, trial = choice, self.tried(remedies.recipe(choice))
-            measured = trial.score
-            best = choice if self._keep_if_better(trial) else best
+            last, candidate = choice, self.built(remedies.recipe(choice))
+            measured = candidate.score
+            best = choice if self._keep_if_better(candidate) else best
         return best
 
-    def tried(self, recipe: Recipe) -> Trial:
-        return self._trials(self._for(recipe))
+    def built(self, recipe: Recipe) -> Candidate:
+        return self._build(self._for(recipe))
 
     def _for(self, recipe: Recipe) -> list[Calibration]:
         return [
-            each._replace(plan=Plan(each.plan.planner, recipe), usual=own.usual)
-            for each, own in zip(self._calibrations, self._studied(), strict=True)
+            each._replace(plan=Plan(each.plan.planner, recipe), inliers=own.inliers)
+            for each, own in zip(self._calibrations, self._analysis(), strict=True)
         ]
 
-    def _studied(self) -> list[Study]:
-        pairs = zip(self._calibrations, self._trials.judges, strict=True)
-        found = (study(each.plan, each.samples, judge.outputs) for each, judge in pairs)
-        self._studies = self._studies or list(found)
-        return self._studies
+    def _analysis(self) -> list[Sensitivity]:
+        pairs = zip(self._calibrations, self._build.evaluators, strict=True)
+        found = (
+            measure_sensitivity(each.plan, each.samples, evaluator.outputs)
+            for each, evaluator in pairs
+        )
+        self._sensitivities = self._sensitivities or list(found)
+        return self._sensitivities
 
     def _robust(self) -> Sequence[Calibration] | None:
-        """With the observer `robust`, if the recipe leaves that open and it would do anything."""
+        """Use the observer `robust`, if the recipe allows that and it would change a range."""
         if "activations.observer" in dotted(self._given.default):
             return None
         change = Settings(activations=ActivationSettings(observer="robust"))
@@ -168,15 +179,15 @@ class _Search:
         return robust if any(map(_narrows, robust)) else None
 
     def _estimate(self, calibrations: Sequence[Calibration]) -> float:
-        costs = map(Costs, calibrations, self._studied())
+        costs = map(Costs, calibrations, self._analysis())
         return Choice((), sum(each.total() for each in costs)).db
 
-    def _keep_if_better(self, trial: Trial) -> bool:
-        self._say(f"that gives {trial.score.sqnr_db:.1f} dB")
-        before, after = self.best.score.sqnr_db, trial.score.sqnr_db
-        least = _WORTH_DB if _serves(self.best.score) else _BETTER_DB
+    def _keep_if_better(self, candidate: Candidate) -> bool:
+        self._say(f"that gives {candidate.score.sqnr_db:.1f} dB")
+        before, after = self.best.score.sqnr_db, candidate.score.sqnr_db
+        least = _WORTH_DB if _is_good_enough(self.best.score) else _BETTER_DB
         if is_better := after >= before + least or (least == _BETTER_DB and after >= GOOD_DB):
-            self.best = trial
+            self.best = candidate
         return is_better
 
     def warn_if_poor(self) -> None:
@@ -197,7 +208,7 @@ class _Search:
         plans = [each.calibration.plan for each in self.best.entries]
         recipe = effects.pruned(*plans)
 
-        def finished(each: Built, plan: Plan) -> QModel:
+        def finished(each: BuiltModel, plan: Plan) -> QModel:
             own = (r for r in self.repairs if r.layer in plan.sites or r.layer in plan.tables)
             repairs, samples = (*_widened(plan), *each.narrowed, *own), each.calibration.samples
             if each.sqnr_db is None:
@@ -210,25 +221,27 @@ class _Search:
         return list(map(finished, self.best.entries, plans))
 
 
-def _serves(score: Score) -> bool:
+def _is_good_enough(score: OutputScore) -> bool:
     return score.sqnr_db >= GOOD_DB or (score.sqnr_db >= _POOR_DB and score.plain_db >= GOOD_DB)
 
 
 def _narrows(calibration: Calibration) -> bool:
-    plan, usual = calibration.plan, calibration.usual
+    plan, inliers = calibration.plan, calibration.inliers
     if not plan.is_robust:
         return False
-    tensors = (v for v in plan.placement.observed if v in usual)
-    ends = [(usual[v], calibration.extremes(v)) for v in tensors]
+    tensors = (v for v in plan.placement.observed if v in inliers)
+    ends = [(inliers[v], calibration.extremes(v)) for v in tensors]
     ends += [
-        (usual[n], usual[n].seen) for n, u in plan.uses.items() if u.spec.is_robust and n in usual
+        (inliers[n], inliers[n].seen)
+        for n, u in plan.uses.items()
+        if u.spec.is_robust and n in inliers
     ]
     has_unseen = calibration.samples.has_outlier and len(plan.layers) < len(plan.sites)
     return has_unseen or any(own.narrowed(seen) != seen for own, seen in ends)
 
 
 def _widened(plan: Plan) -> list[Repair]:
-    """The fixed matrices that the recipe's default would have given fewer bits."""
+    """List the fixed matrices that kept 8 bits although the recipe's default has fewer."""
     if changed(LayerSpec(), dotted(plan.recipe.default)).weights.bits >= 8:
         return []
     names = (n for n, site in plan.sites.items() if site.weight is not None)

@@ -1,6 +1,6 @@
 """Rotating a layer's input, so that no channel stands out (QuaRot; Ashkboos et al., 2024).
 
-A rotation spreads a loud channel over many, in the input and in the weight, and `x · w` stays the
+A rotation spreads a large channel over many, in the input and in the weight, and `x · w` stays the
 same. Both then look like Gaussian noise, which few levels cover well.
 """
 
@@ -16,7 +16,25 @@ _LEAST, _MOST = 16, 64
 
 
 def hadamard(kernel: Any, inputs: Any) -> Rescaling:
-    """The transform `hadamard`. It reads only the number of channels."""
+    """Choose a rotation that spreads large channels over many: `transform: hadamard`.
+
+    It is a Hadamard matrix with random signs, for blocks of up to 64 channels (QuaRot, by Ashkboos
+    et al., 2024). If 16 does not divide the number of channels, it is a Hartley matrix for up to
+    128. No rotation fits a depthwise layer, or a prime number of channels above 128.
+
+    The layer computes the rotation as it runs, and layers share the matrix. A residual stream with
+    RMS norms, as in Llama, stays rotated instead, at no cost: the rotation and the norms' gains are
+    folded into the weights that read and write it. That needs linear layers outside loops and
+    without `rescale`, and no static activations in the model, and is not done in training. The
+    weights and `intermediates` of the layers that write to such a stream are rotated too.
+
+    Args:
+        kernel: The layer's weight in Flax's layout. Only its number of input channels matters.
+        inputs: A sample of the layer's inputs, which this transform ignores.
+
+    Returns:
+        A `Rescaling` with only a `rotation`, which is None if none fits.
+    """
     return Rescaling(rotation=rotation_for(kernel.shape[-2]))
 
 

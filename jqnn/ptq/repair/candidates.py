@@ -13,38 +13,40 @@ from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.calibrate import Calibration
 from jqnn.ptq.fitting.fitter import Fits, Fitter
 from jqnn.ptq.ranges import width
-from jqnn.ptq.repair.outputs import Outputs, Results, Score, score
+from jqnn.ptq.repair.outputs import OutputScore, Results, ScoredOutputs, score
 from jqnn.ptq.statistics import label
 
-# Ranges from fewer examples clip more than the model's own will, so their figure may be this low.
+# Ranges from fewer examples clip more than the final ones, so their SQNR may be this much lower.
 _SLACK_DB, _HOPELESS_DB = 5, 10
 
 
-class Built(NamedTuple):
+class BuiltModel(NamedTuple):
     calibration: Calibration
     qmodel: QModel
-    score: Score | None
+    score: OutputScore | None
     sqnr_db: float | None  # as it is reported
     narrowed: tuple[Repair, ...]
 
 
-class Trial(NamedTuple):
-    entries: list[Built]
+class Candidate(NamedTuple):
+    """The models of all the entry points, built with one recipe."""
+
+    entries: list[BuiltModel]
 
     @property
-    def score(self) -> Score:
-        """Of the entry point that is furthest from float."""
+    def score(self) -> OutputScore:
+        """The score of the entry point that is furthest from float."""
         scores = [each.score for each in self.entries if each.score is not None]
-        return Score(*map(min, zip(Score(math.inf, math.inf), *scores, strict=True)))
+        return OutputScore(*map(min, zip(OutputScore(math.inf, math.inf), *scores, strict=True)))
 
 
-class Trials:
-    """Holds the float model's results on the samples, for all the recipes that are tried."""
+class CandidateBuilder:
+    """Builds and measures candidates. It computes the float model's results only once."""
 
     def __init__(self, calibrations: Sequence[Calibration]) -> None:
-        self.judges = [_Judge(each) for each in calibrations]
+        self.evaluators = [_Evaluator(each) for each in calibrations]
 
-    def __call__(self, calibrations: Sequence[Calibration]) -> Trial:
+    def __call__(self, calibrations: Sequence[Calibration]) -> Candidate:
         fits = Fits()
         fitters = [Fitter(each, fits) for each in calibrations]
         qparams = [functools.cache(each.qparams) for each in calibrations]
@@ -52,23 +54,23 @@ class Trials:
             fitter.fit_layers(ranges)
         entries = []
         # Tables come last, since another entry point's head may be one.
-        for own, fitter, ranges, judge in zip(
-            calibrations, fitters, qparams, self.judges, strict=True
+        for own, fitter, ranges, evaluator in zip(
+            calibrations, fitters, qparams, self.evaluators, strict=True
         ):
             qmodel = own.plan.lowered(ranges, fitted := fitter.parameters())
             narrowed = tuple(_narrowed(own, fitter.narrowed))
-            entries.append(Built(own, qmodel, *judge(own, qmodel, fitted), narrowed))
-        return Trial(entries)
+            entries.append(BuiltModel(own, qmodel, *evaluator(own, qmodel, fitted), narrowed))
+        return Candidate(entries)
 
 
-class _Judge:
+class _Evaluator:
     def __init__(self, calibration: Calibration) -> None:
         self._samples = calibration.samples.checking if calibration.plan.recipe.check else ()
         self._traced = calibration.plan.traced
 
     @functools.cached_property
-    def outputs(self) -> Outputs:
-        return Outputs(self._traced)
+    def outputs(self) -> ScoredOutputs:
+        return ScoredOutputs(self._traced)
 
     @functools.cached_property
     def _expected(self) -> list[Results]:
@@ -76,8 +78,11 @@ class _Judge:
 
     def __call__(
         self, calibration: Calibration, qmodel: QModel, fitted: Mapping[str, Parameters]
-    ) -> tuple[Score | None, float | None]:
-        """Its ranges cover all the data, so it is also tried with those of the other examples."""
+    ) -> tuple[OutputScore | None, float | None]:
+        """Return the score that the search goes by, and the SQNR that the summary shows.
+
+        The model's ranges include the checked examples, so it is also measured without them.
+        """
         plan, statistics, _, samples, _ = calibration
         if (own := self._score(qmodel)) is None:
             return None, None
@@ -91,15 +96,15 @@ class _Judge:
         others = calibration._replace(statistics=statistics._replace(ranges=samples.others))
         unseen = self._score(plan.lowered(functools.cache(others.qparams), fitted)) or own
         both = (min(a, b + _SLACK_DB) for a, b in zip(own, unseen, strict=True))
-        return Score(*both), min(own.sqnr_db, unseen.sqnr_db)
+        return OutputScore(*both), min(own.sqnr_db, unseen.sqnr_db)
 
-    def _score(self, qmodel: QModel) -> Score | None:
+    def _score(self, qmodel: QModel) -> OutputScore | None:
         pairs = zip(self._samples, self._expected, strict=True)
         return score((own.tensors, self.outputs.found(qmodel, x, own)) for x, own in pairs)
 
 
 def _narrowed(calibration: Calibration, layers: Sequence[str]) -> Iterator[Repair]:
-    """The ranges that leave out part of what calibration has seen, unasked."""
+    """List the ranges that leave out part of the calibration data without being asked to."""
     plan, padding = calibration.plan, "padding or one stray example would set the range"
     named = set[str]()
     for value, spec in plan.placement.observed.items():
