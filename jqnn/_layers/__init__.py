@@ -1,1 +1,1 @@
-"""What the NNX and Linen layers share: everything but the holding of arrays."""
+"""The computation that the NNX and Linen layers share. Those only hold the arrays."""

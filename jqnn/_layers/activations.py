@@ -49,6 +49,12 @@ def for_ops(activation: ActivationLike) -> Function | None:
     return lookup("activation[0]", name, _PARAMETRIC)(float(value))
 
 
+def refuse_module(activation: Any, module_type: type) -> None:
+    if isinstance(activation, module_type):
+        kind = type(activation).__name__
+        raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
+
+
 def differentiable(activation: ActivationLike) -> Function | None:
     function = for_ops(activation)
     name = activation[0] if isinstance(activation, tuple) else activation
@@ -57,8 +63,8 @@ def differentiable(activation: ActivationLike) -> Function | None:
     return activation if callable(activation) else function
 
 
-class Stage(NamedTuple):
-    """How an integer layer ends: its activation, and its only rounding."""
+class LayerOutput(NamedTuple):
+    """The last steps of an integer layer: its activation, and the rounding of its result."""
 
     activation: ActivationLike
     out: QParams | None
@@ -79,7 +85,7 @@ class Stage(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Subgraph:
+class _FunctionOption:
     """A function as an option of the graph. It compares as the function does."""
 
     function: Function
@@ -93,7 +99,7 @@ def _option(activation: ActivationLike) -> Any:
     if isinstance(function, Clamp):
         return float(function.low), float(function.high)
     if function is None or callable(activation):
-        return function and _Subgraph(function)
+        return function and _FunctionOption(function)
     if function.name == "leaky_relu":
         return function.parameters[0]
     return (function.name, *function.parameters) if function.parameters else function.name

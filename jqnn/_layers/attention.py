@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn._layers.layer import Layer
-from jqnn._layers.operations import Contraction, Floats, Product, Shape
+from jqnn._layers.layer import LayerConfig
+from jqnn._layers.operations import DenseProduct, Floats, Shape, SumOfProducts
 from jqnn._layers.settings import activations_spec
 from jqnn._layers.tensor import reals_of
 from jqnn.core import checks
@@ -28,7 +28,7 @@ FIELDS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Projection(Product):
+class Projection(DenseProduct):
     """A product with a kernel that Flax splits into heads. Its inputs and results are not split."""
 
     heads: int
@@ -58,7 +58,7 @@ class Projection(Product):
 
 
 @dataclasses.dataclass(frozen=True)
-class Dot(Contraction):
+class Dot(SumOfProducts):
     """A product of two activations `(batch, heads, rows, columns)`."""
 
     summed: int  # the axis of the second that meets the columns of the first
@@ -99,8 +99,8 @@ def input_settings(activations: Any) -> Any:
     return {} if activations is None else activations
 
 
-def product_layers(products: Any, activations: Any, numerics: str) -> list[Layer]:
-    """Those for the scores and for the sum of values, unless these products stay float."""
+def product_layers(products: Any, activations: Any, numerics: str) -> list[LayerConfig]:
+    """The layers for the scores and for the sum of values, or none if those stay float."""
     if products is False:
         return []
     is_inherited = products is None or products is True
@@ -109,11 +109,13 @@ def product_layers(products: Any, activations: Any, numerics: str) -> list[Layer
     )
     if spec.mode == "float" and products is True:
         raise ValueError("products=True has no effect, since the mode of activations is float")
-    return [Layer.of(op, None, numerics, activations=spec) for op in _DOTS if spec.mode != "float"]
+    return [
+        LayerConfig.of(op, None, numerics, activations=spec) for op in _DOTS if spec.mode != "float"
+    ]
 
 
 class Parts(NamedTuple):
-    """What a library holds of an attention layer, each as a function."""
+    """The parts of an attention layer that NNX or Linen holds, each as a function."""
 
     projections: Sequence[Callable[[Any], Any]]
     products: Sequence[Callable[[Array, Array], Array]]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqnn import ops
-from jqnn._layers.activations import Stage
+from jqnn._layers.activations import LayerOutput
 from jqnn._layers.operations import Floats, Shape, Weighted, batched, plus
 from jqnn._util import lookup
 from jqnn.core import checks
@@ -118,9 +118,9 @@ class Convolution(Weighted):
             return weight
         return jnp.flip(weight, range(len(self.window))).swapaxes(-1, -2)
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
         def run(x: QTensor, geometry: Geometry) -> QTensor | Array:
-            return stage.fused("q.conv", x, *operands[1:], geometry=geometry)
+            return output.fused("q.conv", x, *operands[1:], geometry=geometry)
 
         return self._convolved(run, operands[0])
 

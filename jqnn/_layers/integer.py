@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn._layers.activations import Stage
-from jqnn._layers.layer import Layer
-from jqnn._layers.operations import Contraction, Floats, Lookup, Weighted
+from jqnn._layers.activations import LayerOutput
+from jqnn._layers.layer import LayerConfig
+from jqnn._layers.operations import Floats, Lookup, SumOfProducts, Weighted
 from jqnn._layers.quantizers import Arrays
 from jqnn._layers.tensor import FakeQTensor
 from jqnn.core import checks, subbyte
@@ -22,7 +22,7 @@ from jqnn.ops.products.float_io import InputFormat
 
 
 @jax.named_scope(INTEGER)
-def run(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
+def run(layer: LayerConfig, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
     """The integer form's result."""
     if any(isinstance(x, FakeQTensor) for x in inputs):
         raise TypeError(
@@ -32,7 +32,7 @@ def run(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
     return on_codes(layer, arrays, layer.accept(inputs))
 
 
-def on_codes(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
+def on_codes(layer: LayerConfig, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
     """`run`, for inputs that the layer has accepted. On a mesh, its result follows their batch."""
     return placed(
         lambda arrays, inputs: _result(layer.joined(arrays), arrays, inputs),
@@ -41,7 +41,7 @@ def on_codes(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | A
     )
 
 
-def weight_qparams(layer: Layer, scale: Array, zero_point: Any) -> QParams:
+def weight_qparams(layer: LayerConfig, scale: Array, zero_point: Any) -> QParams:
     spec = layer.weights
     # The ops skip a pass over the input when they can see that the zero point is 0.
     is_zero = not spec.format.has_zero_point or (spec.symmetric and spec.dtype.startswith("int"))
@@ -50,7 +50,7 @@ def weight_qparams(layer: Layer, scale: Array, zero_point: Any) -> QParams:
     return QParams(scale, 0 if is_zero else zero_point, spec.format.dtype, **options)
 
 
-def per_token(layer: Layer, x: Array, axes: Sequence[int]) -> Array:
+def per_token(layer: LayerConfig, x: Array, axes: Sequence[int]) -> Array:
     """The real values of an input's dynamic codes. Their width may be traced."""
     spec = layer.activations
     assert spec is not None
@@ -58,28 +58,31 @@ def per_token(layer: Layer, x: Array, axes: Sequence[int]) -> Array:
     return to_reals(format.rounded(lax.stop_gradient(x), None, axes))
 
 
-def _result(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
+def _result(layer: LayerConfig, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Array:
     qparams = {
         role: each.qparams(arrays[f"{role}_scale"], arrays[f"{role}_zero_point"])
         for role, each in layer.quantizers.items()
     }
-    op, stage = layer.op, Stage(layer.activation, qparams.pop("output", None), layer.numerics)
+    op, output = (
+        layer.op,
+        LayerOutput(layer.activation, qparams.pop("output", None), layer.numerics),
+    )
     parameters: tuple[Any, ...] = ()
     if isinstance(op, Weighted):
         parameters = _weight(layer, arrays), arrays.get("bias")
-    if not isinstance(op, Contraction) or isinstance(op, Lookup):
-        return op.on_codes(stage, *inputs, *parameters)
+    if not isinstance(op, SumOfProducts) or isinstance(op, Lookup):
+        return op.on_codes(output, *inputs, *parameters)
 
     spec, has_kernel = layer.activations, bool(parameters) and not layer.holds_rows
-    has_open_bits = spec is not None and checks.is_traced(spec.bits)
-    if qparams and (has_kernel or has_open_bits):
+    has_traced_bits = spec is not None and checks.is_traced(spec.bits)
+    if qparams and (has_kernel or has_traced_bits):
         pairs = zip(inputs, qparams.values(), strict=True)
         inputs = [quantize(x, own, numerics=layer.numerics) for x, own in pairs]
     if isinstance(inputs[0], QTensor):
         if layer.sums_codes(inputs[0]):
-            return op.on_codes(stage, *inputs, *parameters)
+            return op.on_codes(output, *inputs, *parameters)
         given = _from_codes(inputs, layer.numerics)
-    elif has_open_bits:  # an op's width is static, so it gets the real values of the codes
+    elif has_traced_bits:  # an op's width is static, so it gets the real values of the codes
         axes = op.summed_axes(*inputs)
         reals = [per_token(layer, *pair) for pair in zip(inputs, axes, strict=True)]
         given = Floats(reals, [None] * len(reals), None)
@@ -90,10 +93,10 @@ def _result(layer: Layer, arrays: Arrays, inputs: Sequence[Any]) -> QTensor | Ar
     if has_kernel:  # which its input has turned out too wide for
         kernel, bias = parameters
         parameters = kernel.reshape(-1, kernel.shape[-1]).T, bias
-    return stage.of_reals(op.on_floats(given, *parameters))
+    return output.of_reals(op.on_floats(given, *parameters))
 
 
-def _weight(layer: Layer, arrays: Arrays) -> QTensor:
+def _weight(layer: LayerConfig, arrays: Arrays) -> QTensor:
     assert isinstance(layer.op, Weighted)
     data, (out, depth) = arrays[layer.op.weight_name], layer.matrix_shape
     qparams = weight_qparams(layer, arrays["weight_scale"], arrays.get("weight_zero_point"))

@@ -1,4 +1,4 @@
-"""A layer without its arrays: all that is static about it, and which arrays it needs."""
+"""The static configuration of a layer, and the arrays that it needs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,16 +10,23 @@ from jax import Array
 from jqnn._layers.activations import ActivationLike, for_ops
 from jqnn._layers.norm import Norm
 from jqnn._layers.operations import (
-    Contraction,
     Elementwise,
+    InputRounding,
     Lookup,
     Operation,
-    Rounding,
     Shape,
-    Table,
+    SumOfProducts,
+    TableProduct,
     Weighted,
 )
-from jqnn._layers.quantizers import Arrays, Given, Observed, Quantizer, checked_outputs
+from jqnn._layers.quantizers import (
+    Arrays,
+    FixedRange,
+    ObservedRange,
+    Quantizer,
+    checked_outputs,
+    scale_shape,
+)
 from jqnn._layers.settings import LEAVES, WEIGHTS, activations_spec, weights_spec
 from jqnn._layers.tensor import FakeQTensor, reals_of, require_quantized
 from jqnn.core import checks
@@ -30,7 +37,7 @@ from jqnn.ops.arguments import narrow_codes, require_uniform
 from jqnn.ops.products.epilogue import SAFE_DEPTH
 from jqnn.spec.specs import Spec
 
-# The fields of a `Layer` that hold a spec, by the prefix of their arrays' names.
+# The fields of a `LayerConfig` that hold a spec, by the prefix of their arrays' names.
 _SPECS = {"weight": "weights", "input": "activations", "output": "outputs"}
 
 
@@ -39,17 +46,17 @@ class Trainable(NamedTuple):
 
     params: Arrays
     ranges: Arrays
-    settings: Arrays  # what `Layer.split` has taken out
+    settings: Arrays  # what `LayerConfig.split` has taken out
     mask: Array | None = None
     norm: Norm | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
-    """Everything static. Build it with `of`, which checks the arguments."""
+class LayerConfig:
+    """All that is static about a layer. Build it with `of`, which checks the arguments."""
 
     op: Operation
-    outputs: Spec | Given | None
+    outputs: Spec | FixedRange | None
     numerics: str
     activation: ActivationLike
     weights: Spec
@@ -69,12 +76,12 @@ class Layer:
         activations: Any = None,
         shape: Shape = (),
         batch_norm: Any = None,
-    ) -> "Layer":
+    ) -> "LayerConfig":
         if for_ops(activation) is None and isinstance(op, Elementwise):
             raise TypeError("function must be a name, a pair or a function, got None")
         inputs = None if activations is None else activations_spec(activations)
         checked = checked_outputs(outputs, takes_floats=inputs is not None)
-        if checked is None and isinstance(op, Rounding):
+        if checked is None and isinstance(op, InputRounding):
             raise TypeError(
                 f"Quantize needs outputs: an Outputs, a dict or a QParams, got {outputs!r}"
             )
@@ -89,7 +96,7 @@ class Layer:
             )
         return layer
 
-    def split(self) -> tuple["Layer", Arrays]:
+    def split(self) -> tuple["LayerConfig", Arrays]:
         """The layer without the traced values in its specs, and those values as arrays."""
         layer, settings = self, dict[str, Any]()
         for prefix, field in _SPECS.items():
@@ -100,7 +107,7 @@ class Layer:
                     layer = dataclasses.replace(layer, **{field: spec.replace(**{key: usual})})
         return layer, settings
 
-    def joined(self, arrays: Arrays) -> "Layer":
+    def joined(self, arrays: Arrays) -> "LayerConfig":
         """The reverse of `split`."""
         changes: dict[str, Any] = {}
         for prefix, field in _SPECS.items():
@@ -109,13 +116,13 @@ class Layer:
                 changes[field] = spec.replace(**own)
         return dataclasses.replace(self, **changes)
 
-    def attending(self) -> "Layer":
+    def attending(self) -> "LayerConfig":
         """The layer that multiplies by the table of this embedding."""
-        return dataclasses.replace(self, op=Table(), outputs=None)
+        return dataclasses.replace(self, op=TableProduct(), outputs=None)
 
     @property
     def mode(self) -> str:
-        """How its inputs are rounded: as a recipe says it, or "codes" if they come rounded."""
+        """The `mode` of its activations, or "codes" if its inputs come rounded."""
         return "codes" if self.activations is None else self.activations.mode
 
     @property
@@ -130,7 +137,7 @@ class Layer:
         is_narrow = all(spec.format.is_integer and spec.format.bits <= 8 for spec in given)
         is_static = self.mode in ("codes", "static") and self.weights.block is None
         is_static &= self.weights.scale_dtype == "float32"
-        return isinstance(self.op, Table) or not (is_narrow and is_static)
+        return isinstance(self.op, TableProduct) or not (is_narrow and is_static)
 
     def sums_codes(self, x: Any) -> bool:
         """Whether the runtime's own integer kernel applies, for inputs with the codes of `x`."""
@@ -142,36 +149,34 @@ class Layer:
     def quantizers(self) -> dict[str, Quantizer]:
         """Its static ranges, by the prefix of their arrays' names."""
         found: dict[str, Quantizer] = {}
-        if self.activations and self.mode == "static" and isinstance(self.op, Contraction):
-            found |= {role: Observed(self.activations, f"{role}_") for role in self.op.roles}
+        if self.activations and self.mode == "static" and isinstance(self.op, SumOfProducts):
+            found |= {role: ObservedRange(self.activations, f"{role}_") for role in self.op.roles}
         if (outputs := self.outputs) is not None:
-            found["output"] = Observed(outputs, "") if isinstance(outputs, Spec) else outputs
+            found["output"] = ObservedRange(outputs, "") if isinstance(outputs, Spec) else outputs
         return found
 
     @property
     def observes(self) -> bool:
         """Whether training changes its ranges."""
-        return any(isinstance(each, Observed) for each in self.quantizers.values())
+        return any(isinstance(each, ObservedRange) for each in self.quantizers.values())
 
-    def first_factors(self) -> Arrays:
+    def initial_factors(self) -> Arrays:
         """The learned factors on the scales. Each is a logarithm, and starts at 0."""
         shapes: dict[str, Shape] = {
             role: ()
             for role, each in self.quantizers.items()
-            if isinstance(each, Observed) and each.spec.learn
+            if isinstance(each, ObservedRange) and each.spec.learn
         }
         if isinstance(self.op, Weighted) and self.weights.learn:
-            (out, depth), block = self.matrix_shape, self.weights.block
-            along = () if self.weights.axis is None else (out,)
-            shapes["weight"] = (out, -(-depth // block)) if block else along
+            shapes["weight"] = scale_shape(self.matrix_shape, self.weights)
         return {f"{role}_log_factor": jnp.zeros(own, jnp.float32) for role, own in shapes.items()}
 
-    def no_ranges(self) -> Arrays:
-        return {name: x for q in self.quantizers.values() for name, x in q.no_ranges().items()}
+    def initial_ranges(self) -> Arrays:
+        return {name: x for q in self.quantizers.values() for name, x in q.initial_ranges().items()}
 
     def accept(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The inputs, once they are known to be of the right kind."""
-        if not isinstance(self.op, Contraction) or isinstance(self.op, Lookup):
+        if not isinstance(self.op, SumOfProducts) or isinstance(self.op, Lookup):
             return self.op.accept(*inputs)
         if self.activations is not None:
             return tuple(as_float(checks.real_array("inputs", reals_of(x))) for x in inputs)

@@ -1,4 +1,4 @@
-"""A BatchNorm that follows a layer with weights, and ends up inside them."""
+"""Folding a BatchNorm into the weights of the layer before it."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _HOOKS = ("dot_general", "dot_general_cls", "conv_general_dilated", "conv_genera
 
 
 class Norm(NamedTuple):
-    """Its running statistics and parameters."""
+    """A BatchNorm's running statistics and parameters."""
 
     mean: Array
     var: Array

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqnn._layers.activations import Stage
+from jqnn._layers.activations import LayerOutput
 from jqnn._layers.tensor import FakeQTensor, require_quantized
 from jqnn.core import checks
 from jqnn.core.qtensor import QTensor
@@ -41,16 +41,16 @@ class Operation:
         """The layer's inputs, once they are known to be of the right kind."""
         return tuple(require_quantized("inputs", x) for x in inputs)
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
-        """The integer form. By default it has only its stage."""
-        return stage.of_reals(operands[0])
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
+        """The integer form. By default it only applies the activation and rounds."""
+        return output.of_reals(operands[0])
 
     def on_reals(self, *operands: Any) -> Array:
-        """The result before its activation: the input, for a layer that has only that."""
+        """The float result before the activation. By default that is the input."""
         return operands[0]
 
 
-class Contraction(Operation, abc.ABC):
+class SumOfProducts(Operation, abc.ABC):
     """An operation that sums products, and may round its own inputs for that."""
 
     roles: ClassVar[tuple[str, ...]] = ("input",)
@@ -64,7 +64,7 @@ class Contraction(Operation, abc.ABC):
         """The integer form for any format. A weight is a matrix `(out, depth)`."""
 
 
-class Weighted(Contraction):
+class Weighted(SumOfProducts):
     """An operation with a weight, and perhaps a bias."""
 
     weight_name: ClassVar[str] = "kernel"
@@ -85,7 +85,7 @@ class Weighted(Contraction):
         return init
 
 
-class Rounding(Operation):
+class InputRounding(Operation):
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
         if isinstance(inputs[0], QTensor | FakeQTensor):
             raise TypeError("inputs is quantized already: put a Dequantize layer before this one")
@@ -93,8 +93,8 @@ class Rounding(Operation):
 
 
 class Elementwise(Operation):
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
-        return stage.fused("q.map", *operands)
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
+        return output.fused("q.map", *operands)
 
 
 class Sum(Operation):
@@ -103,19 +103,19 @@ class Sum(Operation):
         rank = len(common_shape(a, b))
         return tuple(x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
-        return stage.fused("q.add", *operands)
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
+        return output.fused("q.add", *operands)
 
     def on_reals(self, *operands: Any) -> Array:
         return jnp.add(*operands)
 
 
-class Product(Weighted):
+class DenseProduct(Weighted):
     def weight_shape(self, in_features: int, out_features: int) -> Shape:
         return in_features, out_features
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
-        return stage.fused("q.linear", *operands)
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
+        return output.fused("q.linear", *operands)
 
     def on_floats(self, given: Floats, *parameters: Any) -> Array:
         operands = (*given.inputs, *parameters, None, None, *given.spans)
@@ -127,7 +127,7 @@ class Product(Weighted):
         return plus(jnp.tensordot(x, w, 1), bias)
 
 
-class Table(Product):
+class TableProduct(DenseProduct):
     """An embedding's table, as the output layer. Its rows are its output channels."""
 
     weight_name = "embedding"
@@ -140,7 +140,7 @@ class Table(Product):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lookup(Table):
+class Lookup(TableProduct):
     entries: int
 
     def accept(self, *inputs: Any) -> tuple[Any, ...]:
@@ -151,11 +151,11 @@ class Lookup(Table):
             checks.require_all("inputs", ids, valid, f"from 0 to {self.entries - 1}")
         return (jnp.asarray(ids),)
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
         """A traced index cannot be refused, so one past the table gives NaN, or codes clamp it."""
         ids, table, _ = operands
-        options = {"row": table.shape[1:], "fill": None if stage.out else math.nan}
-        return stage.of_reals(
+        options = {"row": table.shape[1:], "fill": None if output.out else math.nan}
+        return output.of_reals(
             call_of_layer("mixed.embed", ids[..., None], table, None, **options, dtype="float32")
         )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqnn._layers.settings import AS_INPUTS, activations_spec, passes_as_codes
+from jqnn._layers.settings import AS_INPUTS, Outputs, activations_spec, passes_as_codes
 from jqnn.calibration.observers import Range, observer_of
 from jqnn.core import checks
 from jqnn.core.qparams import QParams, is_uniform, with_scale
@@ -19,13 +19,13 @@ Arrays = dict[str, Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Observed:
+class ObservedRange:
     """A range that follows the data. `prefix` tells its state from that of the layer's others."""
 
     spec: Spec
     prefix: str
 
-    def no_ranges(self) -> Arrays:
+    def initial_ranges(self) -> Arrays:
         """The observer's first state."""
         return self._named(self._observer.init())
 
@@ -61,7 +61,7 @@ class Observed:
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class FixedRange:
     """Output parameters that the user has fixed."""
 
     scale: Any  # a NumPy scalar, whose type says how it divides
@@ -70,7 +70,7 @@ class Given:
     bits: int
     narrow: bool
 
-    def no_ranges(self) -> Arrays:
+    def initial_ranges(self) -> Arrays:
         # Held as arrays, they stack with the rest of a layer's state.
         zero_point = QParams(1.0, self.zero_point, self.dtype).zero_point
         return {"scale": jnp.asarray(self.scale), "zero_point": zero_point}
@@ -85,16 +85,16 @@ class Given:
         return QParams(scale, zero_point, self.dtype, bits=self.bits, narrow=self.narrow)
 
 
-Quantizer = Observed | Given
+Quantizer = ObservedRange | FixedRange
 
 
-def checked_outputs(outputs: Any, takes_floats: bool) -> Spec | Given | None:
+def checked_outputs(outputs: Any, takes_floats: bool) -> Spec | FixedRange | None:
     """What an `outputs=` argument stands for."""
     if isinstance(outputs, QParams):
-        return _given(outputs)
+        return _fixed(outputs)
     if getattr(outputs, "mode", None) == AS_INPUTS:
-        return None if takes_floats else outputs.replace(mode="static")
-    if outputs is not None and not (isinstance(outputs, Spec) or hasattr(outputs, "items")):
+        return None if takes_floats else activations_spec(Outputs(), "outputs")
+    if outputs is not None and not (isinstance(outputs, Outputs) or hasattr(outputs, "items")):
         raise TypeError(
             f"outputs must be an Outputs, a dict, a QParams or None, got {checks.brief(outputs)}"
         )
@@ -107,7 +107,7 @@ def checked_outputs(outputs: Any, takes_floats: bool) -> Spec | Given | None:
     return spec if spec is not None and spec.mode == "static" else None
 
 
-def _given(outputs: QParams) -> Given:
+def _fixed(outputs: QParams) -> FixedRange:
     format = outputs.format
     is_usable = passes_as_codes(format) and is_uniform(outputs)
     if checks.is_traced(outputs) or not is_usable:
@@ -115,10 +115,18 @@ def _given(outputs: QParams) -> Given:
             f"outputs must be concrete, per tensor and of a type of 8 or 16 bits, got {outputs}"
         )
     scale, zero_point, bits = (np.asarray(leaf)[()] for leaf in jax.tree.leaves(outputs))
-    return Given(scale, int(np.round(zero_point)), format.name, int(bits), outputs.narrow)
+    return FixedRange(scale, int(np.round(zero_point)), format.name, int(bits), outputs.narrow)
 
 
-def stretched(qparams: QParams, log_factor: Array | None) -> QParams:
+def scale_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
+    """The shape of the scales of a weight `(..., out, depth)`."""
+    *lead, out, depth = shape
+    if spec.block:
+        return *lead, out, -(-depth // spec.block)
+    return tuple(lead) if spec.axis is None else (*lead, out)
+
+
+def with_learned_scale(qparams: QParams, log_factor: Array | None) -> QParams:
     """`qparams` with a learned factor on the scale. As a logarithm it cannot change sign."""
     if log_factor is None:
         return qparams

@@ -1,4 +1,4 @@
-"""Pooling, and the layers that hold no state: their form is that of their input."""
+"""Pooling, top-k and dequantizing, for the tensors of both trainable and integer layers."""
 
 import dataclasses
 import functools
@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jqnn import ops
-from jqnn._layers.activations import Stage
+from jqnn._layers.activations import LayerOutput
 from jqnn._layers.convolution import Sizes, padding_of, sizes, window_of
 from jqnn._layers.operations import Operation, batched
-from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, steered
+from jqnn._layers.tensor import FakeQTensor, keeping_nan, require_quantized, with_float_gradient
 from jqnn._util import lookup
 from jqnn.core import checks
 from jqnn.core.convert import dequantize, with_gradient
@@ -70,10 +70,10 @@ class WindowMean(Operation):
     windows: Windows
     count_include_pad: bool
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
         def pool(x: QTensor, pooling: Pooling) -> Any:
             options = {"pooling": pooling, "counts_padding": self.count_include_pad}
-            return call_of_layer("q.avg_pool", x, stage.out, **options, numerics=stage.numerics)
+            return call_of_layer("q.avg_pool", x, output.out, **options, numerics=output.numerics)
 
         return self.windows.on_codes(pool, *operands)
 
@@ -91,9 +91,9 @@ class GlobalMean(Operation):
             raise ValueError(f"inputs must have shape (batch, *space, channels), got {x.shape}")
         return (x,)
 
-    def on_codes(self, stage: Stage, *operands: Any) -> QTensor | Array:
+    def on_codes(self, output: LayerOutput, *operands: Any) -> QTensor | Array:
         options = {"axes": tuple(range(1, operands[0].ndim - 1)), "how": "adaptive"}
-        return call_of_layer("q.mean", *operands, stage.out, **options, numerics=stage.numerics)
+        return call_of_layer("q.mean", *operands, output.out, **options, numerics=output.numerics)
 
     def on_reals(self, *operands: Any) -> Array:
         return operands[0].mean(range(1, operands[0].ndim - 1))
@@ -103,7 +103,7 @@ def max_pool(x: Any, windows: Windows) -> Any:
     if not isinstance(require_quantized("inputs", x), FakeQTensor):
         return windows.on_codes(_largest, x)
     exact = windows.on_codes(_largest, x.codes)
-    return steered(exact, windows.on_reals(lax.max, -np.inf, x.reals))
+    return with_float_gradient(exact, windows.on_reals(lax.max, -np.inf, x.reals))
 
 
 def _largest(x: QTensor, pooling: Pooling) -> QTensor:
@@ -115,7 +115,9 @@ def top_k(x: Any, k: int, axis: int, largest: bool, returns: str, index_dtype: D
     if not isinstance(x, FakeQTensor):
         return ops.top_k(x, k, returns=returns, **options)
     values, indices = ops.top_k(x.codes, k, **options)
-    values = steered(values, jnp.take_along_axis(x.reals, indices.astype(jnp.int32), axis))
+    values = with_float_gradient(
+        values, jnp.take_along_axis(x.reals, indices.astype(jnp.int32), axis)
+    )
     return (values, indices)[lookup("returns", returns, RETURNS)]
 
 

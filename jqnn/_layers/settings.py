@@ -1,5 +1,7 @@
 """A layer's `weights`, `activations` and `outputs`, each as the `Spec` that recipes use."""
 
+import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +19,6 @@ from jqnn.spec.recipe import ActivationSettings, WeightSettings
 from jqnn.spec.settings_file import convert
 from jqnn.spec.specs import LayerSpec, Spec
 
-SpecLike = Spec | Mapping[str, Any]
-OutputsLike = SpecLike | QParams | None
-
 LEAVES = ("bits", "clip")  # the fields of a `Spec` that may be traced
 
 _DEFAULTS = LayerSpec(
@@ -33,40 +32,52 @@ _OBSERVERS = {
     Percentile: "percentile",
     MSE: "mse",
 }
-_RANGING = ("observer", "percentile", "momentum", "clip", "learn")
+_RANGE_KEYS = ("observer", "percentile", "momentum", "clip", "learn")
 
 
-class _Written(Spec):
-    """A `Spec` that is written with keywords."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Settings:
+    """Settings that are written with keywords, and read as attributes."""
 
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(**vars(spec))
+    _spec: Spec
 
-    def replace(self, **changes: Any) -> Spec:
-        return Spec(**vars(self) | changes)
+    def __getattr__(self, name: str) -> Any:
+        if name not in Spec.__dataclass_fields__:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._spec, name)
+
+    def __repr__(self) -> str:
+        keys = inspect.signature(type(self)).parameters
+        return f"{type(self).__name__}({', '.join(f'{k}={getattr(self, k)!r}' for k in keys)})"
 
 
-class Weights(_Written):
-    """How a layer quantizes its weights: to cover their range, whatever it is at each step.
+class Weights(_Settings):
+    """The settings with which a layer quantizes its weights.
 
-    It is the same as a dict with these keys, which are those of a recipe's `weights`.
+    The range follows the weights at each step, and they are rounded to the nearest code. A dict
+    with the same keys, which are those of a recipe's `weights`, means the same. A setting that
+    would have no effect is an error.
 
     Args:
         dtype: The format of the codes, such as "int8", "int4", "nf4", "nvfp4" or a `Codebook`.
-        bits: Clamps integer codes to this width. It may be traced.
-        symmetric: Centres the range on 0.
+        bits: Clamps integer codes to this width, though they are stored as `dtype`. It may be
+            traced, and then gives NaN if `dtype` is narrower.
+        symmetric: Whether the range is centred on 0.
         granularity: One scale for each output "channel" or embedding row, for each "block" of
             one, or for the "tensor".
-        learn: Multiplies each scale by a trained factor, which starts at 1.
+        learn: Multiplies each scale by a trained factor, as in learned step size quantization. The
+            parameter `weight_log_factor` holds its logarithm. MX scales cannot be learned.
         block_size: How many of a channel's weights share a scale, or a pair for 2-D blocks of
             channels and weights. Giving it implies "block".
         observer: "minmax", "mse" for the range with the least squared error, or an observer.
             The default is "minmax", but "mse" for formats of 2 or 3 levels.
         clip: Multiplies the range. It may be traced.
-        scale_dtype: Holds the scales in half precision, or as float8 codes.
+        scale_dtype: A half-precision or float8 type for the scales, in place of float32.
 
-    >>> Weights("int4", block_size=32).granularity
-    'block'
+    Examples:
+        >>> from jqnn.nnx import Weights
+        >>> Weights("int4", block_size=32).granularity
+        'block'
     """
 
     dtype: str
@@ -94,21 +105,26 @@ class Weights(_Written):
         super().__init__(weights_spec(own))
 
 
-class Outputs(_Written):
-    """How a layer quantizes its results: per tensor, to cover the range that it has observed.
+class Outputs(_Settings):
+    """The settings with which a layer quantizes its results: per tensor, to an observed range.
 
-    It is the same as a dict with these keys, which are those of a recipe's `activations`.
+    A dict with the same keys, which are those of a recipe's `activations`, means the same. Unlike
+    in a recipe, the range is by default a moving average, and is not learned.
 
     Args:
         dtype: The format of the codes: an integer of 8 or 16 bits, or a float8 type.
         bits: Clamps integer codes to this width. It may be traced.
-        symmetric: Centres the range on 0.
-        observer: One of `jqnn.calibration`'s, or its name in a recipe.
-        learn: Multiplies the scale by a trained factor, which starts at 1.
+        symmetric: Whether the range is centred on 0.
+        observer: An observer of `jqnn.calibration`, or its name in a recipe, except "robust".
+        learn: Multiplies the scale by a trained factor, as in learned step size quantization. The
+            parameter `output_log_factor` holds its logarithm.
         clip: Multiplies the range. It may be traced.
 
-    >>> Outputs(bits=4, observer=Percentile(99)).percentile
-    99.0
+    Examples:
+        >>> from jqnn.calibration import Percentile
+        >>> from jqnn.nnx import Outputs
+        >>> Outputs(bits=4, observer=Percentile(99)).percentile
+        99.0
     """
 
     dtype: str
@@ -129,6 +145,10 @@ class Outputs(_Written):
     ) -> None:
         own = {"dtype": dtype, "bits": bits, "symmetric": symmetric, "learn": learn, "clip": clip}
         super().__init__(activations_spec(own | {"observer": observer}, "outputs"))
+
+
+SpecLike = Weights | Outputs | Mapping[str, Any]
+OutputsLike = Outputs | Mapping[str, Any] | QParams | None
 
 
 def weights_spec(given: Any) -> Spec:
@@ -153,7 +173,7 @@ def activations_spec(given: Any, name: str = "activations") -> Spec:
     if spec.observer == "robust":
         raise ValueError(f"{name}: observer='robust' needs all the data at once. Use 'percentile'")
     if spec.mode != "static":
-        keys = _RANGING + ("dtype", "bits", "symmetric") * (spec.mode == "float")
+        keys = _RANGE_KEYS + ("dtype", "bits", "symmetric") * (spec.mode == "float")
         unread += [(key, f"its mode is {spec.mode}") for key in keys]
     for key, owner in (("percentile", "percentile"), ("momentum", "moving_average")):
         unread += [(key, f"its observer is not {owner}")] * (spec.observer != owner)
@@ -172,8 +192,8 @@ def _refuse(name: str, spec: Spec, default: Spec, unread: list[tuple[str, str]])
 
 
 def _spec(name: str, given: Any, section: str) -> Spec:
-    if isinstance(given, Spec):
-        return given.replace()
+    if isinstance(given, Spec | _Settings):
+        return given if isinstance(given, Spec) else given._spec
     if not isinstance(given, Mapping):
         kinds = "a Weights or a dict" if section == "weights" else "a dict"
         hint = ". For a function, write activation=" * (name == "activations")
@@ -218,7 +238,7 @@ def _by_name(spec: Spec) -> Spec:
     name = _OBSERVERS.get(type(observer := spec.observer))  # type: ignore[arg-type]
     if name is None or checks.is_traced((vars(observer), spec.bits if name == "mse" else None)):
         return spec
-    own = {key: float(value) for key, value in vars(observer).items() if key in _RANGING}
+    own = {key: float(value) for key, value in vars(observer).items() if key in _RANGE_KEYS}
     named = spec.replace(observer=name, **own)
     return named if vars(observer_of(named)) == vars(observer) else spec
 
@@ -228,4 +248,4 @@ WEIGHTS = Weights()
 OUTPUTS = Outputs()
 # A layer with `activations` takes floats, and then gives floats unless it is told otherwise.
 AS_INPUTS = "as the inputs"
-object.__setattr__(OUTPUTS, "mode", AS_INPUTS)
+object.__setattr__(OUTPUTS, "_spec", OUTPUTS._spec.replace(mode=AS_INPUTS))

@@ -1,4 +1,4 @@
-"""What trainable layers pass to each other."""
+"""`FakeQTensor`, which trainable layers pass to each other."""
 
 import dataclasses
 from typing import Any, NoReturn, Self
@@ -102,7 +102,7 @@ def require_quantized(name: str, x: Any, otherwise: str = "") -> Any:
     return x
 
 
-def steered(exact: QTensor | Array, simulation: Any) -> FakeQTensor | Array:
+def with_float_gradient(exact: QTensor | Array, simulation: Any) -> FakeQTensor | Array:
     """The result of an integer op, with the gradient of its simulation in floats."""
     guide = reals_of(simulation)
     reals = with_gradient(keeping_nan(reals_of(exact), guide), guide)

@@ -10,11 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._layers import activations, integer
-from jqnn._layers.layer import Layer, Trainable
+from jqnn._layers.layer import LayerConfig, Trainable
 from jqnn._layers.norm import unfolded
-from jqnn._layers.operations import Contraction, Lookup, Weighted
-from jqnn._layers.quantizers import Arrays, stretched
-from jqnn._layers.tensor import FakeQTensor, codes_of, keeping_nan, reals_of, simulated, steered
+from jqnn._layers.operations import Lookup, SumOfProducts, Weighted
+from jqnn._layers.quantizers import Arrays, with_learned_scale
+from jqnn._layers.tensor import (
+    FakeQTensor,
+    codes_of,
+    keeping_nan,
+    reals_of,
+    simulated,
+    with_float_gradient,
+)
 from jqnn.calibration.bias import with_room
 from jqnn.calibration.weights import chosen
 from jqnn.core import checks
@@ -45,7 +52,7 @@ _FAULTS = {
 
 @jax.named_scope(TRAINABLE)
 def train(
-    layer: Layer,
+    layer: LayerConfig,
     state: Trainable,
     inputs: Sequence[Any],
     observes: bool,
@@ -69,20 +76,22 @@ def train(
         require_sound("this layer", scales)
     if observes or normalize is not None:
         return y, ranges
-    return steered(_exact(layer, convert(layer, state), tuple(map(codes_of, inputs))), y), ranges
+    return with_float_gradient(
+        _exact(layer, convert(layer, state), tuple(map(codes_of, inputs))), y
+    ), ranges
 
 
 _exact = jax.jit(integer.on_codes, static_argnums=0)
 
 
-def convert(layer: Layer, state: Trainable) -> Arrays:
+def convert(layer: LayerConfig, state: Trainable) -> Arrays:
     """The arrays of the integer form. Leading axes that stack layers are kept."""
     state = lax.stop_gradient(state)
     arrays = dict(state.settings)
     if isinstance(layer.op, Weighted):
         stack = state.params[layer.op.weight_name].ndim - len(layer.shape)
         arrays |= _stacked(stack, _integer_weights, layer)(state._replace(ranges={}))
-    if first := layer.no_ranges():
+    if first := layer.initial_ranges():
         stack = max(state.ranges[name].ndim - x.ndim for name, x in first.items())
         names = (f"{role}_log_factor" for role in layer.quantizers)
         factors = {name: state.params[name] for name in names if name in state.params}
@@ -99,7 +108,9 @@ def require_sound(where: str, arrays: Arrays) -> None:
             raise ValueError(f"{where} {reason}")
 
 
-def _stacked(depth: int, function: Callable[..., Arrays], layer: Layer) -> Callable[..., Arrays]:
+def _stacked(
+    depth: int, function: Callable[..., Arrays], layer: LayerConfig
+) -> Callable[..., Arrays]:
     mapped: Callable[..., Arrays] = functools.partial(function, layer)
     for _ in range(depth):
         mapped = jax.vmap(mapped)
@@ -114,7 +125,7 @@ class _Folded(NamedTuple):
     before: tuple[Array, Array | None, Array] | None  # weight, bias and factor, with a BatchNorm
 
 
-def _folded(layer: Layer, state: Trainable) -> _Folded:
+def _folded(layer: LayerConfig, state: Trainable) -> _Folded:
     op = layer.op
     assert isinstance(op, Weighted)
     weight, bias, before = as_float(state.params[op.weight_name]), state.params.get("bias"), None
@@ -133,18 +144,22 @@ def _folded(layer: Layer, state: Trainable) -> _Folded:
     # Rounding would hide NaN, so the scale carries it.
     scale = jnp.where(jnp.isfinite(weight).all(), lax.stop_gradient(found.scale), jnp.nan)
     qparams = integer.weight_qparams(layer, scale, found.zero_point)
-    qparams = stretched(qparams, state.params.get("weight_log_factor"))
+    qparams = with_learned_scale(qparams, state.params.get("weight_log_factor"))
     return _Folded(weight, bias, rows if layer.holds_rows else weight, qparams, before)
 
 
 @jax.jit(static_argnums=(0, 3, 4))
 def _before_activation(
-    layer: Layer, state: Trainable, inputs: Sequence[Any], observes: bool, is_normalized_later: bool
+    layer: LayerConfig,
+    state: Trainable,
+    inputs: Sequence[Any],
+    observes: bool,
+    is_normalized_later: bool,
 ) -> tuple[Array, Arrays, Arrays]:
     """The result, the ranges, and the scales to which it has rounded its inputs."""
     layer, scales = layer.joined(state.settings), {}
     op, inputs = layer.op, list(inputs)
-    if isinstance(op, Contraction) and not isinstance(op, Lookup):
+    if isinstance(op, SumOfProducts) and not isinstance(op, Lookup):
         for at, (role, axes) in enumerate(zip(op.roles, op.summed_axes(*inputs), strict=True)):
             if layer.mode == "static":
                 inputs[at], ranges = _rounded(layer, state, role, inputs[at], observes)
@@ -160,7 +175,7 @@ def _before_activation(
 
 
 def _rounded_parameters(
-    layer: Layer, state: Trainable, x: Any, is_normalized_later: bool
+    layer: LayerConfig, state: Trainable, x: Any, is_normalized_later: bool
 ) -> tuple[Array, Array | None]:
     if is_normalized_later:  # folding then only sets the grid, and is undone
         state = state._replace(norm=lax.stop_gradient(state.norm))
@@ -185,7 +200,9 @@ def _rounded_bias(bias: Array, input_scale: Array, weight_scale: Array, numerics
 
 
 @jax.jit(static_argnums=(0, 3))
-def _output_stage(layer: Layer, state: Trainable, y: Any, observes: bool) -> tuple[Any, Arrays]:
+def _output_stage(
+    layer: LayerConfig, state: Trainable, y: Any, observes: bool
+) -> tuple[Any, Arrays]:
     function = activations.differentiable(layer.activation)
     y = finish_reals(as_float(y), function, None, runtime(layer.numerics))
     if layer.outputs is None:
@@ -194,7 +211,7 @@ def _output_stage(layer: Layer, state: Trainable, y: Any, observes: bool) -> tup
 
 
 def _rounded(
-    layer: Layer, state: Trainable, role: str, x: Array, observes: bool
+    layer: LayerConfig, state: Trainable, role: str, x: Array, observes: bool
 ) -> tuple[FakeQTensor, Arrays]:
     ranges = layer.quantizers[role].observe(state.ranges, x) if observes else state.ranges
     state = state._replace(ranges=lax.stop_gradient(ranges))
@@ -203,13 +220,13 @@ def _rounded(
     return FakeQTensor(codes, simulated(x, qparams, layer.numerics)), state.ranges
 
 
-def _qparams(layer: Layer, state: Trainable, role: str) -> QParams:
+def _qparams(layer: LayerConfig, state: Trainable, role: str) -> QParams:
     found = layer.quantizers[role].choose(state.ranges)
-    return stretched(found, state.params.get(f"{role}_log_factor"))
+    return with_learned_scale(found, state.params.get(f"{role}_log_factor"))
 
 
 @jax.jit(static_argnums=0)
-def _integer_weights(layer: Layer, state: Trainable) -> Arrays:
+def _integer_weights(layer: LayerConfig, state: Trainable) -> Arrays:
     assert isinstance(layer.op, Weighted)
     _, bias, held, qparams, _ = _folded(layer.joined(state.settings), state)
     arrays = {layer.op.weight_name: quantize(held, qparams, numerics=layer.numerics).data}
@@ -220,7 +237,7 @@ def _integer_weights(layer: Layer, state: Trainable) -> Arrays:
 
 
 @jax.jit(static_argnums=0)
-def _integer_ranges(layer: Layer, state: Trainable) -> Arrays:
+def _integer_ranges(layer: LayerConfig, state: Trainable) -> Arrays:
     arrays, layer = Arrays(), layer.joined(state.settings)
     for role in layer.quantizers:
         qparams = _qparams(layer, state, role)

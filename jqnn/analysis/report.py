@@ -9,7 +9,7 @@ import jax
 from jqnn._text import byte_size, counted, percent, printable, shortened, table
 from jqnn._util import PathLike, PyTree, replacing
 from jqnn.analysis import report_page
-from jqnn.analysis.report_meter import Meter, Tally
+from jqnn.analysis.report_meter import ReportMeter, Tally
 from jqnn.analysis.report_pairs import Pair, Pairing
 from jqnn.core.formats import format_of
 from jqnn.core.packing import packed_nbytes
@@ -27,32 +27,61 @@ _LONGEST_NAME = 60
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """One layer against its float original. What does not apply to floats is None."""
+    """One layer compared with its float original. `Report` describes the fields."""
 
     name: str
     op: str
-    index: int  # in the order in which the layers run
-    sqnr_alone_db: float  # from rounding its input and its weights, with all else in floats
-    sqnr_accumulated_db: float  # of its output inside the quantized model
-    input_clipped: float | None  # the share of the float model's values that no code reaches
+    index: int
+    sqnr_alone_db: float
+    sqnr_accumulated_db: float
+    input_clipped: float | None
     output_clipped: float | None
     weight_bits: int | None
     input_bits: int | None
-    packed_nbytes: int  # of its weight and bias, as saved
+    packed_nbytes: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """The result of `report`. It prints as a table, and shows with plots in a notebook."""
+    """The result of `report`. It prints as a table, and shows with plots in a notebook.
 
-    layers: tuple[LayerReport, ...]  # the lowest `sqnr_alone_db` first
-    sqnr_db: float  # of the model's worst output, without masks and large offsets
-    agreement: float | None  # the share of equal top-1 choices; None if the outputs are not scores
+    Each entry of `layers` has these fields:
+
+    - `name`, `op` and `index`: the layer's name, its kind, and its place in the order of running.
+    - `sqnr_alone_db`: the signal-to-quantization-noise ratio (SQNR) from rounding its input and
+      its weights, given the float model's input. It is infinite for a float layer.
+    - `sqnr_accumulated_db`: the SQNR of its output inside the quantized model.
+    - `input_clipped` and `output_clipped`: the share of the float model's values that lie outside
+      the range of the codes, or None for floats and dynamic ranges.
+    - `weight_bits` and `input_bits`: the widths, or None for floats.
+    - `packed_nbytes`: the size of its weight and bias in a file.
+
+    A layer's output is compared after any activation that is fused into it. An operand of
+    `relu(a + b)` counts only as far below 0 as changes the result.
+
+    Attributes:
+        layers: The layers, from the lowest `sqnr_alone_db`. A stack of layers in a scan has an
+            entry for each step, such as "blocks/up@2".
+        sqnr_db: The SQNR of the model's worst output, measured as `report` describes.
+        agreement: The share of equal top-1 choices along the last axis of the first float output,
+            or None if that is not a matrix of scores. A row with NaN never agrees, and one that is
+            all masked or all equal is not counted.
+        examples: How many examples the batches held.
+        packed_nbytes: The size of the whole model's parameters in a file.
+    """
+
+    layers: tuple[LayerReport, ...]
+    sqnr_db: float
+    agreement: float | None
     examples: int
-    packed_nbytes: int  # of the whole model, as saved
+    packed_nbytes: int
 
     def save_html(self, path: PathLike) -> None:
-        """Write the table and the plots as one page that needs no other file and runs no script."""
+        """Write the table and the plots as one page that needs no other file and runs no script.
+
+        Args:
+            path: The file to write.
+        """
         with replacing(path) as stream:
             stream.write(report_page.page(self).encode())
 
@@ -81,19 +110,51 @@ def report(
     variables: PyTree = None,
     inputs: Callable[[Any], Any] | None = None,
 ) -> Report:
-    """Compare each layer of `qmodel` with `model`, in one pass over `batches`.
+    """Compare each layer of a quantized model with the float model, to find where accuracy is lost.
 
-    A layer's SQNR *alone* counts the rounding of its input and its weights, which is what its
-    settings in a recipe decide. The rounding of its output follows from the next layers' settings,
-    so only the *accumulated* SQNR has it.
+    It reads the batches once and keeps only sums. Embedding tables, and layers in a branch or a
+    while loop, are left out.
+
+    The signal-to-quantization-noise ratio (SQNR) here, in summaries and in sweeps equals that of
+    `compare` for ordinary values. It is lower where the plain ratio would hide damage:
+
+    - Masks are left out, unless the quantized model loses them. They are infinities, and levels
+      below -64 or above 8,192 that are ten times as large as all other values.
+    - If some values are above 16 and four times as large as the rest, the rest is also measured
+      alone.
+    - An offset that is common to all values, a row or a column is signal only up to about twice
+      the standard deviation of the rest. Rows are also measured without their means.
+    - Columns of very different sizes, such as pixel boxes beside scores, are measured in groups,
+      except in a layer whose output is codes.
+    - Each float output is measured alone. Integer outputs count only if there are no others.
+
+    The worst of these figures counts. It is `-inf` if the quantized model returns NaN.
 
     Args:
         model: The float model, as it was passed to `quantize_model`. A trainable model of jqnn's
             Flax layers stands for the same model without any rounding.
-        qmodel: What `quantize_model` made of it, or `load` read, or `jqnn.nnx.to_integer` gave.
-        batches: Inputs as for `quantize_model`; best, others than those that calibrated it.
+        qmodel: The quantized model, from `quantize_model`, `load` or `jqnn.nnx.to_integer`.
+        batches: Inputs as for `quantize_model`, preferably not those that calibrated it.
         variables: The weights of a Linen module, or the first argument of a function.
-        inputs: Picks the model's arguments from each item, for example to drop labels.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+
+    Returns:
+        The figures of each layer and of the whole model.
+
+    Raises:
+        ValueError: If the models have different layers or unrelated weights, or the float model
+            computes NaN. Weights that differ only as after further training give a warning.
+
+    Examples:
+        >>> import numpy as np, jqnn
+        >>> rng = np.random.default_rng(0)
+        >>> x, first, second = rng.normal(size=(3, 16, 16)).astype("float32")
+        >>> weights = {"first": first, "second": second}
+        >>> model = lambda w, x: x @ w["first"] @ w["second"]
+        >>> recipe = {"rules": [{"match": "second", "weights": {"bits": 4}}]}
+        >>> qmodel = jqnn.quantize_model(model, [x], recipe, variables=weights)
+        >>> jqnn.report(model, qmodel, [x], variables=weights).layers[0].name
+        'second'
     """
     if isinstance(model, QModel) and not isinstance(qmodel, QModel):
         raise TypeError(f"model must be the float model, got {model!r}. qmodel comes second")
@@ -111,7 +172,7 @@ def report(
     for index, args in enumerate(given):
         if jax.tree.leaves(args)[0].shape[:1] != (0,):
             leaves = pairing.leaves(index, args)
-            meter = meter or Meter(pairing.paired(), qmodel)
+            meter = meter or ReportMeter(pairing.paired(), qmodel)
             meter.add(index, leaves)
     if meter is None:
         raise ValueError("batches is empty: a report needs at least one batch of typical inputs")

@@ -44,7 +44,7 @@ class Tally(NamedTuple):
     counts: np.ndarray  # of inputs that are clipped, all inputs, and the same for outputs
 
 
-class Meter:
+class ReportMeter:
     """Keeps only sums, so its memory does not depend on the number of batches."""
 
     def __init__(self, paired: Paired, qmodel: QModel) -> None:
@@ -100,7 +100,7 @@ class Meter:
                 raise ValueError(f"batch {index}: {error}") from None
 
     def _pieces(self, leaves: Sequence[Any]) -> Iterator[tuple[Sequence[Any], int | None]]:
-        """Inputs, and how many of their rows count. A short piece is filled, not compiled."""
+        """Pieces of a batch, and how many rows count. A short one is padded, to compile once."""
         if not self._can_split:
             yield leaves, None
             return
@@ -163,7 +163,7 @@ def _compared(pair: Pair, graph: Graph, runner: Runner, rows: Any, *tensors: Any
 
 
 def _by_itself(pair: Pair, model: Graph) -> Graph:
-    """A layer from float inputs to real results. The layers after it answer for rounding those."""
+    """The graph of one layer from float inputs to real results, without rounding those."""
     node, held, numbers = pair.quantized, inputs_of(pair.quantized), itertools.count(_CODES - 1, -1)
     data = {name: next(numbers) for name in _DATA if name in held}
     steps, given = [next(numbers) for _ in pair.exact.steps], {**held, **data, "output": None}

@@ -14,7 +14,7 @@ COLUMNS = {
     "#": "The layer's place in the order of running.",
     "alone dB": "SQNR from rounding this layer's input and weights, with all else in floats.",
     "accumulated dB": "SQNR of the layer's output inside the quantized model.",
-    "clipped in": "The share of the float model's inputs to the layer that no code reaches.",
+    "clipped in": "The share of the layer's float inputs that lie outside the range of its codes.",
     "clipped out": "The same for its outputs.",
     "bits w/in": "The bits of its weights and of its input.",
     "bytes": "Its weight and bias, as saved.",

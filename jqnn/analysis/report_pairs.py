@@ -164,7 +164,7 @@ class Pairing:
 def _like_quantized(
     traced: Traced, program: Program, constants: Any, names: Collection[str]
 ) -> Traced:
-    """The float model with its channels in the same units and turns, and the same scans."""
+    """The float model, rescaled, rotated and unrolled as the quantized one is."""
     traced = rescaled(traced, {name: np.asarray(constants[value]) for name, value in program.gains})
     depths = {without_steps(name): name[len(without_steps(name)) :].count("@") for name in names}
     steps = (s for node in traced.graph.walk() for s in steps_of(node)[: depths.get(node.layer, 0)])

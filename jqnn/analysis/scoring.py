@@ -23,7 +23,7 @@ from jqnn.ptq.quantize import build
 Metric = Callable[[Any, Any], Any]
 
 
-class Score(NamedTuple):
+class ModelScore(NamedTuple):
     sqnr_db: float
     agreement: float  # NaN if the outputs are not scores
     packed_nbytes: int
@@ -54,13 +54,13 @@ class Scorer:
             raise ValueError("there are no batches to evaluate on")
         self._compiled = jax.jit(self._measure_all)
 
-    def __call__(self, qmodels: Iterable[QModel], count: int) -> Iterator[Score]:
+    def __call__(self, qmodels: Iterable[QModel], count: int) -> Iterator[ModelScore]:
         size = -(-count // -(-count // self._size))  # chunks of equal size
         for _, alike in itertools.groupby(qmodels, lambda m: (parts(m)[0], _structure(m))):
             while chunk := list(itertools.islice(alike, size)):
                 yield from self._scores(chunk, size)
 
-    def of_calibrations(self, calibrations: Iterable[Calibration], count: int) -> list[Score]:
+    def of_calibrations(self, calibrations: Iterable[Calibration], count: int) -> list[ModelScore]:
         spare = []
 
         def built(calibration: Calibration) -> QModel:
@@ -71,7 +71,7 @@ class Scorer:
         pairs = zip(scores, spare, strict=True)
         return [score._replace(packed_nbytes=score.packed_nbytes - n) for score, n in pairs]
 
-    def _scores(self, chunk: list[QModel], size: int) -> Iterator[Score]:
+    def _scores(self, chunk: list[QModel], size: int) -> Iterator[ModelScore]:
         stacked = stack([*chunk, *chunk[-1:] * (size - len(chunk))])
         counts = np.array([count for count, _ in self._cases], np.float64)
         fidelities, found = [Fidelity() for _ in chunk], []
@@ -84,7 +84,7 @@ class Scorer:
         for index, (qmodel, fidelity) in enumerate(zip(chunk, fidelities, strict=True)):
             metric = jax.tree.map(lambda x, at=index: x[at] @ counts / counts.sum(), metrics)
             agreement = np.nan if fidelity.agreement is None else fidelity.agreement
-            yield Score(fidelity.sqnr_db, agreement, qmodel.packed_nbytes, metric)
+            yield ModelScore(fidelity.sqnr_db, agreement, qmodel.packed_nbytes, metric)
 
     def _measure_all(
         self, stacked: QModel, used: Array, args: Any, expected: Any, batch: Any

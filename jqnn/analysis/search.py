@@ -1,4 +1,4 @@
-"""Which layers need their bits: `sensitivity`, and `search_recipe` on the same measurements."""
+"""`sensitivity` and `search_recipe`, which change the settings of one layer at a time."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -41,20 +41,37 @@ def sensitivity(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Sweep:
-    """A `sweep` in which one layer at a time takes the settings of `over`.
+    """Measure how much the model's outputs suffer when one layer at a time takes some settings.
 
-    By default that is `{"weights.bits": [4]}`. The first axis of the result is `"layer"`, from
-    the layer that costs the outputs the most to the one that costs them the least. A layer that
-    would not read the settings has no row, and one in a scan has a row for each step.
+    Layers that share a weight change together. A layer on which the settings have no effect has no
+    row, and a layer in a scan has a row for each step.
+
+    Args:
+        model: The float model, as for `quantize_model`.
+        batches: Typical inputs to calibrate on, as for `quantize_model`.
+        recipe: The recipe to start from. "auto" stands for the settings that it chooses.
+        over: The settings to try, as in `sweep`. The default is `{"weights.bits": [4]}`.
+        metric: A function `(outputs, batch)` that returns further scores, as in `sweep`.
+        evaluation: The batches to score on, by default `batches`. They are held in memory.
+        chunk_size: How many quantized models are in memory at a time.
+        variables: The weights of a Linen module, or the first argument of a function.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+        shapes: The symbolic shape of each argument, as in `quantize_model`.
+        constraints: Bounds on the sizes that `shapes` names, such as `"t <= 1024"`.
+
+    Returns:
+        A `Sweep` whose first axis is `over["layer"]`, with the most sensitive layer first.
     """
     axes = axes_of({"weights.bits": [4]} if over is None else over)
-    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints, by_step=True)
-    scorer = study.scorer(evaluation, metric, chunk_size)
+    variants = _LayerVariants(
+        model, batches, recipe, variables, inputs, shapes, constraints, by_step=True
+    )
+    scorer = variants.scorer(evaluation, metric, chunk_size)
     changes = [nested(dict(zip(axes, at, strict=True))) for at in itertools.product(*axes.values())]
-    tried = [study.recipe({unit: change}) for unit in study.units for change in changes]
-    if all(each == study.recipe({}) for each in tried):
+    tried = [variants.recipe({unit: change}) for unit in variants.units for change in changes]
+    if all(each == variants.recipe({}) for each in tried):
         raise ValueError(f"over={axes} changes no layer: the recipe has those settings already")
-    units = _affected(study.units, changes, iter(study.calibrations(tried)))
+    units = _affected(variants.units, changes, iter(variants.calibrations(tried)))
     calibrations = [each for own in units.values() for each in own]
     shape = (len(units), *map(len, axes.values()))
     recipes = np.array([effects.pruned(each.plan) for each in calibrations]).reshape(shape)
@@ -72,7 +89,7 @@ def sensitivity(
 def _affected(
     units: Mapping[str, list[str]], changes: Sequence[Any], calibrations: Iterator[Calibration]
 ) -> dict[str, list[Calibration]]:
-    """For each unit that reads all the changes, its calibration with each."""
+    """The calibrations, one for each change, of each group of layers that all changes affect."""
     found, refusals = dict[str, list[Calibration]](), list[str]()
     for unit, names in units.items():
         own = list(itertools.islice(calibrations, len(changes)))
@@ -103,26 +120,55 @@ def search_recipe(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Recipe:
-    """`recipe`, with the width for each layer's weights that keeps the outputs nearest to float.
+    """Find the bit width for each layer's weights that is most accurate within a size.
 
-    The model's `packed_nbytes` is at most `max_bytes`. The search measures the noise that each
-    layer adds at each width in `bits`, and finds the mixes with the least sum. It then tries those
-    and the widest uniform recipe that fits, so it never does worse than that on `evaluation`. The
-    other arguments are those of `sweep`.
+    The search measures the noise that each layer adds at each width, and solves the knapsack
+    problem for the sum. It then builds the three best mixes and the widest uniform recipe that
+    fits, and returns the best of those. This takes about one pass over `evaluation` for each layer
+    and width.
+
+    Args:
+        model: The float model, as for `quantize_model`.
+        batches: Typical inputs to calibrate on, as for `quantize_model`.
+        recipe: The recipe to start from. "auto" stands for the settings that it chooses.
+        max_bytes: The limit on the model's `packed_nbytes`. A saved file is some kilobytes larger.
+        bits: The widths to choose from.
+        evaluation: The batches to score on, by default `batches`. They are held in memory.
+        chunk_size: How many quantized models are in memory at a time.
+        variables: The weights of a Linen module, or the first argument of a function.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+        shapes: The symbolic shape of each argument, as in `quantize_model`.
+        constraints: Bounds on the sizes that `shapes` names, such as `"t <= 1024"`.
+
+    Returns:
+        `recipe` with the chosen widths, for `quantize_model` or `prepare_qat`.
+
+    Raises:
+        ValueError: If the model exceeds `max_bytes` even at the smallest width.
+
+    Examples:
+        >>> import numpy as np, jqnn
+        >>> x, w = np.random.default_rng(0).normal(size=(2, 32, 32)).astype("float32")
+        >>> model = lambda x: x @ w
+        >>> recipe = jqnn.search_recipe(model, [x], max_bytes=1100, bits=[4, 8])
+        >>> jqnn.quantize_model(model, [x], recipe).packed_nbytes <= 1100
+        True
     """
     budget = checks.numbers("max_bytes", max_bytes)
     if budget.shape or not budget > 0:
         raise ValueError(f"max_bytes must be a positive number, got {max_bytes!r}")
     widths = sorted({checks.integer("bits", b) for b in axes_of({"bits": bits})["bits"]})
-    study = _Study(model, batches, recipe, variables, inputs, shapes, constraints, by_step=False)
-    scorer = study.scorer(evaluation, None, chunk_size)
+    variants = _LayerVariants(
+        model, batches, recipe, variables, inputs, shapes, constraints, by_step=False
+    )
+    scorer = variants.scorer(evaluation, None, chunk_size)
 
     def mixed(choice: Sequence[int]) -> Recipe:
         changes = ({"weights": {"bits": widths[index]}} for index in choice)
-        return study.recipe(dict(zip(study.units, changes, strict=True)))
+        return variants.recipe(dict(zip(variants.units, changes, strict=True)))
 
-    evenly = [(index,) * len(study.units) for index in range(len(widths))]
-    uniform = list(map(build, study.calibrations(list(map(mixed, evenly)))))
+    evenly = [(index,) * len(variants.units) for index in range(len(widths))]
+    uniform = list(map(build, variants.calibrations(list(map(mixed, evenly)))))
     fitting = [
         c for c, qmodel in zip(evenly, uniform, strict=True) if qmodel.packed_nbytes <= budget
     ]
@@ -133,26 +179,28 @@ def search_recipe(
         )
 
     # Taking a layer from the uniform model of another width spares rounding it again.
-    trials = (
-        _with_layers_of(uniform[-1], m, ns) for ns in study.units.values() for m in uniform[:-1]
+    candidates = (
+        _with_layers_of(uniform[-1], m, ns) for ns in variants.units.values() for m in uniform[:-1]
     )
     scores = list(
-        scorer(itertools.chain(uniform[-1:], trials), len(study.units) * (len(widths) - 1) + 1)
+        scorer(
+            itertools.chain(uniform[-1:], candidates), len(variants.units) * (len(widths) - 1) + 1
+        )
     )
     measured = np.array([(10 ** (-max(s.sqnr_db, -100) / 10), s.packed_nbytes) for s in scores])
-    changes = (measured[1:] - measured[0]).reshape(len(study.units), len(widths) - 1, 2)
+    changes = (measured[1:] - measured[0]).reshape(len(variants.units), len(widths) - 1, 2)
     noise, size = np.pad(changes, ((0, 0), (0, 1), (0, 0))).transpose(2, 0, 1)
     # Where fewer bits seem to help, that is chance.
     noise = np.maximum.accumulate(noise[:, ::-1], axis=1)[:, ::-1]
     best = _best_choices(noise, size, budget - measured[0, 1])
 
     finalists = list(map(mixed, dict.fromkeys([*best, fitting[-1]])))
-    scores = scorer.of_calibrations(study.calibrations(finalists), len(finalists))
+    scores = scorer.of_calibrations(variants.calibrations(finalists), len(finalists))
     results = zip(scores, finalists, strict=True)
     return max((r for r in results if r[0].packed_nbytes <= budget), key=lambda r: r[0].sqnr_db)[1]
 
 
-class _Study:
+class _LayerVariants:
     """One model and its batches, under recipes that differ by layer."""
 
     def __init__(
@@ -213,7 +261,7 @@ def _with_layers_of(qmodel: QModel, other: QModel, names: Sequence[str]) -> QMod
 
 
 def _best_choices(noise: np.ndarray, size: np.ndarray, most: float) -> list[tuple[int, ...]]:
-    """One column for each row, for the few least sums of `noise` whose `size` is at most `most`."""
+    """The few choices of one column per row with the least `noise` and a `size` within `most`."""
     sums, choices = np.zeros((1, 2)), np.zeros((1, 0), int)
     for row in np.stack([size, noise], -1):
         sums = (sums[:, None] + row).reshape(-1, 2)

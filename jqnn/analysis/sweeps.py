@@ -32,14 +32,27 @@ _CALIBRATION, _RECIPE = "calibration", "recipe"
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Sweep:
-    """Results as arrays with one axis for each key of `over`. Prints as a table."""
+    """The result of `sweep` or `sensitivity`. It prints as a table.
 
-    over: Mapping[str, Sequence[Any]]  # calibration sets and recipes by their positions
+    Each array has one axis for each key of `over`, in the same order.
+
+    Attributes:
+        over: The values along each axis. Sets of calibration batches, and recipes that are not
+            names, appear as their positions.
+        recipes: The `Recipe` with which `quantize_model` makes each model. Each has `repair: none`.
+        sqnr_db: The signal-to-quantization-noise ratio of the outputs, measured as in `report`.
+        agreement: The share of top-1 choices that equal the float model's, or NaN if the outputs
+            are not scores.
+        packed_nbytes: The size of each model's parameters in a file.
+        metric: The pytree that `metric` returns, averaged over all examples, or None without one.
+    """
+
+    over: Mapping[str, Sequence[Any]]
     recipes: np.ndarray
-    sqnr_db: np.ndarray  # of the outputs, against float
-    agreement: np.ndarray  # the share of equal top-1 choices; NaN if the outputs are not scores
+    sqnr_db: np.ndarray
+    agreement: np.ndarray
     packed_nbytes: np.ndarray
-    metric: Any  # None without a `metric`
+    metric: Any
 
     def __repr__(self) -> str:
         metrics = {
@@ -85,18 +98,40 @@ def sweep(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> Sweep:
-    """Score the model that `quantize_model` would give, for every combination of settings.
+    """Quantize and score a model for every combination of some settings.
 
-    Bit widths, clips, observers, rounding and calibration sets are data, so they all run through
-    one compiled function. The other arguments are those of `quantize_model`.
+    Each model is the one that `quantize_model` would return without repairs. Models that differ
+    only in bit widths, clips, observers, rounding or calibration data share one compiled function.
 
     Args:
-        over: The values to try for each key: a recipe's setting such as `"weights.bits"`; the
-            same for some layers, as `"layer4/*:weights.bits"`; `"recipe"`, for whole recipes; or
-            `"calibration"`, for sets of batches to calibrate on.
-        metric: `metric(outputs, batch)` in `jax.numpy`, giving the mean over a batch of anything.
-        evaluation: The batches to score on. By default they are `batches`.
+        model: The float model, as for `quantize_model`.
+        batches: Typical inputs to calibrate on, as for `quantize_model`.
+        recipe: The recipe to start from. "auto" stands for the settings that it chooses.
+        over: The values to try for each key. A key is a setting such as `"weights.bits"`, a setting
+            for some layers such as `"layer4/*:weights.bits"`, a top-level key of a recipe,
+            `"recipe"` for whole recipes, or `"calibration"` for sets of batches. A value implies
+            what it would in a rule: for example, a `block_size` brings blocks.
+        metric: A function `(outputs, batch)` in `jax.numpy`, which returns a pytree of means over
+            the batch. `batch` includes any labels, and text in it is None.
+        evaluation: The batches to score on, by default `batches`. They are held in memory.
         chunk_size: How many quantized models are in memory at a time.
+        variables: The weights of a Linen module, or the first argument of a function.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+        shapes: The symbolic shape of each argument, as in `quantize_model`.
+        constraints: Bounds on the sizes that `shapes` names, such as `"t <= 1024"`.
+
+    Returns:
+        The scores and the recipe of each combination.
+
+    Raises:
+        ValueError: If a value has no effect on any layer in some combination.
+
+    Examples:
+        >>> import numpy as np, jqnn
+        >>> x, w = np.random.default_rng(0).normal(size=(2, 32, 32)).astype("float32")
+        >>> result = jqnn.sweep(lambda x: x @ w, [x], over={"weights.bits": [2, 4, 8]})
+        >>> result.sqnr_db.argsort().tolist()
+        [0, 1, 2]
     """
     axes = axes_of(over)
     shape, sets = tuple(map(len, axes.values())), axes.get(_CALIBRATION)

@@ -11,7 +11,8 @@ from flax import traverse_util
 from flax.core import meta
 
 from jqnn._layers import integer, trainable
-from jqnn._layers.layer import Layer, Trainable
+from jqnn._layers.activations import refuse_module
+from jqnn._layers.layer import LayerConfig, Trainable
 from jqnn._layers.norm import Norm, require_foldable
 from jqnn._layers.quantizers import Arrays
 from jqnn._layers.settings import OUTPUTS, OutputsLike
@@ -24,7 +25,7 @@ _CONVERTED = "converted"  # marks an integer layer that holds nothing else
 Variables = dict[str, Any]
 
 
-class Holder(nn.Module, kw_only=True):
+class QuantizedModule(nn.Module, kw_only=True):
     """A layer that has the integer form if it has variables in the "integer" collection.
 
     The trainable form updates its ranges when the "ranges" collection is mutable.
@@ -36,7 +37,7 @@ class Holder(nn.Module, kw_only=True):
     @nn.compact
     def _apply(
         self,
-        layer: Layer,
+        layer: LayerConfig,
         *inputs: Any,
         params: Mapping[str, tuple[Any, ...]] | None = None,
         mask: Any = None,
@@ -51,18 +52,16 @@ class Holder(nn.Module, kw_only=True):
         layer, settings = layer.split()
         acting = layer.attending() if attends else layer
         require_foldable(batch_norm, nn.BatchNorm)
-        if isinstance(layer.activation, nn.Module):
-            kind = type(layer.activation).__name__
-            raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
+        refuse_module(layer.activation, nn.Module)
         if converted := self.variables.get(INTEGER):
             return integer.run(acting, settings | dict(converted), inputs)
 
         arrays = {name: self.param(name, *how) for name, how in (params or {}).items()}
-        for name, first in layer.first_factors().items():
+        for name, first in layer.initial_factors().items():
             arrays[name] = self.param(name, nn.initializers.zeros, first.shape, first.dtype)
         held = {
             name: self.variable(RANGES, name, lambda first=first: first)
-            for name, first in layer.no_ranges().items()
+            for name, first in layer.initial_ranges().items()
         }
         norm = None if batch_norm is None else self._norm(batch_norm, layer, use_running_average)
         mask = None if mask is None else jnp.asarray(mask)
@@ -83,7 +82,7 @@ class Holder(nn.Module, kw_only=True):
         return y
 
     @nn.nowrap
-    def _norm(self, batch_norm: nn.BatchNorm, layer: Layer, mode: bool | None) -> Norm:
+    def _norm(self, batch_norm: nn.BatchNorm, layer: LayerConfig, mode: bool | None) -> Norm:
         if self.is_initializing():
             batch_norm(jnp.zeros((1, layer.matrix_shape[0]), jnp.float32), mode)
         variables = meta.unbox(batch_norm.variables)
@@ -102,7 +101,9 @@ class Holder(nn.Module, kw_only=True):
         return Norm._make(found[name] if used[name] else None for name in Norm._fields)
 
     @nn.nowrap
-    def _convert(self, layer: Layer, state: Trainable, batch_norm: nn.BatchNorm | None) -> Arrays:
+    def _convert(
+        self, layer: LayerConfig, state: Trainable, batch_norm: nn.BatchNorm | None
+    ) -> Arrays:
         arrays = trainable.convert(layer, state) or {_CONVERTED: jnp.ones((), bool)}
         for name, array in arrays.items():
             self.put_variable(INTEGER, name, array)
@@ -125,21 +126,34 @@ def bound_variables(name: str, module: nn.Module) -> Variables:
     return {collection: dict(arrays) for collection, arrays in module.variables.items()}
 
 
-def first_variables(layer: Layer, params: Mapping[str, Any]) -> Variables:
-    """Those of a trainable layer that has the `params` of a float one."""
-    found = {"params": {**params, **layer.first_factors()}, RANGES: layer.no_ranges()}
+def initial_variables(layer: LayerConfig, params: Mapping[str, Any]) -> Variables:
+    """The variables of a trainable layer that starts from the `params` of a float one."""
+    found = {"params": {**params, **layer.initial_factors()}, RANGES: layer.initial_ranges()}
     return {collection: arrays for collection, arrays in found.items() if arrays}
 
 
 def to_integer(
     model: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Variables:
-    """The variables with which `model` runs each jqnn layer in its integer form.
+    """Convert the variables of each jqnn layer of a model to its integer form.
 
     A layer's codes, scales and bias go to the "integer" collection, with any mask and BatchNorm
-    folded in, and its float variables are dropped. It then gives what the trainable form gives in
-    evaluation mode. `args` and `kwargs` go to `model.apply`, which is traced to find the layers.
-    `jqnn.quantize_model(model, [args], variables=...)` makes a `QModel` of the result.
+    folded in, and its float variables are dropped. The model then returns what the trainable form
+    returns in evaluation mode. Any `nn.scan` or `nn.vmap` around a layer must list "ranges" and
+    "integer" in its `variable_axes`.
+
+    Args:
+        model: A module with layers of `jqnn.linen`.
+        variables: Its trained variables, including the "ranges" collection.
+        *args: Typical arguments of `model.apply`, which is traced to find the layers.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The new variables, for `model.apply`. `jqnn.quantize_model(model, [args], variables=...)`
+        makes a `QModel` of them.
+
+    Raises:
+        ValueError: If the model has no such layer, or a layer has not observed a finite range.
     """
     convert = jax.jit(lambda given: model.apply(given, *args, **kwargs, mutable=INTEGER)[1])
     layers = _by_module(convert(variables).get(INTEGER, {}))

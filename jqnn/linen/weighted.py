@@ -13,16 +13,16 @@ from jax.typing import DTypeLike
 
 from jqnn._layers.activations import ActivationLike
 from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolution, Sizes
-from jqnn._layers.layer import Layer
+from jqnn._layers.layer import LayerConfig
 from jqnn._layers.norm import require_foldable, require_plain
-from jqnn._layers.operations import Lookup, Product, Shape
+from jqnn._layers.operations import DenseProduct, Lookup, Shape
 from jqnn._layers.settings import WEIGHTS, SpecLike
 from jqnn.core import checks
-from jqnn.linen.base import Holder, Variables, bound_variables, first_variables
+from jqnn.linen.base import QuantizedModule, Variables, bound_variables, initial_variables
 
 
-class Kernel(Holder, kw_only=True):
-    """A layer with a kernel."""
+class KernelModule(QuantizedModule, kw_only=True):
+    """The base class of linear layers and convolutions."""
 
     use_bias: bool = True
     param_dtype: DTypeLike = jnp.float32
@@ -34,11 +34,20 @@ class Kernel(Holder, kw_only=True):
     activations: SpecLike | None = None
 
     _flax: ClassVar[type]  # the layer that `from_float` takes
-    _op: ClassVar[Callable[..., Product | Convolution]]
+    _op: ClassVar[Callable[..., DenseProduct | Convolution]]
     _op_fields: ClassVar[tuple[str, ...]] = ()  # its arguments, which are fields of Flax's too
 
     def __call__(self, inputs: Any, use_running_average: bool | None = None) -> Any:
-        """`use_running_average` goes to the BatchNorm."""
+        """Apply the layer.
+
+        Args:
+            inputs: The codes of another layer, or floats if this one has `activations`.
+            use_running_average: The mode of `batch_norm`, unless that has its own.
+
+        Returns:
+            Codes, or floats if `outputs` is None. Codes are a `QTensor` in the integer form, and a
+            `FakeQTensor` in the trainable one.
+        """
         op, features = self._operation(), checks.integer("features", self.features, minimum=1)
         shape = np.shape(inputs)
         if not shape:
@@ -60,7 +69,17 @@ class Kernel(Holder, kw_only=True):
     def from_float(
         cls, layer: Any, batch_norm: nn.BatchNorm | None = None, **options: Any
     ) -> tuple[Self, Variables]:
-        """The module and variables for Flax's layer and the BatchNorm after it, both bound."""
+        """Make the trainable form of a float Flax layer.
+
+        Args:
+            layer: Flax's layer of the same kind, bound to its variables.
+                A subclass, or a layer with its own product, is refused.
+            batch_norm: The `BatchNorm` that follows it, bound to its variables.
+            **options: `activation` and the settings of quantization, such as `weights`.
+
+        Returns:
+            The new module and its variables.
+        """
         require_plain("layer", layer, cls._flax)
         require_foldable(batch_norm, nn.BatchNorm)
         names = ("features", "use_bias", "param_dtype", "mask", *cls._op_fields)
@@ -71,48 +90,90 @@ class Kernel(Holder, kw_only=True):
             parent=None,
         )
         params = bound_variables("layer", layer)["params"]
-        variables = first_variables(made._layer(nn.unbox(params["kernel"]).shape), params)
+        variables = initial_variables(made._layer(nn.unbox(params["kernel"]).shape), params)
         if batch_norm is not None:
             for collection, arrays in bound_variables("batch_norm", batch_norm).items():
                 variables.setdefault(collection, {})["batch_norm"] = arrays
         return made, variables
 
     @nn.nowrap
-    def _operation(self) -> Product | Convolution:
+    def _operation(self) -> DenseProduct | Convolution:
         return type(self)._op(*(getattr(self, name) for name in self._op_fields))
 
     @nn.nowrap
-    def _layer(self, shape: Shape) -> Layer:
+    def _layer(self, shape: Shape) -> LayerConfig:
         own = {name: getattr(self, name) for name in ("weights", "activations", "batch_norm")}
         op = self._operation()
-        return Layer.of(op, self.outputs, self.numerics, self.activation, shape=shape, **own)
+        return LayerConfig.of(op, self.outputs, self.numerics, self.activation, shape=shape, **own)
 
 
-class Dense(Kernel):
-    """`activation(batch_norm(inputs @ kernel + bias))`, with quantized weights.
+class Dense(KernelModule):
+    """A quantized `nn.Dense`, which computes `activation(batch_norm(inputs @ kernel + bias))`.
 
-    It takes `use_bias`, `param_dtype`, `kernel_init` and `bias_init` as in Flax, and these
-    keywords, which `Conv` and `ConvTranspose` also take.
+    It computes in float32 and int32, so it takes no `dtype`, `precision` or `dot_general`. With
+    static 8-bit codes and no blocks, an output may sum at most 33,025 products, so that int32
+    cannot overflow. The integer form keeps a float32 bias, which the op rounds.
 
     Attributes:
-        batch_norm: An `nn.BatchNorm` that follows the product, and is folded into the weights.
-        activation: A name, a pair such as `("leaky_relu", 0.1)`, or an elementwise function. It
-            comes before the only rounding.
-        weights: How the kernel is quantized: a `Weights`, or a recipe's `weights` as a dict.
-        activations: How the input is, as a recipe's `activations`. With it the layer takes floats,
-            and by default gives floats. Without it the layer takes codes.
-        outputs: How the result is: an `Outputs` or its dict, a fixed `QParams`, or None for floats.
-        numerics: The runtime whose rounding to reproduce.
+        features: The number of output features.
+        use_bias: Whether to add a bias.
+        param_dtype: The type of the float parameters.
+        kernel_init: The kernel's initializer.
+        bias_init: The bias's initializer.
+        batch_norm: Flax's `BatchNorm`, to follow the product. The weights are rounded with its
+            running statistics folded in, as they are in the integer form.
+        activation: A name such as "relu", a pair such as `("leaky_relu", 0.1)`, or an elementwise
+            function. It comes before the result is rounded. At a kink, a named one has PyTorch's
+            derivative.
+        weights: How the kernel is quantized: a `Weights`, or a dict like a recipe's `weights`. The
+            default is int8 per channel.
+        activations: How the input is quantized, as a dict like a recipe's `activations`. Its `mode`
+            is "static", "dynamic" or "float". With it, the layer takes floats. Without it, the
+            layer takes the codes of the layer before.
+        outputs: How the result is quantized: an `Outputs` or a dict with its keys, a fixed
+            `QParams`, or None for floats. The default is int8 codes, or floats if the layer has
+            `activations`.
+        numerics: The runtime whose rounding to reproduce, such as "onnx" or "litert".
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jqnn import linen as qnn
+        >>> layer = qnn.Dense(2, weights={"bits": 4}, activations={"mode": "dynamic"})
+        >>> x = jnp.ones((3, 4))
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> qnn.to_integer(layer, variables, x)["integer"]["kernel"].dtype
+        dtype('int8')
     """
 
     features: int
 
     _flax = nn.Dense
-    _op = Product
+    _op = DenseProduct
 
 
-class Conv(Kernel):
-    """A quantized `nn.Conv`, with any number of spatial axes. `Dense` has the options."""
+class Conv(KernelModule):
+    """A quantized `nn.Conv`, with channels last and any number of spatial axes.
+
+    Attributes:
+        features: The number of output channels.
+        kernel_size: The window's size along each spatial axis. One number means one axis.
+        strides: The step along each spatial axis.
+        padding: "SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL", or the amounts, as in Flax.
+        input_dilation: The spacing of the input's values.
+        kernel_dilation: The spacing of the kernel's values.
+        feature_group_count: The number of groups into which the channels are split.
+        mask: An array of the kernel's shape, which multiplies it.
+        use_bias: Whether to add a bias.
+        param_dtype: The type of the float parameters.
+        kernel_init: The kernel's initializer.
+        bias_init: The bias's initializer.
+        batch_norm: Flax's `BatchNorm`, to fold into the weights.
+        activation: A name, a pair or a function, as in `Dense`.
+        weights: How the kernel is quantized, as in `Dense`.
+        activations: How the input is quantized, as in `Dense`.
+        outputs: How the result is quantized, as in `Dense`.
+        numerics: The runtime whose rounding to reproduce.
+    """
 
     features: int
     kernel_size: Sizes
@@ -128,8 +189,28 @@ class Conv(Kernel):
     _op_fields = FORWARD_FIELDS
 
 
-class ConvTranspose(Kernel):
-    """A quantized `nn.ConvTranspose`. `Dense` has the options."""
+class ConvTranspose(KernelModule):
+    """A quantized `nn.ConvTranspose`.
+
+    Attributes:
+        features: The number of output channels.
+        kernel_size: The window's size along each spatial axis. One number means one axis.
+        strides: The factor of upsampling along each spatial axis.
+        padding: "SAME", "VALID", "CIRCULAR", or the amounts, as in Flax.
+        kernel_dilation: The spacing of the kernel's values.
+        transpose_kernel: Whether to flip the kernel's window and swap its channel axes.
+        mask: An array of the kernel's shape, which multiplies it.
+        use_bias: Whether to add a bias.
+        param_dtype: The type of the float parameters.
+        kernel_init: The kernel's initializer.
+        bias_init: The bias's initializer.
+        batch_norm: Flax's `BatchNorm`, to fold into the weights.
+        activation: A name, a pair or a function, as in `Dense`.
+        weights: How the kernel is quantized, as in `Dense`.
+        activations: How the input is quantized, as in `Dense`.
+        outputs: How the result is quantized, as in `Dense`.
+        numerics: The runtime whose rounding to reproduce.
+    """
 
     features: int
     kernel_size: Sizes
@@ -144,8 +225,19 @@ class ConvTranspose(Kernel):
     _op_fields = TRANSPOSED_FIELDS
 
 
-class Embed(Holder):
-    """`nn.Embed` with a quantized table. See `Dense`. Its `activations` are for `attend`."""
+class Embed(QuantizedModule):
+    """A quantized `nn.Embed`, by default with a scale for each row of its table.
+
+    Attributes:
+        num_embeddings: The number of rows.
+        features: The size of each row.
+        param_dtype: The type of the float table.
+        embedding_init: The table's initializer.
+        weights: How the table is quantized, as in `Dense`.
+        activations: How the input of `attend` is quantized, as in `Dense`.
+        outputs: How the result is quantized, as in `Dense`.
+        numerics: The runtime whose rounding to reproduce.
+    """
 
     num_embeddings: int
     features: int
@@ -158,27 +250,50 @@ class Embed(Holder):
     activations: SpecLike | None = None
 
     def __call__(self, inputs: Any) -> Any:
-        """The rows at the integers `inputs`. A traced one past the table gives NaN as a float."""
+        """Look up rows of the table.
+
+        Args:
+            inputs: Integer indices. One outside the table is an error. If it is traced, its row
+                is NaN, or the nearest row where the integer form returns codes.
+
+        Returns:
+            The rows as codes, or as floats if `outputs` is None.
+        """
         return self._with_table(inputs, attends=False)
 
     def attend(self, query: Any) -> Array:
-        """The float product of `query` with each row of the same table."""
+        """Multiply by the transposed table, as an output layer with tied weights does.
+
+        Args:
+            query: Codes, or floats if the layer has `activations`. Its last size is `features`.
+
+        Returns:
+            Floats, with one score for each row of the table.
+        """
         return self._with_table(query, attends=True)
 
     @classmethod
     def from_float(cls, layer: nn.Embed, **options: Any) -> tuple[Self, Variables]:
-        """The module and variables for Flax's layer, which is bound."""
+        """Make the trainable form of a float Flax layer.
+
+        Args:
+            layer: An `nn.Embed`, bound to its variables.
+            **options: The settings of quantization, such as `weights` and `outputs`.
+
+        Returns:
+            The new module and its variables.
+        """
         require_plain("layer", layer, nn.Embed)
         shape = layer.num_embeddings, layer.features
         made = cls(*shape, param_dtype=layer.param_dtype, **options, parent=None)
-        return made, first_variables(made._layer(), bound_variables("layer", layer)["params"])
+        return made, initial_variables(made._layer(), bound_variables("layer", layer)["params"])
 
     @nn.nowrap
-    def _layer(self) -> Layer:
+    def _layer(self) -> LayerConfig:
         op = Lookup(checks.integer("num_embeddings", self.num_embeddings, minimum=1))
         own: dict[str, Any] = {"weights": self.weights, "activations": self.activations}
         shape = self.num_embeddings, self.features
-        return Layer.of(op, self.outputs, self.numerics, shape=shape, **own)
+        return LayerConfig.of(op, self.outputs, self.numerics, shape=shape, **own)
 
     @nn.nowrap
     def _with_table(self, inputs: Any, attends: bool) -> Any:

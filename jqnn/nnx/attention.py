@@ -14,26 +14,49 @@ from jqnn._layers.attention import Projection
 from jqnn._layers.norm import require_plain
 from jqnn._layers.settings import WEIGHTS, OutputsLike, SpecLike
 from jqnn.nnx.base import Binary
-from jqnn.nnx.weighted import LECUN, ZEROS, Kernel, copy_parameters
+from jqnn.nnx.weighted import LECUN, ZEROS, KernelModule, copy_parameters
 
 
 class MultiHeadAttention(nnx.Module):
-    """`nnx.MultiHeadAttention` with quantized projections and products. It takes floats or codes.
+    """`nnx.MultiHeadAttention` with quantized projections and products. The softmax is float.
 
-    The arguments that are not listed are Flax's, as are the names and shapes of its parameters.
+    Its parameters have Flax's names and shapes, so a float checkpoint fits it.
 
     Args:
-        weights: How the four kernels are quantized.
-        activations: How the input of each projection is quantized. By default that is static int8.
-        products: How the two products of activations are: as `activations` by default, not at all
-            for False, or as a dict says.
-        outputs: How the result is quantized. By default it is float.
+        num_heads: The number of heads.
+        in_features: The size of the queries' input.
+        qkv_features: The size of all heads together. The default is the input's size.
+        out_features: The size of the result. The default is the input's size.
+        num_kv_heads: The number of heads of keys and values, for grouped queries.
+        in_kv_features: The size of the keys' and values' input, if it is another.
+        param_dtype: The type of the float parameters.
+        broadcast_dropout: Whether all examples and heads share one dropout mask.
+        dropout_rate: The share of the attention weights to drop.
+        deterministic: Whether dropout is off.
+        kernel_init: The kernels' initializer.
+        out_kernel_init: Another initializer for the output projection's kernel.
+        bias_init: The biases' initializer.
+        out_bias_init: Another initializer for the output projection's bias.
+        use_bias: Whether the projections add a bias.
+        decode: Whether calls use a float cache of keys and values, as in Flax.
+        normalize_qk: Whether queries and keys pass a layer norm.
+        weights: How the four kernels are quantized, as in `Linear`.
+        activations: How the input of each projection is quantized. The default is static int8.
+        products: How the operands of the two products of activations are quantized. The default
+            follows `activations`, False leaves them float, and a dict gives other settings. A
+            dynamic range of the values spans all positions, including masked ones.
+        outputs: How the result is quantized, as in `Linear`. The default is floats.
         numerics: The runtime whose rounding to reproduce.
+        rngs: The random numbers for the initializers and for dropout.
 
-    >>> options = {"weights": {"dtype": "int4"}, "activations": {"mode": "dynamic"}}
-    >>> layer = MultiHeadAttention(2, 8, **options, rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((1, 5, 8)), is_causal=True).shape
-    (1, 5, 8)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jqnn import nnx as qnn
+        >>> options = {"weights": {"dtype": "int4"}, "activations": {"mode": "dynamic"}}
+        >>> layer = qnn.MultiHeadAttention(2, 8, **options, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((1, 5, 8)), is_causal=True).shape
+        (1, 5, 8)
     """
 
     cached_key: nnx.Cache[Array] | None
@@ -76,9 +99,9 @@ class MultiHeadAttention(nnx.Module):
         own: dict[str, Any] = {"use_bias": use_bias, "param_dtype": param_dtype, "rngs": rngs}
         own |= {"weights": weights, "activations": attention.input_settings(activations)}
         own |= {"numerics": numerics, "kernel_init": kernel_init, "bias_init": bias_init}
-        self.query = Kernel(Projection(num_heads), in_features, width, **own)
-        self.key = Kernel(Projection(groups), in_kv, groups * size, **own)
-        self.value = Kernel(Projection(groups), in_kv, groups * size, **own)
+        self.query = KernelModule(Projection(num_heads), in_features, width, **own)
+        self.key = KernelModule(Projection(groups), in_kv, groups * size, **own)
+        self.value = KernelModule(Projection(groups), in_kv, groups * size, **own)
         self.query_ln, self.key_ln = (
             nnx.LayerNorm(size, use_bias=False, param_dtype=param_dtype, rngs=rngs)
             if normalize_qk
@@ -87,7 +110,7 @@ class MultiHeadAttention(nnx.Module):
         )
         own["kernel_init"] = out_kernel_init or kernel_init
         own["bias_init"] = out_bias_init or bias_init
-        self.out = Kernel(Projection(num_heads, True), width, out, outputs=outputs, **own)
+        self.out = KernelModule(Projection(num_heads, True), width, out, outputs=outputs, **own)
         layers = attention.product_layers(products, activations, numerics)
         self.scores, self.mix = map(nnx.data, list(map(Binary, layers)) or (None, None))
         self.dropout = nnx.Dropout(
@@ -111,7 +134,25 @@ class MultiHeadAttention(nnx.Module):
         decode: bool | None = None,
         is_causal: bool = False,
     ) -> Any:
-        """As Flax's. With `decode`, it takes as many positions as the cache has room for."""
+        """Apply attention.
+
+        When decoding, a call may hold several positions, such as a whole prompt. Passing the end of
+        the cache is an error, or returns NaN under `jit`.
+
+        Args:
+            inputs_q: Floats or codes of shape `(*batch, length, features)`, for the queries.
+            inputs_k: The input for the keys. The default is `inputs_q`.
+            inputs_v: The input for the values. The default is `inputs_k`.
+            mask: True where a query may see a key, broadcast to `(*batch, heads, queries, keys)`.
+            deterministic: Whether dropout is off in this call.
+            rngs: The random numbers for dropout in this call.
+            sow_weights: Whether to record the attention weights as an intermediate.
+            decode: Whether this call uses the cache.
+            is_causal: Whether each query sees only the keys up to its own position.
+
+        Returns:
+            Floats of shape `(*batch, length, out_features)`, or codes if `outputs` is set.
+        """
 
         def decoded(key: Array, value: Array) -> attention.Cache | None:
             if not (self.decode if decode is None else decode):
@@ -136,7 +177,12 @@ class MultiHeadAttention(nnx.Module):
         return attention.attend(parts, self.head_dim, inputs, mask, is_causal)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> None:
-        """Start an empty cache for decoding inputs of at most this shape."""
+        """Start an empty cache for decoding.
+
+        Args:
+            input_shape: `(*batch, length, features)`, with the most positions to be decoded.
+            dtype: The float type of the cache.
+        """
         shape = (*input_shape[:-1], self.num_kv_heads, self.head_dim)
         self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, dtype)) for _ in range(2))
         self.cache_index = nnx.Cache(jnp.zeros((), jnp.int32))
@@ -151,7 +197,15 @@ class MultiHeadAttention(nnx.Module):
 
     @classmethod
     def from_float(cls, layer: nnx.MultiHeadAttention, **options: Any) -> Self:
-        """The trainable form of Flax's layer, which is copied without its cache."""
+        """Make the trainable form of Flax's attention layer, without its cache.
+
+        Args:
+            layer: An `nnx.MultiHeadAttention`.
+            **options: The settings of quantization, such as `weights` and `outputs`.
+
+        Returns:
+            The new layer, with copies of the parameters.
+        """
         require_plain("layer", layer, nnx.MultiHeadAttention)
         attention.require_usual(layer, nnx.dot_product_attention)
         fields = (*attention.FIELDS, "in_features", "num_kv_heads", "in_kv_features")

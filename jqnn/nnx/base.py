@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jqnn._layers import integer, trainable
-from jqnn._layers.layer import Layer, Trainable
+from jqnn._layers.activations import refuse_module
+from jqnn._layers.layer import LayerConfig, Trainable
 from jqnn._layers.norm import Norm, require_foldable
 from jqnn._layers.quantizers import Arrays
 from jqnn.core import checks
@@ -16,7 +17,7 @@ from jqnn.ptq.quantize import quantize_model
 Model = TypeVar("Model")
 
 
-class Holder(nnx.Module):
+class QuantizedModule(nnx.Module):
     """A layer in either form. It starts in the trainable one, in training mode.
 
     Attributes:
@@ -27,24 +28,24 @@ class Holder(nnx.Module):
 
     def __init__(
         self,
-        layer: Layer,
+        layer: LayerConfig,
         params: dict[str, nnx.Param] | None = None,
         mask: Any = None,
         batch_norm: nnx.BatchNorm | None = None,
     ) -> None:
         require_foldable(batch_norm, nnx.BatchNorm)
-        if isinstance(layer.activation, nnx.Module):
-            kind = type(layer.activation).__name__
-            raise TypeError(f"activation must be a name or a pure function, got a {kind} module")
+        refuse_module(layer.activation, nnx.Module)
         self._layer, settings = layer.split()
         self._settings = tuple(settings)
         self.is_integer = False
         self.use_running_average = False
         self.update_ranges: bool | None = None
-        factors = {name: nnx.Param(x) for name, x in layer.first_factors().items()}
+        factors = {name: nnx.Param(x) for name, x in layer.initial_factors().items()}
         traced = {name: nnx.Variable(x) for name, x in settings.items()}
         self._hold((params or {}) | factors | traced)
-        self.ranges = nnx.Dict({name: nnx.BatchStat(x) for name, x in layer.no_ranges().items()})
+        self.ranges = nnx.Dict(
+            {name: nnx.BatchStat(x) for name, x in layer.initial_ranges().items()}
+        )
         self.mask = nnx.data(None if mask is None else nnx.Variable(jnp.asarray(mask)))
         self.batch_norm = nnx.data(batch_norm)
 
@@ -62,7 +63,7 @@ class Holder(nnx.Module):
         if update_ranges is not None:
             self.update_ranges = update_ranges
 
-    def _apply(self, *inputs: Any, layer: Layer | None = None) -> Any:
+    def _apply(self, *inputs: Any, layer: LayerConfig | None = None) -> Any:
         layer = layer or self._layer
         if self.is_integer:
             return integer.run(layer, self._arrays(), inputs)
@@ -103,13 +104,32 @@ class Holder(nnx.Module):
         self.is_integer, self.use_running_average, self.update_ranges = True, True, None
 
 
-class Unary(Holder):
+class Unary(QuantizedModule):
     def __call__(self, inputs: Any) -> Any:
+        """Apply the layer.
+
+        Args:
+            inputs: The codes of another layer. `Quantize`, and a layer with `activations`, take
+                floats.
+
+        Returns:
+            Codes, or floats if `outputs` is None. Codes are a `QTensor` in the integer form, and a
+            `FakeQTensor` in the trainable one.
+        """
         return self._apply(inputs)
 
 
-class Binary(Holder):
+class Binary(QuantizedModule):
     def __call__(self, a: Any, b: Any) -> Any:
+        """Apply the layer to two operands.
+
+        Args:
+            a: The codes that another layer has returned.
+            b: Other codes. The shapes broadcast.
+
+        Returns:
+            Codes, or floats if `outputs` is None.
+        """
         return self._apply(a, b)
 
 
@@ -118,27 +138,36 @@ def to_integer(model: Model) -> Model: ...
 @overload
 def to_integer(model: Any, example: Any, /, *examples: Any) -> QModel: ...
 def to_integer(model: Any, *examples: Any) -> Any:
-    """A copy of `model`, in which each jqnn layer has its integer form.
+    """Convert each jqnn layer of a model to its integer form. `model` itself does not change.
 
-    That form holds codes, scales and a bias as plain `nnx.Variable`s, with any mask and BatchNorm
-    folded in. It gives what the trainable form gives in evaluation mode. Layers that `nnx.vmap`
-    has stacked along leading axes stay stacked.
+    The integer form holds codes, scales and a bias as plain `nnx.Variable`s, with any mask and
+    BatchNorm folded in. It returns what the trainable form returns in evaluation mode. Layers that
+    `nnx.vmap` has stacked stay stacked. To restore a checkpoint of the integer form, take its
+    structure from `nnx.eval_shape(lambda: to_integer(make_model()))`.
 
     Args:
         model: A module with layers of `jqnn.nnx`.
         *examples: Typical arguments of the model. Only their shapes and types matter.
 
     Returns:
-        The module or, with `examples`, the `QModel` that runs it in evaluation mode. That is what
-        `jqnn.save` and the exporters take.
+        A copy of the module. With `examples`, it is the `QModel` that runs that copy in evaluation
+        mode, which `jqnn.save` and the exporters take. A scan over layers is then unrolled.
 
-    >>> from jqnn.nnx import Linear
-    >>> layer = Linear(4, 2, weights={"bits": 4}, activations={"mode": "dynamic"}, rngs=nnx.Rngs(0))
-    >>> to_integer(layer, jnp.ones((1, 4))).summary().integer_share
-    1.0
+    Raises:
+        ValueError: If the model has no such layer, or a layer has not observed a finite range.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jqnn import nnx as qnn
+        >>> layer = qnn.Linear(4, 2, activations={"mode": "dynamic"}, rngs=nnx.Rngs(0))
+        >>> qnn.to_integer(layer, jnp.ones((1, 4))).summary().integer_share
+        1.0
     """
     model = nnx.clone(model)
-    layers = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, Holder)]
+    layers = [
+        (path, node) for path, node in nnx.iter_graph(model) if isinstance(node, QuantizedModule)
+    ]
     if not layers:
         raise ValueError(
             f"model has no jqnn.nnx layer to convert, got {checks.brief(type(model))}. "

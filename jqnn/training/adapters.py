@@ -1,4 +1,4 @@
-"""Low-rank adapters: how they start, and putting them into a `QModel`."""
+"""Initializing low-rank adapters, and writing them into a `QModel`."""
 
 import dataclasses
 import itertools
@@ -30,7 +30,7 @@ from jqnn.training.weights import rescaled_rows
 
 
 class Adapter(NamedTuple):
-    """Both lead with the layer's steps and experts."""
+    """The two matrices. Their leading axes are the layer's steps and experts, if it has any."""
 
     a: Array  # (..., *window, in, rank)
     b: Array  # (..., rank, out), times the adapter's scale
@@ -60,7 +60,7 @@ def nodes(layer: Node) -> tuple[Node, Node]:
 
 
 def merged_spec(merge: Any) -> Spec | None:
-    """How `merge=` has the sums rounded."""
+    """The spec that `merge=` asks for, or None to keep the adapters apart."""
     if not isinstance(merge, bool | Mapping):
         raise TypeError(f"merge must be True, False or a dict of settings, got {merge!r}")
     if isinstance(merge, bool):
@@ -103,8 +103,8 @@ def merged(base: QModel, adapters: Mapping[str, Adapter], spec: Spec) -> QModel:
             change = change.swapaxes(-1, -2).reshape(weight.shape)
             found = {"weight": weight + change.astype(weight.dtype)}
         found["weight"] = sums.setdefault((id(adapter), id(weight)), found)["weight"]
-        places = {OPS[node.op].inputs.index(key): new(x) for key, x in found.items()}
-        return [node.replace(inputs=tuple(places.get(*each) for each in enumerate(node.inputs)))]
+        replaced = {OPS[node.op].inputs.index(key): new(x) for key, x in found.items()}
+        return [node.replace(inputs=tuple(replaced.get(*each) for each in enumerate(node.inputs)))]
 
     return _changed(base, adapters, adapted)
 
@@ -129,7 +129,10 @@ def _with_change(own: Mapping[str, Any], change: Array, steps: int, spec: Spec) 
 def _changed(
     base: QModel, adapters: Mapping[str, Adapter], adapted: Callable[..., list[Node]]
 ) -> QModel:
-    """With `adapted(layer, adapter, new, constants)` for each layer. `new(constant)` is a value."""
+    """Replace each adapted layer by the nodes of `adapted(layer, adapter, new, constants)`.
+
+    `new()` makes a value of the graph, and `new(array)` a constant.
+    """
     program, constants = parts(base)
     constants, graph = dict(constants), program.graph
     graphs: list[Graph] = [graph, *(each for node in graph.walk() for each in node.subgraphs)]

@@ -1,4 +1,4 @@
-"""How far a model's outputs are from those of the float model, as a loss."""
+"""The loss of distillation: the distance of a model's outputs from the float model's."""
 
 from collections.abc import Container, Iterator
 from typing import Any
@@ -24,7 +24,7 @@ def distillation_loss(
     temperature: Any,
     where: Array | None,
 ) -> Array:
-    """The mean over the float outputs. `vocabularies` tell a language model's logits."""
+    """The mean over float outputs. One whose last size is in `vocabularies` holds token logits."""
     lookup("kind", kind, _KINDS)
     if temperature is not None:
         if kind == "mse":
@@ -53,7 +53,7 @@ def distillation_loss(
 
 
 def _paired(outputs: Any, targets: Any) -> Iterator[tuple[Array, Array]]:
-    """Training may give more outputs, and so nest them otherwise. Then the first alike counts."""
+    """Pair outputs by their path, or else by shape, since training mode may return extra ones."""
     left = dict(jax.tree.leaves_with_path(outputs))
     for path, target in jax.tree.leaves_with_path(targets):
         alike = [own for own, y in left.items() if jnp.shape(y) == jnp.shape(target)]
@@ -68,7 +68,7 @@ def _weights(where: Any, y: Array) -> Array | None:
 
 
 def _divergence(y: Array, target: Array, where: Array | None, temperature: Any) -> Array:
-    """Times the square of the temperature, so that its gradient keeps its size."""
+    """The KL divergence times the squared temperature, which keeps the gradient's size."""
     if y.shape[-1] < 2:
         raise ValueError(f"kind='kl' needs logits of two classes or more, got shape {y.shape}")
     if where is not None:
@@ -80,7 +80,7 @@ def _divergence(y: Array, target: Array, where: Array | None, temperature: Any) 
 
 
 def _relative_error(y: Array, target: Array, where: Array | None) -> Array:
-    """Squared, and beside the target's own size. Masks such as -1e9 count in neither."""
+    """The squared error relative to the target's power. Masks such as -1e9 count in neither."""
     counts = (target > _MASK) | jnp.isnan(target)
     counts = counts if where is None else counts & where
     error, size = (jnp.square(jnp.where(counts, x, 0)).sum() for x in (y - target, target))

@@ -1,4 +1,4 @@
-"""A plan's quantizers and layers as QAT has them: where they start, and how they round."""
+"""Fake quantization of a plan's weights and activations, and its initial state."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqnn._layers.norm import unfolded
+from jqnn._layers.quantizers import scale_shape
 from jqnn._layers.tensor import simulated
 from jqnn.core.convert import as_real, with_gradient
 from jqnn.core.qparams import QParams
@@ -22,9 +23,9 @@ from jqnn.ops.products.float_io import CHANGES, Parameters, as_kernel, rescaled
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
 from jqnn.training import weights
-from jqnn.training.folding import Folding
+from jqnn.training.folding import FoldedAffine
 from jqnn.training.layers import (
-    Operation,
+    LayerOp,
     as_rows,
     at_steps,
     by_row,
@@ -33,35 +34,37 @@ from jqnn.training.layers import (
     rounded,
     window_of,
 )
-from jqnn.training.simulation import Start
-from jqnn.training.tracing.places import Places
+from jqnn.training.simulation import InitialFit
+from jqnn.training.tracing.locations import Locations
 from jqnn.training.tracing.quantizers import quantizer_names
-from jqnn.training.tracing.runner import Observer, Steps
+from jqnn.training.tracing.runner import Observe, Steps
 
 # What calibration has fitted to one weight, with an axis for each of its steps: its
-# `weights.Ranging`, the `CHANGES` of its input, and a bias's "correction".
+# `weights.WeightState`, the `CHANGES` of its input, and a bias's "correction".
 Fitted = dict[str, Array]
-_RANGING = ("shares", "bits", "learns", "offset")
+_WEIGHT_STATE = ("shares", "bits", "learns", "offset")
 
 
 class FakeModel:
     """`fitted` and `clips` are where training starts. Layers that share codes share a clip."""
 
-    def __init__(self, start: Start, places: Places, backward: str | None) -> None:
-        self.plan = plan = start.calibration.plan
+    def __init__(self, initial: InitialFit, locations: Locations, backward: str | None) -> None:
+        self.plan = plan = initial.calibration.plan
         self.backward, self.fitted, self.clips = backward, dict[str, Fitted](), dict[str, Array]()
-        self.operations = {name: Operation.of(plan, name) for name in plan.sites}
+        self.operations = {name: LayerOp.of(plan, name) for name in plan.sites}
         self.owners: dict[str, str] = {}
-        self.foldings: dict[str, Folding] = {}
+        self.foldings: dict[str, FoldedAffine] = {}
         first: dict[Any, str] = {}
         for name in dict.fromkeys((*plan.sites, *plan.tables)):
-            if (found := start.fitted[name]).weight is None:
+            if (found := initial.fitted[name]).weight is None:
                 continue
             value = plan.sites[name].node.operands[1] if name in plan.sites else name
             self.owners[name] = first.setdefault((value, id(found.weight)), name)
             self.fitted[name] = self._fitted(name, found)
             if (site := plan.sites.get(name)) and not site.is_nested and site.node.op != "experts":
-                self.foldings[name] = Folding(plan, name, places.layers[name].weight_side == 0)
+                self.foldings[name] = FoldedAffine(
+                    plan, name, locations.layers[name].weight_side == 0
+                )
         # The layers whose weights the model holds with the inputs' axis last.
         weighted = ((n, site.weight) for n, site in plan.sites.items() if site.weight is not None)
         self.in_rows = {name for name, w in weighted if w.strides[-2] < w.strides[-1]}
@@ -69,25 +72,25 @@ class FakeModel:
         self.inputs = {n: names[plan.placement.input_of(node)] for n, node in plan.layers.items()}
 
     def specs(self, name: str) -> list[Spec]:
-        """A weight's, for each of its steps."""
+        """The spec of a weight at each step of its scans."""
         uses = self.plan.sites[name].uses if name in self.plan.sites else [name]
         return [self.plan.specs[use].weights for use in uses]
 
-    def ranging(
+    def weight_state(
         self, name: str, clips: Mapping[str, Array], fitted: Mapping[str, Fitted]
     ) -> Fitted:
         owner = self.owners[name]
-        own = {key: x for key, x in fitted[owner].items() if key in _RANGING}
+        own = {key: x for key, x in fitted[owner].items() if key in _WEIGHT_STATE}
         return own | ({"clip": clips[key]} if (key := f"{owner}/weight") in clips else {})
 
     def converted(
         self, plan: Plan, clips: Mapping[str, Array], fitted: Mapping[str, Fitted]
     ) -> dict[str, Parameters]:
-        """The weights and biases for `plan`, which is this one's for the trained parameters."""
+        """The codes and biases for `plan`, which was made from the trained parameters."""
 
         @functools.cache
         def codes(name: str) -> Any:
-            rows, own = _rows(plan, name, fitted[name]), self.ranging(name, clips, fitted)
+            rows, own = _rows(plan, name, fitted[name]), self.weight_state(name, clips, fitted)
             return weights.codes(rows, own, self.specs(name)[0], plan.recipe.numerics)
 
         found = {}
@@ -105,16 +108,16 @@ class FakeModel:
             rest = sum(np.asarray(x, np.float64) for x in _bias_terms(plan, name, own))
             own["correction"] = jnp.asarray(np.asarray(found.bias) - rest, jnp.float32)
         if self.owners[name] == name:
-            own |= weights.ranging(rows := _rows(plan, name, own), found.weight, specs)
+            own |= weights.weight_state(rows := _rows(plan, name, own), found.weight, specs)
             if any(spec.learn for spec in specs):
-                shape = weights.clip_shape(rows.shape, specs[0])
+                shape = scale_shape(rows.shape, specs[0])
                 self.clips[f"{name}/weight"] = jnp.zeros(shape, jnp.float32)
         return own
 
 
 @dataclasses.dataclass(frozen=True)
-class FakeRounding:
-    """A `Rounding`, for the parameters and the state of one call."""
+class FakeQuantizer:
+    """The `Simulator` of QAT, for the parameters and the state of one call."""
 
     model: FakeModel
     leaves: Sequence[Array]
@@ -133,7 +136,7 @@ class FakeRounding:
         return rescaled(self._rounded(name, (), rows, False, None)[0], None, own.get("input_gain"))
 
     def layer(
-        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observe
     ) -> Array:
         model, plan = self.model, self.model.plan
         if name not in plan.sites:
@@ -194,7 +197,7 @@ class FakeRounding:
 
     def _rounded(self, name: str, at: Steps, rows: Array, by_columns: bool, room: Any) -> Any:
         model, numerics = self.model, self.model.plan.recipe.numerics
-        own = at_steps(model.ranging(name, self.clips, self.fitted), at)
+        own = at_steps(model.weight_state(name, self.clips, self.fitted), at)
         return weights.fake_rounded(rows, own, model.specs(name)[0], numerics, by_columns, room)
 
 
@@ -232,7 +235,7 @@ def _bias_terms(plan: Plan, name: str, own: Fitted) -> list[np.ndarray]:
 
 @jax.jit
 def _of_shift(rows: Array, shift: Array) -> Array:
-    """Added in pairs, so that training and conversion find the same last bit."""
+    """`rows @ shift`, summed pairwise so that training and conversion find the same last bit."""
     terms = pin(rows * lax.broadcast_to_rank(shift, rows.ndim))
     depth = 1 << (terms.shape[-1] - 1).bit_length()
     terms = jnp.pad(terms, [(0, 0)] * (rows.ndim - 1) + [(0, depth - terms.shape[-1])])

@@ -14,7 +14,7 @@ from jqnn.numerics.exact import as_float
 from jqnn.ptq.plan import Plan
 
 
-class Folding:
+class FoldedAffine:
     """The steps that follow a layer in evaluation mode, such as BatchNorm, as far as they fold.
 
     Training rounds a weight with their gain, and takes the gain out again. So BatchNorm can go on
@@ -35,7 +35,7 @@ class Folding:
         self.has_gain = any(node.op in ("mul", "div", "neg", "sub") for node in folded)
 
     def __call__(self, leaves: Sequence[Array]) -> tuple[Array, Array]:
-        """For each channel. They are found by gradient, so the layout does not matter."""
+        """The gain and the bias of each channel. They are found by gradient, in any layout."""
         held = dict(zip(self._leaves, lax.stop_gradient(leaves), strict=True))
         runner, features = Runner(self._constants | held, self._sizes), self._features
         zeros = jnp.zeros(resolve(self._result.shape, self._sizes), self._result.dtype)

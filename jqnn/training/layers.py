@@ -1,4 +1,4 @@
-"""One layer in training: float arithmetic that gives what its codes will give, with gradients."""
+"""One layer in training: differentiable float arithmetic that matches its integer op."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,14 +21,14 @@ from jqnn.ops.products.float_io import InputFormat
 from jqnn.ptq.plan import Plan
 
 
-class Operation(NamedTuple):
-    """What is fixed about a quantized site."""
+class LayerOp(NamedTuple):
+    """The op that a quantized site has in the converted model."""
 
     formats: Mapping[str, InputFormat | None]  # how it rounds each activation, if it does
     options: Mapping[str, Any]  # of its op in the converted model
 
     @classmethod
-    def of(cls, plan: Plan, name: str) -> "Operation":
+    def of(cls, plan: Plan, name: str) -> "LayerOp":
         """Activations that are codes already stay as they are."""
         site, spec, numerics = plan.sites[name], plan.spec(name), plan.recipe.numerics
         own, is_float = spec.activations.input_format(numerics), plan.traced.values.is_float
@@ -53,8 +53,8 @@ class Operation(NamedTuple):
     def exact(self, node: Node, inputs: Mapping[str, Any], guide: Array) -> Array:
         """The result of the converted model's op, with the gradient of `guide`.
 
-        Float sums differ in their last bits. That would turn a code here and there, and each layer
-        after it would then turn more.
+        Float sums differ in their last bits. That would change a code here and there, and each
+        later layer would then change more.
         """
         y = self.run(node, lax.stop_gradient(inputs))
         # No static code stands for NaN, which has to reach the loss.

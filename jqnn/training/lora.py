@@ -16,35 +16,22 @@ from jqnn.core import checks
 from jqnn.core.convert import as_real, to_reals
 from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import member
-from jqnn.frontend.trace import retrace
 from jqnn.graph import trees
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
 from jqnn.model.qmodel import QModel
 from jqnn.ops.products.float_io import CHANGES, Parameters, rescaled
-from jqnn.ptq.plan import Plan, Planner
+from jqnn.ptq.plan import Plan
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
 from jqnn.training import adapters
-from jqnn.training.layers import (
-    Operation,
-    at_steps,
-    in_float32,
-    product,
-    rounded,
-)
+from jqnn.training.layers import LayerOp, at_steps, in_float32, product, rounded
 from jqnn.training.modes import Modes, modes
-from jqnn.training.ranges import Ranges, with_ranges
-from jqnn.training.simulation import (
-    Simulation,
-    Start,
-    copied,
-    require_finite,
-    require_like,
-    require_static,
-    start,
-)
+from jqnn.training.prepared import Prepared, copied, require_finite
+from jqnn.training.ranges import with_ranges
+from jqnn.training.simulation import InitialFit, initial_fit
+from jqnn.training.tracing.locations import TracedCall
 from jqnn.training.tracing.rewrite import without_weights
-from jqnn.training.tracing.runner import Observer, Steps
+from jqnn.training.tracing.runner import Observe, Simulator, Steps
 
 
 def prepare_lora(
@@ -62,19 +49,41 @@ def prepare_lora(
     shapes: Shapes = None,
     constraints: Sequence[str] = (),
 ) -> "LoRA":
-    """Quantize `model` by the recipe, and give its layers adapters to train.
+    """Quantize and freeze a model, and add low-rank adapters (LoRA) to train.
 
-    An adapter adds `alpha / rank * (x @ a) @ b` to its layer's result. `b` starts at 0. The other
-    arguments are those of `prepare_qat`.
+    An adapter adds `alpha / rank * (x @ a) @ b` to its layer's result, and `b` starts at 0. The
+    uses of one weight share an adapter. A layer that the recipe skips stays float, and can have one
+    too. `model` itself does not change, and its mode is set as in `prepare_qat`.
 
     Args:
-        alpha: By default, twice the rank.
-        match: The layers that get adapters, as one or more patterns like a rule's `match`. By
-            default all get one, but an output head, fixed matrices and grouped convolutions.
-        seed: Starts the random numbers for the adapters and for dropout.
+        model: A float model, as for `prepare_qat`.
+        batches: Typical inputs to calibrate on, as for `quantize_model`.
+        recipe: How the base is quantized: a preset's name, the path of a YAML file, a dict or a
+            `Recipe`. The default has 4-bit NormalFloat weights, as in QLoRA.
+        rank: The inner size of each adapter.
+        alpha: Scales the adapters' results. The default is twice the rank.
+        match: The layers that get adapters, as one or more patterns like a rule's `match`. The
+            default is all but an output head, grouped convolutions and fixed matrices such as a
+            Fourier transform.
+        variables: The weights of a Linen module, or the first argument of a function.
+        flags: The names and values of unusual flags for the model's mode, as in `prepare_qat`.
+        seed: The seed for the adapters and for dropout.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+        shapes: The symbolic shape of each argument, as in `quantize_model`.
+        constraints: Bounds on the sizes that `shapes` names, such as `"t <= 1024"`.
 
     Returns:
-        The adapters and the frozen state, with functions to run and convert them.
+        The initial adapters and the frozen state, with methods to run and convert them.
+
+    Examples:
+        >>> import jax, jqnn
+        >>> x = jax.random.normal(jax.random.key(0), (16, 64))
+        >>> weights = {"proj": jax.random.normal(jax.random.key(1), (64, 8))}
+        >>> lora = jqnn.prepare_lora(lambda w, x: x @ w["proj"], [x], rank=2, variables=weights)
+        >>> jax.tree.map(lambda x: x.shape, lora.params)
+        {'proj': {'a': (64, 2), 'b': (2, 8)}}
+        >>> list(lora.convert(lora.params, lora.state).layers)
+        ['proj', 'proj/lora_a', 'proj/lora_b']
     """
     recipe, seed = as_recipe(recipe), checks.integer("seed", seed)
     rank, patterns = checks.integer("rank", rank, minimum=1), _patterns(match)
@@ -82,39 +91,51 @@ def prepare_lora(
     if not isinstance(alpha, int | float | np.number) or not 0 < alpha < math.inf:
         raise ValueError(f"alpha must be a positive number, got {alpha!r}")
     found = modes(model, variables, flags)
-    begun = start(found, "adapters", recipe, batches, inputs, shapes, constraints)
-    scales = _scales(begun.calibration.plan, patterns, alpha / rank)
-    return LoRA(found, begun, scales, rank, seed)
+    initial = initial_fit(found, "adapters", recipe, batches, inputs, shapes, constraints)
+    scales = _scales(initial.calibration.plan, patterns, alpha / rank)
+    return LoRA(found, initial, scales, rank, seed)
 
 
-class LoRA:
-    """Adapters in training, as pure functions of `params` and `state`, which start as those here.
+class LoRA(Prepared):
+    """A frozen, quantized model with trainable adapters, as `prepare_lora` returns it.
 
-    `params` holds the matrices "a" and "b" for each layer's name. `state` holds the quantized
-    layers as "base", the model's other parameters as "frozen", its own state, any static ranges
-    and a random key. Neither they nor this object hold a float copy of a quantized weight.
+    Its methods are pure functions of `params` and `state`, so the object itself never changes.
+    Nothing here holds a float copy of a quantized weight: the backward pass decodes it again.
+
+    Attributes:
+        params: The initial adapters: the matrices `"a"` and `"b"` under each layer's name. For a
+            scan or for experts, they are stacks.
+        state: The initial state. `"base"` holds the quantized layers, `"frozen"` the model's other
+            parameters, `"model"` its own state, and `"key"` the random key. `"ranges"` and
+            `"shares"` hold any static ranges, which follow the data but are not learned.
     """
 
+    _name = "lora"
+
     def __init__(
-        self, model: Modes, begun: Start, scales: Mapping[str, np.ndarray], rank: int, seed: int
+        self,
+        model: Modes,
+        initial: InitialFit,
+        scales: Mapping[str, np.ndarray],
+        rank: int,
+        seed: int,
     ) -> None:
-        plan, sites = begun.calibration.plan, begun.calibration.plan.all_sites.layers
-        self._simulation = Simulation(model, plan, (*plan.sites, *scales))
-        self._recipe, self._scales, self._ranges = plan.recipe, scales, Ranges(begun)
+        plan, sites = initial.calibration.plan, initial.calibration.plan.all_sites.layers
+        super().__init__(model, initial, (*plan.sites, *scales))
+        self._scales = scales
         # The uses of one weight share an adapter.
         first: dict[Any, str] = {}
         self._owners = {
             name: first.setdefault((sites[name].node.operands[1], own.tobytes()), name)
             for name, own in scales.items()
         }
-        self._layers = {name: Operation.of(plan, name) for name in plan.sites}
+        self._layers = {name: LayerOp.of(plan, name) for name in plan.sites}
         self._is_frozen: dict[str, bool] = {}
         for name in sites:
             whole = without_steps(name)
             self._is_frozen[whole] = self._is_frozen.get(whole, True) and name in plan.sites
-        # What the model's parameters are like. Those that only codes stand for are dropped.
+        # Only the shapes and types of the parameters are kept here. Codes replace most of them.
         self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model.params)
-        self._model = dataclasses.replace(model, params=None, state=None)
         self._names = [f"{at}:{name}" for at, name in enumerate(trees.leaf_names(model.params))]
         original = self._simulation.with_layers(self._simulation.original(plan))
         read = without_weights(original.graph, self._is_frozen).constants
@@ -127,30 +148,29 @@ class LoRA:
         self.state = {
             "model": copied(model.state),
             "frozen": copied({name: x for name, x, value in leaves if value not in unread}),
-            "base": {name: _base(plan, name, own) for name, own in begun.fitted.items()},
+            "base": {name: _base(plan, name, own) for name, own in initial.fitted.items()},
             **self._ranges.state,
             "key": jax.random.key_data(key),
         }
-        self._compiled = jax.jit(self._apply, static_argnums=3)
-
-    def apply(
-        self, params: Any, state: Any, *args: Any, train: bool = False, **kwargs: Any
-    ) -> tuple[Any, Any]:
-        """The outputs of the base with its adapters, and the new state, as in `QAT.apply`."""
-        self._check(params, state)
-        leaves = self._simulation.signature.leaves(args, kwargs)
-        outputs, changed = self._compiled(params, state, leaves, require_static(train))
-        return outputs, {**state, **changed} if train else state
 
     def convert(
-        self, params: Any, state: Any, *, merge: bool | Mapping[str, Any] = False
+        self, params: PyTree, state: PyTree, *, merge: bool | Mapping[str, Any] = False
     ) -> QModel:
-        """The quantized model. By default its adapters stay beside their layers, in floats.
+        """Convert the base and trained adapters to a quantized model.
 
         Args:
-            merge: True adds each adapter to its weight, and rounds the sum to 8 bits. Settings as
-                in a recipe's `weights`, such as `{"dtype": "int4", "block_size": 32}`, choose
-                another format. Under 8 bits, that adds noise as great as that of quantizing.
+            params: The trained adapters.
+            state: The state after the last step.
+            merge: False keeps each adapter beside its layer, in floats. True adds it to the weight
+                and rounds the sum to int8. Settings like a recipe's `weights`, such as
+                `{"dtype": "int4", "block_size": 32}`, choose another format. One that is no wider
+                than the base's is rounded stochastically, or most codes would not change.
+
+        Returns:
+            The `QModel`.
+
+        Raises:
+            ValueError: If `params` or `state` holds NaN or infinity.
         """
         self._check(params, state)
         require_finite(params, state)
@@ -161,8 +181,7 @@ class LoRA:
             state["frozen"].get(name, one) for name, one in zip(self._names, ones, strict=True)
         ]
         held = jax.tree.unflatten(jax.tree.structure(self._types), leaves)
-        model = self._model.evaluated(held, state["model"], "adapters")
-        plan = Plan(Planner(retrace(model, self._simulation.signature)), self._recipe)
+        plan = self._plan_for(held, state["model"], "adapters")
         fitted = {name: _with_own_bias(plan, name, own) for name, own in state["base"].items()}
         fitted = with_ranges(fitted, plan, self._ranges.ends({}, state))
         base, scaled = plan.lowered(_no_codes_pass, fitted), self._adapters(params)
@@ -170,12 +189,13 @@ class LoRA:
             adapters.beside(base, scaled) if spec is None else adapters.merged(base, scaled, spec)
         )
 
-    def _adapters(self, params: Any) -> dict[str, adapters.Adapter]:
+    def _adapters(self, params: PyTree) -> dict[str, adapters.Adapter]:
         own = {name: adapters.scaled(each, self._scales[name]) for name, each in params.items()}
         return {name: own[owner] for name, owner in self._owners.items()}
 
-    def _apply(self, params: Any, state: Any, data: list[Any], train: bool) -> tuple[Any, Any]:
-        key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
+    def _trace(
+        self, params: PyTree, state: PyTree, key: Array, data: list[Any], train: bool
+    ) -> tuple[TracedCall, list[Any], Simulator]:
         call = self._simulation.trace((self._types, state["model"]), key, data, train)
         graph = without_weights(self._simulation.with_layers(call).graph, self._is_frozen)
         leaves = [state["frozen"].get(name) for name in self._names]
@@ -185,29 +205,16 @@ class LoRA:
                     f"this call reads {name.partition(':')[2]!r} outside its layer, but only its "
                     "codes are kept. Leave that layer float, with skip: true"
                 )
-        inputs = [*leaves, *jax.tree.leaves(state["model"]), key, *data]
-        ranges, call = self._ranges, call._replace(graph=graph)
-        ends = ranges.ends({}, state)
-        rounding = _Adapted(
-            self._layers, state["base"], ends, ranges.qparams(ends), self._adapters(params)
-        )
-        seen = ranges.unseen() if train else {}
-        outputs, changed, seen = self._simulation.run(call, inputs, rounding, seen)
-        if not train:
-            return outputs, None
-        followed = ranges.followed(state["ranges"], seen)
-        return outputs, {"model": changed, "ranges": followed, "key": jax.random.key_data(next_key)}
-
-    def _check(self, params: Any, state: Any) -> None:
-        require_like("params", params, self.params, "lora.params")
-        require_like("state", state, self.state, "lora.state")
+        ends, scaled = self._ranges.ends({}, state), self._adapters(params)
+        simulator = _Adapted(self._layers, state["base"], ends, self._ranges.qparams(ends), scaled)
+        return call._replace(graph=graph), [*leaves, *jax.tree.leaves(state["model"])], simulator
 
 
 @dataclasses.dataclass(frozen=True)
 class _Adapted:
-    """A `Rounding` that runs the base's codes, and the adapters beside them."""
+    """A `Simulator` that runs the base's codes, and the adapters beside them."""
 
-    layers: Mapping[str, Operation]
+    layers: Mapping[str, LayerOp]
     base: Mapping[str, Mapping[str, Any]]
     ends: Mapping[str, Array]  # of each static range
     qparams: Mapping[str, QParams]
@@ -219,7 +226,7 @@ class _Adapted:
         )
 
     def layer(
-        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observe
     ) -> Array:
         if name in self.layers:
             y = self._quantized(name, at, node, inputs, observe)
@@ -233,7 +240,7 @@ class _Adapted:
         return y + inputs["input"]
 
     def _quantized(
-        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observe
     ) -> Array:
         operation, operands, base = self.layers[name], {}, self.base[name]
         held = inputs | at_steps({key: x for key, x in base.items() if key != "weight"}, at)
@@ -314,7 +321,7 @@ def _scales(plan: Plan, patterns: Sequence[str] | None, scale: float) -> dict[st
 
 
 def _base(plan: Plan, name: str, fitted: Parameters) -> dict[str, Any]:
-    """Without what changes: its ranges, and its own bias, which BatchNorm is folded into."""
+    """A layer's frozen parameters, without the ranges and the bias that BatchNorm can change."""
     fitted = fitted._replace(input_range=None, other_range=None)
     if name in plan.sites and (own := plan.bias(name)) is not None:
         fitted = fitted._replace(bias=fitted.bias - own.astype(np.float32))

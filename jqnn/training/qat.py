@@ -1,6 +1,5 @@
-"""`prepare_qat`, and the pure functions that it gives."""
+"""`prepare_qat`: quantization-aware training of any model."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,26 +12,19 @@ from jax import Array
 from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
-from jqnn.frontend.trace import retrace
 from jqnn.model.qmodel import QModel
 from jqnn.ops.products.backward.gradients import checked_backward
-from jqnn.ptq.plan import Plan, Planner
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.specs import Spec
 from jqnn.training.distillation import distillation_loss
-from jqnn.training.fake import FakeModel, FakeRounding
+from jqnn.training.fake import FakeModel, FakeQuantizer
 from jqnn.training.modes import Modes, modes
-from jqnn.training.ranges import Ranges, with_ranges
-from jqnn.training.simulation import (
-    Simulation,
-    Start,
-    copied,
-    require_finite,
-    require_like,
-    require_static,
-    start,
-)
+from jqnn.training.prepared import Prepared, copied, require_finite, require_like
+from jqnn.training.ranges import with_ranges
+from jqnn.training.simulation import InitialFit, initial_fit
+from jqnn.training.tracing.locations import TracedCall
 from jqnn.training.tracing.quantizers import Quantizers, quantizer_names
+from jqnn.training.tracing.runner import Simulator
 
 
 def prepare_qat(
@@ -48,41 +40,89 @@ def prepare_qat(
     constraints: Sequence[str] = (),
     backward: str | None = None,
 ) -> "QAT":
-    """Make `model` trainable with its quantization simulated. `model` itself does not change.
+    """Prepare a model for quantization-aware training (QAT). `model` itself does not change.
 
-    Training starts from what `quantize_model` makes of the same arguments, with any recipe.
+    Before the first step, `QAT.convert` returns the model that `quantize_model` makes of the same
+    arguments, except that no rotation is folded into the weights. What calibration has fitted, such
+    as GPTQ's corrections, stays fixed while the weights train. Layers that `quantize_model` leaves
+    float train in float.
+
+    The model's mode is set through the flags `train`, `training`, `is_training`, `deterministic`,
+    `use_running_average` and `inference`, which are found by name, and as follows:
+
+    - Flax NNX: `train()` or `eval()` is called on a copy. Dropout uses the model's own `Rngs`, or
+      an argument `rngs`.
+    - Flax Linen: a flag may be an argument or a field. For a method other than `__call__`, pass
+      `functools.partial(module.apply, method="encode")`.
+    - Equinox: `inference_mode` is applied, and an argument `key` gets a random key. Since
+      `eqx.filter_vmap` passes no key, give a model with dropout as `variables`, to a function
+      `(model, x, key)` that maps it over the examples and their keys.
+    - A function `apply(params, x)`: an argument `key`, `rng`, `*_key` or `*_rng` gets a random key.
 
     Args:
-        flags: For each argument or attribute that sets the model's mode, its value in evaluation
-            and in training, as in `{"phase": ("test", "fit")}`. Usual names such as `train` and
-            `deterministic` are found without it.
-        seed: Starts the random numbers for dropout, unless the model holds its own.
+        model: A Flax, Equinox or Keras model, a function of `variables`, or a float `QModel`.
+        batches: Typical inputs to calibrate on, as for `quantize_model`.
+        recipe: A preset's name, the path of a YAML file, a dict or a `Recipe`. It cannot ask for
+            `equalize`. To resume training that began with "auto", pass the `summary().recipe` of
+            its `quantize_model`, since other batches may lead to other repairs.
+        variables: The weights of a Linen module, or the first argument of a function.
+        flags: For any other argument or attribute that sets the mode, its value in evaluation and
+            in training, as in `{"phase": ("test", "fit")}`.
+        seed: The seed for dropout, unless the model holds its own random numbers.
+        inputs: A function that picks the model's arguments from each batch, such as to drop labels.
+        shapes: The symbolic shape of each argument, as in `quantize_model`.
+        constraints: Bounds on the sizes that `shapes` names, such as `"t <= 1024"`.
         backward: "int8" or "fp8" computes the gradients of the quantized layers in that format,
             with stochastic rounding. By default they are float.
 
     Returns:
-        The parameters and the state to start from, with functions to run and convert them.
+        The initial parameters and state, with methods to run and convert them.
+
+    Examples:
+        >>> import jax, jqnn
+        >>> from flax import nnx
+        >>> x = jax.random.normal(jax.random.key(0), (16, 8))
+        >>> model = nnx.Linear(8, 2, rngs=nnx.Rngs(0))
+        >>> qat = jqnn.prepare_qat(model, [x], {"default": {"weights": {"bits": 4}}})
+        >>> def loss(params, state):
+        ...     y, state = qat.apply(params, state, x, train=True)
+        ...     return (y**2).mean(), state
+        >>> grads, state = jax.jit(jax.grad(loss, has_aux=True))(qat.params, qat.state)
+        >>> params = jax.tree.map(lambda p, g: p - 0.1 * g, qat.params, grads)
+        >>> qat.convert(params, state).summary().integer_share
+        1.0
     """
     recipe, seed = as_recipe(recipe), checks.integer("seed", seed)
     backward, found = checked_backward(backward), modes(model, variables, flags)
-    begun = start(found, "weights", recipe, batches, inputs, shapes, constraints)
-    return QAT(found, begun, seed, backward)
+    initial = initial_fit(found, "weights", recipe, batches, inputs, shapes, constraints)
+    return QAT(found, initial, seed, backward)
 
 
-class QAT:
-    """A model in training, as pure functions of `params` and `state`, which start as those here.
+class QAT(Prepared):
+    """A model that `prepare_qat` has made ready for quantization-aware training.
 
-    `params["model"]` holds the model's parameters, and `params["clips"]` the logarithm of what
-    training has multiplied each range by. `state` holds the model's state, the moving average of
-    each activation's extremes, what calibration has fitted, and a random key.
+    Its methods are pure functions of `params` and `state`, so the object itself never changes.
+
+    Training rounds every tensor that the converted model rounds. Weights are rounded as they will
+    be once BatchNorm is folded in, and activations before any dropout. Each range is a statistic
+    times a learned factor, unless the recipe has `learn: false`. The statistic is the moving
+    average of the extremes for a static activation, and the present extremes for a weight.
+
+    Attributes:
+        params: The initial values of what is trained. `"model"` holds the model's parameters, and
+            `"clips"` the logarithm of each range's factor. Those start at 0, where the range is
+            that of the recipe's observer, so weight decay does them no harm.
+        state: The initial state. `"model"` holds the model's own, such as BatchNorm's statistics,
+            `"ranges"` the moving averages, and `"key"` the random key. `"shares"` and `"fitted"`
+            hold what calibration has found, which with GPTQ takes two bytes for each weight.
     """
 
-    def __init__(self, model: Modes, begun: Start, seed: int, backward: str | None) -> None:
-        self._plan = plan = begun.calibration.plan
-        self._ranges = Ranges(begun)
-        self._model = dataclasses.replace(model, params=None, state=None)
-        self._simulation = Simulation(model, plan, plan.sites)
-        self._fake = FakeModel(begun, self._simulation.places, backward)
+    _name = "qat"
+
+    def __init__(self, model: Modes, initial: InitialFit, seed: int, backward: str | None) -> None:
+        self._plan = plan = initial.calibration.plan
+        super().__init__(model, initial, plan.sites)
+        self._fake = FakeModel(initial, self._simulation.locations, backward)
         original, trained = self._simulation.original(plan), len(jax.tree.leaves(model.params))
         self._quantizers = Quantizers(plan, original, trained)
         leaves = [original.names.values.constants[leaf] for leaf in original.leaves]
@@ -97,44 +137,39 @@ class QAT:
             "fitted": self._fake.fitted,
             "key": jax.random.key_data(jax.random.key(seed)),
         }
-        self._compiled = jax.jit(self._apply, static_argnums=3)
-
-    def apply(
-        self, params: Any, state: Any, *args: Any, train: bool = False, **kwargs: Any
-    ) -> tuple[Any, Any]:
-        """The model's outputs with its quantization simulated, and the new state.
-
-        The model's arguments go by position or by name. With `train`, BatchNorm and dropout are in
-        training mode and the ranges follow the data. Without it nothing in `state` changes, and the
-        outputs are those of `convert`.
-        """
-        self._check(params, state)
-        leaves = self._simulation.signature.leaves(args, kwargs)
-        outputs, changed = self._compiled(params, state, leaves, require_static(train))
-        return outputs, {**state, **changed} if train else state
 
     def distill(
         self,
-        params: Any,
-        state: Any,
+        params: PyTree,
+        state: PyTree,
         *args: Any,
         train: bool = True,
-        teacher: Any = None,
+        teacher: PyTree = None,
         kind: str = "auto",
-        temperature: Any = None,
+        temperature: float | Array | None = None,
         where: Array | None = None,
         **kwargs: Any,
     ) -> tuple[Array, Any]:
-        """A loss that draws `apply`'s outputs to those of the float model, and the new state.
+        """Compute a loss that draws the outputs towards those of the float model.
+
+        It needs no labels, and fits `jax.grad(qat.distill, has_aux=True)`.
 
         Args:
-            teacher: Parameters like `qat.params`, by default the model's own. Pass a large model's
-                through `jit` as an argument, or they are compiled in as constants.
-            kind: "kl" takes the outputs' last axis for logits, and gives their Kullback-Leibler
-                divergence. "mse" gives the squared error, as a share of the outputs' own size.
-                "auto" is "kl" for the logits of a language model, and otherwise "mse".
+            params: The trainable parameters, with the structure of `self.params`.
+            state: The state, with the structure of `self.state`.
+            *args: The model's inputs.
+            train: Whether the quantized model is in training mode, as in `apply`.
+            teacher: The float model's parameters, like `self.params`. The default is the original
+                ones, which `jit` compiles in as constants, so pass those of a large model.
+            kind: "kl" is the Kullback-Leibler divergence of logits along the last axis, and suits a
+                classifier. "mse" is the squared error relative to the size of each output. "auto"
+                is "kl" for the logits of a language model, and otherwise "mse".
             temperature: Softens the logits. Giving one implies "kl".
-            where: Which examples or tokens count. Its shape leads that of the outputs.
+            where: A mask of the examples or tokens that count, for the outputs' leading axes.
+            **kwargs: The model's inputs by name.
+
+        Returns:
+            The loss and the new state.
         """
         outputs, state = self.apply(params, state, *args, train=train, **kwargs)
         held = self._teacher
@@ -150,12 +185,22 @@ class QAT:
         sizes = {site.weight.shape[-1] for site in heads}
         return distillation_loss(outputs, targets, sizes, kind, temperature, where), state
 
-    def convert(self, params: Any, state: Any) -> QModel:
-        """The quantized model."""
+    def convert(self, params: PyTree, state: PyTree) -> QModel:
+        """Convert trained parameters to a quantized model.
+
+        Args:
+            params: The trained parameters.
+            state: The state after the last step.
+
+        Returns:
+            A `QModel` that computes what `apply` simulates in evaluation mode.
+
+        Raises:
+            ValueError: If `params` or `state` holds NaN or infinity.
+        """
         self._check(params, state)
         require_finite(params, state)
-        model = self._model.evaluated(params["model"], state["model"], "weights")
-        plan = Plan(Planner(retrace(model, self._simulation.signature)), self._plan.recipe)
+        plan = self._plan_for(params["model"], state["model"], "weights")
         ends = self._ranges.ends(params["clips"], state)
         names, qparams = quantizer_names(plan), self._ranges.qparams(ends)
 
@@ -167,22 +212,12 @@ class QAT:
         fitted = self._fake.converted(plan, params["clips"], state["fitted"])
         return plan.lowered(functools.cache(qparams_for), with_ranges(fitted, plan, ends))
 
-    def _apply(self, params: Any, state: Any, data: list[Any], train: bool) -> tuple[Any, Any]:
-        simulation, ranges, held = self._simulation, self._ranges, (params["model"], state["model"])
-        key, next_key = jax.random.split(jax.random.wrap_key_data(state["key"]))
-        call = self._quantizers.insert(simulation.trace(held, key, data, train))
-        call, leaves = simulation.with_layers(call), jax.tree.leaves(held)
-        ends = ranges.ends(params["clips"], state)
-        rounding = FakeRounding(
-            self._fake, leaves, params["clips"], state["fitted"], ends, ranges.qparams(ends)
-        )
-        seen = ranges.unseen() if train else {}
-        outputs, changed, seen = simulation.run(call, [*leaves, key, *data], rounding, seen)
-        if not train:
-            return outputs, None
-        followed = ranges.followed(state["ranges"], seen)
-        return outputs, {"model": changed, "ranges": followed, "key": jax.random.key_data(next_key)}
-
-    def _check(self, params: Any, state: Any) -> None:
-        require_like("params", params, self.params, "qat.params")
-        require_like("state", state, self.state, "qat.state")
+    def _trace(
+        self, params: PyTree, state: PyTree, key: Array, data: list[Any], train: bool
+    ) -> tuple[TracedCall, list[Any], Simulator]:
+        held, clips = (params["model"], state["model"]), params["clips"]
+        call = self._quantizers.insert(self._simulation.trace(held, key, data, train))
+        leaves, ends = jax.tree.leaves(held), self._ranges.ends(clips, state)
+        qparams = self._ranges.qparams(ends)
+        simulator = FakeQuantizer(self._fake, leaves, clips, state["fitted"], ends, qparams)
+        return self._simulation.with_layers(call), leaves, simulator

@@ -13,9 +13,9 @@ from jqnn.numerics.exact import as_float
 from jqnn.ops.products.float_io import Parameters
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
-from jqnn.training.simulation import Start
+from jqnn.training.simulation import InitialFit
 from jqnn.training.tracing.quantizers import quantizer_names
-from jqnn.training.tracing.runner import Seen
+from jqnn.training.tracing.runner import Extremes
 
 _SHARE_LIMITS = (2.0**-8, 2.0)
 
@@ -31,10 +31,10 @@ class _Quantizer(NamedTuple):
 
 
 class Ranges:
-    """Those of the codes that pass between layers, and those within layers that take floats."""
+    """The static ranges, both of codes between layers and of layers that round their own input."""
 
-    def __init__(self, start: Start) -> None:
-        self._quantizers = dict(_quantizers(start))
+    def __init__(self, initial: InitialFit) -> None:
+        self._quantizers = dict(_quantizers(initial))
         learned = {n: own for n, own in self._quantizers.items() if own.learns.any()}
         self.clips = {n: jnp.zeros(own.start.shape, jnp.float32) for n, own in learned.items()}
         self.state = {
@@ -50,7 +50,7 @@ class Ranges:
         return found
 
     def qparams(self, ends: Mapping[str, Array]) -> dict[str, QParams]:
-        """With gradients for the ends. Those in a scan are stacks."""
+        """The parameters of each range, with gradients for its ends. Those in a scan are stacks."""
         by_spec: dict[Spec, list[str]] = {}
         for name, (spec, *_) in self._quantizers.items():
             by_spec.setdefault(Spec(spec.dtype, spec.bits, spec.symmetric), []).append(name)
@@ -64,15 +64,15 @@ class Ranges:
                 found[name] = QParams.tree_unflatten((static[0], None, None, static[3], 0), own)
         return found
 
-    def unseen(self) -> Seen:
+    def unseen(self) -> Extremes:
         shapes = {name: own.start.shape[:-1] for name, own in self._quantizers.items()}
         return {
             name: Range(*(jnp.full(shape, end, jnp.float32) for end in (np.inf, -np.inf)))
             for name, shape in shapes.items()
         }
 
-    def followed(self, averages: Mapping[str, Array], seen: Seen) -> dict[str, Array]:
-        """A quantizer that did not run keeps its range."""
+    def followed(self, averages: Mapping[str, Array], seen: Extremes) -> dict[str, Array]:
+        """The moving averages after one more batch. A quantizer that did not run keeps its own."""
         found = {}
         for name, own in self._quantizers.items():
             (low, high), old = seen[name], averages[name]
@@ -86,7 +86,7 @@ class Ranges:
 def with_ranges(
     fitted: Mapping[str, Parameters], plan: Plan, ends: Mapping[str, Array]
 ) -> dict[str, Parameters]:
-    """With the ranges of the layers that take floats."""
+    """`fitted`, with the trained ranges of the layers that round their own input."""
     found = dict(fitted)
     for name in plan.sites.keys() - plan.layers.keys():
         ranges = {f"{each}_range": ends.get(f"{name}/{each}") for each in ("input", "other")}
@@ -94,15 +94,15 @@ def with_ranges(
     return found
 
 
-def _quantizers(start: Start) -> Iterator[tuple[str, _Quantizer]]:
-    calibration, plan = start.calibration, start.calibration.plan
+def _quantizers(initial: InitialFit) -> Iterator[tuple[str, _Quantizer]]:
+    calibration, plan = initial.calibration, initial.calibration.plan
     for (value, spec), name in quantizer_names(plan).items():
         usual = calibration.range(value, spec.replace(clip=1.0, observer="moving_average"))
         yield name, _quantizer([spec], np.stack(calibration.range(value, spec)), np.stack(usual))
     for name, site in plan.sites.items():
         for operand in ("input", "other"):
-            if (wanted := getattr(start.fitted[name], f"{operand}_range")) is not None:
-                usual_ends = [start.extremes[use, operand] for use in site.uses]
+            if (wanted := getattr(initial.fitted[name], f"{operand}_range")) is not None:
+                usual_ends = [initial.extremes[use, operand] for use in site.uses]
                 specs = [plan.specs[use].activations for use in site.uses]
                 own = _quantizer(specs, np.asarray(wanted), np.reshape(usual_ends, wanted.shape))
                 yield f"{name}/{operand}", own

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqnn._layers.quantizers import scale_shape
 from jqnn._layers.tensor import keeping_nan
 from jqnn.calibration.bias import with_room
 from jqnn.calibration.fit import stacked
@@ -25,14 +26,14 @@ from jqnn.numerics.exact import as_float
 from jqnn.ops.products.float_io import CHANGES
 from jqnn.spec.specs import Spec
 
-# Arrays of one weight that lead with its steps and experts, as far as it has them:
-# "shares", what its extremes are multiplied by; "bits"; "offset", what its rule has moved it by;
-# "learns", 0 at the steps whose range is not learned; and "clip", what has been learned.
-Ranging = dict[str, Array]
+# The arrays that say how one weight is rounded. Any steps and experts are their leading axes.
+# "shares" multiplies its extremes, "offset" is how far its rounding rule has moved it, "clip" is
+# the learned logarithm, and "bits" and "learns" are present where its steps differ in those.
+WeightState = dict[str, Array]
 
 
-def ranging(rows: np.ndarray, start: QTensor, specs: Sequence[Spec]) -> Ranging:
-    """For floats `(..., out, depth)` that were rounded to `start`, with a spec for each step."""
+def weight_state(rows: np.ndarray, start: QTensor, specs: Sequence[Spec]) -> WeightState:
+    """The state with which floats `(..., out, depth)` round to `start`, given each step's spec."""
     found, lead = {}, rows.shape[:-2]
 
     def each(name: str) -> Array:
@@ -53,15 +54,6 @@ def ranging(rows: np.ndarray, start: QTensor, specs: Sequence[Spec]) -> Ranging:
     return found
 
 
-def clip_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
-    """That of the ranges of a weight `(..., out, depth)`."""
-    *lead, out, depth = shape
-    return (
-        *lead,
-        *(() if spec.axis is None else (out, -(-depth // spec.block)) if spec.block else (out,)),
-    )
-
-
 def rescaled_rows(rows: Any, changes: Mapping[str, Any], groups: int) -> Any:
     """A weight at one step, as it meets an input with these `CHANGES`."""
     flat = rows.reshape(-1, rows.shape[-1])
@@ -69,7 +61,7 @@ def rescaled_rows(rows: Any, changes: Mapping[str, Any], groups: int) -> Any:
 
 
 def fake_rounded(
-    rows: Array, own: Ranging, spec: Spec, numerics: str, by_columns: bool, bias: Any = None
+    rows: Array, own: WeightState, spec: Spec, numerics: str, by_columns: bool, bias: Any = None
 ) -> tuple[Array, QTensor]:
     """The real values of the codes, with gradients for `rows` and the clip, and the codes.
 
@@ -102,7 +94,7 @@ def fake_rounded(
     low, high = (x.T if by_columns else x for x in ends)
     peaks = jnp.maximum(-low, high).T
     low, high = (low.min(), high.max()) if spec.axis is None else (low, high)
-    shape = clip_shape(rows.shape, spec)
+    shape = scale_shape(rows.shape, spec)
     plain = _covering(low.reshape(shape), high.reshape(shape), fixed, spec)
     plain = plain if bias is None else with_room(plain, peaks, *bias)
 
@@ -122,8 +114,8 @@ def fake_rounded(
     return as_rows(reals), QTensor(as_rows(held.values), plain)
 
 
-def codes(rows: np.ndarray, own: Ranging, spec: Spec, numerics: str) -> QTensor:
-    """What `fake_rounded` stands for, as `Parameters` holds it."""
+def codes(rows: np.ndarray, own: WeightState, spec: Spec, numerics: str) -> QTensor:
+    """The codes that `fake_rounded` simulates, in the layout of `Parameters`."""
     lead, layout = rows.shape[:-2], _layout(spec)
     parts = [
         _codes(rows[at], {key: x[at] for key, x in own.items()}, layout, numerics)
@@ -133,16 +125,16 @@ def codes(rows: np.ndarray, own: Ranging, spec: Spec, numerics: str) -> QTensor:
 
 
 def _layout(spec: Spec) -> Spec:
-    """Only what decides the program."""
+    """The spec with only the fields that decide the compiled program."""
     keys = ("dtype", "bits", "symmetric", "granularity", "block_size", "scale_dtype")
     return Spec(**{key: getattr(spec, key) for key in keys})
 
 
-def _clip(own: Ranging) -> Any:
+def _clip(own: WeightState) -> Any:
     return own["clip"] * own.get("learns", 1.0) if "clip" in own else 0.0
 
 
-def _covering(low: Array, high: Array, own: Ranging, spec: Spec) -> QParams:
+def _covering(low: Array, high: Array, own: WeightState, spec: Spec) -> QParams:
     shares, factor = own["shares"], jnp.exp(_clip(own)) if "clip" in own else 1.0
     spec = spec.replace(bits=own.get("bits", spec.bits))
     peak = jnp.maximum(-low, high).max(initial=0)
@@ -150,7 +142,7 @@ def _covering(low: Array, high: Array, own: Ranging, spec: Spec) -> QParams:
 
 
 @jax.jit(static_argnums=(2, 3))
-def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
+def _codes(rows: Array, own: WeightState, spec: Spec, numerics: str) -> QTensor:
     low, high = value_range(rows, spec.axis, spec.block)
     moved = rows + as_float(own.get("offset", 0))
     return weight_codes(moved, _covering(low, high, own, spec), numerics)
@@ -158,9 +150,10 @@ def _codes(rows: Array, own: Ranging, spec: Spec, numerics: str) -> QTensor:
 
 @jax.jit
 def _offset(rows: Array, start: QTensor) -> Array:
-    """By whole steps, so that as many codes follow a small update as without a rule.
+    """What to add to each weight so that its nearest code is the one that the rounding rule chose.
 
-    Where levels are uneven and that would miss its code, a weight goes to the code itself.
+    It is a whole number of steps, so that a small update changes as many codes as without the rule.
+    Where levels are uneven and that would miss the code, it moves the weight onto the code.
     """
 
     def nearest(x: Array) -> Array:
@@ -194,7 +187,7 @@ def _shares(rows: Array, start: QTensor, bits: Array | None, spec: Spec) -> Arra
 
 
 def _with_exact_scales(spec: Spec) -> Spec:
-    """Shares are of a range, which a rounded scale no longer tells."""
+    """The spec with float32 scales, since a rounded scale does not determine its range."""
     if (format := spec.format).block and format.scales:
         size = spec.block_rows, spec.block
         return spec.replace(dtype=format.codes.name, granularity="block", block_size=size)

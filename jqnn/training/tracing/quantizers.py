@@ -1,4 +1,4 @@
-"""Where a plan's quantizers sit among the anchors, and putting them into another trace."""
+"""Locating a plan's activation quantizers, and inserting them into another trace."""
 
 import functools
 from collections import Counter
@@ -9,8 +9,8 @@ from jqnn.graph.builder import Builder
 from jqnn.graph.ir import Node
 from jqnn.ptq.plan import Plan
 from jqnn.spec.specs import Spec
-from jqnn.training.tracing.chains import RESULT, Chains, Link, Role
-from jqnn.training.tracing.places import Call
+from jqnn.training.tracing.anchors import RESULT, Anchors, Link, Role
+from jqnn.training.tracing.locations import TracedCall
 from jqnn.training.tracing.runner import QUANTIZER
 
 
@@ -23,7 +23,7 @@ class Insertion(NamedTuple):
 
 
 def quantizer_names(plan: Plan) -> dict[tuple[int, Spec], str]:
-    """Each quantizer is the input of a layer, or else an output of the layer before it."""
+    """Name each quantizer as the input of a layer, or else as an output of the layer before it."""
     placement, graph = plan.placement, plan.traced.graph
     names: dict[tuple[int, Spec], str] = {}
     for name, layer in plan.layers.items():
@@ -43,21 +43,21 @@ class Quantizers:
     The first `trained` of the model's leaves are its parameters.
     """
 
-    def __init__(self, plan: Plan, original: Call, trained: int) -> None:
+    def __init__(self, plan: Plan, original: TracedCall, trained: int) -> None:
         self._plan, self._trained = plan, trained
-        self._chains = self._chains_of(original, {})
+        self._anchors = self._anchors_of(original, {})
         self._insertions = self._find()
 
-    def insert(self, call: Call) -> Call:
-        """With a node for each of them."""
+    def insert(self, call: TracedCall) -> TracedCall:
+        """The call with a node for each quantizer."""
         if not self._insertions:
             return call
-        chains = self._chains_of(call, self._chains.names)
+        anchors = self._anchors_of(call, self._anchors.names)
         for (name, _), insertion in self._insertions.items():
-            if insertion.is_needed and name not in chains.anchors:
+            if insertion.is_needed and name not in anchors.nodes:
                 raise _mismatch(insertion)
-        graph, values = chains.graph, chains.values
-        builder, names = Builder(values), {id(node): n for n, node in chains.anchors.items()}
+        graph, values = anchors.graph, anchors.values
+        builder, names = Builder(values), {id(node): n for n, node in anchors.nodes.items()}
 
         @functools.cache
         def rounded(value: int, name: str) -> int:
@@ -80,11 +80,11 @@ class Quantizers:
             )
             if insertion is None or value is None:
                 return value
-            steps = chains.chain(value)
-            places = _places(steps, insertion, chains)
-            value = steps[places[0][1] - 1].input if places[0][1] else value
-            for at in reversed(range(places[0][1] + 1)):
-                for name in (name for name, place in places if place == at):
+            steps = anchors.chain(value)
+            positions = _positions(steps, insertion, anchors)
+            value = steps[positions[0][1] - 1].input if positions[0][1] else value
+            for at in reversed(range(positions[0][1] + 1)):
+                for name in (name for name, position in positions if position == at):
                     value = rounded(value, name)
                 value = repeated(value, steps[at - 1]) if at else value
             return value
@@ -93,28 +93,28 @@ class Quantizers:
             builder.add(
                 node.replace(inputs=tuple(operand(node, i) for i in range(len(node.inputs))))
             )
-        results = [*(operand(node, 0) for node in chains.results), *graph.outputs[call.results :]]
+        results = [*(operand(node, 0) for node in anchors.results), *graph.outputs[call.results :]]
         return call._replace(graph=builder.finish(graph.inputs, results))
 
-    def _chains_of(self, call: Call, names: Mapping[Any, int]) -> Chains:
+    def _anchors_of(self, call: TracedCall, names: Mapping[Any, int]) -> Anchors:
         weights = {value: at for at, value in enumerate(call.leaves[: self._trained])}
-        return Chains(call.graph, call.names.values, call.data, weights, call.results, names)
+        return Anchors(call.graph, call.names.values, call.data, weights, call.results, names)
 
     def _find(self) -> dict[tuple[int, int], Insertion]:
-        plan, placement, chains = self._plan, self._plan.placement, self._chains
+        plan, placement, anchors = self._plan, self._plan.placement, self._anchors
         names, on_codes = quantizer_names(plan), self._on_codes()
         observed = {self._source(v): (v, spec) for v, spec in placement.observed.items()}
         insertions = {}
-        for name, anchor in chains.anchors.items():
+        for name, anchor in anchors.nodes.items():
             for index, value in enumerate(anchor.inputs):
-                if value not in chains.active:
+                if value not in anchors.active:
                     continue
                 found, depth = [], 0
                 if anchor.layer in placement.requantized:
                     found.append((names[placement.input_of(plan.layers[anchor.layer])], 0))
                 # A tensor that was computed in floats is rounded only for readers of codes.
                 reads_codes = bool(on_codes.intersection(anchor.outputs))
-                for step in (*chains.chain(value), None):
+                for step in (*anchors.chain(value), None):
                     key = observed.get(value)
                     if key is not None and (reads_codes or key[0] in placement.integer):
                         found.append((names[key], depth))
@@ -138,8 +138,8 @@ class Quantizers:
                 )
                 while pending:
                     value = pending.pop()
-                    producer = self._chains.graph.producers.get(value)
-                    if producer and value in self._chains.active and value not in found | stops:
+                    producer = self._anchors.graph.producers.get(value)
+                    if producer and value in self._anchors.active and value not in found | stops:
                         found.add(value)
                         pending += producer.operands
         return found
@@ -147,7 +147,7 @@ class Quantizers:
     def _source(self, value: int) -> int:
         """The traced value with the numbers of one of the plan's values."""
         graph, sources = self._plan.traced.graph, self._plan.traced.values.sources
-        while (source := sources.get(value, value)) not in self._chains.active:
+        while (source := sources.get(value, value)) not in self._anchors.active:
             node = graph.producers.get(value)
             if node is None or node.op not in ("reshape", "transpose"):
                 break
@@ -155,8 +155,8 @@ class Quantizers:
         return source
 
 
-def _places(steps: list[Link], insertion: Insertion, chains: Chains) -> list[tuple[str, int]]:
-    """How many of `steps` follow each quantizer: as few as can be, but any dropout."""
+def _positions(steps: list[Link], insertion: Insertion, anchors: Anchors) -> list[tuple[str, int]]:
+    """How many of `steps` follow each quantizer. It goes as late as it can, but before dropout."""
     roles = [step.role for step in steps]
     # Dropout also divides by the share that it keeps, just before or after it drops.
     for at in (i for i, step in enumerate(steps) if step.role is Role.NOISE):
@@ -166,21 +166,21 @@ def _places(steps: list[Link], insertion: Insertion, chains: Chains) -> list[tup
             if 0 <= i < len(steps)
             and roles[i] is Role.AFFINE
             and steps[i].node.op in ("mul", "div")
-            if any(chains.values.shape(v) == () for v in steps[i].node.operands)
+            if any(anchors.values.shape(v) == () for v in steps[i].node.operands)
         ]
         if near and roles.count(Role.AFFINE) > insertion.length:
             roles[min(near, key=lambda i: steps[i].node.op)] = Role.NOISE
     affine = [i for i, role in enumerate(roles) if role is Role.AFFINE]
-    places = []
+    positions = []
     for name, depth in insertion.quantizers:
         if 0 < depth < insertion.length != len(affine):
             raise _mismatch(insertion)
         depth = len(affine) if depth and depth == insertion.length else depth
         start, stop = [-1, *affine, len(steps)][depth : depth + 2]
-        places.append(
+        positions.append(
             (name, 1 + max([start, *(i for i in range(start + 1, stop) if roles[i] is Role.NOISE)]))
         )
-    return places
+    return positions
 
 
 def _mismatch(insertion: Insertion) -> ValueError:

@@ -9,40 +9,40 @@ from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.products import Finder
 from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.run import inputs_of
-from jqnn.training.tracing.places import Names, Places
+from jqnn.training.tracing.locations import Locations, TraceIndex
 
-TABLE = "table"  # the op of a node that gives a table as it is rounded. It has the option `place`.
+TABLE = "table"  # the op of a node that returns a rounded table. It has the option `location`.
 
 
-def named(graph: Graph, names: Names, places: Places) -> Graph:
-    """With each layer's name on its product."""
+def named(graph: Graph, names: TraceIndex, locations: Locations) -> Graph:
+    """The graph with each layer's name on its product."""
     layers = {}
-    for name, place in places.layers.items():
-        if (node := names.find(place.key, place.uses)) is None:
+    for name, location in locations.layers.items():
+        if (node := names.find(location.key, location.uses)) is None:
             raise _missing(name)
         layers[node.outputs] = name
     return control.map_nodes(graph, lambda node: node.replace(layer=layers.get(node.outputs, "")))
 
 
-def rewritten(graph: Graph, names: Names, places: Places) -> Graph:
-    """A `named` graph, whose weights stay where the model computes them.
+def rewritten(graph: Graph, names: TraceIndex, locations: Locations) -> Graph:
+    """Turn the products of a `named` graph into layers, and insert a node for each table.
 
-    So `scan` and `remat` treat them as they do in float.
+    Weights stay where the model computes them, so `scan` and `remat` treat them as in float.
     """
     values, activations = names.values, set[int]()
     for node in (node for node in graph.walk() if node.layer):
-        side = places.layers[node.layer].weight_side
+        side = locations.layers[node.layer].weight_side
         activations.update(value for at, value in enumerate(node.operands) if at != side)
-    graph = _with_layers(graph, values, _Weights(names, activations))
+    graph = _with_layers(graph, values, _WeightSource(names, activations))
     for node in (node for node in graph.walk() if node.layer):
         weight = inputs_of(node).get("weight")
-        if places.layers[node.layer].shape != (None if weight is None else values.shape(weight)):
+        if locations.layers[node.layer].shape != (None if weight is None else values.shape(weight)):
             raise _missing(node.layer)
-    return _with_tables(graph, names, places)
+    return _with_tables(graph, names, locations)
 
 
 def without_weights(graph: Graph, frozen: Mapping[str, bool]) -> Graph:
-    """Without all that computes tables, and the weights of the layers that are `frozen`."""
+    """Drop the nodes that compute tables, and the weights of the layers that are `frozen`."""
 
     def stripped(node: Node) -> Node:
         if node.op == TABLE:
@@ -53,8 +53,8 @@ def without_weights(graph: Graph, frozen: Mapping[str, bool]) -> Graph:
     return control.pruned(control.map_nodes(graph, stripped))
 
 
-class _Weights:
-    def __init__(self, names: Names, activations: set[int]) -> None:
+class _WeightSource:
+    def __init__(self, names: TraceIndex, activations: set[int]) -> None:
         self._values, self._others = names.values, names.from_data | activations
 
     def is_weight(self, value: int) -> bool:
@@ -64,7 +64,7 @@ class _Weights:
         return weight, ()
 
 
-def _with_layers(graph: Graph, values: Values, weights: _Weights) -> Graph:
+def _with_layers(graph: Graph, values: Values, weights: _WeightSource) -> Graph:
     graph = _with_numbers(graph, values)
     finder = Finder(graph, values, weights)
     for node in graph.nodes:
@@ -79,7 +79,7 @@ def _with_layers(graph: Graph, values: Values, weights: _Weights) -> Graph:
 
 
 def _with_numbers(graph: Graph, values: Values) -> Graph:
-    """Single numbers as constants, since one may scale the weights that the data has picked."""
+    """Fold scalars into constants, since one may scale the weights that the data has picked."""
     nodes = []
     for node in graph.nodes:
         is_known = node.operands and all(values.scalar(v) is not None for v in node.operands)
@@ -92,8 +92,8 @@ def _with_numbers(graph: Graph, values: Values) -> Graph:
     return Graph(graph.inputs, tuple(nodes), graph.outputs)
 
 
-def _with_tables(graph: Graph, names: Names, places: Places) -> Graph:
-    """A head that is tied to a table rounds its weight by itself."""
+def _with_tables(graph: Graph, names: TraceIndex, locations: Locations) -> Graph:
+    """Insert a node that rounds each table. A head that is tied to one rounds its own weight."""
     values, found = names.values, set[int]()
     weights = [node.operands[1] for node in graph.walk() if node.layer and node.op != "dot"]
     sources = steps_between((b, a) for a, b in control.edges(graph) if b not in names.from_data)
@@ -104,16 +104,16 @@ def _with_tables(graph: Graph, names: Names, places: Places) -> Graph:
         if node.layer or node.op in control.OPS or for_layers.intersection(node.outputs):
             return [node]
         for at, value in enumerate(node.inputs):
-            if value is not None and (key := names.formula_of.get(value)) in places.tables:
+            if value is not None and (key := names.formula_of.get(value)) in locations.tables:
                 found.add(key)
                 inputs[at] = rounded = values.new(*values.types[value])
-                options = {"place": places.tables[key], "like": values.types[value]}
+                options = {"location": locations.tables[key], "like": values.types[value]}
                 added.append(Node(TABLE, (value,), (rounded,), options))
         return [*added, node.replace(inputs=tuple(inputs))]
 
     graph = control.map_nodes(graph, marked)
-    for key in places.tables.keys() - found:
-        raise _missing(places.tables[key].name)
+    for key in locations.tables.keys() - found:
+        raise _missing(locations.tables[key].name)
     return graph
 
 

@@ -1,4 +1,4 @@
-"""Running a rewritten model: its layers at each step of its scans, and its `remat`s."""
+"""Running a rewritten trace, with its layers simulated inside scans, branches and `remat`."""
 
 import functools
 import itertools
@@ -15,22 +15,22 @@ from jqnn.calibration.observers import MinMax, Range
 from jqnn.graph import jaxpr
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.run import OPS, Runner
-from jqnn.training.tracing.places import Places
+from jqnn.training.tracing.locations import Locations
 from jqnn.training.tracing.rewrite import TABLE
 
 QUANTIZER = "quantizer"  # the op of a node that rounds an activation. It has the option `name`.
 _REMAT = "remat"
 
-Seen = dict[str, Range]  # the extremes of each static quantizer's input, at each of its steps
+Extremes = dict[str, Range]  # the extremes of each static quantizer's input, at each of its steps
 Steps = tuple[Any, ...]
-Observer = Callable[[str, Steps, Array], None]
+Observe = Callable[[str, Steps, Array], None]
 
 
-class Rounding(Protocol):
-    """What stands in for the quantized parts of a model."""
+class Simulator(Protocol):
+    """Computes the quantized parts of a model during training."""
 
     def layer(
-        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observer
+        self, name: str, at: Steps, node: Node, inputs: dict[str, Any], observe: Observe
     ) -> Array:
         """The result of the plan's site `name`, which the recipe may skip, at its steps `at`."""
 
@@ -41,18 +41,19 @@ class Rounding(Protocol):
 
 
 class TrainingRunner(Runner):
-    """`seen` grows as it runs, for the names that it starts with."""
+    """Runs a graph, and records in `seen` the extremes of the quantizers that it names."""
 
     def __init__(
         self,
         constants: Mapping[int, Any],
-        places: Places,
-        rounding: Rounding,
-        seen: Seen,
+        locations: Locations,
+        simulator: Simulator,
+        seen: Extremes,
         steps: Steps = (),
     ) -> None:
         super().__init__(constants, {})
-        self._places, self._rounding, self.seen, self._steps = places, rounding, dict(seen), steps
+        self._locations, self._simulator = locations, simulator
+        self.seen, self._steps = dict(seen), steps
 
     def run(self, graph: Graph, *inputs: Any) -> list[Any]:
         return super().run(_with_remats(graph), *inputs)
@@ -64,7 +65,7 @@ class TrainingRunner(Runner):
             return [self._table(arguments[0], **node.options)]
         if node.op == QUANTIZER:
             self._observe(node.options["name"], (), arguments[0])
-            return [self._rounding.activation(node.options["name"], arguments[0])]
+            return [self._simulator.activation(node.options["name"], arguments[0])]
         if node.op == "while":  # which has no reverse derivative, so its ranges are not followed
             return Runner.call(self._inside({}), node, arguments)
         if node.op == "scan":
@@ -80,11 +81,11 @@ class TrainingRunner(Runner):
             results = super().call(node, arguments)
         return results
 
-    def _inside(self, seen: Seen, *step: Array) -> "TrainingRunner":
+    def _inside(self, seen: Extremes, *step: Array) -> "TrainingRunner":
         steps = (*self._steps, *step)
-        return TrainingRunner(self._constants, self._places, self._rounding, seen, steps)
+        return TrainingRunner(self._constants, self._locations, self._simulator, seen, steps)
 
-    def _passing(self, graph: Graph, seen: Seen, *inputs: Any, step: Steps = ()) -> list[Any]:
+    def _passing(self, graph: Graph, seen: Extremes, *inputs: Any, step: Steps = ()) -> list[Any]:
         results = (inner := self._inside(seen, *step)).run(graph, *inputs)
         return [inner.seen, *results]
 
@@ -101,28 +102,32 @@ class TrainingRunner(Runner):
 
     def _layer(self, node: Node, inputs: dict[str, Any]) -> Array:
         """Where the plan has unrolled a scan, each step is a branch."""
-        place = self._places.layers[node.layer]
-        at, index = tuple(self._steps[depth] for depth in place.stacked), 0
+        location = self._locations.layers[node.layer]
+        at, index = tuple(self._steps[depth] for depth in location.stacked), 0
 
-        def run(steps: tuple[int, ...], seen: Seen) -> tuple[Seen, Array]:
+        def run(steps: tuple[int, ...], seen: Extremes) -> tuple[Extremes, Array]:
             name, inner = with_steps(node.layer, steps), self._inside(seen)
-            y = self._rounding.layer(name, at, node, inputs, inner._observe)
+            y = self._simulator.layer(name, at, node, inputs, inner._observe)
             return inner.seen, y
 
-        for depth, length in place.unrolled.items():
+        for depth, length in location.unrolled.items():
             index = index * length + self._steps[depth]
-        branches = [functools.partial(run, steps) for steps in np.ndindex(*place.unrolled.values())]
+        branches = [
+            functools.partial(run, steps) for steps in np.ndindex(*location.unrolled.values())
+        ]
         self.seen, y = (
-            lax.switch(index, branches, self.seen) if place.unrolled else run((), self.seen)
+            lax.switch(index, branches, self.seen) if location.unrolled else run((), self.seen)
         )
         return y
 
-    def _table(self, table: Array | None, *, place: Any, like: Any) -> Array:
+    def _table(self, table: Array | None, *, location: Any, like: Any) -> Array:
         def arranged(x: Array) -> Array:
-            return functools.reduce(lambda x, move: Runner.call(self, move, [x])[0], place.moves, x)
+            return functools.reduce(
+                lambda x, move: Runner.call(self, move, [x])[0], location.moves, x
+            )
 
         like = jax.ShapeDtypeStruct(*like)
-        rounded = self._rounding.table(place.name, None if table is None else arranged(table))
+        rounded = self._simulator.table(location.name, None if table is None else arranged(table))
         rounded = rounded.astype(like.dtype).reshape(jax.eval_shape(arranged, like).shape)
         return jax.linear_transpose(arranged, like)(rounded)[0]
 
@@ -136,7 +141,7 @@ class TrainingRunner(Runner):
 
 
 def _with_remats(graph: Graph) -> Graph:
-    """The steps between each pair of marks as one node."""
+    """The graph with the nodes of each `remat` grouped as one."""
     groups: list[list[Node]] = [[]]
     for index, node in enumerate(graph.nodes):
         if (mark := node.options.get("primitive")) == jaxpr.REMAT_START:

@@ -1,8 +1,8 @@
-"""Naming the places in a graph so that the names hold in training and in evaluation mode.
+"""Identifying a graph's activations in a way that holds in both training and evaluation mode.
 
-The modes differ in BatchNorm and dropout, which both scale and shift one tensor by something that
-is not an activation. A chain is a run of such steps, and of steps that only move values. Every
-other step on activations is an anchor, and is the same in both modes. An anchor is known by its
+The modes differ only in BatchNorm and dropout, which scale and shift one tensor by something that
+is not an activation. A sequence of such ops, and of ops that only move values, is a chain. Every
+other op on activations is an anchor, and is the same in both modes. An anchor is identified by its
 layer's name, or else by its weights if it has any, or else by the anchors that feed it.
 """
 
@@ -35,7 +35,7 @@ class Link(NamedTuple):
     output: int
 
 
-class Chains:
+class Anchors:
     """`names` numbers the anchors. Share it between graphs to compare them.
 
     `weights` gives the position of each trained weight. The graph's outputs after the first
@@ -54,7 +54,7 @@ class Chains:
         self.graph, self.values, self.names = graph, values, dict(names)
         self.active = _activations(graph, data, results)
         self.results = [Node(RESULT, (value,), ()) for value in graph.outputs[:results]]
-        self.anchors: dict[int, Node] = {}
+        self.nodes: dict[int, Node] = {}
         self._steps: dict[int, Link] = {}
         self._roots = {value: ("input", index) for index, value in enumerate(data)}
         self._uses = Counter[Any]()
@@ -92,7 +92,7 @@ class Chains:
         key = (node.options.get("primitive", node.op), fed_by)
         name = self.names.setdefault((key, self._uses[key]), len(self.names))
         self._uses[key] += 1
-        self.anchors[name] = node
+        self.nodes[name] = node
         self._roots.update({value: (name, i) for i, value in enumerate(node.outputs)})  # type: ignore[misc]
 
     def _role(self, node: Node, tensor: int, is_random: bool) -> Role | None:

@@ -1,7 +1,7 @@
-"""Finding a plan's layers and tables in another trace of the model, at any depth of loops.
+"""Locating a plan's layers and tables in another trace of the model, at any depth of loops.
 
-That trace has other sizes, and may be in training mode. In both, a product is known by the
-parameters that reach one of its operands, and a table by the steps that compute it from them.
+That trace has other sizes, and may be in training mode. In both, a product is identified by the
+parameters that reach one of its operands, and a table by the ops that compute it from them.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,22 +23,22 @@ from jqnn.ptq.plan import Plan
 _PRODUCTS = ("conv", "dot", "ragged_dot")
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """One trace of the model. Its inputs are the model's leaves, a key and the data."""
 
     graph: Graph
-    names: "Names"
+    names: "TraceIndex"
     data: Sequence[int]
     leaves: Sequence[int]
     results: int  # how many of its outputs are no new state
     structure: Any  # of the results and the new state
 
 
-class Names:
-    """What one trace's products and weights are known by.
+class TraceIndex:
+    """One trace's products and weights, under keys that are the same in other traces.
 
-    `leaves` are the values of the model's parameters, and then of its state. `formulas` numbers the
-    steps from them to a weight. Share it between traces to compare them.
+    `leaves` are the values of the model's parameters, and then of its state. `formulas` numbers
+    each sequence of ops from them to a weight. Share it between traces to compare them.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Names:
         self._visit(graph)
 
     def find(self, key: Any, uses: Sequence[frozenset[int]]) -> Node | None:
-        """The product of another trace, where its operand had these `uses`, if that is certain."""
+        """The product that had this key and these `uses` in another trace, or None if in doubt."""
         own = self.uses.get(key[:-1], [])
         if len(own) == len(uses):
             return self.products[key]
@@ -80,10 +80,12 @@ class Names:
             self._made_of.update(dict.fromkeys(node.outputs, frozenset().union(*sources)))
 
     def _enter(self, node: Node) -> Iterator[frozenset[int]]:
-        for body, places in control.bindings(node):
-            for place, inner in zip(places, body.inputs, strict=True):
-                self._made_of[inner] = self._made_of.get(outer := node.operands[place], frozenset())
-                if place < control.carried(node).start and outer in self.formula_of:
+        for body, positions in control.bindings(node):
+            for position, inner in zip(positions, body.inputs, strict=True):
+                self._made_of[inner] = self._made_of.get(
+                    outer := node.operands[position], frozenset()
+                )
+                if position < control.carried(node).start and outer in self.formula_of:
                     self.formula_of[inner] = self.formula_of[outer]
             self._visit(body)
             yield from (self._made_of.get(value, frozenset()) for value in body.outputs)
@@ -96,7 +98,7 @@ class Names:
             self.formula_of[value] = self.formulas.setdefault(key, len(self.formulas))
 
     def _name_product(self, node: Node, sources: list[frozenset[int]]) -> list[frozenset[int]]:
-        """Gives what its result is made of. BatchNorm further up must not count."""
+        """Index a product. Return only its weight's sources, so that earlier ones do not count."""
         is_weight = [value not in self.from_data for value in node.operands]
         for side in (0, 1):
             key = node.op, side, is_weight[side], sources[side]
@@ -106,8 +108,8 @@ class Names:
         return [own for own, counts in zip(sources, is_weight, strict=True) if counts]
 
 
-class LayerPlace(NamedTuple):
-    key: Any  # among `Names.products`
+class LayerLocation(NamedTuple):
+    key: Any  # among `TraceIndex.products`
     uses: Sequence[frozenset[int]]
     weight_side: int | None  # None if the data picks its weight, or it has none
     shape: tuple[int, ...] | None  # of its weight at one step
@@ -117,27 +119,27 @@ class LayerPlace(NamedTuple):
     stacked: tuple[int, ...]
 
 
-class TablePlace(NamedTuple):
+class TableLocation(NamedTuple):
     name: str
     moves: tuple[Node, ...]  # from the traced value to the table
 
 
-class Places:
+class Locations:
     """`layers` has the sites that are wanted, by their names without steps."""
 
-    def __init__(self, plan: Plan, names: Names, wanted: Iterable[str]) -> None:
+    def __init__(self, plan: Plan, names: TraceIndex, wanted: Iterable[str]) -> None:
         traced, sites = plan.planner.traced, plan.planner.sites.layers
         values, self.formulas = traced.values, names.formulas
         keys = {(node.output, key[1]): key for key, node in names.products.items()}
         scans = dict(_scans_around(traced.graph, ()))
-        self.layers: dict[str, LayerPlace] = {}
+        self.layers: dict[str, LayerLocation] = {}
         for name in dict.fromkeys(map(without_steps, wanted)):
             site = sites[name]
             result = values.products.get(name, site.node.output)
             side = _weight_side(site, names.products[keys[result, 1]], names)
             steps = [control.step_of(scan) for scan in scans[site.node.output]]
             lengths = (scan.options["length"] for scan in scans[site.node.output])
-            self.layers[name] = LayerPlace(
+            self.layers[name] = LayerLocation(
                 key := keys[result, 1 if side is None else side],
                 names.uses[key[:-1]],
                 side,
@@ -159,7 +161,7 @@ def _scans_around(graph: Graph, scans: tuple[Node, ...]) -> Iterator[tuple[int, 
             yield from _scans_around(body, (*scans, node) if node.op == "scan" else scans)
 
 
-def _weight_side(site: Site, product: Node, names: Names) -> int | None:
+def _weight_side(site: Site, product: Node, names: TraceIndex) -> int | None:
     if site.weight is None or (product.op == "dot" and "route" in inputs_of(site.node)):
         return None
 
@@ -171,7 +173,7 @@ def _weight_side(site: Site, product: Node, names: Names) -> int | None:
     return int(is_weight(1) or not is_weight(0))
 
 
-def _table(name: str, value: int, values: Values, names: Names) -> tuple[int, TablePlace]:
+def _table(name: str, value: int, values: Values, names: TraceIndex) -> tuple[int, TableLocation]:
     moves: tuple[Node, ...] = ()
     while (source := values.sources.get(value, value)) not in names.formula_of:
         if value not in values.moves:
@@ -182,4 +184,4 @@ def _table(name: str, value: int, values: Values, names: Names) -> tuple[int, Ta
             f"training cannot follow the table {name!r} back to the model's parameters. "
             f"Leave it float with the rule {{match: {name!r}, skip: true}}"
         )
-    return names.formula_of[source], TablePlace(name, moves)
+    return names.formula_of[source], TableLocation(name, moves)
