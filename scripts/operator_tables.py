@@ -7,21 +7,21 @@ from jqnn.interop import onnx_in, tflite_in, torch_in
 from jqnn.interop.operators import Operator
 
 INTRODUCTION = """\
-# Operators
+# Imported operators
 
-What each [importer](../guides/importing.md) takes. Operators with the same limits share a row, and any other
-value of a listed setting is refused.
+These tables list the operators that each [importer](../guides/importing.md) supports. Where a
+setting is listed, any other value is refused.
 
-`python scripts/operator_tables.py > docs/reference/operators.md` writes this page from the importers' tables.
+`python scripts/operator_tables.py > docs/reference/operators.md` writes this page.
 """
 FORMATS = {
     "ONNX": (
         onnx_in.OPERATORS,
-        "Opset 7 and later. `inputs` and `outputs` count those that a node uses, and types have "
-        "ONNX's numbers. An attribute that jqnn does not know is refused.",
+        "jqnn reads opset 7 and later, and refuses unknown attributes. `inputs` and `outputs` "
+        "count a node's\ntensors. Types have ONNX's numbers.",
     ),
-    "TFLite": (tflite_in.OPERATORS, "Builtin operators. Custom ones are refused."),
-    "PyTorch": (torch_in.OPERATORS, "By the name of the kernel that a module or function calls."),
+    "TFLite": (tflite_in.OPERATORS, "Custom operators are refused."),
+    "PyTorch": (torch_in.OPERATORS, "Operators have the names of PyTorch's kernels."),
 }
 
 
