@@ -22,7 +22,6 @@ _ENUMS = {
 # The tables of options that are not named after their operator.
 _OPTIONS = {
     "CONV_2D": "Conv2D",
-    "CONV_3D": "Conv3D",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
     "BATCH_MATMUL": "BatchMatMul",
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
@@ -36,7 +35,6 @@ _VERSIONS = {
     "DEPTHWISE_CONV_2D": (2, 3, 5),
     "TRANSPOSE_CONV": (4, 4, 4),
     "FULLY_CONNECTED": (6, 6, 7),
-    "BROADCAST_TO": (2, 3, 3),
     "DEQUANTIZE": (1, 2, 3),
     "QUANTIZE": (1, 1, 2),
     "SUB": (1, 2, 5),
