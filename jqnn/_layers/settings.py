@@ -147,7 +147,6 @@ class Outputs(_Settings):
         super().__init__(activations_spec(own | {"observer": observer}, "outputs"))
 
 
-SpecLike = Weights | Outputs | Mapping[str, Any]
 OutputsLike = Outputs | Mapping[str, Any] | QParams | None
 
 

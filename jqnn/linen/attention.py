@@ -1,6 +1,7 @@
 """Multi-head attention."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 from jqnn._layers import attention
 from jqnn._layers.layer import LayerConfig
 from jqnn._layers.norm import require_plain
-from jqnn._layers.settings import WEIGHTS, OutputsLike, SpecLike
+from jqnn._layers.settings import WEIGHTS, OutputsLike, Weights
 from jqnn.linen.base import (
     QuantizedModule,
     Variables,
@@ -93,9 +94,9 @@ class MultiHeadAttention(nn.Module):
     use_bias: bool = True
     decode: bool = False
     normalize_qk: bool = False
-    weights: SpecLike = WEIGHTS
-    activations: SpecLike | None = None
-    products: SpecLike | bool | None = None
+    weights: Weights | Mapping[str, Any] = WEIGHTS
+    activations: Mapping[str, Any] | None = None
+    products: Mapping[str, Any] | bool | None = None
     outputs: OutputsLike = None
     numerics: str = "onnx"
 

@@ -1,7 +1,7 @@
 """The layers with weights."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolut
 from jqnn._layers.layer import LayerConfig
 from jqnn._layers.norm import require_foldable, require_plain
 from jqnn._layers.operations import DenseProduct, Lookup, Shape
-from jqnn._layers.settings import WEIGHTS, SpecLike
+from jqnn._layers.settings import WEIGHTS, Weights
 from jqnn.core import checks
 from jqnn.linen.base import QuantizedModule, Variables, bound_variables, initial_variables
 
@@ -30,8 +30,8 @@ class KernelModule(QuantizedModule, kw_only=True):
     bias_init: Initializer = nn.initializers.zeros
     batch_norm: nn.BatchNorm | None = None
     activation: ActivationLike = None
-    weights: SpecLike = WEIGHTS
-    activations: SpecLike | None = None
+    weights: Weights | Mapping[str, Any] = WEIGHTS
+    activations: Mapping[str, Any] | None = None
 
     _flax: ClassVar[type]  # the layer that `from_float` takes
     _op: ClassVar[Callable[..., DenseProduct | Convolution]]
@@ -246,8 +246,8 @@ class Embed(QuantizedModule):
     embedding_init: Initializer = nn.initializers.variance_scaling(
         1, "fan_in", "normal", out_axis=0
     )
-    weights: SpecLike = WEIGHTS
-    activations: SpecLike | None = None
+    weights: Weights | Mapping[str, Any] = WEIGHTS
+    activations: Mapping[str, Any] | None = None
 
     def __call__(self, inputs: Any) -> Any:
         """Look up rows of the table.

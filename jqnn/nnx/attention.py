@@ -1,6 +1,6 @@
 """Multi-head attention."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jqnn._layers import attention
 from jqnn._layers.attention import Projection
 from jqnn._layers.norm import require_plain
-from jqnn._layers.settings import WEIGHTS, OutputsLike, SpecLike
+from jqnn._layers.settings import WEIGHTS, OutputsLike, Weights
 from jqnn.nnx.base import Binary
 from jqnn.nnx.weighted import LECUN, ZEROS, KernelModule, copy_parameters
 
@@ -83,9 +83,9 @@ class MultiHeadAttention(nnx.Module):
         use_bias: bool = True,
         decode: bool | None = None,
         normalize_qk: bool = False,
-        weights: SpecLike = WEIGHTS,
-        activations: SpecLike | None = None,
-        products: SpecLike | bool | None = None,
+        weights: Weights | Mapping[str, Any] = WEIGHTS,
+        activations: Mapping[str, Any] | None = None,
+        products: Mapping[str, Any] | bool | None = None,
         outputs: OutputsLike = None,
         numerics: str = "onnx",
         rngs: nnx.Rngs,

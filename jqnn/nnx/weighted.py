@@ -14,7 +14,7 @@ from jqnn._layers.convolution import FORWARD_FIELDS, TRANSPOSED_FIELDS, Convolut
 from jqnn._layers.layer import LayerConfig
 from jqnn._layers.norm import require_plain
 from jqnn._layers.operations import DenseProduct, Lookup
-from jqnn._layers.settings import OUTPUTS, WEIGHTS, OutputsLike, SpecLike
+from jqnn._layers.settings import OUTPUTS, WEIGHTS, OutputsLike, Weights
 from jqnn.core import checks
 from jqnn.nnx.base import QuantizedModule, Unary
 
@@ -41,8 +41,8 @@ class KernelModule(Unary):
         bias_init: Initializer = ZEROS,
         batch_norm: nnx.BatchNorm | None = None,
         activation: ActivationLike = None,
-        weights: SpecLike = WEIGHTS,
-        activations: SpecLike | None = None,
+        weights: Weights | Mapping[str, Any] = WEIGHTS,
+        activations: Mapping[str, Any] | None = None,
         outputs: OutputsLike = OUTPUTS,
         numerics: str = "onnx",
         rngs: nnx.Rngs,
@@ -231,8 +231,8 @@ class Embed(QuantizedModule):
         *,
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Initializer = _EMBED,
-        weights: SpecLike = WEIGHTS,
-        activations: SpecLike | None = None,
+        weights: Weights | Mapping[str, Any] = WEIGHTS,
+        activations: Mapping[str, Any] | None = None,
         outputs: OutputsLike = OUTPUTS,
         numerics: str = "onnx",
         rngs: nnx.Rngs,
