@@ -196,7 +196,7 @@ def run(
     eval_windows: EvalWindows = None,
     as_json: Json = False,
 ) -> None:
-    """Run a model on pictures or arrays, or measure perplexity on a text."""
+    """Run a model on data, or measure its perplexity on a text."""
     targets.require_safe("--out", out, targets.ARRAYS, data, file)
     found, options = model_files.read(file), text.Options(window=window, eval_windows=eval_windows)
     if text.is_text_for(found, data):

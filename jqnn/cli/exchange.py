@@ -74,7 +74,7 @@ def export(
         refuse(f"cannot apply: {kind} holds a whole language model", entry=entry)
     found = model_files.read(file)
     holds_one = kind in ("onnx", "stablehlo") or entry is not None
-    model = sources.pick(found, file, entry) if holds_one else found
+    model: Any = sources.pick(found, file, entry) if holds_one else found
     written = None
     if checkpoint:
         jqnn.interop.to_compressed_tensors(model, path)
@@ -112,7 +112,7 @@ def verify(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if anything differs.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Compare jqnn's results for a file with its own runtime's, layer by layer."""
+    """Compare a file's results in jqnn and in its own runtime."""
     changes = inputs.picture_changes(image_size, mean, std)
     if data is None and (key or changes):
         raise ValueError("--key, --image-size, --mean and --std need --data")
