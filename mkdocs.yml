@@ -30,7 +30,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - include-markdown
   - mkdocs-jupyter: {include: ["*.ipynb"], include_source: true}
   - mkdocstrings:
       handlers:

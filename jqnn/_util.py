@@ -30,6 +30,7 @@ EXTRAS = {
     "gguf": "gguf",
     "litert": "ai-edge-litert flatbuffers tflite",
     "onnx": "onnx onnxruntime",
+    "stablehlo": "flatbuffers",
     "tflite": "flatbuffers tflite",
     "torch": "torch",
     "zoo": "huggingface-hub tokenizers pillow",

@@ -5,7 +5,12 @@ import griffe
 import pytest
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "check_api.py"))
-INNER = "def save(model, path='a'): ...\nclass QModel:\n    def summary(self): 'Its layers.'\ndef helper(): ..."
+INNER = """
+def save(model, path='a'): ...
+def helper(): ...
+class QModel:
+    def summary(self): 'Its layers.'
+"""
 
 
 def package(source):

@@ -36,6 +36,23 @@ def test_the_samples_run(name, tmp_path, monkeypatch):
         exec("\n".join(SAMPLES[name]), {})
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_site_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[page].read_text("utf-8"))
+    broken = [
+        f"{name}#{anchor}"
+        for name, anchor in links
+        if not (ROOT / name).exists() or (anchor and anchor not in anchors(ROOT / (name or page)))
+    ]
+    assert links
+    assert not broken
+
+
 def test_the_operator_tables_are_current():
     page = runpy.run_path(str(ROOT / "scripts" / "operator_tables.py"))["page"]
     assert PAGES["docs/reference/operators.md"].read_text("utf-8") == page()

@@ -1,8 +1,8 @@
-import json
 import os
-import sys
+import runpy
 from pathlib import Path
 
+import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -11,36 +11,32 @@ each_notebook = pytest.mark.parametrize(
 )
 
 
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def has_plot(notebook):
+    return any("image/png" in output.get("data", ()) for output in outputs(notebook))
+
+
 @each_notebook
-def test_it_is_stored_without_outputs(path):
-    cells = json.loads(path.read_text("utf-8"))["cells"]
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+def test_it_is_stored_small_with_the_outputs_of_one_clean_run(path):
+    notebook = nbformat.read(path, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)), "run `python3 scripts/run.py notebooks`"
+    assert has_plot(notebook)
+    assert not [output for output in outputs(notebook) if output.get("name") == "stderr"]
+    assert path.stat().st_size < 200_000
 
 
-@pytest.mark.sampled(thorough=1)
 @pytest.mark.thorough
 @each_notebook
 def test_it_runs_and_plots(path, tmp_path, monkeypatch):
-    import nbclient
-    import nbformat
-
-    # A kernel of its own, since the user's "python3" may be another interpreter.
-    kernel = tmp_path / "kernels" / "tested"
-    kernel.mkdir(parents=True)
-    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec = {"argv": command, "display_name": "tested", "language": "python"}
-    (kernel / "kernel.json").write_text(json.dumps(spec))
-    for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
-        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     if "zoo.load" not in path.read_text("utf-8"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    monkeypatch.chdir(tmp_path)
-
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=600, kernel_name=kernel.name).execute()
-    nbformat.write(notebook, path.name)  # to look at, with pytest's --basetemp
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("image/png" in output.get("data", ()) for output in outputs)
-    assert not [output.text for output in outputs if "UserWarning" in output.get("text", "")]
+    notebook = runpy.run_path(str(ROOT / "scripts" / "run_notebooks.py"))["executed"](
+        path, tmp_path
+    )
+    assert has_plot(notebook)
+    assert not [out.text for out in outputs(notebook) if "UserWarning" in out.get("text", "")]

@@ -20,7 +20,7 @@ from jqnn.frontend.shapes import Tracer
 from jqnn.graph import trees
 from jqnn.graph.run import has_static_range
 from jqnn.model.qmodel import QModel, parts, require_qmodel
-from jqnn.ptq.handwritten import as_written
+from jqnn.ptq.handwritten import from_integer_layers
 
 _LONGEST_NAME = 60
 
@@ -161,7 +161,7 @@ def report(
     given = arguments(batches, inputs)
     if is_module(qmodel, "flax.nnx"):
         given = iter(kept := list(given))
-        qmodel = as_written(Tracer(traceable(qmodel), None, ()), kept)
+        qmodel = from_integer_layers(Tracer(traceable(qmodel), None, ()), kept)
     results = trees.skeleton(parts(require_qmodel(qmodel))[0].signature.results)
     if any(map(_is_codes, jax.tree.leaves(results, _is_codes))):
         raise ValueError(

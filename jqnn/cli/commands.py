@@ -11,9 +11,9 @@ from typer import Argument, Option
 import jqnn
 from jqnn._text import printable
 from jqnn._util import extra, replacing
-from jqnn.analysis.evaluate import predict
 from jqnn.cli import inputs, model_files, output, sources, targets, text
 from jqnn.cli.job import BATCH_SIZE, CALIBRATE_EVERY, Job, fixed_batch_size, tracked_batches
+from jqnn.cli.measuring import predict
 from jqnn.cli.options import (
     BatchSize,
     Data,

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import UNSET
 
 import jqnn
-from jqnn.analysis.evaluate import evaluate
 from jqnn.cli import model_files, output
+from jqnn.cli.measuring import evaluate
 from jqnn.cli.options import refuse
 from jqnn.cli.ranges import RangeCheck
 from jqnn.data.examples import Arrays, Examples

@@ -147,7 +147,7 @@ def _quantizer_inputs(
                         _QuantizerInput(as_float(x), *reach(qparams, x.shape), inputs, is_computed)
                     )
         elif kind(node) is not Kind.INTEGER or not inputs:
-            is_computed |= kind(node) is not Kind.MOVE
+            is_computed |= kind(node) is not Kind.DATA_MOVEMENT
             results = (_Value(y, inputs, is_computed) for y in runner.call(node, arguments))
             known.update(zip(node.outputs, results, strict=True))
     return found

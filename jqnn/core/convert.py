@@ -175,14 +175,14 @@ def as_real(reals: Array, dtype: DTypeLike) -> Array:
     return narrow(jnp.clip(reals, -largest, largest), dtype)
 
 
-def is_wide(qparams: QParams) -> bool:
+def exceeds_16_bits(qparams: QParams) -> bool:
     """Whether float32 cannot hold every code, so that no runtime's kernels apply."""
     return qparams.format.bits > 16
 
 
 def has_kernels(*qparams: QParams) -> bool:
     """Whether the runtimes' integer arithmetic applies. If not, an op works on real values."""
-    return all(each.format.is_integer and not is_wide(each) for each in qparams)
+    return all(each.format.is_integer and not exceeds_16_bits(each) for each in qparams)
 
 
 @jax.jit(static_argnums=2)
@@ -201,7 +201,9 @@ def to_codes(x: Array, qparams: QParams, numerics: Numerics, noise: Array | None
         steps = numerics.steps(x, target)
     else:
         steps = _random_steps(x, target, noise, numerics)
-    return QTensor(_wide_codes(steps, target) if is_wide(qparams) else target.codes(steps), qparams)
+    return QTensor(
+        _wide_codes(steps, target) if exceeds_16_bits(qparams) else target.codes(steps), qparams
+    )
 
 
 def _noise(key: Any, shape: tuple[int, ...]) -> Array:
@@ -290,7 +292,7 @@ def to_reals(q: QTensor, dtype: DTypeLike = "float32") -> Array:
         steps = levels_of(q.values, q.qparams.format) - offset(q.qparams, q.shape)
         return as_real(pin(steps * scale), dtype)
     source = grid(q.qparams, q.shape)
-    if not is_wide(q.qparams):
+    if not exceeds_16_bits(q.qparams):
         return as_real(source.reals(q.values), dtype)
     # q - z can pass int32. Each half of it is exact in float32, so their sum rounds once.
     codes, z = q.values, source.zero_point

@@ -60,7 +60,7 @@ def simplify(graph: Graph, values: Values) -> Graph:
     return _named(group_activations(graph, values), values, form)
 
 
-def unmarked(scope: str) -> str:
+def user_scope(scope: str) -> str:
     """A scope without the parts that jqnn's own layers add to it."""
     return _OWN_SCOPES.sub("", scope).lstrip("/")
 
@@ -89,7 +89,7 @@ def _with_sources(graph: Graph, values: Values, known: set[int]) -> Graph:
         elif known.issuperset(node.operands):
             inherit(node.outputs, node.operands)
         elif node.base in (*_WEIGHTED, "dot") and (own := known.intersection(node.operands[:2])):
-            plain = node.replace(scope=unmarked(node.scope))
+            plain = node.replace(scope=user_scope(node.scope))
             name = own_name(plain, own.pop(), values).removeprefix("integer/")
             node = node.replace(layer="" if name == "integer" else name)
         nodes.append(node)

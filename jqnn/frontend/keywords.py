@@ -8,7 +8,7 @@ from typing import Any
 
 from jqnn._util import suggest
 from jqnn.graph.containers import KeywordArgs
-from jqnn.graph.signature import Parameters
+from jqnn.graph.signature import Convention
 
 Flags = Mapping[str, Sequence[Any]]  # the value in evaluation, and in training
 
@@ -81,10 +81,10 @@ class Keywords:
             {key: batch[key] for key in (*self._parameters, *others) if key in batch}
         )
 
-    def described(self, settings: Mapping[str, Any]) -> Parameters:
+    def described(self, settings: Mapping[str, Any]) -> Convention:
         values = {name: p.default for name, p in self._parameters.items()} | dict(settings)
         plain = ((name, v) for name, v in values.items() if v is None or isinstance(v, bool))
-        return Parameters(tuple(self._ordered), tuple(plain))
+        return Convention(tuple(self._ordered), tuple(plain))
 
     def _needs(self, name: str) -> bool:
         return self._parameters[name].default is inspect.Parameter.empty

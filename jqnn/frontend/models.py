@@ -23,7 +23,7 @@ from jqnn.graph.builder import Values
 from jqnn.graph.containers import KeywordArgs
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.run import kind
-from jqnn.graph.signature import Parameters
+from jqnn.graph.signature import Convention
 from jqnn.model.qmodel import QModel, parts
 
 TRAINING_REMEDY = (
@@ -118,7 +118,7 @@ def with_keywords(
     )
 
 
-def _from_tree(tree: Any, call: Callable[..., Any], parameters: Parameters) -> Traceable:
+def _from_tree(tree: Any, call: Callable[..., Any], parameters: Convention) -> Traceable:
     is_packed = PackedQTensor.__instancecheck__
     if any(map(is_packed, jax.tree.leaves(tree, is_packed))):
         raise ValueError(

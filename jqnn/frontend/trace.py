@@ -12,7 +12,7 @@ from jqnn.graph import jaxpr
 from jqnn.graph.builder import Training, Values, on_host
 from jqnn.graph.dims import Dim, Sizes, for_jax, is_fixed, names_in
 from jqnn.graph.ir import Graph, Type
-from jqnn.graph.signature import Parameters, Signature, solve
+from jqnn.graph.signature import Convention, Signature, solve
 
 BATCH, LENGTH = "batch", "length"
 
@@ -26,7 +26,7 @@ class Traceable:
     paths: Sequence[str] = ()
     training: Training = ""  # if set, its traces keep their `Original`
     sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
-    parameters: Parameters = dataclasses.field(default_factory=Parameters)
+    parameters: Convention = dataclasses.field(default_factory=Convention)
     # A batch's arguments, with `KeywordArgs` for a dict of keywords. `apply` takes either.
     bound: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple
 

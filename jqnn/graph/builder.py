@@ -27,7 +27,7 @@ class Values:
         self.paths: dict[int, str] = {}  # where in the model a constant came from
         self.formulas: set[int] = set()  # constants that were computed from indices: not weights
         self.sources: dict[int, int] = {}  # for a value that a pass made, the traced one like it
-        self.moves: dict[int, Node] = {}  # for a rearranged constant, the node that it replaces
+        self.rearranged: dict[int, Node] = {}  # for such a constant, the node that it replaces
         self.products: dict[str, int] = {}  # for each layer, the result of its traced product
 
     def copy(self) -> "Values":
@@ -144,7 +144,7 @@ class Builder:
             if isinstance(content, np.ndarray):
                 moved = getattr(content, op)(*resolve(tuple(options.values()), {}))
                 self._cache[key] = new = values.constant(moved, values.paths.get(value, ""))
-                values.moves[new] = Node(op, (value,), (new,), options)
+                values.rearranged[new] = Node(op, (value,), (new,), options)
             else:
                 self._cache[key] = self.emit(
                     op, [value], Type(result, values.dtype(value)), **options

@@ -126,7 +126,7 @@ class Runner:
 
     def call(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
         op, options = OPS[node.op], self.options(node)
-        if op.kind is Kind.MOVE and isinstance(arguments[0], QTensor):
+        if op.kind is Kind.DATA_MOVEMENT and isinstance(arguments[0], QTensor):
             return move(node.op, arguments[0], arguments[1:], options)
         if steps_of(node):
 
@@ -173,7 +173,7 @@ def prepare_all(graph: Graph, constants: Mapping[Any, Any], sizes: Sizes) -> dic
         if op.kind is Kind.INTEGER and is_known:
             quantized[node.output] = QTensor.tree_unflatten(None, (None, out))
         elif (
-            op.kind is Kind.MOVE or node.op in ("q.pad", "q.relu", "q.join")
+            op.kind is Kind.DATA_MOVEMENT or node.op in ("q.pad", "q.relu", "q.join")
         ) and node.input in quantized:
             quantized.update(dict.fromkeys(node.outputs, quantized[node.input]))
     return prepared

@@ -19,7 +19,7 @@ from jqnn.graph.dims import Dim, Shape, for_jax, names_in, resolve
 from jqnn.graph.ir import Type
 
 
-class Parameters(NamedTuple):
+class Convention(NamedTuple):
     """How the original model took its arguments."""
 
     ordered: tuple[str, ...] = ()  # the name for each position, or "" if it has none
@@ -34,7 +34,7 @@ class Signature:
     constraints: tuple[Dim, ...]
     example: tuple[tuple[str, int], ...]  # sizes at which the model is known to run
     results: PyTreeDef
-    parameters: Parameters = dataclasses.field(default_factory=Parameters)
+    parameters: Convention = dataclasses.field(default_factory=Convention)
     guessed: tuple[str, ...] = ()  # the sizes that were opened though they never varied
 
     @property

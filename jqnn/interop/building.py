@@ -15,7 +15,7 @@ from jqnn.graph.ops.exact_steps import ARITHMETIC
 from jqnn.graph.passes import simplify_imported
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.layers import name_layers
-from jqnn.graph.signature import Parameters
+from jqnn.graph.signature import Convention
 from jqnn.interop.ports import ports_in
 from jqnn.lowering.clamps import clamp_codes
 from jqnn.lowering.dry_run import DryRun
@@ -47,7 +47,7 @@ def build(
     for array in jax.tree.leaves(args):
         limits.require_shape(array.shape)
     names = tuple(port.name for port in ports_in(metadata, "inputs"))
-    parameters = Parameters(names if len(set(names)) == len(args) else ())
+    parameters = Convention(names if len(set(names)) == len(args) else ())
     model = Traceable(lambda _, *arrays: function(*arrays), parameters=parameters)
     traced = trace(model, args, shapes, constraints, _simplified)
     graph, values = traced.graph, traced.values

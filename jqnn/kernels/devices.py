@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-PREPACKED = "prepacked"  # a made-up platform, whose branch `graph/jaxpr/folding.py` selects
+PREPACKED = "prepacked"  # a made-up platform, whose branch `graph/jaxpr/prepacking.py` selects
 
 
 def if_prepacked(form: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:

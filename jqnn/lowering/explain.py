@@ -11,7 +11,7 @@ from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.ops.op import Kind
 from jqnn.graph.passes.embeddings import SMALL_TABLE
-from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, coded_inputs, moves_values
+from jqnn.graph.passes.rules import CONTRACTIONS, GATHERS, moves_values, quantized_inputs
 from jqnn.graph.run import FOREIGN, kind
 from jqnn.model.work import OPAQUE, summed_product
 
@@ -29,7 +29,7 @@ def explain_floats(graph: Graph, values: Values, skipped: Mapping[str, str]) -> 
     from_codes, producers = set[int](), _producers(graph)
 
     def explained(node: Node) -> Node:
-        inputs = coded_inputs(node, values)
+        inputs = quantized_inputs(node, values)
         if node.op in ("dequantize", "q.conv", "q.linear", "q.dot") or (
             inputs and from_codes >= set(inputs)
         ):
@@ -84,8 +84,10 @@ def with_float_weights(graph: Graph, values: Values, lookups: Container[int]) ->
         elif _is_embedding(node, values):
             if (table := values.constants[node.input]).size > SMALL_TABLE and not _is_waves(table):
                 yield node
-        elif kind(node) in (Kind.MOVE, Kind.ELEMENTWISE):
-            steps = [(node.operands[: 1 if kind(node) is Kind.MOVE else None], node.outputs)]
+        elif kind(node) in (Kind.DATA_MOVEMENT, Kind.ELEMENTWISE):
+            steps = [
+                (node.operands[: 1 if kind(node) is Kind.DATA_MOVEMENT else None], node.outputs)
+            ]
         elif has_weight(node):
             yield node
         for sources, results in steps:
@@ -104,6 +106,10 @@ def _is_waves(table: np.ndarray) -> bool:
 
 
 def computes_floats(node: Node, values: Values) -> bool:
+    if node.op in control.OPS:
+        return any(
+            computes_floats(inner, values) for body in node.subgraphs for inner in body.nodes
+        )
     if _is_embedding(node, values):
         return True
     if node.op.startswith("q.") or node.op in ("quantize", "dequantize", "qparams", "convert"):
@@ -124,9 +130,9 @@ def _reason(node: Node, values: Values, from_codes: set[int]) -> str:
                 return "its other operand holds integers"
             return "its constant operand is not one weight matrix or kernel"
         return "neither operand is a weight, and the recipe does not ask for products"
-    if node.op == "map" and not coded_inputs(node, values) and values.is_float(node.input):
+    if node.op == "map" and not quantized_inputs(node, values) and values.is_float(node.input):
         return "it can be too steep for a rounded input"
-    if not coded_inputs(node, values):
+    if not quantized_inputs(node, values):
         return "quantize_model does not run this op on integers"
     return (
         "no integer layer reads its result" if node.output in from_codes else "its input is float"

@@ -7,7 +7,7 @@ then looks back for an integer op that gives its codes. What fits no rule stays 
 import math
 from typing import Any
 
-from jqnn.core.convert import is_wide
+from jqnn.core.convert import exceeds_16_bits
 from jqnn.core.qparams import is_uniform
 from jqnn.core.qtensor import QTensor
 from jqnn.graph import control
@@ -72,7 +72,7 @@ class Rewrite:
                 integerize_inside(self, node)
             elif not (self._sink(node) or self._with_real_result(node)):
                 node = self.builder.renamed(node)
-                is_on_codes = kind(node) is Kind.MOVE and (
+                is_on_codes = kind(node) is Kind.DATA_MOVEMENT and (
                     node.input in self.dry_run.forms
                     or isinstance(self.values.constants.get(node.input), QTensor)
                 )
@@ -114,7 +114,7 @@ class Rewrite:
             op = f"q.{node.op}"
         else:
             return False
-        moved = node.outputs if kind(node) is Kind.MOVE else node.outputs[:1]
+        moved = node.outputs if kind(node) is Kind.DATA_MOVEMENT else node.outputs[:1]
         moved = tuple(filter(self.values.is_float, moved))
         gives_indices = any(self.graph.readers.get(v) for v in node.outputs[len(moved) :])
         if gives_indices and not self._is_lossless(node.input):
@@ -159,7 +159,7 @@ class Rewrite:
     def _rounds_to_one_grid(self, node: Node) -> bool:
         """Whether it is a quantize that any integer op can end with."""
         out = self.values.constants.get(node.operands[-1]) if node.op == "quantize" else None
-        return out is not None and is_uniform(out) and not is_wide(out)
+        return out is not None and is_uniform(out) and not exceeds_16_bits(out)
 
     def _quantize(self, node: Node) -> None:
         codes = self._rounded(node.input, node)
@@ -197,7 +197,7 @@ class Rewrite:
         node, out = self.graph.producers.get(value), quantizer.operands[1]
         if node is None or value in self.codes or not is_uniform(self.dry_run.form(out)):
             return None
-        is_move = kind(node) is Kind.MOVE and len(node.outputs) == 1
+        is_move = kind(node) is Kind.DATA_MOVEMENT and len(node.outputs) == 1
         if not (self.faithful and (is_move or node.op in _PICKING)):
             return None
         places = range(len(node.inputs))[_PICKING.get(node.op, slice(1))]

@@ -174,7 +174,10 @@ class _KernelRewrite:
             reader is not None
             and (
                 reader.op in _TAKING_ANY_GRID
-                or (kind(reader) is Kind.MOVE and all(map(self._takes_any_grid, reader.outputs)))
+                or (
+                    kind(reader) is Kind.DATA_MOVEMENT
+                    and all(map(self._takes_any_grid, reader.outputs))
+                )
             )
             for reader in self._graph.readers.get(value, ())
         )
@@ -195,4 +198,4 @@ class _KernelRewrite:
 
 
 def _keeps_grid(node: Node) -> bool:
-    return kind(node) is Kind.MOVE or node.op in ("q.pad", "q.relu", "q.join")
+    return kind(node) is Kind.DATA_MOVEMENT or node.op in ("q.pad", "q.relu", "q.join")

@@ -73,7 +73,9 @@ class _Masks:
             return node.input in self._codes and value == node.output and "arg" not in node.op
         if self._values.is_float(value) or node.op == "quantize":
             return True
-        return node.input in self._codes and (node.op.startswith("q.") or kind(node) is Kind.MOVE)
+        return node.input in self._codes and (
+            node.op.startswith("q.") or kind(node) is Kind.DATA_MOVEMENT
+        )
 
     def _followed(self, node: Node, given: list[Any]) -> list[Any]:
         """The masks of a node's results, from those of its operands."""
@@ -85,7 +87,7 @@ class _Masks:
         if op in ("add", "sub", "mul", "fused") or mask is None:
             return [self._either(given)]
         is_choice = op in ("max_pool", "reduce_max", "reduce_min")
-        if (kind(node) is Kind.MOVE and not is_choice) or op in ("pad", "gather_or_fill"):
+        if (kind(node) is Kind.DATA_MOVEMENT and not is_choice) or op in ("pad", "gather_or_fill"):
             return self._moved(node, mask)
         keeps_rank = len(self._values.shape(node.output)) == rank
         return [(self._mixed if keeps_rank else self._reduced)(mask, mixed_axes(node, rank))]

@@ -23,8 +23,8 @@ from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.rules import (
     GATHERS,
     activation_after,
-    coded_inputs,
     moves_values,
+    quantized_inputs,
     tied_tables,
 )
 from jqnn.graph.sites import Site, Table
@@ -102,7 +102,7 @@ def place(
 
     def operands(node: Node) -> tuple[int, ...]:
         is_extra = for_litert and node.op in _ALSO_IN_LITERT and values.is_float(node.output)
-        return node.operands if is_extra else coded_inputs(node, values)
+        return node.operands if is_extra else quantized_inputs(node, values)
 
     def is_candidate(node: Node, coded: set[int]) -> bool:
         inputs = operands(node)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jqnn._util import lookup
 from jqnn.core import checks
-from jqnn.core.convert import is_wide
+from jqnn.core.convert import exceeds_16_bits
 from jqnn.core.formats import require_integer
 from jqnn.core.layout import Layout
 from jqnn.core.qparams import QParams, fitted, grid, is_uniform, require_qparams, with_axis
@@ -91,7 +91,7 @@ def output_grid(out_qparams: QParams | None, shape: tuple[int, ...]) -> Grid | N
         return None
     fitting = fitted(out_qparams, shape, "out_qparams")
     require_integer("out_qparams", fitting.dtype)
-    if is_wide(fitting):
+    if exceeds_16_bits(fitting):
         raise TypeError(f"out_qparams must have codes of at most 16 bits, got {fitting.dtype}")
     return grid(fitting, shape)
 

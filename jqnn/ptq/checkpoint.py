@@ -25,7 +25,7 @@ from jqnn.ptq.params.rules import TABLE, is_matrix, matched_tables, roles_of, ro
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.specs import Spec
 from jqnn.storage import checkpoint_files as files
-from jqnn.storage.checkpoint_files import Rows, Stored
+from jqnn.storage.checkpoint_files import Stored, StoredMatrix
 from jqnn.storage.file import loading, require_version
 from jqnn.storage.tensors import Constant, Tensors, decode_constant, encode_constant
 
@@ -36,7 +36,7 @@ _PIECE_BYTES = 1000  # the most that a slab adds to the header, besides its name
 
 
 class _TensorRecord(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """A tensor of the source. It was copied, unless it has slabs of `Rows(first, end)`."""
+    """A tensor of the source. It was copied, unless it has slabs of `StoredMatrix(first, end)`."""
 
     shape: tuple[int, ...] = ()
     first: int = 0
@@ -103,7 +103,7 @@ def quantize_checkpoint(
         warn(f"nothing was quantized: the recipe covers no float matrix of {str(source)!r}")
 
     with replacing(destination) as stream:
-        writer, contents = files.Writer(stream, _header_room(tensors, jobs)), {}
+        writer, contents = files.StreamWriter(stream, _header_room(tensors, jobs)), {}
         for name, tensor in tensors.items():
             if name in jobs:
                 contents[name] = _write_slabs(writer, name, *jobs[name])
@@ -138,14 +138,16 @@ def load_checkpoint(path: PathLike) -> dict[str, QTensor | np.ndarray]:
         return {key: _read(key, entry, tensors) for key, entry in contents.items()}
 
 
-def _job(tensor: Stored, spec: Spec, out_axis: int) -> tuple[Rows, Spec]:
+def _job(tensor: Stored, spec: Spec, out_axis: int) -> tuple[StoredMatrix, Spec]:
     rank = len(tensor.shape)
     in_axis, summed = (1, range(1, rank)) if out_axis == 0 else (rank - 2, range(rank - 1))
     axes, spec = row_axes(tensor.shape, spec, in_axis, summed)
-    return Rows(tensor, axes.start, axes.stop), spec
+    return StoredMatrix(tensor, axes.start, axes.stop), spec
 
 
-def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, Any]]) -> int:
+def _header_room(
+    tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[StoredMatrix, Any]]
+) -> int:
     room = _PIECE_BYTES
     for name, tensor in tensors.items():
         pieces = (
@@ -160,7 +162,9 @@ def _header_room(tensors: Mapping[str, Stored], jobs: Mapping[str, tuple[Rows, A
     return room
 
 
-def _write_slabs(writer: files.Writer, name: str, rows: Rows, spec: Spec) -> _TensorRecord:
+def _write_slabs(
+    writer: files.StreamWriter, name: str, rows: StoredMatrix, spec: Spec
+) -> _TensorRecord:
     entry = _TensorRecord(rows.tensor.shape, rows.first, rows.end)
     try:
         for index, slab in enumerate(quantized_slabs(rows, spec)):

@@ -5,7 +5,7 @@ from typing import Any
 
 from jqnn._util import warn
 from jqnn.frontend.batches import arguments, example_count
-from jqnn.frontend.handwritten import HandwrittenError, unmarked
+from jqnn.frontend.handwritten import HandwrittenError, user_scope
 from jqnn.frontend.shapes import Tracer
 from jqnn.graph import control
 from jqnn.graph.calls import MAPPED, TRAINABLE
@@ -16,7 +16,7 @@ from jqnn.lowering.nans import carry_nans
 from jqnn.model.qmodel import Program, QModel
 
 
-def as_written(
+def from_integer_layers(
     tracer: Tracer,
     batches: Iterable[Any] = (),
     inputs: Callable[[Any], Any] | None = None,
@@ -33,7 +33,7 @@ def as_written(
     if any(TRAINABLE in node.scope for node in graph.walk()):
         raise HandwrittenError(TRAINABLE)
     if mapped := next((node for node in graph.walk() if MAPPED in node.scope), None):
-        where = unmarked(mapped.scope.partition(MAPPED)[0]).rstrip("/")
+        where = user_scope(mapped.scope.partition(MAPPED)[0]).rstrip("/")
         raise ValueError(
             f"the model maps a layer{f' in {where!r}' * bool(where)} over its weights or ranges "
             "with vmap, which a QModel cannot hold. Use a loop or a scan, or convert each member"
@@ -46,7 +46,7 @@ def as_written(
             f"these layers stay float: {', '.join(floats)}. A model of jqnn's own layers is taken "
             "as it is written, so replace them with those of jqnn.nnx or jqnn.linen"
         )
-    graph = control.map_nodes(graph, lambda node: node.replace(scope=unmarked(node.scope)))
+    graph = control.map_nodes(graph, lambda node: node.replace(scope=user_scope(node.scope)))
     if for_litert:
         graph = with_litert_kernels(graph, values)
     own = {node.layer: "" for node in layers}

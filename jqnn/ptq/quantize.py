@@ -16,7 +16,7 @@ from jqnn.ptq.calibrate import Calibration, Calibrator
 from jqnn.ptq.distributed import Peers
 from jqnn.ptq.effects import require_effects
 from jqnn.ptq.fitting.fitter import Fits, Fitter
-from jqnn.ptq.handwritten import as_written
+from jqnn.ptq.handwritten import from_integer_layers
 from jqnn.ptq.plan import Purpose
 from jqnn.ptq.repair.search import checked
 from jqnn.spec.recipe import Recipe, as_recipe, presets
@@ -134,7 +134,7 @@ def _quantized(
                     "recipe has no effect, since the model is made of jqnn's own layers. "
                     "Give those the settings as weights= and activations="
                 ) from None
-        return as_written(tracer, batches, inputs, recipe.target == "litert")
+        return from_integer_layers(tracer, batches, inputs, recipe.target == "litert")
 
     if not isinstance(model, Mapping) or callable(model):
         found = calibrated(model, **data, purpose="model")

@@ -68,7 +68,7 @@ class Stored:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class StoredMatrix:
     """A stored tensor as a matrix. Its rows run along the axes from `first` to before `end`."""
 
     tensor: Stored
@@ -173,7 +173,7 @@ def _shards(files: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
-class Writer:
+class StreamWriter:
     """Appends tensors to a stream, then fills in the header, for which it has left `room` bytes."""
 
     def __init__(self, stream: BinaryIO, room: int) -> None:
@@ -199,7 +199,7 @@ class Writer:
 
 
 def is_intact(tensors: dict[str, Stored], metadata: dict[str, str]) -> bool:
-    """Whether a `Writer`'s file still matches its checksum."""
+    """Whether a `StreamWriter`'s file still matches its checksum."""
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         for _ in _hashed(digest, name, tensor, tensor.chunks()):

@@ -12,7 +12,7 @@ from jqnn.graph import trees
 from jqnn.graph.dims import Dim
 from jqnn.graph.ir import Graph, Node, Type
 from jqnn.graph.run import FOREIGN, OPS
-from jqnn.graph.signature import Parameters, Signature
+from jqnn.graph.signature import Convention, Signature
 from jqnn.model.check import Check
 from jqnn.model.qmodel import Program
 from jqnn.storage import consistency
@@ -118,7 +118,7 @@ def rebuild(description: ModelDescription, tensors: Tensors) -> tuple[Program, d
         tuple(map(Dim, description.constraints)),
         tuple(description.example.items()),
         results,
-        Parameters(
+        Convention(
             description.parameters,
             tuple(description.settings.items()),
             tuple(description.aliases.items()),

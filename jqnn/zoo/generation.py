@@ -27,6 +27,7 @@ from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.llama import Llama
 from jqnn.zoo.tokens import int32_tokens, require_known
 from jqnn.zoo.transformer import float_type
+from jqnn.zoo.uncached import Uncached
 
 _FLOAT32 = np.finfo(np.float32)
 _CAPACITY_STEP = 64  # so that texts of similar length share compiled code
@@ -38,13 +39,17 @@ class Decoder:
 
     def __init__(self, model: Any, cache_dtype: DTypeLike | None = None) -> None:
         self._cache_dtype = cache_dtype
-        if isinstance(model, Mapping):
+        if isinstance(model, Mapping | QModel):
             if cache_dtype is not None:
                 raise ValueError(
                     f"cache_dtype={cache_dtype!r} cannot change a quantized model: "
                     "pass it to zoo.quantize"
                 )
-            model = lookup("the entry point", STEP, model)
+            model = (
+                Uncached(model)
+                if isinstance(model, QModel)
+                else lookup("the entry point", STEP, model)
+            )
         elif not all(hasattr(model, name) for name in ("step", "cache", "context")):
             raise TypeError(
                 "model must be a language model, or entry points with a 'step', "
@@ -56,6 +61,8 @@ class Decoder:
     def cache(self, batch: int, tokens: int) -> Any:
         """An empty cache with room for at least `tokens`."""
         rounded = math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
+        if isinstance(self._model, Uncached):
+            return self._model.cache(batch, tokens)
         if not isinstance(self._model, QModel):
             if tokens > (context := self._model.context):
                 raise ValueError(f"the model takes at most {context} tokens in all, not {tokens}")
@@ -81,7 +88,7 @@ class Decoder:
 
 
 def generate(
-    model: GPT2 | Llama | EntryPoints,
+    model: GPT2 | Llama | EntryPoints | QModel,
     prompt: ArrayLike | Sequence[int],
     count: int,
     *,
@@ -95,6 +102,8 @@ def generate(
 
     Args:
         model: A `GPT2` or `Llama`, or what `quantize` or `jqnn.quantize_params` made of one.
+            It may also be a `QModel` from tokens to logits, as `LoRA.convert` returns. That has
+            no key-value cache, so it reads the whole text again for each token.
         prompt: Token ids of shape `(length,)` or `(batch, length)`, without padding.
         count: The most tokens to add.
         top_k: Each token is sampled from this many of the likeliest ones. 1 is greedy decoding.
@@ -172,6 +181,8 @@ def _compiled(function: Any, structure: Any, weights: list[Array], *args: Any) -
 
 def _step(weights: tuple[Any, Any], tokens: Array, cache: Any) -> tuple[Array, Any]:
     model = weights[0]
+    if isinstance(model, Uncached):
+        return model.step(tokens, cache)
     if isinstance(model, LanguageModel):
         return _with_halves_as_codes(model).step(tokens, cache)
     return (model if isinstance(model, QModel) else lift(model.step))(tokens, cache)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jqnn
-from jqnn.analysis.evaluate import evaluate
+from jqnn.cli.measuring import evaluate
 from jqnn.frontend.models import traceable
 from tests.models import normal, unchecked
 

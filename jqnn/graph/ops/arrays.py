@@ -223,7 +223,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "nan_where": jax.jit(lambda x, mask: _select(mask, x, x.dtype.type(jnp.nan))),
 }
 
-_movement = functools.partial(Op, kind=Kind.MOVE)
+_movement = functools.partial(Op, kind=Kind.DATA_MOVEMENT)
 _DATA_MOVEMENT: dict[str, Op] = {
     "reshape": _movement(lambda x, *, shape: lax.reshape(x, shape)),
     "transpose": _movement(lambda x, *, order: lax.transpose(x, order)),

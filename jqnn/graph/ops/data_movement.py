@@ -22,7 +22,7 @@ from jqnn.ops.pooling import pooled
 
 
 def move(op: str, q: QTensor, rest: Sequence[Any], options: Mapping[str, Any]) -> list[QTensor]:
-    """An array op of `Kind.MOVE`, on codes."""
+    """An array op of `Kind.DATA_MOVEMENT`, on codes."""
 
     def run(x: Array) -> list[Array]:
         results = ARRAY_OPS[op].run(x, *rest, **options)

@@ -56,7 +56,7 @@ def rounded_operands(
     shift, gain, rotation = map(inputs.get, float_io.CHANGES)
     # What becomes codes stays in float32, so that every device rounds it alike.
     half = half_of(inputs["input"]) if codes is None else None
-    x = float_io.rotated(float_io.rescaled(inputs["input"], shift, gain), rotation, half)
+    x = float_io.rescaled(inputs["input"], shift, gain, rotation, half)
     return [rounded(x, "input", (-1,) if geometry is None else range(1, x.ndim))]
 
 

@@ -10,7 +10,7 @@ Options = Mapping[str, Any]
 
 class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()  # operands are scalars, or broadcast at equal rank
-    MOVE = enum.auto()  # only moves or selects values of its first input, so it runs on codes
+    DATA_MOVEMENT = enum.auto()  # rearranges or selects its first input, so it runs on codes
     INTEGER = enum.auto()  # reads codes; its last input is the parameters of its result, or None
     OTHER = enum.auto()
 

@@ -99,7 +99,7 @@ def _has_rows(value: int, values: Values) -> bool:
 
 
 def _only_scales(node: Node) -> bool:
-    return kind(node) is Kind.MOVE or node.op in _SCALING
+    return kind(node) is Kind.DATA_MOVEMENT or node.op in _SCALING
 
 
 def _reached(graph: Graph, starts: set[int], passes: Callable[[Node], bool]) -> set[int]:

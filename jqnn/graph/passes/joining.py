@@ -31,7 +31,7 @@ def join_codes(graph: Graph, values: Values) -> Graph:
             builder.alias(node.output, source)
         elif node.op == "qtensor" and (pair := builder.renamed(node).operands) in joined:
             builder.alias(node.output, joined[pair])
-        elif kind(node) is Kind.MOVE and source is not None and own in uniform:
+        elif kind(node) is Kind.DATA_MOVEMENT and source is not None and own in uniform:
             moved = tuple(values.new(*values.types[value]) for value in node.outputs)
             builder.add(node.replace(inputs=(source, *node.inputs[1:]), outputs=moved))
             for tensor, codes in zip(moved, node.outputs, strict=True):

@@ -38,10 +38,10 @@ def moves_values(node: Node, values: Values) -> bool:
         )
     if node.op in ("reduce_max", "reduce_min") and 0 in values.shape(node.input):
         return False
-    return kind(node) is Kind.MOVE
+    return kind(node) is Kind.DATA_MOVEMENT
 
 
-def coded_inputs(node: Node, values: Values) -> tuple[int, ...]:
+def quantized_inputs(node: Node, values: Values) -> tuple[int, ...]:
     """The tensors that the integer form of `node` reads as codes; none if it has no such form."""
     tensors: tuple[int, ...] = ()
     if node.op in ("add", "concatenate"):

@@ -92,7 +92,7 @@ class OnnxWalk(Walk):
             self._rows(value) if place == 1 and node.op in _ON_ROWS else self._value(value, known)
             for place, value in enumerate(node.inputs)
         ]
-        if kind(node) is Kind.MOVE:
+        if kind(node) is Kind.DATA_MOVEMENT:
             inputs[0] = movable(w, inputs[0])
         if node.op in ARRAY_OPS and node.op != "map":
             return w(node.op, *inputs, **options)

@@ -11,7 +11,6 @@ from jqnn._text import counted
 from jqnn._util import PathLike, first_line, suggest, warn
 from jqnn.core.convert import dequantize, quantize
 from jqnn.core.qtensor import QTensor
-from jqnn.graph.ir import Graph
 from jqnn.graph.ops.arrays import usable
 from jqnn.interop.building import BATCH, Function, build, build_for_any_batch
 from jqnn.interop.faults import Faults
@@ -137,10 +136,7 @@ def _finished(qmodel: QModel, model: Model) -> QModel:
     aliases = [(key, at) for key in keys for at, x in enumerate(model.inputs) if keys[key] is x]
     parameters = program.signature.parameters._replace(aliases=tuple(aliases))
     signature = dataclasses.replace(program.signature, parameters=parameters)
-    # An LSTM's loop reads the scales of its weights, but it computes in integers.
-    nodes = (n.replace(why_float="") if n.op == "scan" else n for n in program.graph.nodes)
-    graph = Graph(program.graph.inputs, tuple(nodes), program.graph.outputs)
-    return QModel(dataclasses.replace(program, graph=graph, signature=signature), constants)
+    return QModel(dataclasses.replace(program, signature=signature), constants)
 
 
 def _most_open(

@@ -22,7 +22,7 @@ def as_codes(
     grids, pending = list[Any](), [value]
     while pending:
         for node in graph.readers.get(pending.pop(), ()):
-            if node is not None and kind(node) is Kind.MOVE:
+            if node is not None and kind(node) is Kind.DATA_MOVEMENT:
                 pending += node.outputs
             else:
                 out = constants.get(node.inputs[1]) if node and node.op == "quantize" else None

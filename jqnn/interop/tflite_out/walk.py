@@ -79,7 +79,11 @@ class TFLiteWalk(Walk):
             self._constants[value] if holds_rows and place == 1 else self._value(value, known)  # type: ignore[index]
             for place, value in enumerate(node.inputs)
         ]
-        if kind(node) is Kind.MOVE and inputs[0].params and not inputs[0].params.is_uniform:
+        if (
+            kind(node) is Kind.DATA_MOVEMENT
+            and inputs[0].params
+            and not inputs[0].params.is_uniform
+        ):
             inputs[0] = dequantized(w, inputs[0])  # its scales would have to follow the move
         if node.op == "q.map":
             body = node.options["activation"]

@@ -33,7 +33,7 @@ def decoded_layers(graph: Graph) -> list[str]:
     """The convolutions that multiply floats, since their weights are dequantized first."""
 
     def is_decoded(value: int) -> bool:
-        while (node := graph.producers.get(value)) is not None and kind(node) is Kind.MOVE:
+        while (node := graph.producers.get(value)) is not None and kind(node) is Kind.DATA_MOVEMENT:
             value = node.input
         return node is not None and node.op == "dequantize"
 

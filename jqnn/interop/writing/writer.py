@@ -57,7 +57,7 @@ class Writer(abc.ABC):
         like = _result(op, types, options)
         for leaf in jax.tree.leaves((types, like)):
             self.require_type(leaf.dtype)
-        params = tensors[0].params if ARRAY_OPS[op].kind is Kind.MOVE else None
+        params = tensors[0].params if ARRAY_OPS[op].kind is Kind.DATA_MOVEMENT else None
         like = jax.tree.map(lambda x: Tensor.of("", x).replace(params=params), like)
         if all(y.is_empty for y in jax.tree.leaves(like)):
             return jax.tree.map(self.empty, like)

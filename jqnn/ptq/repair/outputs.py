@@ -18,9 +18,9 @@ from jqnn.core.qtensor import QTensor
 from jqnn.frontend.trace import Traced
 from jqnn.graph import control
 from jqnn.graph.builder import on_device
+from jqnn.graph.control import reached
 from jqnn.graph.interpreter import Interpreter, Pause
 from jqnn.graph.ir import Graph, Node
-from jqnn.graph.passes.regions import reached
 from jqnn.model.qmodel import QModel, flat_call, parts
 from jqnn.ptq.samples import MOST_STEPS, Inputs
 

@@ -12,10 +12,10 @@ import numpy as np
 from jqnn._util import without_steps
 from jqnn.graph import control
 from jqnn.graph.builder import Values
+from jqnn.graph.control import reached, steps_between
 from jqnn.graph.dims import is_fixed
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.embeddings import table_of
-from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.run import FOREIGN, inputs_of, steps_of
 from jqnn.graph.sites import Site
 from jqnn.ptq.plan import Plan
@@ -176,9 +176,9 @@ def _weight_side(site: Site, product: Node, names: TraceIndex) -> int | None:
 def _table(name: str, value: int, values: Values, names: TraceIndex) -> tuple[int, TableLocation]:
     moves: tuple[Node, ...] = ()
     while (source := values.sources.get(value, value)) not in names.formula_of:
-        if value not in values.moves:
+        if value not in values.rearranged:
             break
-        moves, value = (values.moves[value], *moves), values.moves[value].input
+        moves, value = (values.rearranged[value], *moves), values.rearranged[value].input
     if source not in names.formula_of or values.shape(source) != values.shape(value):
         raise ValueError(
             f"training cannot follow the table {name!r} back to the model's parameters. "

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from jqnn.graph import control
 from jqnn.graph.builder import Values
+from jqnn.graph.control import reached, steps_between
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.passes.constants import fold_constants
 from jqnn.graph.passes.products import Finder
-from jqnn.graph.passes.regions import reached, steps_between
 from jqnn.graph.run import inputs_of
 from jqnn.training.tracing.locations import Locations, TraceIndex
 
