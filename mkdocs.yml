@@ -41,7 +41,7 @@ plugins:
             filters: ["!^_", "^__call__$", "!^tree_(un)?flatten", "!^set_view$"]
             heading_level: 1
             inherited_members: true
-            members_order: source
+            members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

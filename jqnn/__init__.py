@@ -1,4 +1,10 @@
-"""Functional quantization for JAX."""
+"""Functional quantization for JAX.
+
+Start with `quantize_model`, which turns a float model and some typical inputs into a `QModel`.
+`report` finds the layers that lose accuracy, and `prepare_qat` and `prepare_lora` train with
+quantization. `jqnn.interop` exports and imports models, `jqnn.zoo` loads pretrained ones, and
+`jqnn.ops` computes on single quantized tensors.
+"""
 
 import importlib
 from types import ModuleType

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import inspect
+import re
+from pathlib import Path
 
 import griffe
 import pytest
@@ -84,3 +86,10 @@ def test_a_public_name_explains_its_arguments_and_result(path):
 @pytest.mark.parametrize("path", MAIN)
 def test_a_main_name_has_an_example(path):
     assert any(section.kind == "examples" for section in sections(PUBLIC[path]))
+
+
+@pytest.mark.parametrize(("module", "page"), [("jqnn", "jqnn.md"), ("jqnn.zoo", "zoo.md")])
+def test_a_page_that_orders_its_names_has_them_all(module, page):
+    text = (Path(__file__).parents[1] / "docs" / "reference" / page).read_text("utf-8")
+    names = importlib.import_module(module).__all__
+    assert {name for name in names if f".{name}" not in MODULES} <= set(re.findall(r"\w+", text))
