@@ -33,8 +33,16 @@ def executed(path: Path, folder: Path) -> nbformat.NotebookNode:
     return client.execute(cwd=folder, env=environment, cleanup_kc=True)
 
 
+def store(notebook: nbformat.NotebookNode, path: Path) -> None:
+    """Write it without standard error, where libraries print progress and local paths."""
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    nbformat.write(notebook, path)
+
+
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:] or sorted(ROOT.glob("docs/notebooks/*.ipynb"))):
         print(path.name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            nbformat.write(executed(path, Path(folder)), path)
+            store(executed(path, Path(folder)), path)

@@ -12,7 +12,7 @@ from jqnn._util import PathLike, extra, replacing
 from jqnn.interop import files
 from jqnn.interop.loading import format_of, open_any
 from jqnn.model.entries import EntryPoints
-from jqnn.model.qmodel import QModel, parts
+from jqnn.model.qmodel import QModel, with_metadata
 
 # Keys of a model's metadata: how pictures are prepared, and the names of its arrays.
 PREPROCESSING, ARRAYS = "preprocessing", "arrays"
@@ -39,10 +39,7 @@ def read(path: PathLike) -> QModel | EntryPoints:
     else:
         entries = _tflite_metadata(path)
     kept = [(key, entries[name]) for name, key in _IN_OTHERS.items() if name in entries]
-    if not kept:
-        return found
-    program, constants = parts(found)
-    return QModel(dataclasses.replace(program, metadata=(*program.metadata, *kept)), constants)
+    return with_metadata(found, kept)
 
 
 def write(model: Any, path: Path, metadata: Mapping[str, str], **options: Any) -> Any:

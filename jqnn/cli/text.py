@@ -60,7 +60,8 @@ def is_text_for(model: Any, data: Path) -> bool:
 
 def pick(found: QModel | EntryPoints, file: Path, entry: str | None) -> QModel:
     """`sources.pick`, with "score" as the default entry point of a language model."""
-    return sources.pick(found, file, "score" if entry is None and _reads_text(found) else entry)
+    has_default = entry is None and isinstance(found, EntryPoints) and _reads_text(found)
+    return sources.pick(found, file, "score" if has_default else entry)
 
 
 def examples(model: Any, data: Path, window: int | None) -> Examples:
@@ -173,7 +174,7 @@ def generate(
             f"{model!r} is not a language model with a tokenizer. "
             "Save one with: jqnn quantize MODEL --data TEXT --out FILE"
         )
-    tokenizer = _saved(found)[0] if isinstance(found, EntryPoints) else found.tokenizer
+    tokenizer = _saved(found)[0] if isinstance(found, QModel | EntryPoints) else found.tokenizer
     if not len(given := tokenizer.encode(prompt)):
         raise ValueError(f"the prompt {prompt!r} has no tokens")
     starts = tokenizer.adds_start and tokenizer.start not in (None, given[0])
@@ -188,7 +189,7 @@ def generate(
         print("\n".join(map(printable, text.expandtabs().split("\n"))))
 
 
-def _saved(entries: EntryPoints) -> tuple[Tokenizer, int]:
+def _saved(entries: QModel | EntryPoints) -> tuple[Tokenizer, int]:
     language, description = _language(entries), description_of(entries)
     if language.tokenizer is not None:
         definition = zlib.decompress(base64.b85decode(language.tokenizer)).decode()
@@ -198,13 +199,13 @@ def _saved(entries: EntryPoints) -> tuple[Tokenizer, int]:
     return tokenizer, min(language.window, description.architecture.context)
 
 
-def _language(entries: EntryPoints) -> _Language:
+def _language(entries: QModel | EntryPoints) -> _Language:
     text = entries.metadata.get(_KEY)
     return _Language(_WINDOW) if text is None else msgspec.json.decode(text, type=_Language)
 
 
 def _reads_text(model: Any) -> bool:
-    if isinstance(model, EntryPoints):
+    if isinstance(model, QModel | EntryPoints):
         description = description_of(model)
         return bool(_language(model).tokenizer or (description and description.definition))
     return isinstance(getattr(model, "tokenizer", None), Tokenizer)

@@ -51,7 +51,8 @@ def _array(name: str, leaf: Any) -> Any:
     if not (is_inexact or checks.is_integer(given) or given.dtype == bool):
         raise TypeError(
             f"{name} is {checks.brief(leaf)}, not an array of numbers. "
-            "Pick the model's arguments with inputs=, as in inputs=lambda batch: batch[0]"
+            + "Tokenize text first. " * isinstance(leaf, str)
+            + "Pick the model's arguments with inputs=, as in inputs=lambda batch: batch[0]"
         )
     with np.errstate(over="ignore"):
         native = given.dtype if given.dtype.isnative else given.dtype.newbyteorder()

@@ -62,7 +62,7 @@ def float_setting(spec: LayerSpec, for_litert: bool) -> str:
         f"{weights.scale_dtype} scales": weights.scale_dtype != "float32",
         "a rescaled input": spec.rescale != "none",
         "a transformed input": spec.transform != "none",
-        "weights with a zero point": for_litert
+        "weights with a zero point (set symmetric: true)": for_litert
         and not (weights.symmetric and weights.dtype.startswith("int")),
     }
     return next(filter(asked.get, asked), "")

@@ -1,6 +1,5 @@
 """The metadata from which exporters rebuild a zoo language model for other runtimes."""
 
-import dataclasses
 import zlib
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,7 @@ from jqnn.core.qtensor import QTensor
 from jqnn.data.text import Tokenizer
 from jqnn.model.entries import EntryPoints
 from jqnn.model.parameters import OTHERS
-from jqnn.model.qmodel import QModel, parts, with_check, with_constants
+from jqnn.model.qmodel import QModel, parts
 
 SCORE, STEP = "score", "step"
 KEY = "language_model"  # in the metadata
@@ -75,7 +74,7 @@ class Description(msgspec.Struct):
 
 
 def description_of(entries: EntryPoints | QModel) -> Description | None:
-    """Read the description that `described` has put into a model's metadata, if any."""
+    """Read the description that `metadata_of` has put into a model's metadata, if any."""
     if KEY not in entries.metadata:
         return None
     try:
@@ -84,21 +83,19 @@ def description_of(entries: EntryPoints | QModel) -> Description | None:
         raise ValueError(f"the model's metadata {KEY!r} is damaged: {error}") from error
 
 
-def described(entries: EntryPoints, model: Any) -> EntryPoints:
-    """The entry points of one of the zoo's language models, with its description."""
-    description = Description(model.architecture, _places(entries[SCORE], model))
+def metadata_of(model: Any, score: QModel | None = None) -> tuple[tuple[str, str], ...]:
+    """The description of one of the zoo's language models, or nothing for any other model.
+
+    With the model's quantized `score`, it also says where exporters find the other parameters.
+    """
+    if not isinstance(getattr(model, "architecture", None), Architecture):
+        return ()
+    description = Description(model.architecture, {} if score is None else _places(score, model))
     if model.tokenizer is not None:
         public = {key: x for key, x in vars(model.tokenizer).items() if not key.startswith("_")}
         description.definition = zlib.compress(public.pop("definition").encode())
         description.settings = public
-    metadata = ((KEY, msgspec.json.encode(description, enc_hook=np.generic.item).decode()),)
-
-    def with_metadata(qmodel: QModel) -> QModel:
-        program, constants = parts(qmodel)
-        found = with_constants(dataclasses.replace(program, metadata=metadata), constants)
-        return with_check(found, qmodel._check)
-
-    return EntryPoints({name: with_metadata(qmodel) for name, qmodel in entries.items()})
+    return ((KEY, msgspec.json.encode(description, enc_hook=np.generic.item).decode()),)
 
 
 def parameters_of(model: Any) -> dict[str, Any]:

@@ -265,7 +265,8 @@ class QModel:
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
         held = {n.layer: {k: get(v) for k, v in own.items()} for n, own in held_by_layers(graph)}
-        given = graph, self._program.signature, calls, self._constants, self.nbytes, held
+        sizes = self.nbytes, self.packed_nbytes
+        given = graph, self._program.signature, calls, self._constants, sizes, held
         return summarize(*given, self._check)
 
     def __repr__(self) -> str:
@@ -323,14 +324,18 @@ def require_qmodel(qmodel: Any, wanted: str = "a QModel") -> QModel:
         return qmodel
     libraries = {".".join(kind.__module__.split(".")[:2]) for kind in type(qmodel).__mro__}
     hint = "; see jqnn.quantize_model and jqnn.load"
-    if "flax.nnx" in libraries:
+    if "jqnn.training" in libraries:
+        hint = ". Pass what its convert(params, state) returns"
+    elif "flax.nnx" in libraries:
         hint = (
-            ". A module does not know the shapes of its inputs. For one of jqnn's layers, pass "
-            "jqnn.nnx.to_integer(model, x) with a typical input x. Else see jqnn.quantize_model"
+            ". Quantize it first with jqnn.quantize_model. For a model of jqnn's own layers, pass "
+            "jqnn.nnx.to_integer(model, x) with a typical input x"
         )
     elif "flax.linen" in libraries or (isinstance(qmodel, Mapping) and "integer" in qmodel):
         hint = ". Pass jqnn.quantize_model(module, [x], variables=variables) for a typical input x"
-    raise TypeError(f"qmodel must be {wanted}, got {checks.brief(qmodel)}{hint}")
+    is_object = any(name.startswith(("flax.", "jqnn.training")) for name in libraries)
+    got = f"a {type(qmodel).__name__}" if is_object else checks.brief(qmodel)
+    raise TypeError(f"qmodel must be {wanted}, got {got}{hint}")
 
 
 def with_check(model: QModel, check: Check | None) -> QModel:
@@ -347,6 +352,13 @@ def own_call(model: QModel, function: Function, *args: Any, donated: int | None 
 def flat_call(model: QModel, inputs: Sequence[Any]) -> list[Array]:
     """Call the model on the leaves of its arguments, with the program that `jit` compiles."""
     return _outputs(_plain, model, model._prepared, *inputs)
+
+
+def with_metadata(model: QModel, metadata: Iterable[tuple[str, str]]) -> QModel:
+    """The same model with these entries added to its metadata."""
+    program, constants = parts(model)
+    program = dataclasses.replace(program, metadata=(*program.metadata, *metadata))
+    return with_check(with_constants(program, constants), model._check)
 
 
 def with_constants(program: Program, constants: Mapping[int, Any]) -> QModel:

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jqnn._text import byte_size, counted, table
+from jqnn.core.formats import format_of
+from jqnn.core.qparams import QParams
 from jqnn.core.qtensor import QTensor
 from jqnn.graph.ir import Graph, Node
 from jqnn.graph.signature import Signature
 from jqnn.model.check import Check, Repair
 from jqnn.model.layers import kernel_shape
 from jqnn.model.work import Call, operand_dtypes, work_by_node
-from jqnn.ops.products.float_io import Parameters
+from jqnn.ops.products.float_io import InputFormat, Parameters
 from jqnn.spec.recipe import Recipe
 
 _MOST_FLOAT_ROWS = 20
@@ -30,6 +32,7 @@ class LayerSummary:
     weight_bits: int | None  # None unless the codes are narrower than their type
     nbytes: int
     multiply_adds: int
+    input_bits: int | None = None  # as `weight_bits`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +55,12 @@ class Summary:
     Attributes:
         inputs: The types and shapes of the call for which multiply-adds are counted.
         layers: One record for each layer, with `name`, `op`, `weight_shape`, `input_dtype`,
-            `weight_dtype`, `output_dtype`, `nbytes`, `multiply_adds` and `weight_bits`, which is
-            None unless the codes use fewer bits than their type has.
+            `weight_dtype`, `output_dtype`, `nbytes`, `multiply_adds`, `weight_bits` and
+            `input_bits`. The last two are None unless the codes are narrower than their type.
         float_ops: One record for each op that stayed float, with `name` (of its layer or its place
             in the model), `op`, `reason` and `multiply_adds`.
         nbytes: The bytes that the model's parameters take in memory.
+        packed_nbytes: The bytes that they take in a file, where narrow codes are packed.
         multiply_adds: The number of multiply-adds in one call. It counts matrix products,
             convolutions, products that are written as sums, and the textbook cost of linear solves,
             factorizations and FFTs. Each step of a loop counts, and each branch counts once.
@@ -77,6 +81,7 @@ class Summary:
     layers: tuple[LayerSummary, ...]
     float_ops: tuple[FloatOp, ...]
     nbytes: int
+    packed_nbytes: int
     multiply_adds: int
     integer_share: float
     has_open_loops: bool = False
@@ -100,7 +105,7 @@ class Summary:
         rows = [
             (
                 *(layer.name, layer.op, "x".join(map(str, layer.weight_shape))),
-                layer.input_dtype,
+                f"{layer.input_bits} bits" if layer.input_bits else layer.input_dtype,
                 f"{layer.weight_bits} bits" if layer.weight_bits else layer.weight_dtype,
                 layer.output_dtype,
                 *(layer.nbytes, layer.multiply_adds),
@@ -109,10 +114,12 @@ class Summary:
         ]
         # Rounded down, so that 100% means all of them.
         share = math.floor(self.integer_share * 1000) / 1000
+        size, packed = byte_size(self.nbytes), byte_size(self.packed_nbytes)
+        size += f" in memory and {packed} in a file" * (packed != size)
         lines = [
             table(header, rows),
             "",
-            f"{len(self.layers)} layers, {byte_size(self.nbytes)}. {share:.1%} of "
+            f"{counted(len(self.layers), 'layer')}, {size}. {share:.1%} of "
             f"{self.multiply_adds:,} multiply-adds are in integers, for {', '.join(self.inputs)}.",
         ]
         if self.has_open_loops:
@@ -148,16 +155,23 @@ def summarize(
     signature: Signature,
     calls: Sequence[Call],
     constants: Mapping[int, Any],
-    nbytes: int,
+    sizes: tuple[int, int],
     held: Mapping[str, Mapping[str, Any]],
     check: Check | None,
 ) -> Summary:
-    """Build a summary. `held` has each layer's inputs by name, with None for activations."""
+    """Build a summary.
+
+    `sizes` are the bytes in memory and in a file. `held` has each layer's inputs by name, with None
+    for activations.
+    """
     layers, float_ops, place = [], [], "at the start"
+    producers = {value: node for node in graph.walk() for value in node.outputs}
     found = list(work_by_node(graph, calls, constants, dict(signature.example)))
     for (node, inputs, results), work, _ in found:
         if node.layer:
-            layers.append(_layer(node, inputs, results, work.total, held[node.layer]))
+            layer = _layer(node, inputs, results, work.total, held[node.layer])
+            bits = _input_bits(node, inputs[0], producers, constants)
+            layers.append(dataclasses.replace(layer, input_bits=bits))
             place = f"after {node.layer}"
         if node.why_float or (work.integer < work.total and not node.layer):
             op = _OPS.get(node.op, node.options.get("primitive", node.op))
@@ -168,7 +182,7 @@ def summarize(
         tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs()),
         tuple(layers),
         tuple(float_ops),
-        nbytes,
+        *sizes,
         total,
         integer / total if total else 0.0,
         any(step.is_open and step.work.total for step in found),
@@ -176,11 +190,25 @@ def summarize(
     )
 
 
-def _narrowed(w: Any) -> int | None:
-    if not isinstance(w, QTensor) or not w.size:
-        return None
-    bits = int(w.qparams.bits.max())
-    return bits if bits < w.qparams.format.bits else None
+def _narrowed(qparams: QParams) -> int | None:
+    bits = int(qparams.bits.max())
+    return bits if bits < qparams.format.bits else None
+
+
+def _input_bits(
+    node: Node, x: Any, producers: Mapping[int, Node], constants: Mapping[int, Any]
+) -> int | None:
+    """The width of a layer's input codes, if it is less than their type's."""
+    if not isinstance(x, QTensor):
+        own = InputFormat(*codes) if (codes := node.options.get("codes")) else None
+        return own.bits if own and own.bits and own.bits < format_of(own.dtype).bits else None
+    source = producers.get(node.input)
+    while source is not None and source.operands:  # back to the op that made the codes
+        given = [c for c in map(constants.get, source.operands) if isinstance(c, QParams)]
+        if given:
+            return _narrowed(given[-1])
+        source = producers.get(source.operands[0])
+    return None
 
 
 def _layer(
@@ -193,4 +221,5 @@ def _layer(
     nbytes = sum(x.nbytes if hasattr(x, "nbytes") else x.size * x.dtype.itemsize for x in parts)
     shape = kernel_shape(node, w.shape) if "weight" in held else ()
     dtypes = *operand_dtypes(node, inputs), str(results[0].dtype)
-    return LayerSummary(node.layer, node.base, shape, *dtypes, _narrowed(w), nbytes, work)
+    bits = _narrowed(w.qparams) if isinstance(w, QTensor) and w.size else None
+    return LayerSummary(node.layer, node.base, shape, *dtypes, bits, nbytes, work)

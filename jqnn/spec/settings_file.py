@@ -114,7 +114,10 @@ def _fields(content: Any, known: Mapping[str, types.Type], path: str) -> dict[st
     found, prefix = {}, f"{path}." if path else ""
     for key, item in content.items():
         if (name := str(key).lower()) not in known:
-            raise ValueError(f"unknown key {prefix + str(key)!r}. {suggest(key, known)}")
+            inner = known.get("default")
+            is_inner = name in (field.name for field in getattr(inner, "fields", ()))
+            hint = "It goes under 'default' or in a rule." if is_inner else suggest(key, known)
+            raise ValueError(f"unknown key {prefix + str(key)!r}. {hint}")
         if name in found:
             raise ValueError(f"{prefix + name!r} is given twice")
         found[name] = _checked(item, known[name], prefix + name)

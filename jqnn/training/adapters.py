@@ -119,11 +119,20 @@ def _with_change(own: Mapping[str, Any], change: Array, steps: int, spec: Spec) 
         found["bias"] = own["bias"] + (change * shift).sum(-1)
     for index, at in enumerate(np.ndindex(change.shape[:-2])):
         changes = {key: own[key][at[:steps]] for key in CHANGES if key in own}
-        rows = to_reals(old[at] if at else old) + rescaled_rows(change[at], changes, 1)
-        # The nearest code of a grid that is no finer would mostly be the old one.
-        key = jax.random.key(index) if spec.bits <= np.max(old.qparams.bits) else None
+        before = to_reals(old[at] if at else old)
+        rows = before + rescaled_rows(change[at], changes, 1)
+        # On the old levels, the nearest code would mostly be the old one, and lose the change.
+        # On any others, stochastic rounding would only double the noise.
+        key = jax.random.key(index) if _keeps_levels(before, spec) else None
         parts.append(quantize(rows, chosen(rows, spec), key=key))
     return found | {"weight": stacked(parts, change.shape[:-2])}
+
+
+def _keeps_levels(rows: Array, spec: Spec) -> bool:
+    """Whether `spec` would round most of these values, apart from zeros, to themselves."""
+    again = to_reals(quantize(rows, chosen(rows, spec)))
+    same = (abs(again - rows) < 1e-3 * abs(rows)).sum()
+    return bool(2 * same > jnp.count_nonzero(rows))
 
 
 def _changed(

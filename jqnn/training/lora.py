@@ -19,7 +19,7 @@ from jqnn.core.qtensor import member
 from jqnn.graph import trees
 from jqnn.graph.ir import Node
 from jqnn.graph.passes.rules import group_count
-from jqnn.model.qmodel import QModel
+from jqnn.model.qmodel import QModel, with_metadata
 from jqnn.ops.products.float_io import CHANGES, Parameters, rescaled
 from jqnn.ptq.plan import Plan
 from jqnn.spec.recipe import Recipe, Rule, as_recipe
@@ -163,8 +163,8 @@ class LoRA(Prepared):
             state: The state after the last step.
             merge: False keeps each adapter beside its layer, in floats. True adds it to the weight
                 and rounds the sum to int8. Settings like a recipe's `weights`, such as
-                `{"dtype": "int4", "block_size": 32}`, choose another format. One that is no wider
-                than the base's is rounded stochastically, or most codes would not change.
+                `{"dtype": "nf4", "block_size": 64}`, choose another format. The base's own format
+                is rounded stochastically, or most codes would not change.
 
         Returns:
             The `QModel`.
@@ -185,9 +185,19 @@ class LoRA(Prepared):
         fitted = {name: _with_own_bias(plan, name, own) for name, own in state["base"].items()}
         fitted = with_ranges(fitted, plan, self._ranges.ends({}, state))
         base, scaled = plan.lowered(_no_codes_pass, fitted), self._adapters(params)
-        return (
-            adapters.beside(base, scaled) if spec is None else adapters.merged(base, scaled, spec)
-        )
+        if spec is None:
+            return with_metadata(adapters.beside(base, scaled), self._model.metadata)
+        return with_metadata(adapters.merged(base, scaled, spec), self._model.metadata)
+
+    def _check(self, params: PyTree, state: PyTree) -> None:
+        super()._check(params, state)
+        for name, own in self.params.items():
+            wanted, given = (jax.tree.map(np.shape, dict(x)) for x in (own, params[name]))
+            if given != wanted:
+                raise ValueError(
+                    f"params[{name!r}] must have the shapes {wanted}, got {given}. "
+                    "Prepare the model with the rank that these adapters were trained with"
+                )
 
     def _adapters(self, params: PyTree) -> dict[str, adapters.Adapter]:
         own = {name: adapters.scaled(each, self._scales[name]) for name, each in params.items()}
@@ -304,9 +314,10 @@ def _scales(plan: Plan, patterns: Sequence[str] | None, scale: float) -> dict[st
         chosen = set()
         for pattern in patterns:
             if not (own := able.intersection(roles.matched(Rule(match=pattern)))):
+                is_inner = able.intersection(roles.matched(Rule(match=f"*/{pattern}")))
                 raise ValueError(
                     f"match={pattern!r} fits no matrix or ungrouped convolution. "
-                    f"{suggest(pattern, sorted(able))}"
+                    f"{suggest(pattern, [f'*/{pattern}'] if is_inner else sorted(able))}"
                 )
             chosen |= own
     if not chosen:

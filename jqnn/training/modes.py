@@ -18,6 +18,7 @@ from jqnn.frontend.models import is_module, traceable, with_keywords
 from jqnn.frontend.retracing import as_function
 from jqnn.frontend.trace import Traceable
 from jqnn.graph.builder import Training
+from jqnn.model.language import metadata_of
 from jqnn.model.qmodel import QModel
 
 
@@ -29,6 +30,7 @@ class Modes:
     state: Any
     call: Callable[..., tuple[Any, Any]]
     keywords: Keywords
+    metadata: tuple[tuple[str, str], ...] = ()  # for the converted model
 
     def evaluated(self, params: Any, state: Any, training: Training) -> Traceable:
         """The model in evaluation mode. Its weights are the leaves of `params`, then of `state`."""
@@ -54,7 +56,7 @@ def modes(model: Any, variables: Any, flags: Any) -> Modes:
             "the model shows no weights to train. Write it as apply(params, x), and pass variables="
         )
     params, state = jax.tree.map(jnp.asarray, (found.params, found.state))
-    return dataclasses.replace(found, params=params, state=state)
+    return dataclasses.replace(found, params=params, state=state, metadata=metadata_of(model))
 
 
 def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:

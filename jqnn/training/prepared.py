@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -97,7 +98,8 @@ def copied(tree: Any) -> Any:
 def require_like(name: str, given: Any, own: Mapping[str, Any], like: str) -> None:
     if not isinstance(given, Mapping) or given.keys() != own.keys():
         got = list(given) if isinstance(given, Mapping) else checks.brief(given)
-        raise TypeError(f"{name} must be like {like}, with the keys {list(own)}, got {got}")
+        keys, got = reprlib.repr(list(own)), reprlib.repr(got) if isinstance(got, list) else got
+        raise TypeError(f"{name} must be like {like}, with the keys {keys}, got {got}")
 
 
 def require_finite(params: Any, state: Any) -> None:

@@ -12,7 +12,7 @@ from jax import Array
 from jqnn._util import PathLike, PyTree, Shapes
 from jqnn.core import checks
 from jqnn.core.qparams import QParams
-from jqnn.model.qmodel import QModel
+from jqnn.model.qmodel import QModel, with_metadata
 from jqnn.ops.products.backward.gradients import checked_backward
 from jqnn.spec.recipe import Recipe, as_recipe
 from jqnn.spec.specs import Spec
@@ -210,7 +210,8 @@ class QAT(Prepared):
             return QParams(own.scale, zero_point, own.dtype, bits=own.bits, narrow=own.narrow)
 
         fitted = self._fake.converted(plan, params["clips"], state["fitted"])
-        return plan.lowered(functools.cache(qparams_for), with_ranges(fitted, plan, ends))
+        qmodel = plan.lowered(functools.cache(qparams_for), with_ranges(fitted, plan, ends))
+        return with_metadata(qmodel, self._model.metadata)
 
     def _trace(
         self, params: PyTree, state: PyTree, key: Array, data: list[Any], train: bool

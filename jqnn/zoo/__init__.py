@@ -15,7 +15,7 @@ from jqnn.zoo.bert import BERT
 from jqnn.zoo.generation import generate
 from jqnn.zoo.gpt2 import GPT2
 from jqnn.zoo.hub import load, names
-from jqnn.zoo.language import perplexity, quantize
+from jqnn.zoo.language import perplexity, quantize, tokenizer_of
 from jqnn.zoo.llama import Llama
 from jqnn.zoo.mobilenet import MobileNet
 from jqnn.zoo.resnet import ResNet
@@ -35,4 +35,5 @@ __all__ = [
     "names",
     "perplexity",
     "quantize",
+    "tokenizer_of",
 ]

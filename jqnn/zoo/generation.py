@@ -137,10 +137,10 @@ def generate(
         )
     if not -(2**31) <= checks.integer("seed", seed) < 2**32:
         raise ValueError(f"seed must fit 32 bits, got {seed}")  # JAX would drop the others
-    given = checks.exact_array("prompt", prompt)
+    given = int32_tokens("prompt", prompt)
     if given.ndim not in (1, 2) or not given.size:
         raise ValueError(f"prompt must be (length,) or (batch, length) tokens, got {given.shape}")
-    rows, decoder = np.atleast_2d(int32_tokens("prompt", given)), Decoder(model, cache_dtype)
+    rows, decoder = np.atleast_2d(given), Decoder(model, cache_dtype)
     logits, cache = decoder(rows, decoder.cache(len(rows), rows.shape[1] + count - 1))
     require_known("prompt", rows, logits.shape[-1])
     if stop is not None:

@@ -13,8 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jqnn._util import PathLike, lookup
 from jqnn.core import checks
+from jqnn.data.text import Tokenizer
 from jqnn.model.entries import EntryPoints
-from jqnn.model.language import SCORE, STEP, described
+from jqnn.model.language import SCORE, STEP, description_of, metadata_of
+from jqnn.model.qmodel import QModel, require_qmodel, with_metadata
 from jqnn.ops.cache import KVCache
 from jqnn.ptq.params.lift import lift
 from jqnn.ptq.quantize import quantize_model
@@ -73,7 +75,28 @@ def quantize(
         shapes={SCORE: "batch, length", STEP: ("batch, length", (held,) * len(cache))},
         constraints={SCORE: [fits], STEP: [fits, f"capacity <= {model.context}"]},
     )
-    return described(entries, model) if hasattr(model, "architecture") else entries
+    metadata = metadata_of(model, entries[SCORE])
+    return EntryPoints({name: with_metadata(own, metadata) for name, own in entries.items()})
+
+
+def tokenizer_of(model: QModel | EntryPoints) -> Tokenizer:
+    """Return the tokenizer that a quantized language model carries, also after `jqnn.load`.
+
+    Args:
+        model: The result of `quantize`, or of `convert` after training a `GPT2` or `Llama`.
+
+    Returns:
+        The tokenizer of the float model that it was made from.
+
+    Raises:
+        ValueError: If the model carries none.
+    """
+    if not isinstance(model, EntryPoints):
+        require_qmodel(model, "a QModel or EntryPoints")
+    description = description_of(model)
+    if description is None or (tokenizer := description.tokenizer()) is None:
+        raise ValueError(f"model carries no tokenizer: its metadata has {list(model.metadata)}")
+    return tokenizer
 
 
 def perplexity(
@@ -112,7 +135,7 @@ def perplexity(
 
 def _batch(index: int, window: Any) -> np.ndarray:
     name = f"window {index}"
-    tokens = int32_tokens(name, checks.exact_array(name, window))
+    tokens = int32_tokens(name, window)
     if tokens.shape[:-1] not in ((), (1,)) or not tokens.ndim:
         raise ValueError(f"{name} must be one sequence of tokens, got shape {tokens.shape}")
     return tokens.reshape(1, -1)

@@ -16,7 +16,8 @@ def checked_tokens(name: str, tokens: Any, vocabulary: int, context: int, held: 
     if not checks.is_traced(tokens):
         require_known(name, np.asarray(tokens), vocabulary)
     length = tokens.shape[1]
-    if isinstance(length, int) and not 0 < length <= context - held:
+    # For a symbolic length, this test is what bounds the quantized model's inputs.
+    if not 0 < length <= context - held:
         raise ValueError(
             f"{name} has length {length}{f', after {held} in the cache' if held else ''}, "
             f"but the model takes 1 to {context} in all"
@@ -30,7 +31,13 @@ def table_rows(tokens: Array, vocabulary: int) -> Array:
     return jnp.where((rows >= 0) & (rows < vocabulary), rows, vocabulary).astype(jnp.int32)
 
 
-def int32_tokens(name: str, tokens: Array) -> np.ndarray:
+def int32_tokens(name: str, tokens: Any) -> np.ndarray:
+    if isinstance(tokens, str):
+        raise TypeError(
+            f"{name} must be token ids, got the text {checks.brief(tokens)}. "
+            "Use the tokenizer's encode, or its windows for a file"
+        )
+    tokens = checks.exact_array(name, tokens)
     checks.integers(name, tokens)
     given = np.asarray(tokens)
     checks.require_all(name, given, given == given.astype(np.int32), "within int32")

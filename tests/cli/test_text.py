@@ -165,3 +165,22 @@ def test_bad_options_give_one_message(command, line, message):
     status, out, err = command(line)
     assert (status, out) == (1, "")
     assert message in err
+
+
+@pytest.mark.parametrize("prepare", [jqnn.prepare_lora, jqnn.prepare_qat])
+def test_a_tuned_language_model_keeps_its_tokenizer(command, prepare):
+    model = language.shallow()
+    windows = model.tokenizer.windows("a.txt", 24)
+    tuned = prepare(model, [windows[:2]], "w8")
+    jqnn.save(tuned.convert(tuned.params, tuned.state), "m.jqnn")
+    loaded = jqnn.load("m.jqnn")
+    assert zoo.tokenizer_of(loaded).decode(windows[0]) == language.TEXT[:24]
+
+    scored = f"perplexity {zoo.perplexity(loaded, windows):.2f} on 5 windows of 24 tokens\n"
+    assert command("run m.jqnn --data a.txt")[1] == scored
+    np.save("tokens.npy", windows[:1])
+    assert command("run m.jqnn --data tokens.npy --out y.npy")[0] == 0
+    new = json.loads(command("generate m.jqnn the --tokens 4 --top-k 1 --json")[1])["tokens"]
+    assert (
+        new == zoo.generate(loaded, windows[0, :3], 4, top_k=1, stop=model.tokenizer.end).tolist()
+    )

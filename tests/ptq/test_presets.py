@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jqnn
+from tests import models
 from tests import transformers as lm
 
 # The least SQNR in dB of one layer with normal weights and inputs.
@@ -242,3 +243,23 @@ def test_a_sliced_table_is_quantized(positions, options):
     assert qmodel.layers["positions"].weight.dtype == jnp.int8
     assert qmodel.nbytes < 0.3 * sum(x.nbytes for x in params.values())
     assert sqnr(model(params, X), qmodel(X)) > 35
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_the_summary_shows_narrow_inputs_and_the_packed_size(mode):
+    recipe = {
+        "default": {"weights": {"bits": 4}, "activations": {"mode": mode}},
+        "rules": [{"match": ":last", "activations": {"bits": 5}}],
+    }
+    qmodel = jqnn.quantize_model(models.mlp, [models.normal(0, 64, 16)], recipe)
+    summary = qmodel.summary()
+    *others, last = (layer.input_bits for layer in summary.layers)
+    assert (set(others), last) == ({None}, 5)
+    assert summary.packed_nbytes == qmodel.packed_nbytes < summary.nbytes
+    assert "5 bits  4 bits" in str(summary).replace("   ", "  ")
+    assert " in a file." in str(summary)
+
+
+def test_a_setting_at_the_top_of_a_recipe_is_told_where_it_goes():
+    with pytest.raises(ValueError, match=r"unknown key 'weights'\. It goes under 'default'"):
+        jqnn.Recipe.from_dict({"weights": {"bits": 4}})

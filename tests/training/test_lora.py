@@ -207,3 +207,45 @@ def test_static_ranges_follow_batch_norm_to_new_data():
     for _ in range(60):
         _, state = lora.apply(lora.params, state, X / 5, train=True)
     assert jqnn.compare(model(X / 5), lora.convert(lora.params, state)(X / 5)).sqnr_db > 30
+
+
+def test_merging_into_another_format_takes_the_nearest_codes():
+    w, x = {"w": weight(0, 256, 256)}, np.eye(256, dtype=np.float32)
+    lora = jqnn.prepare_lora(lambda p, x: x @ p["w"], [x], "nf4", variables=w)
+    params = with_random_adapters(lora, 5e-4)
+    adapted = np.asarray(lora.apply(params, lora.state, x)[0])
+    merged = lora.convert(params, lora.state, merge={"dtype": "int4", "block_size": 32})
+    steps = np.repeat(abs(adapted).reshape(8, 32, 256).max(1) / 7, 32, axis=0)
+    assert (abs(np.asarray(merged(x)) - adapted) / steps).max() < 0.51
+
+
+@pytest.mark.parametrize(
+    ("base", "merge"),
+    [
+        ("nf4", {"dtype": "nf4", "block_size": 64}),
+        ("w4", jqnn.Recipe.load("w4").to_dict()["default"]["weights"]),
+    ],
+)
+def test_merging_into_the_same_4_bits_keeps_a_small_adapter_on_average(base, merge):
+    w, x = {"w": weight(0, 256, 256)}, np.eye(256, dtype=np.float32)
+    lora = jqnn.prepare_lora(lambda p, x: x @ p["w"], [x], base, variables=w)
+    params = with_random_adapters(lora, 5e-3)
+    before, adapted = (np.asarray(lora.apply(p, lora.state, x)[0]) for p in (lora.params, params))
+    change = np.asarray(lora.convert(params, lora.state, merge=merge)(x)) - before
+    kept = np.vdot(change, adapted - before) / np.square(adapted - before).sum()
+    assert kept == pytest.approx(1, abs=0.2)
+
+
+def test_adapters_of_another_rank_are_refused_and_a_bare_name_gets_its_pattern():
+    def prepare(**options):
+        return jqnn.prepare_lora(
+            lambda p, x: mlp(p["mlp"], x), [X], variables={"mlp": MLP}, **options
+        )
+
+    lora = prepare(rank=8)
+    with pytest.raises(ValueError, match=r"params\['mlp/a'\] must have the shapes .*\(64, 8\)"):
+        lora.convert(prepare(rank=4).params, lora.state)
+    with pytest.raises(TypeError, match=r"got a LoRA\. Pass what its convert"):
+        jqnn.interop.to_stablehlo(lora)
+    with pytest.raises(ValueError, match=r"Did you mean '\*/b'"):
+        prepare(match="b")

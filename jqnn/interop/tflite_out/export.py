@@ -220,6 +220,9 @@ def _warn_of_differences(programs: Sequence[Program], walks: Sequence[TFLiteWalk
     if lost:
         found.append(f"LiteRT will run these integer layers in float: {', '.join(lost)}.")
     if found and others:
-        found.append("The recipe 'litert' makes a model for LiteRT's integer kernels.")
+        found.append(
+            "The recipe 'litert' makes a model for LiteRT's integer kernels, and so does any "
+            "recipe with numerics: litert and target: litert, which may have 4-bit weights."
+        )
     if found:
         warn(" ".join(found).removesuffix("."))

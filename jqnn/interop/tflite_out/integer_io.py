@@ -30,8 +30,8 @@ def as_codes(
     if not (is_plain(*grids) and all(is_same_grid(grids[0], each) for each in grids)):
         raise ValueError(
             f"input_dtype='{dtype}' does not fit the input {x.source!r}, which the model reads as "
-            "floats before it rounds it. Take steps such as normalizing out of the model, and use "
-            "the recipe 'litert'"
+            "floats before it rounds it. Take steps such as normalizing out of the model. It "
+            "also needs a recipe with target: litert"
         )
     return x.replace(dtype=dtype, params=grids[0])
 

@@ -33,7 +33,8 @@ class Files:
         self._hint = suggest(name, difflib.get_close_matches(self.name, others, cutoff=0.5))
         if path.is_file():
             raise ValueError(
-                f"name={self.name!r} is a file: give the folder of its config.json, or a .gguf"
+                f"name={self.name!r} is a file: give the folder of its config.json, or a .gguf. "
+                "jqnn.load reads what jqnn.save wrote"
             )
         if not self.folder and not (isinstance(name, str) and HUB_NAME.fullmatch(name)):
             raise UnknownModelError(f"the folder {self.name!r} does not exist")
