@@ -15,6 +15,8 @@ theme:
       scheme: slate
       primary: indigo
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
