@@ -81,9 +81,9 @@ class Summary:
     layers: tuple[LayerSummary, ...]
     float_ops: tuple[FloatOp, ...]
     nbytes: int
-    packed_nbytes: int
     multiply_adds: int
     integer_share: float
+    packed_nbytes: int = 0
     has_open_loops: bool = False
     sqnr_db: float | None = None
     checked_examples: int = 0
@@ -182,9 +182,10 @@ def summarize(
         tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs()),
         tuple(layers),
         tuple(float_ops),
-        *sizes,
+        sizes[0],
         total,
         integer / total if total else 0.0,
+        sizes[1],
         any(step.is_open and step.work.total for step in found),
         **(vars(check) if check else {}),
     )
