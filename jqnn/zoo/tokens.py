@@ -38,7 +38,8 @@ def int32_tokens(name: str, tokens: Any) -> np.ndarray:
             "Use the tokenizer's encode, or its windows for a file"
         )
     tokens = checks.exact_array(name, tokens)
-    checks.integers(name, tokens)
+    if tokens.size:  # an empty list is floats, and the caller has a better message for it
+        checks.integers(name, tokens)
     given = np.asarray(tokens)
     checks.require_all(name, given, given == given.astype(np.int32), "within int32")
     return given.astype(np.int32)
