@@ -35,11 +35,7 @@ def with_open_lengths(
         for axis in range(1, leaf.ndim)
         if sizes[index][axis].isdecimal() and leaf.shape[axis] > 1
     }
-    tokens = tuple(
-        (index, axis)
-        for index, axis in fixed
-        if leaves[index].ndim == 2 and jnp.issubdtype(leaves[index].dtype, jnp.integer)
-    )
+    tokens = tuple((index, axis) for index, axis in fixed if _is_tokens(leaves[index]))
     # Masks and the like have to follow. Other axes may have that size by chance.
     alike = tuple(axis for axis in fixed if fixed[axis] in map(fixed.get, tokens))
     second = tuple(axis for axis in alike if axis[1] == 1)
@@ -47,6 +43,17 @@ def with_open_lengths(
         if traced := _tied_as_needed(attempt, sizes, {axis: fixed[axis] for axis in axes}, seen):
             return traced
     return None
+
+
+def token_limits(shapes: Sequence[str], leaves: Sequence[Any], most: int | None) -> list[str]:
+    """The constraints that keep each open length of tokens within `most`."""
+    pairs = zip(shapes, leaves, strict=True)
+    lengths = dict.fromkeys(shape.split(", ")[1] for shape, leaf in pairs if _is_tokens(leaf))
+    return [f"{name} <= {most}" for name in lengths if most and not name.isdecimal()]
+
+
+def _is_tokens(leaf: Any) -> bool:
+    return leaf.ndim == 2 and jnp.issubdtype(leaf.dtype, jnp.integer)
 
 
 def _tied_as_needed(

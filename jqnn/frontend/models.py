@@ -57,7 +57,8 @@ def traceable(model: Any, variables: Any = None) -> Traceable:
     if is_module(owner, "flax.nnx"):
         if variables is not None:
             raise ValueError("variables= is for Linen modules: an NNX module holds its own weights")
-        return _from_nnx(owner, None if owner is model else model.__func__, Keywords(model, {}))
+        found = _from_nnx(owner, None if owner is model else model.__func__, Keywords(model, {}))
+        return dataclasses.replace(found, max_tokens=getattr(owner, "_max_tokens", None))
     if is_module(model, "flax.linen"):
         if variables is None and model.scope is None:
             raise ValueError("a Linen module needs its weights: pass variables=")

@@ -9,7 +9,7 @@ import jax
 from jqnn._util import first_line, warn
 from jqnn.frontend.branches import other_branch, require_same_branches, trace_open
 from jqnn.frontend.handwritten import HandwrittenError, form_of
-from jqnn.frontend.lengths import with_bounds, with_open_lengths
+from jqnn.frontend.lengths import token_limits, with_bounds, with_open_lengths
 from jqnn.frontend.models import TrainingModeError
 from jqnn.frontend.trace import Traceable, Traced, example_of, open_shapes, trace
 from jqnn.graph.containers import KeywordArgs
@@ -109,7 +109,8 @@ class Tracer:
 
         def attempt(shapes: list[str], bounds: list[str]) -> Traced:
             named = jax.tree.unflatten(structure, shapes)
-            return trace_open(self._model, args, named, bounds, "a batch")
+            limits = token_limits(shapes, leaves, self._model.max_tokens)
+            return trace_open(self._model, args, named, [*limits, *bounds], "a batch")
 
         for shapes in open_shapes(self.seen):
             try:

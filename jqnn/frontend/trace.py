@@ -26,6 +26,7 @@ class Traceable:
     paths: Sequence[str] = ()
     training: Training = ""  # if set, its traces keep their `Original`
     sizes: tuple[Any, Sequence[str]] | None = None  # its shapes and constraints, if it knows them
+    max_tokens: int | None = None  # the longest sequence that it takes, if it knows that
     parameters: Convention = dataclasses.field(default_factory=Convention)
     # A batch's arguments, with `KeywordArgs` for a dict of keywords. `apply` takes either.
     bound: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple

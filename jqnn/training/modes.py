@@ -30,6 +30,7 @@ class Modes:
     state: Any
     call: Callable[..., tuple[Any, Any]]
     keywords: Keywords
+    max_tokens: int | None = None
     metadata: tuple[tuple[str, str], ...] = ()  # for the converted model
 
     def evaluated(self, params: Any, state: Any, training: Training) -> Traceable:
@@ -42,11 +43,13 @@ class Modes:
         held = jax.tree.map(lambda x: x.copy(), (params, state))
         model = with_keywords(held, apply, self.keywords, self.keywords.in_mode(False, ...))
         paths = [path.partition("/")[2] for path in model.paths]
-        return dataclasses.replace(model, paths=paths, training=training)
+        return dataclasses.replace(
+            model, paths=paths, training=training, max_tokens=self.max_tokens
+        )
 
 
 def modes(model: Any, variables: Any, flags: Any) -> Modes:
-    traceable(model, variables)  # refuses what is not a model
+    most = traceable(model, variables).max_tokens  # this also refuses what is not a model
     pairs = flags.values() if isinstance(flags, Mapping) else [flags]
     if flags is not None and not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
         raise TypeError(f"flags must map names to (in evaluation, in training), got {flags!r}")
@@ -56,7 +59,9 @@ def modes(model: Any, variables: Any, flags: Any) -> Modes:
             "the model shows no weights to train. Write it as apply(params, x), and pass variables="
         )
     params, state = jax.tree.map(jnp.asarray, (found.params, found.state))
-    return dataclasses.replace(found, params=params, state=state, metadata=metadata_of(model))
+    return dataclasses.replace(
+        found, params=params, state=state, max_tokens=most, metadata=metadata_of(model)
+    )
 
 
 def _by_library(model: Any, variables: Any, flags: Flags) -> Modes:

@@ -101,6 +101,11 @@ class BERT(nnx.Module):
             x = normalized(block.norm2, x + block.mlp(x))
         return x.astype(jnp.float32)
 
+    @property
+    def _max_tokens(self) -> int:
+        """Tracing bounds an open length by this. Past it, the results would be NaN."""
+        return self.context
+
     def _rows(self, name: str, tokens: ArrayLike, table: nnx.Embed) -> Array:
         count = table.num_embeddings
         return table_rows(checked_tokens(name, tokens, count, self.context), count)

@@ -120,6 +120,11 @@ class LanguageModel(nnx.Module):
         # A NaN from further up would not survive being quantized.
         return jnp.where(is_valid[..., None], logits, jnp.nan)
 
+    @property
+    def _max_tokens(self) -> int:
+        """Tracing bounds an open length by this. Past it, the results would be NaN."""
+        return self.context
+
     def _checked(self, tokens: Any, held: int = 0) -> Array:
         """`tokens` as an array, once they are known to fit after `held` others."""
         return checked_tokens("tokens", tokens, len(self._table()), self.context, held)

@@ -16,8 +16,7 @@ def checked_tokens(name: str, tokens: Any, vocabulary: int, context: int, held: 
     if not checks.is_traced(tokens):
         require_known(name, np.asarray(tokens), vocabulary)
     length = tokens.shape[1]
-    # For a symbolic length, this test is what bounds the quantized model's inputs.
-    if not 0 < length <= context - held:
+    if isinstance(length, int) and not 0 < length <= context - held:
         raise ValueError(
             f"{name} has length {length}{f', after {held} in the cache' if held else ''}, "
             f"but the model takes 1 to {context} in all"

@@ -145,9 +145,9 @@ def assert_same(a, b):
 @pytest.mark.thorough
 def test_a_saved_model_streams_in_pieces_of_one_size(qmodel, result, tmp_path, monkeypatch):
     monkeypatch.setattr(report_meter, "_MOST_INPUT_BYTES", ROWS[:8].nbytes)
-    measure, sizes, given = report_meter.Meter._measure, [], []
+    measure, sizes, given = report_meter.ReportMeter._measure, [], []
     monkeypatch.setattr(
-        report_meter.Meter, "_measure", lambda *a: sizes.append(len(a[-1])) or measure(*a)
+        report_meter.ReportMeter, "_measure", lambda *a: sizes.append(len(a[-1])) or measure(*a)
     )
 
     def batches():

@@ -18,6 +18,8 @@ def test_a_model_with_adapters_generates_what_its_logits_choose():
     logits = qmodel(np.concatenate([TOKENS[:, :3], found], 1))
     np.testing.assert_array_equal(found, logits[:, 2:-1].argmax(-1))
     assert len(np.unique(found)) > 2
+    with pytest.raises(ValueError, match="<= 16"):
+        zoo.generate(qmodel, TOKENS[:, :3], 20)
 
 
 def test_a_model_that_returns_no_logits_for_each_token_is_refused():
