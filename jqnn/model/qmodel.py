@@ -265,9 +265,8 @@ class QModel:
         calls = self._calls(parts(self)[0].signature.example_inputs())
         graph, get = self._program.graph, self._constants.get
         held = {n.layer: {k: get(v) for k, v in own.items()} for n, own in held_by_layers(graph)}
-        sizes = self.nbytes, self.packed_nbytes
-        given = graph, self._program.signature, calls, self._constants, sizes, held
-        return summarize(*given, self._check)
+        given = graph, self._program.signature, calls, self._constants
+        return summarize(*given, self.nbytes, self.packed_nbytes, held, self._check)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, self._program.signature.types))

@@ -155,15 +155,12 @@ def summarize(
     signature: Signature,
     calls: Sequence[Call],
     constants: Mapping[int, Any],
-    sizes: tuple[int, int],
+    nbytes: int,
+    packed_nbytes: int,
     held: Mapping[str, Mapping[str, Any]],
     check: Check | None,
 ) -> Summary:
-    """Build a summary.
-
-    `sizes` are the bytes in memory and in a file. `held` has each layer's inputs by name, with None
-    for activations.
-    """
+    """Build a summary. `held` has each layer's inputs by name, with None for activations."""
     layers, float_ops, place = [], [], "at the start"
     producers = {value: node for node in graph.walk() for value in node.outputs}
     found = list(work_by_node(graph, calls, constants, dict(signature.example)))
@@ -182,10 +179,10 @@ def summarize(
         tuple(f"{x.dtype}{list(x.shape)}" for x in signature.example_inputs()),
         tuple(layers),
         tuple(float_ops),
-        sizes[0],
+        nbytes,
         total,
         integer / total if total else 0.0,
-        sizes[1],
+        packed_nbytes,
         any(step.is_open and step.work.total for step in found),
         **(vars(check) if check else {}),
     )
