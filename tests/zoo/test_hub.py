@@ -240,6 +240,22 @@ def test_unknown_names(monkeypatch, name, message):
         zoo.load(name)
 
 
+def test_a_file_that_a_mirror_lacks_is_absent_and_not_a_failed_download(monkeypatch, folder):
+    served = folder("gpt2")
+    (served / "tokenizer.json").write_text(language.tokenizer().definition)
+
+    def download(_, file):
+        if (served / file).exists():
+            return served / file
+        # A mirror's 404 lacks the hub's headers, so the client wraps it in an error of no response.
+        answer, error = OSError("404"), errors.LocalEntryNotFoundError("no")
+        answer.response, error.response = SimpleNamespace(status_code=404), None
+        raise error from answer
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_same_weights(zoo.load("someone/gpt2"), zoo.load(served))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", zoo.names())
 def test_the_listed_models_load_with_what_prepares_their_input(name):

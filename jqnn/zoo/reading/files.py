@@ -71,9 +71,10 @@ class Files:
         if isinstance(failure, errors.HFValidationError):
             raise UnknownModelError(f"{self.name!r} is no folder, and no name for the hub")
         # The client wraps some answers in an error of its own.
-        response = getattr(failure, "response", getattr(failure.__cause__, "response", None))
+        responses = (getattr(each, "response", None) for each in (failure, failure.__cause__))
+        statuses = [getattr(response, "status_code", None) for response in responses]
         is_gated = isinstance(failure, errors.GatedRepoError)
-        is_absent = getattr(response, "status_code", None) in _NOT_THERE and not is_gated
+        is_absent = any(status in _NOT_THERE for status in statuses) and not is_gated
         if is_absent and file == "config.json":
             raise UnknownModelError(
                 f"{self.name!r} is neither a folder nor a model with a config.json that the hub "
